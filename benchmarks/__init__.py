@@ -1,0 +1,1 @@
+"""Speed and memory of hotgrad beside its peers. Run them with `pytest --benchmark`."""

@@ -1,0 +1,35 @@
+"""A training step in hotgrad."""
+
+import hotgrad as hg
+
+
+def training_step(model, traced=False, distributed=False):
+    weights = {name: hg.Variable(values) for name, values in model.initial_weights()}
+    parameters = list(weights.values())
+    optimizer = getattr(hg.optim, model.optimizer)(parameters, lr=model.learning_rate)
+    if distributed:
+        optimizer = hg.distributed.DistributedOptimizer(optimizer)
+    inputs, labels = map(hg.tensor, model.data())
+
+    def step(inputs, labels):
+        with hg.GradientTape() as tape:
+            loss = model.loss(hg, weights, inputs, labels)
+        optimizer.step(tape.gradient(loss, parameters))
+        return loss
+
+    run = hg.function(step) if traced else step
+    return lambda: run(inputs, labels).item()
+
+
+def sparse_step(table, ids):
+    layer = hg.nn.Embedding(*table.shape, sparse=True)
+    layer.weight.assign(table)
+    optimizer, ids = hg.optim.Adam(layer.parameters()), hg.tensor(ids)
+
+    def step():
+        with hg.GradientTape() as tape:
+            loss = hg.sum(hg.square(layer(ids)))
+        optimizer.step(tape.gradient(loss, optimizer.params))
+        return loss.item()
+
+    return step

@@ -1,0 +1,1 @@
+"""Runs cases in a process per library, and reports their times."""

@@ -1,0 +1,130 @@
+"""The pytest side: the `bench` fixture, and the tables at the end of a run."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from . import machine, tables
+from .arena import PEERS, Arena, Entry, WorkerClock, installed
+from .timing import take_turn
+from .worker import call_in_new_process
+
+RESULTS = pytest.StashKey[dict]()
+needs_proc = pytest.mark.skipif(
+    not machine.PROCESS_STATUS.exists(), reason="memory is read from Linux's /proc"
+)
+
+
+def chosen_peers(config):
+    option = config.option.peers
+    names = list(PEERS) if option is None else [] if option == "none" else option.split(",")
+    if unknown := set(names) - set(PEERS):
+        raise pytest.UsageError(f"--peers takes {','.join(PEERS)} or none, not {sorted(unknown)}")
+    return [name for name in names if installed(name)]
+
+
+def pytest_configure(config):
+    chosen_peers(config)
+    config.stash[RESULTS] = {
+        "processor": machine.processor_name(),
+        "cores": machine.core_count(),
+        "quick": config.option.quick,
+        "libraries": {name: "absent" for name in PEERS if not installed(name)},
+        "races": [],
+        "figures": [],
+    }
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.benchmark(timer=WorkerClock.read))
+
+
+class Bench:
+    """What a benchmark measures with, and where it files its results."""
+
+    def __init__(self, request, arena):
+        self.arena = arena
+        self.peers = chosen_peers(request.config)
+        self.quick = request.config.option.quick
+        self._request = request
+        self._results = request.config.stash[RESULTS]
+
+    def times(self, entries, pace):
+        """Races `entries`, the first of which is ours, and returns their times by name."""
+        benchmark = self._request.getfixturevalue("benchmark")
+        times = self.arena.race(benchmark, entries, self._adjusted(pace))
+        benchmark.extra_info.update(times)
+        for library, _, variables in entries.values():
+            self._describe("hotgrad" if library == "traced" else library, variables)
+        return times
+
+    def own_times(self, library, cases, pace):
+        """Our time on each of `cases`, which differ in size and so in their results."""
+        rounds, *turn = self._adjusted(pace)
+        worker = self.arena.worker(library)
+        return [
+            min(worker.call(take_turn, case, library, *turn) for _ in range(rounds))
+            for case in cases
+        ]
+
+    def _adjusted(self, pace):
+        return pace.quickened() if self.quick else pace
+
+    def _describe(self, library, variables):
+        name = " ".join([library, *map("=".join, variables)])
+        if name not in self._results["libraries"]:
+            worker = self.arena.worker(library, variables)
+            self._results["libraries"][name] = worker.call(machine.describe, library)
+
+    def race(self, group, entries, pace):
+        """Files a row that sets the first of `entries` beside the others."""
+        times = self.times(entries, pace)
+        ours = next(iter(entries))
+        case = entries[ours].case
+        self.row(group, case.name, times.pop(ours), times, case.flops, case.bytes_moved)
+
+    def race_peers(self, group, case, peers, pace, ours="hotgrad"):
+        """Files a row for `case` beside those of `peers` that are installed and chosen."""
+        libraries = [ours, *(peer for peer in peers if peer in self.peers)]
+        self.race(group, {library: Entry(library, case) for library in libraries}, pace)
+
+    def row(self, group, case, ours, peers, flops=0, bytes_moved=0):
+        """Files our time beside the peers' times."""
+        row = {"group": group, "case": case, "ours": ours, "peers": peers}
+        self._results["races"].append(row | {"flops": flops, "bytes": bytes_moved})
+
+    def figure(self, group, name, value, unit, at_most=None):
+        """Files a measurement that is not a race, with the most that it should be."""
+        self._results["figures"].append(
+            {"group": group, "name": name, "value": value, "unit": unit, "at_most": at_most}
+        )
+
+
+@pytest.fixture(scope="session")
+def arena(pytestconfig):
+    arena = Arena()
+    before = call_in_new_process(machine.measure_limits)
+    yield arena
+    arena.close()
+    # A limit measured during a disturbance would flatter every share.
+    after = before if pytestconfig.option.quick else call_in_new_process(machine.measure_limits)
+    pytestconfig.stash[RESULTS]["limits"] = {key: max(before[key], after[key]) for key in before}
+
+
+@pytest.fixture
+def bench(request, arena):
+    return Bench(request, arena)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    results = config.stash[RESULTS]
+    if "limits" not in results:
+        return
+    if config.option.results:
+        path = Path(config.option.results)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(results, indent=1) + "\n")
+    terminalreporter.section("benchmarks")
+    terminalreporter.line(tables.render(results, every_row=config.option.verbose > 0))

@@ -1,0 +1,98 @@
+"""What each group of races aims for, and the arithmetic that judges it."""
+
+from statistics import geometric_mean
+from typing import NamedTuple
+
+AT_THE_LIMIT = 0.9  # a case at this share of the machine's limit meets any floor
+
+
+class Target(NamedTuple):
+    """Ratios are the fastest peer's time over ours."""
+
+    mean: float | None = None
+    floor: float | None = None
+    coverage: float = 1.0  # the share of the cases that must reach the floor
+
+
+TARGETS = {
+    "matmul": Target(1.25, 0.95),
+    "bias_add": Target(1.5, 0.95),
+    "broadcast_mul": Target(1.5, 0.95),
+    "cross-entropy": Target(4, 2),
+    "sweep": Target(floor=0.95, coverage=0.95),
+    "awkward kinds": Target(floor=0.95, coverage=0.95),
+    "AVX2 beside OpenBLAS's Haswell kernel": Target(mean=1),
+    "strided operands beside a copy": Target(floor=1),
+    "overhead per op": Target(floor=10),
+    "ops on a million elements": Target(floor=1),
+    "steps, plain": Target(1.75, 1.1),
+    "steps, traced": Target(3, 1.25),
+    "other sizes, plain": Target(1.75, 1.1),
+    "other sizes, traced": Target(3, 1.25),
+    "distilgpt2, plain": Target(floor=1.5),
+    "distilgpt2, traced": Target(floor=1.5),
+    "sparse embedding": Target(),
+    "two MPI ranks, per sample": Target(floor=1.7),
+}
+SHARE_TARGETS = {
+    ("matmul", "1024x1024x1024"): 0.88,
+    ("matmul", "2048x2048x2048"): 0.88,
+    ("steps, traced", "wide"): 0.75,
+}
+
+
+def by_group(rows):
+    groups = {}
+    for row in rows:
+        groups.setdefault(row["group"], []).append(row)
+    return groups
+
+
+def ratio(row):
+    return min(row["peers"].values()) / row["ours"] if row["peers"] else None
+
+
+def share_of_limit(row, limits):
+    """The least time that arithmetic or memory allows, over ours. Caches set no known limit."""
+    from_memory = row["bytes"] if row["bytes"] > 2 * limits["cache"] else 0
+    least = max(row["flops"] / limits["flops"], from_memory / limits["bandwidth"])
+    return least / row["ours"] or None
+
+
+def reaches_floor(row, limits):
+    at_the_limit = (share_of_limit(row, limits) or 0) >= AT_THE_LIMIT
+    return at_the_limit or ratio(row) >= (TARGETS[row["group"]].floor or 0)
+
+
+def _word(met):
+    return "met" if met else "short"
+
+
+def verdicts(group, rows, limits):
+    """Yields (what was measured, its value, the target, "met" or "short") for one group."""
+    target = TARGETS[group]
+    if raced := [row for row in rows if row["peers"]]:
+        mean = geometric_mean(map(ratio, raced))
+        aim = (f"{target.mean}x", _word(mean >= target.mean)) if target.mean else ("", "")
+        yield "geometric mean", f"{mean:.2f}x", *aim
+        if target.floor:
+            count = sum(reaches_floor(row, limits) for row in raced)
+            share = count / len(raced)
+            yield (
+                f"cases at {target.floor}x or at the limit",
+                f"{count} of {len(raced)} ({share:.0%})",
+                f"{target.coverage:.0%}",
+                _word(share >= target.coverage),
+            )
+    for row in rows:
+        if aim := SHARE_TARGETS.get((group, row["case"])):
+            share = share_of_limit(row, limits)
+            what = f"{row['case']}, share of the limit"
+            yield what, f"{share:.0%}", f"{aim:.0%}", _word(share >= aim)
+
+
+def figure_verdict(figure):
+    """The target and the verdict of a measurement that is not a race."""
+    if figure["at_most"] is None:
+        return "", ""
+    return f"{figure['at_most']:.4g} {figure['unit']}", _word(figure["value"] <= figure["at_most"])

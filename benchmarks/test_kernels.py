@@ -1,0 +1,53 @@
+"""The four hot kernels, through the public `hotgrad.kernels` calls."""
+
+import dataclasses
+import platform
+import re
+
+import pytest
+
+from .cases.shapes import AWKWARD, LISTED, STRIDED, sweep
+from .harness.arena import BRISK, STEADY, Entry
+
+PEERS = ["numpy", "torch", "jax"]
+
+
+def case_id(value):
+    """A name that `-k` can match, so without brackets, commas or spaces."""
+    name = getattr(value, "name", value).replace(",", "x").replace("cross-", "cross_")
+    return re.sub("[()]", "", name).replace(" ", "-")
+
+
+@pytest.mark.parametrize(
+    ("group", "case"), [(group, case) for group in LISTED for case in LISTED[group]], ids=case_id
+)
+def test_listed(bench, group, case):
+    bench.race_peers(group, case, PEERS, STEADY)
+
+
+@pytest.mark.parametrize("case", list(sweep()), ids=case_id)
+def test_sweep(bench, case):
+    bench.race_peers("sweep", case, PEERS, BRISK)
+
+
+@pytest.mark.parametrize("case", AWKWARD, ids=case_id)
+def test_awkward(bench, case):
+    bench.race_peers("awkward kinds", case, PEERS, BRISK._replace(seconds=0.02))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 needs an x86-64 processor")
+@pytest.mark.parametrize("case", LISTED["matmul"], ids=case_id)
+def test_avx2(bench, case):
+    entries = {"hotgrad": Entry("hotgrad", case, (("HOTGRAD_ISA", "avx2"),))}
+    if "numpy" in bench.peers:
+        entries["numpy"] = Entry("numpy", case, (("OPENBLAS_CORETYPE", "Haswell"),))
+    bench.race("AVX2 beside OpenBLAS's Haswell kernel", entries, STEADY)
+
+
+@pytest.mark.parametrize("case", STRIDED, ids=case_id)
+def test_strided(bench, case):
+    entries = {
+        "hotgrad": Entry("hotgrad", case),
+        "Copy first": Entry("hotgrad", dataclasses.replace(case, copy_first=True)),
+    }
+    bench.race("strided operands beside a copy", entries, STEADY)

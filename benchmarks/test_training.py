@@ -1,0 +1,105 @@
+"""Whole training steps: their time, plain and traced, and their memory."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from .cases import training
+from .cases.models import MODELS, OTHER_SIZES, STEPS
+from .cases.training import SparseStep, Step
+from .harness.arena import STEADY, Pace
+from .harness.plugin import needs_proc
+from .harness.worker import ROOT, call_in_new_process, environment
+
+PEERS = ["torch", "compile", "jax"]
+OURS = {"plain": "hotgrad", "traced": "traced"}
+LONGEST_UNROLLED = 64  # torch.compile unrolls a recurrence, which takes minutes on a long one
+both_modes = pytest.mark.parametrize("mode", OURS)
+
+
+@both_modes
+@pytest.mark.parametrize("name", STEPS)
+def test_steps(bench, name, mode):
+    bench.race_peers(f"steps, {mode}", Step(name), PEERS, Pace(4, 0.15), OURS[mode])
+
+
+@both_modes
+@pytest.mark.parametrize("name", OTHER_SIZES)
+def test_sizes(bench, name, mode):
+    too_long = name.startswith("gru") and MODELS[name].length > LONGEST_UNROLLED
+    peers = [peer for peer in PEERS if not (too_long and peer == "compile")]
+    bench.race_peers(f"other sizes, {mode}", Step(name), peers, Pace(3, 0.1), OURS[mode])
+
+
+@both_modes
+def test_finetune(bench, mode):
+    bench.race_peers(f"distilgpt2, {mode}", Step("distilgpt2"), ["torch"], Pace(3, 0), OURS[mode])
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_tenfold(bench, name):
+    usual, tenfold = bench.own_times("hotgrad", [Step(name), Step(name, 10)], Pace(2, 0.1))
+    bench.figure("ten times the batch, over the usual time", name, tenfold / usual, "x", at_most=11)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_first_call(bench, name):
+    first, plain = call_in_new_process(training.first_call_seconds, name)
+    group = "first traced call, against a plain step and 50 ms"
+    bench.figure(group, name, 1e3 * first, "ms", at_most=1e3 * plain + 50)
+
+
+@functools.cache
+def memory(name, library, seconds):
+    return call_in_new_process(training.memory_megabytes, name, library, seconds)
+
+
+@needs_proc
+@both_modes
+@pytest.mark.parametrize("name", [*STEPS, "distilgpt2"])
+def test_memory(bench, name, mode):
+    seconds = 0.3 if bench.quick else 1
+    peak, growth, count = memory(name, OURS[mode], seconds)
+    if mode == "traced":
+        rival, bound = "the plain step's", memory(name, "hotgrad", seconds)[0]
+    else:
+        rival, bound = "PyTorch's", memory(name, "torch", 0)[0] if "torch" in bench.peers else None
+    bench.figure(f"peak memory above the import, {mode}, against {rival}", name, peak, "MB", bound)
+    if name in STEPS:
+        bench.figure("memory growth", f"{name}, {mode}, {count:,} steps", growth, "MB", at_most=1)
+
+
+@pytest.mark.parametrize("rows", [10_000, 1_000_000])
+def test_sparse(bench, rows):
+    bench.race_peers("sparse embedding", SparseStep(rows), ["torch"], STEADY)
+
+
+def test_sparse_growth(bench):
+    small, large = bench.own_times("hotgrad", [SparseStep(10_000), SparseStep(1_000_000)], STEADY)
+    name = "sparse step, a million rows over ten thousand"
+    bench.figure("optimisers", name, large / small, "x", at_most=1.5)
+
+
+def test_subnormal(bench):
+    slowdown = bench.arena.worker("hotgrad").call(training.subnormal_slowdown)
+    bench.figure("optimisers", "Adam on subnormal moments", slowdown, "x", at_most=1.25)
+
+
+def seconds_per_sample(name, ranks):
+    variables = environment(HOTGRAD_NUM_THREADS="1", OMPI_MCA_btl="self,vader")
+    if os.geteuid() == 0:
+        variables |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    command = ["mpiexec", "-n", str(ranks), sys.executable, "-m", "benchmarks.cases.ranks", name]
+    return float(subprocess.check_output(command, cwd=ROOT, env=variables, timeout=120))
+
+
+@pytest.mark.skipif(not (shutil.which("mpiexec") and find_spec("mpi4py")), reason="MPI is absent")
+@pytest.mark.parametrize("name", ["cnn", "gpt"])
+def test_ranks(bench, name):
+    one, two = seconds_per_sample(name, 1), seconds_per_sample(name, 2)
+    bench.row("two MPI ranks, per sample", name, two, {"One rank": one})

@@ -1,0 +1,71 @@
+"""Options of the whole project: `pytest` runs tests/, `pytest --benchmark` runs benchmarks/."""
+
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parent / "benchmarks"
+HARDWARE_MARKS = {
+    "gpu": "needs a CUDA device",
+    "hardware": "needs a processor or a machine that not everyone has",
+}
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("hotgrad")
+    group.addoption("--benchmark", action="store_true", help="run benchmarks/ instead of tests/")
+    group.addoption(
+        "--peers",
+        metavar="LIST",
+        help="benchmark beside these only: some of numpy,torch,compile,jax, or none",
+    )
+    group.addoption("--quick", action="store_true", help="benchmark in fewer, shorter rounds")
+    group.addoption("--results", metavar="PATH", help="write the benchmark results as JSON")
+    group.addoption(
+        "--no-skips",
+        action="store_true",
+        help="fail every skipped test that is not marked gpu or hardware",
+    )
+
+
+class SkipsFail:
+    """Turns a skip into a failure, so that a missing optional package cannot hide tests."""
+
+    @staticmethod
+    def _judge(node, report):
+        excused = hasattr(report, "wasxfail") or any(map(node.get_closest_marker, HARDWARE_MARKS))
+        if report.skipped and not excused:
+            report.outcome = "failed"
+            report.longrepr = f"--no-skips, and not marked gpu or hardware: {report.longrepr[-1]}"
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item):
+        return self._judge(item, (yield))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector):
+        return self._judge(collector, (yield))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    for name, meaning in HARDWARE_MARKS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if config.option.no_skips:
+        config.pluginmanager.register(SkipsFail())
+    if config.option.benchmark:
+        if not config.pluginmanager.hasplugin("benchmark"):
+            raise pytest.UsageError("--benchmark needs pytest-benchmark: pip install '.[test]'")
+        if config.args_source is not pytest.Config.ArgsSource.ARGS:
+            config.args = [str(BENCHMARKS)]
+        # pytest-benchmark's own table has no peers in it, so it is shown only on request.
+        if not (config.option.benchmark_verbose or config.option.benchmark_compare):
+            config.option.benchmark_quiet = True
+        config.pluginmanager.import_plugin("benchmarks.harness.plugin")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.is_relative_to(BENCHMARKS) and not config.option.benchmark:
+        return True
+    return None
