@@ -41,7 +41,9 @@ def test_avx2(bench, case):
     entries = {"hotgrad": Entry("hotgrad", case, (("HOTGRAD_ISA", "avx2"),))}
     if "numpy" in bench.peers:
         entries["numpy"] = Entry("numpy", case, (("OPENBLAS_CORETYPE", "Haswell"),))
-    bench.race("AVX2 beside OpenBLAS's Haswell kernel", entries, STEADY)
+    times = bench.times(entries, STEADY)
+    # With no share of the limit, which was measured on the processor's widest vectors.
+    bench.row("AVX2 beside OpenBLAS's Haswell kernel", case.name, times.pop("hotgrad"), times)
 
 
 @pytest.mark.parametrize("case", STRIDED, ids=case_id)

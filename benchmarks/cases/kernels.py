@@ -6,45 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from ..harness.timing import Case
+from ..harness.timing import Case, fastest
+from .cross_entropy import CROSS_ENTROPIES
 from .data import Operand, integers
 
-
-def _numpy_cross_entropy(logits, labels):
-    rows = np.arange(len(labels))
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    picked = shifted[rows, labels]
-    gradient = np.exp(shifted, out=shifted)
-    totals = gradient.sum(axis=1)
-    gradient *= (1 / totals)[:, None]
-    gradient[rows, labels] -= 1
-    return np.log(totals) - picked, gradient
+PEER_NAMES = {"matmul": "matmul", "bias_add": "add", "broadcast_mul": "multiply"}
 
 
-def _torch_cross_entropy(logits, labels):
-    # Written out, because going through autograd is slower.
-    log_probabilities, column = logits.log_softmax(1), labels.unsqueeze(1)
-    loss = log_probabilities.gather(1, column).neg_().squeeze(1)
-    minus_ones = logits.new_full(column.shape, -1)
-    return loss, log_probabilities.exp_().scatter_add_(1, column, minus_ones)
-
-
-def _jax_cross_entropy(logits, labels):
-    import jax
-
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    exponentials = jax.numpy.exp(shifted)
-    totals = exponentials.sum(axis=1, keepdims=True)
-    loss = jax.numpy.log(totals) - jax.numpy.take_along_axis(shifted, labels[:, None], axis=1)
-    hot = jax.nn.one_hot(labels, logits.shape[1], dtype=logits.dtype)
-    return loss[:, 0], exponentials / totals - hot
-
-
-PEER_FUNCTIONS = {"matmul": "matmul", "bias_add": "add", "broadcast_mul": "multiply"}
-
-
-def _peer_function(kernel, module, cross_entropy):
-    return getattr(module, PEER_FUNCTIONS[kernel]) if kernel in PEER_FUNCTIONS else cross_entropy
+def _peer_spellings(kernel, module):
+    """The ways to write `kernel` in a peer's module. Which is fastest depends on the shape."""
+    if kernel == "softmax_cross_entropy":
+        return CROSS_ENTROPIES[module.__name__]
+    return [getattr(module, PEER_NAMES[kernel])]
 
 
 @dataclass(frozen=True)
@@ -103,30 +76,36 @@ class Kernel(Case):
         return partial(function, a, b)
 
     def _in_numpy(self, a, b):
-        function = _peer_function(self.kernel, np, _numpy_cross_entropy)
-        return partial(function, self.a.view(a), self.b.view(b))
+        a, b = self.a.view(a), self.b.view(b)
+        return fastest([partial(function, a, b) for function in _peer_spellings(self.kernel, np)])
 
     def _in_torch(self, a, b):
         import torch
 
-        function = _peer_function(self.kernel, torch, _torch_cross_entropy)
         a, b = torch.tensor(a), torch.tensor(b)
         flip_a, flip_b = self.a.layout == "reversed", self.b.layout == "reversed"
         a, b = a if flip_a else self.a.view(a), b if flip_b else self.b.view(b)
-        if flip_a or flip_b:  # PyTorch has no negative strides, so it must copy
-            return lambda: function(a.flip(0) if flip_a else a, b.flip(0) if flip_b else b)
-        return partial(function, a, b)
+
+        def bound(function):
+            if flip_a or flip_b:  # PyTorch has no negative strides, so it must copy
+                return lambda: function(a.flip(0) if flip_a else a, b.flip(0) if flip_b else b)
+            return partial(function, a, b)
+
+        return fastest([bound(function) for function in _peer_spellings(self.kernel, torch)])
 
     def _in_jax(self, a, b):
         from ..frameworks.jax_side import jax
 
-        function = _peer_function(self.kernel, jax.numpy, _jax_cross_entropy)
-        # JAX has no views: the compiler gets the same memory, and the slicing to fuse.
-        compiled = jax.jit(lambda a, b: function(self.a.view(a), self.b.view(b)))
         a, b = jax.device_put(a), jax.device_put(b)
-        if self.kernel == "softmax_cross_entropy":
-            return lambda: [result.block_until_ready() for result in compiled(a, b)]
-        return lambda: compiled(a, b).block_until_ready()
+
+        def bound(function):
+            # JAX has no views: the compiler gets the same memory, and the slicing to fuse.
+            compiled = jax.jit(lambda a, b: function(self.a.view(a), self.b.view(b)))
+            if self.kernel == "softmax_cross_entropy":
+                return lambda: [result.block_until_ready() for result in compiled(a, b)]
+            return lambda: compiled(a, b).block_until_ready()
+
+        return fastest([bound(function) for function in _peer_spellings(self.kernel, jax.numpy)])
 
 
 def product(m, k, n, a="plain", b="plain", batch=(), **options):

@@ -33,7 +33,7 @@ class Pace(NamedTuple):
 
 
 STEADY = Pace(rounds=5, seconds=0.04)
-BRISK = Pace(rounds=3, seconds=0.01)
+BRISK = Pace(rounds=3, seconds=0.007)
 
 
 class WorkerClock:

@@ -71,5 +71,14 @@ def time_per_call(work, seconds, average=statistics.median):
     return average(times)
 
 
+def fastest(spellings):
+    """The quickest of several functions that do the same work."""
+    if len(spellings) == 1:
+        return spellings[0]
+    for work in spellings:
+        work()  # may compile
+    return min(spellings, key=lambda work: time_per_call(work, 0.01))
+
+
 def take_turn(case, library, seconds, average):
     return time_per_call(_prepared(case, library)[0], seconds, average) / case.units
