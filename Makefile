@@ -1,0 +1,44 @@
+# Every target sets up .venv and builds hotgrad into it, again whenever a source has changed.
+PYTHON ?= python3
+VENV ?= .venv
+# Which extra of pyproject.toml `make test` installs, and further arguments for pytest.
+EXTRA ?= test
+ARGS ?=
+
+IN_VENV = PATH="$(abspath $(VENV))/bin:$$PATH"
+# Folders are listed too, so that removing a file counts as a change.
+SOURCES = pyproject.toml $(wildcard meson.*) $(shell find src -name __pycache__ -prune -o -print)
+BUILD_TOOLS = import tomllib; \
+    print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+
+.PHONY: demo test lint benchmark clean
+
+demo: $(VENV)/.with-demo
+	$(IN_VENV) python examples/digits.py
+
+test: $(VENV)/.with-$(EXTRA)
+	$(IN_VENV) pytest $(ARGS)
+
+lint: $(VENV)/.with-dev
+	$(IN_VENV) .ci/lint
+
+benchmark: $(VENV)/.with-benchmark
+	$(IN_VENV) pytest --benchmark $(ARGS)
+
+clean:
+	rm -rf build dist $(VENV)
+
+$(VENV)/.build-tools: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	    { echo "hotgrad needs Python 3.11 or later: name one with make PYTHON=..."; exit 1; }
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(IN_VENV) python -c '$(BUILD_TOOLS)' > $(VENV)/build-tools.txt
+	$(IN_VENV) python -m pip install --quiet ninja --requirement $(VENV)/build-tools.txt
+	touch $@
+
+# Without isolation and in a folder that stays, a second build compiles only what changed.
+$(VENV)/.with-%: $(VENV)/.build-tools $(SOURCES)
+	@echo "Building hotgrad. The first time takes a few minutes."
+	$(IN_VENV) python -m pip install --quiet --no-build-isolation \
+	    --config-settings build-dir=$(VENV)/build '.[$*]'
+	touch $@
