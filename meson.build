@@ -1,0 +1,41 @@
+project(
+  'hotgrad', 'c', 'cython',
+  version: '0.1.0',
+  meson_version: '>=1.5',
+  default_options: ['buildtype=release', 'c_std=gnu11'],
+)
+
+py = import('python').find_installation(pure: false)
+cython = find_program('cython')
+
+# src/ installs as `hotgrad`, and Cython finds a .pxd by its package path, so link that name.
+run_command(
+  'ln', '-sfn', meson.project_source_root() / 'src', meson.project_build_root() / 'hotgrad',
+  check: true,
+)
+
+add_project_arguments(
+  '-I', meson.project_build_root(),
+  '-X', ','.join(
+    'boundscheck=' + (get_option('boundscheck') ? 'True' : 'False'),
+    'wraparound=False',
+    'cdivision=True',
+    'initializedcheck=False',
+    'auto_pickle=False',
+    'freethreading_compatible=True',
+  ),
+  language: 'cython',
+)
+# Fusing a multiply and an add is always explicit, so that a vector's body and tail round alike.
+add_project_arguments('-ffp-contract=off', '-fno-math-errno', language: 'c')
+
+numpy = declare_dependency(
+  compile_args: [
+    '-I' + run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true)
+      .stdout().strip(),
+    '-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION',
+    '-DNPY_TARGET_VERSION=NPY_2_0_API_VERSION',
+  ],
+)
+
+subdir('src')

@@ -1,0 +1,54 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from ._buffers cimport Storage
+from ._call cimport Layout
+
+
+@cython.final
+@cython.no_gc
+cdef class Array:
+    cdef readonly Storage storage  # None for a NumPy array that is lent for one call
+    cdef int64_t offset  # of the first element, in bytes into the storage's region
+    cdef Layout layout
+
+
+cdef inline char* address(Array array) noexcept:
+    if array.storage is None:
+        return <char*>array.offset
+    return <char*>&array.storage.region.memory[array.offset]
+
+
+cdef inline bint same_shape(const Layout* a, const Layout* b) noexcept nogil:
+    cdef int axis
+    if a.ndim != b.ndim:
+        return False
+    for axis in range(a.ndim):
+        if a.shape[axis] != b.shape[axis]:
+            return False
+    return True
+
+
+cdef object numpy_dtype(int dtype)
+cdef int dtype_code(object dtype) except -2
+cdef tuple shape_of(const Layout* layout)
+cdef int read_shape(object shape, Layout* layout) except -1
+cdef int normalize_axis(str name, object axis, int ndim) except -1
+
+cdef Array new_array(int dtype, int ndim, const int64_t* shape)
+cdef Array new_array_like(int dtype, int ndim, const int64_t* shape, const int64_t* order)
+cdef Array new_view(
+    Array base, int ndim, const int64_t* shape, const int64_t* strides, int64_t offset
+)
+cdef Array scalar_array(int dtype, object value)
+cdef Array matrix_transpose(Array array)
+cdef Array broadcast_view(str name, Array array, int ndim, const int64_t* shape)
+cdef bint is_sole_owner(Array array) noexcept
+cdef bint is_dense(const Layout* layout) noexcept nogil
+cdef void byte_span(const Layout* layout, int64_t* low, int64_t* high) noexcept nogil
+
+cdef Array lend(object ndarray)
+cpdef Array from_numpy(object ndarray)
+cdef object to_numpy(Array array, bint writable)
+
+cdef object current_plan()

@@ -1,0 +1,84 @@
+# What every CPU kernel is given. A kernel writes only to its operands and its thread's scratch
+# space, never allocates or raises, and keeps nothing, so a recorded call can be run again.
+from libc.stdint cimport int64_t
+
+cdef enum:
+    MAX_RANK = 16
+    SCRATCH_BYTES = 4194304  # per thread, 64-byte aligned; only the pages used become resident
+
+# In order of promotion: two dtypes combine to the later one.
+cdef enum:
+    BOOL = 0
+    UINT8 = 1
+    INT32 = 2
+    INT64 = 3
+    FLOAT32 = 4
+    FLOAT64 = 5
+    DTYPE_COUNT = 6
+
+cdef struct Layout:
+    int dtype
+    int ndim
+    bint contiguous  # dense and row-major
+    int64_t size
+    int64_t shape[MAX_RANK]
+    int64_t strides[MAX_RANK]  # in elements; may be zero or negative
+
+# Scalars whose meaning each kernel defines.
+cdef struct Settings:
+    int64_t ints[16]
+    double reals[8]
+
+ctypedef void (*Task)(void* context, int64_t index, char* scratch) noexcept nogil
+
+cdef struct Machine:
+    void (*run_tasks)(Task task, void* context, int64_t count, char* scratch) noexcept nogil
+    int threads
+    int64_t l1_bytes
+    int64_t l2_bytes
+    int64_t l3_bytes
+
+cdef struct Call:
+    int count  # of operands
+    char** data  # each operand's first element, or NULL for an absent one
+    const Layout** layouts
+    const Settings* settings
+    const Machine* machine
+    char* scratch  # the calling thread's
+    int64_t fault[4]  # filled by a kernel that returns non-zero, to explain why
+
+ctypedef int (*KernelFunction)(Call* call) noexcept nogil
+
+
+cdef inline void run_tasks(
+    const Call* call, Task task, void* context, int64_t count
+) noexcept nogil:
+    """Run task(context, i, scratch) for each i below count, in any order and on any thread.
+
+    Neighbouring indices tend to stay on one thread, and on the same one from call to call.
+    """
+    if count == 1:
+        task(context, 0, call.scratch)
+    else:
+        call.machine.run_tasks(task, context, count, call.scratch)
+
+
+cdef inline int64_t item_size(int dtype) noexcept nogil:
+    return 1 if dtype <= UINT8 else 8 if dtype == INT64 or dtype == FLOAT64 else 4
+
+
+cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
+    return (a + b - 1) // b
+
+
+cdef inline int64_t round_up(int64_t a, int64_t multiple) noexcept nogil:
+    return ceil_div(a, multiple) * multiple
+
+
+cdef inline int64_t magnitude(int64_t a) noexcept nogil:
+    return -a if a < 0 else a
+
+
+cdef inline int64_t share_start(int64_t total, int64_t shares, int64_t index) noexcept nogil:
+    """Where share `index` begins when `total` items are dealt into nearly equal runs."""
+    return index * (total // shares) + min(index, total % shares)

@@ -1,0 +1,36 @@
+from collections.abc import Callable, Sequence
+from types import ModuleType
+
+from ._array import Array
+
+ISA: str
+
+def available_isas() -> list[str]: ...
+def load_family(family: str, suffix: str = "") -> ModuleType: ...
+
+class Kernel:
+    def __init__(
+        self,
+        family: str,
+        name: str,
+        *,
+        real: bool = True,
+        explain: Callable[[str, int, int, int, int], Exception] | None = None,
+    ) -> None: ...
+    @property
+    def name(self) -> str: ...
+    def __call__(
+        self,
+        *operands: Array | None,
+        ints: Sequence[int] = (),
+        reals: Sequence[float] = (),
+        op_name: str | None = None,
+    ) -> None: ...
+
+class Launch:
+    @property
+    def kernel(self) -> Kernel: ...
+    @property
+    def op_name(self) -> str: ...
+    @property
+    def operands(self) -> tuple[Array | None, ...]: ...

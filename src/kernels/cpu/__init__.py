@@ -1,0 +1,1 @@
+"""The CPU kernels: one extension for each family, instruction set and float type."""

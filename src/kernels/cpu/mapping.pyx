@@ -1,0 +1,271 @@
+"""The loop behind every elementwise op: it cuts operands of any layout into dense blocks."""
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+
+from .._call cimport (
+    MAX_RANK, Call, Layout, ceil_div, item_size, magnitude, run_tasks, share_start,
+)
+from .block cimport MAP_COST, MAP_FORMULA, MAP_OPERANDS, MAP_TAKES_SCALARS, Block, BlockFunction
+
+cdef enum:
+    TILE = 1024  # elements staged at a time, so that all operands' tiles fit in L1
+    DIRECT_BLOCK = 8192
+    SHORT_ROW = 32
+    TASK_BYTES = 49152  # of output at the cost of an addition: less is not worth a thread
+
+ctypedef fused item:
+    uint8_t
+    uint32_t
+    uint64_t
+
+# Axes run from the output's outermost to its innermost. The last two span a block.
+cdef struct Walk:
+    BlockFunction function
+    Block block
+    int operands
+    int ndim
+    int64_t shape[MAX_RANK + 2]
+    int64_t strides[MAX_RANK + 2][MAP_OPERANDS]  # in bytes
+    int64_t items[MAP_OPERANDS]
+    bint staged[MAP_OPERANDS]  # copied through a dense tile
+    int64_t block_count
+    int64_t tasks
+
+
+cdef inline void copy_items(
+    item* target, const int64_t* to, const item* source, const int64_t* by,
+    int64_t rows, int64_t columns,
+) noexcept nogil:
+    """Copy a block, given each side's steps between rows and between columns."""
+    cdef int64_t row, column
+    cdef int64_t to_row = to[0], to_column = to[1], by_row = by[0], by_column = by[1]
+    cdef item value
+    if columns < 8 and rows > columns:
+        for column in range(columns):
+            for row in range(rows):
+                target[row * to_row + column * to_column] = source[
+                    row * by_row + column * by_column
+                ]
+        return
+    for row in range(rows):
+        if to_column == 1 and by_column == 0:
+            value = source[0]
+            for column in range(columns):
+                target[column] = value
+        elif to_column == 1 and by_column == -1:
+            for column in range(columns):
+                target[column] = source[-column]
+        else:
+            for column in range(columns):
+                target[column * to_column] = source[column * by_column]
+        target += to_row
+        source += by_row
+
+
+cdef void stage(
+    const Walk* walk, int operand, char* place, char* tile, int64_t rows, int64_t columns
+) noexcept nogil:
+    """Copy an input's block into its tile, or the output's tile into its block."""
+    cdef int64_t size = walk.items[operand]
+    cdef int64_t[2] dense = [columns, 1]
+    cdef int64_t[2] strided = [
+        walk.strides[walk.ndim - 2][operand] // size, walk.strides[walk.ndim - 1][operand] // size
+    ]
+    cdef char* target = tile if operand else place
+    cdef char* source = place if operand else tile
+    cdef int64_t* to = &dense[0] if operand else &strided[0]
+    cdef int64_t* by = &strided[0] if operand else &dense[0]
+    if size == 4:
+        copy_items(<uint32_t*>target, to, <uint32_t*>source, by, rows, columns)
+    elif size == 8:
+        copy_items(<uint64_t*>target, to, <uint64_t*>source, by, rows, columns)
+    else:
+        copy_items(<uint8_t*>target, to, <uint8_t*>source, by, rows, columns)
+
+
+cdef void map_blocks(void* context, int64_t task, char* scratch) noexcept nogil:
+    cdef const Walk* walk = <Walk*>context
+    cdef Block block = walk.block
+    cdef int last = walk.ndim - 1, axis, operand
+    cdef int64_t position[MAX_RANK + 2]
+    cdef int64_t advance[MAX_RANK + 2]
+    cdef char* places[MAP_OPERANDS]
+    cdef char* in_tile[MAP_OPERANDS]
+    cdef int64_t first = share_start(walk.block_count, walk.tasks, task), rest = first
+    cdef int64_t rows, columns, tile_rows = 0, tile_columns = 0, steps, _index
+    cdef bint flat
+    for axis in range(last, -1, -1):
+        advance[axis] = block.columns if axis == last else block.rows if axis == last - 1 else 1
+        position[axis] = 0
+        if rest:
+            steps = ceil_div(walk.shape[axis], advance[axis])
+            position[axis] = rest % steps * advance[axis]
+            rest //= steps
+    for _index in range(first, share_start(walk.block_count, walk.tasks, task + 1)):
+        rows = min(advance[last - 1], walk.shape[last - 1] - position[last - 1])
+        columns = min(advance[last], walk.shape[last] - position[last])
+        flat = True
+        for operand in range(walk.operands):
+            places[operand] = walk.block.data[operand]
+            for axis in range(walk.ndim):
+                places[operand] += position[axis] * walk.strides[axis][operand]
+            block.data[operand] = places[operand]
+            if walk.staged[operand]:
+                block.data[operand] = scratch + operand * (TILE * 8 + 64)
+                block.row_bytes[operand] = columns * walk.items[operand]
+                # A broadcast input is often the same for block after block.
+                if operand and (
+                    rows > tile_rows or columns != tile_columns
+                    or in_tile[operand] != places[operand]
+                ):
+                    stage(walk, operand, places[operand], block.data[operand], rows, columns)
+                    in_tile[operand] = places[operand]
+            flat &= block.row_bytes[operand] == (
+                0 if block.repeats[operand] else columns * walk.items[operand]
+            )
+        tile_rows, tile_columns = rows, columns
+        block.rows = 1 if flat else rows
+        block.columns = rows * columns if flat else columns
+        walk.function(&block)
+        if walk.staged[0]:
+            stage(walk, 0, places[0], block.data[0], rows, columns)
+        for axis in range(last, -1, -1):
+            position[axis] += advance[axis]
+            if position[axis] < walk.shape[axis]:
+                break
+            position[axis] = 0
+
+
+cdef inline void swap_axes(Walk* walk, int a, int b) noexcept nogil:
+    cdef int operand
+    walk.shape[a], walk.shape[b] = walk.shape[b], walk.shape[a]
+    for operand in range(walk.operands):
+        walk.strides[a][operand], walk.strides[b][operand] = (
+            walk.strides[b][operand], walk.strides[a][operand]
+        )
+
+
+cdef void order_axes(Walk* walk, const Call* call) noexcept nogil:
+    """Broadcast the inputs, sort the axes as the output lies, and merge those that run on."""
+    cdef const Layout* out = call.layouts[0]
+    cdef const Layout* layout
+    cdef int count = 0, axis, own, operand, place
+    cdef bint merges
+    for axis in range(out.ndim):
+        if out.shape[axis] == 1:
+            continue
+        walk.shape[count] = out.shape[axis]
+        for operand in range(walk.operands):
+            layout = call.layouts[operand]
+            own = axis - out.ndim + layout.ndim
+            walk.strides[count][operand] = (
+                layout.strides[own] * walk.items[operand]
+                if own >= 0 and layout.shape[own] != 1 else 0
+            )
+        place = count
+        while place and magnitude(walk.strides[place - 1][0]) < magnitude(walk.strides[place][0]):
+            swap_axes(walk, place - 1, place)
+            place -= 1
+        count += 1
+    walk.ndim = min(count, 1)
+    for axis in range(1, count):
+        merges = True
+        for operand in range(walk.operands):
+            merges &= walk.strides[walk.ndim - 1][operand] == (
+                walk.strides[axis][operand] * walk.shape[axis]
+            )
+        if merges:
+            walk.shape[axis] *= walk.shape[walk.ndim - 1]
+        else:
+            walk.ndim += 1
+        swap_axes(walk, walk.ndim - 1, axis)
+    while walk.ndim < 2:
+        walk.shape[walk.ndim] = 1
+        for operand in range(walk.operands):
+            walk.strides[walk.ndim][operand] = 0
+        swap_axes(walk, 0, walk.ndim)
+        walk.ndim += 1
+
+
+cdef bint choose_rows(Walk* walk) noexcept nogil:
+    """Pick the axis of a block's rows. True if an input is dense along it, not along columns."""
+    cdef int last = walk.ndim - 1, axis, operand
+    for operand in range(1, walk.operands):
+        if magnitude(walk.strides[last][operand]) > 4 * walk.items[operand]:
+            for axis in range(last):
+                if magnitude(walk.strides[axis][operand]) == walk.items[operand]:
+                    swap_axes(walk, axis, last - 1)
+                    return True
+    for axis in range(last - 2, -1, -1):
+        if walk.shape[last] * walk.shape[last - 1] < 64 and walk.shape[axis] > walk.shape[last - 1]:
+            swap_axes(walk, axis, last - 1)
+    return False
+
+
+cdef void choose_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
+    cdef bint transposed = choose_rows(walk), staging = False
+    cdef int last = walk.ndim - 1, axis, operand
+    cdef int64_t columns = walk.shape[last], rows = walk.shape[last - 1], step, row_step, limit
+    # Short rows are joined into one long one, when the output lets them be.
+    cdef bint joined = (
+        columns < SHORT_ROW and rows >= 64 and walk.strides[last - 1][0] == columns * walk.items[0]
+    )
+    for operand in range(walk.operands):
+        step, row_step = walk.strides[last][operand], walk.strides[last - 1][operand]
+        walk.block.row_bytes[operand] = row_step
+        walk.block.repeats[operand] = (
+            operand > 0 and step == 0 and takes_scalars and not (joined and row_step)
+        )
+        walk.staged[operand] = not walk.block.repeats[operand] and (
+            step != walk.items[operand] or (joined and row_step == 0)
+        )
+        staging |= walk.staged[operand]
+    limit = TILE if staging else DIRECT_BLOCK
+    walk.block.columns = min(columns, limit // min(rows, 16) if transposed else limit)
+    walk.block.rows = min(rows, limit // walk.block.columns)
+    if joined and walk.block.rows < rows:
+        walk.block.rows -= walk.block.rows % 16  # so that every block starts on a whole vector
+    walk.block.streaming &= not walk.staged[0] and not transposed
+    walk.block_count = ceil_div(columns, walk.block.columns) * ceil_div(rows, walk.block.rows)
+    for axis in range(last - 1):
+        walk.block_count *= walk.shape[axis]
+
+
+cdef int map_elements(Call* call) noexcept nogil:
+    """Operands: the output, then inputs that broadcast to it. An input may be the output."""
+    cdef const int64_t* ints = call.settings.ints
+    cdef int64_t size = call.layouts[0].size, work, widest = 1
+    cdef bint flat = True
+    cdef int operand
+    cdef Walk walk
+    if size == 0:
+        return 0
+    walk.function, walk.operands = <BlockFunction>ints[MAP_FORMULA], call.count
+    walk.block.parameters = call.settings.reals
+    walk.block.streaming = False
+    for operand in range(call.count):
+        walk.items[operand] = item_size(call.layouts[operand].dtype)
+        widest = max(widest, walk.items[operand])
+        walk.block.data[operand], walk.block.row_bytes[operand] = call.data[operand], 0
+        walk.block.repeats[operand] = call.layouts[operand].size != size
+        if walk.block.repeats[operand]:
+            flat &= call.layouts[operand].size == 1 and ints[MAP_TAKES_SCALARS]
+        else:
+            flat &= call.layouts[operand].contiguous
+    work = size * widest // 64 * ints[MAP_COST] // (TASK_BYTES // 64)
+    if flat and work < 2:
+        walk.block.rows, walk.block.columns = 1, size
+        walk.function(&walk.block)
+        return 0
+    walk.block.streaming = size * walk.items[0] > call.machine.l3_bytes // 2
+    for operand in range(1, call.count):
+        walk.block.streaming &= call.data[operand] != call.data[0]
+    order_axes(&walk, call)
+    choose_blocks(&walk, ints[MAP_TAKES_SCALARS])
+    walk.tasks = max(min(work, walk.block_count, 4 * call.machine.threads), 1)
+    if walk.tasks > call.machine.threads:
+        walk.tasks -= walk.tasks % call.machine.threads
+    run_tasks(call, map_blocks, &walk, walk.tasks)
+    return 0
+
+
+KERNELS = {"map": <size_t>map_elements}

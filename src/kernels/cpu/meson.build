@@ -1,0 +1,43 @@
+# Each family of kernels is written once, and compiled for each instruction set.
+# A family that is 'real' is compiled for float32 and for float64; an 'any' family serves all dtypes.
+families = {
+  'formulas': 'real',
+  'mapping': 'any',
+  'plain_formulas': 'any',
+}
+
+instruction_sets = {'generic': []}
+if host_machine.cpu_family() == 'x86_64'
+  instruction_sets += {
+    'avx2': ['-mavx2', '-mfma'],
+    'avx512': [
+      '-mavx512f', '-mavx512dq', '-mavx512bw', '-mavx512vl', '-mfma', '-mprefer-vector-width=512',
+    ],
+  }
+elif host_machine.cpu_family() == 'aarch64'
+  instruction_sets += {'neon': []}
+endif
+
+built = []
+foreach isa, flags : instruction_sets
+  if get_option('targets') != [] and isa not in get_option('targets')
+    continue
+  endif
+  built += isa
+  foreach family, kind : families
+    foreach suffix, bits : kind == 'real' ? {'_f32': 32, '_f64': 64} : {'': 32}
+      name = '_@0@_@1@@2@'.format(family, isa, suffix)
+      py.extension_module(
+        name,
+        family + '.pyx',
+        cython_args: ['--module-name', 'hotgrad.kernels.cpu.' + name],
+        c_args: flags + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@', '-fno-trapping-math'],
+        subdir: 'hotgrad/kernels/cpu',
+        install: true,
+      )
+    endforeach
+  endforeach
+endforeach
+
+py.install_sources('__init__.py', subdir: 'hotgrad/kernels/cpu')
+built_targets = '-DHG_BUILT_TARGETS="@0@"'.format(' '.join(built))
