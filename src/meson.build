@@ -1,4 +1,28 @@
-py.install_sources('__init__.py', 'py.typed', subdir: 'hotgrad')
+fs = import('fs')
+
+# Every source under this folder is built or installed, so a new file needs no line here.
+list_sources = '''
+import pathlib, sys
+root = pathlib.Path(sys.argv[1])
+for path in sorted(root.rglob("*")):
+    if path.suffix in (".py", ".pyi", ".pyx", ".typed"):
+        print(path.relative_to(root).as_posix())
+'''
+sources = run_command(py, '-c', list_sources, meson.current_source_dir(), check: true)
+
+modules = []
+families = []
+foreach source : sources.stdout().split()
+  if not source.endswith('.pyx')
+    py.install_sources(source, subdir: 'hotgrad' / fs.parent(source))
+  elif fs.parent(source) == 'kernels/cpu'
+    families += fs.stem(source)
+  else
+    modules += source
+  endif
+endforeach
+
+subdir('kernels/cpu')
 
 # Memoryview support code is large, so all modules share one copy.
 py.extension_module(
@@ -11,22 +35,17 @@ py.extension_module(
   install: true,
 )
 
-# Packages add their Cython modules here, as {'package.module': source}.
-modules = {}
-
-subdir('kernels')
-
-foreach name, source : modules
-  parts = name.split('.')
+foreach source : modules
+  name = 'hotgrad.' + fs.replace_suffix(source, '').replace('/', '.')
   py.extension_module(
-    parts[1],
+    fs.stem(source),
     source,
-    cython_args: ['--module-name', 'hotgrad.' + name, '--shared', 'hotgrad._cython_support'],
-    c_args: name == 'kernels._launch' ? built_targets : [],
+    cython_args: ['--module-name', name, '--shared', 'hotgrad._cython_support'],
+    c_args: source == 'kernels/_launch.pyx' ? built_targets : [],
     dependencies: [numpy, dependency('threads')],
     include_directories: 'kernels',
     override_options: ['optimization=2'],
-    subdir: 'hotgrad' / parts[0],
+    subdir: 'hotgrad' / fs.parent(source),
     install: true,
   )
 endforeach

@@ -14,7 +14,6 @@ class Kernel:
         family: str,
         name: str,
         *,
-        real: bool = True,
         explain: Callable[[str, int, int, int, int], Exception] | None = None,
     ) -> None: ...
     @property

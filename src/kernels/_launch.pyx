@@ -51,16 +51,16 @@ def load_family(family, suffix=""):
 cdef class Kernel:
     """The entry `name` of a family's KERNELS table.
 
-    A family that is not `real` has one module for all dtypes. If the kernel can fail,
+    A family named plain_* has one module for all dtypes. If the kernel can fail,
     `explain(op_name, *fault)` makes the exception from the four numbers that it leaves.
     """
 
-    def __init__(self, family, name, *, real=True, explain=None):
+    def __init__(self, family, name, *, explain=None):
         cdef int dtype
         self.name, self.explain = name, explain
-        suffixes = {FLOAT32: "_f32", FLOAT64: "_f64"} if real else dict.fromkeys(
-            range(DTYPE_COUNT), ""
-        )
+        suffixes = {FLOAT32: "_f32", FLOAT64: "_f64"}
+        if family.startswith("plain_"):
+            suffixes = dict.fromkeys(range(DTYPE_COUNT), "")
         for dtype, suffix in suffixes.items():
             entry = load_family(family, suffix).KERNELS[name]
             self.functions[dtype] = <KernelFunction><size_t>entry

@@ -1,11 +1,5 @@
-# Each family of kernels is written once, and compiled for each instruction set.
-# A family that is 'real' is compiled for float32 and for float64; an 'any' family serves all dtypes.
-families = {
-  'formulas': 'real',
-  'mapping': 'any',
-  'plain_formulas': 'any',
-}
-
+# Each .pyx here is a family of kernels: written once, and compiled for each instruction set, for
+# float32 and for float64. A family named plain_* serves every dtype, and is compiled once for each set.
 instruction_sets = {'generic': []}
 if host_machine.cpu_family() == 'x86_64'
   instruction_sets += {
@@ -24,8 +18,8 @@ foreach isa, flags : instruction_sets
     continue
   endif
   built += isa
-  foreach family, kind : families
-    foreach suffix, bits : kind == 'real' ? {'_f32': 32, '_f64': 64} : {'': 32}
+  foreach family : families
+    foreach suffix, bits : family.startswith('plain_') ? {'': 32} : {'_f32': 32, '_f64': 64}
       name = '_@0@_@1@@2@'.format(family, isa, suffix)
       py.extension_module(
         name,
@@ -39,5 +33,4 @@ foreach isa, flags : instruction_sets
   endforeach
 endforeach
 
-py.install_sources('__init__.py', subdir: 'hotgrad/kernels/cpu')
 built_targets = '-DHG_BUILT_TARGETS="@0@"'.format(' '.join(built))

@@ -1,0 +1,3 @@
+"""Activations ops."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Contractions ops."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Convolution ops."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Creation ops."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Dropout ops."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Logic ops."""
+
+__all__: list[str] = []

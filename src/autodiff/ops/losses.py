@@ -1,0 +1,3 @@
+"""Losses ops."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Reductions ops."""
+
+__all__: list[str] = []
