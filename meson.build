@@ -28,6 +28,13 @@ add_project_arguments(
 )
 # Fusing a multiply and an add is always explicit, so that a vector's body and tail round alike.
 add_project_arguments('-ffp-contract=off', '-fno-math-errno', language: 'c')
+# Cython drops `const` from its temporaries, and a .pxi has functions that not every user needs.
+add_project_arguments(
+  meson.get_compiler('c').get_supported_arguments(
+    '-Wno-discarded-qualifiers', '-Wno-unused-function',
+  ),
+  language: 'c',
+)
 
 numpy = declare_dependency(
   compile_args: [

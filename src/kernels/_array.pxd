@@ -11,6 +11,7 @@ cdef class Array:
     cdef readonly Storage storage  # None for a NumPy array that is lent for one call
     cdef int64_t offset  # of the first element, in bytes into the storage's region
     cdef Layout layout
+    cdef public bint spare  # its holder is done with it after this op, which may overwrite it
 
 
 cdef inline char* address(Array array) noexcept:
@@ -33,16 +34,22 @@ cdef object numpy_dtype(int dtype)
 cdef int dtype_code(object dtype) except -2
 cdef tuple shape_of(const Layout* layout)
 cdef int read_shape(object shape, Layout* layout) except -1
-cdef int normalize_axis(str name, object axis, int ndim) except -1
+cpdef int normalize_axis(str name, object axis, int ndim) except -1
 
+cdef int checked_dtype(object dtype) except -1
+cdef int broadcast_into(Layout* result, const Layout* other, int ndim) noexcept
+
+cdef Array outline_of(Array array)
 cdef Array new_array(int dtype, int ndim, const int64_t* shape)
 cdef Array new_array_like(int dtype, int ndim, const int64_t* shape, const int64_t* order)
 cdef Array new_view(
     Array base, int ndim, const int64_t* shape, const int64_t* strides, int64_t offset
 )
+cdef Array view_at(Array base, const Layout* layout, int64_t nbytes)
 cdef Array scalar_array(int dtype, object value)
-cdef Array matrix_transpose(Array array)
+cpdef Array matrix_transpose(Array array)
 cdef Array broadcast_view(str name, Array array, int ndim, const int64_t* shape)
+cdef bint restride(const Layout* old, Layout* new) noexcept
 cdef bint is_sole_owner(Array array) noexcept
 cdef bint is_dense(const Layout* layout) noexcept nogil
 cdef void byte_span(const Layout* layout, int64_t* low, int64_t* high) noexcept nogil

@@ -21,7 +21,7 @@ cnp.import_array()
 cdef extern from "numpy/arrayobject.h":
     PyTypeObject PyArray_Type
     object PyArray_NewFromDescr(
-        PyTypeObject*, object, int, cnp.npy_intp*, cnp.npy_intp*, void*, int, void*
+        PyTypeObject*, void*, int, cnp.npy_intp*, cnp.npy_intp*, void*, int, void*
     )
 
 cdef tuple DTYPES = tuple(map(np.dtype, ["bool", "uint8", "int32", "int64", "float32", "float64"]))
@@ -74,14 +74,38 @@ cdef int read_shape(object shape, Layout* layout) except -1:
     return 0
 
 
-cdef int normalize_axis(str name, object axis, int ndim) except -1:
+cpdef int normalize_axis(str name, object axis, int ndim) except -1:
     if type(axis) is not int:
         if isinstance(axis, bool) or not hasattr(axis, "__index__"):
             raise TypeError(f"{name}: axis must be an integer, not {axis!r}")
         axis = operator.index(axis)
     if not -ndim <= axis < ndim:
-        raise np.exceptions.AxisError(axis, ndim, name)
+        raise np.exceptions.AxisError(f"{name}: axis {axis} is out of range for rank {ndim}")
     return axis + ndim if axis < 0 else axis
+
+
+cdef int broadcast_into(Layout* result, const Layout* other, int ndim) noexcept:
+    """Widen a shape to cover the first `ndim` axes of another. False if they do not fit."""
+    cdef int extra = ndim - result.ndim, axis
+    cdef int64_t* sizes
+    if extra > 0:
+        for axis in range(ndim - 1, -1, -1):
+            result.shape[axis] = result.shape[axis - extra] if axis >= extra else 1
+        result.ndim = ndim
+    sizes = &result.shape[result.ndim - ndim]
+    for axis in range(ndim):
+        if sizes[axis] == 1:
+            sizes[axis] = other.shape[axis]
+        elif other.shape[axis] != 1 and other.shape[axis] != sizes[axis]:
+            return False
+    return True
+
+
+cdef Array outline_of(Array array):
+    """The array's layout without its memory, which no kernel may be given."""
+    cdef Array outline = Array.__new__(Array)
+    outline.layout = array.layout
+    return outline
 
 
 cdef inline Array shaped(int dtype, int ndim, const int64_t* shape):
@@ -180,6 +204,14 @@ cdef Array new_view(
     return view
 
 
+cdef Array view_at(Array base, const Layout* layout, int64_t nbytes):
+    """A view of any dtype, `nbytes` from the base's first element. The caller keeps it in bounds."""
+    cdef Array view = Array.__new__(Array)
+    view.layout = layout[0]
+    hold(view, base.storage, base.offset + nbytes)
+    return view
+
+
 cdef Array scalar_array(int dtype, object value):
     """A 0-d array. It has real memory even while planning, since no kernel fills it."""
     cdef Array array = row_major(dtype, 0, NULL)
@@ -202,7 +234,7 @@ cdef Array scalar_array(int dtype, object value):
     return array
 
 
-cdef Array matrix_transpose(Array array):
+cpdef Array matrix_transpose(Array array):
     cdef Layout layout = array.layout
     cdef int last = layout.ndim - 1
     layout.shape[last], layout.shape[last - 1] = layout.shape[last - 1], layout.shape[last]
@@ -214,6 +246,7 @@ cdef Array broadcast_view(str name, Array array, int ndim, const int64_t* shape)
     cdef int64_t strides[MAX_RANK]
     cdef int extra = ndim - array.layout.ndim, axis
     cdef bint fits = extra >= 0
+    check_rank(ndim)
     for axis in range(ndim):
         strides[axis] = 0
         if fits and axis >= extra and array.layout.shape[axis - extra] != 1:
@@ -306,8 +339,8 @@ cdef object to_numpy(Array array, bint writable):
     dtype = DTYPES[array.layout.dtype]
     Py_INCREF(dtype)  # NumPy takes over this reference, and the one to the base below
     result = PyArray_NewFromDescr(
-        &PyArray_Type, dtype, array.layout.ndim, <cnp.npy_intp*>array.layout.shape, strides,
-        address(array), cnp.NPY_ARRAY_WRITEABLE if writable else 0, NULL,
+        &PyArray_Type, <void*>dtype, array.layout.ndim, <cnp.npy_intp*>array.layout.shape,
+        strides, address(array), cnp.NPY_ARRAY_WRITEABLE if writable else 0, NULL,
     )
     cnp.set_array_base(<cnp.ndarray>result, array)
     return result
@@ -357,6 +390,15 @@ cdef class Array:
     def contiguous(self):
         return self.layout.contiguous
 
+    @property
+    def dense(self):
+        return is_dense(&self.layout)
+
+    @property
+    def start(self):
+        """Where the first element lies, in bytes into the storage."""
+        return self.offset - self.storage.start
+
     def numpy(self, writable=False):
         """A NumPy view of the same memory."""
         return to_numpy(self, writable)
@@ -372,7 +414,7 @@ cdef class Array:
         cdef Array view = new_view(self, layout.ndim, layout.shape, layout.strides, offset)
         byte_span(&view.layout, &low, &high)
         start = view.offset - self.storage.start
-        if start + low < 0 or start + high > self.storage.nbytes:
+        if high and (start + low < 0 or start + high > self.storage.nbytes):
             raise ValueError(f"a view of shape {shape} and strides {strides} leaves its storage")
         return view
 
@@ -380,20 +422,6 @@ cdef class Array:
         cdef Layout layout
         read_shape(shape, &layout)
         return broadcast_view(name, self, layout.ndim, layout.shape)
-
-    def reshaped(self, shape):
-        """A view with the same elements in row-major order, or None if that needs a copy."""
-        cdef Layout new
-        read_shape(shape, &new)
-        cdef Array view = row_major(self.layout.dtype, new.ndim, new.shape)
-        if view.layout.size != self.layout.size:
-            raise ValueError(f"reshape: cannot turn shape {self.shape} into {tuple(shape)}")
-        if not self.layout.contiguous:
-            if not restride(&self.layout, &new):
-                return None
-            set_strides(&view.layout, new.strides)
-        hold(view, self.storage, self.offset)
-        return view
 
 
 cdef bint restride(const Layout* old, Layout* new) noexcept:
@@ -424,6 +452,15 @@ def empty(shape, dtype, order=None):
     for axis in range(layout.ndim):
         layout.strides[axis] = order[axis]
     return new_array_like(checked_dtype(dtype), layout.ndim, layout.shape, layout.strides)
+
+
+def planned_like(Array array not None):
+    """An array with the same layout, whose memory is only planned."""
+    cdef Array twin = outline_of(array)
+    cdef int64_t low, high
+    byte_span(&array.layout, &low, &high)
+    hold(twin, planned_storage(high - low), -low)
+    return twin
 
 
 def scalar(value, dtype):

@@ -48,6 +48,10 @@ cdef class Region:
 cdef class Storage:
     """The part of a region that an array and its views hold."""
 
+    @property
+    def planned(self):
+        return self.region is None
+
 
 cdef Region new_region(int64_t nbytes):
     """Fresh aligned memory, or None if the system has none."""

@@ -8,8 +8,10 @@ from ._call cimport DTYPE_COUNT, KernelFunction, Settings
 cdef class Kernel:
     cdef readonly str name
     cdef KernelFunction functions[DTYPE_COUNT]
-    cdef object explain
+    cdef str family
+    cdef readonly object explain
 
+    cdef KernelFunction load(self, str op_name, int dtype) except NULL
     cdef object error(self, str op_name, const int64_t* fault)
 
 

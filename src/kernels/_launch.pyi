@@ -1,6 +1,8 @@
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
+from numpy.typing import DTypeLike
+
 from ._array import Array
 
 ISA: str
@@ -18,12 +20,15 @@ class Kernel:
     ) -> None: ...
     @property
     def name(self) -> str: ...
+    @property
+    def explain(self) -> object: ...
     def __call__(
         self,
         *operands: Array | None,
         ints: Sequence[int] = (),
         reals: Sequence[float] = (),
         op_name: str | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None: ...
 
 class Launch:

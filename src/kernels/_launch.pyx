@@ -4,8 +4,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ._array cimport Array, address, current_plan, numpy_dtype
-from ._call cimport DTYPE_COUNT, FLOAT32, FLOAT64, Call, KernelFunction, Layout, Settings
+from ._array cimport Array, address, checked_dtype, current_plan, numpy_dtype
+from ._call cimport FLOAT32, FLOAT64, Call, KernelFunction, Layout, Settings
 from ._platform cimport has_avx2, has_avx512
 from ._threads cimport this_machine, thread_scratch
 
@@ -20,6 +20,7 @@ cdef enum:
     FEW_OPERANDS = 16
     TINY_ELEMENTS = 4096  # a call this small is over before another thread could take the GIL
 
+SUFFIXES = {FLOAT32: "_f32", FLOAT64: "_f64"}
 cdef dict WIDTHS = {"generic": 0, "neon": 1, "avx2": 1, "avx512": 2}
 
 
@@ -56,17 +57,19 @@ cdef class Kernel:
     """
 
     def __init__(self, family, name, *, explain=None):
-        cdef int dtype
-        self.name, self.explain = name, explain
-        suffixes = {FLOAT32: "_f32", FLOAT64: "_f64"}
-        if family.startswith("plain_"):
-            suffixes = dict.fromkeys(range(DTYPE_COUNT), "")
-        for dtype, suffix in suffixes.items():
-            entry = load_family(family, suffix).KERNELS[name]
-            self.functions[dtype] = <KernelFunction><size_t>entry
+        self.family, self.name, self.explain = family, name, explain
 
-    def __call__(self, *operands, ints=(), reals=(), op_name=None):
-        """Run on arrays (or None for an absent one), for the first operand's dtype."""
+    cdef KernelFunction load(self, str op_name, int dtype) except NULL:
+        """Families are imported on first use, which keeps `import hotgrad` short."""
+        suffix = "" if self.family.startswith("plain_") else SUFFIXES.get(dtype)
+        if suffix is None:
+            raise TypeError(f"{op_name}: expected float32 or float64, not {numpy_dtype(dtype)}")
+        entry = load_family(self.family, suffix).KERNELS[self.name]
+        self.functions[dtype] = <KernelFunction><size_t>entry
+        return self.functions[dtype]
+
+    def __call__(self, *operands, ints=(), reals=(), op_name=None, dtype=None):
+        """Run on arrays (or None for an absent one), for `dtype` or else the first operand's."""
         cdef Settings settings
         cdef Py_ssize_t index
         memset(&settings, 0, sizeof(Settings))
@@ -81,8 +84,8 @@ cdef class Kernel:
         for operand in operands:
             if operand is not None and type(operand) is not Array:
                 raise TypeError(f"{self.name}: kernels take arrays, not {type(operand).__name__}")
-        dtype = (<Array?>operands[0]).layout.dtype
-        launch(self, op_name or self.name, dtype, operands, &settings)
+        code = (<Array?>operands[0]).layout.dtype if dtype is None else checked_dtype(dtype)
+        launch(self, op_name or self.name, code, operands, &settings)
 
     cdef object error(self, str op_name, const int64_t* fault):
         return self.explain(op_name, fault[0], fault[1], fault[2], fault[3])
@@ -100,7 +103,7 @@ cdef int launch(
     cdef KernelFunction function = kernel.functions[dtype]
     cdef Launch planned
     if function == NULL:
-        raise TypeError(f"{op_name}: expected float32 or float64, not {numpy_dtype(dtype)}")
+        function = kernel.load(op_name, dtype)
     plan = current_plan()
     if plan is not None:
         planned = Launch.__new__(Launch)

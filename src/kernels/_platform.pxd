@@ -2,8 +2,8 @@ from libc.stdint cimport int64_t
 
 
 cdef extern from "platform.h" nogil:
-    int64_t atomic_load "hg_load"(int64_t* place)
-    void atomic_store "hg_store"(int64_t* place, int64_t value)
+    int64_t atomic_load "hg_atomic_load"(int64_t* place)
+    void atomic_store "hg_atomic_store"(int64_t* place, int64_t value)
     void atomic_publish "hg_publish"(int64_t* place, int64_t value)
     int64_t atomic_add "hg_add"(int64_t* place, int64_t value)
     bint swap_if "hg_swap_if"(int64_t* place, int64_t expected, int64_t value)

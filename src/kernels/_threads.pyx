@@ -4,13 +4,13 @@ A job's tasks are dealt into one lane for each thread. A thread empties its own 
 others', so data stays in the same core's cache from call to call, and a worker that starts late
 delays nobody. The caller works too, and runs the whole job itself if the pool is busy.
 """
+cimport hotgrad.kernels._platform as system
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from . cimport _platform as system
 from ._call cimport SCRATCH_BYTES, Machine, Task, ceil_div, share_start
 from ._platform cimport atomic_add, atomic_load, atomic_publish, atomic_store, relax, swap_if
 

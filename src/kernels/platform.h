@@ -6,8 +6,8 @@
 #include <stdint.h>
 #include <sys/mman.h>
 
-#define hg_load(p) __atomic_load_n(p, __ATOMIC_SEQ_CST)
-#define hg_store(p, v) __atomic_store_n(p, v, __ATOMIC_SEQ_CST)
+#define hg_atomic_load(p) __atomic_load_n(p, __ATOMIC_SEQ_CST)
+#define hg_atomic_store(p, v) __atomic_store_n(p, v, __ATOMIC_SEQ_CST)
 #define hg_publish(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
 #define hg_add(p, v) __atomic_add_fetch(p, v, __ATOMIC_SEQ_CST)
 #define hg_swap_if(p, expected, v) __sync_bool_compare_and_swap(p, expected, v)

@@ -1,3 +1,226 @@
-"""Reductions ops."""
+"""Reductions and running sums."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import builtins
+import math
+from typing import Any
+
+import numpy as np
+
+from ...kernels import _reductions, _softmax
+from ...kernels._array import Array, normalize_axis
+from .._coerce import ASTYPE, as_float, as_tensor
+from .._dispatch import Op
+from .._tensor import Tensor
+from ._basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, SUBSCRIPT, elementwise, linear
+from ._common import Axes, along, distinct_axes, named, real
+from .activations import softmax
+from .elementwise import abs, div_no_nan
+from .logic import as_bool, isinf, isnan, where
+from .shape import flip
+
+_Chosen = tuple[int, ...]
+
+
+def _kept(reduced: Tensor, x: Tensor, axes: _Chosen) -> Tensor:
+    """A result, or its gradient, in a shape that broadcasts back to the input's."""
+    if reduced.ndim in (0, x.ndim):
+        return reduced
+    return RESHAPE(reduced, tuple([1 if at in axes else n for at, n in enumerate(x.shape)]))
+
+
+def _count(x: Tensor | Array, axes: _Chosen) -> int:
+    shape = x.shape
+    return math.prod([shape[axis] for axis in axes])
+
+
+def _axes_last(x: Tensor, axes: _Chosen) -> Tensor:
+    """The reduced axes, merged into a last one."""
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    merged = (*(x.shape[axis] for axis in others), _count(x, axes))
+    return RESHAPE(PERMUTE(x, (*others, *axes)), merged)
+
+
+def _spread(g: Tensor, _out: Tensor, _x: Tensor, axes: _Chosen, keep: bool, by: float) -> Tensor:
+    return BROADCAST(_kept(g if by == 1 or not _x.size else g / by, _x, axes), _x.shape)
+
+
+def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+    chosen = (x == _kept(out, x, axes)) | isnan(x)
+    return where(chosen, _kept(g, x, axes) / SUM(ASTYPE(chosen, x.dtype), axes, True, 1), 0)
+
+
+def _multiply_in_pairs(x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+    """A product with no division in its derivatives, so that zeros are no special case."""
+    rest = _axes_last(x, axes)
+    while (count := rest.shape[-1]) != 1:
+        if count % 2 or not count:
+            rest = CONCAT(rest, FULL((*rest.shape[:-1], 1), 1, x.dtype), rest.ndim - 1)
+        rest = rest[..., ::2] * rest[..., 1::2] if count else rest
+    return _shaped(rest, x, axes, keep)
+
+
+def _shaped(result: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+    sizes = enumerate(x.shape)
+    return RESHAPE(result, tuple(1 if at in axes else n for at, n in sizes if keep or at not in axes))
+
+
+def _variance(x: Array, axes: _Chosen, keep: bool, by: float) -> Array:
+    return _reductions.squares(x, _reductions.total(x, axes, False, _count(x, axes)), axes, keep, by)
+
+
+def _variance_rule(g: Tensor, _out: Tensor, x: Tensor, axes: _Chosen, keep: bool, by: float) -> Any:
+    return (x - mean(x, axes, True)) * _kept(2 * g / by, x, axes)
+
+
+def _logsumexp_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
+    top = out[..., None]
+    return g[..., None] * softmax(where(isinf(top), where(x == top, 0, -math.inf), x))
+
+
+SUM = linear("sum", _reductions.total, _spread)
+_MAX = Op("max", _reductions.largest, vjp=[_share_among_ties])
+_MIN = Op("min", _reductions.smallest, vjp=[_share_among_ties])
+_PROD = Op("prod", _reductions.product, decomposition=_multiply_in_pairs)
+_VAR = Op("var", _variance, vjp=[_variance_rule])
+_SQUARES = Op(
+    "norm",
+    lambda x, axes, keep: _reductions.squares(x, None, axes, keep, 1),
+    vjp=[lambda g, _out, x, axes, keep: x * _kept(2 * g, x, axes)],
+)
+# A square root whose gradient at zero is zero.
+_ROOT = elementwise("sqrt", lambda g, y, _x: div_no_nan(g, 2 * y))
+_LOGSUMEXP = Op("logsumexp", _softmax.logsumexp, vjp=[_logsumexp_rule])
+_POSITION = Op("argmax", _reductions.position)
+_RUNNING_SUM = linear(
+    "cumulative_sum",
+    _reductions.running_sum,
+    lambda g, _out, _x, axis: flip(_RUNNING_SUM(flip(g, axis), axis), axis),
+)
+
+
+def _summable(name: str, x: Any) -> Tensor:
+    x = as_tensor(name, x)
+    return x if x.dtype.kind == "f" else ASTYPE(x, np.dtype(np.int64))
+
+
+def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum over the given axes, or over all. Integers and booleans are summed as int64."""
+    x = _summable("sum", x)
+    return SUM(x, distinct_axes("sum", axis, x.ndim), bool(keepdims), 1)
+
+
+def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean. That of no elements is NaN."""
+    x = as_float("mean", x)
+    axes = distinct_axes("mean", axis, x.ndim)
+    return SUM(x, axes, bool(keepdims), _count(x, axes))
+
+
+def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element, or NaN if there is one. Ties share the gradient evenly."""
+    x = as_tensor("max", x)
+    return _MAX(x, distinct_axes("max", axis, x.ndim), bool(keepdims))
+
+
+def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element, or NaN if there is one. Ties share the gradient evenly."""
+    x = as_tensor("min", x)
+    return _MIN(x, distinct_axes("min", axis, x.ndim), bool(keepdims))
+
+
+def prod(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product. Its gradient is right at zeros too."""
+    x = _summable("prod", x)
+    return _PROD(x, distinct_axes("prod", axis, x.ndim), bool(keepdims))
+
+
+@named
+def var(
+    x: Any, axis: Axes = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
+) -> Tensor:
+    """The variance, divided by the count less `correction` (or `ddof`, its name in NumPy)."""
+    x = as_float("var", x)
+    axes = distinct_axes("var", axis, x.ndim)
+    if correction and ddof:
+        raise ValueError("give correction or ddof, not both")
+    freedom = _count(x, axes) - real("correction", correction or ddof)
+    return _VAR(x, axes, bool(keepdims), builtins.max(freedom, 0))
+
+
+@named
+def std(
+    x: Any, axis: Axes = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
+) -> Tensor:
+    """The standard deviation, with the arguments of `var`. At zero its gradient is zero."""
+    return _ROOT(var(x, axis, keepdims, correction=correction, ddof=ddof))
+
+
+def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    x = as_float("logsumexp", x)
+    axes = distinct_axes("logsumexp", axis, x.ndim)
+    return _shaped(_LOGSUMEXP(_axes_last(x, axes)), x, axes, keepdims)
+
+
+@named
+def norm(x: Any, axis: Axes = None, keepdims: bool = False, *, ord: float = 2) -> Tensor:
+    """The vector norm of order `ord` over the given axes. At zero its gradient is zero."""
+    x, order = as_float("norm", x), real("ord", ord)
+    if order == 2:
+        return _ROOT(_SQUARES(x, distinct_axes("norm", axis, x.ndim), bool(keepdims)))
+    if math.isinf(order):
+        return (max if order > 0 else min)(abs(x), axis, keepdims)
+    if order in (0, 1):
+        return sum(abs(x) if order else ASTYPE(x != 0, x.dtype), axis, keepdims)
+    total = sum(abs(x) ** order, axis, keepdims)
+    return where(total == 0, 0, where(total == 0, 1, total) ** (1 / order))
+
+
+def cumulative_sum(x: Any, axis: int | None = None, *, include_initial: bool = False) -> Tensor:
+    """Running sums along an axis, which only a vector may leave unnamed."""
+    x = _summable("cumulative_sum", x)
+    if axis is None and x.ndim > 1:
+        raise ValueError(f"cumulative_sum: name an axis of shape {x.shape}")
+    x = x if x.ndim else RESHAPE(x, (1,))
+    axis = normalize_axis("cumulative_sum", axis or 0, x.ndim)
+    if include_initial:
+        x = CONCAT(FULL((*x.shape[:axis], 1, *x.shape[axis + 1 :]), 0, x.dtype), x, axis)
+    return _RUNNING_SUM(x, axis)
+
+
+def _position(name: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+    x, of_largest = as_tensor(name, x), name == "argmax"
+    if axis is not None:
+        return _POSITION(x, normalize_axis(name, axis, x.ndim), bool(keepdims), of_largest)
+    found = _POSITION(RESHAPE(x, (x.size,)), 0, False, of_largest)
+    return RESHAPE(found, (1,) * x.ndim) if keepdims else found
+
+
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element, or of the first NaN."""
+    return _position("argmax", x, axis, keepdims)
+
+
+def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element, or of the first NaN."""
+    return _position("argmin", x, axis, keepdims)
+
+
+def _truth(name: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
+    x = as_bool(name, x)
+    axes = distinct_axes(name, axis, x.ndim)
+    if x.size == 0:
+        return _shaped(FULL(_axes_last(x, axes).shape[:-1], name == "all", x.dtype), x, axes, keepdims)
+    return (_MIN if name == "all" else _MAX)(x, axes, bool(keepdims))
+
+
+def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is true or not zero."""
+    return _truth("all", x, axis, keepdims)
+
+
+def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element is true or not zero."""
+    return _truth("any", x, axis, keepdims)

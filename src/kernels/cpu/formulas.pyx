@@ -63,6 +63,14 @@ cdef void square_rows(const Block* block) noexcept nogil:
     map_rows(block, square_of, 1)
 
 
+cdef inline vec cube_of(vec a, vec b, vec c) noexcept nogil:
+    return a * a * a
+
+
+cdef void cube_rows(const Block* block) noexcept nogil:
+    map_rows(block, cube_of, 1)
+
+
 cdef inline vec sqrt_of(vec a, vec b, vec c) noexcept nogil:
     return vsqrt(a)
 
@@ -151,6 +159,96 @@ cdef void tanh_grad_rows(const Block* block) noexcept nogil:
     map_rows(block, tanh_grad_of, 2)
 
 
+cdef inline vec rsqrt_of(vec a, vec b, vec c) noexcept nogil:
+    return splat(1) / vsqrt(a)
+
+
+cdef void rsqrt_rows(const Block* block) noexcept nogil:
+    map_rows(block, rsqrt_of, 1)
+
+
+cdef inline vec sign_of(vec a, vec b, vec c) noexcept nogil:
+    return select(less(splat(0), vabs(a)), copy_sign(splat(1), a), a)
+
+
+cdef void sign_rows(const Block* block) noexcept nogil:
+    map_rows(block, sign_of, 1)
+
+
+cdef inline vec div_no_nan_of(vec a, vec b, vec c) noexcept nogil:
+    return select(equal(b, splat(0)), splat(0), a / b)
+
+
+cdef void div_no_nan_rows(const Block* block) noexcept nogil:
+    map_rows(block, div_no_nan_of, 2)
+
+
+cdef inline vec multiply_add_of(vec a, vec b, vec c) noexcept nogil:
+    return fma(a, b, c)
+
+
+cdef void multiply_add_rows(const Block* block) noexcept nogil:
+    map_rows(block, multiply_add_of, 3)
+
+
+cdef inline vec centered_product_of(vec a, vec b, vec c) noexcept nogil:
+    return (a - b) * c
+
+
+cdef void centered_product_rows(const Block* block) noexcept nogil:
+    map_rows(block, centered_product_of, 3)
+
+
+cdef inline vec clip_of(vec a, vec b, vec c) noexcept nogil:
+    return minimum_of(maximum_of(a, b, b), c, c)
+
+
+cdef void clip_rows(const Block* block) noexcept nogil:
+    map_rows(block, clip_of, 3)
+
+
+cdef inline vec leaky_relu_of(vec a, vec b, vec c) noexcept nogil:
+    return select(less(splat(0), a), a, a * b)
+
+
+cdef void leaky_relu_rows(const Block* block) noexcept nogil:
+    map_rows(block, leaky_relu_of, 1)
+
+
+cdef inline vec leaky_relu_grad_of(vec a, vec b, vec c) noexcept nogil:
+    return select(less(splat(0), b), a, a * c)
+
+
+cdef void leaky_relu_grad_rows(const Block* block) noexcept nogil:
+    map_rows(block, leaky_relu_grad_of, 2)
+
+
+cdef inline vec sigmoid_grad_of(vec a, vec b, vec c) noexcept nogil:
+    return a * (b * (splat(1) - b))
+
+
+cdef void sigmoid_grad_rows(const Block* block) noexcept nogil:
+    map_rows(block, sigmoid_grad_of, 2)
+
+
+cdef inline vec squared_difference_of(vec a, vec b, vec c) noexcept nogil:
+    return (a - b) * (a - b)
+
+
+cdef void squared_difference_rows(const Block* block) noexcept nogil:
+    map_rows(block, squared_difference_of, 2)
+
+
+cdef inline vec huber_of(vec a, vec b, vec c) noexcept nogil:
+    cdef vec size = vabs(a - b)
+    cdef vec near = smaller(c, size)
+    return near * fma(near, splat(-0.5), size)
+
+
+cdef void huber_rows(const Block* block) noexcept nogil:
+    map_rows(block, huber_of, 2)
+
+
 # name: (function, arity, cost of an element in additions)
 FORMULAS = {
     "copy": (<size_t>copy_rows, 1, 1),
@@ -160,6 +258,7 @@ FORMULAS = {
     "multiply": (<size_t>multiply_rows, 2, 1),
     "divide": (<size_t>divide_rows, 2, 2),
     "square": (<size_t>square_rows, 1, 1),
+    "cube": (<size_t>cube_rows, 1, 1),
     "sqrt": (<size_t>sqrt_rows, 1, 2),
     "reciprocal": (<size_t>reciprocal_rows, 1, 2),
     "abs": (<size_t>abs_rows, 1, 1),
@@ -171,4 +270,15 @@ FORMULAS = {
     "relu": (<size_t>relu_rows, 1, 1),
     "relu_grad": (<size_t>relu_grad_rows, 2, 1),
     "tanh_grad": (<size_t>tanh_grad_rows, 2, 1),
+    "rsqrt": (<size_t>rsqrt_rows, 1, 3),
+    "sign": (<size_t>sign_rows, 1, 1),
+    "div_no_nan": (<size_t>div_no_nan_rows, 2, 2),
+    "multiply_add": (<size_t>multiply_add_rows, 3, 1),
+    "centered_product": (<size_t>centered_product_rows, 3, 1),
+    "clip": (<size_t>clip_rows, 3, 1),
+    "leaky_relu": (<size_t>leaky_relu_rows, 1, 1),
+    "leaky_relu_grad": (<size_t>leaky_relu_grad_rows, 2, 1),
+    "sigmoid_grad": (<size_t>sigmoid_grad_rows, 2, 1),
+    "squared_difference": (<size_t>squared_difference_rows, 2, 1),
+    "huber": (<size_t>huber_rows, 2, 1),
 }

@@ -12,6 +12,11 @@ elif host_machine.cpu_family() == 'aarch64'
   instruction_sets += {'neon': []}
 endif
 
+# Tiles stay in registers only if their loops are unrolled whole.
+shared_flags = ['-fno-trapping-math'] + meson.get_compiler('c').get_supported_arguments(
+  '--param=max-completely-peeled-insns=4000', '-fno-tree-loop-distribute-patterns',
+)
+
 built = []
 foreach isa, flags : instruction_sets
   if get_option('targets') != [] and isa not in get_option('targets')
@@ -25,7 +30,7 @@ foreach isa, flags : instruction_sets
         name,
         family + '.pyx',
         cython_args: ['--module-name', 'hotgrad.kernels.cpu.' + name],
-        c_args: flags + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@', '-fno-trapping-math'],
+        c_args: flags + shared_flags + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@'],
         subdir: 'hotgrad/kernels/cpu',
         install: true,
       )

@@ -1,10 +1,10 @@
 """Elementwise formulas that involve integers or booleans: plain loops, vectorised by the compiler.
 
-Tables are indexed by dtype. A boolean is a byte, and true unless zero.
+A boolean is a byte, and true unless zero.
 """
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
-from .._call cimport BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8
+from .._call cimport BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, item_size
 from .block cimport Block
 
 ctypedef fused integer:
@@ -28,12 +28,33 @@ ctypedef fused other_number:
 
 # The first parameter chooses the formula within a loop.
 cdef enum:
-    ADD, SUBTRACT, MULTIPLY, MAXIMUM, MINIMUM
-    EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL
+    ADD, SUBTRACT, MULTIPLY, MAXIMUM, MINIMUM, POW, FLOOR_DIVIDE, REMAINDER, COPY
+    EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, IS_NAN, IS_INF, IS_FINITE
 
 
 cdef inline void* row_of(const Block* block, int operand, int64_t row) noexcept nogil:
     return block.data[operand] + row * block.row_bytes[operand]
+
+
+cdef inline uint64_t power(int64_t base, int64_t exponent) noexcept nogil:
+    """A negative power is the true one with its fraction dropped, as in PyTorch."""
+    cdef uint64_t result = 1, factor = base, left = exponent
+    if exponent < 0 and base != 1 and base != -1:
+        return 0
+    while left:
+        result *= factor if left & 1 else 1
+        factor *= factor
+        left >>= 1
+    return result
+
+
+cdef inline int64_t divide_whole(int64_t a, int64_t b, bint remainder) noexcept nogil:
+    """Python's // or %. Dividing by zero gives zero, as in NumPy."""
+    if b == 0 or b == -1:
+        return 0 if remainder or b == 0 else <int64_t>(0 - <uint64_t>a)
+    cdef int64_t rest = a % b
+    cdef bint rounded_up = rest != 0 and (rest < 0) != (b < 0)
+    return rest + b * rounded_up if remainder else a // b - rounded_up
 
 
 cdef inline void combine_row(
@@ -53,9 +74,18 @@ cdef inline void combine_row(
     elif formula == MAXIMUM:
         for i in range(count):
             out[i] = max(a[i], b[i])
-    else:
+    elif formula == MINIMUM:
         for i in range(count):
             out[i] = min(a[i], b[i])
+    elif formula == COPY:
+        for i in range(count):
+            out[i] = a[i]
+    elif formula == POW:
+        for i in range(count):
+            out[i] = <integer>power(a[i], b[i])
+    else:
+        for i in range(count):
+            out[i] = <integer>divide_whole(a[i], b[i], formula == REMAINDER)
 
 
 cdef inline void compare_row(
@@ -71,6 +101,15 @@ cdef inline void compare_row(
     elif formula == LESS_EQUAL or formula == GREATER_EQUAL:
         for i in range(count):
             out[i] = a[i] <= b[i]
+    elif formula == IS_NAN:
+        for i in range(count):
+            out[i] = a[i] != a[i]
+    elif formula == IS_FINITE:
+        for i in range(count):
+            out[i] = a[i] - a[i] == 0
+    elif formula == IS_INF:
+        for i in range(count):
+            out[i] = (a[i] - a[i] != 0) & (a[i] == a[i])
     else:
         for i in range(count):
             out[i] = (a[i] == b[i]) ^ negated
@@ -92,9 +131,7 @@ cdef inline void cast_row(other_number* out, const number* a, int64_t count) noe
         out[i] = <other_number>a[i]
 
 
-cdef inline void cast_from(
-    void* out, const number* a, int64_t count, int dtype, bint truth
-) noexcept nogil:
+cdef inline void cast_from(void* out, const number* a, int64_t count, int dtype) noexcept nogil:
     cdef int64_t i
     if dtype == BOOL:
         for i in range(count):
@@ -112,14 +149,89 @@ cdef inline void cast_from(
 
 
 cdef void combine(const Block* block) noexcept nogil:
-    """Parameters: the formula, and the dtype."""
     cdef int formula = <int>block.parameters[0], dtype = <int>block.parameters[1]
     cdef int64_t row, count = block.columns
     for row in range(block.rows):
-        out, a, b = row_of(block, 0, row), row_of(block, 1, row), row_of(block, 2, row)
+        out, a = row_of(block, 0, row), row_of(block, 1, row)
+        b = a if formula == COPY else row_of(block, 2, row)
         if dtype == INT64:
             combine_row(<int64_t*>out, <int64_t*>a, <int64_t*>b, count, formula)
         elif dtype == INT32:
             combine_row(<int32_t*>out, <int32_t*>a, <int32_t*>b, count, formula)
         else:
             combine_row(<uint8_t*>out, <uint8_t*>a, <uint8_t*>b, count, formula)
+
+
+cdef void compare(const Block* block) noexcept nogil:
+    cdef int formula = <int>block.parameters[0], dtype = <int>block.parameters[1]
+    cdef int64_t row, count = block.columns
+    for row in range(block.rows):
+        out, a = <uint8_t*>row_of(block, 0, row), row_of(block, 1, row)
+        b = a if formula >= IS_NAN else row_of(block, 2, row)
+        if dtype == FLOAT32:
+            compare_row(out, <float*>a, <float*>b, count, formula)
+        elif dtype == FLOAT64:
+            compare_row(out, <double*>a, <double*>b, count, formula)
+        elif dtype == INT64:
+            compare_row(out, <int64_t*>a, <int64_t*>b, count, formula)
+        elif dtype == INT32:
+            compare_row(out, <int32_t*>a, <int32_t*>b, count, formula)
+        else:
+            compare_row(out, <uint8_t*>a, <uint8_t*>b, count, formula)
+
+
+cdef void choose(const Block* block) noexcept nogil:
+    cdef int64_t size = item_size(<int>block.parameters[1]), row, count = block.columns
+    for row in range(block.rows):
+        out, condition = row_of(block, 0, row), <uint8_t*>row_of(block, 1, row)
+        a, b = row_of(block, 2, row), row_of(block, 3, row)
+        if size == 8:
+            choose_row(<int64_t*>out, condition, <int64_t*>a, <int64_t*>b, count)
+        elif size == 4:
+            choose_row(<int32_t*>out, condition, <int32_t*>a, <int32_t*>b, count)
+        else:
+            choose_row(<uint8_t*>out, condition, <uint8_t*>a, <uint8_t*>b, count)
+
+
+cdef void cast(const Block* block) noexcept nogil:
+    """The first parameter is the output's dtype."""
+    cdef int target = <int>block.parameters[0], dtype = <int>block.parameters[1]
+    cdef int64_t row, count = block.columns
+    for row in range(block.rows):
+        out, a = row_of(block, 0, row), row_of(block, 1, row)
+        if dtype == FLOAT32:
+            cast_from(out, <float*>a, count, target)
+        elif dtype == FLOAT64:
+            cast_from(out, <double*>a, count, target)
+        elif dtype == INT64:
+            cast_from(out, <int64_t*>a, count, target)
+        elif dtype == INT32:
+            cast_from(out, <int32_t*>a, count, target)
+        else:
+            cast_from(out, <uint8_t*>a, count, target)
+
+
+# name: (function, arity, first parameter). The second parameter is the last input's dtype.
+WHOLE = {
+    "add": (<size_t>combine, 2, ADD),
+    "subtract": (<size_t>combine, 2, SUBTRACT),
+    "multiply": (<size_t>combine, 2, MULTIPLY),
+    "maximum": (<size_t>combine, 2, MAXIMUM),
+    "minimum": (<size_t>combine, 2, MINIMUM),
+    "pow": (<size_t>combine, 2, POW),
+    "floor_divide": (<size_t>combine, 2, FLOOR_DIVIDE),
+    "remainder": (<size_t>combine, 2, REMAINDER),
+    "copy": (<size_t>combine, 1, COPY),
+}
+PREDICATES = {
+    "equal": (<size_t>compare, 2, EQUAL),
+    "not_equal": (<size_t>compare, 2, NOT_EQUAL),
+    "less": (<size_t>compare, 2, LESS),
+    "less_equal": (<size_t>compare, 2, LESS_EQUAL),
+    "greater": (<size_t>compare, 2, GREATER),
+    "greater_equal": (<size_t>compare, 2, GREATER_EQUAL),
+    "isnan": (<size_t>compare, 1, IS_NAN),
+    "isinf": (<size_t>compare, 1, IS_INF),
+    "isfinite": (<size_t>compare, 1, IS_FINITE),
+}
+ANY_DTYPE = {"where": (<size_t>choose, 3, 0), "cast": (<size_t>cast, 1, 0)}

@@ -234,7 +234,7 @@ cdef int map_elements(Call* call) noexcept nogil:
     """Operands: the output, then inputs that broadcast to it. An input may be the output."""
     cdef const int64_t* ints = call.settings.ints
     cdef int64_t size = call.layouts[0].size, work, widest = 1
-    cdef bint flat = True
+    cdef bint flat = True, takes_scalars = ints[<int>MAP_TAKES_SCALARS]
     cdef int operand
     cdef Walk walk
     if size == 0:
@@ -248,7 +248,7 @@ cdef int map_elements(Call* call) noexcept nogil:
         walk.block.data[operand], walk.block.row_bytes[operand] = call.data[operand], 0
         walk.block.repeats[operand] = call.layouts[operand].size != size
         if walk.block.repeats[operand]:
-            flat &= call.layouts[operand].size == 1 and ints[MAP_TAKES_SCALARS]
+            flat &= call.layouts[operand].size == 1 and takes_scalars
         else:
             flat &= call.layouts[operand].contiguous
     work = size * widest // 64 * ints[MAP_COST] // (TASK_BYTES // 64)
@@ -260,7 +260,7 @@ cdef int map_elements(Call* call) noexcept nogil:
     for operand in range(1, call.count):
         walk.block.streaming &= call.data[operand] != call.data[0]
     order_axes(&walk, call)
-    choose_blocks(&walk, ints[MAP_TAKES_SCALARS])
+    choose_blocks(&walk, takes_scalars)
     walk.tasks = max(min(work, walk.block_count, 4 * call.machine.threads), 1)
     if walk.tasks > call.machine.threads:
         walk.tasks -= walk.tasks % call.machine.threads

@@ -56,3 +56,19 @@ cdef extern from "simd/simd.h" nogil:
     vec to_real "hg_to_real"(ivec value)
     ivec shift_left "hg_shift_left"(ivec bits, int count)
     ivec shift_right "hg_shift_right"(ivec bits, int count)  # fills with zeros
+
+
+cdef inline vec load_some(const real* place, int64_t count) noexcept nogil:
+    """Load a whole vector, or only `count` lanes if that is fewer."""
+    return load(place) if count >= LANES else load_first(place, count)
+
+
+cdef inline void store_some(real* place, vec value, int64_t count) noexcept nogil:
+    if count >= LANES:
+        store(place, value)
+    else:
+        store_first(place, value, count)
+
+
+cdef inline vec keep_some(vec value, vec filler, int64_t count) noexcept nogil:
+    return value if count >= LANES else select(first_lanes(count), value, filler)

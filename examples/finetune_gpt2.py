@@ -1,0 +1,202 @@
+"""Fine-tune a GPT-2 model on a text file, then sample from it.
+
+    python examples/finetune_gpt2.py book.txt --prompt "It was"
+
+It saves as it goes. Stop it at any time, and the same command carries on.
+"""
+
+import argparse
+import codecs
+import json
+import sys
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from resumable import Run, positive
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+import hotgrad as hg
+from hotgrad import nn
+
+BYTE_ORDER_MARKS = {  # UTF-32's first: its little-endian mark starts with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+# Settings of other GPT-2 variants, with the only value that the model below implements.
+FIXED_SETTINGS = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+
+
+class Block(nn.Module):
+    """Causal self-attention, then a two-layer network, each added to its input."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        width, eps = config["n_embd"], config["layer_norm_epsilon"]
+        inner = config.get("n_inner") or 4 * width
+        self.heads, self.attention_dropout = config["n_head"], config["attn_pdrop"]
+        self.ln_1, self.ln_2 = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.attn = {"c_attn": nn.Linear(width, 3 * width), "c_proj": nn.Linear(width, width)}
+        self.mlp = {"c_fc": nn.Linear(width, inner), "c_proj": nn.Linear(inner, width)}
+        self.dropout = nn.Dropout(config["resid_pdrop"])
+
+    def forward(self, x: hg.Tensor) -> hg.Tensor:
+        """Transform (batch, length, width)."""
+        heads = hg.reshape(self.attn["c_attn"](self.ln_1(x)), (*x.shape[:2], 3, self.heads, -1))
+        q, k, v = hg.unstack(hg.permute_dims(heads, (2, 0, 3, 1, 4)))
+        dropout = self.attention_dropout if self.training else 0.0
+        mixed = hg.swapaxes(hg.attention(q, k, v, causal=True, dropout=dropout), 1, 2)
+        x = x + self.dropout(self.attn["c_proj"](hg.reshape(mixed, x.shape)))
+        hidden = hg.gelu(self.mlp["c_fc"](self.ln_2(x)), approximate="tanh")
+        return hg.add(x, self.dropout(self.mlp["c_proj"](hidden)))
+
+
+class GPT2(nn.Module):
+    """The language model, with the parameter names of Hugging Face's."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        for name, value in FIXED_SETTINGS.items():
+            if config.get(name, value) != value:
+                raise ValueError(f"the model's {name} is {config[name]!r}; only {value!r} works")
+        self.context: int = config["n_positions"]
+        self.wte = nn.Embedding(config["vocab_size"], config["n_embd"])
+        self.wpe = nn.Embedding(self.context, config["n_embd"])
+        self.dropout = nn.Dropout(config["embd_pdrop"])
+        self.h = nn.Sequential(*(Block(config) for _ in range(config["n_layer"])))
+        self.ln_f = nn.LayerNorm(config["n_embd"], config["layer_norm_epsilon"])
+
+    def forward(self, ids: Any, last_only: bool = False) -> hg.Tensor:
+        """The logits of the token after each of (batch, length) tokens, or after the last."""
+        x = self.h(self.dropout(self.wte(ids) + self.wpe(hg.arange(ids.shape[1]))))
+        return hg.linear(self.ln_f(x[:, -1] if last_only else x), self.wte.weight)
+
+
+def model_file(model: str, name: str) -> Path:
+    """A file from a model's folder, or else from the Hugging Face Hub."""
+    path = Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
+    if not path.is_file():
+        raise FileNotFoundError(f"the folder {model} has no {name}")
+    return path
+
+
+def load_pretrained(name: str) -> GPT2:
+    """The model with its published weights."""
+    model = GPT2(json.loads(model_file(name, "config.json").read_bytes()))
+    weights = {}
+    for key, value in hg.load(model_file(name, "model.safetensors")).items():
+        if not key.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight")):  # masks, a tie
+            # GPT-2's dense layers, named c_..., store their weights as (in, out).
+            weights[key.removeprefix("transformer.")] = value.T if ".c_" in key else value
+    model.load_state_dict(weights)
+    return model
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The file's text, with plain line ends and no byte order mark."""
+    data = path.read_bytes()
+    marked = (name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark))
+    encoding = next(marked, encoding or "utf-8")
+    advice = "If it is plain text, name its encoding, such as --encoding cp1252 or utf-16-le."
+    try:
+        text = data.decode(encoding)
+    except LookupError as error:
+        raise ValueError(f"there is no text encoding named {encoding!r}") from error
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"{path} is not {encoding} text: line {line} has the byte {data[error.start]:#04x}. "
+            + advice
+        ) from error
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL characters, so it is not {encoding} text. {advice}")
+    # Files that were joined have marks in the middle too.
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def sample(model: GPT2, ids: list[int], count: int) -> list[int]:
+    """`ids` and `count` more tokens, each drawn from the 40 likeliest."""
+    model.eval()
+    ids = list(ids)
+    for _ in range(count):
+        logits = model(np.array([ids[-model.context :]]), last_only=True)[0]
+        best, tokens = hg.top_k(logits, min(40, logits.size))
+        ids.append(int(tokens[hg.random.categorical(best / 0.8)]))
+    return ids
+
+
+def train(args: argparse.Namespace) -> None:
+    """Fine-tune, from the checkpoint if there is one, and print a sample."""
+    text = read_text(args.text, args.encoding)
+    tokenizer = Tokenizer.from_file(str(model_file(args.model, "tokenizer.json")))
+    tokens = np.array(tokenizer.encode(text).ids)
+    if len(tokens) <= args.length:
+        raise ValueError(f"{args.text} has {len(tokens)} tokens, too few for --length {args.length}")
+    model = load_pretrained(args.model)
+    if args.length > model.context:
+        raise ValueError(f"--length {args.length} is more than the model's {model.context} tokens")
+    hg.random.seed(args.seed)
+    climb = args.steps // 10
+    lr = hg.optim.warmup(hg.optim.cosine_decay(args.lr, args.steps - climb), climb)
+    opt = hg.optim.AdamW(model.parameters(), lr=lr)
+    names = ("model", "steps", "batch_size", "length", "lr", "seed")
+    settings = {name: vars(args)[name] for name in names}
+    run = Run(args.out, model, opt, settings | {"text_checksum": zlib.crc32(text.encode())})
+
+    def step(windows: Any) -> hg.Tensor:
+        with hg.GradientTape() as tape:
+            loss = hg.softmax_cross_entropy(model(windows[:, :-1]), windows[:, 1:])
+        grads, _ = hg.optim.clip_by_global_norm(tape.gradient(loss, opt.params), 1.0)
+        opt.step(grads)
+        return loss
+
+    done = len(run.losses)
+    progress = tqdm(range(done + 1, args.steps + 1), initial=done, total=args.steps, unit="step")
+    for number in progress:
+        starts = hg.random.randint((args.batch_size, 1), high=len(tokens) - args.length).numpy()
+        run.losses.append(float(step(tokens[starts + np.arange(args.length + 1)])))
+        progress.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
+        if number % args.save_every == 0 or number == args.steps:
+            run.save()
+    print(f"The loss is plotted in {run.plot}. A sample:\n")
+    prompt = tokenizer.encode(args.prompt).ids or tokens[:8].tolist()
+    text = tokenizer.decode(sample(model, prompt, args.sample_tokens))
+    terminal = sys.stdout.encoding or "utf-8"  # which may lack some of the characters
+    print(text.encode(terminal, "replace").decode(terminal))
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Read the command line and train."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", type=Path, help="a plain text file")
+    parser.add_argument("--encoding", help="needed if it is not UTF-8 and has no byte order mark")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name or a folder")
+    parser.add_argument("--out", type=Path, default=Path("runs/finetune_gpt2"))
+    parser.add_argument("--steps", type=positive, default=100)
+    parser.add_argument("--save-every", type=positive, default=25)
+    parser.add_argument("--batch-size", type=positive, default=4)
+    parser.add_argument("--length", type=positive, default=128, help="tokens in each sequence")
+    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--prompt", default="", help="by default, the start of the text")
+    parser.add_argument("--sample-tokens", type=positive, default=60)
+    try:
+        train(parser.parse_args(argv))
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command carries on from the last checkpoint.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Fast training on a CPU: Cython kernels under a light autodiff layer."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from . import kernels
+from .autodiff import (
+    NOT_DIFFERENTIABLE, GradientTape, Tensor, Variable, asarray, check_gradients, checkpoint,
+    custom_gradient, detect_anomaly, from_dlpack, grad, hessian, hvp, jacobian, jvp,
+    numerical_gradient, register_op, tensor, value_and_grad, vjp,
+)
+from .autodiff import ops as _ops
+from .autodiff.ops import *  # noqa: F403
+from .kernels._buffers import empty_cache, memory_stats
+from .kernels._config import VERSION as _VERSION
+from .kernels._config import get_config, show_config
+from .kernels._threads import get_num_threads, set_num_threads
+
+__version__ = _VERSION
+
+# These are imported on first use, which keeps `import hotgrad` short.
+_LATER = {
+    "nn": "nn",
+    "optim": "optim",
+    "random": "random",
+    "save": "checkpoints",
+    "load": "checkpoints",
+    "function": "tracing",
+    "profile": "tracing",
+}
+
+if _TYPE_CHECKING:
+    from . import nn, optim, random
+    from .checkpoints import load, save
+    from .tracing import function, profile
+else:
+
+    def __getattr__(name):
+        if name not in _LATER:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _import_module(f"{__name__}.{_LATER[name]}")
+        globals()[name] = module if name == _LATER[name] else getattr(module, name)
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *_LATER})
+
+
+__all__ = [
+    "NOT_DIFFERENTIABLE", "GradientTape", "Tensor", "Variable", "asarray", "check_gradients",
+    "checkpoint", "custom_gradient", "detect_anomaly", "empty_cache", "from_dlpack", "function",
+    "get_config", "get_num_threads", "grad", "hessian", "hvp", "jacobian", "jvp", "kernels", "load",
+    "memory_stats", "nn", "numerical_gradient", "optim", "profile", "random", "register_op", "save",
+    "set_num_threads", "show_config", "tensor", "value_and_grad", "vjp",
+]
+__all__ += _ops.__all__

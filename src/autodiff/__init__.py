@@ -1,0 +1,20 @@
+"""Tensors, the one dispatch, and every mode of differentiation."""
+
+from . import methods as methods
+from ._context import guard_attribute
+from ._tensor import Tensor, Variable
+from .anomaly import detect_anomaly
+from .checking import check_gradients, numerical_gradient
+from .custom import NOT_DIFFERENTIABLE, custom_gradient, register_op
+from .making import asarray, from_dlpack, tensor
+from .ops import stop_gradient
+from .recompute import checkpoint
+from .tape import GradientTape
+from .transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+
+__all__ = [
+    "NOT_DIFFERENTIABLE", "GradientTape", "Tensor", "Variable", "asarray", "check_gradients",
+    "checkpoint", "custom_gradient", "detect_anomaly", "from_dlpack", "grad", "guard_attribute",
+    "hessian", "hvp", "jacobian", "jvp", "numerical_gradient", "register_op", "stop_gradient",
+    "tensor", "value_and_grad", "vjp",
+]

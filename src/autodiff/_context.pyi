@@ -1,0 +1,18 @@
+from typing import Any
+
+from ._dispatch import Recorder, Runner
+
+class Context:
+    recorders: tuple[Recorder, ...]
+    runner: Runner | None
+    rule: Any
+    draws: Any
+    may_read: bool
+
+def context() -> Context: ...
+def guard_attribute(owner: object, name: str) -> None: ...
+
+class changed:
+    def __init__(self, **fields: Any) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...

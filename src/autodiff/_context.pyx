@@ -1,0 +1,61 @@
+"""What each thread is in the middle of."""
+cimport cython
+
+import threading
+
+
+cdef extern from *:
+    """
+    static __thread void *hg_context;
+    """
+    void* this_thread "hg_context"
+
+cdef object owners = threading.local()
+
+
+@cython.final
+cdef class Context:
+    def __dealloc__(self):
+        global this_thread
+        if this_thread == <void*>self:
+            this_thread = NULL
+
+
+cpdef Context context():
+    """A C thread-local is several times quicker to read than the Python one that owns it."""
+    global this_thread
+    cdef Context new
+    if this_thread == NULL:
+        new = Context()
+        new.recorders = ()
+        owners.context = new
+        this_thread = <void*>new
+    return <Context>this_thread
+
+
+cpdef guard_attribute(object owner, str name):
+    """Make a trace that is under way hold only while an attribute keeps its present value."""
+    runner = context().runner
+    if runner is not None:
+        runner.guard(owner, name)
+
+
+cdef class changed:
+    """Sets fields of this thread's context for the length of a `with` block."""
+
+    cdef dict fields
+
+    def __init__(self, **fields):
+        self.fields = fields
+
+    cdef swap(self):
+        current = context()
+        for name, value in self.fields.items():
+            self.fields[name] = getattr(current, name)
+            setattr(current, name, value)
+
+    def __enter__(self):
+        self.swap()
+
+    def __exit__(self, *exception):
+        self.swap()

@@ -1,0 +1,55 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from ..kernels._array cimport Array
+from ._tensor cimport Tensor, Variable
+
+cdef enum:
+    MAX_ARITY = 8
+
+
+@cython.final
+cdef class Op:
+    cdef readonly str name
+    cdef readonly object cpu
+    cdef readonly int arity
+    cdef readonly int attributes
+    cdef readonly tuple vjp
+    cdef readonly object backward
+    cdef readonly object jvp
+    cdef readonly object decomposition
+    cdef readonly bint differentiable
+    cdef readonly bint on_host
+    cdef readonly bint can_fail
+    cdef readonly bint overwrites
+    cdef uint64_t saves[MAX_ARITY]  # for each input's rule: bit 0 the output, then the inputs
+
+
+@cython.final
+@cython.no_gc
+cdef class Partial:
+    cdef readonly Op op
+    cdef readonly tuple inputs
+    cdef readonly tuple attrs
+
+
+cdef class Recorder:
+    cpdef record(self, Op op, tuple inputs, tuple attrs, object result)
+    cpdef bint tracks(self, Tensor tensor) except -1
+    cpdef assigning(self, Variable variable)
+
+
+cdef class Runner:
+    cdef readonly Runner inner
+
+    cpdef run(self, Op op, tuple inputs, tuple attrs)
+    cpdef update(self, Op op, tuple variables, tuple inputs, tuple attrs)
+    cpdef assign(self, Variable variable, Tensor value)
+    cpdef reading(self, Tensor tensor, str how)
+
+
+cpdef apply(Op op, tuple inputs, tuple attrs)
+cdef object rebind(Variable variable, Array array)
+cdef bint is_unshared(Array array) noexcept
+cpdef Array read(Tensor tensor, str how)
+cpdef bint is_differentiated(Tensor tensor) except -1

@@ -1,0 +1,281 @@
+"""Ops, and the one path that every op takes: run it, then tell the tapes."""
+cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdint cimport uint64_t
+
+from ..kernels._array cimport Array, is_sole_owner
+from ..kernels._elementwise cimport Formula, copy
+from ._context cimport Context, context
+from ._tensor cimport Deferred, Tensor, Variable, next_id, wrap
+
+
+cdef extern from "Python.h":
+    Py_ssize_t count_references "Py_REFCNT"(PyObject* held)
+
+VARIADIC = -1
+PASS = object()  # in place of a rule: the upstream gradient, as it is
+
+
+cdef uint64_t wanted_by(rule, int skipped, int count) except? 0:
+    """A rule gets values only for those of its parameters that have no leading underscore."""
+    cdef uint64_t wanted = 0
+    cdef int place
+    if rule is not None and rule is not PASS:
+        for place, name in enumerate(rule.__code__.co_varnames[skipped:skipped + count]):
+            wanted |= (not name.startswith("_")) << place
+    return wanted
+
+
+@cython.final
+cdef class Op:
+    """An op: `op(*inputs, *attrs)` takes `arity` tensors or None, and then plain values.
+
+    `cpu` does the same on arrays, and gives an array or a tuple of them. It reads no values
+    unless the op is `on_host`, so that a trace can plan it. A VARIADIC op says how many
+    `attributes` follow its inputs. `can_fail` means that it checks values, such as indices, and
+    `overwrites` that it can put its result in its first input, if that is spare.
+
+    Derivatives come from one of:
+    - `vjp`: a rule `(g, out, *inputs, *attrs)` for each input, or PASS, or None for no gradient;
+    - `backward(needs, g, out, *inputs, *attrs)`, giving all of them. With several outputs `g` is a
+      list that may hold None. A variadic op's inputs come as one tuple;
+    - `decomposition(*inputs, *attrs)`, the op in simpler ops, which then runs in its place.
+    The tape undoes broadcasting. A parameter named with a leading underscore is not kept for the
+    rule, which can only ask it for its shape and dtype.
+
+    `jvp` says that the op is "elementwise", "linear" or "multilinear". Without that, forward mode
+    transposes the rule.
+    """
+
+    def __init__(
+        self, name, cpu, arity=1, *, attributes=0, vjp=None, backward=None, jvp=None,
+        decomposition=None, on_host=False, can_fail=False, overwrites=False,
+    ):
+        cdef int index
+        self.name, self.cpu, self.arity, self.attributes = name, cpu, arity, attributes
+        self.vjp, self.backward, self.jvp = None if vjp is None else tuple(vjp), backward, jvp
+        self.decomposition, self.on_host, self.can_fail = decomposition, on_host, can_fail
+        self.overwrites = overwrites
+        self.differentiable = vjp is not None or backward is not None
+        for index in range(max(arity, 1) if self.differentiable else 0):
+            if backward is None:
+                self.saves[index] = wanted_by(vjp[index], 1, 1 + arity)
+            else:
+                self.saves[index] = wanted_by(backward, 2, 1 + max(arity, 1))
+
+    def __call__(self, *arguments):
+        cdef Py_ssize_t count = self.arity if self.arity >= 0 else len(arguments) - self.attributes
+        if count == len(arguments):
+            return apply(self, arguments, ())
+        return apply(self, arguments[:count], arguments[count:])
+
+    def __repr__(self):
+        return f"<op {self.name}>"
+
+    def gradients(self, needs, g, out, tuple inputs, tuple attrs):
+        """The rules' results, as they give them."""
+        if self.backward is not None:
+            return self.backward(needs, g, out, *((inputs,) if self.arity < 0 else inputs), *attrs)
+        return [
+            None if rule is None or not need else g if rule is PASS else rule(g, out, *inputs, *attrs)
+            for rule, need in zip(self.vjp, needs)
+        ]
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Partial:
+    """A gradient that can add itself into place: `op(total or None, *inputs, *attrs)`."""
+
+    def __init__(self, Op op not None, *arguments):
+        self.op, self.inputs, self.attrs = op, arguments[:op.arity - 1], arguments[op.arity - 1:]
+
+    def alone(self):
+        return apply(self.op, (None, *self.inputs), self.attrs)
+
+
+cdef class Recorder:
+    """Something that follows the ops of its thread, as a tape does."""
+
+    cpdef record(self, Op op, tuple inputs, tuple attrs, object result):
+        """Called after each op."""
+
+    cpdef bint tracks(self, Tensor tensor) except -1:
+        """Whether this will want a derivative through the tensor."""
+        return False
+
+    cpdef assigning(self, Variable variable):
+        """Called before a Variable changes."""
+
+
+cdef class Runner:
+    """Something that stands between ops and their kernels. These defaults pass everything on."""
+
+    def __init__(self):
+        self.inner = context().runner
+
+    cpdef run(self, Op op, tuple inputs, tuple attrs):
+        if self.inner is None:
+            return execute(op, inputs, attrs)
+        return self.inner.run(op, inputs, attrs)
+
+    cpdef update(self, Op op, tuple variables, tuple inputs, tuple attrs):
+        if self.inner is None:
+            return execute_update(op, variables, inputs, attrs)
+        self.inner.update(op, variables, inputs, attrs)
+
+    cpdef assign(self, Variable variable, Tensor value):
+        if self.inner is None:
+            return rebind(variable, value.array)
+        self.inner.assign(variable, value)
+
+    cpdef reading(self, Tensor tensor, str how):
+        """Called before Python gets a tensor's values."""
+        if self.inner is not None:
+            self.inner.reading(tensor, how)
+
+    def guard(self, owner, name):
+        if self.inner is not None:
+            self.inner.guard(owner, name)
+
+    def notice(self, event):
+        """Called for what no list of ops can show: "new variable" or "custom gradient"."""
+        if self.inner is not None:
+            self.inner.notice(event)
+
+    def origin(self):
+        """Where in the user's code the present op was called, if anything wants to know."""
+        return None if self.inner is None else self.inner.origin()
+
+
+cdef inline void put(tuple items, Py_ssize_t index, object item) noexcept:
+    Py_INCREF(item)
+    PyTuple_SET_ITEM(items, index, item)
+
+
+cdef inline tuple arrays_of(tuple inputs, tuple attrs):
+    cdef Py_ssize_t count = len(inputs), index
+    cdef tuple arguments = PyTuple_New(count + len(attrs))
+    for index in range(count):
+        put(arguments, index, None if inputs[index] is None else (<Tensor>inputs[index]).array)
+    for index in range(len(attrs)):
+        put(arguments, count + index, attrs[index])
+    return arguments
+
+
+cdef object execute(Op op, tuple inputs, tuple attrs):
+    if type(op.cpu) is Formula:
+        return wrap((<Formula>op.cpu).evaluate(arrays_of(inputs, ()), attrs, None))
+    result = op.cpu(*arrays_of(inputs, attrs))
+    if type(result) is Array:
+        return wrap(<Array>result)
+    return tuple([wrap(<Array?>each) for each in <tuple?>result])
+
+
+cdef Tensor with_values(object given):
+    if given is None or not (<Tensor?>given).hollow:
+        return <Tensor>given
+    if isinstance(given, Deferred):
+        return given.dense()
+    raise TypeError("this tensor has a shape and no values")
+
+
+cdef inline tuple checked(tuple inputs):
+    for given in inputs:
+        if given is not None and (<Tensor?>given).hollow:
+            return tuple([with_values(each) for each in inputs])
+    return inputs
+
+
+cdef bint tracks_any(tuple recorders, tuple inputs) except -1:
+    for recorder in recorders:
+        for given in inputs:
+            if given is not None and (<Recorder>recorder).tracks(<Tensor>given):
+                return True
+    return False
+
+
+cpdef apply(Op op, tuple inputs, tuple attrs):
+    cdef Context state = context()
+    cdef tuple recorders = state.recorders
+    inputs = checked(inputs)
+    if op.decomposition is not None and not op.differentiable and tracks_any(recorders, inputs):
+        return op.decomposition(*inputs, *attrs)
+    if state.runner is None:
+        result = execute(op, inputs, attrs)
+    else:
+        result = (<Runner>state.runner).run(op, inputs, attrs)
+    for recorder in recorders:
+        (<Recorder>recorder).record(op, inputs, attrs, result)
+    return result
+
+
+def record(Op op not None, tuple inputs, tuple attrs, result):
+    """Tell the tapes that `result` came from `inputs` by `op`, which was never run."""
+    for recorder in context().recorders:
+        (<Recorder>recorder).record(op, inputs, attrs, result)
+
+
+cdef bint is_unshared(Array array) noexcept:
+    """Whether the one tensor that holds this array is all that can see its memory."""
+    return count_references(<PyObject*>array) == 1 and is_sole_owner(array)
+
+
+cdef object rebind(Variable variable, Array array):
+    variable.array, variable.stamp, variable.hollow = array, next_id(), False
+
+
+cdef object execute_update(Op op, tuple variables, tuple inputs, tuple attrs):
+    # Held first, so that a Variable that is also an input counts as shared.
+    cdef tuple input_arrays = arrays_of(inputs, ())
+    cdef Variable variable
+    for variable in variables:
+        if not is_unshared(variable.array):
+            variable.array = copy(variable.array)
+        variable.stamp = next_id()
+    op.cpu(arrays_of(variables, ()), input_arrays, *attrs)
+
+
+def update(Op op not None, tuple variables, tuple inputs, *attrs):
+    """Change Variables in place, by `op.cpu(their arrays, the inputs' arrays, *attrs)`."""
+    cdef Context state = context()
+    for recorder in state.recorders:
+        for variable in variables:
+            (<Recorder>recorder).assigning(variable)
+    if state.runner is None:
+        execute_update(op, variables, checked(inputs), attrs)
+    else:
+        (<Runner>state.runner).update(op, variables, checked(inputs), attrs)
+
+
+def assign(Variable variable not None, Tensor value not None):
+    """Make a Variable hold `value`. They share memory until the Variable is updated."""
+    cdef Context state = context()
+    value = with_values(value)
+    for recorder in state.recorders if not variable.hollow else ():
+        (<Recorder>recorder).assigning(variable)
+    if state.runner is None:
+        rebind(variable, value.array)
+    else:
+        (<Runner>state.runner).assign(variable, value)
+
+
+cpdef Array read(Tensor tensor, str how):
+    """A tensor's values, for Python to look at. `how` names the call, for errors."""
+    tensor = with_values(tensor)
+    runner = context().runner
+    if runner is not None:
+        (<Runner>runner).reading(tensor, how)
+    return tensor.array
+
+
+def peek(Tensor tensor not None):
+    """The values that a tensor has in this call, even while tracing."""
+    return with_values(tensor).array
+
+
+cpdef bint is_differentiated(Tensor tensor) except -1:
+    return tracks_any(context().recorders, (tensor,))

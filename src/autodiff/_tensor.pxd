@@ -1,0 +1,31 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from ..kernels._array cimport Array
+
+
+@cython.no_gc
+cdef class Tensor:
+    cdef readonly int64_t id
+    cdef int64_t stamp  # names the value: a Variable keeps its id, and gets a new stamp
+    cdef Array array
+    cdef bint hollow  # the array has a layout and no memory
+    cdef public dict _tangents
+
+
+@cython.no_gc
+cdef class Variable(Tensor):
+    cdef public bint _trainable
+    cdef object __weakref__
+
+
+@cython.no_gc
+cdef class Deferred(Tensor):
+    pass
+
+
+cdef dict installed
+cpdef int64_t next_id() noexcept
+cpdef Tensor wrap(Array array)
+cdef Tensor snapshot(Tensor tensor)
+cdef Tensor outline(Tensor tensor)

@@ -1,0 +1,72 @@
+"""Finding the op that first makes a NaN or an infinity."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ._context import changed, context
+from ._dispatch import Op, Runner, peek
+from ._tensor import Tensor, Variable
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def _faults(tensors: Any) -> tuple[bool, bool]:
+    """Whether any holds a NaN, and whether any holds an infinity."""
+    values = [peek(x).numpy() for x in tensors if x is not None and x.dtype.kind == "f"]
+    return any(np.isnan(v).any() for v in values), any(np.isinf(v).any() for v in values)
+
+
+class _Detector(Runner):
+    def origin(self) -> str | None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+            frame = frame.f_back
+        return frame and f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+
+    def run(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Any:
+        before = _faults(inputs)  # first, since the op may overwrite a spare input
+        result = super().run(op, inputs, attrs)
+        if inputs:
+            self._judge(op, inputs, before, result if isinstance(result, tuple) else (result,))
+        return result
+
+    def update(
+        self, op: Op, variables: tuple[Variable, ...], inputs: tuple[Any, ...], attrs: tuple[Any, ...]
+    ) -> None:
+        before = _faults(variables + inputs)
+        super().update(op, variables, inputs, attrs)
+        self._judge(op, inputs, before, variables)
+
+    def _judge(
+        self, op: Op, inputs: Any, before: tuple[bool, bool], outputs: tuple[Tensor, ...]
+    ) -> None:
+        nan, infinity = _faults(outputs)
+        if before[0] or not (nan or (infinity and not before[1])):
+            return
+        shapes = ", ".join(str(x.shape) for x in inputs if x is not None)
+        made = f"made {'a NaN' if nan else 'an infinity'} from inputs of shape {shapes}"
+        node = context().rule
+        if node is None:
+            raise FloatingPointError(f"{op.name} {made}, at {self.origin()}")
+        raise FloatingPointError(
+            f"the gradient of {node.op.name} {made} (in {op.name}). "
+            f"{node.op.name} was called at {node.origin or 'a line outside detect_anomaly'}"
+        )
+
+
+@contextmanager
+def detect_anomaly() -> Iterator[None]:
+    """A block that raises FloatingPointError at the first op that makes a NaN or an infinity.
+
+    It names the op, its shapes and the line that called it, in the backward pass too. It is slow.
+    """
+    with changed(runner=_Detector()):
+        yield

@@ -1,0 +1,150 @@
+"""The user's own derivative rules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from ..kernels._array import Array
+from . import ops
+from ._coerce import as_tensor, convert
+from ._context import changed, context
+from ._dispatch import VARIADIC, Op, apply, is_differentiated, peek, record
+from ._structure import flatten, unflatten
+from ._tensor import Tensor, Variable
+from .captures import Captures, held_by
+from .forward import MissingRule
+from .ops._basic import IDENTITY, filled_like
+
+Function = Callable[..., Any]
+
+
+class _NotDifferentiable:
+    def __repr__(self) -> str:
+        return "NOT_DIFFERENTIABLE"
+
+
+NOT_DIFFERENTIABLE = _NotDifferentiable()
+_registered: dict[str, Op] = {}
+
+
+def _checked(name: str, returned: Any, inputs: Sequence[Any]) -> list[Tensor | None]:
+    """What a rule returned, as one gradient or None for each input."""
+    gradients = flatten(name, returned)[0]
+    if len(gradients) != len(inputs):
+        raise ValueError(f"{name}: the rule gave {len(gradients)} gradients for {len(inputs)} inputs")
+    for place, (gradient, given) in enumerate(zip(gradients, inputs, strict=True)):
+        if gradient is None or given is None or given.dtype.kind != "f":
+            gradients[place] = None
+            continue
+        gradients[place] = gradient = convert(name, gradient, given.dtype)
+        if gradient.shape != given.shape:
+            raise ValueError(
+                f"{name}: the rule gave a gradient of shape {gradient.shape} for input {place}, "
+                f"which has shape {given.shape}"
+            )
+    return gradients
+
+
+def _or_zeros(upstream: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> list[Tensor]:
+    return [filled_like(y, 0) if g is None else g for g, y in zip(upstream, outputs, strict=True)]
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, Tensor | float | np.ndarray | np.number)
+
+
+def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+    name, state, captures = getattr(f, "__name__", repr(f)), context(), Captures()
+    leaves, structure = flatten(name, args)
+    given = [as_tensor(name, leaf) if _is_data(leaf) else None for leaf in leaves]
+    inputs = [x if x is None else IDENTITY(x) for x in given]
+    args = unflatten(structure, [a if x is None else x for a, x in zip(leaves, inputs, strict=True)])
+    if state.runner is not None:
+        state.runner.notice("custom gradient")
+    # The tapes see the function's own ops too: higher derivatives of the rule may lead into them.
+    with changed(recorders=(*state.recorders, captures), may_read=True):
+        returned = f(*args, **kwargs)
+    if not (isinstance(returned, tuple | list) and len(returned) == 2 and callable(returned[1])):
+        raise TypeError(f"{name}: a function with a custom gradient returns (result, backward)")
+    results, shape = flatten(name, returned[0])
+    outputs = tuple(held_by(as_tensor(name, each)) for each in results)
+    known = {x.id for x in given if x is not None and not isinstance(x, Variable)}
+    hidden = [x for x in captures.tensors.values() if x.id not in known and is_differentiated(x)]
+    rule, count = returned[1], len(inputs)
+
+    def backward(needs: list[bool], upstream: Any, _out: Any, _inputs: Any) -> list[Any]:
+        if any(needs[count:]):
+            raise ValueError(
+                f"{name}: a gradient is wanted for a tensor or Variable that it only captured; "
+                "pass that as a positional argument, and return its gradient too"
+            )
+        found = rule(*(_or_zeros(upstream, _out) if materialize else upstream))
+        return _checked(name, found, _inputs[:count]) + [None] * (len(needs) - count)
+
+    record(Op(name, None, VARIADIC, backward=backward), (*inputs, *hidden), (), outputs)
+    return unflatten(shape, outputs)
+
+
+@overload
+def custom_gradient(f: Function, *, materialize: bool = True) -> Function: ...
+@overload
+def custom_gradient(*, materialize: bool = True) -> Callable[[Function], Function]: ...
+def custom_gradient(f: Function | None = None, *, materialize: bool = True) -> Function:
+    """Decorate a function that returns `(result, backward)`, to replace its gradient.
+
+    `backward(*upstream)` returns a gradient or None for each positional input. An output that was
+    not used has zeros for its upstream gradient, or None without `materialize`.
+    """
+    if f is None:
+        return functools.partial(custom_gradient, materialize=materialize)
+
+    @functools.wraps(f)
+    def with_rule(*args: Any, **kwargs: Any) -> Any:
+        return _run_custom(f, materialize, args, kwargs)
+
+    return with_rule
+
+
+def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
+    """Make an op of `forward`, a function from read-only NumPy arrays to one or a tuple of them.
+
+    `gradient(inputs, outputs, upstream)` gets tensors and returns a gradient for each input.
+    `outputs` and `upstream` are tuples only if `forward` returns one. Keyword arguments of a call
+    go to both. Give NOT_DIFFERENTIABLE for an op that has no gradient.
+    """
+    if not isinstance(name, str) or not callable(forward):
+        raise TypeError("register_op: expected a name and a function")
+    if not (gradient is None or gradient is NOT_DIFFERENTIABLE or callable(gradient)):
+        raise TypeError(f"register_op: the gradient of {name} must be a function, not {gradient!r}")
+
+    def on_arrays(*arguments: Any) -> Array | tuple[Array, ...]:
+        *arrays, options = arguments
+        with changed(recorders=(), runner=None):
+            result = forward(*(array.numpy() for array in arrays), **options)
+            if isinstance(result, tuple):
+                return tuple(peek(convert(name, np.asarray(each))) for each in result)
+            return peek(convert(name, np.asarray(result)))
+
+    def backward(needs: Any, g: Any, out: Any, inputs: Any, options: dict[str, Any]) -> Any:
+        if gradient is None:
+            raise MissingRule(
+                f"{name}: this op was registered with no gradient; give it one, or NOT_DIFFERENTIABLE"
+            )
+        upstream = tuple(_or_zeros(g, out)) if isinstance(out, tuple) else g
+        return _checked(name, gradient(inputs, out, upstream, **options), inputs)
+
+    rule = None if gradient is NOT_DIFFERENTIABLE else backward
+    op = Op(name, on_arrays, VARIADIC, attributes=1, backward=rule, on_host=True, can_fail=True)
+    if name in ops.__all__ or _registered.setdefault(name, op) is not op:
+        raise ValueError(f"register_op: there is already an op named {name!r}")
+
+    def call(*inputs: Any, **options: Any) -> Any:
+        return apply(op, tuple(as_tensor(name, each) for each in inputs), (options,))
+
+    call.__name__ = call.__qualname__ = name
+    call.__doc__ = forward.__doc__
+    return call

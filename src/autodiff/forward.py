@@ -1,0 +1,102 @@
+"""Forward mode: each tensor carries its tangents, which are freed with it."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+from ._context import changed, context
+from ._dispatch import Op, Partial, Recorder, apply, read
+from ._tape import Tape
+from ._tensor import Tensor, next_id
+from .ops._basic import ADD, BROADCAST, IDENTITY, SUM_TO, filled_like
+
+
+class MissingRule(TypeError):
+    """An op has no derivative. Forward mode raises this only if a result depends on the op."""
+
+
+class Tangents(Recorder):
+    """One level of forward mode. Only the recorders outside it see its arithmetic."""
+
+    def __init__(self) -> None:
+        self._level = next_id()
+
+    def give(self, tensor: Tensor, tangent: Tensor | MissingRule) -> None:
+        if tensor._tangents is None:
+            tensor._tangents = {}
+        tensor._tangents[self._level] = tangent
+
+    def of(self, tensor: Tensor | None) -> Any:
+        return None if tensor is None or not tensor._tangents else tensor._tangents.get(self._level)
+
+    def tracks(self, tensor: Tensor) -> bool:
+        return self.of(tensor) is not None
+
+    def record(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any) -> None:
+        tangents = [self.of(each) for each in inputs] if op.differentiable else []
+        if op.vjp is not None:
+            tangents = [t if rule else None for t, rule in zip(tangents, op.vjp, strict=True)]
+        outputs = result if isinstance(result, tuple) else (result,)
+        if all(t is None for t in tangents) or all(y.dtype.kind != "f" for y in outputs):
+            return
+        recorders = context().recorders
+        try:
+            for tangent in tangents:
+                if isinstance(tangent, MissingRule):
+                    raise tangent
+            with changed(recorders=recorders[: recorders.index(self)]):
+                found = _push(op, inputs, attrs, result, tangents)
+        except MissingRule as missing:
+            found = [MissingRule(*missing.args)] * len(outputs)
+        for output, tangent in zip(outputs, found, strict=True):
+            if tangent is not None and output.dtype.kind == "f":
+                self.give(output, tangent)
+
+
+def _push(
+    op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any, tangents: list[Any]
+) -> list[Any]:
+    moved = [place for place, tangent in enumerate(tangents) if tangent is not None]
+    if op.jvp == "linear":
+        still = [x if x is None or x.dtype.kind != "f" else None for x in inputs]
+        for place, x in enumerate(inputs):
+            if still[place] is None and x is not None:
+                still[place] = tangents[place] if place in moved else filled_like(x, 0)
+        pushed = apply(op, tuple(still), attrs)
+        return list(pushed) if isinstance(pushed, tuple) else [pushed]
+    if op.jvp == "multilinear":
+        terms = [apply(op, (*inputs[:i], tangents[i], *inputs[i + 1 :]), attrs) for i in moved]
+    elif op.jvp == "elementwise":
+        terms = [
+            op.gradients([i == j for j in range(len(inputs))], tangents[i], result, inputs, attrs)[i]
+            for i in moved
+        ]
+    else:
+        return _transpose_rule(op, inputs, attrs, result, tangents)
+    total = reduce(ADD, terms)
+    return [total if total.shape == result.shape else BROADCAST(total, result.shape)]
+
+
+def _transpose_rule(
+    op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any, tangents: list[Any]
+) -> list[Any]:
+    """A rule is linear in its upstream gradient, so its own gradient by that is the tangent."""
+    several = isinstance(result, tuple)
+    probes = [IDENTITY(filled_like(y, 1)) for y in (result if several else (result,))]
+    tape, pulled, seeds = Tape(), [], []
+    with changed(recorders=(*context().recorders, tape), may_read=False):
+        for probe in probes:
+            tape.follow(probe)
+        needs = [tangent is not None for tangent in tangents]
+        found = op.gradients(needs, probes if several else probes[0], result, inputs, attrs)
+        for gradient, tangent in zip(found, tangents, strict=True):
+            if gradient is not None and tangent is not None:
+                gradient = gradient.alone() if isinstance(gradient, Partial) else gradient
+                same = gradient.shape == tangent.shape
+                pulled.append(gradient if same else SUM_TO(gradient, tangent.shape))
+                seeds.append(tangent)
+    for gradient in pulled:
+        if not tape.knows(gradient) and read(gradient, "jvp").numpy().any():
+            raise MissingRule(f"jvp: the gradient rule of {op.name} must be written in hotgrad's ops")
+    return tape.backward(pulled, seeds, probes, False)

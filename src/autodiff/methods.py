@@ -1,0 +1,173 @@
+"""The methods and operators of Tensor and Variable, installed when this is imported."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import interop, ops
+from ._coerce import convert, promote
+from ._context import changed, context
+from ._device import CPU, check_device
+from ._dispatch import assign, peek, read
+from ._tensor import Tensor, Variable, install
+from .making import stack_nested
+from .ops._basic import IDENTITY
+from .ops._subscripts import subscript
+from .ops.elementwise import adding, dividing, multiplying, subtracting
+
+
+def numpy(self: Tensor) -> NDArray[Any]:
+    """The values, as a read-only NumPy array of the same memory. No gradient passes through it."""
+    return read(self, "numpy()").numpy()
+
+
+def item(self: Tensor) -> Any:
+    """The one element, as a Python number."""
+    if self.size != 1:
+        raise ValueError(f"item: a tensor of shape {self.shape} is not one number")
+    return read(self, "item(), float() or if").numpy().item()
+
+
+def tolist(self: Tensor) -> Any:
+    """The values, as nested Python lists."""
+    return read(self, "tolist()").numpy().tolist()
+
+
+def to(self: Tensor, device: Any) -> Tensor:
+    """The same values on a device."""
+    check_device(device)
+    return IDENTITY(self)
+
+
+def reshape(self: Tensor, *shape: Any) -> Tensor:
+    """`hotgrad.reshape`, with the sizes as a tuple or one by one."""
+    return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+
+def transpose(self: Tensor, *axes: Any) -> Tensor:
+    """`hotgrad.permute_dims`, with the axes as a tuple or one by one."""
+    return ops.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def flatten(self: Tensor) -> Tensor:
+    """All the elements as a vector, in row-major order."""
+    return ops.reshape(self, self.size)
+
+
+def cumsum(self: Tensor, axis: int | None = None) -> Tensor:
+    """Running sums along an axis, or of the flattened tensor."""
+    return ops.cumulative_sum(flatten(self) if axis is None else self, axis)
+
+
+def _index(self: Tensor) -> int:
+    if self.dtype.kind not in "iu" or self.ndim:
+        raise TypeError(f"{self.dtype} of shape {self.shape} cannot be an index or a size")
+    return operator.index(item(self))
+
+
+def _rows(self: Tensor) -> Iterator[Tensor]:
+    held = IDENTITY(self)
+    return (held[row] for row in range(len(self)))
+
+
+def _repr(self: Tensor) -> str:
+    kind = "Variable" if isinstance(self, Variable) else "Tensor"
+    values = np.array2string(peek(self).numpy(), separator=", ", prefix=f"{kind}(")
+    shape = f", shape={self.shape}" if "..." in values or not self.size else ""
+    frozen = ", trainable=False" if isinstance(self, Variable) and not self.trainable else ""
+    return f"{kind}({values}{shape}, dtype={self.dtype}{frozen})"
+
+
+def _on_booleans(symbol: str, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def apply(*operands: Any) -> Tensor:
+        tensors = promote(symbol, *operands)
+        if tensors[0].dtype.kind != "b":
+            raise TypeError(f"{symbol} needs booleans, not {tensors[0].dtype}")
+        return op(*tensors)
+
+    return apply
+
+
+def _start_variable(self: Variable, data: Any, dtype: DTypeLike | None) -> None:
+    runner = context().runner
+    if runner is not None:
+        runner.notice("new variable")
+    with changed(recorders=()):
+        assign(self, convert("Variable", data, dtype))
+
+
+def _assignment(name: str, combine: Callable[..., Tensor] | None, doc: str) -> Callable[..., Variable]:
+    def method(self: Variable, value: Any) -> Variable:
+        with changed(recorders=()):
+            given = convert(name, value, self.dtype if self.dtype.kind == "f" else None)
+            if given.dtype.kind == "f" and self.dtype.kind != "f":
+                raise TypeError(f"{name}: cannot put {given.dtype} in a {self.dtype} Variable")
+            if given.shape != self.shape and (combine is None or given.ndim):
+                raise ValueError(f"{name}: shape {given.shape} is not the Variable's {self.shape}")
+            given = convert(name, value if given.dtype != self.dtype else given, self.dtype)
+            if combine is not None:
+                given = convert(name, combine(self, given), self.dtype)
+        assign(self, given)
+        return self
+
+    method.__name__, method.__doc__ = name, doc
+    return method
+
+
+_OPS_AS_METHODS = """
+    abs all any argmax argmin argsort astype clip exp log max mean min prod repeat round sqrt
+    squeeze std sum swapaxes take tanh var
+"""
+install(
+    Tensor,
+    {name: getattr(ops, name) for name in _OPS_AS_METHODS.split()}
+    | {f.__name__: f for f in (numpy, item, tolist, to, reshape, transpose, flatten, cumsum)}
+    | interop.PROTOCOLS
+    | {
+        "ravel": flatten,
+        "device": property(lambda self: CPU, doc="Where the values are."),
+        "T": property(ops.permute_dims, doc="The tensor with its axes reversed."),
+        "mT": property(lambda self: ops.swapaxes(self, -1, -2), doc="Each matrix transposed."),
+        "__add__": adding,
+        "__sub__": subtracting,
+        "__mul__": multiplying,
+        "__truediv__": dividing,
+        "__floordiv__": ops.floor_divide,
+        "__mod__": ops.remainder,
+        "__pow__": ops.pow,
+        "__matmul__": ops.matmul,
+        "__and__": _on_booleans("&", ops.logical_and),
+        "__or__": _on_booleans("|", ops.logical_or),
+        "__xor__": _on_booleans("^", ops.logical_xor),
+        "__invert__": _on_booleans("~", ops.logical_not),
+        "__lt__": ops.less,
+        "__le__": ops.less_equal,
+        "__gt__": ops.greater,
+        "__ge__": ops.greater_equal,
+        "__eq__": ops.equal,
+        "__ne__": ops.not_equal,
+        "__pos__": IDENTITY,
+        "__neg__": ops.negative,
+        "__abs__": ops.abs,
+        "__getitem__": subscript,
+        "__iter__": _rows,
+        "__index__": _index,
+        "__repr__": _repr,
+        "__format__": lambda self, spec: format(item(self), spec) if spec else repr(self),
+        "_stack": stack_nested,
+    },
+)
+install(
+    Variable,
+    {
+        "_start_variable": _start_variable,
+        "assign": _assignment("assign", None, "Hold `value`, which has the same shape."),
+        "assign_add": _assignment("assign_add", adding, "Add a scalar, or a value of this shape."),
+        "assign_sub": _assignment("assign_sub", subtracting, "Subtract a scalar or such a value."),
+    },
+)

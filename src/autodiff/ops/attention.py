@@ -1,3 +1,0 @@
-"""Attention ops."""
-
-__all__: list[str] = []

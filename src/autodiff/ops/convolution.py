@@ -1,3 +1,0 @@
-"""Convolution ops."""
-
-__all__: list[str] = []

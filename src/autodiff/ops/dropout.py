@@ -1,3 +1,0 @@
-"""Dropout ops."""
-
-__all__: list[str] = []

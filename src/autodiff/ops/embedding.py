@@ -1,3 +1,0 @@
-"""Embedding ops."""
-
-__all__: list[str] = []

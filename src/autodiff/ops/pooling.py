@@ -1,3 +1,0 @@
-"""Pooling ops."""
-
-__all__: list[str] = []

@@ -1,0 +1,184 @@
+"""Derivatives of functions, with JAX's conventions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ._coerce import as_tensor
+from ._context import changed, context
+from ._structure import flatten, flatten_like, unflatten
+from ._tape import Tape
+from ._tensor import Tensor
+from .forward import MissingRule, Tangents
+from .ops import zeros
+from .ops._basic import IDENTITY, filled_like
+from .tape import jacobians, seed_for
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+class _Tree:
+    """The tensors of a nested structure, whose Nones stay where they are."""
+
+    def __init__(self, name: str, tree: Any) -> None:
+        self._name = name
+        self._leaves, self._structure = flatten(name, tree)
+        self.tensors = [as_tensor(name, leaf) for leaf in self._leaves if leaf is not None]
+
+    @classmethod
+    def of_inputs(cls, name: str, tree: Any) -> _Tree:
+        """Each gets a new id, to tell it from the same tensor used elsewhere."""
+        inputs = cls(name, tree)
+        for tensor in inputs.tensors:
+            if tensor.dtype.kind != "f":
+                raise TypeError(f"{name}: can only differentiate by floats, not {tensor.dtype}")
+        inputs.tensors = [IDENTITY(tensor) for tensor in inputs.tensors]
+        return inputs
+
+    def holding(self, values: Sequence[Any]) -> Any:
+        rest = iter(values)
+        return unflatten(self._structure, [x if x is None else next(rest) for x in self._leaves])
+
+    def or_zeros(self, values: Sequence[Tensor | None]) -> Any:
+        pairs = zip(self.tensors, values, strict=True)
+        return self.holding([filled_like(x, 0) if value is None else value for x, value in pairs])
+
+    def matching(self, tree: Any, what: str) -> list[Tensor]:
+        given = flatten_like(self._name, self._structure, tree, what)
+        given = [each for each, leaf in zip(given, self._leaves, strict=True) if leaf is not None]
+        return [
+            filled_like(x, 0) if each is None else seed_for(self._name, x, each)
+            for x, each in zip(self.tensors, given, strict=True)
+        ]
+
+
+def _record(name: str, f: Function, argument: Any, has_aux: bool) -> tuple[Tape, _Tree, Any, Any]:
+    inputs, tape = _Tree.of_inputs(name, argument), Tape()
+    for tensor in inputs.tensors:
+        tape.follow(tensor)
+    with changed(recorders=(*context().recorders, tape), may_read=False):
+        result = f(inputs.holding(inputs.tensors))
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"{name}: with has_aux=True the function must return (result, aux)")
+    return (tape, inputs, *(result if has_aux else (result, None)))
+
+
+def _of_chosen(
+    name: str, f: Function, argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Function, Any]:
+    """`f` as a function of one argument that holds the chosen ones, and that argument."""
+    single = not isinstance(argnums, Sequence)
+    numbers: Any = [argnums] if single else argnums
+    if not all(isinstance(n, int) and -len(args) <= n < len(args) for n in numbers) or (
+        len({n % len(args) for n in numbers}) < len(numbers)
+    ):
+        raise ValueError(f"{name}: argnums {argnums} does not pick from {len(args)} arguments")
+
+    def of_chosen(chosen: Any) -> Any:
+        replaced = list(args)
+        for number, value in zip(numbers, [chosen] if single else chosen, strict=True):
+            replaced[number] = value
+        return f(*replaced, **kwargs)
+
+    return of_chosen, args[numbers[0]] if single else tuple(args[n] for n in numbers)
+
+
+def _value_and_grad(name: str, f: Function, argnums: Argnums, has_aux: bool) -> Function:
+    @functools.wraps(f, updated=())
+    def both(*args: Any, **kwargs: Any) -> Any:
+        tape, inputs, value, aux = _record(name, *_of_chosen(name, f, argnums, args, kwargs), has_aux)
+        if value is None or isinstance(value, tuple | list | dict):
+            raise TypeError(f"{name}: the result must be a scalar, not {type(value).__name__}")
+        value = as_tensor(name, value)
+        if value.shape or value.dtype.kind != "f":
+            raise TypeError(
+                f"{name}: the result must be a float scalar, not {value.dtype} of shape {value.shape}"
+            )
+        found = tape.backward([value], [filled_like(value, 1)], inputs.tensors, False)
+        return (value, aux) if has_aux else value, inputs.or_zeros(found)
+
+    return both
+
+
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """A function that gives `(f's result, gradient)`. See `grad`."""
+    return _value_and_grad("value_and_grad", f, argnums, has_aux)
+
+
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """The gradient of a scalar function by the arguments `argnums`, which may be nested.
+
+    With `has_aux`, `f` returns `(result, aux)` and the new function `(gradient, aux)`.
+    """
+    both = _value_and_grad("grad", f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, found = both(*args, **kwargs)
+        return (found, value[1]) if has_aux else found
+
+    return gradient
+
+
+def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """Return `f(*primals)` and a function from its cotangent to a tuple of theirs, then any aux."""
+    tape, inputs, result, aux = _record("vjp", lambda given: f(*given), primals, has_aux)
+    outputs = _Tree("vjp", result)
+
+    def pull_back(cotangent: Any) -> Any:
+        seeds = outputs.matching(cotangent, "the cotangent")
+        return inputs.or_zeros(tape.backward(outputs.tensors, seeds, inputs.tensors, True))
+
+    result = outputs.holding(outputs.tensors)
+    return (result, pull_back, aux) if has_aux else (result, pull_back)
+
+
+def _jvp(name: str, f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    inputs, level = _Tree.of_inputs(name, primals), Tangents()
+    for tensor, tangent in zip(inputs.tensors, inputs.matching(tangents, "the tangents"), strict=True):
+        level.give(tensor, IDENTITY(tangent))
+    with changed(recorders=(*context().recorders, level), may_read=False):
+        outputs = _Tree(name, f(*inputs.holding(inputs.tensors)))
+    found = [level.of(output) for output in outputs.tensors]
+    for tangent in found:
+        if isinstance(tangent, MissingRule):
+            raise tangent
+    return outputs.holding(outputs.tensors), outputs.or_zeros(found)
+
+
+def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """Forward mode: `f(*primals)`, and its derivative in the direction `tangents`."""
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise TypeError("jvp: primals and tangents must each be a tuple or list of arguments")
+    return _jvp("jvp", f, primals, tangents)
+
+
+def hvp(f: Function, x: Any, v: Any) -> Any:
+    """The Hessian of the scalar function `f` at `x`, times `v`, without forming the Hessian."""
+    return _jvp("hvp", grad(f), (x,), (v,))[1]
+
+
+def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """For each result and within it each input, derivatives of shape `result + input`."""
+
+    @functools.wraps(f, updated=())
+    def derivatives(*args: Any, **kwargs: Any) -> Any:
+        chosen = _of_chosen("jacobian", f, argnums, args, kwargs)
+        tape, inputs, result, aux = _record("jacobian", *chosen, has_aux)
+        outputs, blocks = _Tree("jacobian", result), []
+        for y in outputs.tensors:
+            pairs = zip(inputs.tensors, jacobians(tape, y, inputs.tensors), strict=True)
+            blocks.append(
+                inputs.holding([zeros(y.shape + x.shape, x.dtype) if d is None else d for x, d in pairs])
+            )
+        return (outputs.holding(blocks), aux) if has_aux else outputs.holding(blocks)
+
+    return derivatives
+
+
+def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """The Jacobian of the Jacobian of `f`."""
+    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)

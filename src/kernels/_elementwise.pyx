@@ -1,0 +1,175 @@
+"""Elementwise formulas on arrays, with broadcasting; and copies, casts and fills."""
+cimport cython
+from libc.stdint cimport int64_t
+
+from ._array cimport (
+    Array, broadcast_into, checked_dtype, new_array, new_array_like, new_view, normalize_axis,
+    numpy_dtype, read_shape, same_shape, scalar_array,
+)
+from ._call cimport BOOL, FLOAT32, MAX_RANK, Layout, Settings
+from ._launch cimport Kernel, launch
+from .cpu.block cimport MAP_COST, MAP_FORMULA, MAP_TAKES_SCALARS
+
+from ._launch import SUFFIXES, load_family
+
+MAP = Kernel("plain_mapping", "map")
+cdef Kernel map_kernel = MAP
+
+
+cdef inline bint repeats_nothing(const Layout* layout) noexcept:
+    cdef int axis
+    for axis in range(0 if layout.contiguous else layout.ndim):
+        if layout.strides[axis] == 0 and layout.shape[axis] > 1:
+            return False
+    return True
+
+
+cdef Array broadcast_result(str name, tuple arrays, int dtype):
+    """An array for the result: a spare input, or a new one that lies in memory as an input does."""
+    cdef Layout shape
+    cdef Array array, model = None
+    shape.ndim = 0
+    for array in arrays:
+        if not broadcast_into(&shape, &array.layout, array.layout.ndim):
+            shapes = " and ".join([str(each.shape) for each in arrays])
+            raise ValueError(f"{name}: cannot broadcast shapes {shapes}")
+    for array in arrays:
+        if same_shape(&array.layout, &shape):
+            if array.spare and array.layout.dtype == dtype:
+                array.spare = False
+                return array
+            if model is None and repeats_nothing(&array.layout):
+                model = array
+    if model is None or model.layout.contiguous:
+        return new_array(dtype, shape.ndim, shape.shape)
+    return new_array_like(dtype, shape.ndim, shape.shape, model.layout.strides)
+
+
+@cython.final
+cdef class Formula:
+    """A function of `arity` arrays of one dtype, and then of scalar parameters.
+
+    `name` is for errors. `formula` is the entry in the kernels' tables, if that differs.
+    """
+
+    def __init__(self, name, arity, formula=None):
+        self.name, self.arity, self.formula = name, arity, formula or name
+
+    cdef int load(self, int dtype) except -1:
+        cdef Entry entry = Entry(0, self.arity, 2, False, False, 0)
+        for family in ("formulas", "functions") if dtype >= FLOAT32 else ():
+            found = load_family(family, SUFFIXES[dtype]).FORMULAS.get(self.formula)
+            if found is not None:
+                entry.function, entry.arity, entry.cost = found
+                entry.vectors = True
+                break
+        else:
+            plain = load_family("plain_formulas")
+            found = (plain.WHOLE | plain.PREDICATES | plain.ANY_DTYPE).get(self.formula)
+            if found is None:
+                raise TypeError(f"{self.name}: not defined for {numpy_dtype(dtype)}")
+            entry.function, entry.arity, entry.code = found
+            entry.predicate = self.formula in plain.PREDICATES
+        assert entry.arity == self.arity
+        self.entries[dtype] = entry
+        return 0
+
+    cdef Array evaluate(self, tuple arrays, tuple parameters, Array out):
+        """The caller has given the arrays one dtype, and any `out` their broadcast shape."""
+        cdef int dtype = (<Array>arrays[self.arity - 1]).layout.dtype, index
+        cdef Entry* entry = &self.entries[dtype]
+        cdef Settings settings
+        if entry.function == 0:
+            self.load(dtype)
+        if out is None:
+            out = broadcast_result(self.name, arrays, BOOL if entry.predicate else dtype)
+        settings.ints[<int>MAP_FORMULA], settings.ints[<int>MAP_COST] = entry.function, entry.cost
+        settings.ints[<int>MAP_TAKES_SCALARS] = entry.vectors
+        settings.reals[0] = out.layout.dtype if self is CAST else entry.code
+        settings.reals[1] = dtype
+        for index in range(len(parameters)):
+            settings.reals[index] = parameters[index]
+        if self.arity == 1:
+            operands = (out, arrays[0])
+        elif self.arity == 2:
+            operands = (out, arrays[0], arrays[1])
+        else:
+            operands = (out, arrays[0], arrays[1], arrays[2])
+        launch(map_kernel, self.name, dtype, operands, &settings)
+        return out
+
+    def __call__(self, *arguments, Array out=None):
+        cdef int index
+        for index in range(self.arity):
+            <Array?>arguments[index]
+        return self.evaluate(arguments[:self.arity], arguments[self.arity:], out)
+
+
+cdef Formula COPY = Formula("copy", 1), CAST = Formula("astype", 1, "cast")
+
+
+cpdef Array copy(Array array, Array out=None):
+    """A dense copy with its axes in the same order, or `out`, which `array` broadcasts to."""
+    if out is None:
+        out = new_array_like(
+            array.layout.dtype, array.layout.ndim, array.layout.shape, array.layout.strides
+        )
+    return (COPY if out.layout.dtype == array.layout.dtype else CAST).evaluate((array,), (), out)
+
+
+cpdef Array cast(Array array, object dtype):
+    cdef int code = checked_dtype(dtype)
+    if code == array.layout.dtype:
+        return array
+    return copy(
+        array, new_array_like(code, array.layout.ndim, array.layout.shape, array.layout.strides)
+    )
+
+
+cpdef Array contiguous(Array array):
+    if array.layout.contiguous:
+        return array
+    return copy(array, new_array(array.layout.dtype, array.layout.ndim, array.layout.shape))
+
+
+cpdef Array writable(Array array):
+    """The same values, row-major, in an array that the op may change."""
+    if array.spare and array.layout.contiguous:
+        array.spare = False
+        return array
+    return copy(array, new_array(array.layout.dtype, array.layout.ndim, array.layout.shape))
+
+
+cdef Array filled(int dtype, int ndim, const int64_t* shape, object value):
+    cdef Array scalar = scalar_array(dtype, value)
+    return scalar if ndim == 0 else copy(scalar, new_array(dtype, ndim, shape))
+
+
+def full(shape, value, dtype):
+    cdef Layout layout
+    read_shape(shape, &layout)
+    return filled(checked_dtype(dtype), layout.ndim, layout.shape, value)
+
+
+cdef Array along_axis(str name, Array x, Array bias, object axis):
+    """A 1-D bias, as a view that broadcasts along one axis of `x`."""
+    cdef int place = normalize_axis(name, axis, x.layout.ndim), index
+    cdef int64_t shape[MAX_RANK]
+    cdef int64_t strides[MAX_RANK]
+    if bias.layout.ndim != 1 or bias.layout.shape[0] != x.layout.shape[place]:
+        raise ValueError(
+            f"{name}: a bias of shape {bias.shape} does not fit axis {axis} of shape {x.shape}"
+        )
+    if place == x.layout.ndim - 1:
+        return bias
+    for index in range(x.layout.ndim - place):
+        shape[index], strides[index] = 1, 0
+    shape[0], strides[0] = bias.layout.shape[0], bias.layout.strides[0]
+    return new_view(bias, x.layout.ndim - place, shape, strides, 0)
+
+
+cdef Formula BIAS_ADD = Formula("bias_add", 2, "add")
+
+
+def add_bias(Array x not None, Array bias not None, axis):
+    return BIAS_ADD.evaluate((x, along_axis("bias_add", x, bias, axis)), (), None)

@@ -1,0 +1,210 @@
+"""The four hot kernels for use on their own: any buffer in, NumPy arrays out."""
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from ._array cimport (
+    Array, address, broadcast_into, byte_span, dtype_code, from_numpy, lend, new_array,
+    normalize_axis, numpy_dtype, same_shape, scalar_array, shape_of, to_numpy,
+)
+from ._call cimport FLOAT32, FLOAT64, Layout, magnitude
+from ._elementwise cimport Formula, along_axis, cast
+from ._products cimport multiply_into, product_shape
+from ._reductions cimport reduce_axes
+from ._softmax cimport cross_entropy, loss_options
+from .cpu.reducing cimport SUM
+
+import numpy as np
+
+cnp.import_array()
+
+cdef Formula ADD = Formula("bias_add", 2, "add"), MULTIPLY = Formula("broadcast_mul", 2, "multiply")
+
+
+cdef object as_ndarray(str name, object data):
+    try:
+        ndarray = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if ndarray.ndim > 16:
+        raise ValueError(f"{name}: rank {ndarray.ndim} is above the limit of 16")
+    return ndarray
+
+
+cdef inline Array lend_quickly(object data):
+    if cnp.PyArray_CheckExact(data) and cnp.PyArray_NDIM(<cnp.ndarray>data) <= 16:
+        return lend(data)
+    return None
+
+
+cdef Array floats(str name, object data):
+    cdef Array array = lend_quickly(data)
+    if array is not None and array.layout.dtype >= FLOAT32:
+        return array
+    data = as_ndarray(name, data)
+    if dtype_code(data.dtype) < FLOAT32:
+        raise TypeError(f"{name}: expected float32 or float64, not {data.dtype}")
+    return from_numpy(data)
+
+
+cdef tuple float_pair(str name, object a, object b):
+    """Both in the wider dtype. A Python number or list takes its partner's."""
+    cdef Array left = None if type(a) in (float, int, list) else floats(name, a)
+    cdef Array right = None if type(b) in (float, int, list) else floats(name, b)
+    cdef int dtype = FLOAT64 if left is None and right is None else max(
+        FLOAT32 if left is None else left.layout.dtype,
+        FLOAT32 if right is None else right.layout.dtype,
+    )
+    return in_dtype(name, left, a, dtype), in_dtype(name, right, b, dtype)
+
+
+cdef inline Array in_dtype(str name, Array array, object data, int dtype):
+    if array is not None:
+        return array if array.layout.dtype == dtype else cast(array, numpy_dtype(dtype))
+    if type(data) is not list:
+        return scalar_array(dtype, data)
+    data = as_ndarray(name, data)
+    return floats(name, data.astype(numpy_dtype(dtype)) if data.dtype.kind in "iuf" else data)
+
+
+cdef bint overlap(Array a, Array b) noexcept:
+    cdef int64_t a_low, a_high, b_low, b_high
+    byte_span(&a.layout, &a_low, &a_high)
+    byte_span(&b.layout, &b_low, &b_high)
+    return address(a) + a_low < address(b) + b_high and address(b) + b_low < address(a) + a_high
+
+
+cdef bint coincide(Array a, Array b) noexcept:
+    cdef int axis
+    if address(a) != address(b) or not same_shape(&a.layout, &b.layout):
+        return False
+    for axis in range(a.layout.ndim):
+        if a.layout.shape[axis] > 1 and a.layout.strides[axis] != b.layout.strides[axis]:
+            return False
+    return True
+
+
+cdef bint may_overlap_itself(const Layout* layout) noexcept:
+    """False if each axis steps clear over all the axes with shorter steps."""
+    cdef int64_t reach
+    cdef int axis, other
+    for axis in range(0 if layout.contiguous else layout.ndim):
+        reach = 0
+        for other in range(layout.ndim):
+            if other != axis and magnitude(layout.strides[other]) <= magnitude(layout.strides[axis]):
+                reach += (layout.shape[other] - 1) * magnitude(layout.strides[other])
+        if layout.shape[axis] > 1 and magnitude(layout.strides[axis]) <= reach:
+            return True
+    return False
+
+
+cdef object checked_out(str name, object out, const Layout* shape, int dtype):
+    """The caller's `out`, as a NumPy array of the same memory."""
+    if not isinstance(out, cnp.ndarray):
+        try:
+            out = np.asarray(memoryview(out))
+        except TypeError:
+            raise TypeError(f"{name}: out must be an array, not {type(out).__name__}") from None
+    if not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out):
+        raise ValueError(f"{name}: out is read-only")
+    if dtype_code(out.dtype) != dtype:
+        raise TypeError(f"{name}: out must be {numpy_dtype(dtype)}, not {out.dtype}")
+    if out.shape != shape_of(shape):
+        raise ValueError(f"{name}: out must have shape {shape_of(shape)}, not {out.shape}")
+    return out
+
+
+cdef Array direct_target(object out, Array a, Array b, bint elementwise):
+    """`out` as a kernel can write it while it reads `a` and `b`, or None."""
+    cdef Array target = lend(out)
+    if target is None or may_overlap_itself(&target.layout):
+        return None
+    for operand in (a, b):
+        if overlap(target, operand) and not (elementwise and coincide(target, operand)):
+            return None
+    return target
+
+
+cdef object combine(Formula formula, Array a, Array b, object out):
+    cdef Layout shape = a.layout
+    if out is None or not broadcast_into(&shape, &b.layout, b.layout.ndim):
+        return to_numpy(formula.evaluate((a, b), (), None), True)
+    given = checked_out(formula.name, out, &shape, a.layout.dtype)
+    cdef Array target = direct_target(given, a, b, True)
+    cdef Array result = formula.evaluate((a, b), (), target)
+    if target is None:
+        given[...] = to_numpy(result, False)
+    return out
+
+
+def matmul(a, b, *, out=None):
+    """The matrix product, as `numpy.matmul`: vectors, batches and broadcast batches.
+
+    Transposed and strided views are read where they lie. `out` may overlap an operand.
+    """
+    cdef Array left, right, target = None
+    cdef Layout shape
+    left, right = float_pair("matmul", a, b)
+    product_shape("matmul", left, right, &shape)
+    if out is not None:
+        given = checked_out("matmul", out, &shape, left.layout.dtype)
+        target = direct_target(given, left, right, False)
+    cdef Array result = target
+    if target is None:
+        result = new_array(left.layout.dtype, shape.ndim, shape.shape)
+    multiply_into("matmul", result, left, right, None, None, False)
+    if out is None:
+        return to_numpy(result, True)
+    if target is None:
+        given[...] = to_numpy(result, False)
+    return out
+
+
+def bias_add(x, bias, *, axis=-1, out=None):
+    """Add a 1-D `bias` along one axis of `x`. For NCHW images that is `axis=1`."""
+    cdef Array values, offsets
+    values, offsets = float_pair("bias_add", x, bias)
+    return combine(ADD, values, along_axis("bias_add", values, offsets, axis), out)
+
+
+def bias_add_grad(grad, *, axis=-1):
+    """The gradient of `bias_add` by its bias: the sum of `grad` over every other axis."""
+    cdef Array values = floats("bias_add_grad", grad)
+    cdef int kept = normalize_axis("bias_add_grad", axis, values.layout.ndim)
+    cdef long others = (1 << values.layout.ndim) - 1 - (1 << kept)
+    return to_numpy(reduce_axes(SUM, values, others, False, 1, None), True)
+
+
+def broadcast_mul(a, b, *, out=None):
+    """The elementwise product, with NumPy's broadcasting."""
+    cdef Array left, right
+    left, right = float_pair("broadcast_mul", a, b)
+    return combine(MULTIPLY, left, right, out)
+
+
+cdef Array labels_of(str name, object labels, int dtype):
+    cdef Array array = lend_quickly(labels)
+    if array is None:
+        labels = as_ndarray(name, labels)
+        if labels.dtype.kind not in "biuf":
+            raise TypeError(f"{name}: labels must be integers or probabilities, not {labels.dtype}")
+        if labels.dtype.kind == "u" and labels.size and labels.max() >= 2**63:
+            raise ValueError(f"{name}: label {labels.max()} in row {labels.argmax()} is too large")
+        if dtype_code(labels.dtype) < 0:
+            labels = labels.astype(numpy_dtype(dtype) if labels.dtype.kind == "f" else np.int64)
+        array = from_numpy(labels)
+    return cast(array, numpy_dtype(dtype)) if array.layout.dtype >= FLOAT32 else array
+
+
+def softmax_cross_entropy(logits, labels, *, ignore_index=None, label_smoothing=0.0):
+    """Return `(loss, backprop)`: the loss of each row, and its gradient by that row's logits.
+
+    Classes lie on the last axis. Labels are integers, or probabilities shaped like the logits.
+    A row whose label is `ignore_index` has no loss and no gradient.
+    """
+    cdef Array values = floats("softmax_cross_entropy", logits), loss, backprop
+    ignore_index, label_smoothing = loss_options(ignore_index, label_smoothing)
+    loss, backprop = cross_entropy(
+        values, labels_of("softmax_cross_entropy", labels, values.layout.dtype), ignore_index,
+        label_smoothing,
+    )
+    return to_numpy(loss, True), to_numpy(backprop, True)

@@ -1,0 +1,337 @@
+"""Attention, a tile of scores at a time, so that its memory is linear in the length.
+
+A tile holds a row for each key and a lane for each query, so softmax needs no sum across lanes.
+Arrays are (batch, heads, length, features), and those that are written have dense rows.
+Settings: whether it is causal; the scale, and the chance of dropout.
+"""
+from .._call cimport Call, Task, ceil_div, round_up, run_tasks
+from .product cimport PRODUCT_SCRATCH, Multiply
+from .simd cimport *
+
+from .._launch import load_family
+
+include "matrices.pxi"
+include "vector_math.pxi"
+include "random_words.pxi"
+
+cdef Multiply multiply = <Multiply><size_t>load_family("products", f"_f{<int>BITS}").MULTIPLY
+
+cdef enum:
+    OUT = 0
+    STATISTICS = 1  # (batch, heads, 2, queries): each softmax's shift, and one over its total
+    Q = 2
+    K = 3
+    V = 4
+    MASK = 5  # added to the scores, or absent
+    DRAW = 6
+    UPSTREAM = 7  # these four are the backward pass's
+    Q_GRAD = 8
+    K_GRAD = 9
+    V_GRAD = 10
+
+cdef enum:
+    QUERIES = 64
+    KEYS = 128
+    MAX_FEATURES = 1024
+
+cdef struct Space:
+    real scores[KEYS * QUERIES]
+    real slopes[KEYS * QUERIES]
+    real extra[KEYS * QUERIES]  # the mask's tile, and later dropout's
+    real shifts[QUERIES]
+    real totals[QUERIES]
+    real factors[QUERIES]
+    real q[MAX_FEATURES * QUERIES]  # transposed, as is the next
+    real upstream[MAX_FEATURES * QUERIES]
+
+cdef struct Tile:
+    const Call* call
+    char* scratch
+    Space* space
+    int64_t head
+    int64_t query
+    int64_t queries
+    int64_t width  # the queries, rounded up to whole vectors
+    int64_t key
+    int64_t keys
+
+
+cdef inline Matrix rows_of(const Tile* tile, int operand, int64_t row) noexcept nogil:
+    cdef const int64_t* steps = tile.call.layouts[operand].strides
+    cdef int64_t heads = tile.call.layouts[Q].shape[1]
+    cdef int64_t offset = tile.head // heads * steps[0] + tile.head % heads * steps[1]
+    return matrix(<real*>tile.call.data[operand] + offset + row * steps[2], steps[2], steps[3])
+
+
+cdef inline int64_t features(const Tile* tile, int operand) noexcept nogil:
+    return tile.call.layouts[operand].shape[3]
+
+
+cdef inline Matrix by_keys(const Tile* tile, real* values) noexcept nogil:
+    return matrix(values, tile.width, 1)
+
+
+cdef void product_into(
+    const Tile* tile, Matrix out, bint adding, Matrix a, Matrix b, int64_t rows, int64_t depth,
+    int64_t columns,
+) noexcept nogil:
+    cdef Product p = plain_product(rows, columns, depth, a, b, out)
+    if adding:
+        p.addend = out
+    multiply(&p, tile.scratch)
+
+
+cdef void turn_queries(const Tile* tile, real* target, int operand, real scale) noexcept nogil:
+    cdef Matrix source = transposed(rows_of(tile, operand, tile.query))
+    cdef int64_t size = features(tile, operand) * tile.width, i
+    for i in range(size if tile.width != tile.queries else 0):
+        target[i] = 0
+    copy_block(target, tile.width, &source, features(tile, operand), tile.queries)
+    for i in range(size if scale != 1 else 0):
+        target[i] *= scale
+
+
+cdef inline int64_t query_block(const Call* call) noexcept nogil:
+    """Narrow blocks leave out more of a short causal triangle."""
+    return QUERIES // 2 if call.settings.ints[0] and call.layouts[Q].shape[2] <= 256 else QUERIES
+
+
+cdef int64_t start_queries(Tile* tile, int64_t query) noexcept nogil:
+    """Move to a block of queries, and count the keys that it can see."""
+    cdef const Call* call = tile.call
+    tile.query, tile.queries = query, min(query_block(call), call.layouts[Q].shape[2] - query)
+    tile.width = round_up(tile.queries, LANES)
+    turn_queries(tile, tile.space.q, Q, call.settings.reals[0])
+    if call.settings.ints[0]:
+        return min(call.layouts[K].shape[2], query + tile.queries)
+    return call.layouts[K].shape[2]
+
+
+cdef bint load_mask(const Tile* tile) noexcept nogil:
+    """False if it hides the whole tile."""
+    cdef Matrix source = transposed(submatrix(rows_of(tile, MASK, tile.query), 0, tile.key))
+    cdef real* extra = tile.space.extra
+    cdef int64_t i
+    for i in range(tile.keys * tile.width if tile.width != tile.queries else 0):
+        extra[i] = -libm.INFINITY
+    copy_block(extra, tile.width, &source, tile.keys, tile.queries)
+    for i in range(tile.keys * tile.width // LANES):
+        if any_lane(not_equal(load(extra + i * LANES), splat(-libm.INFINITY))):
+            return True
+    return False
+
+
+cdef bint score(const Tile* tile) noexcept nogil:
+    """Fill the tile with masked scores, unless every one of them is hidden."""
+    cdef real* scores = tile.space.scores
+    cdef vec hidden = splat(-libm.INFINITY), added
+    cdef int64_t i, count, at
+    if tile.call.data[MASK] and not load_mask(tile):
+        return False
+    product_into(
+        tile, by_keys(tile, scores), False, rows_of(tile, K, tile.key), by_keys(tile, tile.space.q),
+        tile.keys, features(tile, Q), tile.width,
+    )
+    for i in range(tile.keys * tile.width // LANES if tile.call.data[MASK] else 0):
+        added = load(tile.space.extra + i * LANES)
+        store(scores + i * LANES, select(equal(added, hidden), hidden, load(scores + i * LANES) + added))
+    for i in range(max(tile.query - tile.key, 0), tile.keys if tile.call.settings.ints[0] else 0):
+        count, at = min(tile.key + i - tile.query, tile.width), i * tile.width
+        while count > 0:
+            store(scores + at, keep_some(hidden, load(scores + at), count))
+            count, at = count - LANES, at + LANES
+    return True
+
+
+cdef void drop(const Tile* tile, real* out, const real* values) noexcept nogil:
+    """Dropout numbers the weights as an array of (batch, heads, keys, queries) would."""
+    cdef const Call* call = tile.call
+    cdef uint64_t key = key_of(call.data[DRAW])
+    cdef int64_t i, row = tile.head * call.layouts[K].shape[2] + tile.key
+    for i in range(tile.keys):
+        drop_run(
+            out + i * tile.width, values + i * tile.width, key,
+            (row + i) * call.layouts[Q].shape[2] + tile.query, tile.queries, call.settings.reals[1],
+        )
+
+
+cdef inline vec usable(vec shift) noexcept nogil:
+    return select(equal(shift, splat(-libm.INFINITY)), splat(0), shift)
+
+
+cdef void absorb(const Tile* tile, int64_t at) noexcept nogil:
+    """Turn some lanes' scores into weights, and note how their earlier sums must shrink."""
+    cdef Space* space = tile.space
+    cdef real* scores = space.scores + at
+    cdef vec earlier = load(space.shifts + at), top = earlier, total = splat(0), weight, shift
+    cdef int64_t width = tile.width, i
+    for i in range(tile.keys):
+        top = larger(load(scores + i * width), top)
+    shift = usable(top)
+    for i in range(tile.keys):
+        weight = vexp_nonpositive(load(scores + i * width) - shift)
+        store(scores + i * width, weight)
+        total += weight
+    weight = vexp_nonpositive(earlier - shift)
+    store(space.shifts + at, top)
+    store(space.factors + at, weight)
+    store(space.totals + at, fma(load(space.totals + at), weight, total))
+
+
+cdef void scale_rows(Matrix m, const real* factors, int64_t rows, int64_t columns) noexcept nogil:
+    """With no factors, clear the rows."""
+    cdef int64_t row, at
+    cdef vec value = splat(0)
+    for row in range(rows):
+        line, at = element(m, row, 0), 0
+        while at < columns:
+            if factors:
+                value = load_some(line + at, columns - at) * splat(factors[row])
+            store_some(line + at, value, columns - at)
+            at += LANES
+
+
+cdef inline Tile tile_of(void* context, int64_t head, char* scratch) noexcept nogil:
+    return Tile(<Call*>context, scratch, <Space*>(scratch + <int>PRODUCT_SCRATCH), head, 0, 0, 0, 0, 0)
+
+
+cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const Call* call = <Call*>context
+    cdef int64_t blocks = ceil_div(call.layouts[Q].shape[2], query_block(call)), i
+    cdef Tile tile = tile_of(context, index // blocks, scratch)
+    cdef int64_t seen = start_queries(&tile, index % blocks * query_block(call))
+    cdef Matrix out = rows_of(&tile, OUT, tile.query)
+    cdef Matrix statistics = submatrix(rows_of(&tile, STATISTICS, 0), 0, tile.query)
+    cdef Space* space = tile.space
+    cdef bint started = False
+    for i in range(tile.width):
+        space.shifts[i], space.totals[i] = -libm.INFINITY, 0
+    while tile.key < seen:
+        tile.keys = min(KEYS, seen - tile.key)
+        if score(&tile):
+            for i in range(tile.width // LANES):
+                absorb(&tile, i * LANES)
+            if call.data[DRAW]:
+                drop(&tile, space.scores, space.scores)
+            if started:
+                scale_rows(out, space.factors, tile.queries, features(&tile, V))
+            product_into(
+                &tile, out, started, transposed(by_keys(&tile, space.scores)),
+                rows_of(&tile, V, tile.key), tile.queries, tile.keys, features(&tile, V),
+            )
+            started = True
+        tile.key += KEYS
+    for i in range(tile.queries):
+        statistics.data[i] = 0 if space.shifts[i] == -libm.INFINITY else space.shifts[i]
+        element(statistics, 1, i)[0] = 0 if space.totals[i] == 0 else 1 / space.totals[i]
+    scale_rows(out, element(statistics, 1, 0) if started else NULL, tile.queries, features(&tile, V))
+
+
+cdef int run_heads(Call* call, Task task, int64_t tasks_per_head) noexcept nogil:
+    cdef const int64_t* shape = call.layouts[Q].shape
+    cdef int64_t tasks = shape[0] * shape[1] * tasks_per_head, i
+    if call.layouts[Q].size * call.layouts[K].shape[2] > 65536:
+        run_tasks(call, task, call, tasks)
+    else:
+        for i in range(tasks):
+            task(call, i, call.scratch)
+    return 0
+
+
+cdef int attend(Call* call) noexcept nogil:
+    return run_heads(call, attend_block, ceil_div(call.layouts[Q].shape[2], query_block(call)))
+
+
+cdef void recall_statistics(const Tile* tile) noexcept nogil:
+    """`factors` gets each query's upstream gradient times its output."""
+    cdef Matrix statistics = submatrix(rows_of(tile, STATISTICS, 0), 0, tile.query)
+    cdef Matrix out = rows_of(tile, OUT, tile.query), up = rows_of(tile, UPSTREAM, tile.query)
+    cdef Space* space = tile.space
+    cdef int64_t i, at, left
+    cdef vec total
+    for i in range(tile.queries, tile.width):
+        space.shifts[i], space.totals[i], space.factors[i] = 0, 0, 0
+    for i in range(tile.queries):
+        total, at = splat(0), 0
+        while at < features(tile, V):
+            left = min(features(tile, V) - at, LANES)
+            total = fma(
+                load_some(element(out, i, at), left),
+                read_lanes(element(up, i, at), up.column_step, left), total,
+            )
+            at += LANES
+        space.shifts[i], space.totals[i] = statistics.data[i], element(statistics, 1, i)[0]
+        space.factors[i] = sum_lanes(total)
+
+
+cdef void pull_lanes_back(const Tile* tile, int64_t at) noexcept nogil:
+    """Turn scores into weights, and the weights' gradients into those of the scaled products."""
+    cdef Space* space = tile.space
+    cdef vec shift = load(space.shifts + at), share = load(space.totals + at), weight
+    cdef vec center = load(space.factors + at), scale = splat(tile.call.settings.reals[0])
+    cdef int64_t width = tile.width, _i
+    for _i in range(tile.keys):
+        weight = vexp_nonpositive(load(space.scores + at) - shift) * share
+        store(space.scores + at, weight)
+        store(space.slopes + at, weight * (load(space.slopes + at) - center) * scale)
+        at += width
+
+
+cdef void pull_tile_back(const Tile* tile) noexcept nogil:
+    cdef Space* space = tile.space
+    cdef Matrix slopes = by_keys(tile, space.slopes)
+    cdef int64_t inner = features(tile, Q), outer = features(tile, V), i
+    product_into(
+        tile, slopes, False, rows_of(tile, V, tile.key), by_keys(tile, space.upstream), tile.keys,
+        outer, tile.width,
+    )
+    if tile.call.data[DRAW]:
+        for i in range(tile.keys * tile.width):
+            space.extra[i] = 1
+        drop(tile, space.extra, space.extra)
+        for i in range(tile.keys * tile.width):
+            space.slopes[i] *= space.extra[i]
+    for i in range(tile.width // LANES):
+        pull_lanes_back(tile, i * LANES)
+    for i in range(tile.keys * tile.width if tile.call.data[DRAW] else 0):
+        space.scores[i] *= space.extra[i]
+    product_into(
+        tile, rows_of(tile, V_GRAD, tile.key), True, by_keys(tile, space.scores),
+        rows_of(tile, UPSTREAM, tile.query), tile.keys, tile.queries, outer,
+    )
+    product_into(
+        tile, rows_of(tile, K_GRAD, tile.key), True, slopes, rows_of(tile, Q, tile.query),
+        tile.keys, tile.queries, inner,
+    )
+    product_into(
+        tile, rows_of(tile, Q_GRAD, tile.query), True, transposed(slopes),
+        rows_of(tile, K, tile.key), tile.queries, tile.keys, inner,
+    )
+
+
+cdef void pull_head_back(void* context, int64_t head, char* scratch) noexcept nogil:
+    cdef Tile tile = tile_of(context, head, scratch)
+    cdef int64_t query = 0, seen
+    cdef int operand
+    for operand in range(Q_GRAD, V_GRAD + 1):
+        scale_rows(
+            rows_of(&tile, operand, 0), NULL, tile.call.layouts[operand].shape[2],
+            features(&tile, operand),
+        )
+    while query < tile.call.layouts[Q].shape[2]:
+        seen, tile.key = start_queries(&tile, query), 0
+        turn_queries(&tile, tile.space.upstream, UPSTREAM, 1)
+        recall_statistics(&tile)
+        while tile.key < seen:
+            tile.keys = min(KEYS, seen - tile.key)
+            if score(&tile):
+                pull_tile_back(&tile)
+            tile.key += KEYS
+        query += tile.queries
+
+
+cdef int attend_grad(Call* call) noexcept nogil:
+    return run_heads(call, pull_head_back, 1)
+
+
+KERNELS = {"attend": <size_t>attend, "attend_grad": <size_t>attend_grad}

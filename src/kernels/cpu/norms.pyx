@@ -1,0 +1,224 @@
+"""Layer, RMS and batch normalisation, forward and backward."""
+from libc.math cimport sqrt
+from libc.stdint cimport int64_t
+
+from .._call cimport Call, share_start
+from .sharing cimport for_shares
+from .simd cimport *
+
+cdef enum:
+    RUN = 1024  # elements between two additions in double
+
+cdef struct Moments:
+    double mean
+    double scale  # one over the standard deviation
+
+
+cdef inline double row_sum(const real* x, int64_t count, real center, bint squares) noexcept nogil:
+    cdef vec zero = splat(0), middle = splat(center), low, high, a, b
+    cdef int64_t at = 0, end
+    cdef double total = 0
+    while at < count:
+        low, high, end = zero, zero, min(at + RUN, count)
+        while at + 2 * LANES <= end:
+            a, b = load(x + at) - middle, load(x + at + LANES) - middle
+            low, high = fma(a, a, low) if squares else low + a, fma(b, b, high) if squares else high + b
+            at += 2 * LANES
+        while at < end:
+            a = keep_some(load_some(x + at, end - at) - middle, zero, end - at)
+            low = fma(a, a, low) if squares else low + a
+            at += LANES
+        total += sum_lanes(low + high)
+    return total
+
+
+cdef inline Moments moments_of(const Call* call, const real* x, int64_t count) noexcept nogil:
+    """Settings: whether to take the mean off, and epsilon."""
+    cdef Moments moments = Moments(0, 0)
+    cdef double share = 1.0 / count
+    if call.settings.ints[0]:
+        moments.mean = <real>(x[0] + row_sum(x, count, x[0], False) * share)
+    moments.scale = 1 / sqrt(row_sum(x, count, moments.mean, True) * share + call.settings.reals[0])
+    return moments
+
+
+cdef inline const real* row_of(const Call* call, int operand, int64_t row) noexcept nogil:
+    return <real*>call.data[operand] + row * call.layouts[operand].strides[0]
+
+
+cdef void normalize_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef const real* weight = <real*>call.data[2]
+    cdef const real* bias = <real*>call.data[3]
+    cdef int64_t count = call.layouts[1].shape[1], row, at
+    cdef Moments moments
+    cdef vec value, mean, scale
+    for row in range(first, end):
+        out, x, at = <real*>row_of(call, 0, row), row_of(call, 1, row), 0
+        moments = moments_of(call, x, count)
+        mean, scale = splat(moments.mean), splat(moments.scale)
+        while at < count:
+            value = (load_some(x + at, count - at) - mean) * scale
+            if weight:
+                value *= load_some(weight + at, count - at)
+            if bias:
+                value += load_some(bias + at, count - at)
+            store_some(out + at, value, count - at)
+            at += LANES
+
+
+cdef int normalize(Call* call) noexcept nogil:
+    """Operands, with dense rows: out, x, and a weight and a bias that may be absent."""
+    if call.layouts[1].size:
+        for_shares(call, normalize_rows, call.layouts[1].shape[0], 4 * call.layouts[1].size)
+    return 0
+
+
+cdef inline void add_to(real* place, vec value, int64_t count) noexcept nogil:
+    store_some(place, load_some(place, count) + value, count)
+
+
+cdef inline void pull_row_back(const Call* call, int64_t row, real* sums) noexcept nogil:
+    cdef const real* weight = <real*>call.data[4]
+    cdef int64_t count = call.layouts[3].shape[1], at = 0, end, left
+    out, g, x = <real*>row_of(call, 0, row), row_of(call, 2, row), row_of(call, 3, row)
+    cdef Moments moments = moments_of(call, x, count)
+    cdef vec mean = splat(moments.mean), scale = splat(moments.scale), unit, up, plain, aligned
+    cdef double plain_total = 0, aligned_total = 0
+    while at < count:
+        plain, aligned, end = splat(0), splat(0), min(at + RUN, count)
+        while at < end:
+            left = end - at
+            unit = keep_some((load_some(x + at, left) - mean) * scale, splat(0), left)
+            up = load_some(g + at, left)
+            add_to(sums + at, up * unit, left)
+            add_to(sums + count + at, up, left)
+            if weight:
+                up *= load_some(weight + at, left)
+            plain += up
+            aligned = fma(up, unit, aligned)
+            at += LANES
+        plain_total += sum_lanes(plain)
+        aligned_total += sum_lanes(aligned)
+    plain = splat(plain_total / count if call.settings.ints[0] else 0)
+    aligned, at = splat(-aligned_total / count), 0
+    while at < count:
+        left = count - at
+        up = load_some(g + at, left)
+        if weight:
+            up *= load_some(weight + at, left)
+        unit = (load_some(x + at, left) - mean) * scale
+        store_some(out + at, fma(unit, aligned, up - plain) * scale, left)
+        at += LANES
+
+
+cdef inline real* cleared_sums(const Call* call, int operand, int64_t chunk) noexcept nogil:
+    cdef int64_t size = 2 * call.layouts[operand].shape[2], i
+    cdef real* sums = <real*>call.data[operand] + chunk * size
+    for i in range(size):
+        sums[i] = 0
+    return sums
+
+
+cdef void pull_chunks_back(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef int64_t rows = call.layouts[3].shape[0], chunks = call.layouts[1].shape[0], chunk, row
+    for chunk in range(first, end):
+        sums = cleared_sums(call, 1, chunk)
+        for row in range(share_start(rows, chunks, chunk), share_start(rows, chunks, chunk + 1)):
+            pull_row_back(call, row, sums)
+
+
+cdef int normalize_grad(Call* call) noexcept nogil:
+    """Operands: x's gradient, the weight's and the bias's as (chunks, 2, count), g, x, weight."""
+    if call.layouts[1].size:
+        for_shares(call, pull_chunks_back, call.layouts[1].shape[0], 8 * call.layouts[3].size)
+    return 0
+
+
+# The batch norm's arrays are row-major (outer, channels, inner), and its vectors have one
+# element for each channel. Lanes run along the inner axis, or along the channels if it is 1.
+
+cdef inline vec per_channel(
+    const Call* call, int operand, int64_t channel, int64_t at, int64_t left, bint along
+) noexcept nogil:
+    cdef const real* values = <real*>call.data[operand]
+    return load_some(values + at, left) if along else splat(values[channel])
+
+
+cdef void mix_runs(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef int64_t channels = call.layouts[1].shape[1], inner = call.layouts[1].shape[2]
+    cdef bint along = inner == 1
+    cdef int64_t count = channels if along else inner, run, at, left, channel
+    cdef real* out = <real*>call.data[0] + first * count
+    cdef const real* x = <real*>call.data[1] + first * count
+    cdef const real* g = <real*>call.data[5]
+    cdef vec value
+    for run in range(first, end):
+        at, channel = 0, 0 if along else run % channels
+        while at < count:
+            left = count - at
+            value = fma(
+                load_some(x + at, left) - per_channel(call, 2, channel, at, left, along),
+                per_channel(call, 3, channel, at, left, along),
+                per_channel(call, 4, channel, at, left, along),
+            )
+            if g:
+                value = fma(
+                    load_some(g + run * count + at, left),
+                    per_channel(call, 6, channel, at, left, along), value,
+                )
+            store_some(out + at, value, left)
+            at += LANES
+        out, x = out + count, x + count
+
+
+cdef inline int64_t run_count(const Call* call) noexcept nogil:
+    cdef const int64_t* shape = call.layouts[1].shape
+    return shape[0] if shape[2] == 1 else shape[0] * shape[1]
+
+
+cdef int mix_channels(Call* call) noexcept nogil:
+    """out = (x - mean) * a + b + g * c. Operands: out, x, mean, a, b, and g and c or neither."""
+    if call.layouts[1].size:
+        for_shares(call, mix_runs, run_count(call), 2 * call.layouts[1].size)
+    return 0
+
+
+cdef void sum_chunks(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef int64_t channels = call.layouts[1].shape[1], inner = call.layouts[1].shape[2]
+    cdef int64_t runs = run_count(call), chunks = call.layouts[0].shape[0], chunk, run, at, left
+    cdef bint along = inner == 1
+    cdef int64_t count = channels if along else inner, channel
+    cdef vec up, term, plain, aligned
+    for chunk in range(first, end):
+        sums = cleared_sums(call, 0, chunk)
+        for run in range(share_start(runs, chunks, chunk), share_start(runs, chunks, chunk + 1)):
+            x, g = <real*>call.data[1] + run * count, <real*>call.data[2] + run * count
+            at, channel, plain, aligned = 0, 0 if along else run % channels, splat(0), splat(0)
+            while at < count:
+                left = count - at
+                up = load_some(g + at, left)
+                term = up * (load_some(x + at, left) - per_channel(call, 3, channel, at, left, along))
+                if along:
+                    add_to(sums + at, term, left)
+                    add_to(sums + channels + at, up, left)
+                else:
+                    aligned, plain = aligned + term, plain + up
+                at += LANES
+                if not along and (at >= count or at % RUN == 0):
+                    sums[channel] += sum_lanes(aligned)
+                    sums[channels + channel] += sum_lanes(plain)
+                    plain = aligned = splat(0)
+
+
+cdef int sum_channels(Call* call) noexcept nogil:
+    """The sums of g * (x - mean) and of g. Operands: (chunks, 2, channels), x, g, mean."""
+    for_shares(call, sum_chunks, call.layouts[0].shape[0], 2 * call.layouts[1].size)
+    return 0
+
+
+KERNELS = {
+    "normalize": <size_t>normalize,
+    "normalize_grad": <size_t>normalize_grad,
+    "mix_channels": <size_t>mix_channels,
+    "sum_channels": <size_t>sum_channels,
+}

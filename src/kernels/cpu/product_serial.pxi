@@ -1,0 +1,236 @@
+# A product on one thread: choosing its method, and the loops over its blocks.
+
+cdef enum:
+    DEPTH_BLOCK = 320  # fixed, since it decides the order of the sums
+    STREAMED_DEPTH = 16  # for a few rows: b is then read once, nearly in the order it lies
+    FEW_ROWS = 12
+    ROW_GROUP = 48  # rows of a that are packed at a time
+    DOT_BYTES = 8192  # of the depth, at a time
+    DOT_GROUP = 48
+    # Places in the scratch space. Packed b comes first.
+    PACKED_A = 1048576
+    SUMS = 1572864
+    SUMS_BYTES = 524288
+
+# Chosen from the whole product, so that its bits do not depend on how it is shared out.
+cdef struct Method:
+    bint flip  # work on the transpose
+    bint dots  # inner products instead of outer ones
+    int64_t depth_block
+    int64_t block_columns
+
+cdef int64_t l2_bytes = cache_sizes()[1]
+
+
+cdef inline int64_t columns_in_cache(int64_t depth) noexcept nogil:
+    """How many columns of b, packed, leave room in L2 for what streams past them."""
+    cdef int64_t room = min(l2_bytes * 5 // 8, PACKED_A)
+    return max(room // (depth * PANEL * <int64_t>sizeof(real)), 1) * PANEL
+
+
+cdef inline double packing_cycles(Matrix m, int64_t rows, int64_t columns) noexcept nogil:
+    """What it takes to make a matrix's rows dense."""
+    if m.column_step == 1 or columns == 1:
+        return 0
+    if m.column_step == 2 and columns >= LANES:
+        return 2.0 * rows * columns / LANES
+    if m.row_step == 1:
+        return min(1.0 * rows * columns, 3.0 * round_up(rows, LANES) * ceil_div(columns, LANES))
+    return 1.0 * rows * columns
+
+
+cdef double outer_cycles(const Product* p) noexcept nogil:
+    cdef int64_t vectors = ceil_div(p.columns, LANES), panels = ceil_div(p.columns, PANEL)
+    cdef double step = max(0.5 * p.rows * vectors, 4.0 * ceil_div(p.rows, TILE_ROWS) * panels)
+    cdef double cycles = step * p.depth + p.rows * vectors + packing_cycles(p.b, p.depth, p.columns)
+    if magnitude(p.a.column_step) > LANES:
+        cycles += 0.3 * p.rows * p.depth
+    if p.out.column_step != 1 and p.columns > 1:
+        cycles += 100 + 0.7 * p.rows * p.columns
+    return cycles
+
+
+cdef double dot_cycles(const Product* p) noexcept nogil:
+    cdef double steps = ceil_div(p.depth, LANES) * max(2.3 * p.rows, 4.0 * ceil_div(p.rows, 3))
+    return (
+        100 + ceil_div(p.columns, 4) * (steps + 12.0 * p.rows)
+        + packing_cycles(p.a, p.rows, p.depth) * ceil_div(p.columns, 1024)
+        + packing_cycles(transposed(p.b), p.columns, p.depth)
+    )
+
+
+cdef Method choose_method(const Product* product) noexcept nogil:
+    cdef Method method = Method(False, False, max(product.depth, 1), PANEL)
+    cdef Product turned = flipped(product)
+    cdef const Product* p = product
+    cdef double straight = 0, flipping = 1
+    cdef int64_t limit = DEPTH_BLOCK
+    if p.b.column_step != 1 or p.out.column_step != 1 or p.columns < 4 * PANEL:
+        straight, flipping = outer_cycles(p), outer_cycles(&turned)
+        method.dots = min(p.rows, p.columns) <= DOT_GROUP and (
+            dot_cycles(p if p.rows <= p.columns else &turned) < min(straight, flipping)
+        )
+    method.flip = p.rows > p.columns if method.dots else flipping < 0.95 * straight
+    if method.flip:
+        p = &turned
+    if method.dots:
+        limit = DOT_BYTES // sizeof(real)
+    elif p.rows <= FEW_ROWS and p.b.column_step == 1 and p.columns >= 8 * PANEL:
+        if p.depth * p.columns * sizeof(real) > 65536:
+            limit = STREAMED_DEPTH * (1 + p.rows // 4)
+    if p.depth > limit:
+        method.depth_block = round_up(ceil_div(p.depth, ceil_div(p.depth, limit)), LANES)
+    method.block_columns = columns_in_cache(method.depth_block)
+    return method
+
+
+cdef inline bint reads_in_place(const Product* p, int64_t depth) noexcept nogil:
+    """Whether packing b would cost more than it saves."""
+    return (p.b.column_step == 1 or p.columns == 1) and (
+        p.rows <= FEW_ROWS or magnitude(p.b.row_step) <= PANEL
+        or depth * magnitude(p.b.row_step) * sizeof(real) <= (16384 if p.rows > 64 else 49152)
+    )
+
+
+cdef void aim_strip(
+    Strip* strip, const Product* p, int64_t k, int64_t depth, char* scratch
+) noexcept nogil:
+    """Point a strip at the top of the output and at a block of b, packed if that pays."""
+    cdef Matrix b = submatrix(p.b, k, 0), absent = matrix(NULL, 0, 0)
+    cdef bint last = k + depth == p.depth, accumulating = p.addend.data == p.out.data
+    if reads_in_place(p, depth):
+        strip.b, strip.b_step, strip.panel_step = b.data, b.row_step, PANEL
+    else:
+        strip.b, strip.b_step, strip.panel_step = <real*>scratch, PANEL, depth * PANEL
+        pack_panels(<real*>scratch, strip.panel_step, &b, depth, p.columns)
+    strip.columns, strip.out, strip.next_a = p.columns, p.out, 0
+    strip.adding, strip.relu = k > 0 or accumulating, last and p.relu
+    strip.addend = p.addend if last and not accumulating else absent
+    strip.mask = p.mask if last else absent
+
+
+cdef void multiply_rows(
+    Strip* strip, const Product* p, int64_t k, int64_t depth, char* scratch
+) noexcept nogil:
+    cdef Matrix a = submatrix(p.a, 0, k), rest
+    cdef bint packs = (
+        magnitude(a.column_step) > LANES and p.rows > 1
+        and depth * magnitude(a.column_step) * sizeof(real) > 32768
+    )
+    cdef int64_t row = 0, end, height, start = 0, r
+    cdef real* packed
+    strip.run_offsets, strip.runs, strip.run_length = &start, 1, depth
+    strip.a_step = TILE_ROWS if packs else a.column_step
+    if not packs and a.column_step == 1:
+        strip.next_a = TILE_ROWS * a.row_step
+    while row < p.rows:
+        end = row + ROW_GROUP if packs and p.rows - row > ROW_GROUP + TILE_ROWS else p.rows
+        packed = <real*>(scratch + <int>PACKED_A)
+        if packs:
+            rest = submatrix(a, row, 0)
+            pack_strips(packed, &rest, end - row, depth)
+        while row < end:
+            height = strip_height(end - row)
+            for r in range(TILE_ROWS):
+                strip.a[r] = packed + r if packs else element(a, row + r, 0)
+            multiply_strip(strip, height)
+            packed += depth * TILE_ROWS
+            row += height
+
+
+cdef void multiply_outer(const Product* whole, const Method* method, char* scratch) noexcept nogil:
+    """For an output, addend and mask with dense rows."""
+    cdef int64_t width = whole.columns, column = 0, k, depth
+    cdef Product p
+    cdef Strip strip
+    if width > method.block_columns:
+        width = round_up(ceil_div(width, ceil_div(width, method.block_columns)), PANEL)
+    while column < whole.columns:
+        p, k = part_of(whole, 0, whole.rows, column, width), 0
+        while True:
+            depth = min(method.depth_block, p.depth - k)
+            aim_strip(&strip, &p, k, depth, scratch)
+            multiply_rows(&strip, &p, k, depth, scratch)
+            k += depth
+            if k == p.depth:
+                break
+        column += width
+
+
+cdef inline Matrix with_dense_rows(
+    Matrix m, int64_t rows, int64_t columns, char* space
+) noexcept nogil:
+    cdef int64_t step = round_up(columns, LANES) + LANES
+    if m.column_step == 1 or columns == 1:
+        return m
+    copy_block(<real*>space, step, &m, rows, columns)
+    return matrix(<real*>space, step, 1)
+
+
+cdef void multiply_dots(const Product* p, const Method* method, char* scratch) noexcept nogil:
+    """For at most DOT_GROUP rows, into an output whose rows have room for three more columns."""
+    cdef int64_t k = 0, depth, first, count, column, row, c
+    cdef const real* columns[4]
+    cdef Matrix a, b, out, left
+    while k < max(p.depth, 1):
+        depth, first = min(method.depth_block, p.depth - k), 0
+        a = with_dense_rows(submatrix(p.a, 0, k), p.rows, depth, scratch + <int>PACKED_A)
+        while first < p.columns:
+            count, column = min(p.columns - first, 16), 0
+            b = with_dense_rows(transposed(submatrix(p.b, k, first)), count, depth, scratch)
+            while column < count:
+                for c in range(4):
+                    columns[c] = b.data + min(column + c, count - 1) * b.row_step
+                row = 0
+                while row < p.rows:
+                    out, left = submatrix(p.out, row, first + column), submatrix(a, row, 0)
+                    if p.rows - row == 1:
+                        dot_tile(out, left, columns, depth, 1, k > 0)
+                        row += 1
+                    elif p.rows - row == 2 or p.rows - row == 4:
+                        dot_tile(out, left, columns, depth, 2, k > 0)
+                        row += 2
+                    else:
+                        dot_tile(out, left, columns, depth, 3, k > 0)
+                        row += 3
+                column += 4
+            first += count
+        k += method.depth_block
+
+
+cdef inline bint has_dense_rows(Matrix m, int64_t columns) noexcept nogil:
+    return m.column_step == 1 or columns == 1 or m.data == NULL
+
+
+cdef void multiply_by(const Product* p, const Method* method, char* scratch) noexcept nogil:
+    """Run a product that has been flipped already if its method says so."""
+    if not method.dots and has_dense_rows(p.out, p.columns) and (
+        has_dense_rows(p.addend, p.columns) and has_dense_rows(p.mask, p.columns)
+    ):
+        multiply_outer(p, method, scratch)
+        return
+    cdef real* sums = <real*>(scratch + <int>SUMS)
+    cdef int64_t width = min(p.columns, 1024 if p.rows <= DOT_GROUP else 256)
+    cdef int64_t step = round_up(width, LANES) + max(LANES, 4)
+    cdef int64_t height = SUMS_BYTES // (step * sizeof(real)), row = 0, column
+    cdef Product piece, bare
+    while row < p.rows:
+        column = 0
+        while column < p.columns:
+            piece = part_of(p, row, height, column, width)
+            bare = plain_product(
+                piece.rows, piece.columns, p.depth, piece.a, piece.b, matrix(sums, step, 1)
+            )
+            if method.dots:
+                multiply_dots(&bare, method, scratch)
+            else:
+                multiply_outer(&bare, method, scratch)
+            finish_block(&piece, sums, step)
+            column += width
+        row += height
+
+
+cdef void multiply(const Product* product, char* scratch) noexcept nogil:
+    """By outer products, for a caller that has laid its operands out to suit them."""
+    cdef Method method = Method(False, False, min(max(product.depth, 1), DEPTH_BLOCK), 4 * PANEL)
+    multiply_by(product, &method, scratch)

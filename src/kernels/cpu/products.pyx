@@ -1,0 +1,232 @@
+"""Matrix products: sharing them out among threads. The included files do the arithmetic."""
+from libc.string cimport memcpy
+
+from .._call cimport SCRATCH_BYTES, Call, Layout, ceil_div, round_up, run_tasks, share_start
+from .product cimport PRODUCT_SCRATCH
+from .simd cimport *
+
+from .._machine import cache_sizes
+
+include "matrices.pxi"
+include "tiles.pxi"
+include "product_copies.pxi"
+include "product_serial.pxi"
+
+cdef enum:
+    OUT = 0
+    LEFT = 1
+    RIGHT = 2
+    ADDEND = 3
+    MASK = 4
+    OPERANDS = 5
+
+cdef enum:
+    THREAD_CYCLES = 7000  # less work is not worth a thread
+    TASK_CYCLES = 600000  # more is worth cutting again, in case a thread is held up
+    SPLIT_DEPTH = 1024
+    MAX_SPLITS = 64
+
+cdef struct Job:
+    const Call* call
+    Product product  # of the first matrices of the batch, flipped if the method says so
+    Method method
+    int64_t matrices
+    int64_t batch_tasks
+    int64_t row_tasks
+    int64_t column_tasks
+    int64_t depth_tasks  # if more than one, each leaves its sums in `partial`
+    real* partial
+
+include "windows.pxi"
+
+
+cdef inline Matrix matrix_of(const Call* call, int operand) noexcept nogil:
+    """An operand's last two axes, which may be missing or broadcast."""
+    cdef const Layout* layout = call.layouts[operand]
+    cdef Matrix m = matrix(<real*>call.data[operand], 0, 0)
+    cdef int axis
+    for axis in range(0 if layout == NULL else layout.ndim):
+        m.row_step = m.column_step
+        m.column_step = 0 if layout.shape[axis] == 1 else layout.strides[axis]
+    return m
+
+
+cdef inline void move_in_batch(Product* p, const Job* job, int axis, int64_t by) noexcept nogil:
+    cdef const Layout* layout
+    cdef int64_t moves[OPERANDS]
+    cdef int operand, own
+    for operand in range(OPERANDS):
+        layout, moves[operand] = job.call.layouts[operand], 0
+        if layout != NULL:
+            own = axis - job.call.layouts[OUT].ndim + layout.ndim
+            if own >= 0 and layout.shape[own] != 1:
+                moves[operand] = by * layout.strides[own]
+    p.out.data += moves[<int>OUT]
+    p.a.data += moves[<int>(RIGHT if job.method.flip else LEFT)]
+    p.b.data += moves[<int>(LEFT if job.method.flip else RIGHT)]
+    p.addend.data += moves[<int>ADDEND]
+    p.mask.data += moves[<int>MASK]
+
+
+cdef inline int64_t cut(int64_t total, int64_t unit, int64_t parts, int64_t index) noexcept nogil:
+    """Where a part begins, on a multiple of `unit`."""
+    if index == 0 or index == parts:
+        return total if index else 0
+    return min(share_start(ceil_div(total, unit), parts, index) * unit, total)
+
+
+cdef Product share_of(const Job* job, int64_t index, int64_t* row, int64_t* column) noexcept nogil:
+    """The block of the output, or of the partial sums, that a task makes."""
+    cdef const Product* whole = &job.product
+    cdef int64_t down = index % job.row_tasks, across = index // job.row_tasks % job.column_tasks
+    row[0] = cut(whole.rows, 2, job.row_tasks, down)
+    column[0] = cut(whole.columns, PANEL, job.column_tasks, across)
+    cdef Product p = part_of(
+        whole, row[0], cut(whole.rows, 2, job.row_tasks, down + 1) - row[0],
+        column[0], cut(whole.columns, PANEL, job.column_tasks, across + 1) - column[0],
+    )
+    cdef real* sums
+    if job.depth_tasks > 1:
+        sums = job.partial + index // (job.row_tasks * job.column_tasks) * partial_size(whole)
+        p = plain_product(
+            p.rows, p.columns, p.depth, p.a, p.b,
+            submatrix(matrix(sums, whole.columns, 1), row[0], column[0]),
+        )
+    return p
+
+
+cdef inline int64_t partial_size(const Product* p) noexcept nogil:
+    return round_up(p.rows * p.columns, LINE_BYTES // sizeof(real))
+
+
+cdef void product_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef const Layout* out = job.call.layouts[OUT]
+    cdef int64_t row, column, k, number, rest, outer = index // (job.row_tasks * job.column_tasks)
+    cdef Product share = share_of(job, index, &row, &column), p
+    cdef int axis, last = out.ndim - 3
+    if share.rows == 0 or share.columns == 0:
+        return
+    if job.depth_tasks > 1:
+        k = cut(share.depth, LANES, job.depth_tasks, outer)
+        share.depth = cut(share.depth, LANES, job.depth_tasks, outer + 1) - k
+        share.a, share.b = submatrix(share.a, 0, k), submatrix(share.b, k, 0)
+    if job.matrices == 1:
+        multiply_by(&share, &job.method, scratch)
+        return
+    k = 0  # matrices left along the last axis of the batch
+    for number in range(
+        share_start(job.matrices, job.batch_tasks, outer),
+        share_start(job.matrices, job.batch_tasks, outer + 1),
+    ):
+        if k:
+            move_in_batch(&p, job, last, 1)
+        else:
+            p, rest, k = share, number, out.shape[last] - number % out.shape[last]
+            for axis in range(last, -1, -1):
+                move_in_batch(&p, job, axis, rest % out.shape[axis])
+                rest //= out.shape[axis]
+        multiply_by(&p, &job.method, scratch)
+        k -= 1
+
+
+cdef void split_depth(Job* job) noexcept nogil:
+    """A small output cannot keep many threads busy, but a long depth can. Shape alone decides."""
+    cdef const Product* p = &job.product
+    cdef int64_t size = partial_size(p)
+    job.depth_tasks, job.partial = 1, <real*>(job.call.scratch + <int>PRODUCT_SCRATCH)
+    if job.matrices == 1 and p.depth >= 2 * SPLIT_DEPTH and p.depth > 4 * max(p.rows, p.columns):
+        job.depth_tasks = min(
+            p.depth // SPLIT_DEPTH, MAX_SPLITS, p.depth * size // 65536,
+            (SCRATCH_BYTES - PRODUCT_SCRATCH) // (size * <int64_t>sizeof(real)),
+        )
+        # A power of two shares out evenly among the usual numbers of threads.
+        while job.depth_tasks & (job.depth_tasks - 1):
+            job.depth_tasks &= job.depth_tasks - 1
+        job.depth_tasks = max(job.depth_tasks, 1)
+
+
+cdef int64_t share_out(Job* job) noexcept nogil:
+    """Cut the work into tasks, and count them."""
+    cdef const Product* p = &job.product
+    cdef int64_t threads = job.call.machine.threads, wanted, factor = 2
+    cdef int64_t panels = ceil_div(p.columns, PANEL), strips = ceil_div(p.rows, TILE_ROWS)
+    cdef double cycles = job.matrices * (
+        60 + (p.depth * (0.5 * p.rows + 2) * round_up(p.columns, LANES)
+              + 2.0 * p.rows * (p.depth + p.columns)) / LANES
+    )
+    job.batch_tasks = job.row_tasks = job.column_tasks = 1
+    split_depth(job)
+    if cycles < 2 * THREAD_CYCLES or threads == 1:
+        return job.depth_tasks
+    wanted = <int64_t>min(cycles / THREAD_CYCLES, threads)
+    while wanted < 8 * threads and cycles > 2.0 * wanted * TASK_CYCLES:
+        wanted *= 2
+    job.batch_tasks = min(job.matrices, wanted)
+    wanted = ceil_div(wanted, job.batch_tasks * job.depth_tasks)
+    while wanted > 1:
+        while wanted % factor:
+            factor += 1
+        wanted //= factor
+        # Every task reads its rows of a, but packs its columns of b, which costs more.
+        if job.column_tasks * factor <= panels and (
+            job.row_tasks * factor > strips or p.columns > job.column_tasks * job.method.block_columns
+            or (
+                2 * p.columns * job.row_tasks > p.rows * job.column_tasks
+                and (panels % (job.column_tasks * factor) == 0 or panels > 8 * job.column_tasks)
+            )
+        ):
+            job.column_tasks *= factor
+        elif job.row_tasks * factor <= strips:
+            job.row_tasks *= factor
+        # Cutting finer than the threads need is not worth narrow blocks.
+        if job.row_tasks * job.column_tasks >= threads and (
+            p.rows < 512 * job.row_tasks and p.columns <= job.column_tasks * job.method.block_columns
+        ):
+            break
+    return job.batch_tasks * job.depth_tasks * job.row_tasks * job.column_tasks
+
+
+cdef void join_partial_sums(const Job* job) noexcept nogil:
+    """Add them up in pairs, and finish the product."""
+    cdef int64_t size = partial_size(&job.product), count = job.depth_tasks, i
+    cdef real* sums = job.partial
+    while count > 1:
+        count //= 2
+        for i in range(count * size):
+            sums[i] += sums[count * size + i]
+    if job.depth_tasks > 1:
+        finish_block(&job.product, sums, job.product.columns)
+
+
+cdef int product(Call* call) noexcept nogil:
+    """Operands: out, a, b, then an addend and a mask that may be absent. Setting: relu.
+
+    The first three have at least two axes. All broadcast to the output, whose addend may be itself.
+    """
+    cdef const Layout* out = call.layouts[OUT]
+    cdef const Layout* a = call.layouts[LEFT]
+    cdef Job job
+    cdef Product p
+    if out.size == 0:
+        return 0
+    p = plain_product(
+        out.shape[out.ndim - 2], out.shape[out.ndim - 1], a.shape[a.ndim - 1],
+        matrix_of(call, LEFT), matrix_of(call, RIGHT), matrix_of(call, OUT),
+    )
+    p.addend, p.mask = matrix_of(call, ADDEND), matrix_of(call, MASK)
+    p.relu = call.settings.ints[0]
+    job.call, job.method = call, choose_method(&p)
+    job.matrices = 1 if out.ndim == 2 else out.size // (p.rows * p.columns)
+    job.product = flipped(&p) if job.method.flip else p
+    cdef int64_t tasks = share_out(&job)
+    if tasks == 1 and job.matrices == 1:
+        multiply_by(&job.product, &job.method, call.scratch)
+    else:
+        run_tasks(call, product_task, &job, tasks)
+        join_partial_sums(&job)
+    return 0
+
+
+KERNELS = {"product": <size_t>product, "windows": <size_t>windows}
+MULTIPLY = <size_t>multiply  # for other families, which run it inside their own tasks

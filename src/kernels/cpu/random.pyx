@@ -1,0 +1,125 @@
+"""Random numbers. Element i of a draw depends on the draw and on i alone.
+
+Operands: a row-major output, then the draw.
+"""
+from .._call cimport Call, ceil_div
+from .sharing cimport Share, for_shares
+from .simd cimport *
+
+include "vector_math.pxi"
+include "random_words.pxi"
+
+
+cdef extern from * nogil:
+    """
+    /* 128 random bits, scaled to below `range`. */
+    static inline uint64_t hg_below(uint64_t high, uint64_t low, uint64_t range) {
+        return ((unsigned __int128)high * range + ((unsigned __int128)low * range >> 64)) >> 64;
+    }
+    """
+    uint64_t below "hg_below"(uint64_t high, uint64_t low, uint64_t range)
+
+cdef enum:
+    BATCH = 256  # elements
+
+
+cdef inline uint64_t wide_word(const uint32_t* batch, int64_t index) noexcept nogil:
+    return <uint64_t>batch[2 * index] << 32 | batch[2 * index + 1]
+
+
+cdef inline int64_t fractions(const Call* call, real* out, uint64_t key, int64_t number) noexcept nogil:
+    """A whole batch from [0, 1), in the finest even steps. Returns how many the output wants."""
+    cdef uint32_t batch[2 * BATCH]
+    cdef int64_t blocks = BATCH * (BITS // 32) // BLOCK_WORDS, i
+    random_blocks(batch, key, number * blocks, blocks)
+    for i in range(BATCH):
+        if BITS == 32:
+            out[i] = <real><int32_t>(batch[i] >> 8) * <real>(2.0 ** -24)
+        else:
+            out[i] = <real><int64_t>(wide_word(batch, i) >> 11) * <real>(2.0 ** -53)
+    return min(BATCH, call.layouts[0].size - number * BATCH)
+
+
+cdef void uniform_batches(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    """Settings: the low end, the width, and the largest value allowed."""
+    cdef real low = call.settings.reals[0], width = call.settings.reals[1]
+    cdef real most = call.settings.reals[2]
+    cdef uint64_t key = key_of(call.data[1])
+    cdef real values[BATCH]
+    cdef int64_t number, i
+    for number in range(first, end):
+        out = <real*>call.data[0] + number * BATCH
+        for i in range(fractions(call, values, key, number)):
+            out[i] = min(low + width * values[i], most)
+
+
+cdef void normal_batches(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    """Box and Muller's method, on the two halves of a batch. Settings: mean and deviation."""
+    cdef real mean = call.settings.reals[0], deviation = call.settings.reals[1]
+    cdef uint64_t key = key_of(call.data[1])
+    cdef real values[BATCH]
+    cdef int64_t number, count, i
+    cdef vec radius, angle
+    for number in range(first, end):
+        out, count = <real*>call.data[0] + number * BATCH, fractions(call, values, key, number)
+        for i in range(BATCH // 2 // LANES):
+            one, other = values + i * LANES, values + i * LANES + BATCH // 2
+            radius = vsqrt(splat(-2) * vlog(splat(1) - load(one)))
+            angle = load(other) * splat(6.283185307179586)
+            store(one, radius * vcos(angle))
+            store(other, radius * vsin(angle))
+        for i in range(count):
+            out[i] = mean + deviation * values[i]
+
+
+cdef void integer_batches(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    """Into int64. Settings: the lowest value and the highest."""
+    cdef uint64_t low = call.settings.ints[0], span = <uint64_t>call.settings.ints[1] - low + 1
+    cdef uint64_t key = key_of(call.data[1]), bits
+    cdef uint32_t batch[4 * BATCH]
+    cdef int64_t number, i
+    for number in range(first, end):
+        random_blocks(batch, key, number * (4 * BATCH // BLOCK_WORDS), 4 * BATCH // BLOCK_WORDS)
+        for i in range(min(BATCH, call.layouts[0].size - number * BATCH)):
+            bits = wide_word(batch, 2 * i)
+            if span:
+                bits = below(bits, wide_word(batch, 2 * i + 1), span)
+            (<uint64_t*>call.data[0])[number * BATCH + i] = low + bits
+
+
+cdef void dropout_batches(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    """A third operand is the row-major input. Setting: the chance of a zero."""
+    first, end = first * BATCH, min(end * BATCH, call.layouts[0].size)
+    drop_run(
+        <real*>call.data[0] + first, <real*>call.data[2] + first, key_of(call.data[1]), first,
+        end - first, call.settings.reals[0],
+    )
+
+
+cdef inline int fill(Call* call, Share share) noexcept nogil:
+    for_shares(call, share, ceil_div(call.layouts[0].size, BATCH), 8 * call.layouts[0].size)
+    return 0
+
+
+cdef int uniform(Call* call) noexcept nogil:
+    return fill(call, uniform_batches)
+
+
+cdef int normal(Call* call) noexcept nogil:
+    return fill(call, normal_batches)
+
+
+cdef int integers(Call* call) noexcept nogil:
+    return fill(call, integer_batches)
+
+
+cdef int dropout(Call* call) noexcept nogil:
+    return fill(call, dropout_batches)
+
+
+KERNELS = {
+    "uniform": <size_t>uniform,
+    "normal": <size_t>normal,
+    "integers": <size_t>integers,
+    "dropout": <size_t>dropout,
+}

@@ -1,0 +1,35 @@
+# Sharing out units of work whose results do not depend on each other.
+from libc.stdint cimport int64_t
+
+from .._call cimport Call, run_tasks, share_start
+
+cdef enum:
+    SHARE_WORK = 12288  # additions of two floats that are worth a thread
+
+ctypedef void (*Share)(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil
+
+cdef struct Sharing:
+    const Call* call
+    Share share
+    int64_t units
+    int64_t tasks
+
+
+cdef inline void run_share(void* context, int64_t task, char* scratch) noexcept nogil:
+    cdef const Sharing* sharing = <Sharing*>context
+    sharing.share(
+        sharing.call, share_start(sharing.units, sharing.tasks, task),
+        share_start(sharing.units, sharing.tasks, task + 1), scratch,
+    )
+
+
+cdef inline void for_shares(const Call* call, Share share, int64_t units, int64_t work) noexcept nogil:
+    """Call `share` on runs of units that cover them all, on as many threads as `work` repays."""
+    cdef int64_t threads = call.machine.threads
+    cdef Sharing sharing = Sharing(call, share, units, min(units, work // SHARE_WORK, threads))
+    if sharing.tasks <= 1:
+        share(call, 0, units, call.scratch)
+        return
+    if work > 16 * threads * SHARE_WORK:
+        sharing.tasks = min(units, 8 * threads)
+    run_tasks(call, run_share, &sharing, sharing.tasks)

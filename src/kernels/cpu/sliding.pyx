@@ -1,0 +1,206 @@
+"""Windows that slide over each channel alone: pooling, and depthwise convolution.
+
+Lanes run along the channels, which lie last and dense.
+"""
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t
+
+from .._call cimport Call, Layout
+from .sharing cimport for_shares
+from .simd cimport *
+
+# Pooling's operands, row-major (batch, height, width, channels). The chosen taps are integers as
+# wide as a real, and absent for an average.
+cdef enum:
+    IMAGE = 0
+    POOLED = 1
+    CHOSEN = 2
+
+# Its settings, for the height and then for the width.
+cdef struct Slide:
+    int64_t size
+    int64_t stride
+    int64_t padding
+
+
+cdef inline vec tap_number(int64_t tap) noexcept nogil:
+    return from_bits(splat_int(tap))
+
+
+cdef inline void pool_lanes(
+    const Call* call, const real* corner, int64_t place, int64_t left, const int64_t* taps,
+    bint largest,
+) noexcept nogil:
+    """`taps`: the first and the end of the window's rows and columns that lie in the image."""
+    cdef const Slide* slides = <Slide*>call.settings.ints
+    cdef int64_t channels = call.layouts[IMAGE].shape[3], width = call.layouts[IMAGE].shape[2], i, j
+    cdef vec best = splat(-INFINITY if largest else 0), value
+    cdef vec chosen = tap_number(taps[0] * slides[1].size + taps[2])
+    cdef mask better
+    for i in range(taps[0], taps[1]):
+        for j in range(taps[2], taps[3]):
+            value = load_some(corner + (i * width + j) * channels, left)
+            if largest:
+                better = less(best, value) | not_equal(value, value)
+                best = select(better, value, best)
+                chosen = select(better, tap_number(i * slides[1].size + j), chosen)
+            else:
+                best += value
+    if largest:
+        store_some(<real*>call.data[CHOSEN] + place, chosen, left)
+    else:
+        best /= splat(slides[0].size * slides[1].size)
+    store_some(<real*>call.data[POOLED] + place, best, left)
+
+
+cdef void pool_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef const Slide* slides = <Slide*>call.settings.ints
+    cdef const int64_t* image = call.layouts[IMAGE].shape
+    cdef const int64_t* pooled = call.layouts[POOLED].shape
+    cdef int64_t channels = image[3], row, column, top, side, at, place
+    cdef int64_t taps[4]
+    for row in range(first, end):
+        top = row % pooled[1] * slides[0].stride - slides[0].padding
+        taps[0], taps[1] = max(-top, 0), min(slides[0].size, image[1] - top)
+        start = <real*>call.data[IMAGE] + (row // pooled[1] * image[1] + top) * image[2] * channels
+        for column in range(pooled[2]):
+            side, at = column * slides[1].stride - slides[1].padding, 0
+            taps[2], taps[3] = max(-side, 0), min(slides[1].size, image[2] - side)
+            corner, place = start + side * channels, (row * pooled[2] + column) * channels
+            while at + LANES <= channels and call.data[CHOSEN]:
+                pool_lanes(call, corner + at, place + at, LANES, taps, True)
+                at += LANES
+            while at < channels:
+                pool_lanes(call, corner + at, place + at, channels - at, taps, call.data[CHOSEN] != NULL)
+                at += LANES
+
+
+cdef int pool(Call* call) noexcept nogil:
+    cdef const Layout* out = call.layouts[POOLED]
+    if out.size:
+        for_shares(call, pool_rows, out.shape[0] * out.shape[1], 2 * call.layouts[IMAGE].size)
+    return 0
+
+
+cdef inline void find_windows(
+    int64_t* span, int64_t position, Slide slide, int64_t count
+) noexcept nogil:
+    """Move `span` on to the first and the end of the windows that cover a later position."""
+    while span[0] * slide.stride - slide.padding + slide.size <= position:
+        span[0] += 1
+    while span[1] < count and span[1] * slide.stride - slide.padding <= position:
+        span[1] += 1
+
+
+cdef inline vec routed(
+    const real* g, const real* chosen, int64_t place, int64_t tap, int64_t left
+) noexcept nogil:
+    cdef vec up = load_some(g + place, left)
+    if chosen == NULL:
+        return up
+    return select(
+        equal(to_real(to_bits(load_some(chosen + place, left)) ^ splat_int(tap)), splat(0)), up,
+        splat(0),
+    )
+
+
+cdef void unpool_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef Slide down = (<Slide*>call.settings.ints)[0], across = (<Slide*>call.settings.ints)[1]
+    cdef const int64_t* pooled = call.layouts[POOLED].shape
+    cdef const real* g = <real*>call.data[POOLED]
+    cdef const real* chosen = <real*>call.data[CHOSEN]
+    cdef int64_t height = call.layouts[IMAGE].shape[1], width = call.layouts[IMAGE].shape[2]
+    cdef int64_t channels = pooled[3], row, y, x, i, j, at, tap, place, start
+    cdef int64_t rows[2]
+    cdef int64_t columns[2]
+    cdef vec share = splat(1 if chosen else 1.0 / (down.size * across.size)), value
+    cdef real* out = <real*>call.data[IMAGE] + first * width * channels
+    cdef bint written
+    for row in range(first, end):
+        y, start = row % height, row // height * pooled[1]
+        rows[0] = rows[1] = columns[0] = columns[1] = 0
+        find_windows(rows, y, down, pooled[1])
+        for x in range(width):
+            find_windows(columns, x, across, pooled[2])
+            written = False
+            for i in range(rows[0], rows[1]):
+                for j in range(columns[0], columns[1]):
+                    tap = (y + down.padding - i * down.stride) * across.size
+                    tap += x + across.padding - j * across.stride
+                    place, at = ((start + i) * pooled[2] + j) * channels, 0
+                    while at < channels:
+                        value = routed(g, chosen, place + at, tap, channels - at) * share
+                        if written:
+                            value += load_some(out + at, channels - at)
+                        store_some(out + at, value, channels - at)
+                        at += LANES
+                    written = True
+            for at in range(0 if written else channels):
+                out[at] = 0
+            out += channels
+
+
+cdef int unpool(Call* call) noexcept nogil:
+    """Pooling's transpose. Each pixel gathers from its windows, so it is written by one thread."""
+    cdef const Layout* out = call.layouts[IMAGE]
+    if out.size:
+        for_shares(call, unpool_rows, out.shape[0] * out.shape[1], 2 * out.size)
+    return 0
+
+
+cdef inline void depthwise_lanes(
+    const Call* call, real* out, const real* a, int64_t at, int vectors, int64_t left
+) noexcept nogil:
+    cdef const int64_t* shape = call.layouts[1].shape
+    cdef const int64_t* steps = call.layouts[1].strides
+    cdef const real* b = <real*>call.data[2] + at
+    cdef const real* run
+    cdef vec totals[4]
+    cdef vec sums[4]
+    cdef int64_t i, j, _k
+    cdef int v
+    for v in range(vectors):
+        totals[v] = load_some(<real*>call.data[3] + at + v * LANES, left) if call.data[3] else splat(0)
+    for i in range(shape[3]):
+        for v in range(vectors):
+            sums[v] = splat(0)
+        for j in range(shape[4]):
+            run = a + i * steps[3] + j * steps[4] + at
+            for _k in range(shape[5]):
+                for v in range(vectors):
+                    sums[v] = fma(
+                        load_some(run + v * LANES, left), load_some(b + v * LANES, left), sums[v]
+                    )
+                run += steps[5]
+                b += shape[6]
+        for v in range(vectors):
+            totals[v] += sums[v]
+    for v in range(vectors):
+        store_some(
+            out + at + v * LANES, larger(splat(0), totals[v]) if call.settings.ints[0] else totals[v], left
+        )
+
+
+cdef void depthwise_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef const int64_t* shape = call.layouts[1].shape
+    cdef const int64_t* steps = call.layouts[1].strides
+    cdef int64_t channels = shape[6], row, at
+    for row in range(first, end):
+        out, at = <real*>call.data[0] + row * channels, 0
+        a = <real*>call.data[1] + row % shape[2] * steps[2]
+        a += row // shape[2] % shape[1] * steps[1] + row // (shape[2] * shape[1]) * steps[0]
+        while at + 4 * LANES <= channels:
+            depthwise_lanes(call, out, a, at, 4, LANES)
+            at += 4 * LANES
+        while at < channels:
+            depthwise_lanes(call, out, a, at, 1, channels - at)
+            at += LANES
+
+
+cdef int depthwise(Call* call) noexcept nogil:
+    """As the products' `windows`, with a seventh axis of channels that are kept apart."""
+    for_shares(call, depthwise_rows, call.layouts[0].shape[0], call.layouts[1].size)
+    return 0
+
+
+KERNELS = {"pool": <size_t>pool, "unpool": <size_t>unpool, "depthwise": <size_t>depthwise}

@@ -1,0 +1,156 @@
+"""Multi-head attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..autodiff import ops
+from ..autodiff import Tensor, Variable
+from ._common import (
+    check_batch_first,
+    check_probability,
+    check_sizes,
+    like_weights,
+    uniform_weights,
+)
+from .basic import Linear
+from .module import Module
+
+
+class MultiheadAttention(Module):
+    """Projects queries, keys and values, attends in `num_heads` heads, and projects the result.
+
+    Keys of `kdim` and values of `vdim` features get weights of their own, as in PyTorch.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = True,
+    ) -> None:
+        kdim, vdim = (embed_dim if width is None else width for width in (kdim, vdim))
+        check_sizes(self, embed_dim=embed_dim, num_heads=num_heads, kdim=kdim, vdim=vdim)
+        check_batch_first(self, batch_first)
+        if embed_dim % num_heads:
+            raise ValueError(
+                f"MultiheadAttention: {num_heads} heads do not divide {embed_dim} features"
+            )
+        self.embed_dim = embed_dim
+        self.num_heads = num_heads
+        self.dropout = check_probability(self, "dropout", dropout)
+        self._widths = (embed_dim, kdim, vdim)
+        self.in_proj_weight: Variable | None = None
+        if kdim == vdim == embed_dim:
+            self.in_proj_weight = _glorot(3 * embed_dim, embed_dim)
+        else:
+            self.q_proj_weight = _glorot(embed_dim, embed_dim)
+            self.k_proj_weight = _glorot(embed_dim, kdim)
+            self.v_proj_weight = _glorot(embed_dim, vdim)
+        self.in_proj_bias = Variable(ops.zeros((3 * embed_dim,))) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias=bias)
+        if self.out_proj.bias is not None:
+            self.out_proj.bias.assign(ops.zeros((embed_dim,)))
+
+    def forward(
+        self,
+        query: Any,
+        key: Any = None,
+        value: Any = None,
+        key_padding_mask: Any = None,
+        need_weights: bool = False,
+        attn_mask: Any = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return `(output, weights)` for (batch, length, features), or for one sequence.
+
+        `key` defaults to `query`, and `value` to `key`. The weights are None unless asked for.
+        The masks keep the meaning of PyTorch's layer: true HIDES a key, and a float is added to
+        its score. `key_padding_mask` is (batch, keys); `attn_mask` is (queries, keys) or
+        (batch * heads, queries, keys). `is_causal` needs no mask.
+        """
+        key = query if key is None else key
+        q, k, v = self._project(query, key, key if value is None else value)
+        mask = self._mask(key_padding_mask, attn_mask, q, k)
+        dropout = self.dropout if self.training else 0.0
+        weights = None
+        if need_weights:
+            # Attending to the identity gives the weights, with the op's own rules for masks.
+            identity = ops.eye(k.shape[-2], dtype=k.dtype)
+            identity = ops.broadcast_to(identity, (*k.shape[:-1], k.shape[-2]))
+            weights = ops.attention(q, k, identity, causal=is_causal, mask=mask, dropout=dropout)
+            mixed = weights @ v
+            if average_attn_weights:
+                weights = ops.mean(weights, axis=-3)
+        else:
+            mixed = ops.attention(q, k, v, causal=is_causal, mask=mask, dropout=dropout)
+        mixed = ops.swapaxes(mixed, -3, -2)
+        return self.out_proj(ops.reshape(mixed, (*mixed.shape[:-2], self.embed_dim))), weights
+
+    def _project(self, query: Any, key: Any, value: Any) -> list[Tensor]:
+        """Queries, keys and values as (..., heads, length, features)."""
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        if packed is not None and query is key is value:
+            x = like_weights(query, packed)
+            self._check_shapes(x, x, x)
+            parts = list(ops.split(ops.linear(x, packed, bias), 3, axis=-1))
+        else:
+            inputs = [like_weights(x, self.out_proj.weight) for x in (query, key, value)]
+            self._check_shapes(*inputs)
+            weights = (
+                (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+                if packed is None
+                else ops.split(packed, 3)
+            )
+            biases = (None,) * 3 if bias is None else ops.split(bias, 3)
+            parts = list(map(ops.linear, inputs, weights, biases))
+        heads = (self.num_heads, self.embed_dim // self.num_heads)
+        return [ops.swapaxes(ops.reshape(x, x.shape[:-1] + heads), -3, -2) for x in parts]
+
+    def _check_shapes(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        if (
+            not 2 <= q.ndim == k.ndim <= 3
+            or q.shape[:-2] != k.shape[:-2]
+            or k.shape[:-1] != v.shape[:-1]
+            or (q.shape[-1], k.shape[-1], v.shape[-1]) != self._widths
+        ):
+            raise ValueError(
+                "MultiheadAttention: query, key and value must be (batch, length, features) with "
+                f"{self._widths} features, got shapes {q.shape}, {k.shape} and {v.shape}"
+            )
+
+    def _mask(self, padding: Any, pairs: Any, q: Tensor, k: Tensor) -> Tensor | None:
+        """Both masks as one that `attention` adds to the scores."""
+        batch, queries, keys = q.shape[:-3], q.shape[-2], k.shape[-2]
+        masks = []
+        if padding is not None:
+            padding = _additive("key_padding_mask", padding, q, [(*batch, keys)])
+            masks.append(ops.reshape(padding, (*batch, 1, 1, keys)))
+        if pairs is not None:
+            shapes = [(queries, keys), (math.prod(q.shape[:-2]), queries, keys)]
+            pairs = _additive("attn_mask", pairs, q, shapes)
+            masks.append(pairs if pairs.ndim == 2 else ops.reshape(pairs, (*q.shape[:-1], keys)))
+        return sum(masks[1:], masks[0]) if masks else None
+
+
+def _glorot(rows: int, columns: int) -> Variable:
+    return uniform_weights((rows, columns), (rows + columns) / 6)
+
+
+def _additive(name: str, given: Any, like: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
+    mask = like_weights(given, None)
+    if mask.shape not in shapes:
+        expected = " or ".join(map(str, shapes))
+        raise ValueError(f"MultiheadAttention: {name} has shape {mask.shape}, expected {expected}")
+    if mask.dtype.kind not in "bf":
+        raise TypeError(f"MultiheadAttention: {name} must be boolean or float, got {mask.dtype}")
+    if mask.dtype.kind == "b":
+        mask = ops.where(mask, -math.inf, 0.0)
+    return mask.astype(like.dtype)

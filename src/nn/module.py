@@ -1,0 +1,202 @@
+"""The base class of layers and models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ..autodiff import ops
+from .._state import check_keys, fitted
+from ..autodiff import Tensor, Variable, guard_attribute, stop_gradient
+from ..autodiff._dispatch import assign
+
+
+class _Entry(NamedTuple):
+    name: str
+    value: Module | Variable
+    is_buffer: bool
+
+
+class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict(strict=False)` passed over."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """A layer or a model: subclass it, keep Variables and modules in attributes, write `forward`.
+
+    Children are also found inside lists, tuples and dicts. Every Variable is a parameter,
+    frozen or not, unless `register_buffer` made it.
+    """
+
+    # Defaults on the class, so that a subclass need not call `super().__init__()`.
+    _training = True
+    _buffer_names: frozenset[str] = frozenset()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the output. Call the module itself to run this."""
+        raise NotImplementedError(f"{type(self).__name__} does not define forward()")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    @property
+    def training(self) -> bool:
+        """Whether the module is in training mode. Traced functions follow changes to it."""
+        guard_attribute(self, "_training")
+        return self._training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = bool(mode)
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this module and all below it in training mode, or take them out of it."""
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """Turn dropout off, and make batch norms use their running statistics."""
+        return self.train(False)
+
+    def register_buffer(self, name: str, value: Any) -> None:
+        """Keep `value` in attribute `name` as a Variable that is saved but is no parameter."""
+        setattr(self, name, None if value is None else Variable(value, trainable=False))
+        self._buffer_names = self._buffer_names | {name}
+
+    def children(self) -> list[Module]:
+        """The modules directly below this one."""
+        return [entry.value for entry in self._own() if isinstance(entry.value, Module)]
+
+    def modules(self) -> list[Module]:
+        """This module and all below it, each once."""
+        below = (entry.value for entry in self._walk() if isinstance(entry.value, Module))
+        return list({id(module): module for module in (self, *below)}.values())
+
+    def named_parameters(self) -> list[tuple[str, Variable]]:
+        """Each parameter with its dotted name. A shared one comes once, under its first name."""
+        found: dict[int, tuple[str, Variable]] = {}
+        for name, value, is_buffer in self._walk():
+            if isinstance(value, Variable) and not is_buffer:
+                found.setdefault(id(value), (name, value))
+        return list(found.values())
+
+    def parameters(self) -> list[Variable]:
+        """The parameters, a shared one once, without buffers."""
+        return [variable for _, variable in self.named_parameters()]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A snapshot of parameters and buffers, under every name that they have."""
+        return {name: stop_gradient(variable) for name, variable in self._variables().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Assign `state` to the existing Variables, which keep their dtype and device.
+
+        One of a tied Variable's names is enough. Missing and extra keys raise unless `strict` is
+        false, and a wrong shape always does. A refused state changes nothing.
+        """
+        if not isinstance(state, Mapping):
+            raise TypeError(f"load_state_dict: expected a dict, got {type(state).__name__}")
+        variables = self._variables()
+        given = {name: variable for name, variable in variables.items() if name in state}
+        covered = {id(variable) for variable in given.values()}
+        missing = [name for name, variable in variables.items() if id(variable) not in covered]
+        unexpected = [name for name in state if name not in variables]
+        if strict:
+            check_keys(missing, unexpected)
+        loaded: dict[int, tuple[str, Tensor]] = {}
+        for name, variable in given.items():
+            value = fitted(name, state[name], variable)
+            first, other = loaded.setdefault(id(variable), (name, value))
+            if first != name and not np.array_equal(value.numpy(), other.numpy(), equal_nan=True):
+                raise ValueError(
+                    f"load_state_dict: {first!r} and {name!r} are tied, but their values differ"
+                )
+        for name, value in loaded.values():
+            variables[name].assign(value)
+        return IncompatibleKeys(missing, unexpected)
+
+    def to(self, target: Any) -> Self:
+        """Move every Variable to a device, or cast the floating ones to a dtype, in place."""
+        variables = list({id(each): each for each in self._variables().values()}.values())
+        dtype = _float_dtype_or_none(target)
+        if dtype is None:
+            values = [stop_gradient(variable).to(target) for variable in variables]
+        else:
+            variables = [variable for variable in variables if variable.dtype.kind == "f"]
+            values = [ops.astype(stop_gradient(variable), dtype) for variable in variables]
+        for variable, value in zip(variables, values, strict=True):
+            assign(variable, value)
+        return self
+
+    def __repr__(self) -> str:
+        lines = [
+            "  " * (name.count(".") + 1) + f"{name}: {value._summary()}"
+            for name, value, _ in self._walk()
+            if isinstance(value, Module)
+        ]
+        return "\n".join([self._summary(), *lines])
+
+    def _summary(self) -> str:
+        settings = [
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if not name.startswith("_") and _is_setting(value)
+        ]
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+    def _attributes(self) -> Mapping[str, Any]:
+        return vars(self)
+
+    def _own(self) -> list[_Entry]:
+        """Direct members in PyTorch's order: parameters, buffers, then modules."""
+        entries = [
+            _Entry(name, value, attribute in self._buffer_names)
+            for attribute, holder in self._attributes().items()
+            for name, value in _members(attribute, holder)
+        ]
+        return sorted(entries, key=lambda entry: (isinstance(entry.value, Module), entry.is_buffer))
+
+    def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[_Entry]:
+        above = (*above, id(self))
+        for name, value, is_buffer in self._own():
+            if id(value) in above:  # a child's reference to its parent
+                continue
+            yield _Entry(prefix + name, value, is_buffer)
+            if isinstance(value, Module):
+                yield from value._walk(f"{prefix}{name}.", above)
+
+    def _variables(self) -> dict[str, Variable]:
+        return {name: value for name, value, _ in self._walk() if isinstance(value, Variable)}
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Module | Variable]]:
+    if isinstance(value, Module | Variable):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _members(f"{name}.{key}", item)
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, int | float | str)
+
+
+def _float_dtype_or_none(target: Any) -> np.dtype[Any] | None:
+    """The dtype that `target` names, or None if it should be a device."""
+    if not isinstance(target, str | type | np.dtype):
+        return None
+    try:
+        dtype = np.dtype(target)
+    except TypeError:
+        return None
+    if dtype not in (np.float32, np.float64):
+        raise TypeError(f"Module.to: the dtype must be float32 or float64, got {dtype}")
+    return dtype

@@ -1,0 +1,145 @@
+"""Layer, RMS and batch normalisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..autodiff import ops
+from ..autodiff import Tensor, Variable
+from ._common import check_probability, check_sizes, like_weights, per_axis
+from .module import Module
+
+
+class _TrailingNorm(Module):
+    """Normalises over the last axes, which the ops see merged into one."""
+
+    def __init__(self, normalized_shape: int | Sequence[int], elementwise_affine: bool) -> None:
+        axes = len(normalized_shape) if isinstance(normalized_shape, Sequence) else 1
+        self.normalized_shape = per_axis(self, "normalized_shape", normalized_shape, max(axes, 1))
+        self.weight = Variable(ops.ones(self.normalized_shape)) if elementwise_affine else None
+
+    def _normalize(self, x: Tensor, *parameters: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def _apply(self, x: Any, *parameters: Variable | None) -> Tensor:
+        x = like_weights(x, self.weight)
+        axes = len(self.normalized_shape)
+        if x.shape[-axes:] != self.normalized_shape:
+            raise ValueError(
+                f"{type(self).__name__}: shape {x.shape} does not end in {self.normalized_shape}"
+            )
+        if axes == 1:
+            return self._normalize(x, *parameters)
+        rows = ops.reshape(x, (*x.shape[:-axes], math.prod(self.normalized_shape)))
+        flat = (None if each is None else ops.reshape(each, (-1,)) for each in parameters)
+        return ops.reshape(self._normalize(rows, *flat), x.shape)
+
+
+class LayerNorm(_TrailingNorm):
+    """Gives the last axes mean 0 and variance 1, then scales and shifts each element."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine)
+        self.eps = eps
+        shifted = elementwise_affine and bias
+        self.bias = Variable(ops.zeros(self.normalized_shape)) if shifted else None
+
+    def forward(self, x: Any) -> Tensor:
+        """Normalise (..., *normalized_shape)."""
+        return self._apply(x, self.weight, self.bias)
+
+    def _normalize(self, x: Tensor, *parameters: Tensor | None) -> Tensor:
+        return ops.layer_norm(x, parameters[0], parameters[1], eps=self.eps)
+
+
+class RMSNorm(_TrailingNorm):
+    """Divides the last axes by their root mean square. `eps` defaults to the dtype's epsilon."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine)
+        self.eps = eps
+
+    def forward(self, x: Any) -> Tensor:
+        """Normalise (..., *normalized_shape)."""
+        return self._apply(x, self.weight)
+
+    def _normalize(self, x: Tensor, *parameters: Tensor | None) -> Tensor:
+        dtype = np.float64 if x.dtype == np.float64 else np.float32
+        eps = float(np.finfo(dtype).eps) if self.eps is None else self.eps
+        return ops.rms_norm(x, parameters[0], eps=eps)
+
+
+class _BatchNorm(Module):
+    _ranks: tuple[int, ...]
+    running_mean: Variable | None
+    running_var: Variable | None
+    num_batches_tracked: Variable | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        check_sizes(self, num_features=num_features)
+        self.num_features = num_features
+        self.eps = eps
+        self.momentum = check_probability(self, "momentum", momentum)
+        zeros, ones = ops.zeros((num_features,)), ops.ones((num_features,))
+        self.weight = Variable(ones) if affine else None
+        self.bias = Variable(zeros) if affine else None
+        starts = {"running_mean": zeros, "running_var": ones, "num_batches_tracked": np.int64(0)}
+        for name, start in starts.items():
+            self.register_buffer(name, start if track_running_stats else None)
+
+    def forward(self, x: Any) -> Tensor:
+        """Normalise each channel by the batch's statistics, or by the running ones in `eval`."""
+        x = like_weights(x, self.running_mean if self.weight is None else self.weight)
+        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
+            raise ValueError(
+                f"{type(self).__name__}: expected {' or '.join(map(str, self._ranks))} axes with "
+                f"{self.num_features} channels on the second, got shape {x.shape}"
+            )
+        training = self.training
+        result = ops.batch_norm(
+            x,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            training=training or self.running_mean is None,
+            momentum=self.momentum,
+            eps=self.eps,
+        )
+        if training and self.num_batches_tracked is not None:
+            self.num_batches_tracked.assign_add(1)
+        return result
+
+
+class BatchNorm1d(_BatchNorm):
+    """Batch normalisation of (batch, channels) or (batch, channels, length)."""
+
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """Batch normalisation of (batch, channels, height, width)."""
+
+    _ranks = (4,)

@@ -1,0 +1,45 @@
+"""Limiting the joint norm of gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..autodiff import Tensor, ops
+from ..autodiff._coerce import as_float
+from ..autodiff._dispatch import VARIADIC, Op
+from ..autodiff._structure import flatten, unflatten
+from ..autodiff.ops.lookup import RowSparse
+from ..kernels._optimizers import global_norm
+
+_NAME = "clip_by_global_norm"
+_GLOBAL_NORM = Op(
+    "global_norm",
+    lambda *arrays: global_norm(arrays),
+    VARIADIC,
+    decomposition=lambda *tensors: ops.norm(ops.stack([ops.norm(each) for each in tensors])),
+)
+
+
+def _prepared(gradient: Any) -> Tensor:
+    return gradient.distinct() if isinstance(gradient, RowSparse) else as_float(_NAME, gradient)
+
+
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    if isinstance(gradient, RowSparse):
+        return RowSparse(gradient, gradient.ids, _scaled(gradient.rows, factor), distinct=True)
+    return gradient * (factor if factor.dtype == gradient.dtype else factor.astype(gradient.dtype))
+
+
+def clip_by_global_norm(grads: Any, limit: Any) -> tuple[Any, Tensor]:
+    """Scale nested gradients down so that their joint norm is at most `limit`.
+
+    Returns them, and their norm before. None is passed over, and sparse gradients stay sparse.
+    """
+    if not isinstance(limit, Tensor) and not limit > 0:
+        raise ValueError(f"{_NAME}: the limit must be positive, got {limit}")
+    leaves, structure = flatten(_NAME, grads)
+    leaves = [None if each is None else _prepared(each) for each in leaves]
+    norm = _GLOBAL_NORM(*(getattr(each, "rows", each) for each in leaves if each is not None))
+    factor = limit / ops.maximum(norm, limit) if isinstance(limit, Tensor) or limit < 1e38 else None
+    scaled = [g if g is None or factor is None else _scaled(g, factor) for g in leaves]
+    return unflatten(structure, scaled), norm

@@ -1,0 +1,249 @@
+"""What the optimisers share: parameter groups, the one-pass step, and their state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._state import check_keys, fitted
+from ..autodiff import Tensor, Variable, guard_attribute, ops
+from ..autodiff._coerce import convert
+from ..autodiff._dispatch import VARIADIC, Op, update
+from ..autodiff.ops.lookup import RowSparse
+from ..kernels._array import Array, from_numpy
+from ..kernels._optimizers import optimizer_step
+from .schedules import Schedule
+
+Group = dict[str, Any]
+
+_STEP = Op("optimizer_step", optimizer_step, VARIADIC)
+# An op on the host, so that a traced step reads the options and calls the schedule each time.
+_OPTIONS = Op(
+    "optimizer_options", lambda counts, owner: owner._options(counts), on_host=True, can_fail=True
+)
+
+
+class Recipe(NamedTuple):
+    """A group's options, as the kernel takes them."""
+
+    rule: str
+    moments: tuple[str | None, ...]  # the names of those of its three that it keeps
+    rates: tuple[float, ...]
+
+
+class Optimizer:
+    """The base of the optimisers. `params` is a list of Variables, or of dicts of "params" and options.
+
+    Options can be changed between steps, in `param_groups`.
+    """
+
+    def __init__(self, params: Iterable[Any], defaults: Group) -> None:
+        self._name = type(self).__name__
+        if isinstance(params, Tensor | Mapping) or not isinstance(params, Iterable):
+            raise TypeError(f"{self._name}: expected a list of Variables, got {type(params).__name__}")
+        given = list(params)
+        if not (given and all(isinstance(each, Mapping) for each in given)):
+            given = [{"params": given}]
+        self.param_groups = [self._group(each, defaults) for each in given]
+        self._members = [tuple(group["params"]) for group in self.param_groups]
+        self._params = [param for members in self._members for param in members]
+        self._check_params()
+        self._counts = Variable(np.zeros(1 + len(self._params), np.int64), trainable=False)
+        self._moments: list[dict[str, Variable]] = [{} for _ in self._params]
+        self._settled: list[Group] = []
+        self._settle()
+
+    @property
+    def params(self) -> list[Variable]:
+        """All the parameters, in the order in which `step` takes their gradients."""
+        return list(self._params)
+
+    @property
+    def lr(self) -> float | Schedule:
+        """The first group's learning rate, or its schedule. Setting it sets every group's."""
+        rate: float | Schedule = self.param_groups[0]["lr"]
+        return rate
+
+    @lr.setter
+    def lr(self, rate: float | Schedule) -> None:
+        if not callable(rate):
+            self._number("lr", rate)
+        for group in self.param_groups:
+            group["lr"] = rate
+
+    def step(self, grads: Sequence[Any]) -> None:
+        """Update the parameters, given a gradient or None for each. A refused step changes nothing."""
+        if not isinstance(grads, list | tuple):
+            raise TypeError(f"{self._name}.step: expected a list, got {type(grads).__name__}")
+        if len(grads) != len(self._params):
+            raise ValueError(
+                f"{self._name}.step: got {len(grads)} gradients for {len(self._params)} parameters"
+            )
+        guard_attribute(self, "_layout")
+        variables, inputs, groups, place = [self._counts], [], [], 0
+        for members, (rule, names) in zip(self._members, self._layout, strict=True):
+            stepping = []
+            for param in members:
+                grad, place = grads[place], place + 1
+                if grad is None or not param.trainable:
+                    continue
+                if type(grad) is not Tensor or grad.shape != param.shape or grad.dtype != param.dtype:
+                    grad = self._fitted(place - 1, grad, param)
+                sparse = type(grad) is RowSparse
+                inputs += (grad.rows, grad.ids) if sparse else (grad,)
+                variables.append(param)
+                for name in names:
+                    if name is not None:
+                        variables.append(self._moment(place - 1, name))
+                stepping.append((place, sparse))
+            groups.append((rule, names, tuple(stepping)))
+        if not inputs:
+            raise ValueError(f"{self._name}.step: every gradient is None, or is for a frozen parameter")
+        update(_STEP, tuple(variables), (_OPTIONS(self._counts, self), *inputs), tuple(groups))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot of the counts, the moments and the options. A schedule is not part of it."""
+        steps, *counts = self._counts.tolist()
+        return {
+            "optimizer": self._name,
+            "steps": steps,
+            "param_groups": [
+                {key: x for key, x in group.items() if key != "params" and not callable(x)}
+                for group in self.param_groups
+            ],
+            "state": {
+                place: {"step": counts[place]}
+                | {name: ops.stop_gradient(self._moment(place, name)) for name in names}
+                for place, names in enumerate(self._moment_names(self._layout))
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up what `state_dict` gave. A schedule stays. A refused state changes nothing."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"load_state_dict: expected a dict, got {type(state).__name__}")
+        parts = ("optimizer", "steps", "param_groups", "state")
+        check_keys([key for key in parts if key not in state], [x for x in state if x not in parts])
+        if state["optimizer"] != self._name:
+            raise ValueError(f"load_state_dict: the state is {state['optimizer']}'s, not {self._name}'s")
+        if len(state["param_groups"]) != len(self.param_groups):
+            raise ValueError(
+                f"load_state_dict: the state has {len(state['param_groups'])} groups, "
+                f"expected {len(self.param_groups)}"
+            )
+        given = {f"state.{at}.{k}": x for at, own in state["state"].items() for k, x in own.items()}
+        names = list(enumerate(self._moment_names(self._layout)))
+        expected = [f"state.{at}.{name}" for at, own in names for name in ("step", *own)]
+        check_keys([key for key in expected if key not in given], [*given.keys() - set(expected)])
+        groups = []
+        for ours, theirs in zip(self.param_groups, state["param_groups"], strict=True):
+            kept = {"lr": ours["lr"]} if callable(ours["lr"]) else {}
+            groups.append(self._group({**theirs, **kept, "params": ours["params"]}, ours))
+            self._row(groups[-1], self._recipe(groups[-1]), None)
+        counts = [state["steps"], *(given[f"state.{at}.step"] for at, _ in names)]
+        values = [(self._counts, fitted("steps", counts, self._counts))] + [
+            (moment, fitted(f"state.{at}.{name}", given[f"state.{at}.{name}"], moment))
+            for at, own in names
+            for name, moment in ((name, self._moment(at, name)) for name in own)
+        ]
+        for variable, value in values:
+            variable.assign(value)
+        for ours, loaded in zip(self.param_groups, groups, strict=True):
+            ours.update(loaded)
+
+    def _recipe(self, group: Group) -> Recipe:
+        raise NotImplementedError("use SGD, Adam, AdamW or RMSprop")
+
+    def _number(self, key: str, value: Any, below: float = math.inf) -> float:
+        if not isinstance(value, int | float | np.number):
+            raise TypeError(f"{self._name}: {key} must be a number, got {value!r}")
+        if not 0 <= value < below:
+            raise ValueError(f"{self._name}: {key} must be from 0 to below {below}, got {value}")
+        return float(value)
+
+    def _group(self, given: Mapping[str, Any], defaults: Group) -> Group:
+        if "params" not in given:
+            raise ValueError(f"{self._name}: a parameter group needs the key 'params'")
+        for key in given.keys() - {"params", *defaults}:
+            raise ValueError(f"{self._name}: a parameter group has no option {key!r}")
+        members = given["params"]
+        return {**defaults, **given, "params": [members] if isinstance(members, Tensor) else [*members]}
+
+    def _check_params(self) -> None:
+        if not self._params:
+            raise ValueError(f"{self._name}: there are no parameters")
+        seen = set()
+        for place, param in enumerate(self._params):
+            if not isinstance(param, Variable):
+                raise TypeError(
+                    f"{self._name}: parameter {place} is a {type(param).__name__}, not a Variable"
+                )
+            if param.dtype.kind != "f":
+                raise TypeError(f"{self._name}: parameter {place} is {param.dtype}, not a float")
+            if param.id in seen:
+                raise ValueError(f"{self._name}: parameter {place} is given twice")
+            seen.add(param.id)
+
+    def _settle(self) -> None:
+        """Check the options again, if any has changed."""
+        if self.param_groups == self._settled:
+            return
+        if [[*map(id, each["params"])] for each in self.param_groups] != [
+            [*map(id, members)] for members in self._members
+        ]:
+            raise ValueError(f"{self._name}: its parameters cannot change; make a new optimiser")
+        self._recipes = [self._recipe(group) for group in self.param_groups]
+        rows = [self._row(*pair, None) for pair in zip(self.param_groups, self._recipes, strict=True)]
+        scheduled = any(callable(group["lr"]) for group in self.param_groups)
+        self._table = None if scheduled else from_numpy(np.array(rows))
+        self._kept = tuple(recipe[:2] for recipe in self._recipes)
+        self._settled = [{**group, "params": [*group["params"]]} for group in self.param_groups]
+        for place, names in enumerate(self._moment_names(self._kept)):
+            for name in names:
+                self._moment(place, name)
+
+    @property
+    def _layout(self) -> tuple[Any, ...]:
+        """Each group's rule, and the moments that it keeps."""
+        self._settle()
+        return self._kept
+
+    def _moment_names(self, layout: Any) -> list[list[str]]:
+        pairs = zip(self._members, layout, strict=True)
+        return [[x for x in names if x is not None] for members, (_, names) in pairs for _ in members]
+
+    def _moment(self, place: int, name: str) -> Variable:
+        param, moment = self._params[place], self._moments[place].get(name)
+        if moment is None or moment.dtype != param.dtype:  # the model may have been cast
+            start = ops.zeros_like(param) if moment is None else moment.astype(param.dtype)
+            moment = self._moments[place][name] = Variable(start, trainable=False)
+        return moment
+
+    def _row(self, group: Group, recipe: Recipe, steps: int | None) -> tuple[float, ...]:
+        rate = group["lr"]
+        if callable(rate):
+            rate = 0 if steps is None else rate(steps)
+            rate = rate.item() if isinstance(rate, Tensor) else rate
+        decay = self._number("weight_decay", group["weight_decay"])
+        return self._number("lr", rate), decay, *recipe.rates
+
+    def _options(self, counts: Array) -> Array:
+        self._settle()
+        if self._table is not None:
+            return self._table
+        steps, pairs = int(counts.numpy()[0]), zip(self.param_groups, self._recipes, strict=True)
+        return from_numpy(np.array([self._row(*pair, steps) for pair in pairs]))
+
+    def _fitted(self, place: int, grad: Any, param: Variable) -> Tensor:
+        name = f"{self._name}.step: gradient {place}"
+        sparse = isinstance(grad, RowSparse) and grad.dtype == param.dtype
+        tensor: Tensor = grad.distinct() if sparse else convert(name, grad, param.dtype)
+        if tensor.shape != param.shape:
+            raise ValueError(f"{name} has shape {tensor.shape}, expected {param.shape}")
+        return tensor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_settled": [], "_table": None}

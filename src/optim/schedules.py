@@ -1,0 +1,35 @@
+"""Learning-rate schedules: functions of the number of steps already taken."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+Schedule = Callable[[int], float]
+
+
+def cosine_decay(lr: float, steps: int, *, final: float = 0.0) -> Schedule:
+    """Fall from `lr` to `final` along half a cosine over `steps` steps, and stay there."""
+    _check_steps("cosine_decay", steps, least=1)
+    return lambda step: final + (lr - final) * (1 + math.cos(math.pi * min(step / steps, 1))) / 2
+
+
+def step_decay(lr: float, steps: int, *, gamma: float = 0.1) -> Schedule:
+    """Start at `lr`, and multiply by `gamma` after every `steps` steps."""
+    _check_steps("step_decay", steps, least=1)
+    return lambda step: lr * gamma ** (step // steps)
+
+
+def warmup(lr: float | Schedule, steps: int) -> Schedule:
+    """Climb evenly to `lr` over `steps` steps, none of them zero.
+
+    If `lr` is a schedule, the climb ends at its first value, and it runs from there.
+    """
+    _check_steps("warmup", steps, least=0)
+    after = lr if callable(lr) else lambda step: lr
+    return lambda step: after(0) * (step + 1) / steps if step < steps else after(step - steps)
+
+
+def _check_steps(name: str, steps: int, least: int) -> None:
+    if not steps >= least:
+        raise ValueError(f"{name}: steps must be at least {least}, got {steps}")

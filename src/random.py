@@ -1,0 +1,146 @@
+"""Random tensors. The generator is counter-based: a seed gives one stream at any thread count."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .autodiff import Tensor, ops
+from .autodiff._coerce import as_dtype, as_float, as_tensor, convert
+from .autodiff._device import check_device
+from .autodiff._dispatch import Op
+from .autodiff.ops._common import Shape, integer, integers, named, real
+from .autodiff.ops._draws import ADVANCE, RESTORE, next_draw
+from .autodiff.ops.noise import probability
+from .kernels import _random
+from .kernels._array import scalar
+
+__all__ = [
+    "bernoulli", "categorical", "get_state", "normal", "permutation", "randint", "seed",
+    "set_state", "uniform",
+]
+
+_UNIFORM, _NORMAL = Op("uniform", _random.uniform), Op("normal", _random.normal)
+_INTEGERS = Op("randint", _random.integers)
+_FLOAT64 = np.dtype(np.float64)
+
+
+@named
+def seed(value: int) -> None:
+    """Start the stream of a seed. Without one, a process starts from the system's entropy."""
+    if not -(2**63) <= (value := integer("the seed", value)) < 2**64:
+        raise ValueError(f"{value} does not fit in 64 bits")
+    set_state([value - 2**64 * (value >= 2**63), 0])
+
+
+def get_state() -> Tensor:
+    """Where the stream is, as two int64 that `set_state` takes."""
+    return ADVANCE(0)
+
+
+def set_state(state: Any) -> None:
+    """Return to a state that `get_state` gave."""
+    state = as_tensor("set_state", state)
+    if state.shape != (2,) or state.dtype != np.int64:
+        raise ValueError(f"set_state: expected two int64, not {state.dtype} of shape {state.shape}")
+    RESTORE(state)
+
+
+def _sizes(shape: Shape, device: Any = None) -> tuple[int, ...]:
+    """Checked before the stream moves."""
+    check_device(device)
+    sizes = integers("a size", shape, 0)
+    scalar(0, bool).broadcast_to(sizes)
+    return sizes
+
+
+def _float_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
+    if (chosen := as_dtype("random", dtype or np.float32)).kind != "f":
+        raise TypeError(f"dtype must be float32 or float64, not {chosen}")
+    return chosen
+
+
+def _spread(what: str, value: Any, sizes: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+    given = convert(what, value, dtype)
+    try:
+        return ops.broadcast_to(given, sizes)
+    except ValueError:
+        raise ValueError(f"{what} of shape {given.shape} does not fit shape {sizes}") from None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number)
+
+
+@named
+def normal(
+    shape: Shape = (),
+    *,
+    mean: Any = 0.0,
+    std: Any = 1.0,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+) -> Tensor:
+    """Normal values. `mean` and `std` may be tensors, which then get gradients."""
+    sizes, dtype = _sizes(shape, device), _float_dtype(dtype)
+    if _is_number(std) and not std >= 0:
+        raise ValueError(f"std must not be negative, as {std} is")
+    if _is_number(mean) and _is_number(std):
+        return _NORMAL(next_draw(), sizes, dtype, float(mean), float(std))
+    center, width = _spread("mean", mean, sizes, dtype), _spread("std", std, sizes, dtype)
+    return center + width * _NORMAL(next_draw(), sizes, dtype, 0, 1)
+
+
+@named
+def uniform(
+    shape: Shape = (),
+    *,
+    low: float = 0.0,
+    high: float = 1.0,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+) -> Tensor:
+    """Values spread evenly from `low` to just short of `high`."""
+    sizes, dtype = _sizes(shape, device), _float_dtype(dtype)
+    low, high = real("low", low), real("high", high)
+    if not 0 <= high - low <= float(np.finfo(dtype).max):
+        raise ValueError(f"{low} to {high} is not a finite range")
+    return _UNIFORM(next_draw(), sizes, dtype, low, high)
+
+
+@named
+def randint(shape: Shape = (), *, low: int = 0, high: int, device: Any = None) -> Tensor:
+    """int64 values spread evenly from `low` to `high - 1`."""
+    sizes, low, high = _sizes(shape, device), integer("low", low), integer("high", high)
+    if not -(2**63) <= low < high <= 2**63:
+        raise ValueError(f"{low} to {high} is not a range of int64 values")
+    return _INTEGERS(next_draw(), sizes, low, high - 1)
+
+
+@named
+def bernoulli(shape: Shape = (), *, p: Any = 0.5, device: Any = None) -> Tensor:
+    """Booleans that are true with probability `p`, a number or a tensor."""
+    sizes = _sizes(shape, device)
+    chance = probability("p", p) if _is_number(p) else _spread("p", p, sizes, _FLOAT64)
+    return uniform(sizes, dtype=_FLOAT64) < chance
+
+
+@named
+def permutation(x: Any) -> Tensor:
+    """The numbers below `x` in random order, or the rows of `x` shuffled."""
+    if not np.ndim(x):
+        return ops.argsort(randint(integer("the count", x, 0), low=-(2**63), high=2**63))
+    return ops.take(x, permutation(len(x)), 0)
+
+
+@named
+def categorical(logits: Any) -> Tensor:
+    """A class for each row, drawn with the probabilities `softmax(logits)`."""
+    logits = ops.stop_gradient(as_float("categorical", logits))
+    if not math.prod(logits.shape[-1:] or [0]):
+        raise ValueError(f"logits of shape {logits.shape} have no classes")
+    waits = -ops.log(uniform(logits.shape, dtype=_FLOAT64))
+    return ops.argmax(logits - ops.log(waits), -1)

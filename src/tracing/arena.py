@@ -1,0 +1,60 @@
+"""Placing buffers in one block of memory, so that those not alive together share it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+ALIGNMENT = 64
+_GAPS_TRIED = 32  # the most recently freed, which keeps the time linear and the memory warm
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self.size = 0
+        self._ends: dict[int, int] = {}  # of each gap, by its start
+        self._starts: dict[int, int] = {}
+
+    def _remove(self, start: int) -> int:
+        end = self._ends.pop(start)
+        del self._starts[end]
+        return end
+
+    def take(self, size: int) -> int:
+        best, least = None, 0
+        for _, (start, end) in zip(range(_GAPS_TRIED), reversed(self._ends.items()), strict=False):
+            if end - start >= size and (best is None or end - start < least):
+                best, least = start, end - start
+        if best is None:
+            best = self._starts.get(self.size, self.size)
+            if best != self.size:
+                self._remove(best)
+            self.size = best + size
+        elif (end := self._remove(best)) > best + size:
+            self._ends[best + size], self._starts[end] = end, best + size
+        return best
+
+    def give_back(self, start: int, end: int) -> None:
+        if end in self._ends:
+            end = self._remove(end)
+        if start in self._starts:
+            self._remove(start := self._starts[start])
+        self._ends[start], self._starts[end] = end, start
+
+
+def place_by_lifetime(buffers: Sequence[Sequence[int]]) -> tuple[list[int], int]:
+    """The offset of each `(bytes, first step, last step)`, and the size of the whole.
+
+    The buffers come in the order of their first steps.
+    """
+    heap, offsets, step = _Heap(), [], 0
+    ending = defaultdict[int, list[tuple[int, int]]](list)
+    for nbytes, first, last in buffers:
+        while step < first:
+            for span in ending.pop(step, ()):
+                heap.give_back(*span)
+            step += 1
+        size = -(-max(nbytes, 1) // ALIGNMENT) * ALIGNMENT
+        offsets.append(start := heap.take(size))
+        ending[last].append((start, start + size))
+    return offsets, heap.size

@@ -1,0 +1,105 @@
+"""A traced function: its ops in order, on numbered values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..autodiff import Tensor, Variable
+from ..autodiff._dispatch import Op, apply, assign, update
+from ..autodiff.ops._basic import IDENTITY
+
+# These two stand in nodes only. They name one Variable.
+READ, ASSIGN = Op("read", None, 0), Op("assign", None)
+
+
+class Node(NamedTuple):
+    """One op. If it names Variables and is neither READ nor ASSIGN, it updates them in place."""
+
+    op: Op
+    inputs: tuple[int | None, ...]
+    attrs: tuple[Any, ...]
+    outputs: tuple[int, ...]
+    variables: tuple[Variable, ...] = ()
+
+    @property
+    def has_effect(self) -> bool:
+        return self.op.can_fail or (bool(self.variables) and self.op is not READ)
+
+
+@dataclass(repr=False, eq=False)
+class Graph:
+    """The ops of a traced function. Print it, or give `to_dot()` to Graphviz."""
+
+    nodes: list[Node] = field(default_factory=list)
+    specs: list[tuple[tuple[int, ...], np.dtype[Any]]] = field(default_factory=list)
+    arguments: list[int] = field(default_factory=list)
+    constants: dict[int, Tensor] = field(default_factory=dict)
+    results: list[int] = field(default_factory=list)
+
+    def last_uses(self) -> list[int]:
+        """For each value, the last node that takes it: -1 for none, and past the end for a result."""
+        last = [-1] * len(self.specs)
+        for place, node in enumerate(self.nodes):
+            for value in node.inputs:
+                if value is not None:
+                    last[value] = place
+        for value in self.results:
+            last[value] = len(self.nodes)
+        return last
+
+    def interpret(self, arguments: list[Tensor]) -> list[Tensor]:
+        """Run the ops one by one through the dispatch, where tapes and other traces see them."""
+        values: dict[int | None, Any] = {None: None, **self.constants}
+        values.update(zip(self.arguments, arguments, strict=True))
+        last = self.last_uses()
+        for place, (op, inputs, attrs, outputs, variables) in enumerate(self.nodes):
+            operands = tuple([values[value] for value in inputs])
+            if op is ASSIGN:
+                assign(variables[0], operands[0])
+            elif variables and op is not READ:
+                update(op, variables, operands, *attrs)
+            else:
+                made = IDENTITY(variables[0]) if op is READ else apply(op, operands, attrs)
+                values.update(zip(outputs, made if type(made) is tuple else (made,), strict=True))
+            for value in inputs + outputs:
+                if value is not None and last[value] <= place:
+                    values.pop(value, None)
+        return [values[value] for value in self.results]
+
+    def _described(self, value: int) -> str:
+        shape, dtype = self.specs[value]
+        return f"%{value}: {dtype}{list(shape)}"
+
+    def _rows(self) -> Iterator[tuple[str, tuple[int | None, ...], tuple[int, ...]]]:
+        used = {value for node in self.nodes for value in node.inputs} | set(self.results)
+        numbers: dict[int, int] = {}
+        yield from (("argument", (), (value,)) for value in self.arguments)
+        for value, tensor in self.constants.items():
+            if value in used:
+                yield f"constant {tensor.item():g}" if tensor.size == 1 else "constant", (), (value,)
+        for node in self.nodes:
+            names = [f" variable{numbers.setdefault(v.id, len(numbers))}" for v in node.variables]
+            yield node.op.name + "".join(names), node.inputs, node.outputs
+        yield "return", tuple(self.results), ()
+
+    def __repr__(self) -> str:
+        lines = []
+        for label, inputs, outputs in self._rows():
+            operands = ", ".join(f"%{value}" for value in inputs if value is not None)
+            made = ", ".join(map(self._described, outputs))
+            lines.append(f"{made}{' = ' * bool(made)}{label} {operands}".rstrip())
+        return "\n".join(lines)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        lines, makers = ["digraph {", "  node [shape=box];"], {}
+        for place, (label, inputs, outputs) in enumerate(self._rows()):
+            text = "\\n".join([label.replace("\\", "/").replace('"', "'"), *map(self._described, outputs)])
+            lines.append(f'  n{place} [label="{text}"];')
+            lines += [f"  n{makers[value]} -> n{place};" for value in inputs if value is not None]
+            makers.update(dict.fromkeys(outputs, place))
+        return "\n".join([*lines, "}"])

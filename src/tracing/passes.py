@@ -1,0 +1,124 @@
+"""Passes that simplify a graph. Each takes time linear in its size, and gives a new graph."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from ..autodiff._context import changed
+from ..autodiff._dispatch import apply
+from ..autodiff.ops._basic import ADD, IDENTITY
+from ..autodiff.ops.activations import RELU, RELU_GRAD
+from ..autodiff.ops.images import CONVOLVE, MAX_POOL, UNPOOL
+from ..autodiff.ops.products import BIAS_ADD, LINEAR, MATMUL, PRODUCT
+from .graph import Graph, Node
+
+# A larger constant would hold its memory for good, where an intermediate shares the arena's.
+LARGEST_FOLDED = 1 << 14
+
+
+def simplify(graph: Graph) -> Graph:
+    graph = fold_constants(drop_dead_work(graph))
+    return drop_dead_work(fuse_into_products(drop_dead_work(rectify_after_pooling(graph))))
+
+
+def drop_dead_work(graph: Graph) -> Graph:
+    """Keep what leads to a result or to a Variable, and whatever can raise."""
+    wanted: set[int | None] = set(graph.results)
+    kept = []
+    for node in reversed(graph.nodes):
+        if not wanted.isdisjoint(node.outputs) or node.has_effect:
+            wanted.update(node.inputs)
+            kept.append(node)
+    constants = {value: tensor for value, tensor in graph.constants.items() if value in wanted}
+    return replace(graph, nodes=kept[::-1], constants=constants)
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Run now the small ops whose inputs are all constants, and pass over identities."""
+    constants, kept = dict(graph.constants), []
+    same: dict[int | None, int] = {}
+    with changed(recorders=(), runner=None):
+        for node in graph.nodes:
+            if same and not same.keys().isdisjoint(node.inputs):
+                node = node._replace(inputs=tuple([same.get(x, x) for x in node.inputs]))
+            op, inputs, attrs, outputs, variables = node
+            if op is IDENTITY and inputs[0] is not None:
+                same[outputs[0]] = inputs[0]
+            elif (
+                not (variables or op.on_host)
+                and all(x is None or x in constants for x in inputs)
+                and all(math.prod(graph.specs[y][0]) <= LARGEST_FOLDED for y in outputs)
+            ):
+                made = apply(op, tuple(x if x is None else constants[x] for x in inputs), attrs)
+                constants.update(zip(outputs, made if type(made) is tuple else (made,), strict=True))
+            else:
+                kept.append(node)
+    results = [same.get(value, value) for value in graph.results]
+    return replace(graph, nodes=kept, constants=constants, results=results)
+
+
+def rectify_after_pooling(graph: Graph) -> Graph:
+    """Relu's gradient needs only the elements that pooling chose, so take it before unpooling."""
+    makers: dict[int | None, Node] = {}
+    specs, nodes = list(graph.specs), []
+    for node in graph.nodes:
+        if node.op is MAX_POOL or node.op is UNPOOL:
+            makers[node.outputs[-1]] = node
+        elif node.op is RELU_GRAD and (unpool := makers.get(node.inputs[0])):
+            upstream, chosen = unpool.inputs
+            if (pool := makers.get(chosen)) and pool.op is MAX_POOL and pool.inputs[0] == node.inputs[1]:
+                specs.append(specs[pool.outputs[0]])
+                nodes.append(Node(RELU_GRAD, (upstream, pool.outputs[0]), (), (len(specs) - 1,)))
+                node = Node(UNPOOL, (len(specs) - 1, chosen), unpool.attrs, node.outputs)
+        nodes.append(node)
+    return replace(graph, nodes=nodes, specs=specs)
+
+
+def _as_product(node: Node) -> Node:
+    if node.op is MATMUL:
+        return Node(PRODUCT, (None, *node.inputs, None), (False,) * 4, node.outputs)
+    if node.op is LINEAR:
+        x, weight, bias = node.inputs
+        return Node(PRODUCT, (bias, x, weight, None), (False, True, False, False), node.outputs)
+    return node
+
+
+def _absorbed(graph: Graph, maker: Node, node: Node, place: int) -> Node | None:
+    """One node that does both, where `maker` gives input `place` of `node`."""
+    shape = graph.specs[node.outputs[0]][0]
+    if shape != graph.specs[maker.outputs[0]][0] or maker.attrs[-1]:
+        return None
+    if maker.op is CONVOLVE:
+        rectified = maker._replace(attrs=(*maker.attrs[:-1], True), outputs=node.outputs)
+        return rectified if node.op is RELU else None
+    addend, a, b, mask = maker.inputs
+    if mask is not None or maker.attrs[2]:
+        return None
+    if node.op is RELU:
+        return Node(PRODUCT, maker.inputs, (*maker.attrs[:-1], True), node.outputs)
+    if node.op is RELU_GRAD and place == 0:
+        return Node(PRODUCT, (addend, a, b, node.inputs[1]), maker.attrs, node.outputs)
+    adds = node.op is ADD or (node.op is BIAS_ADD and place == 0 and node.attrs[0] == len(shape) - 1)
+    if adds and addend is None:
+        return Node(PRODUCT, (node.inputs[1 - place], a, b, None), maker.attrs, node.outputs)
+    return None
+
+
+def fuse_into_products(graph: Graph) -> Graph:
+    """Do a bias, a sum of gradients, relu or its gradient while a product's tile is in registers."""
+    uses = Counter([value for node in graph.nodes for value in node.inputs] + [*graph.results])
+    makers: dict[int | None, Node] = {}
+    nodes = []
+    for node in map(_as_product, graph.nodes):
+        if node.op in (ADD, BIAS_ADD, RELU, RELU_GRAD):
+            for place, value in enumerate(node.inputs):
+                if uses[value] == 1 and value in makers:
+                    if fused := _absorbed(graph, makers[value], node, place):
+                        node = fused  # the maker is dead work now
+                        break
+        if node.op is PRODUCT or node.op is CONVOLVE:
+            makers[node.outputs[0]] = node
+        nodes.append(node)
+    return replace(graph, nodes=nodes)

@@ -1,0 +1,109 @@
+"""One trace of a function: making it, and running it again."""
+
+from __future__ import annotations
+
+import enum
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..autodiff import Tensor, Variable
+from ..autodiff._coerce import as_tensor
+from ..autodiff._context import changed, context
+from ..autodiff._structure import flatten, unflatten
+from ..autodiff.ops._basic import IDENTITY
+from ..kernels._buffers import empty_cache
+from ._replay import Plan
+from ._tracer import Tracer, hold
+from .lowering import lower
+from .passes import drop_dead_work, simplify
+from .profiling import Profiler
+
+_MAX_PLANS = 4  # for different layouts of the same shapes
+_LARGE_ARENA = 1 << 18
+_PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, Variable)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects that stay, and each collection would walk them all again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Trace:
+    """`first_result` is what the function returned while it was traced."""
+
+    def __init__(self, name: str, call: Callable[[list[Tensor]], Any], arguments: list[Tensor]) -> None:
+        # New ids, to tell an argument from the same tensor passed twice, or captured.
+        tracer, distinct = Tracer(), [IDENTITY(tensor) for tensor in arguments]
+        for tensor in distinct:
+            tracer.add_argument(tensor)
+        with changed(runner=tracer):
+            leaves, self._structure = flatten(name, call(distinct))
+            self._places = [
+                place
+                for place, leaf in enumerate(leaves)
+                if isinstance(leaf, Tensor) and not isinstance(leaf, Variable)
+            ]
+            for place in self._places:
+                leaves[place] = as_tensor(name, leaves[place])
+                tracer.graph.results.append(tracer.value_of(leaves[place]))
+        for leaf in leaves:
+            if not isinstance(leaf, (*_PLAIN, Tensor, np.ndarray)):
+                raise TypeError(
+                    f"function: {name} returned a {type(leaf).__name__}. Return tensors and plain "
+                    "values, in lists, tuples or dicts"
+                )
+        self.first_result = unflatten(self._structure, leaves)
+        self._leaves = _own_arrays(leaves)
+        for place in self._places:
+            self._leaves[place] = None
+        self._has_arrays = any(isinstance(leaf, np.ndarray) for leaf in leaves)
+        self.guards, self.events, self.last_used = tuple(tracer.guards.values()), tracer.events, 0
+        with _collector_paused():
+            self.graph = drop_dead_work(tracer.graph)
+        variables = {variable for node in self.graph.nodes for variable in node.variables}
+        self._specs = tuple((v, key, getattr(v, key)) for v in variables for key in ("shape", "dtype"))
+        self._plans: list[Plan] = []
+
+    def plan(self, arguments: list[Tensor]) -> Plan:
+        with _collector_paused():
+            plan = Plan(lower(simplify(self.graph), arguments))
+        self._plans = [plan, *self._plans[: _MAX_PLANS - 1]]
+        if plan.arena_bytes > _LARGE_ARENA:
+            empty_cache()  # the plain call's buffers, which the arena replaces
+        return plan
+
+    def run(self, arguments: list[Tensor]) -> list[Tensor] | None:
+        """The tensors among the results, or None if a Variable has changed its shape or dtype."""
+        state = context()
+        runner = state.runner
+        timed = isinstance(runner, Profiler) and runner.inner is None
+        if state.recorders or (runner is not None and not timed):
+            for owner, name, _ in self.guards if runner is not None else ():
+                runner.guard(owner, name)  # type: ignore[union-attr]
+            return self.graph.interpret(arguments) if hold(self._specs) else None
+        report = runner.report if isinstance(runner, Profiler) else None
+        for plan in self._plans:
+            if (results := plan.run(arguments, report)) is not None:
+                return results
+        return self.plan(arguments).run(arguments, report) if hold(self._specs) else None
+
+    def structured(self, results: list[Tensor]) -> Any:
+        leaves = _own_arrays(self._leaves) if self._has_arrays else self._leaves.copy()
+        for place, tensor in zip(self._places, results, strict=True):
+            leaves[place] = tensor
+        return unflatten(self._structure, leaves)
+
+
+def _own_arrays(leaves: list[Any]) -> list[Any]:
+    return [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]

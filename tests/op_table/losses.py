@@ -1,0 +1,86 @@
+"""Losses."""
+
+import numpy as np
+from scipy import special
+
+from .record import Bad, Call, Operand, Row, between, fixed, index, positive, real
+
+REDUCE = {"none": lambda x: x, "sum": np.sum, "mean": lambda x: x.sum() / max(x.size, 1)}
+
+
+def softmax_cross_entropy(
+    logits, labels, reduction="mean", ignore_index=None, label_smoothing=0.0, weight=None
+):
+    classes = logits.shape[-1]
+    weight = np.ones(classes) if weight is None else weight
+    if labels.dtype.kind == "f":
+        targets, kept, total = labels, 1, np.prod(logits.shape[:-1])
+    else:
+        targets = labels[..., None] == np.arange(classes)
+        kept = labels != ignore_index
+        total = np.sum(kept * (targets @ weight))
+    targets = (1 - label_smoothing) * targets + label_smoothing / classes
+    log_probabilities = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    rows = -kept * np.sum(weight * targets * log_probabilities, axis=-1)
+    return rows.sum() / (total or 1) if reduction == "mean" else REDUCE[reduction](rows)
+
+
+def probabilities(*shape):
+    return Operand(shape, lambda rng, shape: rng.dirichlet(np.ones(shape[-1]), shape[:-1]))
+
+
+def elementwise_loss(name, formula, target=real, more=()):
+    def reference(prediction, target, reduction="mean", **options):
+        return REDUCE[reduction](formula(prediction, target, **options))
+
+    samples = [Call(real(3, 5), target(3, 5), reduction=reduction) for reduction in REDUCE]
+    samples += [Call(real(), target()), Call(real(0, 2), target(0, 2)), *more]
+    bad = [
+        Bad(Call(real(3, 1), real(3)), ValueError, r"\(3, 1\).*\(3,\)"),
+        Bad(Call(real(3), real(3), reduction="average"), ValueError, "average"),
+    ]
+    return Row(name, reference, samples, bad, large=[Call(real(301, 257), target(301, 257))])
+
+
+ROWS = [
+    Row(
+        "softmax_cross_entropy",
+        softmax_cross_entropy,
+        [
+            *(Call(real(4, 5), index(5, 4), reduction=reduction) for reduction in REDUCE),
+            Call(real(2, 3, 37), index(37, 2, 3, dtype="int32"), reduction="none"),
+            Call(real(5), index(5)),
+            Call(real(0, 3), index(3, 0)),
+            Call(real(9, 3), index(3, 9, low=-1), ignore_index=-1, label_smoothing=0.2),
+            Call(real(2, 3), fixed([1, 1], "int64"), ignore_index=1),
+            Call(real(6, 4), index(4, 6), weight=positive(4)),
+            Call(real(9, 4), index(4, 9), weight=positive(4), ignore_index=2, label_smoothing=0.1),
+            Call(real(4, 5), probabilities(4, 5)),
+            Call(real(4, 5), probabilities(4, 5), label_smoothing=0.3, reduction="none"),
+            Call(real(4, 5), probabilities(4, 5), weight=positive(5)),
+        ],
+        [
+            Bad(Call(real(2, 3), fixed([0, 3], "int64")), ValueError, "3"),
+            Bad(Call(real(2, 3), fixed([-1, 0], "int64")), ValueError, "-1"),
+            Bad(Call(real(2, 3), fixed([0, 3], "int64"), weight=real(3)), ValueError, "3"),
+            Bad(Call(real(2, 3), index(3, 3)), ValueError, r"\(3,\)"),
+            Bad(Call(real(2, 0), index(1, 2))),
+            Bad(Call(real(2, 3), index(3, 2), reduction="average"), ValueError, "average"),
+            Bad(Call(real(2, 3), index(3, 2), label_smoothing=1.5), ValueError, "1.5"),
+            Bad(Call(real(2, 3), index(3, 2), weight=real(2)), ValueError, r"\(2,\)"),
+        ],
+        large=[Call(real(301, 257), index(257, 301))],
+    ),
+    elementwise_loss(
+        "sigmoid_cross_entropy",
+        lambda x, t: -t * special.log_expit(x) - (1 - t) * special.log_expit(-x),
+        target=between(0, 1),
+        more=[Call(fixed([-1e4, 1e4, -1e4, 0]), fixed([0, 1, 1, 1]), reduction="none")],
+    ),
+    elementwise_loss("mse_loss", lambda x, t: (x - t) ** 2),
+    elementwise_loss(
+        "huber_loss",
+        lambda x, t, delta=1.0: special.huber(delta, x - t),
+        more=[Call(real(3, 5), real(3, 5), delta=0.4)],
+    ),
+]

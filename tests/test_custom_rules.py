@@ -1,0 +1,202 @@
+"""custom_gradient and register_op."""
+
+import itertools
+
+import numpy as np
+import pytest
+from assertions import assert_close, gradients_of
+
+import hotgrad as hg
+
+_names = (f"user_op_{number}" for number in itertools.count())
+
+
+@hg.custom_gradient
+def cube(x):
+    return x * x * x, lambda upstream: 3 * x * x * upstream
+
+
+def test_the_custom_rule_replaces_the_true_one():
+    @hg.custom_gradient
+    def straight_exp(x):
+        return hg.exp(x), lambda upstream: upstream
+
+    value, gradient = hg.value_and_grad(straight_exp)(1.0)
+    assert_close(value, np.e)
+    assert_close(gradient, 1)
+    assert_close(hg.jvp(straight_exp, [1.0], [2.0])[1], 2)
+
+
+def test_returning_the_input_itself():
+    reverse = hg.custom_gradient(lambda x: (x, lambda upstream: -upstream))
+    assert_close(gradients_of(lambda x: reverse(x) + 5 * x, 1.0)[0], 4)
+
+
+def test_higher_orders_go_through_the_rule():
+    hg.check_gradients(cube, [np.array([0.5, -2.0])], order=3)
+    assert_close(hg.hvp(cube, 2.0, 1.0), 12)
+
+
+def test_higher_orders_see_values_that_the_rule_kept_from_the_forward_pass():
+    @hg.custom_gradient
+    def log1pexp(x):
+        e = hg.exp(x)
+        return hg.log1p(e), lambda upstream: upstream * e / (1 + e)
+
+    @hg.custom_gradient
+    def exp(x):
+        y = hg.exp(x)
+        return y, lambda upstream: upstream * y
+
+    assert_close(hg.hessian(log1pexp)(0.0), 0.25)
+    assert_close(hg.hvp(log1pexp, 0.0, 1.0), 0.25)
+    assert_close(hg.grad(hg.grad(hg.grad(exp)))(1.0), np.e)
+
+
+def test_the_function_may_use_numpy():
+    @hg.custom_gradient
+    def sinh(x):
+        return np.sinh(x.numpy()), lambda upstream: upstream.numpy() * np.cosh(x.numpy())
+
+    assert_close(hg.grad(sinh)(1.0), np.cosh(1))
+
+
+@pytest.mark.parametrize("materialize", [True, False])
+def test_an_unused_outputs_upstream(materialize):
+    seen = []
+
+    @hg.custom_gradient(materialize=materialize)
+    def pair(x, y, *, scale):
+        def backward(first, second):
+            seen.append(second)
+            return first * scale, None
+
+        return (x * scale, y), backward
+
+    dx, dy = gradients_of(lambda x, y: pair(x, y, scale=3)[0], 1.0, [1.0, 2.0])
+    assert_close(dx, 3)
+    assert dy is None
+    if materialize:
+        assert_close(seen[0], [0, 0])
+    else:
+        assert seen == [None]
+
+
+def test_a_rule_sees_a_variable_as_it_was():
+    w = hg.Variable(2.0)
+    with hg.GradientTape() as tape:
+        y = cube(w)
+    w.assign(10.0)
+    assert_close(tape.gradient(y, w), 12)
+
+
+def test_a_captured_variable_is_never_dropped_silently():
+    w = hg.Variable(2.0)
+
+    @hg.custom_gradient
+    def scaled(x):
+        return x * w, lambda upstream: upstream * w
+
+    with pytest.raises(ValueError, match=r"scaled.*argument"):
+        with hg.GradientTape() as tape:
+            y = scaled(hg.tensor(1.0))
+        tape.gradient(y, w)
+
+
+@pytest.mark.parametrize(
+    ("backward", "says"),
+    [
+        (lambda g: (g, g, g), "3.*2"),
+        (lambda g: g, "1.*2"),
+        (lambda g: (g, g[:1]), r"\(1,\).*\(2,\)"),
+        (lambda g: (g, hg.ones((3, 2))), r"\(3, 2\).*\(2,\)"),
+    ],
+)
+def test_a_rule_with_the_wrong_count_or_shape_is_named(backward, says):
+    @hg.custom_gradient
+    def careless(a, b):
+        return a + b, backward
+
+    name = next(_names)
+    registered = hg.register_op(name, np.add, lambda inputs, outputs, upstream: backward(upstream))
+    for function, named in [(careless, "careless"), (registered, name)]:
+        with pytest.raises(ValueError, match=f"{named}.*{says}"):
+            gradients_of(function, [1.0, 2.0], [3.0, 4.0])
+
+
+def test_a_function_that_returns_no_rule_is_named():
+    @hg.custom_gradient
+    def forgetful(x):
+        return x
+
+    with pytest.raises(TypeError, match="forgetful"):
+        forgetful(1.0)
+
+
+def test_an_exception_in_a_rule_leaves_the_library_usable():
+    @hg.custom_gradient
+    def failing(x):
+        return x + 1, lambda upstream: 1 / 0
+
+    w = hg.Variable(3.0)
+    with hg.GradientTape(persistent=True) as tape:
+        good = w * w
+        bad = failing(good)
+    with pytest.raises(ZeroDivisionError):
+        tape.gradient(bad, w)
+    assert_close(tape.gradient(good, w), 6)
+    assert_close(hg.grad(cube)(2.0), 12)
+
+
+def test_a_registered_op_runs_on_arrays_and_is_differentiable():
+    def forward(x, y):
+        assert type(x) is np.ndarray
+        assert not x.flags.writeable
+        return np.hypot(x, y)
+
+    def gradient(inputs, outputs, upstream):
+        return [upstream * side / outputs for side in inputs]
+
+    hypot = hg.register_op(next(_names), forward, gradient)
+    assert_close(hypot([3.0], [4.0]), [5])
+    hg.check_gradients(hypot, [np.array([3.0, 1.0]), np.array([4.0, -2.0])], order=2)
+    assert_close(hg.jvp(hypot, [3.0, 4.0], [1.0, 1.0])[1], 1.4)
+
+
+def test_a_registered_op_with_two_outputs_and_options():
+    def gradient(inputs, outputs, upstream, *, scale):
+        return scale * (upstream[0] * outputs[1] - upstream[1] * outputs[0])
+
+    def forward(x, *, scale):
+        return np.sin(scale * x), np.cos(scale * x)
+
+    sincos = hg.register_op(next(_names), forward, gradient)
+    assert_close(hg.grad(lambda x: sincos(x, scale=2)[1])(1.0), -2 * np.sin(2))
+
+
+def test_a_registered_ops_result_is_its_own():
+    scratch = np.zeros(1, np.float32)
+    reusing = hg.register_op(next(_names), lambda x: np.negative(x, out=scratch))
+    first = reusing([1.0])
+    reusing([2.0])
+    assert_close(first, [-1])
+
+
+def test_an_op_without_a_gradient():
+    name = next(_names)
+    unknown = hg.register_op(name, np.sinh)
+    constant = hg.register_op(next(_names), np.sinh, hg.NOT_DIFFERENTIABLE)
+    assert gradients_of(constant, 1.0) == [None]
+    assert_close(gradients_of(lambda x: (unknown(x), 2 * x)[1], 1.0)[0], 2)
+    with pytest.raises((TypeError, ValueError), match=name):
+        gradients_of(unknown, 1.0)
+    with pytest.raises((TypeError, ValueError), match=name):
+        hg.jvp(unknown, [1.0], [1.0])
+
+
+def test_a_name_is_registered_once():
+    name = next(_names)
+    hg.register_op(name, np.sinh)
+    for taken in (name, "exp"):
+        with pytest.raises(ValueError, match=taken):
+            hg.register_op(taken, np.cosh)

@@ -1,0 +1,161 @@
+"""NumPy's protocols, DLPack, the buffer protocol, pickle and copy."""
+
+import copy
+import gc
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from assertions import assert_close, gradients_of
+
+import hotgrad as hg
+
+X = np.array([[0.5, 1.0, 2.0], [1.5, 3.0, 0.25]])
+DTYPES = ["float32", "float64", "int32", "int64", "uint8", "bool"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.exp,
+        np.abs,
+        np.sum,
+        np.transpose,
+        np.ravel,
+        np.cumsum,
+        np.linalg.norm,
+        np.add.reduce,
+        lambda x: np.power(2, x),
+        lambda x: np.maximum(x, 1.2),
+        lambda x: np.mean(x, 1, None, None, True),
+        lambda x: np.amax(x, axis=0, keepdims=True),
+        lambda x: np.std(x, axis=1, ddof=1),
+        lambda x: np.linalg.norm(x, 1, 1),
+        lambda x: np.reshape(x, (3, 2)),
+        lambda x: np.concatenate([X, x], 1),
+        lambda x: np.stack((x, x), axis=-1),
+        lambda x: np.where(X > 1, x, 0),
+        lambda x: np.clip(x, 0.7, 1.7),
+        lambda x: np.einsum("ij,kj->ik", x, X),
+        lambda x: np.dot(x, X.T),
+        lambda x: np.take(x, [0, 0], axis=1),
+        lambda x: np.sort(x, axis=None),
+        lambda x: np.pad(x, 1, "constant", constant_values=2),
+        lambda x: x * np.shape(x)[1] * np.ndim(x) * np.size(x) * np.ones_like(x),
+    ],
+)
+def test_numpy_functions_run_our_ops(function):
+    assert_close(function(hg.tensor(X)), function(X), 1e-12)
+    hg.check_gradients(function, [X])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.arctan,
+        np.median,
+        np.asarray,
+        np.array,
+        memoryview,
+        np.multiply.accumulate,
+        lambda x: np.array([x, x]),
+        lambda x: np.column_stack([X, x]),
+        lambda x: np.linalg.norm(x, 2),
+        lambda x: np.sum(x, where=X > 1),
+        lambda x: np.exp(x, out=np.empty((2, 3))),
+        lambda x: np.round(x, 1),
+        lambda x: np.reshape(x, 6, order="F"),
+    ],
+)
+def test_what_we_lack_falls_back_unless_it_would_drop_a_gradient(function):
+    np.testing.assert_allclose(function(hg.tensor(X)), function(X), rtol=1e-12)
+    w = hg.Variable(X)
+    refusal = pytest.raises((TypeError, BufferError), match=r"numpy\(\)")
+    with hg.GradientTape():
+        with refusal:
+            function(w)
+        with refusal:
+            function(w * 2)
+        np.testing.assert_allclose(function(hg.stop_gradient(w)), function(X), rtol=1e-12)
+        np.testing.assert_array_equal((w * 2).numpy(), 2 * X)
+    with refusal:
+        hg.jvp(function, [X], [X])
+
+
+def test_an_array_is_not_updated_in_place_from_a_differentiated_tensor():
+    total = np.zeros(())
+
+    def accumulate(x):
+        nonlocal total
+        total += x
+
+    with pytest.raises(TypeError):
+        gradients_of(accumulate, 1.0)
+    accumulate(hg.tensor(2.0))
+    assert total == 2
+
+
+def test_numpy_never_writes_to_a_tensor():
+    t = hg.tensor(X)
+    for write in (lambda: np.exp(X, out=t), lambda: np.copyto(t, 0), lambda: np.add.at(t, 0, 1)):
+        with pytest.raises((TypeError, ValueError)):
+            write()
+    assert_close(t, X)
+
+
+def test_the_buffer_protocol_is_read_only_and_keeps_strides():
+    view = memoryview(hg.tensor(X).T)
+    assert (view.readonly, view.shape, view.format) == (True, (3, 2), "d")
+    assert view.tolist() == X.T.tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("library", [np, torch])
+def test_dlpack_shares_memory_both_ways(library, dtype):
+    array = X.astype(dtype)
+    t = hg.from_dlpack(library.asarray(array).T[::2])
+    assert t.dtype == dtype
+    assert np.shares_memory(t.numpy(), array)
+    back = np.asarray(library.from_dlpack(t))
+    assert np.shares_memory(back, array)
+    np.testing.assert_array_equal(back, array.T[::2], strict=True)
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_dlpack_of_awkward_views_and_after_the_tensor_is_gone(library):
+    for view in (lambda x: x[::-1], lambda x: x[1, 1], lambda x: x[:0], lambda x: x[None, 1:]):
+        exported = library.from_dlpack(view(hg.tensor(X) * 1))
+        gc.collect(0)
+        hg.tensor(X) * 0
+        np.testing.assert_array_equal(np.asarray(exported), view(X), strict=True)
+
+
+def test_dlpack_for_a_consumer_of_the_first_version():
+    t = hg.tensor(X)
+    assert t.__dlpack_device__() == (1, 0)
+    assert torch.utils.dlpack.from_dlpack(t.__dlpack__()).data_ptr() == t.numpy().ctypes.data
+    with pytest.raises(BufferError):
+        t[::-1].__dlpack__(copy=False)
+    with pytest.raises(TypeError, match="from_dlpack"):
+        hg.from_dlpack([1.0])
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))]
+)
+def test_pickle_and_copy(clone):
+    for dtype in DTYPES:
+        cloned = clone(hg.tensor(X.astype(dtype)).T)
+        assert (type(cloned), cloned.dtype) == (hg.Tensor, dtype)
+        assert_close(cloned, X.astype(dtype).T)
+    w = hg.Variable(X, trainable=False)
+    twin = clone(w)
+    twin.assign_add(twin)
+    assert (type(twin), twin.trainable) == (hg.Variable, False)
+    assert_close(w, X)
+    assert_close(twin, 2 * X)
+
+
+def test_a_pickle_holds_only_the_values_in_view():
+    assert len(pickle.dumps(hg.zeros(100_000)[:3])) < 500

@@ -1,0 +1,62 @@
+"""Walk the op table on the CPU."""
+
+import inspect
+
+import pytest
+from op_table import DIFFERENTIABLE, TABLE, checks
+from op_table.record import FLOATS
+
+import hotgrad as hg
+
+every_row = pytest.mark.parametrize("row", TABLE, ids=str)
+differentiable_rows = pytest.mark.parametrize("row", DIFFERENTIABLE, ids=str)
+
+
+@every_row
+def test_values_in_every_dtype_and_layout(row):
+    for dtype in (*FLOATS, *row.keeps, *row.promotes):
+        for layout in checks.LAYOUTS:
+            checks.check_values(row, dtype, layout)
+
+
+@pytest.mark.parametrize("row", [row for row in TABLE if row.large], ids=str)
+def test_values_on_large_operands(row):
+    checks.check_values(row, "float32", calls=row.large)
+    checks.check_values(row, "float64", "fortran", calls=row.large)
+
+
+@differentiable_rows
+def test_first_derivatives(row):
+    checks.check_reverse(row)
+    checks.check_float32_gradients(row)
+
+
+@differentiable_rows
+def test_second_derivatives(row):
+    checks.check_reverse(row, order=2)
+
+
+@differentiable_rows
+def test_forward_mode(row):
+    checks.check_forward(row)
+    checks.check_forward(row, order=2)
+
+
+@every_row
+def test_bad_inputs(row):
+    assert row.bad
+    checks.check_bad_inputs(row)
+
+
+def test_every_exported_op_has_a_row():
+    functions = {name for name in hg.__all__ if inspect.isroutine(getattr(hg, name))}
+    assert functions - NOT_OPS - {row.name for row in TABLE} == set()
+
+
+NOT_OPS = {
+    *("tensor", "asarray", "from_dlpack", "save", "load"),
+    *("grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "hvp", "checkpoint"),
+    *("custom_gradient", "register_op", "numerical_gradient", "check_gradients"),
+    *("detect_anomaly", "function", "profile", "device"),
+    *("get_num_threads", "set_num_threads", "show_config"),
+}
