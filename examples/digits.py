@@ -32,6 +32,7 @@ def main():
     def predict(x):
         return hg.bias_add(hg.relu(hg.bias_add(x @ w1, b1)) @ w2, b2)
 
+    @hg.function
     def train_step(x, y):
         with hg.GradientTape() as tape:
             loss = hg.softmax_cross_entropy(predict(x), y, label_smoothing=0.1)

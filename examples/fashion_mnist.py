@@ -97,6 +97,7 @@ def train(args: argparse.Namespace) -> None:
     settings = {name: vars(args)[name] for name in ("epochs", "batch_size", "lr", "seed")}
     run = Run(args.out, model, opt, settings | {"images": len(images)})
 
+    @hg.function
     def step(x: Any, y: Any) -> hg.Tensor:
         with hg.GradientTape() as tape:
             loss = hg.softmax_cross_entropy(model(x), y)

@@ -153,6 +153,7 @@ def train(args: argparse.Namespace) -> None:
     settings = {name: vars(args)[name] for name in names}
     run = Run(args.out, model, opt, settings | {"text_checksum": zlib.crc32(text.encode())})
 
+    @hg.function
     def step(windows: Any) -> hg.Tensor:
         with hg.GradientTape() as tape:
             loss = hg.softmax_cross_entropy(model(windows[:, :-1]), windows[:, 1:])

@@ -6,10 +6,11 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 from assertions import assert_close, gradients_of
 
 import hotgrad as hg
+
+torch = pytest.importorskip("torch")
 
 X = np.array([[0.5, 1.0, 2.0], [1.5, 3.0, 0.25]])
 DTYPES = ["float32", "float64", "int32", "int64", "uint8", "bool"]

@@ -91,9 +91,9 @@ def test_div_no_nan_at_zero():
 
 
 def test_second_derivatives_at_zeros():
-    assert_close(hg.hessian(hg.prod)([0.0, 0.0, 3.0]), [[0, 3, 0], [3, 0, 0], [0, 0, 0]])
+    assert_close(hg.hessian(hg.prod)(np.array([0, 0, 3.0])), [[0, 3, 0], [3, 0, 0], [0, 0, 0]])
     assert_close(hg.hessian(lambda x: x**2)(0.0), 2)
     assert_close(hg.hessian(hg.softplus)(0.0), 0.25)
     assert_close(hg.hessian(lambda x: hg.logaddexp(x, 0.0))(0.0), 0.25)
     assert_close(hg.hessian(lambda x: hg.sigmoid_cross_entropy(x, 1.0))(0.0), 0.25)
-    assert_close(hg.hessian(hg.norm)([0.0, 0.0]), np.zeros((2, 2)))
+    assert_close(hg.hessian(hg.norm)(np.zeros(2)), np.zeros((2, 2)))

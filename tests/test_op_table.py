@@ -46,6 +46,17 @@ def test_forward_mode(row):
 def test_bad_inputs(row):
     assert row.bad
     checks.check_bad_inputs(row)
+    checks.check_bad_inputs(row, checks.replayed)
+
+
+@every_row
+def test_replayed(row):
+    for dtype in (*FLOATS, *row.keeps):
+        checks.check_values(row, dtype, wrap=checks.replayed)
+    checks.check_values(row, "float32", "reversed", checks.replayed, [*row.samples, *row.large])
+    if row.differentiable:
+        checks.check_reverse(row, wrap=checks.replayed)
+        checks.check_reverse(row, order=2, wrap=checks.replayed)
 
 
 def test_every_exported_op_has_a_row():
@@ -57,6 +68,6 @@ NOT_OPS = {
     *("tensor", "asarray", "from_dlpack", "save", "load"),
     *("grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "hvp", "checkpoint"),
     *("custom_gradient", "register_op", "numerical_gradient", "check_gradients"),
-    *("detect_anomaly", "function", "profile", "device"),
-    *("get_num_threads", "set_num_threads", "show_config"),
+    *("detect_anomaly", "function", "profile", "empty_cache", "memory_stats"),
+    *("get_num_threads", "set_num_threads", "get_config", "show_config"),
 }

@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
-import torch
 from random_programs import generate
 
 import hotgrad as hg
+
+torch = pytest.importorskip("torch")
 
 
 def assert_same(ours, theirs, program):
     for mine, other in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(
-            mine.numpy(), other.detach().numpy(), 1e-9, 1e-9, err_msg=str(program), strict=True
+            mine.numpy(), other.numpy(force=True), 1e-9, 1e-9, err_msg=str(program), strict=True
         )
 
 
@@ -42,3 +43,14 @@ def test_derivatives_match_pytorch(seed):
         return sum((g * d).sum() for g, d in zip(gradients, directions, strict=True))
 
     assert_same(hg.grad(our_slope)(inputs), expected_tangents[1:], program)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_replay_gives_the_plain_results(seed):
+    program = generate(seed)
+    traced = hg.function(program.value_and_gradients)
+    traced(*(np.asarray(array * 0.5) for array in program.inputs))
+    inputs = [hg.tensor(array) for array in program.inputs]
+    for ours, plain in zip(traced(*inputs), program.value_and_gradients(*inputs), strict=True):
+        np.testing.assert_allclose(ours.numpy(), plain.numpy(), 1e-12, 1e-12, strict=True)
+    assert traced.cache_info().hits == 1

@@ -66,6 +66,9 @@ def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwarg
     name = ufunc.__name__
     if method == "__call__" and not kwargs and (op := _our_op(name)) is not None:
         return op(*args)
+    if method == "__call__" and not kwargs and name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
+        if all(tensor(each).dtype == bool for each in args):
+            return _our_op(name.replace("bitwise", "logical"))(*args)
     if method == "reduce" and name in _REDUCTIONS and {"axis", "keepdims"}.issuperset(kwargs):
         return _REDUCTIONS[name](*args, **{"axis": 0, **kwargs})
     if method == "at" and isinstance(args[0], Tensor):  # NumPy does not ask if it may write

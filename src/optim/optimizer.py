@@ -137,7 +137,7 @@ class Optimizer:
         given = {f"state.{at}.{k}": x for at, own in state["state"].items() for k, x in own.items()}
         names = list(enumerate(self._moment_names(self._layout)))
         expected = [f"state.{at}.{name}" for at, own in names for name in ("step", *own)]
-        check_keys([key for key in expected if key not in given], [*given.keys() - set(expected)])
+        check_keys([key for key in expected if key not in given], sorted(given.keys() - set(expected)))
         groups = []
         for ours, theirs in zip(self.param_groups, state["param_groups"], strict=True):
             kept = {"lr": ours["lr"]} if callable(ours["lr"]) else {}

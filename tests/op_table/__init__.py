@@ -2,8 +2,7 @@
 
 Every module here that defines ``ROWS`` is a family of ops, so a new family is one new file.
 `checks` holds the checks. Each takes ``wrap``, which turns a function of tensors into the
-function that is really called: pass `hg.function` to walk the table traced, or
-`checks.on_device(name)` to walk it on a device.
+function that is really called: `checks.replayed` walks the table traced.
 """
 
 import importlib

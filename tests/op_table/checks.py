@@ -19,17 +19,17 @@ def plain(function):
     return function
 
 
-def on_device(device):
-    """Return a `wrap` that runs a function on `device`."""
+def replayed(function):
+    """The `wrap` that traces a function on zeros, and then replays it on the real operands."""
 
-    def wrap(function):
-        def placed(*tensors):
-            with hg.device(device):
-                return function(*tensors)
+    def call(*tensors):
+        traced = hg.function(function)
+        traced(*map(hg.zeros_like, tensors))
+        results = traced(*tensors)
+        assert traced.cache_info().hits == 1
+        return results
 
-        return placed
-
-    return wrap
+    return call
 
 
 def _every_other(array):

@@ -94,6 +94,8 @@ ROWS = [
         [MISFIT],
     ),
     binary("logaddexp", np.logaddexp, more=[Call(EXTREMES, EXTREMES)], promotes=INTEGERS),
+    binary("floor_divide", np.floor_divide, wide, between(1, 3), keeps=INTEGERS),
+    binary("remainder", np.remainder, wide, between(-3, -1), keeps=INTEGERS),
     binary("maximum", np.maximum, keeps=INTEGERS),
     binary("minimum", np.minimum, keeps=INTEGERS),
     unary("negative", np.negative, keeps=INTEGERS),

@@ -21,7 +21,7 @@ def softmax_cross_entropy(
         total = np.sum(kept * (targets @ weight))
     targets = (1 - label_smoothing) * targets + label_smoothing / classes
     log_probabilities = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-    rows = -kept * np.sum(weight * targets * log_probabilities, axis=-1)
+    rows = kept * -np.sum(weight * targets * log_probabilities, axis=-1)
     return rows.sum() / (total or 1) if reduction == "mean" else REDUCE[reduction](rows)
 
 

@@ -28,7 +28,7 @@ class Operand:
             return values.astype(self.dtype or dtype)
         if dtype == "bool":
             return np.asarray(values > 0)
-        whole = np.asarray(np.ceil(2 * values))
+        whole = np.asarray(np.ceil(2 * np.nan_to_num(values, posinf=9, neginf=-9)))
         return np.asarray(np.abs(whole) if dtype == "uint8" else whole).astype(dtype)
 
     def __repr__(self):

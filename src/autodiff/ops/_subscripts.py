@@ -10,7 +10,7 @@ import numpy as np
 
 from ...kernels import _indexing
 from ...kernels._indexing import FROM_THE_END
-from .._coerce import as_indices, as_tensor
+from .._coerce import as_tensor, convert
 from .._dispatch import Op, read
 from .._tensor import Tensor, wrap
 from ._basic import PERMUTE, RESHAPE, SUBSCRIPT
@@ -54,7 +54,7 @@ def _parse(part: Any) -> Any:
     tensor = as_tensor("index", part)
     if tensor.dtype.kind == "f" and not (isinstance(part, list | tuple) and tensor.size == 0):
         raise IndexError(f"index: indices must be integers or booleans, not {tensor.dtype}")
-    return tensor if tensor.dtype.kind == "b" else as_indices("index", tensor.astype(np.int64))
+    return tensor if tensor.dtype.kind == "b" else convert("index", tensor, np.int64)
 
 
 def _width(part: Any) -> int:

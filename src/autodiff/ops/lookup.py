@@ -40,7 +40,7 @@ class RowSparse(Deferred):
         """The same gradient, with each id's rows summed into its first. No shape changes."""
         if self._distinct:
             return self
-        first = _FIRST_PLACES(self.ids)
+        first = where(self.ids < 0, -1, _FIRST_PLACES(self.ids))
         rows = SCATTER_ADD(None, first, self.rows, self.rows.shape, *_ADDING_ROWS)
         return RowSparse(self, where(first == arange(first.size), self.ids, -1), rows, True)
 

@@ -1,0 +1,23 @@
+"""Fixtures and settings that the tests share."""
+
+import pytest
+from hypothesis import settings
+
+import hotgrad as hg
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def thread_counts():
+    """Iterating over this sets each count in turn."""
+
+    def counts():
+        for count in (1, 2, 3, 7, 64):
+            hg.set_num_threads(count)
+            yield count
+
+    usual = hg.get_num_threads()
+    yield counts()
+    hg.set_num_threads(usual)

@@ -1,0 +1,42 @@
+"""The error of the vector functions, in units of the last place, beside wider arithmetic."""
+
+import numpy as np
+import pytest
+
+import hotgrad as hg
+
+WIDER = {"float32": np.float64, "float64": np.longdouble}
+
+
+def spread_over_all_floats(dtype, count=60_000):
+    bits = np.random.default_rng(0).bytes(count * np.dtype(dtype).itemsize)
+    limits = np.finfo(dtype)
+    edges = [0, -0.0, np.inf, -np.inf, np.nan, limits.max, limits.tiny, limits.smallest_subnormal]
+    return np.concatenate([np.frombuffer(bits, dtype), np.array(edges, dtype)])
+
+
+@pytest.mark.parametrize("dtype", WIDER)
+@pytest.mark.parametrize(
+    ("name", "limit"), [("exp", 2), ("log", 2), ("expm1", 3), ("log1p", 3), ("tanh", 4), ("sin", 3), ("cos", 3)]
+)
+def test_error_over_the_whole_range(name, limit, dtype):
+    if np.finfo(WIDER[dtype]).eps == np.finfo(dtype).eps:
+        pytest.xfail("this platform has no float wider than float64")
+    lowest = np.log(np.finfo(dtype).smallest_subnormal) - 2
+    evenly = [np.linspace(lowest, -lowest, 40_001, dtype=dtype), np.linspace(-2, 2, 40_001, dtype=dtype)]
+    x = np.concatenate([spread_over_all_floats(dtype), *evenly])
+    ours = getattr(hg, name)(x).numpy()
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(x.astype(WIDER[dtype]))
+        rounded = exact.astype(dtype)
+        finite = np.isfinite(rounded)
+        errors = np.abs(ours - exact)[finite] / np.spacing(np.abs(rounded[finite]))
+    np.testing.assert_array_equal(ours[~finite], rounded[~finite])
+    assert errors.max() <= limit
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid", "gelu", "erf", "sin"])
+def test_an_element_does_not_depend_on_its_lane(name):
+    x = np.linspace(0.01, 9, 67, dtype=np.float32)
+    together = getattr(hg, name)(x).tolist()
+    assert [getattr(hg, name)(each).item() for each in x] == together

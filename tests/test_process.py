@@ -1,0 +1,183 @@
+"""What hotgrad does to the process around it: threads, forks, imports and memory."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import hotgrad as hg
+from hotgrad.kernels import _machine, matmul
+
+
+def run(script, check=True, **variables):
+    inherited = {key: x for key, x in os.environ.items() if not key.endswith("_NUM_THREADS")}
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, env=inherited | variables, capture_output=True, text=True, timeout=120)
+    assert not check or done.returncode == 0, done.stderr
+    return done.stdout.strip() if check else done.stderr
+
+
+def test_a_forked_child_multiplies_while_the_parent_is_inside_a_kernel():
+    script = """
+        import os, threading, numpy as np, hotgrad as hg
+        a, stop = np.ones((200, 200), np.float32), threading.Event()
+        def churn():
+            while not stop.is_set():
+                hg.kernels.matmul(a, a), hg.random.uniform(3)
+        hg.kernels.matmul(a, a)
+        for attempt in range(20):
+            if attempt == 1:
+                threading.Thread(target=churn).start()
+            if (child := os.fork()) == 0:
+                hg.random.uniform(3)
+                os._exit(int((hg.kernels.matmul(a, a) != 200).any()))
+            print(os.waitpid(child, 0)[1], end="")
+        stop.set()
+    """
+    assert run(script, HOTGRAD_NUM_THREADS="3") == "0" * 20
+
+
+def test_many_python_threads_call_at_once_while_the_count_changes():
+    def work(number):
+        if number % 16 == 0:
+            hg.set_num_threads(1 + number % 5)
+        a = np.full((150, 150), number, np.float32)
+        return np.all(matmul(a, a) == 150 * number**2)
+
+    with threadpoolctl.threadpool_limits(4, "hotgrad"), ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(300)))
+
+
+def test_idle_workers_go_to_sleep():
+    script = """
+        import os, time, numpy as np, hotgrad as hg
+        before = set(os.listdir("/proc/self/task"))
+        hg.kernels.matmul(np.ones((300, 300)), np.ones((300, 300)))
+        workers = set(os.listdir("/proc/self/task")) - before
+        def states():
+            return [open(f"/proc/self/task/{id}/stat").read().split()[2] for id in workers]
+        while states() != ["S", "S"]:
+            time.sleep(0.01)
+        print(len(workers))
+    """
+    assert run(script, HOTGRAD_NUM_THREADS="3") == "2"
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "200000 100000"}, 2),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/", {"cpu.max": "9900000 100000"}, 64),
+        ("3:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_cgroup_s_quota_limits_the_threads(tmp_path, monkeypatch, group, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (contents | {"proc/self/cgroup": group}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert _machine.usable_cpus(str(tmp_path)) == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [({"HOTGRAD_NUM_THREADS": "5", "OMP_NUM_THREADS": "3"}, "5"), ({"OMP_NUM_THREADS": "3,1"}, "3")],
+)
+def test_the_environment_sets_the_threads(variables, expected):
+    assert run("import hotgrad; print(hotgrad.get_num_threads())", **variables) == expected
+
+
+@pytest.mark.parametrize("name", ["HOTGRAD_NUM_THREADS", "HOTGRAD_ISA", "HOTGRAD_CACHE_MB"])
+def test_a_bad_setting_is_named(name):
+    assert f"ValueError: {name}" in run("import hotgrad", check=False, **{name: "lots"})
+
+
+@pytest.mark.parametrize(("count", "error"), [(0, ValueError), (10**6, ValueError), (1.5, TypeError)])
+def test_a_bad_thread_count_is_refused(count, error):
+    with pytest.raises(error, match="set_num_threads"):
+        hg.set_num_threads(count)
+
+
+@pytest.mark.parametrize("order", ["hotgrad, threadpoolctl", "threadpoolctl, hotgrad"])
+def test_threadpoolctl_reaches_the_pool(order):
+    script = f"""
+        import {order}
+        with threadpoolctl.threadpool_limits(1):
+            print(hotgrad.get_num_threads())
+        print(hotgrad.get_num_threads())
+    """
+    assert run(script, HOTGRAD_NUM_THREADS="3").split() == ["1", "3"]
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_no_clash_with_other_libraries(place):
+    pytest.importorskip("torch")
+    steps = [
+        "import torch; assert (torch.ones(300, 300) @ torch.ones(300, 300) == 300).all()",
+        "import sklearn.metrics; sklearn.metrics.pairwise_distances_argmin(a, a)",
+    ]
+    steps.insert(place, "import hotgrad; assert (hotgrad.kernels.matmul(a, a) == 300).all()")
+    lines = ["import numpy; a = numpy.ones((300, 300))", *steps, *steps, "print(1)"]
+    assert run("\n".join(lines)) == "1"
+
+
+def test_the_floating_point_mode_is_untouched():
+    x = np.full(200_000, np.finfo(np.float32).tiny)
+    hg.optim.Adam([hg.Variable(x)]).step([x])
+    assert np.all(hg.kernels.broadcast_mul(x, 0.5) > 0)
+    assert x[0] / np.float32(2) > 0
+
+
+def test_the_import_needs_numpy_alone():
+    script = """
+        import sys, numpy
+        before = set(sys.modules)
+        import hotgrad
+        new = {name.partition(".")[0] for name in set(sys.modules) - before}
+        print(*{name for name in new - {"numpy", *sys.stdlib_module_names} if "cython" not in name})
+    """
+    assert run(script) == "hotgrad"
+
+
+def test_the_buffer_cache_is_capped_and_can_be_emptied():
+    script = """
+        import hotgrad as hg
+        held = [hg.zeros(100_000) for _ in range(30)]
+        assert hg.memory_stats()["in_use"] >= 12_000_000
+        del held
+        assert 0 < hg.memory_stats()["cached"] <= 2**21
+        hg.empty_cache()
+        print(hg.memory_stats()["cached"])
+    """
+    assert run(script, HOTGRAD_CACHE_MB="2") == "0"
+
+
+def test_strided_operands_are_not_copied():
+    script = """
+        import numpy as np, hotgrad as hg
+        x = np.ones((1000, 2000), np.float32)[::-1, ::2]
+        hg.kernels.matmul(x.T, x)
+        hg.kernels.bias_add(x, x[0])
+        hg.kernels.broadcast_mul(x, x.T)
+        hg.kernels.bias_add_grad(x)
+        hg.kernels.softmax_cross_entropy(x, np.zeros(1000, int))
+        print(hg.memory_stats()["peak"] / x.nbytes)
+    """
+    assert 1 <= float(run(script)) < 1.1
+
+
+def test_show_config_names_what_is_in_use(capsys):
+    hg.show_config()
+    printed = capsys.readouterr().out
+    assert f"instruction set: {hg.get_config()['isa']}" in printed
+    assert f"threads: {hg.get_num_threads()}" in printed

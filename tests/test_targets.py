@@ -1,0 +1,46 @@
+"""The kernels' tests again, on the other instruction sets and on an emulated old processor."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import hotgrad as hg
+
+TESTS = Path(__file__).parent
+CONFIG = hg.get_config()
+# Tests that reach every family of kernels, and need no PyTorch.
+ON_EVERY_TARGET = [
+    TESTS / "kernels",
+    *(
+        f"{TESTS}/test_op_table.py::test_{name}"
+        for name in ("values_in_every_dtype_and_layout", "values_on_large_operands", "first_derivatives")
+    ),
+]
+
+
+def passes(*arguments, emulator=(), **variables):
+    command = [*emulator, sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", *arguments]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
+    return " passed" in done.stdout
+
+
+@pytest.mark.parametrize("isa", [isa for isa in CONFIG["available_isas"] if isa != CONFIG["isa"]])
+def test_another_instruction_set(isa):
+    asking = [sys.executable, "-c", "import hotgrad; hotgrad.show_config()"]
+    assert f"set: {isa} " in subprocess.check_output(asking, env=os.environ | {"HOTGRAD_ISA": isa}, text=True)
+    others = TESTS / "test_fused_layers.py", TESTS / "training/test_random.py"
+    assert passes(*ON_EVERY_TARGET, *others, "-k", "not decompositions", HOTGRAD_ISA=isa)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates an older x86-64 processor")
+def test_a_processor_without_avx():
+    if not (qemu := shutil.which("qemu-x86_64")):
+        pytest.skip("qemu-user is not installed")
+    chosen = "known or shape_of_tile or reused_memory or kept_rows or large_equal or lane"
+    assert passes(TESTS / "kernels", "-k", chosen, emulator=[qemu, "-cpu", "Nehalem"], OPENBLAS_CORETYPE="Nehalem")
