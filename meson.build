@@ -35,6 +35,11 @@ add_project_arguments(
   ),
   language: 'c',
 )
+# An op's overhead is mostly short calls and short copies, which these make cheaper.
+add_project_arguments(
+  meson.get_compiler('c').get_supported_arguments('-fno-plt', '-mstringop-strategy=libcall'),
+  language: 'c',
+)
 
 numpy = declare_dependency(
   compile_args: [

@@ -288,3 +288,13 @@ def test_jacobian():
     assert found["unused"] is None
     with pytest.raises(RuntimeError, match="persistent"):
         tape.jacobian(y, x)
+
+
+@pytest.mark.parametrize("use", [lambda x: x[3], lambda x: x[[3, 3]], lambda x: x[:2] @ x])
+def test_gradients_add_into_one_buffer(use):
+    x = hg.Variable(hg.ones((300, 300)))
+    with hg.GradientTape() as tape:
+        total = sum(hg.sum(use(x)) for _ in range(10))
+    hg.empty_cache()
+    gradient = tape.gradient(total, x)
+    assert hg.memory_stats()["cached"] < gradient.numpy().nbytes

@@ -5,12 +5,13 @@ numbers and lists are weak: they take the dtype of the tensors beside them.
 """
 cimport cython
 cimport numpy as cnp
+from cpython.object cimport PyObject
 
 from ..kernels._array cimport Array, dtype_code, from_numpy, lend, numpy_dtype, scalar_array
 from ..kernels._call cimport BOOL, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, UINT8
 from ..kernels._elementwise cimport cast, copy
-from ._dispatch cimport Op, apply
-from ._tensor cimport Deferred, Tensor, installed, wrap
+from ._dispatch cimport Op, apply, apply_at, apply_pair
+from ._tensor cimport Binary, Deferred, Tensor, installed, wrap
 
 import numpy as np
 
@@ -123,6 +124,8 @@ cdef inline int weak_kind(object data) except -1:
 
 
 cdef Tensor in_dtype(str name, object settled, int dtype):
+    if type(settled) is float and dtype >= FLOAT32:
+        return wrap(scalar_array(dtype, settled))
     if isinstance(settled, Tensor):
         if (<Tensor>settled).array.layout.dtype == dtype:
             return <Tensor>settled
@@ -231,8 +234,14 @@ def as_indices(str name, data):
     return in_dtype(name, tensor, INT64)
 
 
+cdef inline int dtype_if_ready(object operand) noexcept:
+    if isinstance(operand, Tensor) and not (<Tensor>operand).hollow:
+        return (<Tensor>operand).array.layout.dtype
+    return UNKNOWN
+
+
 @cython.final
-cdef class Promoting:
+cdef class Promoting(Binary):
     """An op of two operands, called on anything that can be promoted to its dtype."""
 
     cdef Op op
@@ -241,11 +250,20 @@ cdef class Promoting:
     def __init__(self, Op op not None, least):
         self.op, self.least = op, dtype_code(least)
 
-    def __call__(self, *operands):
-        cdef int dtype
-        a, b = operands
-        if type(a) is Tensor and (type(b) is float or type(b) is int):
-            dtype = (<Tensor>a).array.layout.dtype
-            if dtype >= FLOAT32:
-                return apply(self.op, (a, in_dtype(self.op.name, b, dtype)), ())
-        return apply(self.op, promote_to(self.op.name, operands, self.least, False), ())
+    cdef object call(self, object a, object b):
+        cdef int left = dtype_if_ready(a), right = dtype_if_ready(b)
+        if left >= FLOAT32 and (type(b) is float or type(b) is int):
+            b = in_dtype(self.op.name, b, left)
+        elif right >= FLOAT32 and (type(a) is float or type(a) is int):
+            a = in_dtype(self.op.name, a, right)
+        elif left != right or left < FLOAT32:
+            a, b = promote_to(self.op.name, (a, b), self.least, False)
+        return apply_pair(self.op, a, b, ())
+
+
+def apply_to_float(Op op not None, x):
+    """An op of one operand, on anything that can be made a float tensor."""
+    if dtype_if_ready(x) < FLOAT32:
+        x = promote_to(op.name, (x,), FLOAT32, False)[0]
+    cdef PyObject* operand = <PyObject*>x
+    return apply_at(op, &operand, 1, ())

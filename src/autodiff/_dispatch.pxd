@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ..kernels._array cimport Array
@@ -33,7 +34,18 @@ cdef class Partial:
     cdef readonly tuple attrs
 
 
+@cython.final
+cdef class Via:
+    cdef Op op
+    cdef int partner
+
+    cdef object pull(self, Op own, object g, object partner)
+
+
 cdef class Recorder:
+    cdef int record_at(
+        self, Op op, PyObject** inputs, Py_ssize_t count, tuple attrs, object result
+    ) except -1
     cpdef record(self, Op op, tuple inputs, tuple attrs, object result)
     cpdef bint tracks(self, Tensor tensor) except -1
     cpdef assigning(self, Variable variable)
@@ -48,8 +60,15 @@ cdef class Runner:
     cpdef reading(self, Tensor tensor, str how)
 
 
+cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs)
 cpdef apply(Op op, tuple inputs, tuple attrs)
 cdef object rebind(Variable variable, Array array)
-cdef bint is_unshared(Array array) noexcept
+cdef bint is_unshared(Tensor tensor) noexcept
 cpdef Array read(Tensor tensor, str how)
 cpdef bint is_differentiated(Tensor tensor) except -1
+
+
+cdef inline object apply_pair(Op op, object a, object b, tuple attrs):
+    cdef PyObject* operands[2]
+    operands[0], operands[1] = <PyObject*>a, <PyObject*>b
+    return apply_at(op, operands, 2, attrs)

@@ -5,23 +5,38 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport uint64_t
 
-from ..kernels._array cimport Array, is_sole_owner
+from ..kernels._array cimport Array, count_references, is_sole_owner, items_of, tuple_of
 from ..kernels._elementwise cimport Formula, copy
 from ._context cimport Context, context
 from ._tensor cimport Deferred, Tensor, Variable, next_id, wrap
 
-
-cdef extern from "Python.h":
-    Py_ssize_t count_references "Py_REFCNT"(PyObject* held)
-
 VARIADIC = -1
 PASS = object()  # in place of a rule: the upstream gradient, as it is
+
+
+@cython.final
+cdef class Via:
+    """A rule that the tape runs without Python: `op(g)`, or `op(g, a saved value)`.
+
+    That value is the output if `partner` is 0, or else the input with that number, from 1. With no
+    `op`, the rule is the op that it belongs to.
+    """
+
+    def __init__(self, Op op, int partner=-1):
+        self.op, self.partner = op, partner
+
+    cdef object pull(self, Op own, object g, object partner):
+        cdef PyObject* operands[2]
+        operands[0], operands[1] = <PyObject*>g, <PyObject*>partner
+        return apply_at(own if self.op is None else self.op, operands, 1 + (self.partner >= 0), ())
 
 
 cdef uint64_t wanted_by(rule, int skipped, int count) except? 0:
     """A rule gets values only for those of its parameters that have no leading underscore."""
     cdef uint64_t wanted = 0
     cdef int place
+    if type(rule) is Via:
+        return 0 if (<Via>rule).partner < 0 else 1 << (<Via>rule).partner
     if rule is not None and rule is not PASS:
         for place, name in enumerate(rule.__code__.co_varnames[skipped:skipped + count]):
             wanted |= (not name.startswith("_")) << place
@@ -38,7 +53,7 @@ cdef class Op:
     `overwrites` that it can put its result in its first input, if that is spare.
 
     Derivatives come from one of:
-    - `vjp`: a rule `(g, out, *inputs, *attrs)` for each input, or PASS, or None for no gradient;
+    - `vjp`: a rule `(g, out, *inputs, *attrs)` for each input, a Via, PASS, or None for none;
     - `backward(needs, g, out, *inputs, *attrs)`, giving all of them. With several outputs `g` is a
       list that may hold None. A variadic op's inputs come as one tuple;
     - `decomposition(*inputs, *attrs)`, the op in simpler ops, which then runs in its place.
@@ -67,9 +82,9 @@ cdef class Op:
 
     def __call__(self, *arguments):
         cdef Py_ssize_t count = self.arity if self.arity >= 0 else len(arguments) - self.attributes
-        if count == len(arguments):
-            return apply(self, arguments, ())
-        return apply(self, arguments[:count], arguments[count:])
+        if count > len(arguments):
+            raise TypeError(f"{self.name}: expected {count} inputs")
+        return apply_at(self, items_of(arguments), count, arguments[count:])
 
     def __repr__(self):
         return f"<op {self.name}>"
@@ -78,10 +93,15 @@ cdef class Op:
         """The rules' results, as they give them."""
         if self.backward is not None:
             return self.backward(needs, g, out, *((inputs,) if self.arity < 0 else inputs), *attrs)
-        return [
-            None if rule is None or not need else g if rule is PASS else rule(g, out, *inputs, *attrs)
-            for rule, need in zip(self.vjp, needs)
-        ]
+        cdef list found = []
+        for rule, need in zip(self.vjp, needs):
+            if rule is None or not need or rule is PASS:
+                found.append(g if need and rule is PASS else None)
+            elif type(rule) is Via:
+                found.append((<Via>rule).pull(self, g, (out, *inputs)[max((<Via>rule).partner, 0)]))
+            else:
+                found.append(rule(g, out, *inputs, *attrs))
+        return found
 
 
 @cython.final
@@ -99,6 +119,12 @@ cdef class Partial:
 
 cdef class Recorder:
     """Something that follows the ops of its thread, as a tape does."""
+
+    cdef int record_at(
+        self, Op op, PyObject** inputs, Py_ssize_t count, tuple attrs, object result
+    ) except -1:
+        self.record(op, tuple_of(inputs, count), attrs, result)
+        return 0
 
     cpdef record(self, Op op, tuple inputs, tuple attrs, object result):
         """Called after each op."""
@@ -119,7 +145,7 @@ cdef class Runner:
 
     cpdef run(self, Op op, tuple inputs, tuple attrs):
         if self.inner is None:
-            return execute(op, inputs, attrs)
+            return execute(op, items_of(inputs), len(inputs), attrs)
         return self.inner.run(op, inputs, attrs)
 
     cpdef update(self, Op op, tuple variables, tuple inputs, tuple attrs):
@@ -156,20 +182,26 @@ cdef inline void put(tuple items, Py_ssize_t index, object item) noexcept:
     PyTuple_SET_ITEM(items, index, item)
 
 
-cdef inline tuple arrays_of(tuple inputs, tuple attrs):
-    cdef Py_ssize_t count = len(inputs), index
+cdef inline tuple arrays_of(PyObject** inputs, Py_ssize_t count, tuple attrs):
     cdef tuple arguments = PyTuple_New(count + len(attrs))
+    cdef Py_ssize_t index
     for index in range(count):
-        put(arguments, index, None if inputs[index] is None else (<Tensor>inputs[index]).array)
+        put(arguments, index, None if <object>inputs[index] is None else (<Tensor>inputs[index]).array)
     for index in range(len(attrs)):
         put(arguments, count + index, attrs[index])
     return arguments
 
 
-cdef object execute(Op op, tuple inputs, tuple attrs):
+cdef inline object execute(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
+    cdef PyObject* arrays[3]
+    cdef Array first, second, third
     if type(op.cpu) is Formula:
-        return wrap((<Formula>op.cpu).evaluate(arrays_of(inputs, ()), attrs, None))
-    result = op.cpu(*arrays_of(inputs, attrs))
+        # Held, since another thread may assign to a Variable while the kernel runs.
+        first, second = (<Tensor>inputs[0]).array, (<Tensor>inputs[count // 2]).array
+        third = (<Tensor>inputs[count - 1]).array
+        arrays[0], arrays[1], arrays[2] = <PyObject*>first, <PyObject*>second, <PyObject*>third
+        return wrap((<Formula>op.cpu).evaluate_at(arrays, attrs, None))
+    result = op.cpu(*arrays_of(inputs, count, attrs))
     if type(result) is Array:
         return wrap(<Array>result)
     return tuple([wrap(<Array?>each) for each in <tuple?>result])
@@ -183,45 +215,50 @@ cdef Tensor with_values(object given):
     raise TypeError("this tensor has a shape and no values")
 
 
-cdef inline tuple checked(tuple inputs):
-    for given in inputs:
-        if given is not None and (<Tensor?>given).hollow:
-            return tuple([with_values(each) for each in inputs])
-    return inputs
+cdef tuple checked(tuple inputs):
+    return tuple([with_values(each) for each in inputs])
 
 
-cdef bint tracks_any(tuple recorders, tuple inputs) except -1:
+cdef bint tracks_any(tuple recorders, PyObject** inputs, Py_ssize_t count) except -1:
+    cdef Py_ssize_t index
     for recorder in recorders:
-        for given in inputs:
-            if given is not None and (<Recorder>recorder).tracks(<Tensor>given):
+        for index in range(count):
+            if <object>inputs[index] is not None and (<Recorder>recorder).tracks(<Tensor>inputs[index]):
                 return True
     return False
 
 
-cpdef apply(Op op, tuple inputs, tuple attrs):
+cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
     cdef Context state = context()
     cdef tuple recorders = state.recorders
-    inputs = checked(inputs)
-    if op.decomposition is not None and not op.differentiable and tracks_any(recorders, inputs):
-        return op.decomposition(*inputs, *attrs)
+    cdef Py_ssize_t index
+    for index in range(count):
+        if <object>inputs[index] is not None and (<Tensor?><object>inputs[index]).hollow:
+            return apply(op, checked(tuple_of(inputs, count)), attrs)
+    if op.decomposition is not None and not op.differentiable and tracks_any(recorders, inputs, count):
+        return op.decomposition(*tuple_of(inputs, count), *attrs)
     if state.runner is None:
-        result = execute(op, inputs, attrs)
+        result = execute(op, inputs, count, attrs)
     else:
-        result = (<Runner>state.runner).run(op, inputs, attrs)
-    for recorder in recorders:
-        (<Recorder>recorder).record(op, inputs, attrs, result)
+        result = (<Runner>state.runner).run(op, tuple_of(inputs, count), attrs)
+    for index in range(len(recorders)):
+        (<Recorder>recorders[index]).record_at(op, inputs, count, attrs, result)
     return result
+
+
+cpdef apply(Op op, tuple inputs, tuple attrs):
+    return apply_at(op, items_of(inputs), len(inputs), attrs)
 
 
 def record(Op op not None, tuple inputs, tuple attrs, result):
     """Tell the tapes that `result` came from `inputs` by `op`, which was never run."""
     for recorder in context().recorders:
-        (<Recorder>recorder).record(op, inputs, attrs, result)
+        (<Recorder>recorder).record_at(op, items_of(inputs), len(inputs), attrs, result)
 
 
-cdef bint is_unshared(Array array) noexcept:
-    """Whether the one tensor that holds this array is all that can see its memory."""
-    return count_references(<PyObject*>array) == 1 and is_sole_owner(array)
+cdef bint is_unshared(Tensor tensor) noexcept:
+    """Whether this tensor is all that can see its memory."""
+    return count_references(<PyObject*>tensor.array) == 1 and is_sole_owner(tensor.array)
 
 
 cdef object rebind(Variable variable, Array array):
@@ -230,13 +267,13 @@ cdef object rebind(Variable variable, Array array):
 
 cdef object execute_update(Op op, tuple variables, tuple inputs, tuple attrs):
     # Held first, so that a Variable that is also an input counts as shared.
-    cdef tuple input_arrays = arrays_of(inputs, ())
+    cdef tuple input_arrays = arrays_of(items_of(inputs), len(inputs), ())
     cdef Variable variable
     for variable in variables:
-        if not is_unshared(variable.array):
+        if not is_unshared(variable):
             variable.array = copy(variable.array)
         variable.stamp = next_id()
-    op.cpu(arrays_of(variables, ()), input_arrays, *attrs)
+    op.cpu(arrays_of(items_of(variables), len(variables), ()), input_arrays, *attrs)
 
 
 def update(Op op not None, tuple variables, tuple inputs, *attrs):
@@ -278,4 +315,5 @@ def peek(Tensor tensor not None):
 
 
 cpdef bint is_differentiated(Tensor tensor) except -1:
-    return tracks_any(context().recorders, (tensor,))
+    cdef PyObject* operand = <PyObject*>tensor
+    return tracks_any(context().recorders, &operand, 1)

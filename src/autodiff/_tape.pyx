@@ -8,20 +8,17 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 
-from ..kernels._array cimport same_shape
+from ..kernels._array cimport count_references, items_of, same_shape
 from ..kernels._call cimport FLOAT32
+from ..kernels._elementwise cimport Formula
 from ._context cimport Context, context
-from ._dispatch cimport Op, Partial, Recorder, apply, is_unshared
+from ._dispatch cimport Op, Partial, Recorder, Via, apply, apply_at, apply_pair, is_unshared
 from ._tensor cimport Deferred, Tensor, Variable, outline, snapshot
 
 from ._coerce import ASTYPE
 from ._dispatch import PASS as _PASS
 from .ops._basic import ADD as _ADD
 from .ops._basic import SUM_TO
-
-
-cdef extern from "Python.h":
-    Py_ssize_t count_references "Py_REFCNT"(PyObject* held)
 
 cdef object PASS = _PASS
 cdef Op ADD = _ADD
@@ -50,11 +47,29 @@ cdef inline int reserve(Numbers* numbers, int64_t extra) except -1:
 cdef class Node:
     cdef readonly Op op
     cdef readonly object origin
-    cdef tuple inputs  # an outline stands for each one that no rule reads; likewise in `out`
-    cdef object out
+    # An outline stands for each input or output that no rule reads.
+    cdef object out, first, second
+    cdef tuple others
     cdef tuple attrs
     cdef int64_t links  # where the slots of its inputs begin, and then those of its outputs
-    cdef int64_t outputs
+    cdef int inputs, outputs
+
+    cdef tuple all_inputs(self):
+        if self.inputs > 2:
+            return (self.first, self.second) + self.others
+        return (self.first, self.second) if self.inputs == 2 else (self.first,)
+
+    cdef object call(self, object rule, object g):
+        cdef int partner
+        if type(rule) is Via:
+            partner = (<Via>rule).partner
+            saved = self.out if partner == 0 else self.first if partner == 1 else self.second
+            return (<Via>rule).pull(self.op, g, saved)
+        if self.inputs == 2 and not self.attrs:
+            return rule(g, self.out, self.first, self.second)
+        if self.inputs == 1 and len(self.attrs) == 1:
+            return rule(g, self.out, self.first, self.attrs[0])
+        return rule(*((g, self.out) + self.all_inputs() + self.attrs))
 
 
 cdef inline bint is_float(Tensor tensor) noexcept:
@@ -68,7 +83,7 @@ cdef inline bint looks_alike(Tensor a, Tensor b) noexcept:
     )
 
 
-cdef Tensor fitted(Tensor gradient, Tensor like):
+cdef inline Tensor fitted(Tensor gradient, Tensor like):
     """Undo the broadcasting and the promotion that the forward op did."""
     if not same_shape(&gradient.array.layout, &like.array.layout):
         gradient = apply(<Op>SUM_TO, (gradient,), (like.shape,))
@@ -77,41 +92,58 @@ cdef Tensor fitted(Tensor gradient, Tensor like):
     return gradient
 
 
-cdef inline bint offer(Tensor tensor) noexcept:
-    """Let the next op overwrite a tensor, if the caller's one reference is all that sees it."""
-    cdef bint owned = count_references(<PyObject*>tensor) == 1 and is_unshared(tensor.array)
-    if owned:
-        tensor.array.spare = True
-    return owned
+cdef inline bint is_private(object tensor) noexcept:
+    """Whether the caller's one reference is all that can see the tensor or its memory."""
+    return count_references(<PyObject*>tensor) == 1 and is_unshared(<Tensor>tensor)
 
 
-cdef int aggregate(list totals, int64_t slot, list incoming, Tensor like) except -1:
-    """Add the one gradient in `incoming` to a slot's total, in place where that is unseen."""
-    gradient = incoming.pop()
-    cdef Tensor total = totals[slot], other = None
-    cdef Partial partial
+cdef int add_partial(list totals, int64_t slot, Partial partial) except -1:
+    cdef PyObject* operands[4]
+    cdef Py_ssize_t index
+    total = totals[slot]
     totals[slot] = None
-    if type(gradient) is Partial:
-        partial = <Partial>gradient
-        if total is not None:
-            offer(total)
-        totals[slot] = apply(partial.op, (total, *partial.inputs), partial.attrs)
-    else:
-        other = <Tensor?>gradient
-        gradient = None
-        other = fitted(other, like)
-        if total is None:
-            totals[slot] = other
-            return 0
-        if isinstance(total, Deferred) and isinstance(other, Deferred):
-            totals[slot] = total.plus(other)
-            return 0
-        if not offer(total):
-            offer(other)
-        totals[slot] = apply(ADD, (total, other), ())
-        other.array.spare = False
+    if total is not None and is_private(total):
+        (<Tensor>total).array.spare = True
+    operands[0] = <PyObject*>total
+    for index in range(len(partial.inputs)):
+        operands[index + 1] = items_of(partial.inputs)[index]
+    totals[slot] = apply_at(partial.op, operands, 1 + len(partial.inputs), partial.attrs)
     if total is not None:
-        total.array.spare = False
+        (<Tensor>total).array.spare = False
+    return 0
+
+
+cdef int aggregate(
+    Context state, list totals, int64_t slot, object gradient, bint given_up, Tensor like
+) except -1:
+    """Add a gradient to a slot's total, in place where that is unseen.
+
+    `given_up` says that the caller has no further use for the gradient.
+    """
+    if type(gradient) is Partial:
+        return add_partial(totals, slot, <Partial>gradient)
+    given_up = given_up and isinstance(gradient, Tensor) and is_private(gradient)
+    cdef Tensor other = fitted(<Tensor?>gradient, like)
+    cdef PyObject* arrays[2]
+    total = totals[slot]
+    if total is None:
+        totals[slot] = other
+        return 0
+    totals[slot] = None
+    if isinstance(total, Deferred) and isinstance(other, Deferred):
+        totals[slot] = total.plus(other)
+        return 0
+    cdef Tensor spare = <Tensor>total if is_private(total) else other if given_up else None
+    if spare is None:
+        totals[slot] = apply_pair(ADD, total, other, ())
+    elif state.recorders or state.runner is not None or other.hollow or (<Tensor>total).hollow:
+        spare.array.spare = True
+        totals[slot] = apply_pair(ADD, total, other, ())
+        spare.array.spare = False
+    else:  # nothing is watching, so even the tensor can stay
+        arrays[0], arrays[1] = <PyObject*>(<Tensor>total).array, <PyObject*>other.array
+        (<Formula>ADD.cpu).evaluate_at(arrays, (), spare.array)
+        totals[slot] = spare
     return 0
 
 
@@ -189,15 +221,24 @@ cdef class Tape(Recorder):
     cpdef bint tracks(self, Tensor tensor) except -1:
         return not self.spent and self.slot_of(tensor) >= 0
 
-    cpdef record(self, Op op, tuple inputs, tuple attrs, object result):
+    cdef inline object kept(self, Tensor tensor, bint saved, int64_t slot, Tensor model):
+        if tensor is None or saved or (slot < 0 and tensor.array.layout.size <= 8):
+            return tensor if type(tensor) is Tensor else snapshot(tensor)
+        if slot >= 0:
+            return self.outlines[slot]
+        return model if looks_alike(tensor, model) else outline(tensor)
+
+    cdef int record_at(
+        self, Op op, PyObject** inputs, Py_ssize_t count, tuple attrs, object result
+    ) except -1:
         if not op.differentiable or self.spent:
-            return
+            return 0
         cdef bint several = type(result) is tuple
-        cdef int64_t count = len(inputs), outputs = len(<tuple>result) if several else 1, index, slot
+        cdef int64_t outputs = len(<tuple>result) if several else 1, index, slot
         cdef uint64_t saves = 0
         cdef Tensor model = None, tensor
         if not several and not is_float(<Tensor>result):
-            return
+            return 0
         reserve(&self.links, count + outputs)
         cdef int64_t* links = self.links.items + self.links.count
         for index in range(count):
@@ -210,7 +251,7 @@ cdef class Tape(Recorder):
                 if model is None:
                     model = <Tensor>self.outlines[slot]
         if model is None:
-            return
+            return 0
         for index in range(outputs):
             tensor = <Tensor>((<tuple>result)[index] if several else result)
             links[count + index] = slot = self.add_slot(tensor, model) if is_float(tensor) else -1
@@ -218,17 +259,16 @@ cdef class Tape(Recorder):
                 model = <Tensor>self.outlines[slot]
 
         cdef Node node = Node.__new__(Node)
-        cdef list kept = []
-        for index in range(count):
-            tensor = <Tensor>inputs[index]
-            if tensor is None or saves >> (index + 1 if op.arity >= 0 else 1) & 1:
-                kept.append(snapshot(tensor))
-            elif links[index] >= 0:
-                kept.append(self.outlines[links[index]])
-            elif tensor.array.layout.size <= 8:  # smaller than its outline
-                kept.append(snapshot(tensor))
-            else:
-                kept.append(model if looks_alike(tensor, model) else outline(tensor))
+        if op.arity < 0:
+            saves |= -(saves & 2)  # its rule keeps all its inputs or none
+        node.first = self.kept(<Tensor>inputs[0], saves & 2, links[0], model)
+        if count > 1:
+            node.second = self.kept(<Tensor>inputs[1], saves & 4, links[1], model)
+        if count > 2:
+            node.others = tuple([
+                self.kept(<Tensor>inputs[index], saves >> min(index + 1, 63) & 1, links[index], model)
+                for index in range(2, count)
+            ])
         if saves & 1:
             node.out = result
         elif several:
@@ -239,13 +279,14 @@ cdef class Tape(Recorder):
             ])
         else:
             node.out = model
-        node.op, node.inputs, node.attrs = op, tuple(kept), attrs
+        node.op, node.inputs, node.attrs = op, count, attrs
         node.links, node.outputs = self.links.count, outputs
         self.links.count += count + outputs
         self.nodes.append(node)
         runner = context().runner
         if runner is not None:
             node.origin = runner.origin()
+        return 0
 
     cdef bytearray mark_needed(self, list sources):
         """1 for each slot that depends on a source, and 2 for a source's own."""
@@ -259,7 +300,7 @@ cdef class Tape(Recorder):
             if index >= 0:
                 needed[index] = 2
         for node in self.nodes:
-            links, count, reached = self.links.items + node.links, len(node.inputs), False
+            links, count, reached = self.links.items + node.links, node.inputs, False
             for index in range(count):
                 reached |= links[index] >= 0 and needed[links[index]] != 0
             for index in range(count, count + node.outputs if reached else 0):
@@ -273,48 +314,63 @@ cdef class Tape(Recorder):
             raise RuntimeError("gradient: the tape was reset during its backward pass")
         return self.links.items[node.links + index]
 
-    cdef int pull_back(self, Node node, list totals, const unsigned char* needed) except -1:
-        cdef int64_t count = len(node.inputs), index, slot
-        cdef bint several = type(node.out) is tuple, reached = False
-        cdef list upstreams = [] if several else None, needs, incoming = []
+    cdef inline object take(self, list totals, int64_t slot, const unsigned char* needed):
+        """A total, which only a source's slot goes on holding."""
+        total = None if slot < 0 else totals[slot]
+        if total is not None and needed[slot] < 2:
+            totals[slot] = None
+        return total
+
+    cdef int pull_each(
+        self, Context state, Node node, list totals, const unsigned char* needed
+    ) except -1:
+        """For an op with one output, and a rule for each input."""
+        cdef int64_t last = -1, index, slot
+        upstream = self.take(totals, self.link(node, node.inputs), needed)
+        for index in range(node.inputs if upstream is not None else 0):
+            slot = self.link(node, index)
+            last = index if slot >= 0 and needed[slot] else last
+        for index in range(last + 1):
+            slot = self.link(node, index)
+            if slot < 0 or not needed[slot]:
+                continue
+            rule, like = node.op.vjp[index], self.outlines[slot]
+            if rule is PASS:
+                aggregate(state, totals, slot, upstream, index == last, <Tensor>like)
+                continue
+            if index == last and type(rule) is Via and not state.recorders and is_private(upstream):
+                (<Tensor>upstream).array.spare = True
+            gradient = node.call(rule, upstream)
+            (<Tensor>upstream).array.spare = False
+            if index == last:
+                upstream = None
+            aggregate(state, totals, slot, gradient, True, <Tensor>like)
+        return 0
+
+    cdef int pull_all(
+        self, Context state, Node node, list totals, const unsigned char* needed
+    ) except -1:
+        cdef int64_t count = node.inputs, index, slot
+        cdef list upstreams = [], needs = []
+        cdef bint reached = False
         for index in range(count, count + node.outputs):
-            slot, upstream = self.link(node, index), None
-            if slot >= 0 and totals[slot] is not None:
-                upstream, reached = totals[slot], True
-                if needed[slot] < 2:
-                    totals[slot] = None
-            if several:
-                upstreams.append(upstream)
-        if not reached:
-            return 0
-        if node.op.vjp is not None:
-            arguments = None
-            for index in range(count):
-                slot = self.link(node, index)
-                if slot < 0 or not needed[slot]:
-                    continue
-                rule = node.op.vjp[index]
-                if rule is not PASS and arguments is None:
-                    arguments = (upstream, node.out) + node.inputs + node.attrs
-                incoming.append(upstream if rule is PASS else rule(*<tuple>arguments))
-                aggregate(totals, slot, incoming, self.outlines[slot])
-            return 0
-        needs = []
+            upstreams.append(self.take(totals, self.link(node, index), needed))
+            reached |= upstreams[index - count] is not None
         for index in range(count):
             slot = self.link(node, index)
             needs.append(slot >= 0 and needed[slot] != 0)
-        if True not in needs:
+        if not reached or True not in needs:
             return 0
-        gradients = list(node.op.gradients(
-            needs, upstreams if several else upstream, node.out, node.inputs, node.attrs
+        cdef list gradients = list(node.op.gradients(
+            needs, upstreams if type(node.out) is tuple else upstreams[0], node.out,
+            node.all_inputs(), node.attrs,
         ))
-        upstream = upstreams = None
+        upstreams = None
         for index in range(count):
-            if needs[index] and gradients[index] is not None:
-                incoming.append(gradients[index])
-                gradients[index] = None
+            gradient, gradients[index] = gradients[index], None
+            if needs[index] and gradient is not None:
                 slot = self.link(node, index)
-                aggregate(totals, slot, incoming, self.outlines[slot])
+                aggregate(state, totals, slot, gradient, True, self.outlines[slot])
         return 0
 
     def backward(self, list targets, list seeds, list sources, bint keep):
@@ -324,18 +380,23 @@ cdef class Tape(Recorder):
         cdef list starts = [self.slot_of(<Tensor?>source) for source in sources]
         cdef bytearray marks = self.mark_needed(starts)
         cdef list totals = [None] * len(marks), nodes = list(self.nodes) if keep else self.nodes
-        cdef int64_t slot
+        cdef const unsigned char* needed = marks
+        cdef int64_t slot, index
         cdef Node node
         if not keep:
             self.nodes, self.spent = [], True
         for slot, seed in zip(ends, seeds):
             if slot >= 0 and marks[slot]:
-                aggregate(totals, slot, [seed], self.outlines[slot])
+                aggregate(state, totals, slot, seed, False, self.outlines[slot])
         outer_rule = state.rule
         try:
-            while nodes:
-                state.rule = node = <Node>nodes.pop()
-                self.pull_back(node, totals, marks)
+            for index in range(len(nodes) - 1, -1, -1):
+                state.rule = node = <Node>nodes[index]
+                nodes[index] = None
+                if node.op.vjp is None:
+                    self.pull_all(state, node, totals, needed)
+                else:
+                    self.pull_each(state, node, totals, needed)
         finally:
             state.rule = outer_rule
         return [None if slot < 0 else totals[slot] for slot in starts]

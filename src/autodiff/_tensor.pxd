@@ -24,6 +24,10 @@ cdef class Deferred(Tensor):
     pass
 
 
+cdef class Binary:
+    cdef object call(self, object a, object b)
+
+
 cdef dict installed
 cpdef int64_t next_id() noexcept
 cpdef Tensor wrap(Array array)

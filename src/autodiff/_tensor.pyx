@@ -44,15 +44,25 @@ cdef Tensor outline(Tensor tensor):
 cdef Array NOTHING = Array.__new__(Array)
 
 
+cdef class Binary:
+    """An operator's function, which Cython code can call without packing its operands."""
+
+    cdef object call(self, object a, object b):
+        raise NotImplementedError
+
+    def __call__(self, a, b):
+        return self.call(a, b)
+
+
+cdef inline bint is_operand(object operand) except -1:
+    return isinstance(operand, (Tensor, float, int, list, tuple)) or hasattr(operand, "__array__")
+
+
 cdef inline object operate(str name, object a, object b):
-    if type(a) is not Tensor or type(b) is not Tensor:
-        for operand in (a, b):
-            if not (
-                isinstance(operand, (Tensor, float, int, list, tuple))
-                or hasattr(operand, "__array__")
-            ):
-                return NotImplemented
-    return installed[name](a, b)
+    if not (is_operand(a) and is_operand(b)):
+        return NotImplemented
+    function = installed[name]
+    return (<Binary>function).call(a, b) if isinstance(function, Binary) else function(a, b)
 
 
 @cython.no_gc

@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from ._buffers cimport Storage
@@ -58,4 +59,14 @@ cdef Array lend(object ndarray)
 cpdef Array from_numpy(object ndarray)
 cdef object to_numpy(Array array, bint writable)
 
+cdef int64_t plans_open
 cdef object current_plan()
+
+
+cdef extern from "Python.h":
+    PyObject** items_of "PySequence_Fast_ITEMS"(object sequence)
+    Py_ssize_t count_references "Py_REFCNT"(PyObject* held)
+
+
+cdef inline tuple tuple_of(PyObject** items, Py_ssize_t count):
+    return tuple([<object>items[index] for index in range(count)])

@@ -26,7 +26,7 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef tuple DTYPES = tuple(map(np.dtype, ["bool", "uint8", "int32", "int64", "float32", "float64"]))
 cdef object per_thread = threading.local()
-cdef int64_t plans_open = 0
+plans_open = 0
 
 
 cdef object numpy_dtype(int dtype):

@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from ._array cimport Array
@@ -23,9 +24,9 @@ cdef class Formula:
 
     cdef int load(self, int dtype) except -1
     cdef Array evaluate(self, tuple arrays, tuple parameters, Array out)
+    cdef Array evaluate_at(self, PyObject** arrays, tuple parameters, Array out)
 
 
-cdef Array broadcast_result(str name, tuple arrays, int dtype)
 cpdef Array copy(Array array, Array out=*)
 cpdef Array cast(Array array, object dtype)
 cpdef Array contiguous(Array array)

@@ -1,16 +1,23 @@
 """Elementwise formulas on arrays, with broadcasting; and copies, casts and fills."""
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from ._array cimport (
-    Array, broadcast_into, checked_dtype, new_array, new_array_like, new_view, normalize_axis,
-    numpy_dtype, read_shape, same_shape, scalar_array,
+    Array, address, broadcast_into, checked_dtype, items_of, new_array, new_array_like, new_view,
+    normalize_axis, numpy_dtype, plans_open, read_shape, same_shape, scalar_array, tuple_of,
 )
-from ._call cimport BOOL, FLOAT32, MAX_RANK, Layout, Settings
+from ._call cimport BOOL, FLOAT32, MAX_RANK, Layout, Settings, item_size
 from ._launch cimport Kernel, launch
-from .cpu.block cimport MAP_COST, MAP_FORMULA, MAP_TAKES_SCALARS
+from .cpu.block cimport MAP_COST, MAP_FORMULA, MAP_TAKES_SCALARS, Block, BlockFunction
 
 from ._launch import SUFFIXES, load_family
+
+
+cdef enum:
+    SMALL_WORK = 16384  # additions: about a microsecond
+    FLAT = 1
+    ROWS = 2
 
 MAP = Kernel("plain_mapping", "map")
 cdef Kernel map_kernel = MAP
@@ -24,25 +31,86 @@ cdef inline bint repeats_nothing(const Layout* layout) noexcept:
     return True
 
 
-cdef Array broadcast_result(str name, tuple arrays, int dtype):
+cdef inline const Layout* layout_at(PyObject** arrays, int index) noexcept:
+    return &(<Array>arrays[index]).layout
+
+
+cdef inline Array broadcast_result(str name, PyObject** arrays, int count, int dtype):
     """An array for the result: a spare input, or a new one that lies in memory as an input does."""
-    cdef Layout shape
-    cdef Array array, model = None
-    shape.ndim = 0
-    for array in arrays:
-        if not broadcast_into(&shape, &array.layout, array.layout.ndim):
-            shapes = " and ".join([str(each.shape) for each in arrays])
+    cdef const Layout* shape = layout_at(arrays, 0)
+    cdef const Layout* model = NULL
+    cdef const Layout* layout
+    cdef Layout joint
+    cdef int index
+    for index in range(1, count):
+        layout = layout_at(arrays, index)
+        if layout.ndim == 0 or same_shape(layout, shape):
+            continue
+        if shape != &joint:
+            joint.ndim = 0
+            broadcast_into(&joint, shape, shape.ndim)
+            shape = &joint
+        if not broadcast_into(&joint, layout, layout.ndim):
+            shapes = " and ".join([str(each.shape) for each in tuple_of(arrays, count)])
             raise ValueError(f"{name}: cannot broadcast shapes {shapes}")
-    for array in arrays:
-        if same_shape(&array.layout, &shape):
-            if array.spare and array.layout.dtype == dtype:
-                array.spare = False
-                return array
-            if model is None and repeats_nothing(&array.layout):
-                model = array
-    if model is None or model.layout.contiguous:
+    for index in range(count):
+        layout = layout_at(arrays, index)
+        if layout == shape or same_shape(layout, shape):
+            if (<Array>arrays[index]).spare and layout.dtype == dtype:
+                (<Array>arrays[index]).spare = False
+                return <Array>arrays[index]
+            if model == NULL and repeats_nothing(layout):
+                model = layout
+    if model == NULL or model.contiguous:
         return new_array(dtype, shape.ndim, shape.shape)
-    return new_array_like(dtype, shape.ndim, shape.shape, model.layout.strides)
+    return new_array_like(dtype, shape.ndim, shape.shape, model.strides)
+
+
+cdef inline int place_in_block(Block* block, int operand, Array array, int64_t size) noexcept:
+    """FLAT if it is dense or one value, ROWS for a matrix or a row with dense rows, or else 0."""
+    cdef const Layout* layout = &array.layout
+    cdef int64_t item = item_size(layout.dtype)
+    block.data[operand], block.repeats[operand] = address(array), layout.size == 1
+    if layout.size == 1:
+        block.row_bytes[operand] = 0
+    elif layout.size == size and layout.contiguous:
+        block.row_bytes[operand] = block.columns * item
+    elif (
+        layout.ndim <= 2 and block.columns >= 16 and layout.strides[layout.ndim - 1] == 1
+        and layout.shape[layout.ndim - 1] == block.columns
+        and (layout.size == size or layout.size == block.columns)
+    ):
+        block.row_bytes[operand] = layout.strides[0] * item if layout.size > block.columns else 0
+        return ROWS
+    else:
+        return 0
+    return FLAT
+
+
+cdef inline bint run_small(
+    const Entry* entry, Array out, PyObject** arrays, const double* parameters
+) noexcept:
+    """Call the formula itself where the map kernel would only hand it the operands whole."""
+    cdef int64_t size = out.layout.size
+    cdef Block block
+    cdef int index, kind, kinds
+    if plans_open or not entry.vectors or size == 0 or size * entry.cost > SMALL_WORK:
+        return False
+    block.columns = out.layout.shape[out.layout.ndim - 1] if out.layout.ndim else 1
+    kinds = kind = place_in_block(&block, 0, out, size)
+    for index in range(entry.arity):
+        if kind:
+            kind = place_in_block(&block, index + 1, <Array>arrays[index], size)
+            kinds |= kind
+    if not kind:
+        return False
+    if kinds == FLAT:
+        block.rows, block.columns = 1, size
+    else:
+        block.rows = size // block.columns
+    block.streaming, block.parameters = False, parameters
+    (<BlockFunction>entry.function)(&block)
+    return True
 
 
 @cython.final
@@ -75,34 +143,38 @@ cdef class Formula:
         return 0
 
     cdef Array evaluate(self, tuple arrays, tuple parameters, Array out):
+        return self.evaluate_at(items_of(arrays), parameters, out)
+
+    cdef Array evaluate_at(self, PyObject** arrays, tuple parameters, Array out):
         """The caller has given the arrays one dtype, and any `out` their broadcast shape."""
-        cdef int dtype = (<Array>arrays[self.arity - 1]).layout.dtype, index
+        cdef int dtype = layout_at(arrays, self.arity - 1).dtype, index
         cdef Entry* entry = &self.entries[dtype]
         cdef Settings settings
         if entry.function == 0:
             self.load(dtype)
         if out is None:
-            out = broadcast_result(self.name, arrays, BOOL if entry.predicate else dtype)
-        settings.ints[<int>MAP_FORMULA], settings.ints[<int>MAP_COST] = entry.function, entry.cost
-        settings.ints[<int>MAP_TAKES_SCALARS] = entry.vectors
+            out = broadcast_result(self.name, arrays, self.arity, BOOL if entry.predicate else dtype)
         settings.reals[0] = out.layout.dtype if self is CAST else entry.code
         settings.reals[1] = dtype
         for index in range(len(parameters)):
             settings.reals[index] = parameters[index]
-        if self.arity == 1:
-            operands = (out, arrays[0])
-        elif self.arity == 2:
-            operands = (out, arrays[0], arrays[1])
-        else:
-            operands = (out, arrays[0], arrays[1], arrays[2])
-        launch(map_kernel, self.name, dtype, operands, &settings)
+        if not run_small(entry, out, arrays, settings.reals):
+            settings.ints[<int>MAP_FORMULA], settings.ints[<int>MAP_COST] = entry.function, entry.cost
+            settings.ints[<int>MAP_TAKES_SCALARS] = entry.vectors
+            if self.arity == 1:
+                operands = (out, <object>arrays[0])
+            elif self.arity == 2:
+                operands = (out, <object>arrays[0], <object>arrays[1])
+            else:
+                operands = (out, <object>arrays[0], <object>arrays[1], <object>arrays[2])
+            launch(map_kernel, self.name, dtype, operands, &settings)
         return out
 
     def __call__(self, *arguments, Array out=None):
         cdef int index
         for index in range(self.arity):
             <Array?>arguments[index]
-        return self.evaluate(arguments[:self.arity], arguments[self.arity:], out)
+        return self.evaluate_at(items_of(arguments), arguments[self.arity:], out)
 
 
 cdef Formula COPY = Formula("copy", 1), CAST = Formula("astype", 1, "cast")

@@ -203,8 +203,7 @@ cdef class Plan:
         cdef list bases = [None, new_array(UINT8, 1, &self.arena_bytes)]
         bases += [(<Tensor>tensor).array for tensor in arguments]
         for variable in self.written:
-            unshared = is_unshared(variable.array)
-            rebind(variable, variable.array if unshared else copy(variable.array))
+            rebind(variable, variable.array if is_unshared(variable) else copy(variable.array))
         bases += [(<Tensor>tensor).array for tensor in self.variables]
         for nbytes in self.fresh_bytes:
             bases.append(new_array(UINT8, 1, &nbytes))

@@ -297,3 +297,20 @@ def test_clipping_scales_all_gradients_by_their_joint_norm(scale, limit, factor)
     assert first.numpy() == pytest.approx(np.array([3, -4]) * (scale * factor))
     assert (skipped, last.dtype) == (None, np.float32)
     assert last.item() == pytest.approx(12 * scale * factor)
+
+
+@pytest.mark.parametrize("wrap", [hg.function, lambda f: f])
+def test_weights_that_nothing_else_holds_are_updated_in_place(wrap):
+    weight = hg.Variable(hg.ones(99))
+    opt = optim.Adam([weight])
+
+    @wrap
+    def step():
+        with hg.GradientTape() as tape:
+            loss = hg.sum(weight * weight)
+        opt.step(tape.gradient(loss, [weight]))
+
+    address = weight.numpy().ctypes.data
+    for _ in range(3):
+        step()
+        assert weight.numpy().ctypes.data == address

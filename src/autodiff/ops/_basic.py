@@ -8,7 +8,7 @@ from typing import Any
 from ...kernels import _reductions, _views
 from ...kernels._array import Array
 from ...kernels._elementwise import Formula, full
-from .._dispatch import PASS, VARIADIC, Op, Partial
+from .._dispatch import PASS, VARIADIC, Op, Partial, Via
 from .._tensor import Tensor
 
 
@@ -67,8 +67,6 @@ CONCAT = Op(
 )
 
 ADD = elementwise("add", PASS, PASS)
-SUBTRACT = elementwise("subtract", PASS, lambda g, _out, _a, _b: NEGATIVE(g))
-NEGATIVE = elementwise("negative", lambda g, _out, _x: NEGATIVE(g))
-MULTIPLY = elementwise(
-    "multiply", lambda g, _out, _a, b: MULTIPLY(g, b), lambda g, _out, a, _b: MULTIPLY(g, a)
-)
+NEGATIVE = elementwise("negative", Via(None))
+SUBTRACT = elementwise("subtract", PASS, Via(NEGATIVE))
+MULTIPLY = elementwise("multiply", Via(None, 2), Via(None, 1))

@@ -8,8 +8,8 @@ from typing import Any
 from ...kernels import _softmax
 from ...kernels._array import normalize_axis
 from ...kernels._elementwise import Formula
-from .._coerce import as_float, as_tensor
-from .._dispatch import Op
+from .._coerce import apply_to_float, as_float, as_tensor
+from .._dispatch import Op, Via
 from .._tensor import Tensor
 from ._basic import SUM_TO, elementwise
 from ._common import real
@@ -44,8 +44,8 @@ def _softmax_rule(g: Tensor, y: Tensor, _x: Tensor, logarithm: bool) -> Tensor:
     return _CENTERED_PRODUCT(g, row_sums(g * y), y)
 
 
-RELU_GRAD: Op = elementwise("relu_grad", lambda h, _out, _g, y: RELU_GRAD(h, y), None)
-RELU = elementwise("relu", lambda g, y, _x: RELU_GRAD(g, y))
+RELU_GRAD = elementwise("relu_grad", Via(None, 2), None)
+RELU = elementwise("relu", Via(RELU_GRAD, 0))
 _LEAKY_GRAD: Op = elementwise(
     "leaky_relu_grad", lambda h, _out, _g, x, slope: _LEAKY_GRAD(h, x, slope), None
 )
@@ -53,11 +53,11 @@ _LEAKY_RELU = elementwise("leaky_relu", lambda g, _y, x, slope: _LEAKY_GRAD(g, x
 _SILU_GRAD = fused_rule("silu_grad", _silu_slope)
 _GELU_GRAD = fused_rule("gelu_grad", _gelu_slope)
 _GELU_TANH_GRAD = fused_rule("gelu_tanh_grad", _gelu_tanh_slope)
-_SILU = elementwise("silu", lambda g, _y, x: _SILU_GRAD(g, x))
+_SILU = elementwise("silu", Via(_SILU_GRAD, 1))
 _SOFTPLUS = elementwise("softplus", lambda g, _y, x: g * sigmoid(x))
 _GELUS = {
-    "none": elementwise("gelu", lambda g, _y, x: _GELU_GRAD(g, x)),
-    "tanh": elementwise("gelu", lambda g, _y, x: _GELU_TANH_GRAD(g, x), formula="gelu_tanh"),
+    "none": elementwise("gelu", Via(_GELU_GRAD, 1)),
+    "tanh": elementwise("gelu", Via(_GELU_TANH_GRAD, 1), formula="gelu_tanh"),
 }
 _CENTERED_PRODUCT = Op(
     "softmax_grad",
@@ -81,17 +81,17 @@ def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
 
 def sigmoid(x: Any) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return SIGMOID(as_float("sigmoid", x))
+    return apply_to_float(SIGMOID, x)
 
 
 def silu(x: Any) -> Tensor:
     """`x * sigmoid(x)`."""
-    return _SILU(as_float("silu", x))
+    return apply_to_float(_SILU, x)
 
 
 def softplus(x: Any) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
-    return _SOFTPLUS(as_float("softplus", x))
+    return apply_to_float(_SOFTPLUS, x)
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:

@@ -8,8 +8,8 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from ...kernels._elementwise import Formula
-from .._coerce import ASTYPE, Promoting, as_dtype, as_float, as_tensor, convert, promote
-from .._dispatch import PASS, Op
+from .._coerce import ASTYPE, Promoting, apply_to_float, as_dtype, as_tensor, convert, promote
+from .._dispatch import PASS, Op, Via
 from .._tensor import Tensor
 from ._basic import ADD, IDENTITY, MULTIPLY, NEGATIVE, SUBTRACT, elementwise, filled_like
 from ._common import named
@@ -42,7 +42,7 @@ def _share_of_sum(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 _TANH_GRAD = fused_rule("tanh_grad", lambda g, y: g * (1 - y * y))
 _SIGMOID_GRAD = fused_rule("sigmoid_grad", lambda g, y: g * (y * (1 - y)))
-SIGMOID = elementwise("sigmoid", lambda g, y, _x: _SIGMOID_GRAD(g, y))
+SIGMOID = elementwise("sigmoid", Via(_SIGMOID_GRAD, 0))
 _DIVIDE = elementwise("divide", lambda g, _y, _a, b: g / b, lambda g, y, _a, b: -(g / b) * y)
 _DIV_NO_NAN = elementwise(
     "div_no_nan",
@@ -81,13 +81,13 @@ _CUBE = elementwise("pow", lambda g, _y, x: g * (3 * square(x)), formula="cube")
 _SQRT = elementwise("sqrt", lambda g, y, _x: g / (2 * y))
 _RSQRT = elementwise("rsqrt", lambda g, y, _x: (-0.5 * g * y) * square(y))
 _RECIPROCAL = elementwise("reciprocal", lambda g, y, _x: -(g * y) * y)
-_EXP = elementwise("exp", lambda g, y, _x: g * y)
+_EXP = elementwise("exp", Via(MULTIPLY, 0))
 _EXPM1 = elementwise("expm1", lambda g, _y, x: g * exp(x))
 _LOG = elementwise("log", lambda g, _y, x: g / x)
 _LOG1P = elementwise("log1p", lambda g, _y, x: g / (1 + x))
 _SIN = elementwise("sin", lambda g, _y, x: g * cos(x))
 _COS = elementwise("cos", lambda g, _y, x: -g * sin(x))
-_TANH = elementwise("tanh", lambda g, y, _x: _TANH_GRAD(g, y))
+_TANH = elementwise("tanh", Via(_TANH_GRAD, 0))
 _ERF = elementwise("erf", lambda g, _y, x: g * (exp(-square(x)) * (2 / math.sqrt(math.pi))))
 _ABS = elementwise("abs", lambda g, _y, x: g * sign(x))
 _SIGN, _FLOOR, _CEIL, _ROUND = map(_stepwise, ("sign", "floor", "ceil", "round"))
@@ -220,54 +220,54 @@ def minimum(a: Any, b: Any) -> Tensor:
 
 def sqrt(x: Any) -> Tensor:
     """The square root."""
-    return _SQRT(as_float("sqrt", x))
+    return apply_to_float(_SQRT, x)
 
 
 def rsqrt(x: Any) -> Tensor:
     """`1 / sqrt(x)`."""
-    return _RSQRT(as_float("rsqrt", x))
+    return apply_to_float(_RSQRT, x)
 
 
 def reciprocal(x: Any) -> Tensor:
     """`1 / x`."""
-    return _RECIPROCAL(as_float("reciprocal", x))
+    return apply_to_float(_RECIPROCAL, x)
 
 
 def exp(x: Any) -> Tensor:
     """e to the power `x`."""
-    return _EXP(as_float("exp", x))
+    return apply_to_float(_EXP, x)
 
 
 def expm1(x: Any) -> Tensor:
     """`exp(x) - 1`, accurate near zero."""
-    return _EXPM1(as_float("expm1", x))
+    return apply_to_float(_EXPM1, x)
 
 
 def log(x: Any) -> Tensor:
     """The natural logarithm."""
-    return _LOG(as_float("log", x))
+    return apply_to_float(_LOG, x)
 
 
 def log1p(x: Any) -> Tensor:
     """`log(1 + x)`, accurate near zero."""
-    return _LOG1P(as_float("log1p", x))
+    return apply_to_float(_LOG1P, x)
 
 
 def sin(x: Any) -> Tensor:
     """The sine of an angle in radians."""
-    return _SIN(as_float("sin", x))
+    return apply_to_float(_SIN, x)
 
 
 def cos(x: Any) -> Tensor:
     """The cosine of an angle in radians."""
-    return _COS(as_float("cos", x))
+    return apply_to_float(_COS, x)
 
 
 def tanh(x: Any) -> Tensor:
     """The hyperbolic tangent."""
-    return _TANH(as_float("tanh", x))
+    return apply_to_float(_TANH, x)
 
 
 def erf(x: Any) -> Tensor:
     """The error function."""
-    return _ERF(as_float("erf", x))
+    return apply_to_float(_ERF, x)

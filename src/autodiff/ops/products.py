@@ -9,7 +9,7 @@ from ...kernels import _products
 from ...kernels._array import normalize_axis
 from ...kernels._elementwise import add_bias
 from .._coerce import Promoting, promote, promote_floats, promote_optional
-from .._dispatch import PASS, Op, Partial
+from .._dispatch import PASS, Op, Partial, Via
 from .._tensor import Tensor
 from ._basic import RESHAPE, elementwise
 from .reductions import SUM
@@ -71,12 +71,7 @@ LINEAR = Op(
     ],
 )
 BIAS_ADD = Op("bias_add", add_bias, 2, vjp=[PASS, _bias_gradient], overwrites=True)
-BROADCAST_MUL: Op = elementwise(
-    "broadcast_mul",
-    lambda g, _out, _a, b: BROADCAST_MUL(g, b),
-    lambda g, _out, a, _b: BROADCAST_MUL(g, a),
-    formula="multiply",
-)
+BROADCAST_MUL = elementwise("broadcast_mul", Via(None, 2), Via(None, 1), formula="multiply")
 _multiplying = Promoting(BROADCAST_MUL, "int64")
 
 
