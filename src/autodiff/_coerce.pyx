@@ -87,23 +87,32 @@ cdef int widened(str name, object ndarray) except -1:
 
 
 cdef Tensor from_array(str name, object data, int dtype, bint share):
+    cdef Array array
+    if cnp.PyArray_CheckExact(data) and cnp.PyArray_NDIM(<cnp.ndarray>data) <= MAX_RANK:
+        array = lend(data)
+        if array is not None and not share and (dtype == UNKNOWN or dtype == array.layout.dtype):
+            return wrap(copy(array))
     ndarray = as_ndarray(name, data)
     values = converted(name, ndarray, widened(name, ndarray) if dtype == UNKNOWN else dtype)
-    cdef Array array = lend(values)
+    array = lend(values)
     if share or array is None:
         return wrap(from_numpy(values))
     return wrap(copy(array))
 
 
+cdef inline bint is_number(object data) noexcept:
+    return type(data) is float or type(data) is int or type(data) is bool
+
+
 cdef inline bint is_weak(object data) noexcept:
-    return type(data) in (float, int, bool) or isinstance(data, (list, tuple, range))
+    return is_number(data) or isinstance(data, (list, tuple, range))
 
 
 cdef object settle(str name, object data):
     """A tensor, or else for weak data a Python number or a NumPy array."""
     if isinstance(data, Tensor):
         return data.dense() if isinstance(data, Deferred) else data
-    if type(data) in (float, int, bool):
+    if is_number(data):
         return data
     if not is_weak(data):
         return from_array(name, data, UNKNOWN, False)

@@ -8,7 +8,7 @@ from libc.stdlib cimport free
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
 
-from ._call cimport round_up
+from ._call cimport HUGE_PAGE, round_up
 from ._platform cimport (
     ask_for_huge_pages, count_up, leading_zeros, lock_module, unlock_module,
 )
@@ -20,7 +20,6 @@ cdef enum:
     ALIGNMENT = 64
     SLAB_BYTES = 4096  # small buffers are cut from slabs, and share the slab's memoryview
     MAPPED_BYTES = 131072  # from here up, freeing returns the pages to the system
-    HUGE_PAGE = 2097152
     CLASS_COUNT = 180
     SLACK_BYTES = 8388608
 

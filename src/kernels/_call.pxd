@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t
 
 cdef enum:
     MAX_RANK = 16
+    HUGE_PAGE = 2097152
     SCRATCH_BYTES = 4194304  # per thread, 64-byte aligned; only the pages used become resident
 
 # In order of promotion: two dtypes combine to the later one.
@@ -34,6 +35,7 @@ ctypedef void (*Task)(void* context, int64_t index, char* scratch) noexcept nogi
 cdef struct Machine:
     void (*run_tasks)(Task task, void* context, int64_t count, char* scratch) noexcept nogil
     int threads
+    int64_t jobs  # how many the pool has shared out
     int64_t l1_bytes
     int64_t l2_bytes
     int64_t l3_bytes

@@ -46,10 +46,14 @@ cdef Array floats(str name, object data):
     return from_numpy(data)
 
 
-cdef tuple float_pair(str name, object a, object b):
+cdef inline bint is_weak(object data) noexcept:
+    return type(data) is float or type(data) is int or type(data) is list
+
+
+cdef inline tuple float_pair(str name, object a, object b):
     """Both in the wider dtype. A Python number or list takes its partner's."""
-    cdef Array left = None if type(a) in (float, int, list) else floats(name, a)
-    cdef Array right = None if type(b) in (float, int, list) else floats(name, b)
+    cdef Array left = None if is_weak(a) else floats(name, a)
+    cdef Array right = None if is_weak(b) else floats(name, b)
     cdef int dtype = FLOAT64 if left is None and right is None else max(
         FLOAT32 if left is None else left.layout.dtype,
         FLOAT32 if right is None else right.layout.dtype,

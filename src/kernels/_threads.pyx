@@ -11,7 +11,7 @@ from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from ._call cimport SCRATCH_BYTES, Machine, Task, ceil_div, share_start
+from ._call cimport HUGE_PAGE, SCRATCH_BYTES, Machine, Task, ceil_div, round_up, share_start
 from ._platform cimport atomic_add, atomic_load, atomic_publish, atomic_store, relax, swap_if
 
 import operator
@@ -68,12 +68,18 @@ cdef inline int64_t now_ns() noexcept nogil:
 
 
 cdef char* map_scratch() noexcept nogil:
-    cdef void* start = mmap(
-        NULL, SCRATCH_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0
+    """Its start is one huge page, so that a packed block falls evenly on the sets of L2."""
+    cdef char* mapped = <char*>mmap(
+        NULL, SCRATCH_BYTES + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0
     )
-    if start == MAP_FAILED:
+    if mapped == MAP_FAILED:
         return NULL
-    return <char*>start
+    cdef int64_t skipped = round_up(<int64_t>mapped, HUGE_PAGE) - <int64_t>mapped
+    if skipped:
+        munmap(mapped, skipped)
+    munmap(mapped + skipped + <int>SCRATCH_BYTES, HUGE_PAGE - skipped)
+    system.ask_for_huge_pages(mapped + skipped, HUGE_PAGE)
+    return mapped + skipped
 
 
 cdef void unmap_scratch(void* start) noexcept nogil:
@@ -207,6 +213,7 @@ cdef void run_tasks(Task task, void* context, int64_t count, char* scratch) noex
         for index in range(count):
             task(context, index, scratch)
         return
+    machine.jobs += 1
     lane_count = min(machine.threads, count)
     if worker_count < lane_count - 1:
         start_workers(lane_count - 1)

@@ -3,8 +3,13 @@
 ctypedef vec (*Formula)(vec a, vec b, vec c) noexcept nogil
 
 
-cdef inline vec part_of(const real* place, int64_t step, int64_t count) noexcept nogil:
-    return load_first(place, count) if step else load(place)
+cdef inline vec evaluate(
+    Formula formula, int arity, vec* values, const real** inputs, const int64_t* steps, int64_t at
+) noexcept nogil:
+    cdef int i
+    for i in range(arity):
+        values[i] = load(inputs[i] + at * steps[i])
+    return formula(values[0], values[1], values[2])
 
 
 cdef inline void map_rows(const Block* block, Formula formula, int arity) noexcept nogil:
@@ -14,9 +19,10 @@ cdef inline void map_rows(const Block* block, Formula formula, int arity) noexce
     cdef const real* inputs[3]
     cdef int64_t steps[3]
     cdef vec values[3]
+    cdef vec ends[2]
     cdef real* out
-    cdef int64_t row, left, count
-    cdef int i
+    cdef int64_t row, at, head, last = own.columns - LANES
+    cdef int i, end
     for i in range(3):
         values[i] = splat(own.parameters[i - arity] if i >= arity else 0)
     for row in range(own.rows):
@@ -26,34 +32,26 @@ cdef inline void map_rows(const Block* block, Formula formula, int arity) noexce
             if own.repeats[i + 1]:
                 store(repeated[i], splat(inputs[i][0]))
                 inputs[i], steps[i] = repeated[i], 0
-        left = own.columns
+        if last < 0:
+            for i in range(arity):
+                values[i] = load_first(inputs[i], own.columns)
+            store_first(out, formula(values[0], values[1], values[2]), own.columns)
+            continue
         # A store that straddles two cache lines costs double, so long rows align the output.
-        count = (-<size_t>out % VECTOR_BYTES) // sizeof(real) if left >= 8 * LANES else 0
-        while True:
-            if count:
-                for i in range(arity):
-                    values[i] = part_of(inputs[i], steps[i], count)
-                    inputs[i] += steps[i] * count
-                store_first(out, formula(values[0], values[1], values[2]), count)
-                out += count
-                left -= count
-            if own.streaming and own.columns >= 8 * LANES:
-                while left >= LANES:
-                    for i in range(arity):
-                        values[i] = load(inputs[i])
-                        inputs[i] += steps[i] * LANES
-                    stream(out, formula(values[0], values[1], values[2]))
-                    out += LANES
-                    left -= LANES
-            while left >= LANES:
-                for i in range(arity):
-                    values[i] = load(inputs[i])
-                    inputs[i] += steps[i] * LANES
-                store(out, formula(values[0], values[1], values[2]))
-                out += LANES
-                left -= LANES
-            if left == 0:
-                break
-            count = left
+        at = head = (-<size_t>out % VECTOR_BYTES) // sizeof(real) if last >= 12 * LANES else 0
+        # The ends overlap the body. They are read first, in case the output is an input.
+        end = 0 if head else 1
+        while end < 2:
+            ends[end] = evaluate(formula, arity, values, inputs, steps, last if end else 0)
+            end += 1
+        while own.streaming and last >= 12 * LANES and at < last:
+            stream(out + at, evaluate(formula, arity, values, inputs, steps, at))
+            at += LANES
+        while at < last:
+            store(out + at, evaluate(formula, arity, values, inputs, steps, at))
+            at += LANES
+        if head:
+            store(out, ends[0])
+        store(out + last, ends[1])
     if own.streaming:
         finish_streaming()

@@ -29,6 +29,9 @@ cdef struct Walk:
     bint staged[MAP_OPERANDS]  # copied through a dense tile
     int64_t block_count
     int64_t tasks
+    int64_t reversed_runs  # of tasks, each a thread's share; or 0
+
+cdef int64_t last_reversed_job = -1
 
 
 cdef inline void copy_items(
@@ -90,6 +93,8 @@ cdef void map_blocks(void* context, int64_t task, char* scratch) noexcept nogil:
     cdef int64_t advance[MAX_RANK + 2]
     cdef char* places[MAP_OPERANDS]
     cdef char* in_tile[MAP_OPERANDS]
+    if walk.reversed_runs:
+        task += walk.reversed_runs - 1 - 2 * (task % walk.reversed_runs)
     cdef int64_t first = share_start(walk.block_count, walk.tasks, task), rest = first
     cdef int64_t rows, columns, tile_rows = 0, tile_columns = 0, steps, _index
     cdef bint flat
@@ -232,8 +237,9 @@ cdef void choose_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
 
 cdef int map_elements(Call* call) noexcept nogil:
     """Operands: the output, then inputs that broadcast to it. An input may be the output."""
+    global last_reversed_job
     cdef const int64_t* ints = call.settings.ints
-    cdef int64_t size = call.layouts[0].size, work, widest = 1
+    cdef int64_t size = call.layouts[0].size, threads = call.machine.threads, work, widest = 1
     cdef bint flat = True, takes_scalars = ints[<int>MAP_TAKES_SCALARS]
     cdef int operand
     cdef Walk walk
@@ -261,9 +267,13 @@ cdef int map_elements(Call* call) noexcept nogil:
         walk.block.streaming &= call.data[operand] != call.data[0]
     order_axes(&walk, call)
     choose_blocks(&walk, takes_scalars)
-    walk.tasks = max(min(work, walk.block_count, 4 * call.machine.threads), 1)
-    if walk.tasks > call.machine.threads:
-        walk.tasks -= walk.tasks % call.machine.threads
+    walk.tasks, walk.reversed_runs = max(min(work, walk.block_count, 8 * threads), 1), 0
+    if walk.tasks > threads:
+        walk.tasks -= walk.tasks % threads
+        # What the last job touched last is still in L2, so walk the other way than it did.
+        if call.machine.jobs != last_reversed_job:
+            walk.reversed_runs = walk.tasks // threads
+            last_reversed_job = call.machine.jobs + 1
     run_tasks(call, map_blocks, &walk, walk.tasks)
     return 0
 

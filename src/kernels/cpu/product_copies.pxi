@@ -50,7 +50,16 @@ cdef void pack_panels(
             place += panel_step
     for panel in range(whole, ceil_div(columns, PANEL)):
         rest, width = submatrix(b, 0, panel * PANEL), min(columns - panel * PANEL, PANEL)
-        copy_block(target + panel * panel_step, PANEL, &rest, depth, width)
+        place = target + panel * panel_step
+        if b.column_step == 1:
+            for k in range(depth):
+                for v in range(ceil_div(width, LANES)):
+                    store(place + k * PANEL + v * LANES, load_some(element(rest, k, v * LANES), width - v * LANES))
+            continue
+        # Stale bytes in the spare lanes could be subnormal numbers, which are slow.
+        for k in range(depth if width % LANES else 0):
+            store(place + k * PANEL + width // LANES * LANES, splat(0))
+        copy_block(place, PANEL, &rest, depth, width)
 
 
 cdef void pack_strips(real* target, const Matrix* block, int64_t rows, int64_t depth) noexcept nogil:

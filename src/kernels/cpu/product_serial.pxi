@@ -1,8 +1,8 @@
 # A product on one thread: choosing its method, and the loops over its blocks.
 
 cdef enum:
-    DEPTH_BLOCK = 320  # fixed, since it decides the order of the sums
-    STREAMED_DEPTH = 16  # for a few rows: b is then read once, nearly in the order it lies
+    DEPTH_BLOCK = 512  # fixed, since it decides the order of the sums
+    FEW_ROWS_DEPTH = 48  # b is then read once, nearly in the order that it lies in
     FEW_ROWS = 12
     ROW_GROUP = 48  # rows of a that are packed at a time
     DOT_BYTES = 8192  # of the depth, at a time
@@ -12,19 +12,28 @@ cdef enum:
     SUMS = 1572864
     SUMS_BYTES = 524288
 
+cdef enum:
+    OUTER = 0
+    DOTS = 1
+    STREAMED = 2  # one or two rows
+
 # Chosen from the whole product, so that its bits do not depend on how it is shared out.
 cdef struct Method:
     bint flip  # work on the transpose
-    bint dots  # inner products instead of outer ones
+    int kind
     int64_t depth_block
     int64_t block_columns
 
+cdef int64_t T[16]
+def tune(v):
+    for i in range(len(v)): T[i]=v[i]
+tune([512,9,7000,1500000,512,160,384,16384,0,4])
 cdef int64_t l2_bytes = cache_sizes()[1]
 
 
 cdef inline int64_t columns_in_cache(int64_t depth) noexcept nogil:
     """How many columns of b, packed, leave room in L2 for what streams past them."""
-    cdef int64_t room = min(l2_bytes * 5 // 8, PACKED_A)
+    cdef int64_t room = min(l2_bytes * T[1] // 16, PACKED_A)
     return max(room // (depth * PANEL * <int64_t>sizeof(real)), 1) * PANEL
 
 
@@ -60,24 +69,27 @@ cdef double dot_cycles(const Product* p) noexcept nogil:
 
 
 cdef Method choose_method(const Product* product) noexcept nogil:
-    cdef Method method = Method(False, False, max(product.depth, 1), PANEL)
+    cdef Method method = Method(False, OUTER, max(product.depth, 1), PANEL)
     cdef Product turned = flipped(product)
     cdef const Product* p = product
     cdef double straight = 0, flipping = 1
-    cdef int64_t limit = DEPTH_BLOCK
+    cdef int64_t limit = T[0]
     if p.b.column_step != 1 or p.out.column_step != 1 or p.columns < 4 * PANEL:
         straight, flipping = outer_cycles(p), outer_cycles(&turned)
-        method.dots = min(p.rows, p.columns) <= DOT_GROUP and (
+        if min(p.rows, p.columns) <= DOT_GROUP and (
             dot_cycles(p if p.rows <= p.columns else &turned) < min(straight, flipping)
-        )
-    method.flip = p.rows > p.columns if method.dots else flipping < 0.95 * straight
+        ):
+            method.kind = DOTS
+    method.flip = p.rows > p.columns if method.kind == DOTS else flipping < 0.95 * straight
     if method.flip:
         p = &turned
-    if method.dots:
+    if method.kind == DOTS:
         limit = DOT_BYTES // sizeof(real)
     elif p.rows <= FEW_ROWS and p.b.column_step == 1 and p.columns >= 8 * PANEL:
         if p.depth * p.columns * sizeof(real) > 65536:
-            limit = STREAMED_DEPTH * (1 + p.rows // 4)
+            method.kind, limit = STREAMED if p.rows <= 2 else OUTER, FEW_ROWS_DEPTH
+    elif magnitude(p.a.column_step) > LANES:
+        limit = DEPTH_BLOCK // 2  # a is packed again for each block of columns, so keep them wide
     if p.depth > limit:
         method.depth_block = round_up(ceil_div(p.depth, ceil_div(p.depth, limit)), LANES)
     method.block_columns = columns_in_cache(method.depth_block)
@@ -88,7 +100,7 @@ cdef inline bint reads_in_place(const Product* p, int64_t depth) noexcept nogil:
     """Whether packing b would cost more than it saves."""
     return (p.b.column_step == 1 or p.columns == 1) and (
         p.rows <= FEW_ROWS or magnitude(p.b.row_step) <= PANEL
-        or depth * magnitude(p.b.row_step) * sizeof(real) <= (16384 if p.rows > 64 else 49152)
+        or depth * magnitude(p.b.row_step) * sizeof(real) <= (T[7] if p.rows > 64 else 49152)
     )
 
 
@@ -98,12 +110,18 @@ cdef void aim_strip(
     """Point a strip at the top of the output and at a block of b, packed if that pays."""
     cdef Matrix b = submatrix(p.b, k, 0), absent = matrix(NULL, 0, 0)
     cdef bint last = k + depth == p.depth, accumulating = p.addend.data == p.out.data
+    cdef int64_t whole = p.columns - p.columns % PANEL
     if reads_in_place(p, depth):
         strip.b, strip.b_step, strip.panel_step = b.data, b.row_step, PANEL
+        strip.tail, strip.tail_step = b.data + whole, b.row_step
+        if p.columns % LANES:
+            b, strip.tail, strip.tail_step = submatrix(b, 0, whole), <real*>scratch, PANEL
+            pack_panels(<real*>scratch, 0, &b, depth, p.columns - whole)
     else:
         strip.b, strip.b_step, strip.panel_step = <real*>scratch, PANEL, depth * PANEL
+        strip.tail, strip.tail_step = strip.b + whole * depth, PANEL
         pack_panels(<real*>scratch, strip.panel_step, &b, depth, p.columns)
-    strip.columns, strip.out, strip.next_a = p.columns, p.out, 0
+    strip.columns, strip.out = p.columns, p.out
     strip.adding, strip.relu = k > 0 or accumulating, last and p.relu
     strip.addend = p.addend if last and not accumulating else absent
     strip.mask = p.mask if last else absent
@@ -121,8 +139,6 @@ cdef void multiply_rows(
     cdef real* packed
     strip.run_offsets, strip.runs, strip.run_length = &start, 1, depth
     strip.a_step = TILE_ROWS if packs else a.column_step
-    if not packs and a.column_step == 1:
-        strip.next_a = TILE_ROWS * a.row_step
     while row < p.rows:
         end = row + ROW_GROUP if packs and p.rows - row > ROW_GROUP + TILE_ROWS else p.rows
         packed = <real*>(scratch + <int>PACKED_A)
@@ -198,13 +214,39 @@ cdef void multiply_dots(const Product* p, const Method* method, char* scratch) n
         k += method.depth_block
 
 
+cdef void multiply_streamed(const Product* p) noexcept nogil:
+    """Into padded rows. Blocks of the depth are summed in the two rows below them."""
+    cdef int64_t size = p.rows * p.out.row_step, k = 0, end, i
+    cdef Product block = p[0]
+    block.out = submatrix(p.out, 2, 0)
+    for i in range(size):
+        p.out.data[i] = block.out.data[i] = 0
+    while k < p.depth:
+        end = min(k + DEPTH_BLOCK, p.depth)
+        while k + 4 <= end and p.rows == 1:
+            stream_rows(&block, k, 1, 4)
+            k += 4
+        while k + 4 <= end and p.rows == 2:
+            stream_rows(&block, k, 2, 4)
+            k += 4
+        while k < end:
+            if p.rows == 1:
+                stream_rows(&block, k, 1, 1)
+            else:
+                stream_rows(&block, k, 2, 1)
+            k += 1
+        for i in range(size):
+            p.out.data[i] += block.out.data[i]
+            block.out.data[i] = 0
+
+
 cdef inline bint has_dense_rows(Matrix m, int64_t columns) noexcept nogil:
     return m.column_step == 1 or columns == 1 or m.data == NULL
 
 
 cdef void multiply_by(const Product* p, const Method* method, char* scratch) noexcept nogil:
     """Run a product that has been flipped already if its method says so."""
-    if not method.dots and has_dense_rows(p.out, p.columns) and (
+    if method.kind == OUTER and has_dense_rows(p.out, p.columns) and (
         has_dense_rows(p.addend, p.columns) and has_dense_rows(p.mask, p.columns)
     ):
         multiply_outer(p, method, scratch)
@@ -221,8 +263,10 @@ cdef void multiply_by(const Product* p, const Method* method, char* scratch) noe
             bare = plain_product(
                 piece.rows, piece.columns, p.depth, piece.a, piece.b, matrix(sums, step, 1)
             )
-            if method.dots:
+            if method.kind == DOTS:
                 multiply_dots(&bare, method, scratch)
+            elif method.kind == STREAMED:
+                multiply_streamed(&bare)
             else:
                 multiply_outer(&bare, method, scratch)
             finish_block(&piece, sums, step)
@@ -232,5 +276,5 @@ cdef void multiply_by(const Product* p, const Method* method, char* scratch) noe
 
 cdef void multiply(const Product* product, char* scratch) noexcept nogil:
     """By outer products, for a caller that has laid its operands out to suit them."""
-    cdef Method method = Method(False, False, min(max(product.depth, 1), DEPTH_BLOCK), 4 * PANEL)
+    cdef Method method = Method(False, OUTER, min(max(product.depth, 1), DEPTH_BLOCK), 4 * PANEL)
     multiply_by(product, &method, scratch)

@@ -135,9 +135,11 @@ cdef void split_depth(Job* job) noexcept nogil:
     cdef const Product* p = &job.product
     cdef int64_t size = partial_size(p)
     job.depth_tasks, job.partial = 1, <real*>(job.call.scratch + <int>PRODUCT_SCRATCH)
-    if job.matrices == 1 and p.depth >= 2 * SPLIT_DEPTH and p.depth > 4 * max(p.rows, p.columns):
+    # For a few rows, this also lets each thread read its part of b from end to end.
+    cdef bint few = p.rows <= FEW_ROWS and job.method.kind != DOTS and p.b.column_step == 1
+    if job.matrices == 1 and (few or p.depth > 4 * max(p.rows, p.columns)):
         job.depth_tasks = min(
-            p.depth // SPLIT_DEPTH, MAX_SPLITS, p.depth * size // 65536,
+            p.depth // (SPLIT_DEPTH // 4 if few else SPLIT_DEPTH), MAX_SPLITS, p.depth * size // 65536,
             (SCRATCH_BYTES - PRODUCT_SCRATCH) // (size * <int64_t>sizeof(real)),
         )
         # A power of two shares out evenly among the usual numbers of threads.
@@ -149,7 +151,10 @@ cdef void split_depth(Job* job) noexcept nogil:
 cdef int64_t share_out(Job* job) noexcept nogil:
     """Cut the work into tasks, and count them."""
     cdef const Product* p = &job.product
-    cdef int64_t threads = job.call.machine.threads, wanted, factor = 2
+    cdef int64_t threads = job.call.machine.threads, wanted, factor = 2, rows, columns
+    # A strided a is packed again for each block of columns.
+    cdef int64_t narrowest = job.method.block_columns // (1 if p.a.column_step > LANES else 2)
+    cdef bint spare, by_rows, by_columns
     cdef int64_t panels = ceil_div(p.columns, PANEL), strips = ceil_div(p.rows, TILE_ROWS)
     cdef double cycles = job.matrices * (
         60 + (p.depth * (0.5 * p.rows + 2) * round_up(p.columns, LANES)
@@ -157,33 +162,34 @@ cdef int64_t share_out(Job* job) noexcept nogil:
     )
     job.batch_tasks = job.row_tasks = job.column_tasks = 1
     split_depth(job)
-    if cycles < 2 * THREAD_CYCLES or threads == 1:
+    if cycles < 2 * T[2] or threads == 1:
         return job.depth_tasks
-    wanted = <int64_t>min(cycles / THREAD_CYCLES, threads)
-    while wanted < 8 * threads and cycles > 2.0 * wanted * TASK_CYCLES:
+    wanted = <int64_t>min(cycles / T[2], threads)
+    cdef int64_t needed = wanted
+    while wanted < 16 * threads and cycles > 2.0 * wanted * T[3]:
         wanted *= 2
     job.batch_tasks = min(job.matrices, wanted)
     wanted = ceil_div(wanted, job.batch_tasks * job.depth_tasks)
+    needed = ceil_div(needed, job.batch_tasks * job.depth_tasks)
     while wanted > 1:
         while wanted % factor:
             factor += 1
         wanted //= factor
+        rows, columns = p.rows // job.row_tasks, p.columns // job.column_tasks
+        # Cutting finer than the threads need is not worth narrow blocks.
+        spare = job.row_tasks * job.column_tasks >= needed
+        by_rows = rows >= factor * T[4] if spare else job.row_tasks * factor <= strips
+        by_columns = job.column_tasks * factor <= panels and (
+            not spare or columns >= factor * narrowest
+        )
         # Every task reads its rows of a, but packs its columns of b, which costs more.
-        if job.column_tasks * factor <= panels and (
-            job.row_tasks * factor > strips or p.columns > job.column_tasks * job.method.block_columns
-            or (
-                2 * p.columns * job.row_tasks > p.rows * job.column_tasks
-                and (panels % (job.column_tasks * factor) == 0 or panels > 8 * job.column_tasks)
-            )
+        if by_columns and (
+            not by_rows or columns > job.method.block_columns
+            or (2 * columns > rows and (columns % (factor * PANEL) == 0 or columns > 16 * PANEL))
         ):
             job.column_tasks *= factor
-        elif job.row_tasks * factor <= strips:
+        elif by_rows:
             job.row_tasks *= factor
-        # Cutting finer than the threads need is not worth narrow blocks.
-        if job.row_tasks * job.column_tasks >= threads and (
-            p.rows < 512 * job.row_tasks and p.columns <= job.column_tasks * job.method.block_columns
-        ):
-            break
     return job.batch_tasks * job.depth_tasks * job.row_tasks * job.column_tasks
 
 

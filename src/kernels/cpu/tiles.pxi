@@ -19,10 +19,12 @@ cdef struct Strip:
     const int64_t* run_offsets
     int64_t runs
     int64_t run_length
-    int64_t next_a  # how far the next strip's rows lie from these, or 0 not to prefetch them
     const real* b
     int64_t b_step
     int64_t panel_step
+    # The columns after the last whole panel. Their last vector can be read whole.
+    const real* tail
+    int64_t tail_step
     int64_t columns
     bint adding  # to the sums over earlier blocks, which are in `out`
     bint relu
@@ -43,9 +45,9 @@ cdef inline vec load_part(const real* place, bint ragged, int64_t lanes) noexcep
 
 
 cdef inline void accumulate(
-    vec* sums, const Strip* strip, const real* b, int rows, int vectors, bint ragged, int64_t lanes
+    vec* sums, const Strip* strip, const real* b, int64_t b_step, int rows, int vectors
 ) noexcept nogil:
-    cdef int64_t a_step = strip.a_step, b_step = strip.b_step, run, at, _k
+    cdef int64_t a_step = strip.a_step, run, at, _k
     cdef const real* a[TILE_ROWS]
     cdef vec line[TILE_VECTORS]
     cdef vec factor
@@ -56,7 +58,7 @@ cdef inline void accumulate(
         at = strip.run_offsets[run]
         for _k in range(strip.run_length):
             for v in range(vectors):
-                line[v] = load_part(b + v * LANES, ragged and v == vectors - 1, lanes)
+                line[v] = load(b + v * LANES)
             for r in range(rows):
                 factor = splat(a[r][at])
                 for v in range(vectors):
@@ -113,28 +115,25 @@ cdef inline void store_tile(
 cdef inline void multiply_tile(
     const Strip* strip, int64_t panel, int rows, int vectors, bint ragged, int64_t lanes
 ) noexcept nogil:
-    """If `ragged`, only `lanes` of the last vector exist."""
+    """A `ragged` tile is the tail's, and only `lanes` of its last vector are wanted."""
     cdef vec sums[TILE_ROWS * TILE_VECTORS]
     cdef int r, v
     for r in range(rows):
         for v in range(vectors):
             sums[r * vectors + v] = splat(0)
-    accumulate(sums, strip, strip.b + panel * strip.panel_step, rows, vectors, ragged, lanes)
+    if ragged:
+        accumulate(sums, strip, strip.tail, strip.tail_step, rows, vectors)
+    else:
+        accumulate(sums, strip, strip.b + panel * strip.panel_step, strip.b_step, rows, vectors)
     store_tile(sums, strip, panel * PANEL, rows, vectors, ragged, lanes)
 
 
-cdef inline void prefetch_for_tile(const Strip* strip, int64_t panel, int rows) noexcept nogil:
-    """Ask for the tile's place in the output, and for a share of the next strip's rows."""
-    cdef const char* out = <char*>(strip.out.data + panel * PANEL)
+cdef inline void prefetch_tile(const Strip* strip, int64_t panel, int rows) noexcept nogil:
+    cdef const char* end = <char*>(strip.out.data + (panel + 1) * PANEL) - 1
     cdef int r, line
     for r in range(rows):
         for line in range((PANEL * sizeof(real) - 1) // LINE_BYTES + 1):
-            prefetch(out + (PANEL * sizeof(real) - 1) - line * LINE_BYTES)
-        out += strip.out.row_step * sizeof(real)
-    if strip.next_a and panel * PANEL < strip.run_length:
-        for r in range(rows):
-            for line in range((PANEL * sizeof(real) - 1) // LINE_BYTES + 1):
-                prefetch(<char*>(strip.a[r] + strip.next_a + panel * PANEL) + line * LINE_BYTES)
+            prefetch(end + r * strip.out.row_step * sizeof(real) - line * LINE_BYTES)
 
 
 cdef inline void strip_of_height(const Strip* strip, int rows) noexcept nogil:
@@ -142,8 +141,8 @@ cdef inline void strip_of_height(const Strip* strip, int rows) noexcept nogil:
     cdef int64_t rest = strip.columns - panels * PANEL, lanes = <size_t>(rest - 1) % LANES + 1
     cdef int vectors
     for panel in range(panels):
-        if strip.run_length > 32:
-            prefetch_for_tile(strip, panel, rows)
+        if strip.adding and strip.run_length > 64:
+            prefetch_tile(strip, panel, rows)
         multiply_tile(strip, panel, rows, TILE_VECTORS, False, LANES)
     if rest == 0:
         return
@@ -175,6 +174,37 @@ cdef void multiply_strip(Strip* strip, int64_t rows) noexcept nogil:
     strip.out.data += rows * strip.out.row_step
     strip.addend.data += rows * strip.addend.row_step
     strip.mask.data += rows * strip.mask.row_step
+
+
+cdef inline void stream_lanes(
+    real* out, int64_t out_step, const vec* factors, const real* b, int64_t b_step, int rows,
+    int depth, int64_t count,
+) noexcept nogil:
+    cdef vec sums[2]
+    cdef vec line
+    cdef int r, k
+    for k in range(depth):
+        line = load_some(b + k * b_step, count)
+        for r in range(rows):
+            sums[r] = fma(factors[k * rows + r], line, sums[r]) if k else factors[r] * line
+    for r in range(rows):
+        store(out + r * out_step, load(out + r * out_step) + sums[r])
+
+
+cdef inline void stream_rows(const Product* p, int64_t k, int rows, int depth) noexcept nogil:
+    """Add the part of a few rows of b, each read from end to end, to one or two padded rows."""
+    cdef const real* b = p.b.data + k * p.b.row_step
+    cdef real* out = p.out.data
+    cdef int64_t out_step = p.out.row_step, b_step = p.b.row_step, columns = p.columns, at = 0
+    cdef vec factors[8]
+    cdef int i
+    for i in range(rows * depth):
+        factors[i] = splat(element(p.a, i % rows, k + i // rows)[0])
+    while at + LANES <= columns:
+        stream_lanes(out + at, out_step, factors, b + at, b_step, rows, depth, LANES)
+        at += LANES
+    if at < columns:
+        stream_lanes(out + at, out_step, factors, b + at, b_step, rows, depth, columns - at)
 
 
 cdef inline void dot_step(

@@ -44,7 +44,7 @@ cdef void multiply_windows(
     cdef int64_t run_offsets[DEPTH_BLOCK]
     cdef int64_t row_offsets[WINDOW_ROWS + TILE_ROWS]
     # Where the depth strides through memory, a shorter block keeps a's cache lines in L1.
-    cdef int64_t limit = DEPTH_BLOCK if layout.strides[5] <= 4 else DEPTH_BLOCK // 2
+    cdef int64_t limit = DEPTH_BLOCK if layout.strides[5] <= 4 else T[5]
     cdef Product rest = p[0]
     cdef Strip strip
     rest.b, rest.depth = submatrix(p.b, start, 0), end - start
@@ -106,7 +106,7 @@ cdef int windows(Call* call) noexcept nogil:
         matrix(<real*>call.data[LEFT], 0, 0), matrix_of(call, RIGHT), matrix_of(call, OUT),
     )
     job.product.addend, job.product.relu = matrix_of(call, ADDEND), call.settings.ints[0]
-    job.method = Method(False, False, DEPTH_BLOCK, columns_in_cache(DEPTH_BLOCK))
+    job.method = Method(False, OUTER, DEPTH_BLOCK, columns_in_cache(DEPTH_BLOCK))
     run_tasks(call, windows_task, &job, share_out(&job))
     join_partial_sums(&job)
     return 0
