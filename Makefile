@@ -11,13 +11,16 @@ SOURCES = pyproject.toml $(wildcard meson.*) $(shell find src -name __pycache__ 
 BUILD_TOOLS = import tomllib; \
     print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test test-arm64 lint benchmark clean
 
 demo: $(VENV)/.with-demo
 	$(IN_VENV) python examples/digits.py
 
 test: $(VENV)/.with-$(EXTRA)
 	$(IN_VENV) pytest $(ARGS)
+
+test-arm64: $(VENV)/.build-tools
+	$(IN_VENV) .ci/arm64
 
 lint: $(VENV)/.with-dev
 	$(IN_VENV) .ci/lint

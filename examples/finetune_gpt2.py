@@ -141,7 +141,9 @@ def train(args: argparse.Namespace) -> None:
     tokenizer = Tokenizer.from_file(str(model_file(args.model, "tokenizer.json")))
     tokens = np.array(tokenizer.encode(text).ids)
     if len(tokens) <= args.length:
-        raise ValueError(f"{args.text} has {len(tokens)} tokens, too few for --length {args.length}")
+        raise ValueError(
+            f"{args.text} has {len(tokens)} tokens, too few for --length {args.length}"
+        )
     model = load_pretrained(args.model)
     if args.length > model.context:
         raise ValueError(f"--length {args.length} is more than the model's {model.context} tokens")

@@ -5,9 +5,26 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import kernels
 from .autodiff import (
-    NOT_DIFFERENTIABLE, GradientTape, Tensor, Variable, asarray, check_gradients, checkpoint,
-    custom_gradient, detect_anomaly, from_dlpack, grad, hessian, hvp, jacobian, jvp,
-    numerical_gradient, register_op, tensor, value_and_grad, vjp,
+    NOT_DIFFERENTIABLE,
+    GradientTape,
+    Tensor,
+    Variable,
+    asarray,
+    check_gradients,
+    checkpoint,
+    custom_gradient,
+    detect_anomaly,
+    from_dlpack,
+    grad,
+    hessian,
+    hvp,
+    jacobian,
+    jvp,
+    numerical_gradient,
+    register_op,
+    tensor,
+    value_and_grad,
+    vjp,
 )
 from .autodiff import ops as _ops
 from .autodiff.ops import *  # noqa: F403
@@ -35,22 +52,51 @@ if _TYPE_CHECKING:
     from .tracing import function, profile
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name not in _LATER:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = _import_module(f"{__name__}.{_LATER[name]}")
         globals()[name] = module if name == _LATER[name] else getattr(module, name)
         return globals()[name]
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return sorted({*globals(), *_LATER})
 
 
 __all__ = [
-    "NOT_DIFFERENTIABLE", "GradientTape", "Tensor", "Variable", "asarray", "check_gradients",
-    "checkpoint", "custom_gradient", "detect_anomaly", "empty_cache", "from_dlpack", "function",
-    "get_config", "get_num_threads", "grad", "hessian", "hvp", "jacobian", "jvp", "kernels", "load",
-    "memory_stats", "nn", "numerical_gradient", "optim", "profile", "random", "register_op", "save",
-    "set_num_threads", "show_config", "tensor", "value_and_grad", "vjp",
+    "NOT_DIFFERENTIABLE",
+    "GradientTape",
+    "Tensor",
+    "Variable",
+    "asarray",
+    "check_gradients",
+    "checkpoint",
+    "custom_gradient",
+    "detect_anomaly",
+    "empty_cache",
+    "from_dlpack",
+    "function",
+    "get_config",
+    "get_num_threads",
+    "grad",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp",
+    "kernels",
+    "load",
+    "memory_stats",
+    "nn",
+    "numerical_gradient",
+    "optim",
+    "profile",
+    "random",
+    "register_op",
+    "save",
+    "set_num_threads",
+    "show_config",
+    "tensor",
+    "value_and_grad",
+    "vjp",
 ]
 __all__ += _ops.__all__

@@ -19,8 +19,15 @@ from .kernels import _random
 from .kernels._array import scalar
 
 __all__ = [
-    "bernoulli", "categorical", "get_state", "normal", "permutation", "randint", "seed",
-    "set_state", "uniform",
+    "bernoulli",
+    "categorical",
+    "get_state",
+    "normal",
+    "permutation",
+    "randint",
+    "seed",
+    "set_state",
+    "uniform",
 ]
 
 _UNIFORM, _NORMAL = Op("uniform", _random.uniform), Op("normal", _random.normal)

@@ -5,7 +5,10 @@ from hypothesis import settings
 
 import hotgrad as hg
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+)
+settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=20)
 settings.load_profile("seeded")
 
 

@@ -17,7 +17,9 @@ def normal(*shape):
 
 
 @pytest.mark.parametrize(
-    "shape", [(64, 64, 64), (256, 2048, 256), (16, 50_000, 16), (1, 4096, 900), (900, 4096, 3)], ids=str
+    "shape",
+    [(64, 64, 64), (256, 2048, 256), (16, 50_000, 16), (1, 4096, 900), (900, 4096, 3)],
+    ids=str,
 )
 def test_matmul(shape):
     a, b = normal(*shape[:2]), normal(*shape[1:]) + 0.1
@@ -25,7 +27,9 @@ def test_matmul(shape):
     assert error(kernels.matmul(a, b), exact) <= 2 * error(torch.tensor(a) @ torch.tensor(b), exact)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((50_000, 64), 1), ((64, 50_000), 0), ((256, 1024), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((50_000, 64), 1), ((64, 50_000), 0), ((256, 1024), 1)]
+)
 def test_sums(shape, axis):
     x = normal(*shape) + 0.5
     exact = x.sum(1 - axis, np.float64)

@@ -29,13 +29,21 @@ CASES = {
         lambda x: hg.max_pool2d(x, 3, stride=2, padding=1),
         lambda x: functional.max_pool2d(x, 3, 2, 1),
     ),
-    "average pool": ([(5, 37, 21, 20)], lambda x: hg.avg_pool2d(x, 2), lambda x: functional.avg_pool2d(x, 2)),
+    "average pool": (
+        [(5, 37, 21, 20)],
+        lambda x: hg.avg_pool2d(x, 2),
+        lambda x: functional.avg_pool2d(x, 2),
+    ),
     "layer norm": (
         [(150, 1100), (1100,), (1100,)],
         hg.layer_norm,
         lambda x, w, b: functional.layer_norm(x, (1100,), w, b),
     ),
-    "rms norm": ([(900, 70), (70,)], hg.rms_norm, lambda x, w: functional.rms_norm(x, (70,), w, 1e-5)),
+    "rms norm": (
+        [(900, 70), (70,)],
+        hg.rms_norm,
+        lambda x, w: functional.rms_norm(x, (70,), w, 1e-5),
+    ),
     "batch norm": (
         [(8, 21, 40, 30), (21,), (21,)],
         lambda x, w, b: hg.batch_norm(x, None, None, w, b),
@@ -49,7 +57,9 @@ CASES = {
     "masked attention": (
         [(1, 2, 77, 33), (1, 2, 270, 33), (1, 2, 270, 9)],
         lambda *a: hg.attention(*a, mask=KEYS[::-1]),
-        lambda *a: functional.scaled_dot_product_attention(*a, torch.tensor(KEYS[None, ::-1].copy())),
+        lambda *a: functional.scaled_dot_product_attention(
+            *a, torch.tensor(KEYS[None, ::-1].copy())
+        ),
     ),
 }
 
@@ -57,7 +67,10 @@ CASES = {
 def operands(shapes, dtype, last=False):
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
-    return [np.moveaxis(np.moveaxis(a, 1, -1).copy(), -1, 1) if last and a.ndim > 1 else a for a in arrays]
+    return [
+        np.moveaxis(np.moveaxis(a, 1, -1).copy(), -1, 1) if last and a.ndim > 1 else a
+        for a in arrays
+    ]
 
 
 def with_gradients(function, arrays):

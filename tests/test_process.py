@@ -17,7 +17,9 @@ from hotgrad.kernels import _machine, matmul
 def run(script, check=True, **variables):
     inherited = {key: x for key, x in os.environ.items() if not key.endswith("_NUM_THREADS")}
     command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, env=inherited | variables, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        command, env=inherited | variables, capture_output=True, text=True, timeout=120
+    )
     assert not check or done.returncode == 0, done.stderr
     return done.stdout.strip() if check else done.stderr
 
@@ -75,7 +77,11 @@ def test_idle_workers_go_to_sleep():
         ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"}, 1),
         ("0::/", {"cpu.max": "max 100000"}, 64),
         ("0::/", {"cpu.max": "9900000 100000"}, 64),
-        ("3:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        (
+            "3:cpu,cpuacct:/x",
+            {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"},
+            2,
+        ),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
     ],
@@ -91,7 +97,10 @@ def test_a_cgroup_s_quota_limits_the_threads(tmp_path, monkeypatch, group, files
 
 @pytest.mark.parametrize(
     ("variables", "expected"),
-    [({"HOTGRAD_NUM_THREADS": "5", "OMP_NUM_THREADS": "3"}, "5"), ({"OMP_NUM_THREADS": "3,1"}, "3")],
+    [
+        ({"HOTGRAD_NUM_THREADS": "5", "OMP_NUM_THREADS": "3"}, "5"),
+        ({"OMP_NUM_THREADS": "3,1"}, "3"),
+    ],
 )
 def test_the_environment_sets_the_threads(variables, expected):
     assert run("import hotgrad; print(hotgrad.get_num_threads())", **variables) == expected
@@ -102,7 +111,9 @@ def test_a_bad_setting_is_named(name):
     assert f"ValueError: {name}" in run("import hotgrad", check=False, **{name: "lots"})
 
 
-@pytest.mark.parametrize(("count", "error"), [(0, ValueError), (10**6, ValueError), (1.5, TypeError)])
+@pytest.mark.parametrize(
+    ("count", "error"), [(0, ValueError), (10**6, ValueError), (1.5, TypeError)]
+)
 def test_a_bad_thread_count_is_refused(count, error):
     with pytest.raises(error, match="set_num_threads"):
         hg.set_num_threads(count)

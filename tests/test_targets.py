@@ -18,7 +18,11 @@ ON_EVERY_TARGET = [
     TESTS / "kernels",
     *(
         f"{TESTS}/test_op_table.py::test_{name}"
-        for name in ("values_in_every_dtype_and_layout", "values_on_large_operands", "first_derivatives")
+        for name in (
+            "values_in_every_dtype_and_layout",
+            "values_on_large_operands",
+            "first_derivatives",
+        )
     ),
 ]
 
@@ -33,7 +37,9 @@ def passes(*arguments, emulator=(), **variables):
 @pytest.mark.parametrize("isa", [isa for isa in CONFIG["available_isas"] if isa != CONFIG["isa"]])
 def test_another_instruction_set(isa):
     asking = [sys.executable, "-c", "import hotgrad; hotgrad.show_config()"]
-    assert f"set: {isa} " in subprocess.check_output(asking, env=os.environ | {"HOTGRAD_ISA": isa}, text=True)
+    assert f"set: {isa} " in subprocess.check_output(
+        asking, env=os.environ | {"HOTGRAD_ISA": isa}, text=True
+    )
     others = TESTS / "test_fused_layers.py", TESTS / "training/test_random.py"
     assert passes(*ON_EVERY_TARGET, *others, "-k", "not decompositions", HOTGRAD_ISA=isa)
 
@@ -43,4 +49,10 @@ def test_a_processor_without_avx():
     if not (qemu := shutil.which("qemu-x86_64")):
         pytest.skip("qemu-user is not installed")
     chosen = "known or shape_of_tile or reused_memory or kept_rows or large_equal or lane"
-    assert passes(TESTS / "kernels", "-k", chosen, emulator=[qemu, "-cpu", "Nehalem"], OPENBLAS_CORETYPE="Nehalem")
+    assert passes(
+        TESTS / "kernels",
+        "-k",
+        chosen,
+        emulator=[qemu, "-cpu", "Nehalem"],
+        OPENBLAS_CORETYPE="Nehalem",
+    )

@@ -104,7 +104,11 @@ def test_python_numbers_keep_full_precision_beside_float64():
         *(one @ [0.1], hg.concat([one, [0.1]])[1], hg.stack([one[0], 0.1])[1]),
         *(hg.full_like(one, 0.1), hg.pad(one, (1, 0), constant_values=0.1)[0]),
         *(hg.einsum("i,i", one, [0.1]), hg.tensordot([0.1], one, 1), hg.linear([0.1], one[None])),
-        *(hg.scatter_add(one - 1, [0], [0.1]), -hg.leaky_relu(-one, 0.1), hg.add_n([0 * one, 0 * one]) + 0.1),
+        *(
+            hg.scatter_add(one - 1, [0], [0.1]),
+            -hg.leaky_relu(-one, 0.1),
+            hg.add_n([0 * one, 0 * one]) + 0.1,
+        ),
     ]
     assert [result.item() for result in results] == [0.1] * len(results)
     assert hg.mse_loss(one - 1, [0.1]).item() == 0.1**2
@@ -132,7 +136,12 @@ def test_attributes_and_conversions(make):
     assert_close(t[None].mT, X.T[None])
     assert_close(t.to("cpu"), X)
     assert [row.tolist() for row in t] == X.tolist()
-    assert (float(make(2.5)), int(make(2.5)), bool(make(0.0)), make([2.5]).item()) == (2.5, 2, 0, 2.5)
+    assert (float(make(2.5)), int(make(2.5)), bool(make(0.0)), make([2.5]).item()) == (
+        2.5,
+        2,
+        0,
+        2.5,
+    )
     assert f"{make(2.5):.2f}" == "2.50"
     assert "abc"[hg.tensor(1)] == "b"
     assert "0.25" in repr(t)
@@ -216,7 +225,12 @@ def test_no_assignment_changes_what_was_handed_out_or_taken_in():
     data = X.copy()
     for hand_out in (
         *(hg.tensor, hg.asarray, hg.stop_gradient, hg.Variable, memoryview, np.from_dlpack),
-        *(lambda w: w.numpy(), lambda w: w[:], lambda w: w.reshape(2, 3), lambda w: w.astype(w.dtype)),
+        *(
+            lambda w: w.numpy(),
+            lambda w: w[:],
+            lambda w: w.reshape(2, 3),
+            lambda w: w.astype(w.dtype),
+        ),
         *(lambda w: w.to("cpu"), lambda w: +w, lambda w: hg.add_n([w]), lambda w: hg.concat([w])),
         *(lambda w: hg.clip(w), lambda w: w**1, lambda w: hg.sum(w, ()), lambda w: hg.roll(w, 0)),
         *(lambda w: hg.einsum("ij", w), lambda w: hg.pad(w, 0), lambda w: hg.identity_n([w])[0]),

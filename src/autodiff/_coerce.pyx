@@ -195,7 +195,9 @@ def promote_floats(str name, *operands):
 
 def promote_optional(str name, first, *others):
     """`promote_floats`, where any but the first may be None."""
-    return promote_to(name, (as_tensor(name, first) if first is None else first, *others), FLOAT32, True)
+    return promote_to(
+        name, (as_tensor(name, first) if first is None else first, *others), FLOAT32, True
+    )
 
 
 def as_tensor(str name, data):
@@ -231,7 +233,9 @@ def convert(str name, data, dtype=None, bint share=False):
         return from_array(name, data, code, share)
     settled = settle(name, data)
     if code == UNKNOWN:
-        return settled if isinstance(settled, Tensor) else in_dtype(name, settled, weak_kind(settled))
+        return (
+            settled if isinstance(settled, Tensor) else in_dtype(name, settled, weak_kind(settled))
+        )
     return in_dtype(name, settled, code)
 
 

@@ -186,7 +186,10 @@ cdef inline tuple arrays_of(PyObject** inputs, Py_ssize_t count, tuple attrs):
     cdef tuple arguments = PyTuple_New(count + len(attrs))
     cdef Py_ssize_t index
     for index in range(count):
-        put(arguments, index, None if <object>inputs[index] is None else (<Tensor>inputs[index]).array)
+        put(
+            arguments, index,
+            None if <object>inputs[index] is None else (<Tensor>inputs[index]).array,
+        )
     for index in range(len(attrs)):
         put(arguments, count + index, attrs[index])
     return arguments
@@ -223,7 +226,9 @@ cdef bint tracks_any(tuple recorders, PyObject** inputs, Py_ssize_t count) excep
     cdef Py_ssize_t index
     for recorder in recorders:
         for index in range(count):
-            if <object>inputs[index] is not None and (<Recorder>recorder).tracks(<Tensor>inputs[index]):
+            if <object>inputs[index] is not None and (
+                (<Recorder>recorder).tracks(<Tensor>inputs[index])
+            ):
                 return True
     return False
 
@@ -235,7 +240,9 @@ cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
     for index in range(count):
         if <object>inputs[index] is not None and (<Tensor?><object>inputs[index]).hollow:
             return apply(op, checked(tuple_of(inputs, count)), attrs)
-    if op.decomposition is not None and not op.differentiable and tracks_any(recorders, inputs, count):
+    if op.decomposition is not None and not op.differentiable and (
+        tracks_any(recorders, inputs, count)
+    ):
         return op.decomposition(*tuple_of(inputs, count), *attrs)
     if state.runner is None:
         result = execute(op, inputs, count, attrs)

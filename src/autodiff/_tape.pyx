@@ -236,6 +236,7 @@ cdef class Tape(Recorder):
         cdef bint several = type(result) is tuple
         cdef int64_t outputs = len(<tuple>result) if several else 1, index, slot
         cdef uint64_t saves = 0
+        cdef int64_t at
         cdef Tensor model = None, tensor
         if not several and not is_float(<Tensor>result):
             return 0
@@ -266,8 +267,8 @@ cdef class Tape(Recorder):
             node.second = self.kept(<Tensor>inputs[1], saves & 4, links[1], model)
         if count > 2:
             node.others = tuple([
-                self.kept(<Tensor>inputs[index], saves >> min(index + 1, 63) & 1, links[index], model)
-                for index in range(2, count)
+                self.kept(<Tensor>inputs[at], saves >> min(at + 1, 63) & 1, links[at], model)
+                for at in range(2, count)
             ])
         if saves & 1:
             node.out = result

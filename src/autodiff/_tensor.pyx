@@ -98,12 +98,6 @@ cdef class Tensor:
         """The number of elements."""
         return self.array.layout.size
 
-    @property
-    def _by_columns(self):
-        """Whether the last two axes lie in memory as a transpose does."""
-        cdef int last = self.array.layout.ndim - 1
-        return last > 0 and 1 == self.array.layout.strides[last - 1] < self.array.layout.strides[last]
-
     def __len__(self):
         if self.array.layout.ndim == 0:
             raise TypeError("len: a tensor with no axes has no length")

@@ -39,7 +39,11 @@ class _Detector(Runner):
         return result
 
     def update(
-        self, op: Op, variables: tuple[Variable, ...], inputs: tuple[Any, ...], attrs: tuple[Any, ...]
+        self,
+        op: Op,
+        variables: tuple[Variable, ...],
+        inputs: tuple[Any, ...],
+        attrs: tuple[Any, ...],
     ) -> None:
         before = _faults(variables + inputs)
         super().update(op, variables, inputs, attrs)

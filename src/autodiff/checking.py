@@ -25,7 +25,9 @@ def _in_float64(name: str, inputs: Sequence[Any]) -> list[Tensor]:
     floats = [as_tensor(name, each).dtype.kind == "f" for each in inputs]
     with changed(recorders=()):
         pairs = zip(inputs, floats, strict=True)
-        return [IDENTITY(convert(name, x, "float64" if is_float else None)) for x, is_float in pairs]
+        return [
+            IDENTITY(convert(name, x, "float64" if is_float else None)) for x, is_float in pairs
+        ]
 
 
 def _float_outputs(f: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -97,7 +99,9 @@ def check_gradients(f: Function, inputs: Sequence[Any], order: int = 1) -> None:
     if not checked or not _float_outputs(f, tensors):
         raise TypeError("check_gradients: there is no float input or no float output to check")
     for level in range(1, order + 1):
-        seeds = [convert("tensor", rng.standard_normal(y.shape)) for y in _float_outputs(f, tensors)]
+        seeds = [
+            convert("tensor", rng.standard_normal(y.shape)) for y in _float_outputs(f, tensors)
+        ]
         gradients = _gradients(f, seeds)
         found = gradients(*tensors)
         for index in checked:

@@ -35,7 +35,9 @@ def _checked(name: str, returned: Any, inputs: Sequence[Any]) -> list[Tensor | N
     """What a rule returned, as one gradient or None for each input."""
     gradients = flatten(name, returned)[0]
     if len(gradients) != len(inputs):
-        raise ValueError(f"{name}: the rule gave {len(gradients)} gradients for {len(inputs)} inputs")
+        raise ValueError(
+            f"{name}: the rule gave {len(gradients)} gradients for {len(inputs)} inputs"
+        )
     for place, (gradient, given) in enumerate(zip(gradients, inputs, strict=True)):
         if gradient is None or given is None or given.dtype.kind != "f":
             gradients[place] = None
@@ -62,7 +64,9 @@ def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any
     leaves, structure = flatten(name, args)
     given = [as_tensor(name, leaf) if _is_data(leaf) else None for leaf in leaves]
     inputs = [x if x is None else IDENTITY(x) for x in given]
-    args = unflatten(structure, [a if x is None else x for a, x in zip(leaves, inputs, strict=True)])
+    args = unflatten(
+        structure, [a if x is None else x for a, x in zip(leaves, inputs, strict=True)]
+    )
     if state.runner is not None:
         state.runner.notice("custom gradient")
     # The tapes see the function's own ops too: higher derivatives of the rule may lead into them.
@@ -132,7 +136,7 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
     def backward(needs: Any, g: Any, out: Any, inputs: Any, options: dict[str, Any]) -> Any:
         if gradient is None:
             raise MissingRule(
-                f"{name}: this op was registered with no gradient; give it one, or NOT_DIFFERENTIABLE"
+                f"{name}: registered with no gradient; give it one, or NOT_DIFFERENTIABLE"
             )
         upstream = tuple(_or_zeros(g, out)) if isinstance(out, tuple) else g
         return _checked(name, gradient(inputs, out, upstream, **options), inputs)

@@ -69,7 +69,9 @@ def _push(
         terms = [apply(op, (*inputs[:i], tangents[i], *inputs[i + 1 :]), attrs) for i in moved]
     elif op.jvp == "elementwise":
         terms = [
-            op.gradients([i == j for j in range(len(inputs))], tangents[i], result, inputs, attrs)[i]
+            op.gradients([i == j for j in range(len(inputs))], tangents[i], result, inputs, attrs)[
+                i
+            ]
             for i in moved
         ]
     else:
@@ -98,5 +100,7 @@ def _transpose_rule(
                 seeds.append(tangent)
     for gradient in pulled:
         if not tape.knows(gradient) and read(gradient, "jvp").numpy().any():
-            raise MissingRule(f"jvp: the gradient rule of {op.name} must be written in hotgrad's ops")
+            raise MissingRule(
+                f"jvp: the gradient rule of {op.name} must be written in hotgrad's ops"
+            )
     return tape.backward(pulled, seeds, probes, False)

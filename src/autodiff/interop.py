@@ -64,11 +64,10 @@ def _our_op(name: str) -> Any:
 
 def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
     name = ufunc.__name__
+    if name.startswith("bitwise") and all(getattr(x, "dtype", None) == np.bool_ for x in args):
+        name = name.replace("bitwise", "logical")  # `ndarray & tensor`
     if method == "__call__" and not kwargs and (op := _our_op(name)) is not None:
         return op(*args)
-    if method == "__call__" and not kwargs and name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
-        if all(tensor(each).dtype == bool for each in args):
-            return _our_op(name.replace("bitwise", "logical"))(*args)
     if method == "reduce" and name in _REDUCTIONS and {"axis", "keepdims"}.issuperset(kwargs):
         return _REDUCTIONS[name](*args, **{"axis": 0, **kwargs})
     if method == "at" and isinstance(args[0], Tensor):  # NumPy does not ask if it may write
@@ -90,7 +89,9 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 
 
 def _pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Any:
-    if mode in ("constant", "edge", "reflect", "symmetric", "wrap") and not np.ndim(constant_values):
+    if mode in ("constant", "edge", "reflect", "symmetric", "wrap") and not np.ndim(
+        constant_values
+    ):
         return ops.pad(x, pad_width, mode, constant_values=constant_values)
     return NotImplemented
 
@@ -135,7 +136,9 @@ def _array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: 
     except TypeError:  # an argument that our op lacks
         fits = False
     result = op(*our_args, **our_kwargs) if fits else NotImplemented
-    return _in_numpy(function.__name__, function, args, kwargs) if result is NotImplemented else result
+    return (
+        _in_numpy(function.__name__, function, args, kwargs) if result is NotImplemented else result
+    )
 
 
 class _Writable:
@@ -143,7 +146,9 @@ class _Writable:
 
     def __init__(self, values: NDArray[Any]) -> None:
         self.values = values
-        self.__array_interface__ = values.__array_interface__ | {"data": (values.ctypes.data, False)}
+        self.__array_interface__ = values.__array_interface__ | {
+            "data": (values.ctypes.data, False)
+        }
 
 
 def _dlpack(

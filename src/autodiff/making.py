@@ -30,7 +30,7 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Ten
 
 
 def asarray(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
-    """Like `tensor`, but shares the memory of `data` where it can. Do not write to it afterwards."""
+    """Like `tensor`, but shares the memory of `data` where it can. Do not write to it later."""
     check_device(device)
     result = convert("asarray", data, dtype, share=True)
     return result if type(result) is Tensor else IDENTITY(result)

@@ -101,7 +101,9 @@ def _start_variable(self: Variable, data: Any, dtype: DTypeLike | None) -> None:
         assign(self, convert("Variable", data, dtype))
 
 
-def _assignment(name: str, combine: Callable[..., Tensor] | None, doc: str) -> Callable[..., Variable]:
+def _assignment(
+    name: str, combine: Callable[..., Tensor] | None, doc: str
+) -> Callable[..., Variable]:
     def method(self: Variable, value: Any) -> Variable:
         with changed(recorders=()):
             given = convert(name, value, self.dtype if self.dtype.kind == "f" else None)

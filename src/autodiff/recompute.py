@@ -24,7 +24,9 @@ class _Pass:
 
     def __init__(self, f: Callable[..., Any], arguments: Any) -> None:
         leaves, self._structure = flatten("checkpoint", arguments)
-        self._leaves = [as_tensor("checkpoint", x) if isinstance(x, np.ndarray) else x for x in leaves]
+        self._leaves = [
+            as_tensor("checkpoint", x) if isinstance(x, np.ndarray) else x for x in leaves
+        ]
         self._f, self._draws = f, list[Tensor]()
 
     def _call(self) -> tuple[list[Any], Any]:
@@ -66,7 +68,9 @@ class _Pass:
         finally:
             for variable, value in present.items():
                 assign(variable, value)
-        pairs = [(results[at], g) for at, g in zip(self._places, upstream, strict=True) if g is not None]
+        pairs = [
+            (results[at], g) for at, g in zip(self._places, upstream, strict=True) if g is not None
+        ]
         found = iter(tape.backward([y for y, _ in pairs], [g for _, g in pairs], sources, False))
         return [next(found) if need else None for need in needs]
 

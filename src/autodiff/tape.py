@@ -113,7 +113,9 @@ class GradientTape:
         found = jacobians(self._tape, target, leaves)
         if not self._persistent:
             self._tape.backward([], [], [], False)
-        return unflatten(structure, _connected("jacobian", found, leaves, target.shape, unconnected))
+        return unflatten(
+            structure, _connected("jacobian", found, leaves, target.shape, unconnected)
+        )
 
     def _sources(self, name: str, sources: Any, unconnected: str) -> tuple[list[Tensor], Any]:
         if self._tape.spent:
@@ -142,7 +144,9 @@ def jacobians(tape: Tape, target: Tensor, sources: list[Tensor]) -> list[Tensor 
         return [zeros(target.shape + source.shape, source.dtype) for source in sources]
     dtype = target.dtype if target.dtype.kind == "f" else np.dtype("float32")
     rows = [
-        tape.backward([target], [reshape(eye(1, target.size, k, dtype), target.shape)], sources, True)
+        tape.backward(
+            [target], [reshape(eye(1, target.size, k, dtype), target.shape)], sources, True
+        )
         for k in range(math.prod(target.shape))
     ]
     return [

@@ -63,7 +63,8 @@ def _record(name: str, f: Function, argument: Any, has_aux: bool) -> tuple[Tape,
         result = f(inputs.holding(inputs.tensors))
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"{name}: with has_aux=True the function must return (result, aux)")
-    return (tape, inputs, *(result if has_aux else (result, None)))
+    result, aux = result if has_aux else (result, None)
+    return tape, inputs, result, aux
 
 
 def _of_chosen(
@@ -89,13 +90,15 @@ def _of_chosen(
 def _value_and_grad(name: str, f: Function, argnums: Argnums, has_aux: bool) -> Function:
     @functools.wraps(f, updated=())
     def both(*args: Any, **kwargs: Any) -> Any:
-        tape, inputs, value, aux = _record(name, *_of_chosen(name, f, argnums, args, kwargs), has_aux)
+        tape, inputs, value, aux = _record(
+            name, *_of_chosen(name, f, argnums, args, kwargs), has_aux
+        )
         if value is None or isinstance(value, tuple | list | dict):
             raise TypeError(f"{name}: the result must be a scalar, not {type(value).__name__}")
         value = as_tensor(name, value)
         if value.shape or value.dtype.kind != "f":
             raise TypeError(
-                f"{name}: the result must be a float scalar, not {value.dtype} of shape {value.shape}"
+                f"{name}: the result must be a float scalar, not {value.dtype} {value.shape}"
             )
         found = tape.backward([value], [filled_like(value, 1)], inputs.tensors, False)
         return (value, aux) if has_aux else value, inputs.or_zeros(found)
@@ -136,9 +139,13 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     return (result, pull_back, aux) if has_aux else (result, pull_back)
 
 
-def _jvp(name: str, f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def _jvp(
+    name: str, f: Function, primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[Any, Any]:
     inputs, level = _Tree.of_inputs(name, primals), Tangents()
-    for tensor, tangent in zip(inputs.tensors, inputs.matching(tangents, "the tangents"), strict=True):
+    for tensor, tangent in zip(
+        inputs.tensors, inputs.matching(tangents, "the tangents"), strict=True
+    ):
         level.give(tensor, IDENTITY(tangent))
     with changed(recorders=(*context().recorders, level), may_read=False):
         outputs = _Tree(name, f(*inputs.holding(inputs.tensors)))
@@ -172,7 +179,9 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
         for y in outputs.tensors:
             pairs = zip(inputs.tensors, jacobians(tape, y, inputs.tensors), strict=True)
             blocks.append(
-                inputs.holding([zeros(y.shape + x.shape, x.dtype) if d is None else d for x, d in pairs])
+                inputs.holding(
+                    [zeros(y.shape + x.shape, x.dtype) if d is None else d for x, d in pairs]
+                )
             )
         return (outputs.holding(blocks), aux) if has_aux else outputs.holding(blocks)
 

@@ -1,6 +1,7 @@
 """The array that kernels work on: storage, with a shape and strides beside it."""
 cimport cython
 cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.ref cimport Py_INCREF, PyTypeObject
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
@@ -47,6 +48,8 @@ cdef int dtype_code(object dtype) except -2:
 
 
 cdef tuple as_tuple(const int64_t* values, int count):
+    if count <= 2:
+        return (values[0], values[1]) if count == 2 else (values[0],) if count else ()
     return tuple([values[index] for index in range(count)])
 
 
@@ -61,15 +64,14 @@ cdef int check_rank(Py_ssize_t ndim) except -1:
 
 
 cdef int read_shape(object shape, Layout* layout) except -1:
-    cdef int axis = 0
+    cdef int axis = 0, overflow
     cdef tuple sizes = tuple(shape)
     check_rank(len(sizes))
     layout.ndim = len(sizes)
     for size in sizes:
-        size = operator.index(size)
-        if size < 0 or size.bit_length() > 63:
+        layout.shape[axis] = PyLong_AsLongAndOverflow(size, &overflow)
+        if layout.shape[axis] < 0:  # as it also is after an overflow
             raise ValueError(f"shape {sizes} has a size that is negative or too large")
-        layout.shape[axis] = size
         axis += 1
     return 0
 
@@ -79,9 +81,11 @@ cpdef int normalize_axis(str name, object axis, int ndim) except -1:
         if isinstance(axis, bool) or not hasattr(axis, "__index__"):
             raise TypeError(f"{name}: axis must be an integer, not {axis!r}")
         axis = operator.index(axis)
-    if not -ndim <= axis < ndim:
+    cdef int overflow
+    cdef long number = PyLong_AsLongAndOverflow(axis, &overflow)
+    if overflow or not -ndim <= number < ndim:
         raise np.exceptions.AxisError(f"{name}: axis {axis} is out of range for rank {ndim}")
-    return axis + ndim if axis < 0 else axis
+    return number + ndim if number < 0 else number
 
 
 cdef int broadcast_into(Layout* result, const Layout* other, int ndim) noexcept:
@@ -205,7 +209,7 @@ cdef Array new_view(
 
 
 cdef Array view_at(Array base, const Layout* layout, int64_t nbytes):
-    """A view of any dtype, `nbytes` from the base's first element. The caller keeps it in bounds."""
+    """A view of any dtype, `nbytes` past the base's start. The caller keeps it in bounds."""
     cdef Array view = Array.__new__(Array)
     view.layout = layout[0]
     hold(view, base.storage, base.offset + nbytes)

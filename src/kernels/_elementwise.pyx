@@ -153,13 +153,16 @@ cdef class Formula:
         if entry.function == 0:
             self.load(dtype)
         if out is None:
-            out = broadcast_result(self.name, arrays, self.arity, BOOL if entry.predicate else dtype)
+            out = broadcast_result(
+                self.name, arrays, self.arity, BOOL if entry.predicate else dtype
+            )
         settings.reals[0] = out.layout.dtype if self is CAST else entry.code
         settings.reals[1] = dtype
         for index in range(len(parameters)):
             settings.reals[index] = parameters[index]
         if not run_small(entry, out, arrays, settings.reals):
-            settings.ints[<int>MAP_FORMULA], settings.ints[<int>MAP_COST] = entry.function, entry.cost
+            settings.ints[<int>MAP_FORMULA] = entry.function
+            settings.ints[<int>MAP_COST] = entry.cost
             settings.ints[<int>MAP_TAKES_SCALARS] = entry.vectors
             if self.arity == 1:
                 operands = (out, <object>arrays[0])

@@ -135,7 +135,9 @@ def _phases(slide: Slide, length: int) -> list[_Phase]:
             position, missed = divmod(first + padding - dilation * tap, stride)
             if not missed:
                 taps = range(tap, -1, -stride // common)
-                phases.append(_Phase(range(first, length, stride), taps, position, dilation // common))
+                phases.append(
+                    _Phase(range(first, length, stride), taps, position, dilation // common)
+                )
                 break
     return phases
 
@@ -154,7 +156,9 @@ def convolve_input_grad(
     ]
     image = _channels_last(g, margins)
     _, rows, columns, outputs = image.shape
-    grouped = permute(reshape(weight, (groups, outputs // groups, *weight.shape[1:])), (3, 4, 1, 0, 2))
+    grouped = permute(
+        reshape(weight, (groups, outputs // groups, *weight.shape[1:])), (3, 4, 1, 0, 2)
+    )
     phases = list(product(_phases(slides[0], height), _phases(slides[1], width)))
     strided = slides[0].stride * slides[1].stride > 1 or not phases
     whole = full((batch, height, width, channels), 0, g.dtype) if strided else None

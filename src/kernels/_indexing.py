@@ -154,7 +154,8 @@ def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> A
 def _stable_order(values: NDArray[Any], descending: bool) -> NDArray[Any]:
     if not descending:
         return np.argsort(values, kind="stable")
-    return values.shape[-1] - 1 - np.argsort(values[..., ::-1], kind="stable")[..., ::-1]
+    backwards: NDArray[Any] = np.argsort(values[..., ::-1], kind="stable")[..., ::-1]
+    return np.asarray(values.shape[-1] - 1 - backwards)
 
 
 def _first_in_order(values: NDArray[Any], descending: bool, count: int) -> NDArray[Any]:

@@ -25,7 +25,9 @@ def _dense(vector: Array | None) -> Array | None:
 
 def _partial_sums(x: Array, runs: int, count: int) -> Array:
     """Room for two sums of `count` from each chunk of the runs. The shape alone sets the chunks."""
-    return empty((max(1, min(runs // 8, x.size // 16384, max(64, runs // 1024))), 2, count), x.dtype)
+    return empty(
+        (max(1, min(runs // 8, x.size // 16384, max(64, runs // 1024))), 2, count), x.dtype
+    )
 
 
 def _joined(partial: Array) -> tuple[Array, Array]:
@@ -33,7 +35,9 @@ def _joined(partial: Array) -> tuple[Array, Array]:
     return subscript(sums, (0,)), subscript(sums, (1,))
 
 
-def normalize(x: Array, weight: Array | None, bias: Array | None, centered: bool, eps: float) -> Array:
+def normalize(
+    x: Array, weight: Array | None, bias: Array | None, centered: bool, eps: float
+) -> Array:
     """Over the last axis: layer normalisation, or RMS normalisation if not `centered`."""
     out, operands = empty(x.shape, x.dtype), (_dense_rows(x), _dense(weight), _dense(bias))
     name = "layer_norm" if centered else "rms_norm"
@@ -57,7 +61,9 @@ def _by_channels(x: Array, like: Array) -> Array:
     """Row-major (outer, channels, inner), with the channels last if `like` has them so."""
     batch, channels, *rest = x.shape
     if like.strides[1] == 1:
-        return reshape(contiguous(move_axis(x, 1, x.ndim - 1)), (batch * math.prod(rest), channels, 1))
+        return reshape(
+            contiguous(move_axis(x, 1, x.ndim - 1)), (batch * math.prod(rest), channels, 1)
+        )
     return reshape(contiguous(x), (batch, channels, math.prod(rest)))
 
 

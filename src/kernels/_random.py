@@ -12,13 +12,17 @@ _UNIFORM, _NORMAL = Kernel("random", "uniform"), Kernel("random", "normal")
 _INTEGERS, _DROPOUT = Kernel("random", "integers"), Kernel("random", "dropout")
 
 
-def uniform(draw: Array, shape: tuple[int, ...], dtype: np.dtype[Any], low: float, high: float) -> Array:
+def uniform(
+    draw: Array, shape: tuple[int, ...], dtype: np.dtype[Any], low: float, high: float
+) -> Array:
     out, below_high = empty(shape, dtype), np.nextafter(dtype.type(high), dtype.type(low))
     _UNIFORM(out, draw, reals=(low, high - low, float(below_high)))
     return out
 
 
-def normal(draw: Array, shape: tuple[int, ...], dtype: np.dtype[Any], mean: float, std: float) -> Array:
+def normal(
+    draw: Array, shape: tuple[int, ...], dtype: np.dtype[Any], mean: float, std: float
+) -> Array:
     out = empty(shape, dtype)
     _NORMAL(out, draw, reals=(mean, std))
     return out

@@ -96,5 +96,7 @@ cpdef tuple cross_entropy(Array logits, Array labels, object ignore_index, doubl
     if flat is None:
         flat = merged_rows(contiguous(labels), soft)
     cdef Array loss = new_array(rows.dtype, rows.ndim, rows.shape), backprop = output_for(logits)
-    launch(KERNEL, NAME, rows.dtype, (backprop, dense_rows(logits, backprop), loss, flat), &settings)
+    launch(
+        KERNEL, NAME, rows.dtype, (backprop, dense_rows(logits, backprop), loss, flat), &settings
+    )
     return loss, backprop

@@ -94,7 +94,9 @@ cdef bint may_overlap_itself(const Layout* layout) noexcept:
     for axis in range(0 if layout.contiguous else layout.ndim):
         reach = 0
         for other in range(layout.ndim):
-            if other != axis and magnitude(layout.strides[other]) <= magnitude(layout.strides[axis]):
+            if other != axis and (
+                magnitude(layout.strides[other]) <= magnitude(layout.strides[axis])
+            ):
                 reach += (layout.shape[other] - 1) * magnitude(layout.strides[other])
         if layout.shape[axis] > 1 and magnitude(layout.strides[axis]) <= reach:
             return True

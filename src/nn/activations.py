@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..autodiff import ops
-from ..autodiff import Tensor
+from ..autodiff import Tensor, ops
 from .module import Module
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..autodiff import ops
-from ..autodiff import Tensor, Variable
+from ..autodiff import Tensor, Variable, ops
 from ._common import (
     check_batch_first,
     check_probability,

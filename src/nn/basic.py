@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, overload
 
 from .. import random
-from ..autodiff import ops
-from ..autodiff import Tensor, Variable
+from ..autodiff import Tensor, Variable, ops
 from ._common import check_probability, check_sizes, like_weights, uniform_weights
 from .module import Module
 

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..autodiff import ops
-from ..autodiff import Tensor
+from ..autodiff import Tensor, ops
 from ._common import check_sizes, like_weights, per_axis, uniform_weights
 from .module import Module
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..autodiff import ops
 from .._state import check_keys, fitted
-from ..autodiff import Tensor, Variable, guard_attribute, stop_gradient
+from ..autodiff import Tensor, Variable, guard_attribute, ops, stop_gradient
 from ..autodiff._dispatch import assign
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autodiff import ops
-from ..autodiff import Tensor, Variable
+from ..autodiff import Tensor, Variable, ops
 from ._common import check_probability, check_sizes, like_weights, per_axis
 from .module import Module
 

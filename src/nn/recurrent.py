@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..autodiff import ops
-from ..autodiff import Tensor, Variable
+from ..autodiff import Tensor, Variable, ops
 from ._common import (
     check_batch_first,
     check_probability,
@@ -51,7 +50,9 @@ class _Recurrent(Module):
                 shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
             for direction in self._directions:
                 for name, shape in shapes.items():
-                    setattr(self, f"{name}_l{layer}{direction}", uniform_weights(shape, hidden_size))
+                    setattr(
+                        self, f"{name}_l{layer}{direction}", uniform_weights(shape, hidden_size)
+                    )
 
     def _cell(self, from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
         """The next state, with the output first, from the two projections for the gates."""

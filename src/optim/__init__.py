@@ -6,6 +6,13 @@ from .rules import SGD, Adam, AdamW, RMSprop
 from .schedules import cosine_decay, step_decay, warmup
 
 __all__ = [
-    "SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "clip_by_global_norm", "cosine_decay",
-    "step_decay", "warmup",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Optimizer",
+    "RMSprop",
+    "clip_by_global_norm",
+    "cosine_decay",
+    "step_decay",
+    "warmup",
 ]

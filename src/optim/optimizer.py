@@ -15,6 +15,7 @@ from ..autodiff._dispatch import VARIADIC, Op, update
 from ..autodiff.ops.lookup import RowSparse
 from ..kernels._array import Array, from_numpy
 from ..kernels._optimizers import optimizer_step
+from ._operands import line_up
 from .schedules import Schedule
 
 Group = dict[str, Any]
@@ -35,15 +36,18 @@ class Recipe(NamedTuple):
 
 
 class Optimizer:
-    """The base of the optimisers. `params` is a list of Variables, or of dicts of "params" and options.
+    """The base of the optimisers.
 
+    `params` is a list of Variables, or of dicts that hold "params" and their own options.
     Options can be changed between steps, in `param_groups`.
     """
 
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
         self._name = type(self).__name__
         if isinstance(params, Tensor | Mapping) or not isinstance(params, Iterable):
-            raise TypeError(f"{self._name}: expected a list of Variables, got {type(params).__name__}")
+            raise TypeError(
+                f"{self._name}: expected a list of Variables, got {type(params).__name__}"
+            )
         given = list(params)
         if not (given and all(isinstance(each, Mapping) for each in given)):
             given = [{"params": given}]
@@ -75,34 +79,21 @@ class Optimizer:
             group["lr"] = rate
 
     def step(self, grads: Sequence[Any]) -> None:
-        """Update the parameters, given a gradient or None for each. A refused step changes nothing."""
-        if not isinstance(grads, list | tuple):
+        """Update the parameters from a gradient or None for each. A refusal changes nothing."""
+        if not isinstance(grads, (list, tuple)):
             raise TypeError(f"{self._name}.step: expected a list, got {type(grads).__name__}")
         if len(grads) != len(self._params):
             raise ValueError(
                 f"{self._name}.step: got {len(grads)} gradients for {len(self._params)} parameters"
             )
         guard_attribute(self, "_layout")
-        variables, inputs, groups, place = [self._counts], [], [], 0
-        for members, (rule, names) in zip(self._members, self._layout, strict=True):
-            stepping = []
-            for param in members:
-                grad, place = grads[place], place + 1
-                if grad is None or not param.trainable:
-                    continue
-                if type(grad) is not Tensor or grad.shape != param.shape or grad.dtype != param.dtype:
-                    grad = self._fitted(place - 1, grad, param)
-                sparse = type(grad) is RowSparse
-                inputs += (grad.rows, grad.ids) if sparse else (grad,)
-                variables.append(param)
-                for name in names:
-                    if name is not None:
-                        variables.append(self._moment(place - 1, name))
-                stepping.append((place, sparse))
-            groups.append((rule, names, tuple(stepping)))
+        variables, inputs, groups = line_up(self, grads, self._layout)
         if not inputs:
-            raise ValueError(f"{self._name}.step: every gradient is None, or is for a frozen parameter")
-        update(_STEP, tuple(variables), (_OPTIONS(self._counts, self), *inputs), tuple(groups))
+            raise ValueError(
+                f"{self._name}.step: every gradient is None, or is for a frozen parameter"
+            )
+        options = _OPTIONS(self._counts, self)
+        update(_STEP, (self._counts, *variables), (options, *inputs), groups)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the counts, the moments and the options. A schedule is not part of it."""
@@ -128,7 +119,9 @@ class Optimizer:
         parts = ("optimizer", "steps", "param_groups", "state")
         check_keys([key for key in parts if key not in state], [x for x in state if x not in parts])
         if state["optimizer"] != self._name:
-            raise ValueError(f"load_state_dict: the state is {state['optimizer']}'s, not {self._name}'s")
+            raise ValueError(
+                f"load_state_dict: the state is {state['optimizer']}'s, not {self._name}'s"
+            )
         if len(state["param_groups"]) != len(self.param_groups):
             raise ValueError(
                 f"load_state_dict: the state has {len(state['param_groups'])} groups, "
@@ -137,7 +130,9 @@ class Optimizer:
         given = {f"state.{at}.{k}": x for at, own in state["state"].items() for k, x in own.items()}
         names = list(enumerate(self._moment_names(self._layout)))
         expected = [f"state.{at}.{name}" for at, own in names for name in ("step", *own)]
-        check_keys([key for key in expected if key not in given], sorted(given.keys() - set(expected)))
+        check_keys(
+            [key for key in expected if key not in given], sorted(given.keys() - set(expected))
+        )
         groups = []
         for ours, theirs in zip(self.param_groups, state["param_groups"], strict=True):
             kept = {"lr": ours["lr"]} if callable(ours["lr"]) else {}
@@ -170,7 +165,11 @@ class Optimizer:
         for key in given.keys() - {"params", *defaults}:
             raise ValueError(f"{self._name}: a parameter group has no option {key!r}")
         members = given["params"]
-        return {**defaults, **given, "params": [members] if isinstance(members, Tensor) else [*members]}
+        return {
+            **defaults,
+            **given,
+            "params": [members] if isinstance(members, Tensor) else [*members],
+        }
 
     def _check_params(self) -> None:
         if not self._params:
@@ -196,7 +195,9 @@ class Optimizer:
         ]:
             raise ValueError(f"{self._name}: its parameters cannot change; make a new optimiser")
         self._recipes = [self._recipe(group) for group in self.param_groups]
-        rows = [self._row(*pair, None) for pair in zip(self.param_groups, self._recipes, strict=True)]
+        rows = [
+            self._row(*pair, None) for pair in zip(self.param_groups, self._recipes, strict=True)
+        ]
         scheduled = any(callable(group["lr"]) for group in self.param_groups)
         self._table = None if scheduled else from_numpy(np.array(rows))
         self._kept = tuple(recipe[:2] for recipe in self._recipes)
@@ -213,7 +214,9 @@ class Optimizer:
 
     def _moment_names(self, layout: Any) -> list[list[str]]:
         pairs = zip(self._members, layout, strict=True)
-        return [[x for x in names if x is not None] for members, (_, names) in pairs for _ in members]
+        return [
+            [x for x in names if x is not None] for members, (_, names) in pairs for _ in members
+        ]
 
     def _moment(self, place: int, name: str) -> Variable:
         param, moment = self._params[place], self._moments[place].get(name)

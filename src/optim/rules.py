@@ -92,7 +92,9 @@ class RMSprop(Optimizer):
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **options})
 
     def _recipe(self, group: Group) -> Recipe:
-        momentum, alpha, eps = (self._number(key, group[key]) for key in ("momentum", "alpha", "eps"))
+        momentum, alpha, eps = (
+            self._number(key, group[key]) for key in ("momentum", "alpha", "eps")
+        )
         first = "momentum_buffer" if momentum else None
         moments = (first, "square_avg", "grad_avg" if group["centered"] else None)
         return Recipe("rmsprop", moments, (momentum, alpha, eps))

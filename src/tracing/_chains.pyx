@@ -1,4 +1,4 @@
-"""Runs of elementwise launches on one shape, done together a tile at a time, while it is in cache."""
+"""Runs of elementwise launches on one shape, done together a tile at a time, in cache."""
 cimport cython
 from libc.stdint cimport int64_t
 
@@ -6,9 +6,7 @@ from ..kernels._array cimport Array, broadcast_view, same_shape
 from ..kernels._call cimport Call, Layout, ceil_div, item_size
 from ..kernels._launch cimport Launch
 from ..kernels._views cimport merged_rows
-from ..kernels.cpu.block cimport (
-    MAP_COST, MAP_FORMULA, MAP_OPERANDS, MAP_TAKES_SCALARS, Block, BlockFunction,
-)
+from ..kernels.cpu.block cimport MAP_COST, MAP_FORMULA, MAP_TAKES_SCALARS, Block, BlockFunction
 from ..kernels.cpu.sharing cimport for_shares
 
 from ..kernels._elementwise import MAP
@@ -43,7 +41,9 @@ cdef void run_tiles(const Call* call, int64_t first, int64_t end, char* scratch)
                 if link.tiles[i] >= 0:
                     step, block.data[i] = columns, scratch + link.tiles[i] * (TILE * size + 64)
                 else:
-                    block.data[i] = data[i] + (row * step + (0 if link.repeats[i] else column)) * size
+                    block.data[i] = (
+                        data[i] + (row * step + (0 if link.repeats[i] else column)) * size
+                    )
                 block.row_bytes[i] = step * size
                 flat &= step == (0 if link.repeats[i] else columns)
             block.rows, block.columns = 1 if flat else rows, rows * columns if flat else columns

@@ -101,9 +101,11 @@ cdef class Plan:
                 self.fresh_bytes.append(array.storage.nbytes)
         for number, step in enumerate(self.calls):
             for array in operands_of(step):
-                if array is not None and array.storage.region is None and array.storage not in self.homes:
+                if array is not None and array.storage.region is None and (
+                    array.storage not in self.homes
+                ):
                     lives.setdefault(array.storage, [array.storage.nbytes, number, 0])[2] = number
-        for number, step in enumerate(self.calls):
+        for step in self.calls:
             if type(step) is Chain:
                 tiles = {}
                 for array in step.operands:
@@ -190,7 +192,8 @@ cdef class Plan:
             places = self.places + step.first
             for i in range(step.count):
                 call.data[i] = <char*>(<int64_t>bases[places[i].base] + places[i].offset)
-            call.count, call.layouts, call.settings = step.count, self.layouts + step.first, step.settings
+            call.count, call.settings = step.count, step.settings
+            call.layouts = self.layouts + step.first
             status = step.function(call)
             if status:
                 return status
@@ -235,8 +238,7 @@ cdef class Plan:
                         failed = <Launch>self.calls[at]
                         raise failed.kernel.error(failed.op_name, call.fault)
                 if report is not None:
-                    done = self.calls[at - 1]
-                    report(done.op.name if type(done) is HostCall else done.op_name, start, perf_counter_ns())
+                    report(self.calls[at - 1].op_name, start, perf_counter_ns())
         finally:
             PyMem_Free(addresses)
             # After a failure too, since the plain function would have got this far.

@@ -6,7 +6,7 @@ from .graph import ASSIGN, READ, Graph, Node
 
 
 cdef class Tracer(Runner):
-    """It knows values by their stamps, and holds none but constants, so memory is freed as usual."""
+    """It knows values by their stamps and holds only constants, so memory is freed as usual."""
 
     cdef readonly object graph
     cdef readonly dict guards  # (id of the owner, name): (owner, name, value)
@@ -17,7 +17,8 @@ cdef class Tracer(Runner):
 
     def __init__(self):
         super().__init__()
-        self.graph, self.guards, self.events, self.values, self.varying = Graph(), {}, set(), {}, set()
+        self.graph, self.guards, self.events = Graph(), {}, set()
+        self.values, self.varying = {}, set()
         self.nodes, self.specs = self.graph.nodes, self.graph.specs
 
     cdef object new_value(self, Tensor tensor, bint varying):

@@ -9,18 +9,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, overload
 
-import numpy as np
-
-from ..autodiff import Tensor, Variable, guard_attribute
-from ..autodiff._coerce import as_tensor
+from ..autodiff import Tensor, guard_attribute
 from ..autodiff._context import changed, context
 from ..autodiff._dispatch import assign
-from ..autodiff._structure import flatten, unflatten
+from ..autodiff._structure import unflatten
 from ..autodiff.captures import Snapshots
 from ..autodiff.ops._common import integer
 from ..autodiff.ops._draws import ADVANCE, RESTORE
+from ._bindings import Bindings
+from ._keys import signature
 from ._tracer import hold
-from .bindings import Bindings
 from .graph import Graph
 from .passes import simplify
 from .traces import Trace
@@ -33,29 +31,6 @@ class CacheInfo(NamedTuple):
     misses: int
     maxsize: int
     currsize: int
-
-
-def _is_input(leaf: Any) -> bool:
-    if isinstance(leaf, Tensor | np.ndarray):
-        return not isinstance(leaf, Variable)
-    return hasattr(leaf, "__array__") and not isinstance(leaf, np.generic | type)
-
-
-def _signature(name: str, tree: Any) -> tuple[Any, list[Any], list[Tensor]]:
-    """What a trace is keyed by, the leaves with tensors for arrays, and those tensors."""
-    leaves, structure = flatten(name, tree)
-    parts: list[Any] = [structure]
-    inputs = []
-    for place, leaf in enumerate(leaves):
-        if type(leaf) is Tensor or _is_input(leaf):
-            leaves[place] = tensor = as_tensor(name, leaf)
-            inputs.append(tensor)
-            parts.append((tensor.shape, tensor.dtype))
-        elif isinstance(leaf, Variable):
-            parts.append((Variable, leaf.id))
-        else:  # by its text where == would confuse two values, or never match one
-            parts.append((type(leaf), repr(leaf) if isinstance(leaf, float | np.floating | slice) else leaf))
-    return tuple(parts), leaves, inputs
 
 
 class Function:
@@ -85,7 +60,7 @@ class Function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = context()
-        key, leaves, inputs = _signature(self._name, (args, kwargs))
+        key, leaves, inputs = signature(self._name, (args, kwargs))
         # Under a tape, ops without a rule give way to their decompositions: a graph of its own.
         key = key, bool(state.recorders)
         if state.runner is not None:
@@ -113,7 +88,7 @@ class Function:
 
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The ops that a call with these arguments replays. Variables and random state are kept."""
-        key, leaves, inputs = _signature(self._name, (args, kwargs))
+        key, leaves, inputs = signature(self._name, (args, kwargs))
         if (trace := self._find((key, False))) is None:
             used, random_state = Snapshots(), ADVANCE(0)
             try:
@@ -174,7 +149,7 @@ class Function:
         except (TypeError, ValueError):
             named = {f"{place}": value for place, value in enumerate(args)} | kwargs
         previous = self._previous
-        self._previous = {name: _signature(self._name, value)[0] for name, value in named.items()}
+        self._previous = {name: signature(self._name, value)[0] for name, value in named.items()}
         if self._streak >= _MISSES_TO_WARN:
             changing = [f"argument {x!r}" for x in named if previous.get(x) != self._previous[x]]
             if not changing and self._bindings.changed:

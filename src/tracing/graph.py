@@ -41,7 +41,7 @@ class Graph:
     results: list[int] = field(default_factory=list)
 
     def last_uses(self) -> list[int]:
-        """For each value, the last node that takes it: -1 for none, and past the end for a result."""
+        """The last node that takes each value: -1 for none, and past the end for a result."""
         last = [-1] * len(self.specs)
         for place, node in enumerate(self.nodes):
             for value in node.inputs:
@@ -53,7 +53,7 @@ class Graph:
 
     def interpret(self, arguments: list[Tensor]) -> list[Tensor]:
         """Run the ops one by one through the dispatch, where tapes and other traces see them."""
-        values: dict[int | None, Any] = {None: None, **self.constants}
+        values: dict[Any, Any] = {None: None, **self.constants}
         values.update(zip(self.arguments, arguments, strict=True))
         last = self.last_uses()
         for place, (op, inputs, attrs, outputs, variables) in enumerate(self.nodes):
@@ -80,7 +80,11 @@ class Graph:
         yield from (("argument", (), (value,)) for value in self.arguments)
         for value, tensor in self.constants.items():
             if value in used:
-                yield f"constant {tensor.item():g}" if tensor.size == 1 else "constant", (), (value,)
+                yield (
+                    f"constant {tensor.item():g}" if tensor.size == 1 else "constant",
+                    (),
+                    (value,),
+                )
         for node in self.nodes:
             names = [f" variable{numbers.setdefault(v.id, len(numbers))}" for v in node.variables]
             yield node.op.name + "".join(names), node.inputs, node.outputs
@@ -96,9 +100,11 @@ class Graph:
 
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language."""
-        lines, makers = ["digraph {", "  node [shape=box];"], {}
+        lines, makers = ["digraph {", "  node [shape=box];"], dict[int, int]()
         for place, (label, inputs, outputs) in enumerate(self._rows()):
-            text = "\\n".join([label.replace("\\", "/").replace('"', "'"), *map(self._described, outputs)])
+            text = "\\n".join(
+                [label.replace("\\", "/").replace('"', "'"), *map(self._described, outputs)]
+            )
             lines.append(f'  n{place} [label="{text}"];')
             lines += [f"  n{makers[value]} -> n{place};" for value in inputs if value is not None]
             makers.update(dict.fromkeys(outputs, place))

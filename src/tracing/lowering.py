@@ -25,6 +25,10 @@ class HostCall(NamedTuple):
     attrs: tuple[Any, ...]
     outputs: list[Array]
 
+    @property
+    def op_name(self) -> str:
+        return self.op.name
+
 
 class Commit(NamedTuple):
     """A Variable takes a new array, once the steps before this one have run."""

@@ -52,7 +52,9 @@ def fold_constants(graph: Graph) -> Graph:
                 and all(math.prod(graph.specs[y][0]) <= LARGEST_FOLDED for y in outputs)
             ):
                 made = apply(op, tuple(x if x is None else constants[x] for x in inputs), attrs)
-                constants.update(zip(outputs, made if type(made) is tuple else (made,), strict=True))
+                constants.update(
+                    zip(outputs, made if type(made) is tuple else (made,), strict=True)
+                )
             else:
                 kept.append(node)
     results = [same.get(value, value) for value in graph.results]
@@ -68,7 +70,11 @@ def rectify_after_pooling(graph: Graph) -> Graph:
             makers[node.outputs[-1]] = node
         elif node.op is RELU_GRAD and (unpool := makers.get(node.inputs[0])):
             upstream, chosen = unpool.inputs
-            if (pool := makers.get(chosen)) and pool.op is MAX_POOL and pool.inputs[0] == node.inputs[1]:
+            if (
+                (pool := makers.get(chosen))
+                and pool.op is MAX_POOL
+                and pool.inputs[0] == node.inputs[1]
+            ):
                 specs.append(specs[pool.outputs[0]])
                 nodes.append(Node(RELU_GRAD, (upstream, pool.outputs[0]), (), (len(specs) - 1,)))
                 node = Node(UNPOOL, (len(specs) - 1, chosen), unpool.attrs, node.outputs)
@@ -100,24 +106,26 @@ def _absorbed(graph: Graph, maker: Node, node: Node, place: int) -> Node | None:
         return Node(PRODUCT, maker.inputs, (*maker.attrs[:-1], True), node.outputs)
     if node.op is RELU_GRAD and place == 0:
         return Node(PRODUCT, (addend, a, b, node.inputs[1]), maker.attrs, node.outputs)
-    adds = node.op is ADD or (node.op is BIAS_ADD and place == 0 and node.attrs[0] == len(shape) - 1)
+    adds = node.op is ADD or (
+        node.op is BIAS_ADD and place == 0 and node.attrs[0] == len(shape) - 1
+    )
     if adds and addend is None:
         return Node(PRODUCT, (node.inputs[1 - place], a, b, None), maker.attrs, node.outputs)
     return None
 
 
 def fuse_into_products(graph: Graph) -> Graph:
-    """Do a bias, a sum of gradients, relu or its gradient while a product's tile is in registers."""
+    """Do a bias, a sum, relu or its gradient while a product's tile is in registers."""
     uses = Counter([value for node in graph.nodes for value in node.inputs] + [*graph.results])
     makers: dict[int | None, Node] = {}
     nodes = []
     for node in map(_as_product, graph.nodes):
         if node.op in (ADD, BIAS_ADD, RELU, RELU_GRAD):
             for place, value in enumerate(node.inputs):
-                if uses[value] == 1 and value in makers:
-                    if fused := _absorbed(graph, makers[value], node, place):
-                        node = fused  # the maker is dead work now
-                        break
+                maker = makers.get(value) if uses[value] == 1 else None
+                if maker and (fused := _absorbed(graph, maker, node, place)):
+                    node = fused  # the maker is dead work now
+                    break
         if node.op is PRODUCT or node.op is CONVOLVE:
             makers[node.outputs[0]] = node
         nodes.append(node)

@@ -52,7 +52,14 @@ class Profile:
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write every call as JSON, for Perfetto or chrome://tracing."""
         events = [
-            {"name": name, "ph": "X", "ts": start / 1e3, "dur": (end - start) / 1e3, "pid": 0, "tid": 0}
+            {
+                "name": name,
+                "ph": "X",
+                "ts": start / 1e3,
+                "dur": (end - start) / 1e3,
+                "pid": 0,
+                "tid": 0,
+            }
             for name, start, end in self._events
         ]
         with open(path, "w", encoding="utf-8") as file:
@@ -74,7 +81,11 @@ class Profiler(Runner):
         return result
 
     def update(
-        self, op: Op, variables: tuple[Variable, ...], inputs: tuple[Any, ...], attrs: tuple[Any, ...]
+        self,
+        op: Op,
+        variables: tuple[Variable, ...],
+        inputs: tuple[Any, ...],
+        attrs: tuple[Any, ...],
     ) -> None:
         start = perf_counter_ns()
         super().update(op, variables, inputs, attrs)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autodiff import Tensor, Variable
+from ..autodiff import Tensor, Variable, guard_attribute
 from ..autodiff._coerce import as_tensor
 from ..autodiff._context import changed, context
 from ..autodiff._structure import flatten, unflatten
@@ -42,7 +42,9 @@ def _collector_paused() -> Iterator[None]:
 class Trace:
     """`first_result` is what the function returned while it was traced."""
 
-    def __init__(self, name: str, call: Callable[[list[Tensor]], Any], arguments: list[Tensor]) -> None:
+    def __init__(
+        self, name: str, call: Callable[[list[Tensor]], Any], arguments: list[Tensor]
+    ) -> None:
         # New ids, to tell an argument from the same tensor passed twice, or captured.
         tracer, distinct = Tracer(), [IDENTITY(tensor) for tensor in arguments]
         for tensor in distinct:
@@ -72,7 +74,9 @@ class Trace:
         with _collector_paused():
             self.graph = drop_dead_work(tracer.graph)
         variables = {variable for node in self.graph.nodes for variable in node.variables}
-        self._specs = tuple((v, key, getattr(v, key)) for v in variables for key in ("shape", "dtype"))
+        self._specs = tuple(
+            (v, key, getattr(v, key)) for v in variables for key in ("shape", "dtype")
+        )
         self._plans: list[Plan] = []
 
     def plan(self, arguments: list[Tensor]) -> Plan:
@@ -87,18 +91,19 @@ class Trace:
         """The tensors among the results, or None if a Variable has changed its shape or dtype."""
         state = context()
         runner = state.runner
-        timed = isinstance(runner, Profiler) and runner.inner is None
-        if state.recorders or (runner is not None and not timed):
-            for owner, name, _ in self.guards if runner is not None else ():
-                runner.guard(owner, name)  # type: ignore[union-attr]
+        report = runner.report if type(runner) is Profiler and runner.inner is None else None
+        if state.recorders or (runner is not None and report is None):
+            for owner, name, _ in self.guards:
+                guard_attribute(owner, name)
             return self.graph.interpret(arguments) if hold(self._specs) else None
-        report = runner.report if isinstance(runner, Profiler) else None
         for plan in self._plans:
             if (results := plan.run(arguments, report)) is not None:
                 return results
         return self.plan(arguments).run(arguments, report) if hold(self._specs) else None
 
     def structured(self, results: list[Tensor]) -> Any:
+        if self._structure is None and results:
+            return results[0]
         leaves = _own_arrays(self._leaves) if self._has_arrays else self._leaves.copy()
         for place, tensor in zip(self._places, results, strict=True):
             leaves[place] = tensor

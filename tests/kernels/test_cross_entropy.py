@@ -34,7 +34,15 @@ def check(logits, labels, ignore_index=None, label_smoothing=0.0):
     assert_within(backprop, chances - targets, chances * (1 - logs) + targets, logits.dtype.name)
 
 
-@given(rows, sizes.filter(bool), dtypes, layouts, label_dtypes, st.sampled_from([None, 0]), st.sampled_from([0, 0.1, 1]))
+@given(
+    rows,
+    sizes.filter(bool),
+    dtypes,
+    layouts,
+    label_dtypes,
+    st.sampled_from([None, 0]),
+    st.sampled_from([0, 0.1, 1]),
+)
 def test_integer_labels(rows, classes, dtype, layout, label_dtype, ignored, smoothing):
     labels = np.asarray(np.random.default_rng(1).integers(classes, size=rows), label_dtype)
     labels = LAYOUTS["reversed"](labels) if rows else labels
@@ -44,14 +52,19 @@ def test_integer_labels(rows, classes, dtype, layout, label_dtype, ignored, smoo
 @given(rows, sizes.filter(bool), dtypes, layouts, layouts, st.sampled_from([0, 0.3]))
 def test_probabilities(rows, classes, dtype, left, right, smoothing):
     shape = (*rows, classes)
-    check(make(shape, dtype, left), LAYOUTS[right](abs(make(shape, dtype, seed=1))), None, smoothing)
+    check(
+        make(shape, dtype, left), LAYOUTS[right](abs(make(shape, dtype, seed=1))), None, smoothing
+    )
 
 
 @pytest.mark.parametrize("shape", [(3, 150_001), (9000, 3), (70, 5000)])
 def test_large_inputs_at_any_thread_count(shape, thread_counts):
     logits, labels = 3 * make(shape), np.arange(shape[0]) % 3
     check(logits, labels, 1, 0.1)
-    assert len({b"".join(map(bytes, softmax_cross_entropy(logits, labels))) for _ in thread_counts}) == 1
+    assert (
+        len({b"".join(map(bytes, softmax_cross_entropy(logits, labels))) for _ in thread_counts})
+        == 1
+    )
 
 
 def test_known_losses():

@@ -17,13 +17,17 @@ def spread_over_all_floats(dtype, count=60_000):
 
 @pytest.mark.parametrize("dtype", WIDER)
 @pytest.mark.parametrize(
-    ("name", "limit"), [("exp", 2), ("log", 2), ("expm1", 3), ("log1p", 3), ("tanh", 4), ("sin", 3), ("cos", 3)]
+    ("name", "limit"),
+    [("exp", 2), ("log", 2), ("expm1", 3), ("log1p", 3), ("tanh", 4), ("sin", 3), ("cos", 3)],
 )
 def test_error_over_the_whole_range(name, limit, dtype):
     if np.finfo(WIDER[dtype]).eps == np.finfo(dtype).eps:
         pytest.xfail("this platform has no float wider than float64")
     lowest = np.log(np.finfo(dtype).smallest_subnormal) - 2
-    evenly = [np.linspace(lowest, -lowest, 40_001, dtype=dtype), np.linspace(-2, 2, 40_001, dtype=dtype)]
+    evenly = [
+        np.linspace(lowest, -lowest, 40_001, dtype=dtype),
+        np.linspace(-2, 2, 40_001, dtype=dtype),
+    ]
     x = np.concatenate([spread_over_all_floats(dtype), *evenly])
     ours = getattr(hg, name)(x).numpy()
     with np.errstate(all="ignore"):

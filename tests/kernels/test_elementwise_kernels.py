@@ -11,7 +11,12 @@ import hotgrad as hg
 from hotgrad import kernels
 
 shapes = array_shapes(max_dims=5, min_side=0, max_side=7) | st.tuples(sizes, sizes)
-LARGE = [((50_000, 3), (3,)), ((301, 257), (301, 1)), ((9, 33, 14, 14), (33, 1, 1)), ((600, 1), (500,))]
+LARGE = [
+    ((50_000, 3), (3,)),
+    ((301, 257), (301, 1)),
+    ((9, 33, 14, 14), (33, 1, 1)),
+    ((600, 1), (500,)),
+]
 
 
 @given(shapes, st.data(), dtypes, layouts, layouts, out_layouts)
@@ -27,7 +32,9 @@ def test_bias_add_and_its_gradient(shape, data, dtype, left, right, out):
 
 
 @given(
-    mutually_broadcastable_shapes(num_shapes=2, max_dims=6, min_side=0, max_side=5).map(lambda s: s[0])
+    mutually_broadcastable_shapes(num_shapes=2, max_dims=6, min_side=0, max_side=5).map(
+        lambda s: s[0]
+    )
     | st.tuples(sizes, sizes).flatmap(lambda s: st.permutations([s, (s[0], 1), s[1:]]))
     | st.sampled_from(LARGE),
     dtypes,

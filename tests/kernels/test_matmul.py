@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from layouts import LAYOUTS, assert_within, dtypes, layouts, make, out_layouts, poisoned, sizes, wide
+from layouts import (
+    LAYOUTS,
+    assert_within,
+    dtypes,
+    layouts,
+    make,
+    out_layouts,
+    poisoned,
+    sizes,
+    wide,
+)
 
 from hotgrad import kernels
 
@@ -74,7 +84,9 @@ def test_the_thread_count_changes_no_bits(shape, thread_counts):
     *batch, m, k, n = shape
     a, b = make((*batch, m, k)), make((*batch, k, n), seed=1)
     pairs = [(a, b), (LAYOUTS["transposed"](a), b), (a, LAYOUTS["transposed"](b))]
-    assert len({tuple(kernels.matmul(*pair).tobytes() for pair in pairs) for _ in thread_counts}) == 1
+    assert (
+        len({tuple(kernels.matmul(*pair).tobytes() for pair in pairs) for _ in thread_counts}) == 1
+    )
 
 
 def test_an_empty_depth_gives_zeros_in_reused_memory():

@@ -9,7 +9,9 @@ from .record import Bad, Call, Row, fixed, index, mask, positive, real
 
 
 def windows(x, size, stride, padding, dilation=1, value=0.0):
-    size, stride, padding, dilation = (np.broadcast_to(a, 2) for a in (size, stride, padding, dilation))
+    size, stride, padding, dilation = (
+        np.broadcast_to(a, 2) for a in (size, stride, padding, dilation)
+    )
     x = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(p, p) for p in padding], constant_values=value)
     views = sliding_window_view(x, tuple((size - 1) * dilation + 1), (-2, -1))
     return views[..., :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
@@ -136,7 +138,11 @@ ROWS = [
             Call(real(0, 3), real(3), real(3)),
             Call(fixed([[1e4, 1e4 + 1, 1e4 + 2], [7, 7, 7]])),
         ],
-        [Bad(Call(real(2, 3), real(2)), ValueError, r"\(2,\)"), Bad(Call(real())), Bad(Call(real(2), eps=-1))],
+        [
+            Bad(Call(real(2, 3), real(2)), ValueError, r"\(2,\)"),
+            Bad(Call(real())),
+            Bad(Call(real(2), eps=-1)),
+        ],
         large=[Call(real(301, 257), real(257), real(257)), Call(real(2, 5000))],
     ),
     Row(
@@ -182,7 +188,12 @@ ROWS = [
     Row(
         "dropout",
         dropout,
-        [Call(real(3, 15), 0.3), Call(real(), 0.1), Call(real(0), 0.5), Call(real(4), 0.5, training=False)],
+        [
+            Call(real(3, 15), 0.3),
+            Call(real(), 0.1),
+            Call(real(0), 0.5),
+            Call(real(4), 0.5, training=False),
+        ],
         [Bad(Call(real(2), 1.5), ValueError, "1.5")],
         large=[Call(real(301, 257), 0.2)],
         op=seeded_dropout,

@@ -202,7 +202,13 @@ def test_a_variable_made_in_the_first_call_is_live_in_later_ones():
 
 @pytest.mark.parametrize(
     "read",
-    [lambda x: 1 if x[0] > 0 else 2, lambda x: x.sum().item(), hg.Tensor.numpy, np.asarray, lambda x: x[x > 0]],
+    [
+        lambda x: 1 if x[0] > 0 else 2,
+        lambda x: x.sum().item(),
+        hg.Tensor.numpy,
+        np.asarray,
+        lambda x: x[x > 0],
+    ],
 )
 def test_reading_a_traced_value_raises_and_caches_nothing(read):
     traced = hg.function(read)
@@ -253,7 +259,12 @@ def test_a_bad_label_in_a_replay_leaves_what_the_plain_function_would():
     weights = w.tolist()
     with pytest.raises(ValueError, match="softmax_cross_entropy: label 2 in row 0"):
         step(np.array([2]))
-    assert (before.item(), after.item(), w.tolist(), opt.state_dict()["steps"]) == (2, 1, weights, 1)
+    assert (before.item(), after.item(), w.tolist(), opt.state_dict()["steps"]) == (
+        2,
+        1,
+        weights,
+        1,
+    )
     step(np.array([0]))
     assert (after.item(), step.cache_info().misses) == (2, 1)
 
@@ -315,7 +326,9 @@ def test_the_graph_is_shown_without_taking_effect():
 
     state, graph = hg.random.get_state().tolist(), step.graph(X[None])
     assert (w.tolist(), hg.random.get_state().tolist()) == (np.eye(3).tolist(), state)
-    assert all(word in str(graph) for word in ("float64[1, 3] = tanh", "assign variable0", "return"))
+    assert all(
+        word in str(graph) for word in ("float64[1, 3] = tanh", "assign variable0", "return")
+    )
     assert graph.to_dot().startswith("digraph")
     assert graph.to_dot().count("->") == str(graph).count("%") - str(graph).count(":")
 

@@ -50,7 +50,10 @@ def test_relu_s_gradient_moves_before_unpooling():
     gradient = hg.grad(lambda x: hg.sum(hg.square(hg.max_pool2d(hg.relu(x), 3, stride=2))))
     x = normal(2, 3, 7, 7)
     assert names(graph_of(gradient, x))[-2:] == ["pool2d_grad", "relu_grad"]
-    assert names(passes.rectify_after_pooling(graph_of(gradient, x)))[-2:] == ["relu_grad", "pool2d_grad"]
+    assert names(passes.rectify_after_pooling(graph_of(gradient, x)))[-2:] == [
+        "relu_grad",
+        "pool2d_grad",
+    ]
     steps_of(gradient, x)
 
 
@@ -82,7 +85,9 @@ def test_a_chain_runs_in_tiles_and_needs_no_arena(shape):
     assert steps == (["multiply+tanh+add+sigmoid+multiply+subtract"], 0)
 
 
-@pytest.mark.parametrize("view", [lambda y: y[::-1], lambda y: y[0], lambda y: y[:, :1], lambda y: y.T])
+@pytest.mark.parametrize(
+    "view", [lambda y: y[::-1], lambda y: y[0], lambda y: y[:, :1], lambda y: y.T]
+)
 def test_a_chain_ends_where_tiles_would_depend_on_each_other(view):
     assert steps_of(lambda x: view(hg.exp(x)) * x, normal(90, 90))[0] == ["exp", "multiply"]
 
@@ -98,7 +103,9 @@ def test_a_long_graph_reuses_its_arena():
 
 @given(st.lists(st.tuples(st.integers(0, 500), st.integers(0, 30), st.integers(0, 8)), max_size=60))
 def test_buffers_that_live_together_never_overlap(drawn):
-    buffers = [(size, first, first + life) for size, first, life in sorted(drawn, key=lambda b: b[1])]
+    buffers = [
+        (size, first, first + life) for size, first, life in sorted(drawn, key=lambda b: b[1])
+    ]
     offsets, total = place_by_lifetime(buffers)
     assert all(at % 64 == 0 and at + b[0] <= total for at, b in zip(offsets, buffers, strict=True))
     for (a, at), (b, bt) in itertools.combinations(zip(buffers, offsets, strict=True), 2):
@@ -130,7 +137,10 @@ MODELS = {
         ),
         (8, 2, 8, 8),
     ),
-    "gru": (lambda: nn.Sequential(nn.Embedding(11, 6, sparse=True), nn.GRU(6, 20), last_state), None),
+    "gru": (
+        lambda: nn.Sequential(nn.Embedding(11, 6, sparse=True), nn.GRU(6, 20), last_state),
+        None,
+    ),
     "lstm": (lambda: nn.Sequential(nn.LSTM(4, 17, 2, bidirectional=True), last_state), (8, 5, 4)),
     "transformer": (Transformer, None),
 }

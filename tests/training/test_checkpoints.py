@@ -140,7 +140,9 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 hg.save(sys.argv[1], dict(new=hg.ones((10_000,))))
 """
-    done = subprocess.run([sys.executable, "-B", "-c", program, path], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", program, path], capture_output=True, text=True
+    )
     assert hg.load(path) == {"old": 1}
     if killed:
         assert done.returncode < 0

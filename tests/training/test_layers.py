@@ -101,7 +101,9 @@ def test_fifty_steps_match_pytorch(name, args, kwargs, shape):
         x = draw()
         their_outputs = flatten(run(theirs, torch.tensor(x), their_offset))
         targets = [rng.normal(size=output.shape) for output in their_outputs]
-        their_loss = sum(map(torch.nn.functional.mse_loss, their_outputs, map(torch.tensor, targets)))
+        their_loss = sum(
+            map(torch.nn.functional.mse_loss, their_outputs, map(torch.tensor, targets))
+        )
         their_opt.zero_grad()
         their_loss.backward()
         their_opt.step()
@@ -110,7 +112,9 @@ def test_fifty_steps_match_pytorch(name, args, kwargs, shape):
         opt.step(tape.gradient(loss, opt.params))
         assert float(loss) == pytest.approx(their_loss.item(), rel=1e-9)
 
-    assert_same((*ours.state_dict().values(), offset), (*theirs.state_dict().values(), their_offset))
+    assert_same(
+        (*ours.state_dict().values(), offset), (*theirs.state_dict().values(), their_offset)
+    )
     x = draw()
     assert_same(run(ours.eval(), x, offset), run(theirs.eval(), torch.tensor(x), their_offset))
 

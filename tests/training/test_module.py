@@ -76,7 +76,11 @@ def test_one_tied_name_is_enough(dropped):
         ({"extra": np.zeros(1)}, ValueError, "unexpected keys 'extra'"),
         ({"head.weight": np.zeros((3, 5))}, ValueError, r"'head.weight' .* \(3, 5\), .* \(5, 3\)"),
         ({"blocks.0.bias": np.zeros(1)}, ValueError, r"'blocks.0.bias' has shape \(1,\)"),
-        ({"head.weight": np.zeros((5, 3))}, ValueError, "'embed.weight' and 'head.weight' are tied"),
+        (
+            {"head.weight": np.zeros((5, 3))},
+            ValueError,
+            "'embed.weight' and 'head.weight' are tied",
+        ),
         ({"head.weight": "text"}, TypeError, "'head.weight' is not a tensor"),
         ({"head.weight": None}, TypeError, "'head.weight' is not a tensor"),
         ({"blocks.1.norm.num_batches_tracked": 0.5}, TypeError, "num_batches_tracked' is float32"),
@@ -85,7 +89,9 @@ def test_one_tied_name_is_enough(dropped):
 def test_a_refused_state_changes_nothing(change, error, message):
     model = Model()
     before = values(model)
-    state = {key: value for key, value in (Model().state_dict() | change).items() if value is not ...}
+    state = {
+        key: value for key, value in (Model().state_dict() | change).items() if value is not ...
+    }
     with pytest.raises(error, match=message):
         model.load_state_dict(state)
     assert values(model) == before

@@ -239,7 +239,9 @@ def test_moments_decay_to_zero_without_passing_through_subnormals(name):
     opt.step([hg.ones((19,))])
     for _ in range(160):
         opt.step([hg.zeros((19,))])
-        moments = np.array([x.numpy() for k, x in opt.state_dict()["state"][0].items() if k != "step"])
+        moments = np.array(
+            [x.numpy() for k, x in opt.state_dict()["state"][0].items() if k != "step"]
+        )
         assert np.all((moments == 0) | (moments >= np.finfo(np.float32).tiny))
     assert not moments.any()
     assert np.finfo(np.float32).tiny / np.float32(2) > 0

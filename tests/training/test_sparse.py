@@ -34,12 +34,17 @@ def test_a_sparse_gradient_is_the_dense_one_to_any_op(also_dense):
 def test_fifty_steps_match_sparse_adam_and_leave_other_rows():
     table, theirs = hg.Variable(TABLE), torch.tensor(TABLE, requires_grad=True)
     # The two differ only in where epsilon goes.
-    opt, their_opt = optim.Adam([table], 0.01, eps=1e-30), torch.optim.SparseAdam([theirs], 0.01, eps=1e-30)
+    opt, their_opt = (
+        optim.Adam([table], 0.01, eps=1e-30),
+        torch.optim.SparseAdam([theirs], 0.01, eps=1e-30),
+    )
     for ids in np.random.default_rng(1).integers(30, size=(50, 12)):
         opt.step([gradient(table, ids, True)])
         their_opt.zero_grad()
         for part in (ids, ids[::2]):
-            torch.nn.functional.embedding(torch.tensor(part), theirs, 7, sparse=True).sin().sum().backward()
+            torch.nn.functional.embedding(
+                torch.tensor(part), theirs, 7, sparse=True
+            ).sin().sum().backward()
         their_opt.step()
     assert_close(table, theirs.detach().numpy(), 1e-9)
     np.testing.assert_array_equal(table.numpy()[[7, *range(30, 50)]], TABLE[[7, *range(30, 50)]])

@@ -50,7 +50,9 @@ def integers(what: str, values: Any, least: int | None = None) -> tuple[int, ...
     """One integer or a sequence of them, as a tuple."""
     if not isinstance(values, tuple | list | range) and not getattr(values, "ndim", 0):
         values = (values,)
-    return tuple([v if type(v) is int and least is None else integer(what, v, least) for v in values])
+    return tuple(
+        [v if type(v) is int and least is None else integer(what, v, least) for v in values]
+    )
 
 
 def real(what: str, value: Any) -> float:

@@ -13,11 +13,10 @@ from ...kernels._indexing import FROM_THE_END
 from .._coerce import as_tensor, convert
 from .._dispatch import Op, read
 from .._tensor import Tensor, wrap
-from ._basic import PERMUTE, RESHAPE, SUBSCRIPT
+from ._basic import PERMUTE, RESHAPE, SUBSCRIPT, is_basic
 from .indexing import GATHER
 
 WRAP = Op("index", _indexing.wrap_indices, can_fail=True)
-_BASIC = {int, slice, type(None), type(...)}
 
 
 class _Pick(NamedTuple):
@@ -29,25 +28,18 @@ class _Pick(NamedTuple):
 
 def subscript(x: Tensor, key: Any) -> Tensor:
     parts = key if type(key) is tuple else (key,)
-    if not _BASIC.issuperset(map(type, parts)):
+    if not is_basic(parts):
         parts = tuple(map(_parse, parts))
-        if not _BASIC.issuperset(map(type, parts)):
+        if any(isinstance(part, Tensor) for part in parts):
             return _advanced(x, parts)
-    if slice in map(type, parts):
-        parts = tuple([_settled(part) if type(part) is slice else part for part in parts])
     return SUBSCRIPT(x, parts)
 
 
-def _settled(part: slice) -> slice:
-    """A bound that is a tensor is read now, and not whenever the slice is used again."""
-    bounds = part.start, part.stop, part.step
-    if _BASIC.issuperset(map(type, bounds)):
-        return part
-    return slice(*(operator.index(each) if hasattr(each, "__index__") else each for each in bounds))
-
-
 def _parse(part: Any) -> Any:
-    if type(part) in _BASIC:
+    if type(part) is slice:  # a bound that is a tensor is read now, and not at each later use
+        bounds = part.start, part.stop, part.step
+        return slice(*(operator.index(x) if hasattr(x, "__index__") else x for x in bounds))
+    if is_basic((part,)):
         return part
     if isinstance(part, np.integer):
         return int(part)
@@ -75,14 +67,16 @@ def _advanced(x: Tensor, parts: tuple[Any, ...]) -> Tensor:
             chosen.append((part, range(axis, axis + max(width, 1))))
             axis += max(width, 1)
         else:
-            key.append(_settled(part) if type(part) is slice else part)
+            key.append(part)
             axis += unnamed if part is ... else 1
     x = SUBSCRIPT(x, tuple(key))
     picks = [_Pick(_places(part, x, axes), axes) for part, axes in chosen]
     indices = _combined(picks, x.shape)
 
     # Picked axes that are not next to each other in the key go to the front.
-    at = [place for place, part in enumerate(parts) if type(part) is int or isinstance(part, Tensor)]
+    at = [
+        place for place, part in enumerate(parts) if type(part) is int or isinstance(part, Tensor)
+    ]
     picked = [axis for pick in picks for axis in pick.axes]
     first = picked[0]
     if at[-1] - at[0] >= len(at):

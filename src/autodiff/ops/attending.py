@@ -44,12 +44,25 @@ def _unfused(
 
 
 def _unfused_gradients(
-    g: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any, draw: Any, causal: bool, scale: float, p: float
+    g: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    draw: Any,
+    causal: bool,
+    scale: float,
+    p: float,
 ) -> tuple[Tensor, ...]:
     weights = _weights(q, k, mask, causal, scale)
     by_weights = _dropped(g @ v.mT, draw, p)
     by_scores = weights * (by_weights - row_sums(by_weights * weights))
-    return by_scores @ k * scale, by_scores.mT @ q * scale, _dropped(weights, draw, p).mT @ g, by_scores
+    return (
+        by_scores @ k * scale,
+        by_scores.mT @ q * scale,
+        _dropped(weights, draw, p).mT @ g,
+        by_scores,
+    )
 
 
 def _rule(

@@ -118,7 +118,9 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
             if 1 not in (size, sizes.get(label, 1)) and size != sizes[label]:
                 raise ValueError(f"{label!r} has sizes {sizes[label]} and {size}")
             sizes[label] = sizes.get(label, 1) if size == 1 else size
-    left = [_Labelled(BROADCAST(x, tuple(sizes[a] for a in labels)), labels) for x, labels in parsed]
+    left = [
+        _Labelled(BROADCAST(x, tuple(sizes[a] for a in labels)), labels) for x, labels in parsed
+    ]
 
     def wanted_after(pair: tuple[int, int]) -> set[Any]:
         others = {label for at, each in enumerate(left) if at not in pair for label in each.labels}

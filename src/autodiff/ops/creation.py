@@ -30,7 +30,9 @@ def _filled(shape: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Ten
     sizes = integers("a size", shape)
     if type(value) not in (bool, int, float):
         return BROADCAST(convert("full", value, dtype), sizes)
-    dtype = as_dtype("full", np.float32 if dtype is None and type(value) is float else dtype or type(value))
+    dtype = as_dtype(
+        "full", np.float32 if dtype is None and type(value) is float else dtype or type(value)
+    )
     return FULL(sizes, int(value) if dtype.kind in "iu" else value, dtype)
 
 
@@ -40,7 +42,9 @@ def _filled_like(x: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Te
 
 
 @named
-def full(shape: Shape, fill_value: Any, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+def full(
+    shape: Shape, fill_value: Any, dtype: DTypeLike | None = None, *, device: Any = None
+) -> Tensor:
     """A tensor whose elements are all `fill_value`."""
     return _filled(shape, fill_value, dtype, device)
 
@@ -58,7 +62,9 @@ def ones(shape: Shape, dtype: DTypeLike | None = None, *, device: Any = None) ->
 
 
 @named
-def full_like(x: Any, fill_value: Any, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+def full_like(
+    x: Any, fill_value: Any, dtype: DTypeLike | None = None, *, device: Any = None
+) -> Tensor:
     """`full`, with the shape and dtype of `x`."""
     return _filled_like(x, fill_value, dtype, device)
 

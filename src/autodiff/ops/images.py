@@ -71,7 +71,9 @@ def _unpool_by_taps(g: Tensor, chosen: Tensor | None, shape: Any, slides: Slides
     (_, _, top, _), (_, _, side, _) = slides
     total = zeros((*shape[:2], shape[2] + 2 * top, shape[3] + 2 * side), g.dtype)
     for tap, key in enumerate(_taps(shape, slides)):
-        part = g / (slides[0].size * slides[1].size) if chosen is None else where(chosen == tap, g, 0)
+        part = (
+            g / (slides[0].size * slides[1].size) if chosen is None else where(chosen == tap, g, 0)
+        )
         total = ADD_TO_SUBSCRIPT(total, part, total.shape, key)
     return total[..., top : top + shape[2], side : side + shape[3]]
 
@@ -153,11 +155,15 @@ def _convolution(
 ) -> Tensor:
     x, weight, bias = promote_optional("conv", x, weight, bias)
     if weight is None or weight.ndim != axes + 2:
-        raise ValueError(f"the weight needs {axes + 2} axes, not shape {getattr(weight, 'shape', None)}")
+        raise ValueError(
+            f"the weight needs {axes + 2} axes, not shape {getattr(weight, 'shape', None)}"
+        )
     slides = _slides(x, axes, weight.shape[2:], stride, padding, dilation)
     groups, (outputs, channels) = integer("groups", groups, 1), weight.shape[:2]
     if x.shape[-axes - 1] != channels * groups or outputs % groups:
-        raise ValueError(f"shape {x.shape} does not fit a weight of {weight.shape} in {groups} groups")
+        raise ValueError(
+            f"shape {x.shape} does not fit a weight of {weight.shape} in {groups} groups"
+        )
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"a bias of shape {bias.shape} does not fit a weight of {weight.shape}")
     batched = x.ndim == axes + 2
@@ -180,7 +186,7 @@ def conv2d(
     dilation: Shape = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Correlate (batch, channels, height, width) with a weight of (out, in / groups, rows, columns)."""
+    """Correlate (batch, channels, height, width) with (out, in / groups, rows, columns)."""
     return _convolution(2, x, weight, bias, stride, padding, dilation, groups)
 
 

@@ -41,7 +41,9 @@ _SORT = Op(
     "sort",
     _indexing.sorted_values,
     on_host=True,
-    decomposition=lambda x, axis, down: take_along_axis(x, _ORDER(x, axis, down, None), axis),
+    decomposition=lambda x, axis, down: GATHER(
+        x, _ORDER(x, axis, down, None), axis, True, FROM_THE_END, "sort"
+    ),
 )
 
 

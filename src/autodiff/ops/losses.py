@@ -59,7 +59,9 @@ def _probability_rule(
 
 
 # Each gives the rows' losses and `backprop`, their gradient, which is differentiable too.
-_WITH_CLASSES = Op(_NAME, _softmax.cross_entropy, 2, backward=_class_rule, can_fail=True, overwrites=True)
+_WITH_CLASSES = Op(
+    _NAME, _softmax.cross_entropy, 2, backward=_class_rule, can_fail=True, overwrites=True
+)
 _WITH_PROBABILITIES = Op(_NAME, _softmax.cross_entropy, 2, backward=_probability_rule)
 _SIGMOID_CROSS_ENTROPY = elementwise(
     "sigmoid_cross_entropy",
@@ -119,7 +121,9 @@ def softmax_cross_entropy(
         logits, targets = promote_floats(_NAME, logits, labels)
         if weight is not None and targets.shape == logits.shape:
             targets, smoothing = _smoothed(targets, smoothing) * weight, 0.0
-        return _reduced(_NAME, _WITH_PROBABILITIES(logits, targets, ignored, smoothing)[0], reduction)
+        return _reduced(
+            _NAME, _WITH_PROBABILITIES(logits, targets, ignored, smoothing)[0], reduction
+        )
     losses = _WITH_CLASSES(logits, targets, ignored, smoothing if weight is None else 0.0)[0]
     if weight is None and ignored is None:
         return _reduced(_NAME, losses, reduction)
@@ -136,7 +140,9 @@ def softmax_cross_entropy(
     return _reduced(_NAME, losses, reduction, weights)
 
 
-def _elementwise_loss(op: Op, prediction: Any, target: Any, reduction: str, *attrs: float) -> Tensor:
+def _elementwise_loss(
+    op: Op, prediction: Any, target: Any, reduction: str, *attrs: float
+) -> Tensor:
     prediction, target = promote_floats(op.name, prediction, target)
     if prediction.shape != target.shape:
         raise ValueError(f"{op.name}: shapes {prediction.shape} and {target.shape} differ")
@@ -153,7 +159,9 @@ def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Tensor
     return _elementwise_loss(_SQUARED_DIFFERENCE, prediction, target, reduction)
 
 
-def huber_loss(prediction: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+def huber_loss(
+    prediction: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0
+) -> Tensor:
     """Half the squared error up to `delta`, and linear beyond it."""
     if not real("huber_loss: delta", delta) > 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}")

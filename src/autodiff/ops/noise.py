@@ -29,6 +29,6 @@ def probability(what: str, p: Any) -> float:
 
 
 def dropout(x: Any, p: float = 0.5, *, training: bool = True) -> Tensor:
-    """In `training`, zero each element with probability `p`, and scale the rest to keep the mean."""
+    """In `training`, zero each element with probability `p`, and scale the rest to make up."""
     x, p = as_float("dropout", x), probability("dropout: p", p)
     return DROPOUT(x, next_draw(), p) if training and p else IDENTITY(x)

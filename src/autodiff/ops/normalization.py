@@ -64,7 +64,15 @@ def _channels_grad(
 
 
 def _channels_rule(
-    needs: Any, g: Any, _out: Any, x: Any, center: Any, variance: Any, weight: Any, _bias: Any, *attrs: Any
+    needs: Any,
+    g: Any,
+    _out: Any,
+    x: Any,
+    center: Any,
+    variance: Any,
+    weight: Any,
+    _bias: Any,
+    *attrs: Any,
 ) -> list[Tensor | None]:
     by_x, by_weight, by_bias = _CHANNELS_GRAD(g, x, center, variance, weight, *attrs)
     return [by_x, None, None, by_weight, by_bias]
@@ -137,7 +145,9 @@ def batch_norm(
     """
     running = running_mean, running_var
     x, center, variance, weight, bias = promote_optional("batch_norm", x, *running, weight, bias)
-    eps = _check_vectors(x, 1, eps, running_mean=center, running_var=variance, weight=weight, bias=bias)
+    eps = _check_vectors(
+        x, 1, eps, running_mean=center, running_var=variance, weight=weight, bias=bias
+    )
     if (center is None) != (variance is None):
         raise ValueError("give both running_mean and running_var, or neither")
     if center is not None and not training:
@@ -145,7 +155,9 @@ def batch_norm(
         return (_channels if exact else BATCH_NORM)(x, center, variance, weight, bias, eps, False)
     count, momentum = x.size // max(x.shape[1], 1), real("momentum", momentum)
     if count < 2:
-        raise ValueError(f"training needs more than one value for each channel, not shape {x.shape}")
+        raise ValueError(
+            f"training needs more than one value for each channel, not shape {x.shape}"
+        )
     if center is not None and not all(isinstance(each, Variable) for each in running):
         raise TypeError("in training, running_mean and running_var must be Variables")
     own_mean, own_variance = _MOMENTS(x)
@@ -153,5 +165,7 @@ def batch_norm(
     if center is not None:
         with changed(recorders=()):
             running_mean.assign(center + momentum * (own_mean - center))
-            running_var.assign(variance + momentum * (own_variance * (count / (count - 1)) - variance))
+            running_var.assign(
+                variance + momentum * (own_variance * (count / (count - 1)) - variance)
+            )
     return out

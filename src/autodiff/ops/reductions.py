@@ -13,8 +13,8 @@ from ...kernels._array import Array, normalize_axis
 from .._coerce import ASTYPE, as_float, as_tensor
 from .._dispatch import Op
 from .._tensor import Tensor
-from ._basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, SUBSCRIPT, elementwise, linear
-from ._common import Axes, along, distinct_axes, named, real
+from ._basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, elementwise, linear
+from ._common import Axes, distinct_axes, named, real
 from .activations import softmax
 from .elementwise import abs, div_no_nan
 from .logic import as_bool, isinf, isnan, where
@@ -63,11 +63,15 @@ def _multiply_in_pairs(x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
 
 def _shaped(result: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
     sizes = enumerate(x.shape)
-    return RESHAPE(result, tuple(1 if at in axes else n for at, n in sizes if keep or at not in axes))
+    return RESHAPE(
+        result, tuple(1 if at in axes else n for at, n in sizes if keep or at not in axes)
+    )
 
 
 def _variance(x: Array, axes: _Chosen, keep: bool, by: float) -> Array:
-    return _reductions.squares(x, _reductions.total(x, axes, False, _count(x, axes)), axes, keep, by)
+    return _reductions.squares(
+        x, _reductions.total(x, axes, False, _count(x, axes)), axes, keep, by
+    )
 
 
 def _variance_rule(g: Tensor, _out: Tensor, x: Tensor, axes: _Chosen, keep: bool, by: float) -> Any:
@@ -93,7 +97,7 @@ _SQUARES = Op(
 _ROOT = elementwise("sqrt", lambda g, y, _x: div_no_nan(g, 2 * y))
 _LOGSUMEXP = Op("logsumexp", _softmax.logsumexp, vjp=[_logsumexp_rule])
 _POSITION = Op("argmax", _reductions.position)
-_RUNNING_SUM = linear(
+_RUNNING_SUM: Op = linear(
     "cumulative_sum",
     _reductions.running_sum,
     lambda g, _out, _x, axis: flip(_RUNNING_SUM(flip(g, axis), axis), axis),
@@ -212,7 +216,9 @@ def _truth(name: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
     x = as_bool(name, x)
     axes = distinct_axes(name, axis, x.ndim)
     if x.size == 0:
-        return _shaped(FULL(_axes_last(x, axes).shape[:-1], name == "all", x.dtype), x, axes, keepdims)
+        return _shaped(
+            FULL(_axes_last(x, axes).shape[:-1], name == "all", x.dtype), x, axes, keepdims
+        )
     return (_MIN if name == "all" else _MAX)(x, axes, bool(keepdims))
 
 

@@ -13,7 +13,7 @@ from ...kernels._array import normalize_axis
 from .._coerce import as_tensor, convert, promote
 from .._dispatch import Op, read
 from .._tensor import Tensor
-from ._basic import BROADCAST, CONCAT, IDENTITY, PERMUTE, RESHAPE, SPLIT, SUBSCRIPT
+from ._basic import BROADCAST, CONCAT, IDENTITY, PERMUTE, RESHAPE, SPLIT, SUBSCRIPT, split_evenly
 from ._common import Axes, Shape, along, distinct_axes, integer, integers, named, sequence
 from .indexing import take
 from .logic import where
@@ -114,21 +114,17 @@ def unstack(x: Any, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple([SUBSCRIPT(x, along(axis, place)) for place in range(x.shape[axis])])
 
 
-@named
 def split(x: Any, indices_or_sections: Shape, axis: int = 0) -> list[Tensor]:
     """Cut an axis into that many equal parts, or at the given indices."""
     x = as_tensor("split", x)
+    if type(indices_or_sections) is int:
+        return split_evenly(x, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections):
+        return split_evenly(x, integer("split: the number of sections", indices_or_sections), axis)
     axis = normalize_axis("split", axis, x.ndim)
-    length = x.shape[axis]
-    if type(indices_or_sections) is not int and np.ndim(indices_or_sections):
-        cuts = [0, *integers("an index", indices_or_sections), length]
-        if cuts != sorted(cuts):
-            return [SUBSCRIPT(x, along(axis, slice(*pair))) for pair in pairwise(cuts)]
-    else:
-        count = integer("the number of sections", indices_or_sections, 1)
-        if length % count:
-            raise ValueError(f"{length} elements do not make {count} equal parts")
-        cuts = list(range(0, length + 1, length // count)) if length else [0] * (count + 1)
+    cuts = [0, *integers("split: an index", indices_or_sections), x.shape[axis]]
+    if cuts != sorted(cuts):
+        return [SUBSCRIPT(x, along(axis, slice(*pair))) for pair in pairwise(cuts)]
     return list(SPLIT(x, axis, tuple(pairwise(cuts))))
 
 
@@ -190,12 +186,12 @@ def tile(x: Any, repetitions: Shape) -> Tensor:
     x = RESHAPE(x, (1,) * (len(counts) - x.ndim) + x.shape)
     for axis, count in zip(range(x.ndim - 1, -1, -1), counts[::-1], strict=False):
         x = x if count == 1 else _repeated(x, axis, count, whole=True)
-    return x
+    return IDENTITY(x)
 
 
 @named
 def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
-    """Repeat each element along an axis, or of the flattened tensor. Each may have its own count."""
+    """Repeat each element along an axis, or of the flattened tensor. Counts may differ."""
     x, counts = as_tensor("repeat", x), integers("a count", repeats, 0)
     if axis is None:
         x, axis = RESHAPE(x, (x.size,)), 0

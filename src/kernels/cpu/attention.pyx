@@ -134,7 +134,10 @@ cdef bint score(const Tile* tile) noexcept nogil:
     )
     for i in range(tile.keys * tile.width // LANES if tile.call.data[MASK] else 0):
         added = load(tile.space.extra + i * LANES)
-        store(scores + i * LANES, select(equal(added, hidden), hidden, load(scores + i * LANES) + added))
+        store(
+            scores + i * LANES,
+            select(equal(added, hidden), hidden, load(scores + i * LANES) + added),
+        )
     for i in range(max(tile.query - tile.key, 0), tile.keys if tile.call.settings.ints[0] else 0):
         count, at = min(tile.key + i - tile.query, tile.width), i * tile.width
         while count > 0:
@@ -192,7 +195,9 @@ cdef void scale_rows(Matrix m, const real* factors, int64_t rows, int64_t column
 
 
 cdef inline Tile tile_of(void* context, int64_t head, char* scratch) noexcept nogil:
-    return Tile(<Call*>context, scratch, <Space*>(scratch + <int>PRODUCT_SCRATCH), head, 0, 0, 0, 0, 0)
+    return Tile(
+        <Call*>context, scratch, <Space*>(scratch + <int>PRODUCT_SCRATCH), head, 0, 0, 0, 0, 0
+    )
 
 
 cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nogil:
@@ -224,7 +229,9 @@ cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nog
     for i in range(tile.queries):
         statistics.data[i] = 0 if space.shifts[i] == -libm.INFINITY else space.shifts[i]
         element(statistics, 1, i)[0] = 0 if space.totals[i] == 0 else 1 / space.totals[i]
-    scale_rows(out, element(statistics, 1, 0) if started else NULL, tile.queries, features(&tile, V))
+    scale_rows(
+        out, element(statistics, 1, 0) if started else NULL, tile.queries, features(&tile, V)
+    )
 
 
 cdef int run_heads(Call* call, Task task, int64_t tasks_per_head) noexcept nogil:

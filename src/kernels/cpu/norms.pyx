@@ -22,7 +22,8 @@ cdef inline double row_sum(const real* x, int64_t count, real center, bint squar
         low, high, end = zero, zero, min(at + RUN, count)
         while at + 2 * LANES <= end:
             a, b = load(x + at) - middle, load(x + at + LANES) - middle
-            low, high = fma(a, a, low) if squares else low + a, fma(b, b, high) if squares else high + b
+            low = fma(a, a, low) if squares else low + a
+            high = fma(b, b, high) if squares else high + b
             at += 2 * LANES
         while at < end:
             a = keep_some(load_some(x + at, end - at) - middle, zero, end - at)
@@ -46,7 +47,9 @@ cdef inline const real* row_of(const Call* call, int operand, int64_t row) noexc
     return <real*>call.data[operand] + row * call.layouts[operand].strides[0]
 
 
-cdef void normalize_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+cdef void normalize_rows(
+    const Call* call, int64_t first, int64_t end, char* scratch
+) noexcept nogil:
     cdef const real* weight = <real*>call.data[2]
     cdef const real* bias = <real*>call.data[3]
     cdef int64_t count = call.layouts[1].shape[1], row, at
@@ -119,7 +122,9 @@ cdef inline real* cleared_sums(const Call* call, int operand, int64_t chunk) noe
     return sums
 
 
-cdef void pull_chunks_back(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+cdef void pull_chunks_back(
+    const Call* call, int64_t first, int64_t end, char* scratch
+) noexcept nogil:
     cdef int64_t rows = call.layouts[3].shape[0], chunks = call.layouts[1].shape[0], chunk, row
     for chunk in range(first, end):
         sums = cleared_sums(call, 1, chunk)
@@ -197,7 +202,9 @@ cdef void sum_chunks(const Call* call, int64_t first, int64_t end, char* scratch
             while at < count:
                 left = count - at
                 up = load_some(g + at, left)
-                term = up * (load_some(x + at, left) - per_channel(call, 3, channel, at, left, along))
+                term = (
+                    up * (load_some(x + at, left) - per_channel(call, 3, channel, at, left, along))
+                )
                 if along:
                     add_to(sums + at, term, left)
                     add_to(sums + channels + at, up, left)

@@ -39,7 +39,7 @@ cdef inline void copy_items(
     int64_t rows, int64_t columns,
 ) noexcept nogil:
     """Copy a block, given each side's steps between rows and between columns."""
-    cdef int64_t row, column
+    cdef int64_t row, column, _row
     cdef int64_t to_row = to[0], to_column = to[1], by_row = by[0], by_column = by[1]
     cdef item value
     if columns < 8 and rows > columns:
@@ -49,7 +49,7 @@ cdef inline void copy_items(
                     row * by_row + column * by_column
                 ]
         return
-    for row in range(rows):
+    for _row in range(rows):
         if to_column == 1 and by_column == 0:
             value = source[0]
             for column in range(columns):

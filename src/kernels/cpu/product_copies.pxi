@@ -54,7 +54,10 @@ cdef void pack_panels(
         if b.column_step == 1:
             for k in range(depth):
                 for v in range(ceil_div(width, LANES)):
-                    store(place + k * PANEL + v * LANES, load_some(element(rest, k, v * LANES), width - v * LANES))
+                    store(
+                        place + k * PANEL + v * LANES,
+                        load_some(element(rest, k, v * LANES), width - v * LANES),
+                    )
             continue
         # Stale bytes in the spare lanes could be subnormal numbers, which are slow.
         for k in range(depth if width % LANES else 0):
@@ -62,7 +65,9 @@ cdef void pack_panels(
         copy_block(place, PANEL, &rest, depth, width)
 
 
-cdef void pack_strips(real* target, const Matrix* block, int64_t rows, int64_t depth) noexcept nogil:
+cdef void pack_strips(
+    real* target, const Matrix* block, int64_t rows, int64_t depth
+) noexcept nogil:
     """Copy rows of a into strips, each holding TILE_ROWS values for one depth after another."""
     cdef Matrix a = block[0]
     cdef int64_t whole = 0, row, height, strip, k, r

@@ -24,16 +24,12 @@ cdef struct Method:
     int64_t depth_block
     int64_t block_columns
 
-cdef int64_t T[16]
-def tune(v):
-    for i in range(len(v)): T[i]=v[i]
-tune([512,9,7000,1500000,512,160,384,16384,0,4])
 cdef int64_t l2_bytes = cache_sizes()[1]
 
 
 cdef inline int64_t columns_in_cache(int64_t depth) noexcept nogil:
     """How many columns of b, packed, leave room in L2 for what streams past them."""
-    cdef int64_t room = min(l2_bytes * T[1] // 16, PACKED_A)
+    cdef int64_t room = min(l2_bytes * 9 // 16, PACKED_A)
     return max(room // (depth * PANEL * <int64_t>sizeof(real)), 1) * PANEL
 
 
@@ -73,7 +69,7 @@ cdef Method choose_method(const Product* product) noexcept nogil:
     cdef Product turned = flipped(product)
     cdef const Product* p = product
     cdef double straight = 0, flipping = 1
-    cdef int64_t limit = T[0]
+    cdef int64_t limit = DEPTH_BLOCK
     if p.b.column_step != 1 or p.out.column_step != 1 or p.columns < 4 * PANEL:
         straight, flipping = outer_cycles(p), outer_cycles(&turned)
         if min(p.rows, p.columns) <= DOT_GROUP and (
@@ -100,7 +96,7 @@ cdef inline bint reads_in_place(const Product* p, int64_t depth) noexcept nogil:
     """Whether packing b would cost more than it saves."""
     return (p.b.column_step == 1 or p.columns == 1) and (
         p.rows <= FEW_ROWS or magnitude(p.b.row_step) <= PANEL
-        or depth * magnitude(p.b.row_step) * sizeof(real) <= (T[7] if p.rows > 64 else 49152)
+        or depth * magnitude(p.b.row_step) * sizeof(real) <= (16384 if p.rows > 64 else 49152)
     )
 
 

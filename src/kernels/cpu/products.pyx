@@ -22,7 +22,8 @@ cdef enum:
 
 cdef enum:
     THREAD_CYCLES = 7000  # less work is not worth a thread
-    TASK_CYCLES = 600000  # more is worth cutting again, in case a thread is held up
+    TASK_CYCLES = 1500000  # more is worth cutting again, in case a thread is held up
+    TASK_ROWS = 512  # over which packing b pays well
     SPLIT_DEPTH = 1024
     MAX_SPLITS = 64
 
@@ -139,7 +140,8 @@ cdef void split_depth(Job* job) noexcept nogil:
     cdef bint few = p.rows <= FEW_ROWS and job.method.kind != DOTS and p.b.column_step == 1
     if job.matrices == 1 and (few or p.depth > 4 * max(p.rows, p.columns)):
         job.depth_tasks = min(
-            p.depth // (SPLIT_DEPTH // 4 if few else SPLIT_DEPTH), MAX_SPLITS, p.depth * size // 65536,
+            p.depth // (SPLIT_DEPTH // 4 if few else SPLIT_DEPTH), MAX_SPLITS,
+            p.depth * size // 65536,
             (SCRATCH_BYTES - PRODUCT_SCRATCH) // (size * <int64_t>sizeof(real)),
         )
         # A power of two shares out evenly among the usual numbers of threads.
@@ -162,11 +164,11 @@ cdef int64_t share_out(Job* job) noexcept nogil:
     )
     job.batch_tasks = job.row_tasks = job.column_tasks = 1
     split_depth(job)
-    if cycles < 2 * T[2] or threads == 1:
+    if cycles < 2 * THREAD_CYCLES or threads == 1:
         return job.depth_tasks
-    wanted = <int64_t>min(cycles / T[2], threads)
+    wanted = <int64_t>min(cycles / THREAD_CYCLES, threads)
     cdef int64_t needed = wanted
-    while wanted < 16 * threads and cycles > 2.0 * wanted * T[3]:
+    while wanted < 16 * threads and cycles > 2.0 * wanted * TASK_CYCLES:
         wanted *= 2
     job.batch_tasks = min(job.matrices, wanted)
     wanted = ceil_div(wanted, job.batch_tasks * job.depth_tasks)
@@ -178,7 +180,7 @@ cdef int64_t share_out(Job* job) noexcept nogil:
         rows, columns = p.rows // job.row_tasks, p.columns // job.column_tasks
         # Cutting finer than the threads need is not worth narrow blocks.
         spare = job.row_tasks * job.column_tasks >= needed
-        by_rows = rows >= factor * T[4] if spare else job.row_tasks * factor <= strips
+        by_rows = rows >= factor * TASK_ROWS if spare else job.row_tasks * factor <= strips
         by_columns = job.column_tasks * factor <= panels and (
             not spare or columns >= factor * narrowest
         )

@@ -27,7 +27,9 @@ cdef inline uint64_t wide_word(const uint32_t* batch, int64_t index) noexcept no
     return <uint64_t>batch[2 * index] << 32 | batch[2 * index + 1]
 
 
-cdef inline int64_t fractions(const Call* call, real* out, uint64_t key, int64_t number) noexcept nogil:
+cdef inline int64_t fractions(
+    const Call* call, real* out, uint64_t key, int64_t number
+) noexcept nogil:
     """A whole batch from [0, 1), in the finest even steps. Returns how many the output wants."""
     cdef uint32_t batch[2 * BATCH]
     cdef int64_t blocks = BATCH * (BITS // 32) // BLOCK_WORDS, i
@@ -40,7 +42,9 @@ cdef inline int64_t fractions(const Call* call, real* out, uint64_t key, int64_t
     return min(BATCH, call.layouts[0].size - number * BATCH)
 
 
-cdef void uniform_batches(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+cdef void uniform_batches(
+    const Call* call, int64_t first, int64_t end, char* scratch
+) noexcept nogil:
     """Settings: the low end, the width, and the largest value allowed."""
     cdef real low = call.settings.reals[0], width = call.settings.reals[1]
     cdef real most = call.settings.reals[2]
@@ -53,7 +57,9 @@ cdef void uniform_batches(const Call* call, int64_t first, int64_t end, char* sc
             out[i] = min(low + width * values[i], most)
 
 
-cdef void normal_batches(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+cdef void normal_batches(
+    const Call* call, int64_t first, int64_t end, char* scratch
+) noexcept nogil:
     """Box and Muller's method, on the two halves of a batch. Settings: mean and deviation."""
     cdef real mean = call.settings.reals[0], deviation = call.settings.reals[1]
     cdef uint64_t key = key_of(call.data[1])
@@ -72,7 +78,9 @@ cdef void normal_batches(const Call* call, int64_t first, int64_t end, char* scr
             out[i] = mean + deviation * values[i]
 
 
-cdef void integer_batches(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+cdef void integer_batches(
+    const Call* call, int64_t first, int64_t end, char* scratch
+) noexcept nogil:
     """Into int64. Settings: the lowest value and the highest."""
     cdef uint64_t low = call.settings.ints[0], span = <uint64_t>call.settings.ints[1] - low + 1
     cdef uint64_t key = key_of(call.data[1]), bits
@@ -87,7 +95,9 @@ cdef void integer_batches(const Call* call, int64_t first, int64_t end, char* sc
             (<uint64_t*>call.data[0])[number * BATCH + i] = low + bits
 
 
-cdef void dropout_batches(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+cdef void dropout_batches(
+    const Call* call, int64_t first, int64_t end, char* scratch
+) noexcept nogil:
     """A third operand is the row-major input. Setting: the chance of a zero."""
     first, end = first * BATCH, min(end * BATCH, call.layouts[0].size)
     drop_run(

@@ -56,7 +56,9 @@ cdef inline vec merge(int kind, vec total, vec value) noexcept nogil:
 
 cdef inline double merge_scalars(int kind, double total, double value) noexcept nogil:
     if kind == MAX or kind == MIN:
-        return value if value != value or (value > total if kind == MAX else value < total) else total
+        return (
+            value if value != value or (value > total if kind == MAX else value < total) else total
+        )
     return total * value if kind == PROD else total + value
 
 
@@ -76,7 +78,9 @@ cdef inline double reduce_run(int kind, const real* x, int64_t count, vec center
         for i in range(4):
             totals[i] = merge(kind, totals[i], term(kind, load(x + at + i * LANES), center))
         at += 4 * LANES
-    cdef vec total = merge(kind, merge(kind, totals[0], totals[1]), merge(kind, totals[2], totals[3]))
+    cdef vec total = merge(
+        kind, merge(kind, totals[0], totals[1]), merge(kind, totals[2], totals[3])
+    )
     while at < count:
         total = merge(
             kind, total,
@@ -165,7 +169,9 @@ cdef inline void reduce_across(
         for c in range(ceil_div(columns, LANES)):
             store(block + c * LANES, splat(neutral(kind)))
         while row + 4 <= count and rows.column_step == 1:
-            reduce_rows(kind, block, matrix(element(rows, row, 0), rows.row_step, 1), 4, columns, center)
+            reduce_rows(
+                kind, block, matrix(element(rows, row, 0), rows.row_step, 1), 4, columns, center
+            )
             row += 4
         while row < count:
             reduce_rows(kind, block, submatrix(rows, row, 0), 1, columns, center)
@@ -205,7 +211,9 @@ cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scra
             if job.splits > 1:
                 job.partial[split * job.kept.size + at + c * out_step] = totals[c]
             else:
-                job.out[at + c * out_step] = totals[c] if job.divisor == 1 else totals[c] / job.divisor
+                job.out[at + c * out_step] = (
+                    totals[c] if job.divisor == 1 else totals[c] / job.divisor
+                )
 
 
 cdef void reduce_task(void* context, int64_t task, char* scratch) noexcept nogil:

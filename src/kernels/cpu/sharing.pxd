@@ -23,7 +23,9 @@ cdef inline void run_share(void* context, int64_t task, char* scratch) noexcept 
     )
 
 
-cdef inline void for_shares(const Call* call, Share share, int64_t units, int64_t work) noexcept nogil:
+cdef inline void for_shares(
+    const Call* call, Share share, int64_t units, int64_t work
+) noexcept nogil:
     """Call `share` on runs of units that cover them all, on as many threads as `work` repays."""
     cdef int64_t threads = call.machine.threads
     cdef Sharing sharing = Sharing(call, share, units, min(units, work // SHARE_WORK, threads))

@@ -71,7 +71,9 @@ cdef void pool_rows(const Call* call, int64_t first, int64_t end, char* scratch)
                 pool_lanes(call, corner + at, place + at, LANES, taps, True)
                 at += LANES
             while at < channels:
-                pool_lanes(call, corner + at, place + at, channels - at, taps, call.data[CHOSEN] != NULL)
+                pool_lanes(
+                    call, corner + at, place + at, channels - at, taps, call.data[CHOSEN] != NULL
+                )
                 at += LANES
 
 
@@ -160,7 +162,9 @@ cdef inline void depthwise_lanes(
     cdef int64_t i, j, _k
     cdef int v
     for v in range(vectors):
-        totals[v] = load_some(<real*>call.data[3] + at + v * LANES, left) if call.data[3] else splat(0)
+        totals[v] = (
+            load_some(<real*>call.data[3] + at + v * LANES, left) if call.data[3] else splat(0)
+        )
     for i in range(shape[3]):
         for v in range(vectors):
             sums[v] = splat(0)
@@ -176,12 +180,14 @@ cdef inline void depthwise_lanes(
         for v in range(vectors):
             totals[v] += sums[v]
     for v in range(vectors):
-        store_some(
-            out + at + v * LANES, larger(splat(0), totals[v]) if call.settings.ints[0] else totals[v], left
-        )
+        if call.settings.ints[0]:
+            totals[v] = larger(splat(0), totals[v])
+        store_some(out + at + v * LANES, totals[v], left)
 
 
-cdef void depthwise_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+cdef void depthwise_rows(
+    const Call* call, int64_t first, int64_t end, char* scratch
+) noexcept nogil:
     cdef const int64_t* shape = call.layouts[1].shape
     cdef const int64_t* steps = call.layouts[1].strides
     cdef int64_t channels = shape[6], row, at

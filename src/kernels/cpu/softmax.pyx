@@ -123,7 +123,8 @@ cdef inline void rescale(
         at += LANES
     if at < count:
         store_first(
-            out + at, fma(load_first(x + at, count - at) - splat(shift), splat(factor), splat(offset)),
+            out + at,
+            fma(load_first(x + at, count - at) - splat(shift), splat(factor), splat(offset)),
             count - at,
         )
 
@@ -235,7 +236,9 @@ cdef void huge_row(const Call* call, int64_t number) noexcept nogil:
         drop = 0 if row.parts[i].top == row.whole.top else row.parts[i].top - row.whole.top
         row.whole.total += row.parts[i].total * libm.exp(drop)
         if call.settings.reals[SMOOTHING] != 0:
-            row.whole.spread += row.parts[i].spread + drop * min(row.length, classes - i * row.length)
+            row.whole.spread += row.parts[i].spread + drop * min(
+                row.length, classes - i * row.length
+            )
     run_tasks(call, finish_segment, &row, segments)
     finish_row(call, number, row.whole, label, picked)
 
@@ -304,7 +307,9 @@ cdef void short_rows(const Call* call, int64_t first, int64_t end, char* scratch
             labels[i] = <int>class_of(call, row + i) if i < rows else 0
         for i in range(ceil_div(rows, LANES)):
             if kind == CLASSES:
-                short_lanes(call, tile + i * LANES, values + i * LANES, load(labels + i * LANES), CLASSES)
+                short_lanes(
+                    call, tile + i * LANES, values + i * LANES, load(labels + i * LANES), CLASSES
+                )
             else:
                 short_lanes(call, tile + i * LANES, values + i * LANES, splat(0), kind)
         if call.data[VALUES]:
