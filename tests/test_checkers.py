@@ -78,9 +78,9 @@ def test_a_check_of_nothing_is_refused():
 
 
 def test_an_anomaly_in_the_forward_pass_names_the_op_its_shape_and_the_line():
-    with pytest.raises(FloatingPointError, match=r"(?s)log.*\(2,\).*test_checkers\.py") as raised:
-        with hg.detect_anomaly():
-            hg.log(hg.tensor([1.0, -1.0]))
+    says = r"(?s)log.*\(2,\).*test_checkers\.py"
+    with pytest.raises(FloatingPointError, match=says) as raised, hg.detect_anomaly():
+        hg.log(hg.tensor([1.0, -1.0]))
     assert str(raised.tb.tb_lineno) in str(raised.value)
     assert np.isnan(hg.log(-1.0).item())
 
@@ -90,9 +90,9 @@ def test_an_anomaly_in_the_backward_pass_names_the_forward_op():
         return hg.sqrt(x)
 
     line = root.__code__.co_firstlineno + 1
-    with pytest.raises(FloatingPointError, match=rf"(?s)sqrt.*test_checkers\.py.*{line}"):
-        with hg.detect_anomaly():
-            gradients_of(root, [0.0, 1.0])
+    says = rf"(?s)sqrt.*test_checkers\.py.*{line}"
+    with pytest.raises(FloatingPointError, match=says), hg.detect_anomaly():
+        gradients_of(root, [0.0, 1.0])
 
 
 def test_infinities_that_were_given_and_kinks_are_no_anomaly():

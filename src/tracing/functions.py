@@ -21,7 +21,7 @@ from ._keys import signature
 from ._tracer import hold
 from .graph import Graph
 from .passes import simplify
-from .traces import Trace
+from .traces import Trace, is_observed
 
 _MISSES_TO_WARN = 6  # in a row
 
@@ -69,7 +69,7 @@ class Function:
             return self._call(key, leaves, inputs)
         if (trace := self._find(key)) is not None:
             # A custom gradient's rule is a closure over one call's tensors.
-            if "custom gradient" in trace.events and (state.recorders or state.runner is not None):
+            if "custom gradient" in trace.events and is_observed():
                 return self._call(key, leaves, inputs)
             if (results := trace.run(inputs)) is not None:
                 self._hits += 1

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..autodiff._context import changed
 from ..autodiff._dispatch import apply
-from ..autodiff.ops._basic import ADD, IDENTITY
+from ..autodiff.ops._basic import ADD, CONCAT, IDENTITY
 from ..autodiff.ops.activations import RELU, RELU_GRAD
 from ..autodiff.ops.images import CONVOLVE, MAX_POOL, UNPOOL
 from ..autodiff.ops.products import BIAS_ADD, LINEAR, MATMUL, PRODUCT
@@ -16,11 +16,14 @@ from .graph import Graph, Node
 
 # A larger constant would hold its memory for good, where an intermediate shares the arena's.
 LARGEST_FOLDED = 1 << 14
+# A product this shallow spends much of its time on reading and writing the sum.
+SHALLOW, STACKED_DEPTH = 48, 256
 
 
 def simplify(graph: Graph) -> Graph:
     graph = fold_constants(drop_dead_work(graph))
-    return drop_dead_work(fuse_into_products(drop_dead_work(rectify_after_pooling(graph))))
+    graph = fuse_into_products(drop_dead_work(rectify_after_pooling(graph)))
+    return drop_dead_work(stack_shallow_products(drop_dead_work(graph)))
 
 
 def drop_dead_work(graph: Graph) -> Graph:
@@ -82,6 +85,10 @@ def rectify_after_pooling(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes, specs=specs)
 
 
+def _uses(graph: Graph) -> Counter[int | None]:
+    return Counter([value for node in graph.nodes for value in node.inputs] + [*graph.results])
+
+
 def _as_product(node: Node) -> Node:
     if node.op is MATMUL:
         return Node(PRODUCT, (None, *node.inputs, None), (False,) * 4, node.outputs)
@@ -116,7 +123,7 @@ def _absorbed(graph: Graph, maker: Node, node: Node, place: int) -> Node | None:
 
 def fuse_into_products(graph: Graph) -> Graph:
     """Do a bias, a sum, relu or its gradient while a product's tile is in registers."""
-    uses = Counter([value for node in graph.nodes for value in node.inputs] + [*graph.results])
+    uses = _uses(graph)
     makers: dict[int | None, Node] = {}
     nodes = []
     for node in map(_as_product, graph.nodes):
@@ -130,3 +137,29 @@ def fuse_into_products(graph: Graph) -> Graph:
             makers[node.outputs[0]] = node
         nodes.append(node)
     return replace(graph, nodes=nodes)
+
+
+def stack_shallow_products(graph: Graph) -> Graph:
+    """Turn `a.T @ b + c.T @ d + ...`, a recurrent weight's gradient, into a few deeper products."""
+    specs, uses = list(graph.specs), _uses(graph)
+    runs: dict[int | None, tuple[list[Node], int]] = {}  # and their depths, by what they give
+    for node in graph.nodes:
+        if node.op is PRODUCT and node.attrs == (True, False, False, False):
+            addend, a, b, mask = node.inputs
+            left, right = (specs[value][0] for value in (a, b) if value is not None)
+            flat = len(left) == len(right) == len(specs[node.outputs[0]][0]) == 2
+            if flat and 0 < left[0] <= SHALLOW and mask is None:
+                joins = uses[addend] == 1 and addend in runs and runs[addend][1] < STACKED_DEPTH
+                run, depth = runs.pop(addend) if joins else ([], 0)
+                runs[node.outputs[0]] = [*run, node], depth + left[0]
+    nodes = []
+    for node in graph.nodes:
+        run, depth = runs.get(node.outputs[0], ([], 0)) if node.op is PRODUCT else ([], 0)
+        if len(run) > 2:
+            for place, width in enumerate(specs[node.outputs[0]][0], start=1):
+                parts = tuple(each.inputs[place] for each in run)
+                nodes.append(Node(CONCAT, parts, (0,), (len(specs),)))
+                specs.append(((depth, width), specs[node.outputs[0]][1]))
+            node = node._replace(inputs=(run[0].inputs[0], len(specs) - 2, len(specs) - 1, None))
+        nodes.append(node)
+    return replace(graph, nodes=nodes, specs=specs)

@@ -39,6 +39,14 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def is_observed() -> bool:
+    """Whether something must see each op, which a replay hides. A profiler can follow a replay."""
+    state = context()
+    if state.recorders or state.runner is None:
+        return bool(state.recorders)
+    return type(state.runner) is not Profiler or state.runner.inner is not None
+
+
 class Trace:
     """`first_result` is what the function returned while it was traced."""
 
@@ -89,13 +97,11 @@ class Trace:
 
     def run(self, arguments: list[Tensor]) -> list[Tensor] | None:
         """The tensors among the results, or None if a Variable has changed its shape or dtype."""
-        state = context()
-        runner = state.runner
-        report = runner.report if type(runner) is Profiler and runner.inner is None else None
-        if state.recorders or (runner is not None and report is None):
+        if is_observed():
             for owner, name, _ in self.guards:
                 guard_attribute(owner, name)
             return self.graph.interpret(arguments) if hold(self._specs) else None
+        report = getattr(context().runner, "report", None)
         for plan in self._plans:
             if (results := plan.run(arguments, report)) is not None:
                 return results

@@ -76,6 +76,16 @@ def test_what_follows_a_product_is_fused_into_it(function, expected, width):
     assert steps_of(function, normal(7, width), normal(width, width, seed=1) / width)[0] == expected
 
 
+def test_a_recurrent_weight_s_gradient_is_a_few_deep_products():
+    def recurrence(w, x):
+        for _ in range(40):
+            x = hg.tanh(x @ w)
+        return hg.sum(x)
+
+    steps, _ = steps_of(hg.grad(recurrence), normal(5, 5) / 3, normal(16, 5))
+    assert steps.count("matmul") == 40 + 39 + 3
+
+
 @pytest.mark.parametrize("shape", [(5, 40), (700, 33), (2, 5000)])
 def test_a_chain_runs_in_tiles_and_needs_no_arena(shape):
     def chain(x, row, column):

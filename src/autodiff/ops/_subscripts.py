@@ -69,7 +69,9 @@ def _advanced(x: Tensor, parts: tuple[Any, ...]) -> Tensor:
         else:
             key.append(part)
             axis += unnamed if part is ... else 1
-    x = SUBSCRIPT(x, tuple(key))
+    # A view of the whole would only keep the gradient from adding into its place.
+    if axis > x.ndim or key.count(...) > 1 or key.count(slice(None)) + key.count(...) < len(key):
+        x = SUBSCRIPT(x, tuple(key))
     picks = [_Pick(_places(part, x, axes), axes) for part, axes in chosen]
     indices = _combined(picks, x.shape)
 

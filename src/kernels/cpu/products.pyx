@@ -21,7 +21,7 @@ cdef enum:
     OPERANDS = 5
 
 cdef enum:
-    THREAD_CYCLES = 7000  # less work is not worth a thread
+    THREAD_CYCLES = 4500  # less work is not worth a thread
     TASK_CYCLES = 1500000  # more is worth cutting again, in case a thread is held up
     TASK_ROWS = 512  # over which packing b pays well
     SPLIT_DEPTH = 1024

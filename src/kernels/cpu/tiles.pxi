@@ -5,6 +5,7 @@ cdef extern from "simd/matrix.h" nogil:
         TILE_VECTORS "HG_TILE_VECTORS"
         PANEL "HG_PANEL"
     void keep_in_register "hg_keep_in_register"(vec value)
+    void keep_as_index "hg_keep_as_index"(int64_t index)
     void sum_four "hg_sum_four"(real* place, const vec* vectors, bint adding)
 
 cdef enum:
@@ -47,7 +48,7 @@ cdef inline vec load_part(const real* place, bint ragged, int64_t lanes) noexcep
 cdef inline void accumulate(
     vec* sums, const Strip* strip, const real* b, int64_t b_step, int rows, int vectors
 ) noexcept nogil:
-    cdef int64_t a_step = strip.a_step, run, at, _k
+    cdef int64_t a_step = strip.a_step, run, at, left
     cdef const real* a[TILE_ROWS]
     cdef vec line[TILE_VECTORS]
     cdef vec factor
@@ -55,16 +56,16 @@ cdef inline void accumulate(
     for r in range(rows):
         a[r] = strip.a[r]
     for run in range(strip.runs):
-        at = strip.run_offsets[run]
-        for _k in range(strip.run_length):
+        at, left = strip.run_offsets[run], strip.run_length
+        while left:  # not unrolled: the compiler would load ahead, and spill the sums
             for v in range(vectors):
                 line[v] = load(b + v * LANES)
             for r in range(rows):
                 factor = splat(a[r][at])
                 for v in range(vectors):
                     sums[r * vectors + v] = fma(factor, line[v], sums[r * vectors + v])
-            at += a_step
-            b += b_step
+            at, b, left = at + a_step, b + b_step, left - 1
+            keep_as_index(at)
 
 
 cdef inline void add_tile(

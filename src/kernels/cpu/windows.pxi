@@ -2,7 +2,6 @@
 # three axes number its rows, and three more its depth.
 
 cdef enum:
-    STRIDED_DEPTH = 160
     WINDOW_ROWS = 384  # at a time, so that their sums stay in cache between depth blocks
 
 
@@ -45,7 +44,7 @@ cdef void multiply_windows(
     cdef int64_t run_offsets[DEPTH_BLOCK]
     cdef int64_t row_offsets[WINDOW_ROWS + TILE_ROWS]
     # Where the depth strides through memory, a shorter block keeps a's cache lines in L1.
-    cdef int64_t limit = DEPTH_BLOCK if layout.strides[5] <= 4 else STRIDED_DEPTH
+    cdef int64_t limit = DEPTH_BLOCK if layout.strides[5] <= 4 else DEPTH_BLOCK // 3
     cdef Product rest = p[0]
     cdef Strip strip
     rest.b, rest.depth = submatrix(p.b, start, 0), end - start

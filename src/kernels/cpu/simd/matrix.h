@@ -15,6 +15,9 @@
 #define hg_keep_in_register(v) ((void)0)
 #endif
 
+/* Stops the compiler from turning one index into a pointer for each row, each with its own add. */
+#define hg_keep_as_index(i) __asm__("" : "+r"(i))
+
 /* Every second element. It reads nothing past the last of them. */
 HG_INLINE hg_vec hg_load_alternate(const hg_real *p) {
 #if defined(HG_AVX512)
