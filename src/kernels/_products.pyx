@@ -3,10 +3,12 @@ from ._array cimport (
     Array, broadcast_into, broadcast_view, matrix_transpose, new_array, same_shape,
 )
 from ._call cimport Layout, Settings
+from ._elementwise cimport Formula
 from ._launch cimport Kernel, launch
 from ._views cimport merged_rows, with_new_axis
 
 cdef Kernel PRODUCT = Kernel("products", "product")
+cdef Formula OUTER_PRODUCT = Formula("matmul", 2, "multiply")
 
 
 cdef int product_shape(str name, Array a, Array b, Layout* result) except -1:
@@ -45,6 +47,9 @@ cdef int multiply_into(
         b, out = with_new_axis(b, 1), with_new_axis(out, out.layout.ndim)
     if a.layout.ndim == 1:
         a, out = with_new_axis(a, 0), with_new_axis(out, out.layout.ndim - 1)
+    if b.layout.shape[b.layout.ndim - 2] == 1 and addend is None and mask is None and not relu:
+        OUTER_PRODUCT.evaluate((a, b), (), out)
+        return 0
     operands = (out, a, b, addend, mask)
     if a.layout.ndim > 2 and b.layout.ndim == 2:
         # One tall product packs b once, where a batch would pack it for each matrix.

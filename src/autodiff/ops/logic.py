@@ -19,7 +19,7 @@ _EQUAL, _NOT_EQUAL = _relation("equal"), _relation("not_equal")
 _LESS, _LESS_EQUAL = _relation("less"), _relation("less_equal")
 _GREATER, _GREATER_EQUAL = _relation("greater"), _relation("greater_equal")
 _AND, _OR = _relation("logical_and", "minimum"), _relation("logical_or", "maximum")
-_XOR, _NOT = _relation("logical_xor", "not_equal"), _relation("logical_not", "equal")
+_XOR, _NOT = _relation("logical_xor", "not_equal"), Op("logical_not", Formula("logical_not", 1))
 _ISNAN, _ISINF, _ISFINITE = (Op(name, Formula(name, 1)) for name in ("isnan", "isinf", "isfinite"))
 _WHERE = elementwise(
     "where",
@@ -40,7 +40,7 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 
 def logical_not(x: Any) -> Tensor:
     """True where `x` is false or zero."""
-    return _NOT(as_bool("logical_not", x), False)
+    return _NOT(as_tensor("logical_not", x))
 
 
 def equal(a: Any, b: Any) -> Tensor:

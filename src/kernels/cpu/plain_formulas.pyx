@@ -29,7 +29,7 @@ ctypedef fused other_number:
 # The first parameter chooses the formula within a loop.
 cdef enum:
     ADD, SUBTRACT, MULTIPLY, MAXIMUM, MINIMUM, POW, FLOOR_DIVIDE, REMAINDER, COPY
-    EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, IS_NAN, IS_INF, IS_FINITE
+    EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, IS_NAN, IS_INF, IS_FINITE, IS_ZERO
 
 
 cdef inline void* row_of(const Block* block, int operand, int64_t row) noexcept nogil:
@@ -104,6 +104,9 @@ cdef inline void compare_row(
     elif formula == IS_NAN:
         for i in range(count):
             out[i] = a[i] != a[i]
+    elif formula == IS_ZERO:
+        for i in range(count):
+            out[i] = a[i] == 0
     elif formula == IS_FINITE:
         for i in range(count):
             out[i] = a[i] - a[i] == 0
@@ -230,6 +233,7 @@ PREDICATES = {
     "less_equal": (<size_t>compare, 2, LESS_EQUAL),
     "greater": (<size_t>compare, 2, GREATER),
     "greater_equal": (<size_t>compare, 2, GREATER_EQUAL),
+    "logical_not": (<size_t>compare, 1, IS_ZERO),
     "isnan": (<size_t>compare, 1, IS_NAN),
     "isinf": (<size_t>compare, 1, IS_INF),
     "isfinite": (<size_t>compare, 1, IS_FINITE),

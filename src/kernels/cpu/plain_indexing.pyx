@@ -1,4 +1,4 @@
-"""Gathers, scatters and counting. Indices are int64, and checked before anything is written."""
+"""Gathers, scatters and counting. Indices are int64, and each is checked before it is used."""
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
@@ -62,18 +62,30 @@ cdef int find_fault(Call* call, int operand, int64_t length) noexcept nogil:
     return 0
 
 
-cdef inline void gather_run(
+cdef inline bint gather_run(
     item* out, const item* table, const int64_t* indices, int64_t count, const int64_t* steps,
-    int64_t length,
+    int64_t length, int64_t wrap,
 ) noexcept nogil:
-    """`steps`: of the indices, of the table for each pick, and of the table for each index."""
-    cdef int64_t by_pick = steps[0], along = steps[1], by_index = steps[2], i
+    """False at an index that is out of range.
+
+    `steps`: of the indices, of the table for each pick, and of the table for each index.
+    """
+    cdef int64_t by_pick = steps[0], along = steps[1], by_index = steps[2], i, index
     if along == 0 and by_pick == 1 and by_index == 1:
         for i in range(count):
-            out[i] = table[wrapped(indices[i], length)]
-        return
+            index = indices[i]
+            if <uint64_t>index >= <uint64_t>length:
+                index = wrapped(index, wrap)
+                if <uint64_t>index >= <uint64_t>length:
+                    return False
+            out[i] = table[index]
+        return True
     for i in range(count):
-        out[i] = table[i * along + wrapped(indices[i * by_pick], length) * by_index]
+        index = wrapped(indices[i * by_pick], wrap)
+        if <uint64_t>index >= <uint64_t>length:
+            return False
+        out[i] = table[i * along + index * by_index]
+    return True
 
 
 cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
@@ -81,7 +93,8 @@ cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scrat
     cdef const int64_t* by = call.layouts[TABLE].strides
     cdef const int64_t* at = call.layouts[INDICES].strides
     cdef int64_t size = item_size(call.layouts[TABLE].dtype), length = call.layouts[TABLE].shape[1]
-    cdef bint single = shape[2] == 1
+    cdef int64_t wrap = length if call.settings.ints[0] == FROM_THE_END else 0
+    cdef bint single = shape[2] == 1, fine
     cdef int64_t per_outer = ceil_div(shape[1], BLOCK) if single else shape[1], count = shape[2]
     cdef int64_t[3] steps = [at[1] if single else at[2], 0 if single else by[2], by[1]]
     cdef int64_t outer = first // per_outer, unit = first % per_outer, pick, _number
@@ -93,13 +106,18 @@ cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scrat
         table = call.data[TABLE] + outer * by[0] * size
         indices = <int64_t*>call.data[INDICES] + outer * at[0] + pick * at[1]
         if steps[0] == 0 and steps[1] == 1:
-            memcpy(out, table + wrapped(indices[0], length) * by[1] * size, count * size)
+            fine = <uint64_t>wrapped(indices[0], wrap) < <uint64_t>length
+            if fine:
+                memcpy(out, table + wrapped(indices[0], wrap) * by[1] * size, count * size)
         elif size == 4:
-            gather_run(<uint32_t*>out, <uint32_t*>table, indices, count, steps, length)
+            fine = gather_run(<uint32_t*>out, <uint32_t*>table, indices, count, steps, length, wrap)
         elif size == 8:
-            gather_run(<uint64_t*>out, <uint64_t*>table, indices, count, steps, length)
+            fine = gather_run(<uint64_t*>out, <uint64_t*>table, indices, count, steps, length, wrap)
         else:
-            gather_run(<uint8_t*>out, <uint8_t*>table, indices, count, steps, length)
+            fine = gather_run(<uint8_t*>out, <uint8_t*>table, indices, count, steps, length, wrap)
+        if not fine:
+            (<Call*>call).fault[0] = 1
+            return
         unit += 1
         if unit == per_outer:
             outer, unit = outer + 1, 0
@@ -109,11 +127,11 @@ cdef int gather(Call* call) noexcept nogil:
     """picked[o, i, j] = table[o, indices[o, i, j], j], into a row-major output."""
     cdef const Layout* out = call.layouts[PICKED]
     cdef int64_t per_outer = ceil_div(out.shape[1], BLOCK) if out.shape[2] == 1 else out.shape[1]
-    if find_fault(call, INDICES, call.layouts[TABLE].shape[1]):
-        return 1
+    call.fault[0] = out.size == 0
     if out.size:
         for_shares(call, gather_units, out.shape[0] * per_outer, 2 * out.size)
-    return 0
+    # The first bad index is looked for on one thread, so that it is always the one named.
+    return find_fault(call, INDICES, call.layouts[TABLE].shape[1]) if call.fault[0] else 0
 
 
 cdef inline void scatter_into(

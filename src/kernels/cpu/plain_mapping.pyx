@@ -1,10 +1,11 @@
 """The loop behind every elementwise op: it cuts operands of any layout into dense blocks."""
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
-from .._call cimport (
-    MAX_RANK, Call, Layout, ceil_div, item_size, magnitude, run_tasks, share_start,
-)
+from .._call cimport MAX_RANK, Call, Layout, ceil_div, item_size, run_tasks, share_start
 from .block cimport MAP_COST, MAP_FORMULA, MAP_OPERANDS, MAP_TAKES_SCALARS, Block, BlockFunction
+from .simd cimport *
+
+include "matrices.pxi"
 
 cdef enum:
     TILE = 1024  # elements staged at a time, so that all operands' tiles fit in L1
@@ -42,6 +43,8 @@ cdef inline void copy_items(
     cdef int64_t row, column, _row
     cdef int64_t to_row = to[0], to_column = to[1], by_row = by[0], by_column = by[1]
     cdef item value
+    if to_row == columns * to_column and by_row == columns * by_column:
+        rows, columns = 1, rows * columns
     if columns < 8 and rows > columns:
         for column in range(columns):
             for row in range(rows):
@@ -54,6 +57,9 @@ cdef inline void copy_items(
             value = source[0]
             for column in range(columns):
                 target[column] = value
+        elif to_column == 1 and by_column == 2:
+            for column in range(columns):
+                target[column] = source[2 * column]
         elif to_column == 1 and by_column == -1:
             for column in range(columns):
                 target[column] = source[-column]
@@ -77,7 +83,10 @@ cdef void stage(
     cdef char* source = place if operand else tile
     cdef int64_t* to = &dense[0] if operand else &strided[0]
     cdef int64_t* by = &strided[0] if operand else &dense[0]
-    if size == 4:
+    cdef Matrix across = matrix(<real*>source, by[0], by[1])
+    if size == sizeof(real) and to[1] == 1 and by[0] == 1 and by[1] > 2:
+        copy_block(<real*>target, to[0], &across, rows, columns)
+    elif size == 4:
         copy_items(<uint32_t*>target, to, <uint32_t*>source, by, rows, columns)
     elif size == 8:
         copy_items(<uint64_t*>target, to, <uint64_t*>source, by, rows, columns)

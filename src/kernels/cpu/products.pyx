@@ -185,7 +185,8 @@ cdef int64_t share_out(Job* job) noexcept nogil:
             not spare or columns >= factor * narrowest
         )
         # Every task reads its rows of a, but packs its columns of b, which costs more.
-        if by_columns and (
+        # A shallow product mostly writes, which goes best along whole rows.
+        if by_columns and not (by_rows and p.depth < 32 and rows >= 32 * factor) and (
             not by_rows or columns > job.method.block_columns
             or (2 * columns > rows and (columns % (factor * PANEL) == 0 or columns > 16 * PANEL))
         ):

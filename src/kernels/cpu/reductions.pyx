@@ -56,9 +56,9 @@ cdef inline vec merge(int kind, vec total, vec value) noexcept nogil:
 
 cdef inline double merge_scalars(int kind, double total, double value) noexcept nogil:
     if kind == MAX or kind == MIN:
-        return (
-            value if value != value or (value > total if kind == MAX else value < total) else total
-        )
+        if (value != value) | (value > total if kind == MAX else value < total):
+            return value
+        return total
     return total * value if kind == PROD else total + value
 
 
@@ -261,14 +261,21 @@ cdef void gather_axes(Axes* axes, const Layout* x, int64_t chosen, bint kept) no
         axes.steps[place], axes.out_steps[place] = axes.steps[axis], axes.out_steps[axis]
 
 
+cdef inline void join_splits(int kind, const Job* job) noexcept nogil:
+    cdef int64_t size = job.kept.size, split, i
+    cdef double* totals = job.partial
+    for split in range(1, job.splits):
+        for i in range(size):
+            totals[i] = merge_scalars(kind, totals[i], totals[split * size + i])
+
+
 cdef int reduce(Call* call) noexcept nogil:
     """Operands: a row-major output, the input, and for SQUARES a row-major center or none.
 
     Settings: the kind, a bit for each reduced axis, and a real that divides the result.
     """
     cdef const Layout* x = call.layouts[1]
-    cdef int64_t axes = call.settings.ints[1], i, split, work = x.size // TASK_ELEMENTS
-    cdef double total
+    cdef int64_t axes = call.settings.ints[1], i, work = x.size // TASK_ELEMENTS
     cdef Job job
     if call.layouts[0].size == 0:
         return 0
@@ -286,16 +293,20 @@ cdef int reduce(Call* call) noexcept nogil:
     job.units = job.kept.size // width * ceil_div(width, COLUMNS) if job.across else job.kept.size
     job.splits, job.unit_tasks = 1, max(min(job.units, work, 4 * call.machine.threads), 1)
     while 2 * job.splits * job.units <= min(work, 64) and (
-        2 * job.splits * job.kept.size <= PARTIAL_COUNT and job.reduced.size >= 64 * job.splits
+        2 * job.splits * job.kept.size <= PARTIAL_COUNT and job.reduced.size >= 2 * ROWS * job.splits
     ):
         job.splits *= 2
     job.partial = <double*>(call.scratch + <int>PARTIAL_AT)
     run_tasks(call, reduce_task, &job, job.unit_tasks * job.splits)
     if job.splits > 1:
-        for split in range(1, job.splits):
-            for i in range(job.kept.size):
-                total = job.partial[split * job.kept.size + i]
-                job.partial[i] = merge_scalars(job.kind, job.partial[i], total)
+        if job.kind == MAX:
+            join_splits(MAX, &job)
+        elif job.kind == MIN:
+            join_splits(MIN, &job)
+        elif job.kind == PROD:
+            join_splits(PROD, &job)
+        else:
+            join_splits(SUM, &job)
         for i in range(job.kept.size):
             job.out[i] = job.partial[i] / job.divisor
     return 0
@@ -314,10 +325,17 @@ cdef inline mask matches(vec value, vec wanted) noexcept nogil:
 cdef int64_t find_in_row(const real* x, real wanted, int64_t length) noexcept nogil:
     cdef vec target = splat(wanted)
     cdef int64_t at = 0
-    while at + 2 * LANES < length and not any_lane(
-        matches(load(x + at), target) | matches(load(x + at + LANES), target)
-    ):
-        at += 2 * LANES
+    cdef mask found
+    cdef int i
+    while at + 4 * LANES < length and wanted == wanted:
+        found = equal(load(x + at), target)
+        for i in range(1, 4):
+            found = found | equal(load(x + at + i * LANES), target)
+        if any_lane(found):
+            break
+        at += 4 * LANES
+    while at + LANES < length and not any_lane(matches(load(x + at), target)):
+        at += LANES
     while at + 1 < length and x[at] != wanted and x[at] == x[at]:
         at += 1
     return at

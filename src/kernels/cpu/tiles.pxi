@@ -144,6 +144,8 @@ cdef inline void strip_of_height(const Strip* strip, int rows) noexcept nogil:
     for panel in range(panels):
         if strip.adding and strip.run_length > 64:
             prefetch_tile(strip, panel, rows)
+        elif strip.runs * strip.run_length <= 16 and panel + 4 < panels:
+            prefetch_tile(strip, panel + 4, rows)  # so shallow a tile waits for its stores
         multiply_tile(strip, panel, rows, TILE_VECTORS, False, LANES)
     if rest == 0:
         return
