@@ -1,4 +1,4 @@
-"""Turns the JSON of `pytest --benchmark --results PATH` into Markdown tables and SVG charts."""
+"""Turns the JSON of `pytest --benchmark --results=PATH` into Markdown tables and SVG charts."""
 
 import argparse
 import json

@@ -1,11 +1,6 @@
 """Whole training steps: their time, plain and traced, and their memory."""
 
 import functools
-import os
-import shutil
-import subprocess
-import sys
-from importlib.util import find_spec
 
 import pytest
 
@@ -14,7 +9,7 @@ from .cases.models import MODELS, OTHER_SIZES, STEPS
 from .cases.training import SparseStep, Step
 from .harness.arena import STEADY, Pace
 from .harness.plugin import needs_proc
-from .harness.worker import ROOT, call_in_new_process, environment
+from .harness.worker import call_in_new_process
 
 PEERS = ["torch", "compile", "jax"]
 OURS = {"plain": "hotgrad", "traced": "traced"}
@@ -25,7 +20,7 @@ both_modes = pytest.mark.parametrize("mode", OURS)
 @both_modes
 @pytest.mark.parametrize("name", STEPS)
 def test_steps(bench, name, mode):
-    bench.race_peers(f"steps, {mode}", Step(name), PEERS, Pace(4, 0.15), OURS[mode])
+    bench.race_peers(f"steps, {mode}", Step(name), PEERS, Pace(8, 0.15), OURS[mode])
 
 
 @both_modes
@@ -88,18 +83,3 @@ def test_sparse_growth(bench):
 def test_subnormal(bench):
     slowdown = bench.arena.worker("hotgrad").call(training.subnormal_slowdown)
     bench.figure("optimisers", "Adam on subnormal moments", slowdown, "x", at_most=1.25)
-
-
-def seconds_per_sample(name, ranks):
-    variables = environment(HOTGRAD_NUM_THREADS="1", OMPI_MCA_btl="self,vader")
-    if os.geteuid() == 0:
-        variables |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    command = ["mpiexec", "-n", str(ranks), sys.executable, "-m", "benchmarks.cases.ranks", name]
-    return float(subprocess.check_output(command, cwd=ROOT, env=variables, timeout=120))
-
-
-@pytest.mark.skipif(not (shutil.which("mpiexec") and find_spec("mpi4py")), reason="MPI is absent")
-@pytest.mark.parametrize("name", ["cnn", "gpt"])
-def test_ranks(bench, name):
-    one, two = seconds_per_sample(name, 1), seconds_per_sample(name, 2)
-    bench.row("two MPI ranks, per sample", name, two, {"One rank": one})

@@ -3,12 +3,10 @@
 import hotgrad as hg
 
 
-def training_step(model, traced=False, distributed=False):
+def training_step(model, traced=False):
     weights = {name: hg.Variable(values) for name, values in model.initial_weights()}
     parameters = list(weights.values())
     optimizer = getattr(hg.optim, model.optimizer)(parameters, lr=model.learning_rate)
-    if distributed:
-        optimizer = hg.distributed.DistributedOptimizer(optimizer)
     inputs, labels = map(hg.tensor, model.data())
 
     def step(inputs, labels):

@@ -32,8 +32,8 @@ class Pace(NamedTuple):
         return self._replace(rounds=min(self.rounds, 2), seconds=self.seconds / 2)
 
 
-STEADY = Pace(rounds=5, seconds=0.04)
-BRISK = Pace(rounds=3, seconds=0.007)
+STEADY = Pace(rounds=12, seconds=0.04)
+BRISK = Pace(rounds=5, seconds=0.007)
 
 
 class WorkerClock:

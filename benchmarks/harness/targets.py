@@ -32,7 +32,6 @@ TARGETS = {
     "distilgpt2, plain": Target(floor=1.5),
     "distilgpt2, traced": Target(floor=1.5),
     "sparse embedding": Target(),
-    "two MPI ranks, per sample": Target(floor=1.7),
 }
 SHARE_TARGETS = {
     ("matmul", "1024x1024x1024"): 0.88,

@@ -162,6 +162,21 @@ cdef inline vec usable(vec shift) noexcept nogil:
     return select(equal(shift, splat(-libm.INFINITY)), splat(0), shift)
 
 
+cdef inline vec exponentiate(
+    real* scores, int64_t width, vec shift, vec factor, int keys
+) noexcept nogil:
+    """Turn a few keys' scores into weights side by side, and sum them."""
+    cdef vec weights[4]
+    cdef vec total = splat(0)
+    cdef int i
+    for i in range(keys):
+        weights[i] = vexp_nonpositive(load(scores + i * width) - shift) * factor
+    for i in range(keys):
+        store(scores + i * width, weights[i])
+        total += weights[i]
+    return total
+
+
 cdef void absorb(const Tile* tile, int64_t at) noexcept nogil:
     """Turn some lanes' scores into weights, and note how their earlier sums must shrink."""
     cdef Space* space = tile.space
@@ -171,10 +186,10 @@ cdef void absorb(const Tile* tile, int64_t at) noexcept nogil:
     for i in range(tile.keys):
         top = larger(load(scores + i * width), top)
     shift = usable(top)
-    for i in range(tile.keys):
-        weight = vexp_nonpositive(load(scores + i * width) - shift)
-        store(scores + i * width, weight)
-        total += weight
+    for i in range(tile.keys // 4):
+        total += exponentiate(scores + 4 * i * width, width, shift, splat(1), 4)
+    for i in range(tile.keys // 4 * 4, tile.keys):
+        total += exponentiate(scores + i * width, width, shift, splat(1), 1)
     weight = vexp_nonpositive(earlier - shift)
     store(space.shifts + at, top)
     store(space.factors + at, weight)
@@ -276,10 +291,13 @@ cdef void pull_lanes_back(const Tile* tile, int64_t at) noexcept nogil:
     cdef Space* space = tile.space
     cdef vec shift = load(space.shifts + at), share = load(space.totals + at), weight
     cdef vec center = load(space.factors + at), scale = splat(tile.call.settings.reals[0])
-    cdef int64_t width = tile.width, _i
-    for _i in range(tile.keys):
-        weight = vexp_nonpositive(load(space.scores + at) - shift) * share
-        store(space.scores + at, weight)
+    cdef int64_t width = tile.width, i
+    for i in range(tile.keys // 4):
+        exponentiate(space.scores + at + 4 * i * width, width, shift, share, 4)
+    for i in range(tile.keys // 4 * 4, tile.keys):
+        exponentiate(space.scores + at + i * width, width, shift, share, 1)
+    for i in range(tile.keys):
+        weight = load(space.scores + at)
         store(space.slopes + at, weight * (load(space.slopes + at) - center) * scale)
         at += width
 

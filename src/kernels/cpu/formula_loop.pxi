@@ -20,6 +20,7 @@ cdef inline void map_rows(const Block* block, Formula formula, int arity) noexce
     cdef int64_t steps[3]
     cdef vec values[3]
     cdef vec ends[2]
+    cdef vec one, other
     cdef real* out
     cdef int64_t row, at, head, last = own.columns - LANES
     cdef int i, end
@@ -47,7 +48,13 @@ cdef inline void map_rows(const Block* block, Formula formula, int arity) noexce
         while own.streaming and last >= 12 * LANES and at < last:
             stream(out + at, evaluate(formula, arity, values, inputs, steps, at))
             at += LANES
-        while at < last:
+        while at + LANES < last:
+            one = evaluate(formula, arity, values, inputs, steps, at)
+            other = evaluate(formula, arity, values, inputs, steps, at + LANES)
+            store(out + at, one)
+            store(out + at + LANES, other)
+            at += 2 * LANES
+        if at < last:
             store(out + at, evaluate(formula, arity, values, inputs, steps, at))
             at += LANES
         if head:

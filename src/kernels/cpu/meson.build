@@ -17,6 +17,10 @@ shared_flags = ['-fno-trapping-math'] + meson.get_compiler('c').get_supported_ar
   '--param=max-completely-peeled-insns=4000', '-fno-tree-loop-distribute-patterns',
 )
 
+# Polynomials are long chains of dependent operations, which run faster side by side.
+interleaved = ['attention', 'functions', 'softmax']
+interleaving = meson.get_compiler('c').get_supported_arguments('-fschedule-insns', '-fsched-pressure')
+
 built = []
 foreach isa, flags : instruction_sets
   if get_option('targets') != [] and isa not in get_option('targets')
@@ -30,7 +34,7 @@ foreach isa, flags : instruction_sets
         name,
         family + '.pyx',
         cython_args: ['--module-name', 'hotgrad.kernels.cpu.' + name],
-        c_args: flags + shared_flags + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@'],
+        c_args: flags + shared_flags + (family in interleaved ? interleaving : []) + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@'],
         subdir: 'hotgrad/kernels/cpu',
         install: true,
       )

@@ -7,6 +7,7 @@ from .sharing cimport for_shares
 from .simd cimport *
 
 cdef enum:
+    ROWS = 4
     RUN = 1024  # elements between two additions in double
 
 cdef struct Moments:
@@ -33,18 +34,30 @@ cdef inline double row_sum(const real* x, int64_t count, real center, bint squar
     return total
 
 
-cdef inline Moments moments_of(const Call* call, const real* x, int64_t count) noexcept nogil:
-    """Settings: whether to take the mean off, and epsilon."""
-    cdef Moments moments = Moments(0, 0)
-    cdef double share = 1.0 / count
-    if call.settings.ints[0]:
-        moments.mean = <real>(x[0] + row_sum(x, count, x[0], False) * share)
-    moments.scale = 1 / sqrt(row_sum(x, count, moments.mean, True) * share + call.settings.reals[0])
-    return moments
-
-
 cdef inline const real* row_of(const Call* call, int operand, int64_t row) noexcept nogil:
     return <real*>call.data[operand] + row * call.layouts[operand].strides[0]
+
+
+cdef inline Moments moments_at(
+    const Call* call, int operand, Moments* batch, int64_t row, int64_t first, int64_t end
+) noexcept nogil:
+    """The moments of the next row. They are found for a few at a time, which overlaps their waits.
+
+    Settings: whether to take the mean off, and epsilon.
+    """
+    cdef int64_t count = call.layouts[operand].shape[1], i
+    cdef int64_t size = ROWS if count <= RUN else 1, place = (row - first) & (size - 1)
+    cdef int64_t rows = 0 if place else min(size, end - row)
+    cdef double share = 1.0 / count if rows else 0
+    for i in range(rows):
+        x, batch[i].mean = row_of(call, operand, row + i), 0
+        if call.settings.ints[0]:
+            batch[i].mean = <real>(x[0] + row_sum(x, count, x[0], False) * share)
+    for i in range(rows):
+        batch[i].scale = row_sum(row_of(call, operand, row + i), count, batch[i].mean, True)
+    for i in range(rows):
+        batch[i].scale = 1 / sqrt(batch[i].scale * share + call.settings.reals[0])
+    return batch[place]
 
 
 cdef void normalize_rows(
@@ -53,12 +66,16 @@ cdef void normalize_rows(
     cdef const real* weight = <real*>call.data[2]
     cdef const real* bias = <real*>call.data[3]
     cdef int64_t count = call.layouts[1].shape[1], row, at
-    cdef Moments moments
+    cdef Moments batch[ROWS]
     cdef vec value, mean, scale
     for row in range(first, end):
         out, x, at = <real*>row_of(call, 0, row), row_of(call, 1, row), 0
-        moments = moments_of(call, x, count)
+        moments = moments_at(call, 1, batch, row, first, end)
         mean, scale = splat(moments.mean), splat(moments.scale)
+        while weight and bias and at + LANES <= count:
+            value = (load(x + at) - mean) * scale
+            store(out + at, value * load(weight + at) + load(bias + at))
+            at += LANES
         while at < count:
             value = (load_some(x + at, count - at) - mean) * scale
             if weight:
@@ -80,11 +97,12 @@ cdef inline void add_to(real* place, vec value, int64_t count) noexcept nogil:
     store_some(place, load_some(place, count) + value, count)
 
 
-cdef inline void pull_row_back(const Call* call, int64_t row, real* sums) noexcept nogil:
+cdef inline void pull_row_back(
+    const Call* call, int64_t row, Moments moments, real* sums
+) noexcept nogil:
     cdef const real* weight = <real*>call.data[4]
     cdef int64_t count = call.layouts[3].shape[1], at = 0, end, left
     out, g, x = <real*>row_of(call, 0, row), row_of(call, 2, row), row_of(call, 3, row)
-    cdef Moments moments = moments_of(call, x, count)
     cdef vec mean = splat(moments.mean), scale = splat(moments.scale), unit, up, plain, aligned
     cdef double plain_total = 0, aligned_total = 0
     while at < count:
@@ -126,10 +144,12 @@ cdef void pull_chunks_back(
     const Call* call, int64_t first, int64_t end, char* scratch
 ) noexcept nogil:
     cdef int64_t rows = call.layouts[3].shape[0], chunks = call.layouts[1].shape[0], chunk, row
+    cdef Moments batch[ROWS]
     for chunk in range(first, end):
         sums = cleared_sums(call, 1, chunk)
-        for row in range(share_start(rows, chunks, chunk), share_start(rows, chunks, chunk + 1)):
-            pull_row_back(call, row, sums)
+        start, stop = share_start(rows, chunks, chunk), share_start(rows, chunks, chunk + 1)
+        for row in range(start, stop):
+            pull_row_back(call, row, moments_at(call, 3, batch, row, start, stop), sums)
 
 
 cdef int normalize_grad(Call* call) noexcept nogil:

@@ -75,20 +75,23 @@ cdef inline Summary exponentiate(
 ) noexcept nogil:
     cdef Summary summary = Summary(top, 0, 0)
     cdef vec shift = splat(0 if top == -libm.INFINITY else top), zero = splat(0)
-    cdef vec total, spread, low, high
+    cdef vec total, spread, low
+    cdef vec four[4]
+    cdef int i
     cdef int64_t at = 0, end
     while at < count:
         total, spread, end = zero, zero, min(at + RUN, count)
-        while at + 2 * LANES <= end:
-            low, high = load(x + at) - shift, load(x + at + LANES) - shift
+        while at + 4 * LANES <= end:
+            for i in range(4):
+                four[i] = load(x + at + i * LANES) - shift
             if spreads:
-                spread += low + high
-            low, high = vexp_nonpositive(low), vexp_nonpositive(high)
-            if stores:
-                store(out + at, low)
-                store(out + at + LANES, high)
-            total += low + high
-            at += 2 * LANES
+                spread += (four[0] + four[1]) + (four[2] + four[3])
+            for i in range(4):
+                four[i] = vexp_nonpositive(four[i])
+            for i in range(4 if stores else 0):
+                store(out + at + i * LANES, four[i])
+            total += (four[0] + four[1]) + (four[2] + four[3])
+            at += 4 * LANES
         while at < end:
             low = load_some(x + at, end - at) - shift
             spread += keep_some(low, zero, end - at)
