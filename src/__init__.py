@@ -14,6 +14,7 @@ from .autodiff import (
     checkpoint,
     custom_gradient,
     detect_anomaly,
+    device,
     from_dlpack,
     grad,
     hessian,
@@ -37,6 +38,8 @@ __version__ = _VERSION
 
 # These are imported on first use, which keeps `import hotgrad` short.
 _LATER = {
+    "devices": "devices",
+    "distributed": "distributed",
     "nn": "nn",
     "optim": "optim",
     "random": "random",
@@ -47,7 +50,7 @@ _LATER = {
 }
 
 if _TYPE_CHECKING:
-    from . import nn, optim, random
+    from . import devices, distributed, nn, optim, random
     from .checkpoints import load, save
     from .tracing import function, profile
 else:
@@ -73,6 +76,9 @@ __all__ = [
     "checkpoint",
     "custom_gradient",
     "detect_anomaly",
+    "device",
+    "devices",
+    "distributed",
     "empty_cache",
     "from_dlpack",
     "function",

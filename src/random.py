@@ -10,8 +10,9 @@ from numpy.typing import DTypeLike
 
 from .autodiff import Tensor, ops
 from .autodiff._coerce import as_dtype, as_float, as_tensor, convert
-from .autodiff._device import check_device
+from .autodiff._device import resolve
 from .autodiff._dispatch import Op
+from .autodiff._placement import placed_on
 from .autodiff.ops._common import Shape, integer, integers, named, real
 from .autodiff.ops._draws import ADVANCE, RESTORE, next_draw
 from .autodiff.ops.noise import probability
@@ -53,12 +54,12 @@ def set_state(state: Any) -> None:
     state = as_tensor("set_state", state)
     if state.shape != (2,) or state.dtype != np.int64:
         raise ValueError(f"set_state: expected two int64, not {state.dtype} of shape {state.shape}")
-    RESTORE(state)
+    RESTORE(state.to("cpu"))
 
 
 def _sizes(shape: Shape, device: Any = None) -> tuple[int, ...]:
     """Checked before the stream moves."""
-    check_device(device)
+    resolve(device or "cpu")
     sizes = integers("a size", shape, 0)
     scalar(0, bool).broadcast_to(sizes)
     return sizes
@@ -78,6 +79,12 @@ def _spread(what: str, value: Any, sizes: tuple[int, ...], dtype: np.dtype[Any])
         raise ValueError(f"{what} of shape {given.shape} does not fit shape {sizes}") from None
 
 
+def _draw_beside(*operands: Any) -> Tensor:
+    """A draw on the device that the operands are on, so that the numbers are made there."""
+    places = [x.device for x in operands if isinstance(x, Tensor) and x.device != "cpu"]
+    return next_draw().to(places[0]) if places else next_draw()
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number)
 
@@ -95,10 +102,11 @@ def normal(
     sizes, dtype = _sizes(shape, device), _float_dtype(dtype)
     if _is_number(std) and not std >= 0:
         raise ValueError(f"std must not be negative, as {std} is")
-    if _is_number(mean) and _is_number(std):
-        return _NORMAL(next_draw(), sizes, dtype, float(mean), float(std))
-    center, width = _spread("mean", mean, sizes, dtype), _spread("std", std, sizes, dtype)
-    return center + width * _NORMAL(next_draw(), sizes, dtype, 0, 1)
+    with placed_on(device):
+        if _is_number(mean) and _is_number(std):
+            return _NORMAL(next_draw(), sizes, dtype, float(mean), float(std))
+        center, width = _spread("mean", mean, sizes, dtype), _spread("std", std, sizes, dtype)
+        return center + width * _NORMAL(_draw_beside(center, width), sizes, dtype, 0, 1)
 
 
 @named
@@ -115,7 +123,8 @@ def uniform(
     low, high = real("low", low), real("high", high)
     if not 0 <= high - low <= float(np.finfo(dtype).max):
         raise ValueError(f"{low} to {high} is not a finite range")
-    return _UNIFORM(next_draw(), sizes, dtype, low, high)
+    with placed_on(device):
+        return _UNIFORM(next_draw(), sizes, dtype, low, high)
 
 
 @named
@@ -124,7 +133,8 @@ def randint(shape: Shape = (), *, low: int = 0, high: int, device: Any = None) -
     sizes, low, high = _sizes(shape, device), integer("low", low), integer("high", high)
     if not -(2**63) <= low < high <= 2**63:
         raise ValueError(f"{low} to {high} is not a range of int64 values")
-    return _INTEGERS(next_draw(), sizes, low, high - 1)
+    with placed_on(device):
+        return _INTEGERS(next_draw(), sizes, low, high - 1)
 
 
 @named
@@ -132,7 +142,8 @@ def bernoulli(shape: Shape = (), *, p: Any = 0.5, device: Any = None) -> Tensor:
     """Booleans that are true with probability `p`, a number or a tensor."""
     sizes = _sizes(shape, device)
     chance = probability("p", p) if _is_number(p) else _spread("p", p, sizes, _FLOAT64)
-    return uniform(sizes, dtype=_FLOAT64) < chance
+    with placed_on(device):
+        return _UNIFORM(_draw_beside(chance), sizes, _FLOAT64, 0.0, 1.0) < chance
 
 
 @named
@@ -149,5 +160,5 @@ def categorical(logits: Any) -> Tensor:
     logits = ops.stop_gradient(as_float("categorical", logits))
     if not math.prod(logits.shape[-1:] or [0]):
         raise ValueError(f"logits of shape {logits.shape} have no classes")
-    waits = -ops.log(uniform(logits.shape, dtype=_FLOAT64))
+    waits = -ops.log(_UNIFORM(_draw_beside(logits), logits.shape, _FLOAT64, 0.0, 1.0))
     return ops.argmax(logits - ops.log(waits), -1)

@@ -2,6 +2,7 @@
 
 from . import methods as methods
 from ._context import guard_attribute
+from ._placement import device
 from ._tensor import Tensor, Variable
 from .anomaly import detect_anomaly
 from .checking import check_gradients, numerical_gradient
@@ -22,6 +23,7 @@ __all__ = [
     "checkpoint",
     "custom_gradient",
     "detect_anomaly",
+    "device",
     "from_dlpack",
     "grad",
     "guard_attribute",

@@ -9,11 +9,13 @@ from cpython.object cimport PyObject
 
 from ..kernels._array cimport Array, dtype_code, from_numpy, lend, numpy_dtype, scalar_array
 from ..kernels._call cimport BOOL, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, UINT8
-from ..kernels._elementwise cimport cast, copy
+from ..kernels._elementwise cimport copy
 from ._dispatch cimport Op, apply, apply_at, apply_pair
 from ._tensor cimport Binary, Deferred, Tensor, installed, wrap
 
 import numpy as np
+
+from ..kernels import _elementwise
 
 cnp.import_array()
 
@@ -22,11 +24,7 @@ def _cast_back(g, _out, _x, dtype):
     return ASTYPE(g, _x.dtype)
 
 
-def _cast(array, dtype):
-    return cast(array, dtype)
-
-
-ASTYPE = Op("astype", _cast, vjp=[_cast_back], jvp="linear")
+ASTYPE = Op("astype", _elementwise.cast, vjp=[_cast_back], jvp="linear")
 
 cdef enum:
     UNKNOWN = -1

@@ -7,6 +7,7 @@ class Context:
     runner: Runner | None
     rule: Any
     draws: Any
+    device: Any
     may_read: bool
 
 def context() -> Context: ...

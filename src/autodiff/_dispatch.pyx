@@ -12,6 +12,18 @@ from ._tensor cimport Deferred, Tensor, Variable, next_id, wrap
 
 VARIADIC = -1
 PASS = object()  # in place of a rule: the upstream gradient, as it is
+cdef dict ops_by_name = {}
+cdef object placement = None
+
+
+def use_placement(module):
+    """Name the module that takes over wherever a device other than the CPU is involved."""
+    global placement
+    placement = module
+
+
+def find_op(name, place):
+    return ops_by_name[name][place]
 
 
 @cython.final
@@ -52,6 +64,9 @@ cdef class Op:
     `attributes` follow its inputs. `can_fail` means that it checks values, such as indices, and
     `overwrites` that it can put its result in its first input, if that is spare.
 
+    An op that `stays` ignores a `with hotgrad.device` block. One that `places_itself` is given
+    the arrays of any device as they are. `recipe` is how pickle remakes an op that a user made.
+
     Derivatives come from one of:
     - `vjp`: a rule `(g, out, *inputs, *attrs)` for each input, a Via, PASS, or None for none;
     - `backward(needs, g, out, *inputs, *attrs)`, giving all of them. With several outputs `g` is a
@@ -66,13 +81,19 @@ cdef class Op:
 
     def __init__(
         self, name, cpu, arity=1, *, attributes=0, vjp=None, backward=None, jvp=None,
-        decomposition=None, on_host=False, can_fail=False, overwrites=False,
+        decomposition=None, on_host=False, can_fail=False, overwrites=False, stays=False,
+        places_itself=False, recipe=None,
     ):
         cdef int index
         self.name, self.cpu, self.arity, self.attributes = name, cpu, arity, attributes
         self.vjp, self.backward, self.jvp = None if vjp is None else tuple(vjp), backward, jvp
         self.decomposition, self.on_host, self.can_fail = decomposition, on_host, can_fail
-        self.overwrites = overwrites
+        self.overwrites, self.stays, self.places_itself = overwrites, stays, places_itself
+        self.recipe = recipe
+        if cpu is not None and recipe is None:
+            namesakes = ops_by_name.setdefault(name, [])
+            self.recipe = find_op, (name, len(namesakes))
+            namesakes.append(self)
         self.differentiable = vjp is not None or backward is not None
         for index in range(max(arity, 1) if self.differentiable else 0):
             if backward is None:
@@ -88,6 +109,9 @@ cdef class Op:
 
     def __repr__(self):
         return f"<op {self.name}>"
+
+    def __reduce__(self):
+        return self.recipe
 
     def gradients(self, needs, g, out, tuple inputs, tuple attrs):
         """The rules' results, as they give them."""
@@ -144,9 +168,11 @@ cdef class Runner:
         self.inner = context().runner
 
     cpdef run(self, Op op, tuple inputs, tuple attrs):
-        if self.inner is None:
-            return execute(op, items_of(inputs), len(inputs), attrs)
-        return self.inner.run(op, inputs, attrs)
+        if self.inner is not None:
+            return self.inner.run(op, inputs, attrs)
+        if not op.places_itself and is_off_cpu(inputs):
+            return placement.run(op, inputs, attrs)
+        return execute(op, items_of(inputs), len(inputs), attrs)
 
     cpdef update(self, Op op, tuple variables, tuple inputs, tuple attrs):
         if self.inner is None:
@@ -175,6 +201,13 @@ cdef class Runner:
     def origin(self):
         """Where in the user's code the present op was called, if anything wants to know."""
         return None if self.inner is None else self.inner.origin()
+
+
+cdef bint is_off_cpu(tuple tensors) noexcept:
+    for tensor in tensors:
+        if tensor is not None and (<Tensor>tensor).array.device is not None:
+            return True
+    return False
 
 
 cdef inline void put(tuple items, Py_ssize_t index, object item) noexcept:
@@ -237,17 +270,26 @@ cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
     cdef Context state = context()
     cdef tuple recorders = state.recorders
     cdef Py_ssize_t index
+    cdef bint placed = state.device is not None
     for index in range(count):
-        if <object>inputs[index] is not None and (<Tensor?><object>inputs[index]).hollow:
-            return apply(op, checked(tuple_of(inputs, count)), attrs)
+        if <object>inputs[index] is not None:
+            if (<Tensor?><object>inputs[index]).hollow:
+                return apply(op, checked(tuple_of(inputs, count)), attrs)
+            placed |= (<Tensor>inputs[index]).array.device is not None
+    if placed and not op.places_itself:
+        result = placement.apply_after_moving(op, tuple_of(inputs, count), attrs)
+        if result is not None:
+            return result
     if op.decomposition is not None and not op.differentiable and (
         tracks_any(recorders, inputs, count)
     ):
         return op.decomposition(*tuple_of(inputs, count), *attrs)
-    if state.runner is None:
-        result = execute(op, inputs, count, attrs)
-    else:
+    if state.runner is not None:
         result = (<Runner>state.runner).run(op, tuple_of(inputs, count), attrs)
+    elif placed:
+        result = Runner.__new__(Runner).run(op, tuple_of(inputs, count), attrs)
+    else:
+        result = execute(op, inputs, count, attrs)
     for index in range(len(recorders)):
         (<Recorder>recorders[index]).record_at(op, inputs, count, attrs, result)
     return result
@@ -272,7 +314,17 @@ cdef object rebind(Variable variable, Array array):
     variable.array, variable.stamp, variable.hollow = array, next_id(), False
 
 
+def give_up_shared(variables):
+    """Give each Variable on a device a handle that nothing else holds."""
+    cdef Variable variable
+    for variable in variables:
+        if count_references(<PyObject*>variable.array) > 1:
+            variable.array = placement.transfer(variable.array, variable.array.device)
+
+
 cdef object execute_update(Op op, tuple variables, tuple inputs, tuple attrs):
+    if is_off_cpu(variables):
+        return placement.update(op, variables, inputs, attrs)
     # Held first, so that a Variable that is also an input counts as shared.
     cdef tuple input_arrays = arrays_of(items_of(inputs), len(inputs), ())
     cdef Variable variable
@@ -286,6 +338,8 @@ cdef object execute_update(Op op, tuple variables, tuple inputs, tuple attrs):
 def update(Op op not None, tuple variables, tuple inputs, *attrs):
     """Change Variables in place, by `op.cpu(their arrays, the inputs' arrays, *attrs)`."""
     cdef Context state = context()
+    if is_off_cpu(variables) or is_off_cpu(inputs):
+        inputs = placement.beside_variables(op, variables, inputs)
     for recorder in state.recorders:
         for variable in variables:
             (<Recorder>recorder).assigning(variable)
@@ -313,12 +367,17 @@ cpdef Array read(Tensor tensor, str how):
     runner = context().runner
     if runner is not None:
         (<Runner>runner).reading(tensor, how)
-    return tensor.array
+    return tensor.array if tensor.array.device is None else placement.transfer(tensor.array, None)
 
 
 def peek(Tensor tensor not None):
-    """The values that a tensor has in this call, even while tracing."""
+    """The array that a tensor has in this call, even while tracing. It may be on any device."""
     return with_values(tensor).array
+
+
+def array_of(Tensor tensor not None):
+    """The same, but it may be an outline."""
+    return tensor.array
 
 
 cpdef bint is_differentiated(Tensor tensor) except -1:

@@ -17,6 +17,7 @@ from ._tensor cimport Deferred, Tensor, Variable, outline, snapshot
 
 from ._coerce import ASTYPE
 from ._dispatch import PASS as _PASS
+from ._placement import pulled_to
 from .ops._basic import ADD as _ADD
 from .ops._basic import SUM_TO
 
@@ -80,11 +81,14 @@ cdef inline bint looks_alike(Tensor a, Tensor b) noexcept:
     return (
         a.array.layout.dtype == b.array.layout.dtype and a.array.layout.contiguous
         and b.array.layout.contiguous and same_shape(&a.array.layout, &b.array.layout)
+        and a.array.device is b.array.device
     )
 
 
 cdef inline Tensor fitted(Tensor gradient, Tensor like):
-    """Undo the broadcasting and the promotion that the forward op did."""
+    """Undo the copying, the broadcasting and the promotion that the forward op did."""
+    if gradient.array.device is not like.array.device:
+        gradient = pulled_to(gradient, like.array.device)
     if not same_shape(&gradient.array.layout, &like.array.layout):
         gradient = apply(<Op>SUM_TO, (gradient,), (like.shape,))
     if gradient.array.layout.dtype != like.array.layout.dtype:
@@ -386,11 +390,12 @@ cdef class Tape(Recorder):
         cdef Node node
         if not keep:
             self.nodes, self.spent = [], True
-        for slot, seed in zip(ends, seeds):
-            if slot >= 0 and marks[slot]:
-                aggregate(state, totals, slot, seed, False, self.outlines[slot])
-        outer_rule = state.rule
+        # Each rule runs where its op ran, whatever block the backward pass is called in.
+        outer_rule, outer_device, state.device = state.rule, state.device, None
         try:
+            for slot, seed in zip(ends, seeds):
+                if slot >= 0 and marks[slot]:
+                    aggregate(state, totals, slot, seed, False, self.outlines[slot])
             for index in range(len(nodes) - 1, -1, -1):
                 state.rule = node = <Node>nodes[index]
                 nodes[index] = None
@@ -399,5 +404,5 @@ cdef class Tape(Recorder):
                 else:
                     self.pull_each(state, node, totals, needed)
         finally:
-            state.rule = outer_rule
+            state.rule, state.device = outer_rule, outer_device
         return [None if slot < 0 else totals[slot] for slot in starts]

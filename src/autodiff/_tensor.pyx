@@ -9,6 +9,8 @@ from ..kernels._array cimport Array, numpy_dtype, outline_of, shape_of
 from ..kernels._platform cimport count_up
 from ._context cimport guard_attribute
 
+from ._ragged import decoded, rank_of, size_of
+
 cdef int64_t last_id = 0
 installed = {}
 cdef tuple COMPARISONS = ("__lt__", "__le__", "__eq__", "__ne__", "__gt__", "__ge__")
@@ -81,6 +83,8 @@ cdef class Tensor:
     @property
     def shape(self):
         """The size of each axis."""
+        if self.array.layout.size < 0:
+            return decoded(self.array.shape)
         return shape_of(&self.array.layout)
 
     @property
@@ -91,17 +95,17 @@ cdef class Tensor:
     @property
     def ndim(self):
         """The number of axes."""
-        return self.array.layout.ndim
+        return rank_of(self.shape) if self.array.layout.size < 0 else self.array.layout.ndim
 
     @property
     def size(self):
         """The number of elements."""
-        return self.array.layout.size
+        return size_of(self.shape) if self.array.layout.size < 0 else self.array.layout.size
 
     def __len__(self):
         if self.array.layout.ndim == 0:
             raise TypeError("len: a tensor with no axes has no length")
-        return self.array.layout.shape[0]
+        return self.shape[0]
 
     def __hash__(self):
         return self.id

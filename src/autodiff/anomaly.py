@@ -13,6 +13,7 @@ import numpy as np
 
 from ._context import changed, context
 from ._dispatch import Op, Runner, peek
+from ._placement import values_of
 from ._tensor import Tensor, Variable
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -20,7 +21,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def _faults(tensors: Any) -> tuple[bool, bool]:
     """Whether any holds a NaN, and whether any holds an infinity."""
-    values = [peek(x).numpy() for x in tensors if x is not None and x.dtype.kind == "f"]
+    floats = [peek(x) for x in tensors if x is not None and x.dtype.kind == "f"]
+    values = [part for array in floats for part in values_of(array)]
     return any(np.isnan(v).any() for v in values), any(np.isinf(v).any() for v in values)
 
 

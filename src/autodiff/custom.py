@@ -113,6 +113,28 @@ def custom_gradient(f: Function | None = None, *, materialize: bool = True) -> F
     return with_rule
 
 
+def _numpy_op(name: str, forward: Function, rule: Function | None = None) -> Op:
+    def on_arrays(*arguments: Any) -> Array | tuple[Array, ...]:
+        *arrays, options = arguments
+        with changed(recorders=(), runner=None, device=None):
+            result = forward(*(array.numpy() for array in arrays), **options)
+            if isinstance(result, tuple):
+                return tuple(peek(convert(name, np.asarray(each))) for each in result)
+            return peek(convert(name, np.asarray(result)))
+
+    recipe = _numpy_op, (name, forward)
+    return Op(
+        name,
+        on_arrays,
+        VARIADIC,
+        attributes=1,
+        backward=rule,
+        on_host=True,
+        can_fail=True,
+        recipe=recipe,
+    )
+
+
 def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
     """Make an op of `forward`, a function from read-only NumPy arrays to one or a tuple of them.
 
@@ -125,14 +147,6 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
     if not (gradient is None or gradient is NOT_DIFFERENTIABLE or callable(gradient)):
         raise TypeError(f"register_op: the gradient of {name} must be a function, not {gradient!r}")
 
-    def on_arrays(*arguments: Any) -> Array | tuple[Array, ...]:
-        *arrays, options = arguments
-        with changed(recorders=(), runner=None):
-            result = forward(*(array.numpy() for array in arrays), **options)
-            if isinstance(result, tuple):
-                return tuple(peek(convert(name, np.asarray(each))) for each in result)
-            return peek(convert(name, np.asarray(result)))
-
     def backward(needs: Any, g: Any, out: Any, inputs: Any, options: dict[str, Any]) -> Any:
         if gradient is None:
             raise MissingRule(
@@ -142,7 +156,7 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
         return _checked(name, gradient(inputs, out, upstream, **options), inputs)
 
     rule = None if gradient is NOT_DIFFERENTIABLE else backward
-    op = Op(name, on_arrays, VARIADIC, attributes=1, backward=rule, on_host=True, can_fail=True)
+    op = _numpy_op(name, forward, rule)
     if name in ops.__all__ or _registered.setdefault(name, op) is not op:
         raise ValueError(f"register_op: there is already an op named {name!r}")
 

@@ -6,7 +6,8 @@ from functools import reduce
 from typing import Any
 
 from ._context import changed, context
-from ._dispatch import Op, Partial, Recorder, apply, read
+from ._dispatch import Op, Partial, Recorder, apply, array_of, peek
+from ._placement import pulled_to, values_of
 from ._tape import Tape
 from ._tensor import Tensor, next_id
 from .ops._basic import ADD, BROADCAST, IDENTITY, SUM_TO, filled_like
@@ -45,7 +46,7 @@ class Tangents(Recorder):
             for tangent in tangents:
                 if isinstance(tangent, MissingRule):
                     raise tangent
-            with changed(recorders=recorders[: recorders.index(self)]):
+            with changed(recorders=recorders[: recorders.index(self)], device=None):
                 found = _push(op, inputs, attrs, result, tangents)
         except MissingRule as missing:
             found = [MissingRule(*missing.args)] * len(outputs)
@@ -80,6 +81,12 @@ def _push(
     return [total if total.shape == result.shape else BROADCAST(total, result.shape)]
 
 
+def _is_nonzero(gradient: Tensor) -> bool:
+    if (runner := context().runner) is not None:
+        runner.reading(gradient, "jvp")
+    return any(values.any() for values in values_of(peek(gradient)))
+
+
 def _transpose_rule(
     op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any, tangents: list[Any]
 ) -> list[Any]:
@@ -95,11 +102,12 @@ def _transpose_rule(
         for gradient, tangent in zip(found, tangents, strict=True):
             if gradient is not None and tangent is not None:
                 gradient = gradient.alone() if isinstance(gradient, Partial) else gradient
+                gradient = pulled_to(gradient, array_of(tangent).device)
                 same = gradient.shape == tangent.shape
                 pulled.append(gradient if same else SUM_TO(gradient, tangent.shape))
                 seeds.append(tangent)
     for gradient in pulled:
-        if not tape.knows(gradient) and read(gradient, "jvp").numpy().any():
+        if not tape.knows(gradient) and _is_nonzero(gradient):
             raise MissingRule(
                 f"jvp: the gradient rule of {op.name} must be written in hotgrad's ops"
             )

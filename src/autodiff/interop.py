@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from . import ops
 from ._context import context
-from ._dispatch import is_differentiated, read
+from ._device import CPU
+from ._dispatch import is_differentiated, peek, read
 from ._structure import flatten, unflatten
 from ._tensor import Tensor, Variable
 from .making import tensor
 
+_HOST = 1, 0  # in DLPack's numbering
 _OUR_NAMES = {
     "absolute": "abs",
     "fabs": "abs",
@@ -38,15 +40,24 @@ _REDUCTIONS = {"add": ops.sum, "multiply": ops.prod, "maximum": ops.max, "minimu
 
 
 def _values(x: Tensor, how: str) -> NDArray[Any]:
+    return read(_exported(x, how), how).numpy()
+
+
+def _exported(x: Tensor, how: str) -> Tensor:
+    """`x`, if its values may leave."""
     if is_differentiated(x) and not context().may_read:
         raise TypeError(
             f"{how} would drop the gradient of a tensor that is being differentiated. "
             "Use one of hotgrad's ops, or call .numpy() to take the values alone"
         )
-    return read(x, how).numpy()
+    if (runner := context().runner) is not None:
+        runner.reading(x, how)
+    return x
 
 
 def _array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    if copy is False and self.device is not CPU:
+        raise ValueError(f"a tensor on {self.device} can only become a NumPy array as a copy")
     return np.array(_values(self, "converting to a NumPy array"), dtype, copy=copy)
 
 
@@ -159,9 +170,14 @@ def _dlpack(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
+    here = _dlpack_device(self)
+    wanted = here if dl_device is None else tuple(dl_device)
+    if wanted != _HOST and wanted == here:
+        view = _exported(self, "DLPack").device._view(peek(self).handle)
+        return view.__dlpack__(stream=stream, max_version=max_version, copy=copy)
+    if wanted != _HOST or (copy is False and self.device is not CPU):
+        raise BufferError(f"__dlpack__: cannot export from {self.device} to device {wanted}")
     values = _values(self, "DLPack")
-    if dl_device is not None and tuple(dl_device) != (1, 0):
-        raise BufferError(f"__dlpack__: cannot export to device {dl_device}")
     if any(stride < 0 for stride in values.strides):  # PyTorch aborts on these
         if copy is False:
             raise BufferError("__dlpack__: a reversed view can only be exported as a copy")
@@ -173,11 +189,25 @@ def _dlpack(
     return exporter.__dlpack__(stream=stream)
 
 
+def _dlpack_device(self: Tensor) -> tuple[int, int]:
+    return getattr(self.device, "_dlpack_device", _HOST)
+
+
+def _cuda_array_interface(self: Tensor) -> Any:
+    if _dlpack_device(self) == _HOST:
+        raise AttributeError(f"a tensor on {self.device} has no __cuda_array_interface__")
+    if isinstance(self, Variable):  # its reader would hold it, and not the memory that it has now
+        raise TypeError("a Variable changes its memory; export hotgrad.asarray(variable)")
+    view = _exported(self, "__cuda_array_interface__").device._view(peek(self).handle)
+    return view.__cuda_array_interface__
+
+
 def _reduce(self: Tensor) -> Any:
     values = _values(self, "pickle or copy") if type(self) is Tensor else self.numpy()
     if isinstance(self, Variable):
-        return type(self), (values, self.trainable), getattr(self, "__dict__", None)
-    return tensor, (values,)
+        data = values if self.device is CPU else ops.stop_gradient(self)
+        return type(self), (data, self.trainable), getattr(self, "__dict__", None)
+    return tensor, (values,) if self.device is CPU else (values, None, self.device)
 
 
 PROTOCOLS: dict[str, Any] = {
@@ -185,6 +215,7 @@ PROTOCOLS: dict[str, Any] = {
     "__array_ufunc__": _array_ufunc,
     "__array_function__": _array_function,
     "__dlpack__": _dlpack,
-    "__dlpack_device__": lambda self: (1, 0),
+    "__dlpack_device__": _dlpack_device,
+    "__cuda_array_interface__": property(_cuda_array_interface),
     "__reduce__": _reduce,
 }

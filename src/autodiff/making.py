@@ -8,15 +8,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..kernels._elementwise import copy
+from ..kernels._standalone import is_on_gpu
 from ._coerce import convert, promote
-from ._device import check_device
-from ._dispatch import PASS
+from ._context import changed, context
+from ._dispatch import PASS, Op
+from ._device import foreign_gpu_array, resolve
+from ._placement import moved
 from ._structure import flatten, unflatten
-from ._tensor import Tensor
+from ._tensor import Tensor, wrap
 from .ops import stack
 from .ops._basic import IDENTITY, linear
 
-_COPY = linear("tensor", lambda array: copy(array), PASS)
+COPYING = linear("tensor", copy, PASS)
 
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
@@ -24,15 +27,24 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Ten
 
     Arrays keep their dtype, or widen to one that tensors have. Python floats become float32.
     """
-    check_device(device)
-    result = convert("tensor", data, dtype)
-    return _COPY(result) if result is data else result
+    return made("tensor", data, dtype, device, COPYING)
 
 
 def asarray(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
     """Like `tensor`, but shares the memory of `data` where it can. Do not write to it later."""
-    check_device(device)
-    result = convert("asarray", data, dtype, share=True)
+    return made("asarray", data, dtype, device, None)
+
+
+def made(name: str, data: Any, dtype: DTypeLike | None, device: Any, copying: Op | None) -> Tensor:
+    """Without an op for `copying`, the tensor shares the memory of `data` where it can."""
+    if type(data) is not np.ndarray and not isinstance(data, Tensor) and is_on_gpu(data):
+        data = wrap(foreign_gpu_array(name, data))
+    device = context().device if device is None else resolve(device)
+    with changed(device=None):
+        result = convert(name, data, dtype, share=copying is None)
+        result = result if device is None else moved(result, device)
+        if result is data and copying is not None:
+            return copying(result)
     return result if type(result) is Tensor else IDENTITY(result)
 
 
@@ -42,6 +54,8 @@ def from_dlpack(data: Any) -> Tensor:
         return asarray(data)
     if not hasattr(data, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(data).__name__} has no __dlpack__ method")
+    if is_on_gpu(data):
+        return wrap(foreign_gpu_array("from_dlpack", data))
     return convert("from_dlpack", np.from_dlpack(data), share=True)
 
 

@@ -9,20 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..kernels._array import Array
 from . import interop, ops
 from ._coerce import convert, promote
 from ._context import changed, context
-from ._device import CPU, check_device
-from ._dispatch import assign, peek, read
+from ._device import CPU, resolve
+from ._dispatch import array_of, assign, peek, read
+from ._placement import moved, parts_of, transfer
 from ._tensor import Tensor, Variable, install
-from .making import stack_nested
+from .making import COPYING, made, stack_nested
 from .ops._basic import IDENTITY
 from .ops._subscripts import subscript
 from .ops.elementwise import adding, dividing, multiplying, subtracting
 
 
 def numpy(self: Tensor) -> NDArray[Any]:
-    """The values, as a read-only NumPy array of the same memory. No gradient passes through it."""
+    """The values, as a read-only NumPy array (no copy on the CPU). No gradient passes through."""
     return read(self, "numpy()").numpy()
 
 
@@ -39,9 +41,9 @@ def tolist(self: Tensor) -> Any:
 
 
 def to(self: Tensor, device: Any) -> Tensor:
-    """The same values on a device."""
-    check_device(device)
-    return IDENTITY(self)
+    """The same values on a device. The gradient comes back through the copy."""
+    result = moved(self, resolve(device))
+    return IDENTITY(self) if result is self else result
 
 
 def reshape(self: Tensor, *shape: Any) -> Tensor:
@@ -75,12 +77,19 @@ def _rows(self: Tensor) -> Iterator[Tensor]:
     return (held[row] for row in range(len(self)))
 
 
+def _shown(array: Array, prefix: str) -> str:
+    if (parts := parts_of(array)) is not None:
+        return f"({', '.join(_shown(part, prefix) for part in parts)})"
+    return np.array2string(transfer(array, None).numpy(), separator=", ", prefix=prefix)
+
+
 def _repr(self: Tensor) -> str:
     kind = "Variable" if isinstance(self, Variable) else "Tensor"
-    values = np.array2string(peek(self).numpy(), separator=", ", prefix=f"{kind}(")
+    values = _shown(peek(self), f"{kind}(")
+    place = "" if self.device is CPU else f", device={self.device}"
     shape = f", shape={self.shape}" if "..." in values or not self.size else ""
     frozen = ", trainable=False" if isinstance(self, Variable) and not self.trainable else ""
-    return f"{kind}({values}{shape}, dtype={self.dtype}{frozen})"
+    return f"{kind}({values}{shape}, dtype={self.dtype}{place}{frozen})"
 
 
 def _on_booleans(symbol: str, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -98,20 +107,24 @@ def _start_variable(self: Variable, data: Any, dtype: DTypeLike | None) -> None:
     if runner is not None:
         runner.notice("new variable")
     with changed(recorders=()):
-        assign(self, convert("Variable", data, dtype))
+        if isinstance(data, Tensor):
+            assign(self, made("Variable", data, dtype, data.device, None))
+        else:
+            assign(self, made("Variable", data, dtype, None, COPYING))
 
 
 def _assignment(
     name: str, combine: Callable[..., Tensor] | None, doc: str
 ) -> Callable[..., Variable]:
     def method(self: Variable, value: Any) -> Variable:
-        with changed(recorders=()):
+        with changed(recorders=(), device=None):
             given = convert(name, value, self.dtype if self.dtype.kind == "f" else None)
             if given.dtype.kind == "f" and self.dtype.kind != "f":
                 raise TypeError(f"{name}: cannot put {given.dtype} in a {self.dtype} Variable")
             if given.shape != self.shape and (combine is None or given.ndim):
                 raise ValueError(f"{name}: shape {given.shape} is not the Variable's {self.shape}")
             given = convert(name, value if given.dtype != self.dtype else given, self.dtype)
+            given = moved(given, self.device)
             if combine is not None:
                 given = convert(name, combine(self, given), self.dtype)
         assign(self, given)
@@ -132,7 +145,7 @@ install(
     | interop.PROTOCOLS
     | {
         "ravel": flatten,
-        "device": property(lambda self: CPU, doc="Where the values are."),
+        "device": property(lambda self: array_of(self).device or CPU, doc="Where the values are."),
         "T": property(ops.permute_dims, doc="The tensor with its axes reversed."),
         "mT": property(lambda self: ops.swapaxes(self, -1, -2), doc="Each matrix transposed."),
         "__add__": adding,

@@ -35,7 +35,7 @@ class _Pass:
 
     def forward(self) -> Any:
         state, self._used = context(), Snapshots()
-        outer_draws = state.draws
+        outer_draws, self._device = state.draws, state.device
 
         def draw() -> Tensor:
             with changed(draws=outer_draws):
@@ -63,7 +63,8 @@ class _Pass:
                 assign(variable, value)
             for source in sources:
                 tape.follow(source)
-            with changed(recorders=(*context().recorders, tape), draws=self._replay_draws()):
+            recorders = (*context().recorders, tape)
+            with changed(recorders=recorders, draws=self._replay_draws(), device=self._device):
                 results = self._call()[0]
         finally:
             for variable, value in present.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
@@ -10,7 +9,8 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from ._coerce import as_tensor, convert
-from ._context import context
+from ._context import changed, context
+from ._placement import moved
 from ._structure import flatten, flatten_like, unflatten
 from ._tape import Tape
 from ._tensor import Tensor, Variable
@@ -24,7 +24,8 @@ def seed_for(name: str, target: Tensor, given: Any) -> Tensor:
     """The upstream gradient to start from: ones, unless one is given."""
     if given is None:
         return filled_like(target, 1)
-    seed = convert(name, given, target.dtype)
+    with changed(device=None):
+        seed = moved(convert(name, given, target.dtype), target.device)
     if seed.shape != target.shape:
         raise ValueError(f"{name}: got shape {seed.shape} for a tensor of shape {target.shape}")
     return seed
@@ -141,18 +142,20 @@ class GradientTape:
 def jacobians(tape: Tape, target: Tensor, sources: list[Tensor]) -> list[Tensor | None]:
     """The target's Jacobian by each source that it depends on. The tape is kept."""
     if target.size == 0:
-        return [zeros(target.shape + source.shape, source.dtype) for source in sources]
+        return [zeros_for(target.shape, source) for source in sources]
     dtype = target.dtype if target.dtype.kind == "f" else np.dtype("float32")
-    rows = [
-        tape.backward(
-            [target], [reshape(eye(1, target.size, k, dtype), target.shape)], sources, True
-        )
-        for k in range(math.prod(target.shape))
-    ]
-    return [
-        None if column[0] is None else reshape(stack(column), target.shape + source.shape)
-        for source, column in zip(sources, zip(*rows, strict=True), strict=True)
-    ]
+    with changed(device=None):
+        seeds = (eye(1, target.size, k, dtype, device=target.device) for k in range(target.size))
+        rows = [tape.backward([target], [reshape(g, target.shape)], sources, True) for g in seeds]
+        return [
+            None if column[0] is None else reshape(stack(column), target.shape + source.shape)
+            for source, column in zip(sources, zip(*rows, strict=True), strict=True)
+        ]
+
+
+def zeros_for(leading: tuple[int, ...], source: Tensor) -> Tensor:
+    """The derivatives, by `source`, of something of shape `leading` that does not depend on it."""
+    return zeros(leading + source.shape, source.dtype, device=source.device)
 
 
 def _tensors(name: str, leaves: list[Any]) -> list[Tensor]:
@@ -174,5 +177,5 @@ def _connected(
         if results[place] is None and unconnected == "raise":
             raise ValueError(f"{name}: the target does not depend on source {place}")
         if results[place] is None and unconnected == "zero":
-            results[place] = zeros(leading + source.shape, source.dtype)
+            results[place] = zeros_for(leading, source)
     return results

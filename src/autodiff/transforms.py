@@ -12,9 +12,8 @@ from ._structure import flatten, flatten_like, unflatten
 from ._tape import Tape
 from ._tensor import Tensor
 from .forward import MissingRule, Tangents
-from .ops import zeros
 from .ops._basic import IDENTITY, filled_like
-from .tape import jacobians, seed_for
+from .tape import jacobians, seed_for, zeros_for
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -180,7 +179,7 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
             pairs = zip(inputs.tensors, jacobians(tape, y, inputs.tensors), strict=True)
             blocks.append(
                 inputs.holding(
-                    [zeros(y.shape + x.shape, x.dtype) if d is None else d for x, d in pairs]
+                    [zeros_for(y.shape, x) if d is None else d for x, d in pairs]
                 )
             )
         return (outputs.holding(blocks), aux) if has_aux else outputs.holding(blocks)

@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t
 
 from ._buffers cimport Storage
 from ._call cimport Layout
+from ._platform cimport count_up
 
 
 @cython.final
@@ -13,12 +14,21 @@ cdef class Array:
     cdef int64_t offset  # of the first element, in bytes into the storage's region
     cdef Layout layout
     cdef public bint spare  # its holder is done with it after this op, which may overwrite it
+    # Off the CPU there is no storage, and the layout gives only the shape and the dtype.
+    cdef readonly object device
+    cdef readonly object handle
 
 
 cdef inline char* address(Array array) noexcept:
     if array.storage is None:
         return <char*>array.offset
     return <char*>&array.storage.region.memory[array.offset]
+
+
+cdef inline void hold(Array array, Storage storage, int64_t offset) noexcept:
+    array.storage, array.offset = storage, offset
+    if storage is not None:
+        count_up(&storage.holders, 1)
 
 
 cdef inline bint same_shape(const Layout* a, const Layout* b) noexcept nogil:
@@ -61,6 +71,7 @@ cdef object to_numpy(Array array, bint writable)
 
 cdef int64_t plans_open
 cdef object current_plan()
+cdef object swap_plan(object plan)
 
 
 cdef extern from "Python.h":

@@ -108,7 +108,7 @@ cdef int broadcast_into(Layout* result, const Layout* other, int ndim) noexcept:
 cdef Array outline_of(Array array):
     """The array's layout without its memory, which no kernel may be given."""
     cdef Array outline = Array.__new__(Array)
-    outline.layout = array.layout
+    outline.layout, outline.device = array.layout, array.device
     return outline
 
 
@@ -125,12 +125,6 @@ cdef inline Array shaped(int dtype, int ndim, const int64_t* shape):
         size *= shape[axis]
     array.layout.dtype, array.layout.ndim, array.layout.size = dtype, ndim, size
     return array
-
-
-cdef inline void hold(Array array, Storage storage, int64_t offset) noexcept:
-    array.storage, array.offset = storage, offset
-    if storage is not None:
-        count_up(&storage.holders, 1)
 
 
 cdef inline void set_strides(Layout* layout, const int64_t* strides) noexcept:
@@ -336,8 +330,8 @@ cpdef Array from_numpy(object ndarray):
 cdef object to_numpy(Array array, bint writable):
     cdef cnp.npy_intp strides[MAX_RANK]
     cdef int axis
-    if array.storage is not None and array.storage.region is None:
-        raise RuntimeError("a planned array has no values yet")
+    if array.device is not None or (array.storage is not None and array.storage.region is None):
+        raise RuntimeError("the array's values are not in the CPU's memory")
     for axis in range(array.layout.ndim):
         strides[axis] = array.layout.strides[axis] * item_size(array.layout.dtype)
     dtype = DTYPES[array.layout.dtype]
@@ -458,15 +452,6 @@ def empty(shape, dtype, order=None):
     return new_array_like(checked_dtype(dtype), layout.ndim, layout.shape, layout.strides)
 
 
-def planned_like(Array array not None):
-    """An array with the same layout, whose memory is only planned."""
-    cdef Array twin = outline_of(array)
-    cdef int64_t low, high
-    byte_span(&array.layout, &low, &high)
-    hold(twin, planned_storage(high - low), -low)
-    return twin
-
-
 def scalar(value, dtype):
     return scalar_array(checked_dtype(dtype), value)
 
@@ -475,20 +460,9 @@ cdef object current_plan():
     return getattr(per_thread, "plan", None) if plans_open else None
 
 
-cdef class Planning:
-    """While entered, this thread's new arrays get no memory, and launches are only listed.
-
-    Running an op's CPU code like this gives its shapes, strides, errors and kernel calls.
-    """
-
-    cdef object outer
-
-    def __enter__(self):
-        self.outer = current_plan()
-        count_up(&plans_open, 1)
-        per_thread.plan = []
-        return per_thread.plan
-
-    def __exit__(self, *exception):
-        per_thread.plan = self.outer
-        count_up(&plans_open, -1)
+cdef object swap_plan(object plan):
+    """Make a list take this thread's launches, or None end that. Returns what was there."""
+    outer = current_plan()
+    count_up(&plans_open, (plan is not None) - (outer is not None))
+    per_thread.plan = plan
+    return outer

@@ -17,9 +17,10 @@ cdef class Storage:
     cdef Region region  # None while it is only planned
     cdef readonly int64_t start
     cdef readonly int64_t nbytes
-    cdef int64_t holders
+    cdef readonly int64_t holders
     cdef int size_class  # -1 for memory that is not ours to reuse or write
     cdef void* next_free
+    cdef public object buffer  # what a GPU has put behind planned storage
 
 
 cdef Storage allocate(int64_t nbytes)

@@ -1,4 +1,9 @@
+from typing import Any
+
 class Storage:
+    buffer: Any
+    @property
+    def holders(self) -> int: ...
     @property
     def start(self) -> int: ...
     @property

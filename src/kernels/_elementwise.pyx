@@ -4,11 +4,12 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from ._array cimport (
-    Array, address, broadcast_into, checked_dtype, items_of, new_array, new_array_like, new_view,
-    normalize_axis, numpy_dtype, plans_open, read_shape, same_shape, scalar_array, tuple_of,
+    Array, address, broadcast_into, checked_dtype, current_plan, items_of, new_array,
+    new_array_like, new_view, normalize_axis, numpy_dtype, plans_open, read_shape, same_shape,
+    scalar_array, tuple_of,
 )
 from ._call cimport BOOL, FLOAT32, MAX_RANK, Layout, Settings, item_size
-from ._launch cimport Kernel, launch
+from ._launch cimport Kernel, Launch, launch
 from .cpu.block cimport MAP_COST, MAP_FORMULA, MAP_TAKES_SCALARS, Block, BlockFunction
 
 from ._launch import SUFFIXES, load_family
@@ -171,6 +172,8 @@ cdef class Formula:
             else:
                 operands = (out, <object>arrays[0], <object>arrays[1], <object>arrays[2])
             launch(map_kernel, self.name, dtype, operands, &settings)
+            if plans_open and current_plan() is not None:
+                (<Launch>current_plan().__getitem__(-1)).formula = self.formula
         return out
 
     def __call__(self, *arguments, Array out=None):
@@ -217,7 +220,8 @@ cpdef Array writable(Array array):
 
 cdef Array filled(int dtype, int ndim, const int64_t* shape, object value):
     cdef Array scalar = scalar_array(dtype, value)
-    return scalar if ndim == 0 else copy(scalar, new_array(dtype, ndim, shape))
+    # A plan's scalar is a constant, which its caller must not write to.
+    return scalar if ndim == 0 and not plans_open else copy(scalar, new_array(dtype, ndim, shape))
 
 
 def full(shape, value, dtype):

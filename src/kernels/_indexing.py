@@ -13,8 +13,8 @@ from ._launch import Kernel
 from ._reductions import total
 from ._views import narrow, reshape
 
-# What a negative index means.
-FROM_THE_END, REFUSED, SKIPPED = range(3)
+# What a negative index means. CHECKED says that all are in range, and none negative.
+FROM_THE_END, REFUSED, SKIPPED, CHECKED = range(4)
 
 
 def _out_of_range(name: str, index: int, length: int, *_: int) -> Exception:
@@ -57,6 +57,10 @@ def gather(x: Array, indices: Array, axis: int, each: bool, negatives: int, name
     picked = reshape(out, spread.shape)
     _GATHER(picked, _three_axes(x, axis), spread, ints=(negatives,), op_name=name)
     return out
+
+
+def look_up(weight: Array, ids: Array, *_: Any) -> Array:
+    return gather(weight, ids, 0, False, REFUSED, "embedding")
 
 
 def scatter_add(
@@ -118,6 +122,10 @@ def diagonals(rows: int, columns: int, low: int, high: int, dtype: DTypeLike) ->
     start, stop = (min(max(rows + end, 0), line.size) for end in (low, high))
     copy(scalar(1, dtype), narrow(line, 0, start, stop))
     return line.view((rows, columns), (-1, 1), rows)
+
+
+def dense_diagonals(rows: int, columns: int, low: int, high: int, dtype: DTypeLike) -> Array:
+    return contiguous(diagonals(rows, columns, low, high, dtype))
 
 
 def pad(x: Array, widths: Sequence[tuple[int, int]], value: float) -> Array:

@@ -8,7 +8,7 @@ from ._call cimport DTYPE_COUNT, KernelFunction, Settings
 cdef class Kernel:
     cdef readonly str name
     cdef KernelFunction functions[DTYPE_COUNT]
-    cdef str family
+    cdef readonly str family
     cdef readonly object explain
 
     cdef KernelFunction load(self, str op_name, int dtype) except NULL
@@ -20,6 +20,7 @@ cdef class Launch:
     cdef readonly Kernel kernel
     cdef readonly str op_name
     cdef readonly tuple operands
+    cdef readonly str formula  # of a map
     cdef KernelFunction function
     cdef Settings settings
 

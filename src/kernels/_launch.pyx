@@ -95,6 +95,14 @@ cdef class Kernel:
 cdef class Launch:
     """A kernel call that was planned instead of run."""
 
+    @property
+    def ints(self):
+        return self.settings.ints
+
+    @property
+    def reals(self):
+        return self.settings.reals
+
 
 cdef int launch(
     Kernel kernel, str op_name, int dtype, tuple operands, const Settings* settings

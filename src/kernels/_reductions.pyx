@@ -101,6 +101,17 @@ def squares(Array x not None, Array center, tuple axes, bint keepdims, double di
     return reduce_axes(SQUARES, x, bits_of(axes), keepdims, divisor, center)
 
 
+def squared_norm(Array x not None, tuple axes, bint keepdims):
+    return squares(x, None, axes, keepdims, 1)
+
+
+def variance(Array x not None, tuple axes, bint keepdims, double divisor):
+    cdef double count = 1
+    for axis in axes:
+        count *= x.layout.shape[axis]
+    return squares(x, total(x, axes, False, count), axes, keepdims, divisor)
+
+
 def sum_to(Array x not None, shape):
     """Undo a broadcast from `shape`."""
     cdef Layout wanted

@@ -2,6 +2,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
+def is_on_gpu(data: object) -> bool: ...
 def matmul(a: ArrayLike, b: ArrayLike, *, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
 def bias_add(
     x: ArrayLike, bias: ArrayLike, *, axis: int = -1, out: NDArray[Any] | None = None

@@ -1,4 +1,4 @@
-"""The four hot kernels for use on their own: any buffer in, NumPy arrays out."""
+"""The four hot kernels for use on their own: any buffer in, NumPy arrays out, or CUDA arrays."""
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
@@ -12,6 +12,8 @@ from ._products cimport multiply_into, product_shape
 from ._reductions cimport reduce_axes
 from ._softmax cimport cross_entropy, loss_options
 from .cpu.reducing cimport SUM
+
+from importlib import import_module
 
 import numpy as np
 
@@ -28,6 +30,19 @@ cdef object as_ndarray(str name, object data):
     if ndarray.ndim > 16:
         raise ValueError(f"{name}: rank {ndarray.ndim} is above the limit of 16")
     return ndarray
+
+
+cpdef bint is_on_gpu(object data) except -1:
+    """Whether another library's array lies in CUDA memory, by either protocol."""
+    if data is None or cnp.PyArray_CheckExact(data) or is_weak(data):
+        return False
+    if hasattr(data, "__dlpack_device__"):
+        return data.__dlpack_device__()[0] in (2, 13)  # CUDA, and its managed memory
+    return hasattr(data, "__cuda_array_interface__")
+
+
+cdef object on_gpu():
+    return import_module(f"{__package__}.cuda.standalone")
 
 
 cdef inline Array lend_quickly(object data):
@@ -149,6 +164,8 @@ def matmul(a, b, *, out=None):
     """
     cdef Array left, right, target = None
     cdef Layout shape
+    if is_on_gpu(a) or is_on_gpu(b) or is_on_gpu(out):
+        return on_gpu().matmul(a, b, out)
     left, right = float_pair("matmul", a, b)
     product_shape("matmul", left, right, &shape)
     if out is not None:
@@ -168,12 +185,16 @@ def matmul(a, b, *, out=None):
 def bias_add(x, bias, *, axis=-1, out=None):
     """Add a 1-D `bias` along one axis of `x`. For NCHW images that is `axis=1`."""
     cdef Array values, offsets
+    if is_on_gpu(x) or is_on_gpu(bias) or is_on_gpu(out):
+        return on_gpu().bias_add(x, bias, axis, out)
     values, offsets = float_pair("bias_add", x, bias)
     return combine(ADD, values, along_axis("bias_add", values, offsets, axis), out)
 
 
 def bias_add_grad(grad, *, axis=-1):
     """The gradient of `bias_add` by its bias: the sum of `grad` over every other axis."""
+    if is_on_gpu(grad):
+        return on_gpu().bias_add_grad(grad, axis)
     cdef Array values = floats("bias_add_grad", grad)
     cdef int kept = normalize_axis("bias_add_grad", axis, values.layout.ndim)
     cdef long others = (1 << values.layout.ndim) - 1 - (1 << kept)
@@ -183,6 +204,8 @@ def bias_add_grad(grad, *, axis=-1):
 def broadcast_mul(a, b, *, out=None):
     """The elementwise product, with NumPy's broadcasting."""
     cdef Array left, right
+    if is_on_gpu(a) or is_on_gpu(b) or is_on_gpu(out):
+        return on_gpu().broadcast_mul(a, b, out)
     left, right = float_pair("broadcast_mul", a, b)
     return combine(MULTIPLY, left, right, out)
 
@@ -207,8 +230,10 @@ def softmax_cross_entropy(logits, labels, *, ignore_index=None, label_smoothing=
     Classes lie on the last axis. Labels are integers, or probabilities shaped like the logits.
     A row whose label is `ignore_index` has no loss and no gradient.
     """
-    cdef Array values = floats("softmax_cross_entropy", logits), loss, backprop
     ignore_index, label_smoothing = loss_options(ignore_index, label_smoothing)
+    if is_on_gpu(logits) or is_on_gpu(labels):
+        return on_gpu().softmax_cross_entropy(logits, labels, ignore_index, label_smoothing)
+    cdef Array values = floats("softmax_cross_entropy", logits), loss, backprop
     loss, backprop = cross_entropy(
         values, labels_of("softmax_cross_entropy", labels, values.layout.dtype), ignore_index,
         label_smoothing,

@@ -9,6 +9,7 @@ cdef inline bint fits(object given, Variable param) noexcept:
     return isinstance(given, Tensor) and not (<Tensor>given).hollow and (
         (<Tensor>given).array.layout.dtype == param.array.layout.dtype
         and same_shape(&(<Tensor>given).array.layout, &param.array.layout)
+        and (<Tensor>given).array.device is param.array.device
     )
 
 

@@ -11,19 +11,28 @@ import numpy as np
 from .._state import check_keys, fitted
 from ..autodiff import Tensor, Variable, guard_attribute, ops
 from ..autodiff._coerce import convert
-from ..autodiff._dispatch import VARIADIC, Op, update
+from ..autodiff._context import changed, context
+from ..autodiff._device import CPU, Device
+from ..autodiff._dispatch import VARIADIC, Op, peek, update
+from ..autodiff._placement import values_of
 from ..autodiff.ops.lookup import RowSparse
 from ..kernels._array import Array, from_numpy
 from ..kernels._optimizers import optimizer_step
 from ._operands import line_up
+from ._unfused import step_in_ops
 from .schedules import Schedule
 
 Group = dict[str, Any]
+_UNKNOWN = 0, -1
 
-_STEP = Op("optimizer_step", optimizer_step, VARIADIC)
+_STEP = Op("optimizer_step", optimizer_step, VARIADIC, decomposition=step_in_ops)
 # An op on the host, so that a traced step reads the options and calls the schedule each time.
 _OPTIONS = Op(
-    "optimizer_options", lambda counts, owner: owner._options(counts), on_host=True, can_fail=True
+    "optimizer_options",
+    lambda counts, owner: owner._options(counts),
+    on_host=True,
+    can_fail=True,
+    places_itself=True,
 )
 
 
@@ -58,6 +67,7 @@ class Optimizer:
         self._counts = Variable(np.zeros(1 + len(self._params), np.int64), trainable=False)
         self._moments: list[dict[str, Variable]] = [{} for _ in self._params]
         self._settled: list[Group] = []
+        self._expected = _UNKNOWN  # the next step's number, and the faults raised until then
         self._settle()
 
     @property
@@ -86,13 +96,19 @@ class Optimizer:
             raise ValueError(
                 f"{self._name}.step: got {len(grads)} gradients for {len(self._params)} parameters"
             )
+        if context().device is not None:  # a step runs where its parameters are
+            with changed(device=None):
+                return self.step(grads)
         guard_attribute(self, "_layout")
         variables, inputs, groups = line_up(self, grads, self._layout)
         if not inputs:
             raise ValueError(
                 f"{self._name}.step: every gradient is None, or is for a frozen parameter"
             )
-        options = _OPTIONS(self._counts, self)
+        device = variables[0].device
+        if self._counts.device is not device:
+            self._counts = Variable(self._counts.to(device), trainable=False)
+        options = _OPTIONS(self._counts if device is CPU else None, self)
         update(_STEP, (self._counts, *variables), (options, *inputs), groups)
 
     def state_dict(self) -> dict[str, Any]:
@@ -146,6 +162,7 @@ class Optimizer:
         ]
         for variable, value in values:
             variable.assign(value)
+        self._expected = _UNKNOWN
         for ours, loaded in zip(self.param_groups, groups, strict=True):
             ours.update(loaded)
 
@@ -220,9 +237,11 @@ class Optimizer:
 
     def _moment(self, place: int, name: str) -> Variable:
         param, moment = self._params[place], self._moments[place].get(name)
-        if moment is None or moment.dtype != param.dtype:  # the model may have been cast
-            start = ops.zeros_like(param) if moment is None else moment.astype(param.dtype)
-            moment = self._moments[place][name] = Variable(start, trainable=False)
+        # The model may have been cast or moved.
+        if moment is None or moment.dtype != param.dtype or moment.device is not param.device:
+            with changed(device=None):
+                start = ops.zeros_like(param) if moment is None else moment.astype(param.dtype)
+            moment = self._moments[place][name] = Variable(start.to(param.device), trainable=False)
         return moment
 
     def _row(self, group: Group, recipe: Recipe, steps: int | None) -> tuple[float, ...]:
@@ -233,12 +252,18 @@ class Optimizer:
         decay = self._number("weight_decay", group["weight_decay"])
         return self._number("lr", rate), decay, *recipe.rates
 
-    def _options(self, counts: Array) -> Array:
+    def _options(self, counts: Array | None) -> Array:
         self._settle()
+        (steps, faults), self._expected = self._expected, _UNKNOWN
         if self._table is not None:
             return self._table
-        steps, pairs = int(counts.numpy()[0]), zip(self.param_groups, self._recipes, strict=True)
-        return from_numpy(np.array([self._row(*pair, steps) for pair in pairs]))
+        # Asking a device for the count would wait for it, so that is done only after a surprise.
+        if counts is not None or faults != Device._faults_raised:
+            steps = int(values_of(counts or peek(self._counts))[0][0])
+        pairs = zip(self.param_groups, self._recipes, strict=True)
+        table = from_numpy(np.array([self._row(*pair, steps) for pair in pairs]))
+        self._expected = steps + 1, Device._faults_raised
+        return table
 
     def _fitted(self, place: int, grad: Any, param: Variable) -> Tensor:
         name = f"{self._name}.step: gradient {place}"
@@ -249,4 +274,4 @@ class Optimizer:
         return tensor
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_settled": [], "_table": None}
+        return {**vars(self), "_settled": [], "_table": None, "_expected": _UNKNOWN}

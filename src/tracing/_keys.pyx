@@ -25,7 +25,7 @@ def signature(str name, tree):
         if is_input(leaf):
             leaves[place] = tensor = leaf if type(leaf) is Tensor else as_tensor(name, leaf)
             inputs.append(tensor)
-            parts.append((tensor.shape, tensor.array.layout.dtype))
+            parts.append((tensor.shape, tensor.array.layout.dtype, tensor.array.device))
         elif isinstance(leaf, Variable):
             parts.append((Variable, leaf.id))
         else:  # by its text where == would confuse two values, or never match one

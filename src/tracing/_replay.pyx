@@ -152,8 +152,8 @@ cdef class Plan:
         cdef Py_ssize_t i
         for given, planned in ((arguments, self.arguments), (self.variables, self.starts)):
             for i in range(len(<list>planned)):
-                if not lie_alike(
-                    &(<Tensor?>(<list>given)[i]).array.layout, &(<Array>(<list>planned)[i]).layout
+                if (<Tensor?>(<list>given)[i]).array.device is not None or not lie_alike(
+                    &(<Tensor>(<list>given)[i]).array.layout, &(<Array>(<list>planned)[i]).layout
                 ):
                     return False
         return True

@@ -24,6 +24,8 @@ cdef class Tracer(Runner):
     cdef object new_value(self, Tensor tensor, bint varying):
         value = self.values[tensor.stamp] = len(self.specs)
         self.specs.append((tensor.shape, tensor.dtype))
+        if tensor.array.device is not None:
+            self.graph.devices[value] = tensor.array.device
         if varying:
             self.varying.add(value)
         return value

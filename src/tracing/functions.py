@@ -62,7 +62,7 @@ class Function:
         state = context()
         key, leaves, inputs = signature(self._name, (args, kwargs))
         # Under a tape, ops without a rule give way to their decompositions: a graph of its own.
-        key = key, bool(state.recorders)
+        key = key, bool(state.recorders), state.device
         if state.runner is not None:
             guard_attribute(self._bindings, "version")
         if state.draws is not None:  # inside a checkpoint, which must see each draw
@@ -81,7 +81,7 @@ class Function:
         result, trace.first_result = trace.first_result, None
         # A Variable that was made in this call will be there, or be made anew, in the next.
         if "new variable" not in trace.events:
-            if not state.recorders:
+            if not (state.recorders or trace.graph.devices):
                 trace.plan(inputs)
             self._keep(key, trace)
         return result
@@ -89,11 +89,12 @@ class Function:
     def graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The ops that a call with these arguments replays. Variables and random state are kept."""
         key, leaves, inputs = signature(self._name, (args, kwargs))
-        if (trace := self._find((key, False))) is None:
+        key = key, False, context().device
+        if (trace := self._find(key)) is None:
             used, random_state = Snapshots(), ADVANCE(0)
             try:
                 with changed(recorders=(used,), runner=None):
-                    trace = self._trace((key, False), leaves, inputs)
+                    trace = self._trace(key, leaves, inputs)
             finally:
                 RESTORE(random_state)
                 for variable, value in used.values.items():
@@ -187,9 +188,10 @@ def function(*, max_traces: int = 32) -> Callable[[Callable[..., Any]], Function
 def function(fn: Callable[..., Any] | None = None, *, max_traces: int = 32) -> Any:
     """Trace `fn` on its first call with each signature, and replay its ops on later ones.
 
-    Tensors and arrays among the arguments are inputs, keyed by shape and dtype. Other arguments
-    are keyed by value. Variables, random state and optimiser options stay live; any other captured
-    value is a constant, so pass changing ones as tensors. The Python runs only while tracing.
+    Tensors and arrays among the arguments are inputs, keyed by shape, dtype and device.
+    Other arguments are keyed by value. Variables, random state and optimiser options stay live;
+    any other captured value is a constant, so pass changing ones as tensors. The Python runs
+    only while tracing.
     """
     limit = integer("function: max_traces", max_traces, 1)
     if fn is None:

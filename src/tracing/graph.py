@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autodiff import Tensor, Variable
+from ..autodiff._context import changed
 from ..autodiff._dispatch import Op, apply, assign, update
-from ..autodiff.ops._basic import IDENTITY
+from ..autodiff._placement import IDENTITY, same_array
 
 # These two stand in nodes only. They name one Variable.
-READ, ASSIGN = Op("read", None, 0), Op("assign", None)
+READ, ASSIGN = Op("read", same_array, 0), Op("assign", same_array)
 
 
 class Node(NamedTuple):
@@ -39,6 +40,7 @@ class Graph:
     arguments: list[int] = field(default_factory=list)
     constants: dict[int, Tensor] = field(default_factory=dict)
     results: list[int] = field(default_factory=list)
+    devices: dict[int, Any] = field(default_factory=dict)  # of the values that are not on the CPU
 
     def last_uses(self) -> list[int]:
         """The last node that takes each value: -1 for none, and past the end for a result."""
@@ -55,6 +57,11 @@ class Graph:
         """Run the ops one by one through the dispatch, where tapes and other traces see them."""
         values: dict[Any, Any] = {None: None, **self.constants}
         values.update(zip(self.arguments, arguments, strict=True))
+        with changed(device=None):  # the nodes hold every copy between devices
+            self._run_nodes(values)
+        return [values[value] for value in self.results]
+
+    def _run_nodes(self, values: dict[Any, Any]) -> None:
         last = self.last_uses()
         for place, (op, inputs, attrs, outputs, variables) in enumerate(self.nodes):
             operands = tuple([values[value] for value in inputs])
@@ -68,11 +75,11 @@ class Graph:
             for value in inputs + outputs:
                 if value is not None and last[value] <= place:
                     values.pop(value, None)
-        return [values[value] for value in self.results]
 
     def _described(self, value: int) -> str:
         shape, dtype = self.specs[value]
-        return f"%{value}: {dtype}{list(shape)}"
+        sizes = list(shape) if isinstance(shape, tuple) else shape
+        return f"%{value}: {dtype}{sizes}" + (f" on {self.devices[value]}" if value in self.devices else "")
 
     def _rows(self) -> Iterator[tuple[str, tuple[int | None, ...], tuple[int, ...]]]:
         used = {value for node in self.nodes for value in node.inputs} | set(self.results)
@@ -80,11 +87,8 @@ class Graph:
         yield from (("argument", (), (value,)) for value in self.arguments)
         for value, tensor in self.constants.items():
             if value in used:
-                yield (
-                    f"constant {tensor.item():g}" if tensor.size == 1 else "constant",
-                    (),
-                    (value,),
-                )
+                shown = tensor.size == 1 and value not in self.devices
+                yield f"constant {tensor.item():g}" if shown else "constant", (), (value,)
         for node in self.nodes:
             names = [f" variable{numbers.setdefault(v.id, len(numbers))}" for v in node.variables]
             yield node.op.name + "".join(names), node.inputs, node.outputs

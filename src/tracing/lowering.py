@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from ..autodiff import Tensor, Variable
 from ..autodiff._dispatch import Op, peek
-from ..kernels._array import Array, Planning, empty, planned_like
+from ..kernels._array import Array, empty
 from ..kernels._buffers import Storage
 from ..kernels._elementwise import Formula, copy
+from ..kernels._planning import Planning, planned_like
 from .graph import ASSIGN, READ, Graph, Node
 
 

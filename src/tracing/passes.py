@@ -42,7 +42,7 @@ def fold_constants(graph: Graph) -> Graph:
     """Run now the small ops whose inputs are all constants, and pass over identities."""
     constants, kept = dict(graph.constants), []
     same: dict[int | None, int] = {}
-    with changed(recorders=(), runner=None):
+    with changed(recorders=(), runner=None, device=None):
         for node in graph.nodes:
             if same and not same.keys().isdisjoint(node.inputs):
                 node = node._replace(inputs=tuple([same.get(x, x) for x in node.inputs]))

@@ -18,6 +18,7 @@ from ..autodiff.ops._basic import IDENTITY
 from ..kernels._buffers import empty_cache
 from ._replay import Plan
 from ._tracer import Tracer, hold
+from .bodies import replay_across_devices
 from .lowering import lower
 from .passes import drop_dead_work, simplify
 from .profiling import Profiler
@@ -83,9 +84,10 @@ class Trace:
             self.graph = drop_dead_work(tracer.graph)
         variables = {variable for node in self.graph.nodes for variable in node.variables}
         self._specs = tuple(
-            (v, key, getattr(v, key)) for v in variables for key in ("shape", "dtype")
+            (v, key, getattr(v, key)) for v in variables for key in ("shape", "dtype", "device")
         )
         self._plans: list[Plan] = []
+        self._across_devices: Callable[[list[Tensor]], list[Tensor]] | None = None
 
     def plan(self, arguments: list[Tensor]) -> Plan:
         with _collector_paused():
@@ -96,11 +98,16 @@ class Trace:
         return plan
 
     def run(self, arguments: list[Tensor]) -> list[Tensor] | None:
-        """The tensors among the results, or None if a Variable has changed its shape or dtype."""
-        if is_observed():
+        """The results' tensors, or None if a Variable has changed its shape, dtype or device."""
+        if is_observed() or (self.graph.devices and context().runner is not None):
             for owner, name, _ in self.guards:
                 guard_attribute(owner, name)
             return self.graph.interpret(arguments) if hold(self._specs) else None
+        if self.graph.devices:
+            if not hold(self._specs):
+                return None
+            self._across_devices = self._across_devices or replay_across_devices(self.graph)
+            return self._across_devices(arguments)
         report = getattr(context().runner, "report", None)
         for plan in self._plans:
             if (results := plan.run(arguments, report)) is not None:

@@ -32,6 +32,22 @@ def replayed(function):
     return call
 
 
+def on(device, inner=plain):
+    """The `wrap` that runs a function on a device, and sees that its results are there."""
+
+    def wrap(function):
+        def call(*tensors):
+            # With operands the ops must find the device, and without they are told it.
+            with contextlib.nullcontext() if tensors else hg.device(device):
+                results = inner(function)(*(tensor.to(device) for tensor in tensors))
+            assert all(result.device == device for result in results)
+            return results
+
+        return call
+
+    return wrap
+
+
 def _every_other(array):
     return np.repeat(array, 2, axis=-1)[..., ::2]
 

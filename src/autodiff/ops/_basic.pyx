@@ -2,6 +2,7 @@
 from libc.stdint cimport int64_t
 
 from ...kernels._array cimport normalize_axis
+from .._context cimport context
 from .._dispatch cimport Op, Partial, Via, apply
 from .._tensor cimport Tensor
 
@@ -9,6 +10,8 @@ from ...kernels import _reductions, _views
 from ...kernels._array import Array
 from ...kernels._elementwise import Formula, full
 from .._dispatch import PASS, VARIADIC
+from .._placement import IDENTITY as IDENTITY
+from .._placement import made_on
 
 
 def elementwise(name, *rules, formula=None):
@@ -21,16 +24,14 @@ def linear(name, cpu, rule):
 
 
 cpdef filled_like(Tensor tensor, value):
-    return apply(FULL, (), (tensor.shape, value, tensor.dtype))
-
-
-def same_array(array):
-    return array
+    if tensor.array.device is None and context().device is None:
+        return apply(FULL, (), (tensor.shape, value, tensor.dtype))
+    return made_on(tensor.device, FULL, tensor.shape, value, tensor.dtype)
 
 
 def split_evenly(Tensor x not None, count, axis):
     cdef int place = normalize_axis("split", axis, x.array.layout.ndim)
-    cdef int64_t length = x.array.layout.shape[place], size, part
+    cdef int64_t length = x.shape[place], size, part
     if count < 1 or length % count:
         raise ValueError(f"split: {length} elements do not make {count} equal parts")
     size = length // count
@@ -64,16 +65,15 @@ def _join_parts(needs, list g, tuple _out, _x, axis, bounds):
 
 def _split_whole(needs, g, _out, _inputs, int axis):
     cdef list bounds = []
-    cdef int64_t start = 0
-    cdef Tensor x
+    start = 0
     for x in _inputs:
-        bounds.append((start, start + x.array.layout.shape[axis]))
-        start += x.array.layout.shape[axis]
+        end = start + x.shape[axis]
+        bounds.append((start, end))
+        start = end
     return SPLIT(g, axis, tuple(bounds))
 
 
 FULL = Op("full", full, 0)
-IDENTITY = linear("identity", same_array, PASS)
 RESHAPE = linear("reshape", _views.reshape, lambda g, _out, _x, shape: RESHAPE(g, _x.shape))
 PERMUTE = linear("permute_dims", _views.permute, _unpermute)
 BROADCAST = linear("broadcast_to", Array.broadcast_to, PASS)

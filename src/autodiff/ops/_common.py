@@ -6,11 +6,12 @@ import functools
 import operator
 import re
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from ...kernels._array import normalize_axis
+from .._ragged import Ragged
 
 Axes = int | tuple[int, ...] | list[int] | None
 Shape = int | tuple[int, ...] | list[int]
@@ -38,6 +39,8 @@ def named(op: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
 
 
 def integer(what: str, value: Any, least: int | None = None) -> int:
+    if type(value) is Ragged:
+        return cast(int, value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, not {value!r}")
     number = operator.index(value)

@@ -37,8 +37,8 @@ _stream = _Stream()
 os.register_at_fork(after_in_child=_stream.renew_lock)
 
 # Ops, so that a trace repeats them in their place.
-ADVANCE = Op("random_state", _stream.advance, 0, on_host=True, can_fail=True)
-RESTORE = Op("set_random_state", _stream.restore, on_host=True, can_fail=True)
+ADVANCE = Op("random_state", _stream.advance, 0, on_host=True, can_fail=True, places_itself=True)
+RESTORE = Op("set_random_state", _stream.restore, on_host=True, can_fail=True, stays=True)
 
 
 def next_draw() -> Tensor:

@@ -15,6 +15,7 @@ from ._basic import BROADCAST, RESHAPE
 from ._common import named, real
 from ._draws import next_draw
 from .activations import row_sums, softmax
+from .creation import zeros
 from .logic import where
 from .noise import DROPOUT, probability
 from .reductions import all
@@ -39,8 +40,10 @@ def _dropped(weights: Tensor, draw: Tensor | None, p: float) -> Tensor:
 
 def _unfused(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, draw: Any, causal: bool, scale: float, p: float
-) -> tuple[Tensor, None]:
-    return _dropped(_weights(q, k, mask, causal, scale), draw, p) @ v, None
+) -> tuple[Tensor, Tensor]:
+    """The statistics are left as zeros, since only the backward kernel reads them."""
+    statistics = zeros((*q.shape[:2], 2, q.shape[2]), q.dtype, device=q.device)
+    return _dropped(_weights(q, k, mask, causal, scale), draw, p) @ v, statistics
 
 
 def _unfused_gradients(

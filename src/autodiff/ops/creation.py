@@ -10,34 +10,35 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...kernels import _indexing
-from ...kernels._elementwise import contiguous
 from .._coerce import as_dtype, as_indices, as_tensor, convert, promote
-from .._device import check_device
+from .._context import context
 from .._dispatch import Op
+from .._placement import made_on, placed_on, same_array
 from .._structure import flatten, flatten_like, unflatten
 from .._tensor import Tensor
-from ._basic import BROADCAST, CONCAT, FULL, IDENTITY, RESHAPE, same_array
+from ._basic import BROADCAST, CONCAT, FULL, IDENTITY, RESHAPE
 from ._common import Shape, integer, integers, named, real, sequence
 from .indexing import SCATTER_ADD
 
-_STOP = Op("stop_gradient", same_array)
+_STOP = Op("stop_gradient", same_array, stays=True)
 _COUNT_UP = Op("arange", _indexing.count_up, 0)
-_EYE = Op("eye", lambda *attrs: contiguous(_indexing.diagonals(*attrs)), 0)
+_EYE = Op("eye", _indexing.dense_diagonals, 0)
 
 
 def _filled(shape: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Tensor:
-    check_device(device)
     sizes = integers("a size", shape)
     if type(value) not in (bool, int, float):
-        return BROADCAST(convert("full", value, dtype), sizes)
+        with placed_on(device):
+            return BROADCAST(convert("full", value, dtype), sizes)
     dtype = as_dtype(
         "full", np.float32 if dtype is None and type(value) is float else dtype or type(value)
     )
-    return FULL(sizes, int(value) if dtype.kind in "iu" else value, dtype)
+    return made_on(device, FULL, sizes, int(value) if dtype.kind in "iu" else value, dtype)
 
 
 def _filled_like(x: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Tensor:
     x = as_tensor("full", x)
+    device = device or context().device or x.device
     return _filled(x.shape, value, x.dtype if dtype is None else dtype, device)
 
 
@@ -91,7 +92,6 @@ def arange(
     device: Any = None,
 ) -> Tensor:
     """Evenly spaced values from `start` to just short of `stop`: int64, or float32 for floats."""
-    check_device(device)
     given: Any = (0, start, step) if stop is None else (start, stop, step)
     whole = all(hasattr(each, "__index__") for each in given)
     first, end, spacing = ((integer if whole else real)("a bound", each) for each in given)
@@ -99,7 +99,8 @@ def arange(
         raise ValueError(f"the bounds must be finite and the step not zero, not {given}")
     count = -((first - end) // spacing) if whole else math.ceil((end - first) / spacing)
     default = np.int64 if whole else np.float32
-    return _COUNT_UP(max(count, 0), first, spacing, as_dtype("arange", dtype or default))
+    dtype = as_dtype("arange", dtype or default)
+    return made_on(device, _COUNT_UP, max(count, 0), first, spacing, dtype)
 
 
 @named
@@ -113,13 +114,13 @@ def linspace(
     device: Any = None,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`."""
-    check_device(device)
     start, stop, num = real("start", start), real("stop", stop), integer("num", num, 0)
     dtype = as_dtype("linspace", dtype or np.float32)
     step = (stop - start) / max(num - bool(endpoint), 1)
-    if endpoint and num > 1 and dtype.type(start + (num - 1) * step) != dtype.type(stop):
-        return CONCAT(_COUNT_UP(num - 1, start, step, dtype), full(1, stop, dtype), 0)
-    return _COUNT_UP(num, start, step, dtype)
+    with placed_on(device):
+        if endpoint and num > 1 and dtype.type(start + (num - 1) * step) != dtype.type(stop):
+            return CONCAT(_COUNT_UP(num - 1, start, step, dtype), full(1, stop, dtype), 0)
+        return _COUNT_UP(num, start, step, dtype)
 
 
 @named
@@ -132,10 +133,9 @@ def eye(
     device: Any = None,
 ) -> Tensor:
     """A matrix with ones on the diagonal that lies `k` above the main one."""
-    check_device(device)
     rows, columns = integers("a size", (n_rows, n_rows if n_cols is None else n_cols), 0)
     k = integer("k", k)
-    return _EYE(rows, columns, k, k + 1, as_dtype("eye", dtype or np.float32))
+    return made_on(device, _EYE, rows, columns, k, k + 1, as_dtype("eye", dtype or np.float32))
 
 
 @named

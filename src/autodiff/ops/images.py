@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...kernels import _images
@@ -11,14 +11,14 @@ from ...kernels._images import Slide, Slides
 from .._coerce import as_float, promote_optional
 from .._dispatch import Op
 from .._tensor import Tensor
-from ._basic import ADD_TO_SUBSCRIPT
+from ._basic import ADD_TO_SUBSCRIPT, SUBSCRIPT
 from ._common import Shape, integer, integers, named
 from .activations import relu
 from .contractions import einsum
 from .creation import add_n, zeros
 from .logic import isnan, where
 from .reductions import SUM
-from .shape import pad, reshape
+from .shape import pad, reshape, stack
 
 
 def _padded(x: Tensor, slides: Slides, value: float = 0) -> Tensor:
@@ -42,13 +42,42 @@ def _convolve_by_taps(
     x: Tensor, weight: Tensor, bias: Tensor | None, slides: Slides, groups: int, rectified: bool
 ) -> Tensor:
     image, (outputs, channels) = _padded(x, slides), weight.shape[:2]
-    image = reshape(image, (x.shape[0], groups, channels, *image.shape[2:]))
+    image = _by_groups(image, groups)
     grouped = reshape(weight, (groups, outputs // groups, channels, math.prod(weight.shape[2:])))
     taps = enumerate(_taps(x.shape, slides))
     total = add_n([einsum("ngchw,goc->ngohw", image[key], grouped[..., tap]) for tap, key in taps])
     out = reshape(total, (x.shape[0], outputs, *total.shape[3:]))
     out = out if bias is None else out + bias[:, None, None]
     return relu(out) if rectified else out
+
+
+def _by_groups(x: Tensor, groups: int) -> Tensor:
+    return reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+
+
+def _spread_taps(parts: Iterable[Tensor], shape: Any, slides: Slides) -> Tensor:
+    """An image of `shape`, with a part added to what each tap reads."""
+    (_, _, top, _), (_, _, side, _) = slides
+    padded, total = (*shape[:2], shape[2] + 2 * top, shape[3] + 2 * side), None
+    for part, key in zip(parts, _taps(shape, slides), strict=True):
+        total = ADD_TO_SUBSCRIPT(total, part, padded, key)
+    return SUBSCRIPT(total, (..., slice(top, top + shape[2]), slice(side, side + shape[3])))
+
+
+def input_grad_by_taps(g: Tensor, w: Tensor, shape: Any, slides: Slides, groups: int) -> Tensor:
+    count = math.prod(w.shape[2:])
+    grouped = reshape(w, (groups, w.shape[0] // groups, w.shape[1], count))
+    parts = (
+        einsum("ngohw,goc->ngchw", _by_groups(g, groups), grouped[..., tap]) for tap in range(count)
+    )
+    return _spread_taps((reshape(x, (*shape[:2], *g.shape[2:])) for x in parts), shape, slides)
+
+
+def weight_grad_by_taps(x: Tensor, g: Tensor, slides: Slides, groups: int) -> Tensor:
+    image, grouped = _by_groups(_padded(x, slides), groups), _by_groups(g, groups)
+    taps = [einsum("ngohw,ngchw->goc", grouped, image[key]) for key in _taps(x.shape, slides)]
+    window = slides[0].size, slides[1].size
+    return reshape(stack(taps, -1), (g.shape[1], x.shape[1] // groups, *window))
 
 
 def _max_pool_by_taps(x: Tensor, slides: Slides) -> tuple[Tensor, Tensor]:
@@ -68,14 +97,9 @@ def _avg_pool_by_taps(x: Tensor, slides: Slides) -> Tensor:
 
 
 def _unpool_by_taps(g: Tensor, chosen: Tensor | None, shape: Any, slides: Slides) -> Tensor:
-    (_, _, top, _), (_, _, side, _) = slides
-    total = zeros((*shape[:2], shape[2] + 2 * top, shape[3] + 2 * side), g.dtype)
-    for tap, key in enumerate(_taps(shape, slides)):
-        part = (
-            g / (slides[0].size * slides[1].size) if chosen is None else where(chosen == tap, g, 0)
-        )
-        total = ADD_TO_SUBSCRIPT(total, part, total.shape, key)
-    return total[..., top : top + shape[2], side : side + shape[3]]
+    count = slides[0].size * slides[1].size
+    parts = (g / count if chosen is None else where(chosen == tap, g, 0) for tap in range(count))
+    return _spread_taps(parts, shape, slides)
 
 
 # The three convolutions are each other's derivatives. Only a trace's plan asks for the relu.

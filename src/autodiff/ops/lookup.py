@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ...kernels import _indexing
-from ...kernels._indexing import REFUSED, SKIPPED
+from ...kernels._indexing import SKIPPED
 from .._coerce import as_indices, as_tensor
-from .._context import context
+from .._context import changed, context
 from .._dispatch import Op, Partial
 from .._tensor import Deferred, Tensor
 from ._basic import CONCAT, RESHAPE
@@ -31,7 +31,8 @@ class RowSparse(Deferred):
         self.ids, self.rows, self._distinct = ids, rows, distinct
 
     def dense(self) -> Tensor:
-        return SCATTER_ADD(None, self.ids, self.rows, self.shape, *_ADDING_ROWS)
+        with changed(device=None):
+            return SCATTER_ADD(None, self.ids, self.rows, self.shape, *_ADDING_ROWS)
 
     def plus(self, other: RowSparse) -> RowSparse:
         return RowSparse(self, CONCAT(self.ids, other.ids, 0), CONCAT(self.rows, other.rows, 0))
@@ -42,7 +43,7 @@ class RowSparse(Deferred):
             return self
         first = where(self.ids < 0, -1, _FIRST_PLACES(self.ids))
         rows = SCATTER_ADD(None, first, self.rows, self.rows.shape, *_ADDING_ROWS)
-        return RowSparse(self, where(first == arange(first.size), self.ids, -1), rows, True)
+        return RowSparse(self, where(first == arange(first.size, device=first.device), self.ids, -1), rows, True)
 
 
 def _embedding_rule(
@@ -57,7 +58,7 @@ def _embedding_rule(
 
 _EMBEDDING = Op(
     "embedding",
-    lambda weight, ids, *_: _indexing.gather(weight, ids, 0, False, REFUSED, "embedding"),
+    _indexing.look_up,
     2,
     vjp=[_embedding_rule, None],
     can_fail=True,

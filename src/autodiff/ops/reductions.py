@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels import _reductions, _softmax
-from ...kernels._array import Array, normalize_axis
+from ...kernels._array import normalize_axis
 from .._coerce import ASTYPE, as_float, as_tensor
 from .._dispatch import Op
 from .._tensor import Tensor
@@ -30,7 +30,7 @@ def _kept(reduced: Tensor, x: Tensor, axes: _Chosen) -> Tensor:
     return RESHAPE(reduced, tuple([1 if at in axes else n for at, n in enumerate(x.shape)]))
 
 
-def _count(x: Tensor | Array, axes: _Chosen) -> int:
+def _count(x: Tensor, axes: _Chosen) -> int:
     shape = x.shape
     return math.prod([shape[axis] for axis in axes])
 
@@ -58,19 +58,13 @@ def _multiply_in_pairs(x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
         if count % 2 or not count:
             rest = CONCAT(rest, FULL((*rest.shape[:-1], 1), 1, x.dtype), rest.ndim - 1)
         rest = rest[..., ::2] * rest[..., 1::2] if count else rest
-    return _shaped(rest, x, axes, keep)
+    return in_reduced_shape(rest, x, axes, keep)
 
 
-def _shaped(result: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+def in_reduced_shape(result: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
     sizes = enumerate(x.shape)
     return RESHAPE(
         result, tuple(1 if at in axes else n for at, n in sizes if keep or at not in axes)
-    )
-
-
-def _variance(x: Array, axes: _Chosen, keep: bool, by: float) -> Array:
-    return _reductions.squares(
-        x, _reductions.total(x, axes, False, _count(x, axes)), axes, keep, by
     )
 
 
@@ -87,10 +81,10 @@ SUM = linear("sum", _reductions.total, _spread)
 _MAX = Op("max", _reductions.largest, vjp=[_share_among_ties])
 _MIN = Op("min", _reductions.smallest, vjp=[_share_among_ties])
 _PROD = Op("prod", _reductions.product, decomposition=_multiply_in_pairs)
-_VAR = Op("var", _variance, vjp=[_variance_rule])
+_VAR = Op("var", _reductions.variance, vjp=[_variance_rule])
 _SQUARES = Op(
     "norm",
-    lambda x, axes, keep: _reductions.squares(x, None, axes, keep, 1),
+    _reductions.squared_norm,
     vjp=[lambda g, _out, x, axes, keep: x * _kept(2 * g, x, axes)],
 )
 # A square root whose gradient at zero is zero.
@@ -165,7 +159,7 @@ def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     x = as_float("logsumexp", x)
     axes = distinct_axes("logsumexp", axis, x.ndim)
-    return _shaped(_LOGSUMEXP(_axes_last(x, axes)), x, axes, keepdims)
+    return in_reduced_shape(_LOGSUMEXP(_axes_last(x, axes)), x, axes, keepdims)
 
 
 @named
@@ -216,7 +210,7 @@ def _truth(name: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
     x = as_bool(name, x)
     axes = distinct_axes(name, axis, x.ndim)
     if x.size == 0:
-        return _shaped(
+        return in_reduced_shape(
             FULL(_axes_last(x, axes).shape[:-1], name == "all", x.dtype), x, axes, keepdims
         )
     return (_MIN if name == "all" else _MAX)(x, axes, bool(keepdims))

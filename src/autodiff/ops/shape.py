@@ -12,6 +12,7 @@ from ...kernels import _indexing
 from ...kernels._array import normalize_axis
 from .._coerce import as_tensor, convert, promote
 from .._dispatch import Op, read
+from .._placement import made_on
 from .._tensor import Tensor
 from ._basic import BROADCAST, CONCAT, IDENTITY, PERMUTE, RESHAPE, SPLIT, SUBSCRIPT, split_evenly
 from ._common import Axes, Shape, along, distinct_axes, integer, integers, named, sequence
@@ -209,7 +210,7 @@ def _band(x: Any, low: int | None, high: int | None) -> Tensor:
         raise ValueError(f"expected at least two axes, not shape {x.shape}")
     rows, columns = x.shape[-2:]
     ends = -rows if low is None else low, columns if high is None else high
-    return where(DIAGONALS(rows, columns, *ends, np.dtype(bool)), x, False)
+    return where(made_on(x.device, DIAGONALS, rows, columns, *ends, np.dtype(bool)), x, False)
 
 
 @named

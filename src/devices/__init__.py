@@ -1,0 +1,21 @@
+"""Devices besides the CPU: the protocol for your own, and logging, parallel and remote ones."""
+
+from ..autodiff._device import Device, register
+from ..autodiff._operation import Operation
+from ..autodiff.ops._primitives import PRIMITIVES
+from ..kernels.cuda.settings import configure_cuda
+from ._logging import LogEntry, LoggingDevice
+from ._parallel import ParallelDevice
+from ._remote import RemoteDevice
+
+__all__ = [
+    "PRIMITIVES",
+    "Device",
+    "LogEntry",
+    "LoggingDevice",
+    "Operation",
+    "ParallelDevice",
+    "RemoteDevice",
+    "configure_cuda",
+    "register",
+]

@@ -1,0 +1,18 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+def export(
+    owner: object,
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: np.dtype[Any],
+    device: tuple[int, int],
+    versioned: bool,
+    copied: bool,
+) -> Any: ...
+def consume(
+    capsule: Any,
+) -> tuple[object, int, list[int], list[int] | None, np.dtype[Any], tuple[int, int], bool]: ...

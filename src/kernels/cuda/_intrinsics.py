@@ -1,0 +1,179 @@
+"""The primitives of `language.py`, for a real GPU."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from llvmlite import ir
+from numba import cuda
+from numba.cuda import cgutils, types
+from numba.cuda.extending import intrinsic as _intrinsic
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SHARED_SPACE = 3
+_I32, _I64, _I128 = ir.IntType(32), ir.IntType(64), ir.IntType(128)
+_numbers = itertools.count()
+maths: Any = math
+
+
+def device_function(function: _Function) -> _Function:
+    """Inlined, since compiling a call would ask for a driver."""
+    inlined: _Function = cuda.jit(device=True, inline="always")(function)
+    return inlined
+
+
+def intrinsic(typing: Callable[..., Any]) -> Callable[..., Any]:
+    made: Callable[..., Any] = _intrinsic(prefer_literal=True)(typing)
+    return made
+
+
+@device_function
+def thread() -> Any:
+    return types.int64(cuda.threadIdx.x)
+
+
+@device_function
+def block() -> Any:
+    return types.int64(cuda.blockIdx.x)
+
+
+@device_function
+def threads() -> Any:
+    return types.int64(cuda.blockDim.x)
+
+
+@device_function
+def blocks() -> Any:
+    return types.int64(cuda.gridDim.x)
+
+
+@device_function
+def sync_block() -> None:
+    cuda.syncthreads()
+
+
+@device_function
+def fence() -> None:
+    cuda.threadfence()
+
+
+@device_function
+def shuffle(value: Any, lane: int) -> Any:
+    """The value that another lane gives. The whole warp must call this."""
+    return cuda.shfl_sync(0xFFFFFFFF, value, lane)
+
+
+@intrinsic
+def shared(_: Any, kind: Any, count: Any) -> Any:
+    """A pointer to a block's own memory, aligned for `load4`."""
+
+    def generate(context: Any, builder: Any, signature: Any, _: Any) -> Any:
+        element = context.get_data_type(kind.instance_type)
+        array = ir.ArrayType(element, count.literal_value)
+        memory = ir.GlobalVariable(builder.module, array, f"shared{next(_numbers)}", _SHARED_SPACE)
+        memory.align, memory.linkage = 16, "internal"
+        memory.initializer = ir.Constant(array, ir.Undefined)
+        first = builder.bitcast(memory, element.as_pointer(_SHARED_SPACE))
+        return builder.addrspacecast(first, element.as_pointer())
+
+    return types.CPointer(kind.instance_type)(kind, count), generate
+
+
+@intrinsic
+def registers(_: Any, kind: Any, count: Any) -> Any:
+    """A pointer to a thread's own values. They stay in registers if all indices are constants."""
+
+    def generate(context: Any, builder: Any, signature: Any, _: Any) -> Any:
+        element = context.get_data_type(kind.instance_type)
+        array = cgutils.alloca_once(builder, ir.ArrayType(element, count.literal_value))
+        return builder.bitcast(array, element.as_pointer())
+
+    return types.CPointer(kind.instance_type)(kind, count), generate
+
+
+@intrinsic
+def pointer_at(_: Any, kind: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[1], context.get_value_type(signature.return_type))
+
+    return types.CPointer(kind.instance_type)(kind, types.int64), generate
+
+
+def _four_at(context: Any, builder: Any, kind: Any, values: Any) -> tuple[Any, int]:
+    vector = ir.VectorType(context.get_data_type(kind), 4)
+    place = builder.bitcast(builder.gep(values[0], [values[1]]), vector.as_pointer())
+    return place, min(16, kind.bitwidth // 2)
+
+
+@intrinsic
+def load4(_: Any, pointer: Any, index: Any) -> Any:
+    """Four elements in one access, or two for wide ones. Their address must be aligned to that."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        place, alignment = _four_at(context, builder, pointer.dtype, values)
+        vector = builder.load(place, align=alignment)
+        parts = [builder.extract_element(vector, _I32(lane)) for lane in range(4)]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(pointer.dtype, 4)(pointer, types.int64), generate
+
+
+@intrinsic
+def store4(_: Any, pointer: Any, index: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        place, alignment = _four_at(context, builder, pointer.dtype, values)
+        vector = ir.Constant(ir.VectorType(values[2].type, 4), ir.Undefined)
+        for lane, value in enumerate(values[2:]):
+            vector = builder.insert_element(vector, value, _I32(lane))
+        builder.store(vector, place, align=alignment)
+
+    return types.void(pointer, types.int64, *[pointer.dtype] * 4), generate
+
+
+@intrinsic
+def divide(_: Any, a: Any, b: Any) -> Any:
+    """The quotient and remainder of two numbers, neither negative. It is quick for 32-bit ones."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        quotient = builder.udiv(*values)
+        rest = builder.sub(values[0], builder.mul(quotient, values[1]))
+        return context.make_tuple(builder, signature.return_type, [quotient, rest])
+
+    return types.UniTuple(types.int64, 2)(types.int64, types.int64), generate
+
+
+@intrinsic
+def scale_bits(_: Any, high: Any, low: Any, span: Any) -> Any:
+    """128 bits, read as a fraction, times `span`. All count as unsigned."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        upper, lower, factor = (builder.zext(value, _I128) for value in values)
+        carried = builder.lshr(builder.mul(lower, factor), _I128(64))
+        whole = builder.add(builder.mul(upper, factor), carried)
+        return builder.trunc(builder.lshr(whole, _I128(64)), _I64)
+
+    return types.int64(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def atomic_add(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """Add to an element of at least four bytes, and return what it held."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        place, addend = builder.gep(values[0], [values[1]]), values[2]
+        if isinstance(pointer.dtype, types.Integer):
+            return builder.atomic_rmw("add", place, addend, "monotonic")
+        bits = pointer.dtype.bitwidth
+        register = "f" if bits == 32 else "d"
+        instruction = ir.InlineAsm(
+            ir.FunctionType(addend.type, [_I64, addend.type]),
+            f"atom.add.f{bits} $0, [$1], $2;",
+            f"={register},l,{register}",
+            side_effect=True,
+        )
+        return builder.call(instruction, [builder.ptrtoint(place, _I64), addend])
+
+    return pointer.dtype(pointer, types.int64, pointer.dtype), generate

@@ -1,0 +1,96 @@
+"""All that a kernel may call. It is compiled for a GPU, or runs under Numba's simulator.
+
+Kernels take pointers, int64 and floats, and tuples of int64. A literal such as 0.5 is a float64,
+and would widen float32 arithmetic, so kernels write `real(0.5)`.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if not hasattr(np, "row_stack"):  # numba-cuda 0.30 needs this name, which NumPy 2.5 dropped
+    vars(np)["row_stack"] = np.vstack
+
+try:
+    from numba import cuda
+except ImportError as error:
+    raise RuntimeError(
+        f"'cuda' needs Numba, which cannot be imported ({error}). "
+        "Install it with: pip install 'hotgrad[cuda]'"
+    ) from error
+
+SIMULATED: bool = hasattr(cuda, "simulator") and cuda.jit is cuda.simulator.jit
+WARP = 32
+
+if TYPE_CHECKING or not SIMULATED:
+    from . import _intrinsics as words
+else:
+    from . import _simulated_threads as words
+
+device_function = words.device_function
+thread, block, threads, blocks = words.thread, words.block, words.threads, words.blocks
+sync_block, fence, shuffle, atomic_add = words.sync_block, words.fence, words.shuffle, words.atomic_add
+shared, registers, pointer_at = words.shared, words.registers, words.pointer_at
+load4, store4, divide, scale_bits = words.load4, words.store4, words.divide, words.scale_bits
+maths = words.maths
+
+
+@device_function
+def grid_thread() -> int:
+    return int(block() * threads() + thread())
+
+
+@device_function
+def grid_threads() -> int:
+    return int(blocks() * threads())
+
+
+@device_function
+def offset_of(index: int, shape: Any, steps: Any) -> int:
+    """Where the element with a row-major number lies."""
+    offset = 0
+    for axis in range(len(shape) - 1, 0, -1):
+        index, position = divide(index, shape[axis])
+        offset += position * steps[axis]
+    return int(offset + index * steps[0])
+
+
+def stored(dtype: Any) -> str:
+    """The name of the type that an array's elements have in a kernel."""
+    name = np.dtype(dtype).name
+    return "uint8" if name == "bool" else name
+
+
+class Program:
+    """A kernel, and its parameters, spelled as "*float32", "float32", "int64" or "int64[3]"."""
+
+    name = ""
+
+    def __init__(self, source: Callable[..., None], *parameters: str) -> None:
+        self.source, self.parameters = source, " ".join(parameters).split()
+        self.packing = struct.Struct("".join(map(_struct_code, self.parameters)))
+
+
+def _struct_code(parameter: str) -> str:
+    if parameter.startswith("*"):
+        return "Q"
+    name, _, count = parameter.rstrip("]").partition("[")
+    return count + {"int64": "q", "float32": "f", "float64": "d"}[name]
+
+
+def specialised(make: Callable[..., Program]) -> Callable[..., Program]:
+    """Make each variant of a kernel once, and name it after its arguments."""
+
+    @functools.cache
+    @functools.wraps(make)
+    def variant(*arguments: Any) -> Program:
+        program = make(*arguments)
+        program.name = f"{make.__name__}{arguments}"
+        return program
+
+    return variant

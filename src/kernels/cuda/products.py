@@ -1,0 +1,98 @@
+"""Matrix products of any layout and batch, by cuBLAS or by the Numba kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from .._array import Array, scalar
+from .._launch import Launch
+from .._views import reshape
+from . import cublas, settings
+from .axes import Axis, merged, steps_in
+from .gpu import Gpu, variant
+from .mapping import apply_formula
+from .tiles import TILES, tiled_product
+
+_MOST_CALLS = 64  # to cuBLAS, for a batch that one call cannot cover
+
+
+def _uses_cublas() -> bool:
+    choice = settings.current["matmul"]
+    if choice != "numba" and isinstance(error := cublas.library(), Exception):
+        if choice == "cublas":
+            raise RuntimeError(
+                f"cuBLAS cannot be loaded ({error}). Install it with: pip install 'hotgrad[cuda]'"
+            )
+        return False
+    return choice != "numba"
+
+
+def _starts(gpu: Gpu, operands: Sequence[Array], axes: Sequence[Axis]) -> Iterator[list[int]]:
+    """The operands' addresses, at each position along some axes of the batch."""
+    size = operands[0].dtype.itemsize
+    for position in itertools.product(*(range(count) for count, _ in axes)):
+        moves = [[at * step for step in steps] for at, (_, steps) in zip(position, axes, strict=True)]
+        yield [gpu.address(x) + size * sum(move[at] for move in moves) for at, x in enumerate(operands)]
+
+
+def _by_cublas(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool) -> bool:
+    *outer, (count, steps) = sorted(batch)
+    if math.prod(size for size, _ in outer) > _MOST_CALLS or not operands[1].size:
+        return False
+    dtype, tf32 = operands[0].dtype.name, settings.current["tf32"]
+    for addresses in _starts(gpu, operands, outer):
+        out, a, b = (
+            cublas.Matrices(address, *x.shape[-2:], step, *x.strides[-2:])
+            for address, x, step in zip(addresses, operands, steps, strict=True)
+        )
+        if not cublas.multiply(gpu, dtype, out, a, b, count, adding, tf32):
+            return False
+    return True
+
+
+def _by_numba(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool) -> None:
+    (out, a, b), (*outer, (first, first_steps), (second, second_steps)) = operands, batch
+    rows, columns = out.shape[-2:]
+    # The largest tile that still gives every processor a block.
+    for side, span in TILES[out.dtype.name]:  # noqa: B007
+        blocks = first * second * -(-rows // side) * -(-columns // side)
+        if 16 * blocks >= gpu.most_blocks and 2 * min(rows, columns) > side:
+            break
+    by_depth = abs(a.strides[-1]) <= abs(a.strides[-2]), abs(b.strides[-2]) < abs(b.strides[-1])
+    program = tiled_product(out.dtype.name, side, span, *by_depth)
+    sizes = rows, columns, a.shape[-1], second, adding
+    steps = [(first_steps[at], second_steps[at], *x.strides[-2:]) for at, x in enumerate(operands)]
+    for addresses in _starts(gpu, operands, outer):
+        gpu.launch(program, blocks, (side // span) ** 2, *addresses, sizes, *steps)
+
+
+def multiply(gpu: Gpu, out: Array, a: Array, b: Array, addend: Array | None, mask: Array | None, relu: bool) -> None:
+    if not out.size:
+        return
+    operands = out, gpu.resident(a), gpu.resident(b)
+    steps = zip(*(steps_in(x, out.shape)[:-2] for x in operands), strict=True)
+    batch = merged(zip(out.shape[:-2], steps, strict=True), 3, least=2)
+    adding = addend is not None and addend.storage is out.storage
+    if not (_uses_cublas() and _by_cublas(gpu, operands, batch, adding)):
+        _by_numba(gpu, operands, batch, adding)
+    addend = None if adding else addend
+    if addend is not None or mask is not None or relu:
+        inputs = out, addend or scalar(0, out.dtype), mask or scalar(1, out.dtype)
+        apply_formula(gpu, "finish_product", out, inputs, relu)
+
+
+@variant("products", "product")
+def _product(gpu: Gpu, launch: Launch) -> None:
+    out, a, b, addend, mask = launch.operands
+    multiply(gpu, out, a, b, addend, mask, bool(launch.ints[0]))
+
+
+@variant("products", "windows")
+def _windows(gpu: Gpu, launch: Launch) -> None:
+    """A convolution, as a product with a copy of its windows."""
+    out, windows, b, bias = launch.operands
+    with gpu.planned():
+        unfolded = reshape(windows, (out.shape[0], b.shape[0]))
+    multiply(gpu, out, unfolded, b, bias, None, bool(launch.ints[0]))

@@ -1,0 +1,118 @@
+"""Replaying a graph that involves devices, of which one may take its whole share at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..autodiff import Tensor, Variable
+from ..autodiff._context import changed
+from ..autodiff._dispatch import peek
+from ..autodiff._placement import COPY, rebind
+from ..autodiff._tensor import wrap
+from ..kernels._array import Array, scalar
+from ._replay import Plan
+from .graph import READ, Graph, Node
+from .lowering import lower
+from .passes import simplify
+
+
+@dataclass(eq=False)
+class Body:
+    """The ops of a graph that run on one device. They name stand-ins for the Variables."""
+
+    graph: Graph
+    stand_ins: list[Variable]
+    written: list[int]  # the places of the Variables that it changes
+    _plan: Plan | None = field(default=None, init=False)
+
+    @contextmanager
+    def holding(self, arrays: list[Array]) -> Iterator[None]:
+        """Move the arrays into the stand-ins, and what those hold afterwards back into the list."""
+        for stand_in in reversed(self.stand_ins):
+            rebind(stand_in, arrays.pop())
+        try:
+            yield
+        finally:
+            for stand_in in self.stand_ins:
+                arrays.append(peek(stand_in))
+                rebind(stand_in, scalar(0, bool))
+
+    def without_devices(self) -> tuple[Body, list[Tensor]]:
+        """The same ops for the CPU, and the constants that follow their arguments."""
+        nodes = [
+            node._replace(op=node.attrs[1], attrs=node.attrs[2:]) if node.op.places_itself else node
+            for node in self.graph.nodes
+        ]
+        arguments = [*self.graph.arguments, *self.graph.constants]
+        graph = replace(self.graph, nodes=nodes, arguments=arguments, constants={}, devices={})
+        return Body(graph, self.stand_ins, self.written), list(self.graph.constants.values())
+
+    def run_on_cpu(self, variables: list[Array], arguments: list[Tensor]) -> list[Array]:
+        with self.holding(variables):
+            if self._plan is None or (results := self._plan.run(arguments)) is None:
+                self._plan = Plan(lower(simplify(self.graph), arguments))
+                results = self._plan.run(arguments)
+        return [peek(tensor) for tensor in results or ()]
+
+
+def _is_on(device: Any, graph: Graph, node: Node) -> bool:
+    if node.op.places_itself:
+        return not node.inputs and bool(node.attrs) and node.attrs[0] is device
+    if node.variables and not node.inputs:
+        return graph.devices.get(node.outputs[0]) is device
+    return any(graph.devices.get(value) is device for value in node.inputs if value is not None)
+
+
+class SplitReplay:
+    """Runs the rest of the graph op by op, and then the device's share in one call."""
+
+    def __init__(self, graph: Graph, device: Any, inside: list[Node], outside: list[Node]) -> None:
+        constants = dict(graph.constants)
+        for node in outside:
+            if node.op is COPY and node.inputs[0] in graph.constants:
+                constants[node.outputs[0]] = COPY(constants[node.inputs[0]], *node.attrs)
+        outside = [x for x in outside if not (x.op is COPY and x.outputs[0] in constants)]
+        made = {value for node in inside for value in node.outputs}
+        taken = dict.fromkeys(x for node in inside for x in node.inputs if x is not None)
+        crossing = [value for value in taken if value not in made and value not in constants]
+        self._variables = list({v.id: v for node in inside for v in node.variables}.values())
+        stand_ins = {v.id: Variable(wrap(scalar(0, bool))) for v in self._variables}
+        changing = {v.id for node in inside if node.op is not READ for v in node.variables}
+        share = replace(
+            graph,
+            nodes=[x._replace(variables=tuple(stand_ins[v.id] for v in x.variables)) for x in inside],
+            arguments=crossing,
+            constants={value: constants[value] for value in taken if value in constants},
+            results=[value for value in graph.results if value in made],
+        )
+        written = [place for place, key in enumerate(stand_ins) if key in changing]
+        self.replayer = device._replayer(Body(share, list(stand_ins.values()), written))
+        others = [value for value in graph.results if value not in made]
+        self._rest = replace(graph, nodes=outside, constants=constants, results=crossing + others)
+        self._count, self._from_body = len(crossing), [value in made for value in graph.results]
+
+    def __call__(self, arguments: list[Tensor]) -> list[Tensor]:
+        values = self._rest.interpret(arguments)
+        inner = iter(self.replayer(self._variables, values[: self._count]))
+        outer = iter(values[self._count :])
+        return [next(inner if from_body else outer) for from_body in self._from_body]
+
+
+def replay_across_devices(graph: Graph) -> Any:
+    """A function from the graph's arguments to its results."""
+    device, *others = dict.fromkeys(graph.devices.values())
+    if others or not device._replays:
+        return graph.interpret
+    inside = [node for node in graph.nodes if _is_on(device, graph, node)]
+    outside = [node for node in graph.nodes if not _is_on(device, graph, node)]
+    made = {value for node in inside for value in node.outputs}
+    # The rest runs first, so it must not need anything from the device's share.
+    if any(node.op.on_host and node.op.can_fail for node in inside) or any(
+        not made.isdisjoint(node.inputs) for node in outside
+    ):
+        return graph.interpret
+    with changed(recorders=(), runner=None, device=None):
+        return SplitReplay(graph, device, inside, outside)
