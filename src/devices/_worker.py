@@ -12,6 +12,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from .. import optim, random  # noqa: F401  (ops travel by name, and these define some)
 from ..autodiff._dispatch import Op
 from ..autodiff._placement import run_on
 from ..autodiff._tensor import wrap

@@ -12,6 +12,7 @@ from ...kernels import _reductions, _softmax
 from ...kernels._array import normalize_axis
 from .._coerce import ASTYPE, as_float, as_tensor
 from .._dispatch import Op
+from .._placement import made_on
 from .._tensor import Tensor
 from ._basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, elementwise, linear
 from ._common import Axes, distinct_axes, named, real
@@ -210,9 +211,8 @@ def _truth(name: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
     x = as_bool(name, x)
     axes = distinct_axes(name, axis, x.ndim)
     if x.size == 0:
-        return in_reduced_shape(
-            FULL(_axes_last(x, axes).shape[:-1], name == "all", x.dtype), x, axes, keepdims
-        )
+        answers = made_on(x.device, FULL, _axes_last(x, axes).shape[:-1], name == "all", x.dtype)
+        return in_reduced_shape(answers, x, axes, keepdims)
     return (_MIN if name == "all" else _MAX)(x, axes, bool(keepdims))
 
 

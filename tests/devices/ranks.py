@@ -1,0 +1,69 @@
+"""What the ranks of test_distributed.py run: `ranks.py SCENARIO [ARGUMENT...]`."""
+
+import sys
+
+import numpy as np
+import pytest
+import small_models
+
+import hotgrad as hg
+from hotgrad import distributed
+
+
+def train(folder, mode):
+    rank, size = distributed.rank(), distributed.size()
+    model = small_models.made("sparse" if mode == "sparse" else "mlp", seed=rank)
+    opt = distributed.DistributedOptimizer(hg.optim.SGD(model.parameters(), 0.1))
+    step = small_models.training_step(model, opt, mode == "traced")
+    for batch in small_models.batches("sparse" if mode == "sparse" else "mlp", 5, rows=8):
+        step(*(x[rank::size] for x in batch))
+        opt.lr *= 0.5
+    np.savez(f"{folder}/{size}-{rank}.npz", **small_models.weights(model))
+
+
+def collectives(threads):
+    rank = distributed.rank()
+    given = {"a": [np.float64([1, 2]) * (rank + 1), None], "b": hg.full((2, 3), rank).T}
+    for op, a, b in [("mean", 1.5, 0.5), ("sum", 3, 1), ("max", 2, 1), ("min", 1, 0)]:
+        result = distributed.all_reduce(given, op)
+        assert (result["a"][0].tolist(), result["a"][1]) == ([a, 2 * a], None)
+        assert result["b"].tolist() == [[b, b]] * 3
+    large = distributed.all_reduce([hg.full(3 << 20, rank + at / 1) for at in range(4)])
+    assert [(x.min().item(), x.max().item()) for x in large] == [(x + 0.5,) * 2 for x in range(4)]
+    assert hg.grad(lambda x: distributed.all_reduce(x * x, "sum"))(3.0).item() == 12
+
+    norm = hg.nn.BatchNorm1d(2)
+    norm(hg.full((2, 2), 10.0 * rank))
+    distributed.broadcast(norm, root=1)
+    assert norm.running_mean.tolist() == [1, 1]
+
+    for unequal in (hg.ones(1 + rank), [None, 1.0][:: 1 - 2 * rank]):
+        with pytest.raises(RuntimeError, match="the ranks disagree"):
+            distributed.all_reduce(unequal)
+    assert hg.get_num_threads() == int(threads)
+
+
+def rank_one_leaves(how):
+    distributed.all_reduce(1.0)
+    if distributed.rank() == 1:
+        raise {"error": KeyError("rank one's fault"), "exit": SystemExit(0)}[how]
+    distributed.all_reduce(1.0)
+
+
+def rank_one_fails_at_once():
+    if distributed.rank() == 1:
+        raise KeyError("rank one's fault")
+    distributed.all_reduce(1.0)
+
+
+def remote():
+    from mpi4py.futures import MPIPoolExecutor
+
+    with MPIPoolExecutor(1) as executor, hg.devices.RemoteDevice(executor) as device:
+        small_models.check_training("mlp", device, traced=True)
+        x = hg.tensor([[1, 2], [3, 4.0]], device=device)
+        print((x @ x).tolist())
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

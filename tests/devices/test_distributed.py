@@ -1,0 +1,105 @@
+"""Data-parallel training, on real MPI ranks."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ranks
+import small_models
+
+import hotgrad as hg
+from hotgrad import distributed
+
+EXAMPLE = Path(__file__).parents[2] / "examples/data_parallel.py"
+# Open MPI keeps to shared memory and loopback, and may run as root on few cores.
+LOCAL_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "PRTE_MCA_oob_tcp_if_include": "lo",
+    "PMIX_MCA_ptl_base_if_include": "lo",
+}
+needs_mpi = pytest.mark.skipif(
+    not (shutil.which("mpiexec") and find_spec("mpi4py")), reason="needs Open MPI and mpi4py"
+)
+
+
+def on_two_ranks(*arguments, fails=False):
+    variables = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")} | LOCAL_MPI
+    launcher = ["mpiexec", "-n", "2", "--oversubscribe", "--bind-to", "none", sys.executable]
+    job = subprocess.run(
+        [*launcher, *map(str, arguments)], env=variables, capture_output=True, text=True, timeout=90
+    )
+    assert bool(job.returncode) == fails, job.stdout + job.stderr
+    return job.stdout + job.stderr
+
+
+def test_without_a_launcher_it_is_a_world_of_one():
+    assert (distributed.rank(), distributed.size()) == (0, 1)
+    assert distributed.all_reduce({"x": hg.tensor([2.0])})["x"].tolist() == [2]
+    distributed.broadcast([variable := hg.Variable(3.0)])
+    assert variable.item() == 3
+    assert "mpi4py.MPI" not in sys.modules
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="'prod'"):
+        distributed.all_reduce(1.0, "prod")
+    with pytest.raises(ValueError, match="root 1 is not one of 1 ranks"):
+        distributed.broadcast([], root=1)
+    with pytest.raises(TypeError, match="expected Variables, not Tensor"):
+        distributed.broadcast([hg.ones(1)])
+    with pytest.raises(TypeError, match="expected an optimiser"):
+        distributed.DistributedOptimizer([hg.Variable(1.0)])
+
+
+@needs_mpi
+@pytest.mark.parametrize("mode", ["plain", "traced", "sparse"])
+def test_two_ranks_train_as_one_process_on_the_whole_batch(mode, tmp_path):
+    ranks.train(tmp_path, mode)
+    on_two_ranks(ranks.__file__, "train", tmp_path, mode)
+    alone, first, second = (dict(np.load(tmp_path / f"{x}.npz")) for x in ("1-0", "2-0", "2-1"))
+    small_models.assert_same(first, alone)
+    np.testing.assert_equal(first, second)
+
+
+@needs_mpi
+def test_collectives_and_shared_cores():
+    from hotgrad.kernels._machine import usable_cpus
+
+    assert "Traceback" not in on_two_ranks(ranks.__file__, "collectives", usable_cpus() // 2 or 1)
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("scenario", "says"),
+    [
+        ("rank_one_leaves error", "rank one's fault"),
+        ("rank_one_leaves exit", "another rank has exited"),
+        ("rank_one_fails_at_once", "rank one's fault"),
+    ],
+)
+def test_a_rank_that_fails_ends_the_job(scenario, says):
+    assert says in on_two_ranks(ranks.__file__, *scenario.split(), fails=True)
+
+
+@needs_mpi
+def test_a_remote_device_on_mpi4py_futures():
+    printed = on_two_ranks("-m", "mpi4py.futures", ranks.__file__, "remote")
+    assert "[[7.0, 10.0], [15.0, 22.0]]" in printed
+
+
+@needs_mpi
+def test_the_example():
+    printed = on_two_ranks(EXAMPLE)
+    assert float(re.search(r"accuracy: ([\d.]+)%", printed)[1]) >= 97
+    assert printed.count("Ranks: 2") == 1
