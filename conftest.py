@@ -1,10 +1,12 @@
 """Options of the whole project: `pytest` runs tests/, `pytest --benchmark` runs benchmarks/."""
 
+import os
 from pathlib import Path
 
 import pytest
 
 BENCHMARKS = Path(__file__).parent / "benchmarks"
+ON_GPU = Path(__file__).parent / "tests/cuda/on_gpu"
 HARDWARE_MARKS = {
     "gpu": "needs a CUDA device",
     "hardware": "needs a processor or a machine that not everyone has",
@@ -21,6 +23,11 @@ def pytest_addoption(parser):
     )
     group.addoption("--quick", action="store_true", help="benchmark in fewer, shorter rounds")
     group.addoption("--results", metavar="PATH", help="write the benchmark results as JSON")
+    group.addoption(
+        "--cuda",
+        choices=["simulator", "compiled", "gpu"],
+        help="run tests/cuda/on_gpu/ instead of the other tests, with the kernels run this way",
+    )
     group.addoption(
         "--no-skips",
         action="store_true",
@@ -54,6 +61,11 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if config.option.no_skips:
         config.pluginmanager.register(SkipsFail())
+    config.addinivalue_line("markers", "slow: takes long under the simulator, so CI leaves it out")
+    if config.option.cuda:
+        os.environ["NUMBA_ENABLE_CUDASIM"] = str(int(config.option.cuda == "simulator"))
+        if config.args_source is not pytest.Config.ArgsSource.ARGS:
+            config.args = [str(ON_GPU)]
     if config.option.benchmark:
         if not config.pluginmanager.hasplugin("benchmark"):
             raise pytest.UsageError("--benchmark needs pytest-benchmark: pip install '.[test]'")
@@ -68,4 +80,4 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     if collection_path.is_relative_to(BENCHMARKS) and not config.option.benchmark:
         return True
-    return None
+    return (collection_path.is_relative_to(ON_GPU) and not config.option.cuda) or None

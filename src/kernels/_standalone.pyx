@@ -118,6 +118,10 @@ cdef bint may_overlap_itself(const Layout* layout) noexcept:
     return False
 
 
+def overlaps_itself(Array array not None):
+    return may_overlap_itself(&array.layout)
+
+
 cdef object checked_out(str name, object out, const Layout* shape, int dtype):
     """The caller's `out`, as a NumPy array of the same memory."""
     if not isinstance(out, cnp.ndarray):

@@ -26,7 +26,7 @@ def device_function(function: _Function) -> _Function:
 
 
 def intrinsic(typing: Callable[..., Any]) -> Callable[..., Any]:
-    made: Callable[..., Any] = _intrinsic(prefer_literal=True)(typing)
+    made: Callable[..., Any] = _intrinsic(typing)
     return made
 
 
@@ -66,6 +66,13 @@ def shuffle(value: Any, lane: int) -> Any:
     return cuda.shfl_sync(0xFFFFFFFF, value, lane)
 
 
+def _for_a_constant(kind: Any, count: Any, generate: Any) -> Any:
+    """Given None, Numba asks again with the count as a literal."""
+    if not hasattr(count, "literal_value"):
+        return None
+    return types.CPointer(kind.instance_type)(kind, count), generate
+
+
 @intrinsic
 def shared(_: Any, kind: Any, count: Any) -> Any:
     """A pointer to a block's own memory, aligned for `load4`."""
@@ -79,7 +86,7 @@ def shared(_: Any, kind: Any, count: Any) -> Any:
         first = builder.bitcast(memory, element.as_pointer(_SHARED_SPACE))
         return builder.addrspacecast(first, element.as_pointer())
 
-    return types.CPointer(kind.instance_type)(kind, count), generate
+    return _for_a_constant(kind, count, generate)
 
 
 @intrinsic
@@ -91,7 +98,7 @@ def registers(_: Any, kind: Any, count: Any) -> Any:
         array = cgutils.alloca_once(builder, ir.ArrayType(element, count.literal_value))
         return builder.bitcast(array, element.as_pointer())
 
-    return types.CPointer(kind.instance_type)(kind, count), generate
+    return _for_a_constant(kind, count, generate)
 
 
 @intrinsic

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +54,9 @@ class SimulatedDriver:
             self.captured[stream].append(work)
         else:
             work()
+
+    def run_kernel(self, program: Program, grid: int, count: int, packed: bytes) -> None:
+        launch(program.source, grid, count, _arguments(program, packed))
 
     def cuInit(self, flags: int) -> None:
         pass
@@ -116,8 +118,7 @@ class SimulatedDriver:
             return _INVALID_VALUE
         program = self.objects[function]
         given = ctypes.string_at(packed, ctypes.c_size_t.from_address(size).value)
-        work = functools.partial(launch, program.source, grid, count)
-        return self.enqueue(stream, lambda: work(_arguments(program, given)))
+        return self.enqueue(stream, lambda: self.run_kernel(program, grid, count, given))
 
     def cuStreamCreate(self, stream: int, flags: int) -> None:
         self._made(stream)

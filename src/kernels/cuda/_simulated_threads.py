@@ -195,7 +195,7 @@ def atomic_add(pointer: Pointer, index: int, value: Any) -> Any:
 _IN_NUMPY = "exp expm1 log log1p sqrt sin cos tanh floor ceil fmod copysign isnan isinf isfinite"
 maths = SimpleNamespace(
     **{name: getattr(np, name) for name in _IN_NUMPY.split()},
-    pow=np.power,
+    pow=lambda x, y: type(x)(np.float_power(x, y)),
     fabs=np.abs,
     erf=lambda x: type(x)(math.erf(x)),
     erfc=lambda x: type(x)(math.erfc(x)),

@@ -11,7 +11,7 @@ import numpy as np
 from .. import _products, _reductions, _softmax
 from .._array import Array, from_numpy, normalize_axis
 from .._elementwise import Formula, add_bias, cast, copy
-from .._standalone import is_on_gpu
+from .._standalone import is_on_gpu, overlaps_itself
 from .exchange import CudaArray, Shared
 from .gpu import Gpu
 
@@ -61,6 +61,8 @@ class _Call:
             raise TypeError(f"{self.name}: out must be {result.dtype}, not {target.array.dtype}")
         if target.array.shape != result.shape:
             raise ValueError(f"{self.name}: out must have shape {result.shape}, not {target.array.shape}")
+        if overlaps_itself(target.array):
+            raise ValueError(f"{self.name}: the elements of out may overlap each other")
         copy(result, target.array)
         return self.out
 

@@ -1,0 +1,113 @@
+"""`pytest --cuda=compiled`: the LLVM code that Numba makes for a GPU, run on the CPU.
+
+The simulator runs a kernel's source as Python, so it cannot see how Numba types it or what the
+intrinsics emit. This does, with a real GPU's block sizes, and is fast enough for full sizes.
+"""
+
+import ctypes
+import ctypes.util
+import functools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from llvmlite import binding
+from numba.cuda.cudadrv import nvvm
+
+from hotgrad.kernels.cuda import _simulated_driver, compiler, driver
+
+STAND_INS = """
+declare i32 @host_shuffle(i32, i32)
+define {i32, i1} @shuffled(i32 %mask, i32 %mode, i32 %value, i32 %lane, i32 %clamp) {
+  %other = call i32 @host_shuffle(i32 %value, i32 %lane)
+  %pair = insertvalue {i32, i1} {i32 0, i1 true}, i32 %other, 0
+  ret {i32, i1} %pair
+}
+""" + "".join(
+    f"""
+define {real} @added_{real}(i64 %address, {real} %value) {{
+  %place = inttoptr i64 %address to ptr
+  %old = atomicrmw fadd ptr %place, {real} %value monotonic
+  ret {real} %old
+}}"""
+    for real in ("float", "double")
+)
+REWRITES = {
+    r'^(target |!nvvm|!\d+ = !\{ void|@"llvm.used"|declare .*shfl).*': "",
+    r" addrspace\(3\)": "",
+    "addrspacecast": "bitcast",
+    r'"llvm.nvvm.read.ptx.sreg.(\w+)\.x"': r"host_\1",
+    r'"llvm.nvvm.read.ptx.sreg.(\w+)\.(\w)"': r"unused_\1_\2",
+    r'"llvm.nvvm.barrier0"': "host_barrier",
+    r'"llvm.nvvm.membar.gl"': "host_nothing",
+    r'"llvm.nvvm.shfl.sync.i32"': "shuffled",
+    r'call (\w+) asm sideeffect "atom.add[^(]*': r"call \1 @added_\1",
+    r'"__nv_(\w+)"': r"\1",
+}
+
+
+@functools.cache
+def _threads():
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(__file__).with_name("host_threads.c")
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", f"{folder}/t.so", source], check=True)
+        binding.load_library_permanently(f"{folder}/t.so")
+        binding.load_library_permanently(ctypes.util.find_library("m"))
+        return ctypes.CDLL(f"{folder}/t.so")
+
+
+def _llvm_code(program):
+    with mock.patch.object(nvvm, "compile_ir", wraps=nvvm.compile_ir) as spy:
+        compiler.compile_ptx(program, (9, 0))
+    (code,) = spy.call_args.args[0]
+    for pattern, replacement in REWRITES.items():
+        code = re.sub(pattern, replacement, code, flags=re.MULTILINE)
+    return re.sub(r"call i32 @unused_\w+\(\)", "add i32 0, 0", code)
+
+
+def _entry(code):
+    """Unpacks the parameters, each at its natural alignment, as a GPU does."""
+    name, parameters = re.search(r'define void (@"[^"]+")\((.*)\)', code).groups()
+    kinds = [parameter.split()[0] for parameter in parameters.split(", ")]
+    packed = f"{{{', '.join(kinds)}}}"
+    lines = [f"%p{at} = extractvalue {packed} %all, {at}" for at in range(len(kinds))]
+    passed = ", ".join(f"{kind} %p{at}" for at, kind in enumerate(kinds))
+    body = [f"%all = load {packed}, ptr %given", *lines, f"call void {name}({passed})", "ret void"]
+    return "\n".join(["\ndefine void @entry(ptr %given) {", *body, "}"])
+
+
+@functools.cache
+def _compiled(program):
+    _threads()
+    code = _llvm_code(program)
+    module = binding.parse_assembly(code + STAND_INS + _entry(code))
+    machine = binding.Target.from_default_triple().create_target_machine()
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
+    module.data_layout = str(machine.target_data)
+    passes.getModulePassManager().run(module, passes)
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine, "@host_barrier" in code or "@shuffled" in code
+
+
+class HostDriver(_simulated_driver.SimulatedDriver):
+    capacity = 1 << 31
+
+    def cuModuleLoadData(self, module, image):
+        super().cuModuleLoadData(module, image.split()[0])
+
+    def run_kernel(self, program, grid, count, packed):
+        engine, waits = _compiled(program)
+        entry = ctypes.c_void_p(engine.get_function_address("entry"))
+        stuck = _threads().launch(entry, packed, grid, count, waits)
+        assert not stuck, f"threads of {program.name} wait for others that never come"
+
+
+def install():
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    library = HostDriver()
+    driver.load = functools.cache(lambda: driver.Driver(library))
+    compiler.cached_ptx = lambda program, _: f"{library.image_of(program).decode()} .entry kernel"

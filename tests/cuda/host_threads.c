@@ -1,0 +1,72 @@
+// A GPU's threads on the CPU, for host_driver.py: blocks run in turn, and their threads as fibres.
+#include <stdint.h>
+#include <stdlib.h>
+#include <ucontext.h>
+
+enum { WARP = 32, MOST = 1024, STACK = 1 << 16 };
+enum { READY, AT_BARRIER, AT_SHUFFLE, DONE };
+
+static int thread, block, threads, blocks, states[MOST], lanes[2][MOST], turns[MOST];
+static ucontext_t scheduler, fibres[MOST];
+static char stacks[MOST][STACK];
+static void (*kernel)(void *), *arguments;
+
+int host_tid(void) { return thread; }
+int host_ntid(void) { return threads; }
+int host_ctaid(void) { return block; }
+int host_nctaid(void) { return blocks; }
+void host_nothing(void) {}
+
+static void wait_at(int state) {
+    states[thread] = state;
+    swapcontext(&fibres[thread], &scheduler);
+}
+
+void host_barrier(void) { wait_at(AT_BARRIER); }
+
+int host_shuffle(int value, int lane) {
+    int *slots = lanes[turns[thread] ^= 1];
+    slots[thread] = value;
+    wait_at(AT_SHUFFLE);
+    return slots[thread / WARP * WARP + lane % WARP];
+}
+
+static void run_thread(void) {
+    kernel(arguments);
+    states[thread] = DONE;
+}
+
+// Lets a group go on if all of it waits at `state`.
+static int release(int first, int count, int state) {
+    for (int at = first; at < first + count; at++)
+        if (at >= threads || states[at] != state) return 0;
+    for (int at = first; at < first + count; at++) states[at] = READY;
+    return 1;
+}
+
+// Fails if some threads wait for others that never come.
+static int run_block(void) {
+    for (thread = 0; thread < threads; thread++) {
+        getcontext(&fibres[thread]);
+        fibres[thread].uc_stack = (stack_t){.ss_sp = stacks[thread], .ss_size = STACK};
+        fibres[thread].uc_link = &scheduler;
+        makecontext(&fibres[thread], run_thread, 0);
+        states[thread] = READY, turns[thread] = 0;
+    }
+    for (int moving = 1; moving;) {
+        for (thread = threads - 1; thread >= 0; thread--)
+            if (states[thread] == READY) swapcontext(&scheduler, &fibres[thread]);
+        moving = release(0, threads, AT_BARRIER);
+        for (int first = 0; first < threads; first += WARP) moving |= release(first, WARP, AT_SHUFFLE);
+    }
+    return !release(0, threads, DONE);
+}
+
+int launch(void (*entry)(void *), void *packed, int grid, int count, int waits) {
+    kernel = entry, arguments = packed, blocks = grid, threads = count;
+    for (block = grid - 1; block >= 0; block--) {
+        if (waits && run_block()) return 1;
+        for (thread = 0; !waits && thread < threads; thread++) kernel(arguments);
+    }
+    return 0;
+}

@@ -1,0 +1,144 @@
+"""The kernels behind the other ops, beside the CPU's."""
+
+import numpy as np
+import pytest
+import small_models
+from gpu_arrays import assert_as_on_cpu, each_float, normal, sized
+
+import hotgrad as hg
+
+SPECIAL = [0.0, -0.0, 0.5, -1.5, 2.5, 30, -30, 1e3, -1e3, np.inf, -np.inf, np.nan]
+UNARY = """
+    negative square sqrt rsqrt reciprocal exp expm1 log log1p sin cos tanh erf abs sign floor ceil
+    round isnan isfinite relu leaky_relu sigmoid silu softplus gelu
+"""
+BINARY = """
+    add subtract multiply divide div_no_nan pow logaddexp maximum minimum equal less greater_equal
+    floor_divide remainder
+"""
+
+
+def with_gradients(function):
+    def both(*inputs):
+        result, pull_back = hg.vjp(function, *inputs)
+        return [result, *pull_back(hg.cos(hg.arange(1.0 * result.size, dtype=result.dtype)).reshape(result.shape))]
+
+    return both
+
+
+@each_float
+def test_formulas_on_special_values(dtype):
+    x = np.array(SPECIAL, dtype)
+    for name in UNARY.split():
+        assert_as_on_cpu(getattr(hg, name), x)
+    for name in BINARY.split():
+        assert_as_on_cpu(getattr(hg, name), x[:, None], x)
+    for name in ("relu", "leaky_relu", "tanh", "sigmoid", "silu", "gelu"):
+        assert_as_on_cpu(with_gradients(getattr(hg, name)), x)
+    assert_as_on_cpu(with_gradients(lambda x: hg.gelu(x, approximate="tanh")), x)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint8"])
+def test_formulas_on_integers(dtype):
+    x = np.array([0, 1, -1, 7, -7, np.iinfo(dtype).max]).astype(dtype)
+    for name in "add subtract multiply maximum less floor_divide remainder".split():
+        assert_as_on_cpu(getattr(hg, name), x[:, None], x)
+    assert_as_on_cpu(lambda x: [x**3, -x, abs(x), x.astype(bool), x.astype("float64")], x)
+
+
+@each_float
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    sized(
+        [((3, 5), 0), ((3, 5), 1), ((2, 3, 2), (0, 2)), ((2100,), None)],
+        [((1 << 24,), None), ((4097, 1001), 0), ((4097, 1001), 1), ((33, 65, 129), (0, 2))],
+    ),
+)
+def test_reductions(shape, axis, dtype):
+    x = 1 + normal(shape, dtype) / np.prod(shape).astype(dtype) ** 0.5
+    for name in ["sum", "max", "min", "var"] + ["prod"] * (x.size < 100):
+        assert_as_on_cpu(lambda x: getattr(hg, name)(x, axis), x, tolerance=1e-4)  # noqa: B023
+    if not isinstance(axis, tuple):
+        x.flat[[1, -1]] = 9
+        assert_as_on_cpu(lambda x: [hg.argmax(x, axis), hg.sum(x > 1, axis)], x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("shape", sized([(35, 2)], [(100_001, 3)]))
+def test_running_sums(shape, dtype):
+    assert_as_on_cpu(lambda x: hg.cumulative_sum(x, axis=0), (9 + normal(shape)).astype(dtype))
+
+
+ROWS = pytest.mark.parametrize("shape", sized([(3, 35), (1, 1025)], [(4099, 768), (65, 50257)]))
+
+
+@each_float
+@ROWS
+def test_softmax(shape, dtype):
+    x = 3 * normal(shape, dtype)
+    x[0, 1] = -np.inf
+    assert_as_on_cpu(lambda x: [hg.softmax(x), hg.log_softmax(x), hg.logsumexp(x, -1)], x)
+
+
+@each_float
+@ROWS
+def test_row_norms(shape, dtype):
+    x, weight = 5 + normal(shape, dtype), normal(shape[-1], dtype, 1)
+    assert_as_on_cpu(with_gradients(hg.layer_norm), x, weight, weight, tolerance=1e-3)
+    assert_as_on_cpu(with_gradients(hg.rms_norm), x, weight, tolerance=1e-3)
+
+
+@each_float
+@pytest.mark.parametrize("shape", sized([(3, 2, 2, 2)], [(64, 33, 14, 14)]))
+def test_batch_norm(shape, dtype):
+    def normalized(x, weight, bias):
+        return hg.batch_norm(x, None, None, weight, bias, training=True)
+
+    weight = normal(shape[1], dtype, 1)
+    assert_as_on_cpu(with_gradients(normalized), normal(shape, dtype), weight, weight, tolerance=1e-3)
+
+
+@each_float
+@pytest.mark.parametrize("shape", sized([(4, 3)], [(5000, 129)]))
+def test_gathers_and_scatters_with_repeated_indices(shape, dtype):
+    ids = np.random.default_rng(0).integers(-shape[0], shape[0], 2 * shape[0])
+    assert_as_on_cpu(with_gradients(lambda x: hg.take(x, ids, axis=0)), normal(shape, dtype))
+    assert_as_on_cpu(with_gradients(lambda x: x[ids, ids % 3]), normal(shape, dtype))
+
+
+@pytest.mark.parametrize("bad", [4, -5, 2**40])
+def test_a_bad_index_raises_the_cpu_s_error_at_the_next_read(bad):
+    errors = []
+    for device in ("cpu", "cuda"):
+        with pytest.raises(IndexError, match=str(bad)) as raised:
+            hg.take(hg.ones((4, 2), device=device), [1, bad, 99], axis=0).numpy()
+        errors.append(str(raised.value))
+    assert errors[0] == errors[1]
+
+
+@each_float
+@pytest.mark.parametrize("count", sized([261], [1_000_003]))
+def test_random_numbers_are_the_cpu_s_stream(count, dtype):
+    def draws(x):
+        hg.random.seed(2**40 + 3)
+        made = [hg.random.uniform(count, dtype=dtype), hg.random.normal(count, dtype=dtype)]
+        return [*made, hg.dropout(x, 0.3), hg.random.randint(count, low=-5, high=2**62)]
+
+    assert_as_on_cpu(draws, normal(count, dtype))
+
+
+@each_float
+@pytest.mark.parametrize(("name", "options"), small_models.OPTIMIZERS)
+def test_an_optimiser_s_step_is_one_launch(name, options, dtype, driver_calls):
+    shapes = sized([(3, 2), (), (515,)], [(2049, 1025)])
+
+    def steps(*starts):
+        opt = getattr(hg.optim, name)(list(map(hg.Variable, starts)), **options)
+        opt.step([starts[0], None, *starts[2:]])
+        opt.step(starts)
+        driver_calls.clear()
+        opt.step(starts)
+        assert [call[0] for call in driver_calls].count("cuLaunchKernel") <= 1
+        return opt.params
+
+    assert_as_on_cpu(steps, *(normal(shape, dtype) for shape in shapes))

@@ -1,0 +1,71 @@
+"""A variant of every kernel, in each dtype and along each path that changes its code."""
+
+import itertools
+
+from hotgrad.kernels.cuda import (
+    formulas,
+    indexing,
+    mapping,
+    norms,
+    optimizers,
+    random,
+    reductions,
+    softmax,
+    tiles,
+)
+
+FLOATS, BOTH = ("float32", "float64"), (False, True)
+PREDICATES = "truth equal not_equal less less_equal greater greater_equal logical_not is"
+
+
+def _formula(name, dtype, rank=1, by_fours=True):
+    out = "uint8" if name.startswith(tuple(PREDICATES.split())) else dtype
+    first = "uint8" if name == "where" else dtype
+    return mapping.elementwise(name, (out, first, dtype, dtype), rank, by_fours)
+
+
+def _each(make, *choices):
+    return [make(*arguments) for arguments in itertools.product(*choices)]
+
+
+def formulas_in(dtype):
+    return [_formula(name, dtype) for name in formulas.formulas_for(dtype)]
+
+
+def other_kernels(dtype):
+    return [
+        *_each(_formula, ["multiply"], [dtype], [3, 17], BOTH),
+        mapping.elementwise("cast", (dtype, "int64", "int64", "int64"), 2, False),
+        mapping.elementwise("cast", ("int32", dtype, dtype, dtype), 1, True),
+        *_each(reductions.reduction, "sum max min prod squares find".split(), [dtype], [1], [2]),
+        reductions.running_sum(dtype),
+        *_each(softmax.softmax, ["softmax", "probabilities"], [dtype], [dtype], BOTH),
+        *_each(softmax.softmax, ["log_softmax", "logsumexp"], [dtype], [dtype], [False]),
+        softmax.softmax("classes", dtype, "int64", False),
+        softmax.softmax("classes", dtype, "int32", True),
+        *_each(norms.normalization, [dtype], BOTH, BOTH),
+        norms.parameter_sums(dtype),
+        norms.channel_mix(dtype),
+        *_each(indexing.indexed, ["gather", "scatter"], [dtype]),
+        indexing.count_up(dtype),
+        *_each(random.random_reals, ["uniform", "normal", "dropout"], [dtype]),
+        *_each(optimizers.optimizer_step, "sgd nesterov adam adamw rmsprop".split(), [dtype]),
+        *(tiles.tiled_product(dtype, *tile, True, False) for tile in tiles.TILES[dtype]),
+        *_each(tiles.tiled_product, [dtype], *zip(tiles.TILES[dtype][0]), [False], BOTH),
+        tiles.tiled_product(dtype, *tiles.TILES[dtype][0], True, True),
+    ]
+
+
+def whole_number_kernels():
+    return [
+        *formulas_in("int64"),
+        *_each(_formula, ["add", "less", "where", "maximum"], ["int32", "uint8"]),
+        *_each(reductions.reduction, ["sum", "max", "find"], ["int64", "uint8"], [2], [1]),
+        reductions.running_sum("int64"),
+        *_each(indexing.indexed, ["gather", "scatter", "wrap"], ["int64"]),
+        indexing.indexed("gather", "uint8"),
+        indexing.indexed("scatter", "int32"),
+        indexing.first_places(),
+        indexing.count_up("int64"),
+        random.random_integers(),
+    ]
