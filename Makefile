@@ -4,6 +4,8 @@ VENV ?= .venv
 # Which extra of pyproject.toml `make test` installs, and further arguments for pytest.
 EXTRA ?= test
 ARGS ?=
+# What to install: this folder, or a wheel.
+FROM ?= .
 
 IN_VENV = PATH="$(abspath $(VENV))/bin:$$PATH"
 # Folders are listed too, so that removing a file counts as a change.
@@ -11,7 +13,7 @@ SOURCES = pyproject.toml $(wildcard meson.*) $(shell find src -name __pycache__ 
 BUILD_TOOLS = import tomllib; \
     print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
-.PHONY: demo test test-arm64 lint benchmark clean
+.PHONY: demo test test-sim test-gpu test-arm64 sanitize wheel lint benchmark benchmark-gpu clean
 
 demo: $(VENV)/.with-demo
 	$(IN_VENV) python examples/digits.py
@@ -19,14 +21,37 @@ demo: $(VENV)/.with-demo
 test: $(VENV)/.with-$(EXTRA)
 	$(IN_VENV) pytest $(ARGS)
 
+test-sim: $(VENV)/.with-dev
+	$(IN_VENV) pytest --cuda=simulator $(ARGS)
+	$(IN_VENV) pytest --cuda=compiled $(ARGS)
+
+test-gpu: $(VENV)/.with-dev-gpu
+	$(IN_VENV) pytest --cuda=gpu $(ARGS)
+
 test-arm64: $(VENV)/.build-tools
 	$(IN_VENV) .ci/arm64
+
+sanitize: $(VENV)/.with-dev
+	$(IN_VENV) .ci/sanitize $(ARGS)
+
+# The wheel is built from the sdist. On Linux it is then stripped, and tagged by auditwheel.
+wheel: $(VENV)/.build-tools
+	$(IN_VENV) python -m pip install --quiet build 'auditwheel; sys_platform == "linux"' \
+	    'patchelf; sys_platform == "linux"'
+	rm -rf dist
+	$(IN_VENV) python -m build --no-isolation > $(VENV)/wheel.log || \
+	    { tail -n 50 $(VENV)/wheel.log; exit 1; }
+	if [ "$$(uname)" = Linux ]; then \
+	    $(IN_VENV) auditwheel repair --strip --wheel-dir dist dist/*.whl && rm dist/*-linux_*.whl; fi
 
 lint: $(VENV)/.with-dev
 	$(IN_VENV) .ci/lint
 
 benchmark: $(VENV)/.with-benchmark
 	$(IN_VENV) pytest --benchmark $(ARGS)
+
+benchmark-gpu: $(VENV)/.with-dev-gpu
+	$(IN_VENV) pytest --benchmark benchmarks/test_gpu.py $(ARGS)
 
 clean:
 	rm -rf build dist $(VENV)
@@ -43,5 +68,5 @@ $(VENV)/.build-tools: pyproject.toml
 $(VENV)/.with-%: $(VENV)/.build-tools $(SOURCES)
 	@echo "Building hotgrad. The first time takes a few minutes."
 	$(IN_VENV) python -m pip install --quiet --no-build-isolation \
-	    --config-settings build-dir=$(VENV)/build '.[$*]'
+	    --config-settings build-dir=$(VENV)/build '$(FROM)[$*]'
 	touch $@

@@ -62,6 +62,7 @@ def pytest_configure(config):
     if config.option.no_skips:
         config.pluginmanager.register(SkipsFail())
     config.addinivalue_line("markers", "slow: takes long under the simulator, so CI leaves it out")
+    config.addinivalue_line("markers", "unsanitized: cannot run under a sanitizer")
     if config.option.cuda:
         os.environ["NUMBA_ENABLE_CUDASIM"] = str(int(config.option.cuda == "simulator"))
         if config.args_source is not pytest.Config.ArgsSource.ARGS:

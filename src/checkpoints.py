@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from .autodiff import Tensor, tensor
 
 _VERSION = 1
+_DEEPEST = 100
 _ENTRY = "hotgrad"
 _RESERVED_NAME = "__metadata__"
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip, and its older format
@@ -103,6 +104,8 @@ def _sync_folder(folder: Path) -> None:
 def _encode(value: Any, keys: tuple[str, ...], arrays: dict[str, NDArray[Any]]) -> Any:
     """The JSON form of `value`. Its tensors go into `arrays`."""
     name = "/".join(keys)
+    if len(keys) > _DEEPEST:
+        raise ValueError(f"save: the state contains itself, or is nested too deep, at {keys[0]!r}")
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, int | float | str):

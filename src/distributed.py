@@ -159,7 +159,9 @@ def _exchange(*arguments: Any) -> tuple[Array, ...]:
 def _exchange_back(needs: Any, g: Any, _out: Any, _inputs: Any, how: str, *_: Any) -> Any:
     if how not in ("sum", "mean"):
         raise TypeError(f"all_reduce: {how!r} has no gradient; use hotgrad.stop_gradient")
-    return all_reduce([ops.zeros_like(y) if x is None else x for x, y in zip(g, _out, strict=True)], how)
+    return all_reduce(
+        [ops.zeros_like(y) if x is None else x for x, y in zip(g, _out, strict=True)], how
+    )
 
 
 _EXCHANGE = Op(

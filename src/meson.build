@@ -22,6 +22,9 @@ foreach source : sources.stdout().split()
   endif
 endforeach
 
+# The one .pxd that is public.
+py.install_sources('kernels/v1.pxd', subdir: 'hotgrad/kernels')
+
 subdir('kernels/cpu')
 
 # Memoryview support code is large, so all modules share one copy.

@@ -149,7 +149,7 @@ def bernoulli(shape: Shape = (), *, p: Any = 0.5, device: Any = None) -> Tensor:
 @named
 def permutation(x: Any) -> Tensor:
     """The numbers below `x` in random order, or the rows of `x` shuffled."""
-    if not np.ndim(x):
+    if not isinstance(x, list | tuple) and not np.ndim(x):
         return ops.argsort(randint(integer("the count", x, 0), low=-(2**63), high=2**63))
     return ops.take(x, permutation(len(x)), 0)
 

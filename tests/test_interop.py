@@ -1,7 +1,9 @@
 """NumPy's protocols, DLPack, the buffer protocol, pickle and copy."""
 
 import copy
+import ctypes
 import gc
+import hashlib
 import pickle
 
 import numpy as np
@@ -160,3 +162,35 @@ def test_pickle_and_copy(clone):
 
 def test_a_pickle_holds_only_the_values_in_view():
     assert len(pickle.dumps(hg.zeros(100_000)[:3])) < 500
+
+
+def test_a_buffer_that_cannot_be_given_raises_buffer_error():
+    with pytest.raises(BufferError, match="not C-contiguous"):
+        hashlib.sha256(hg.ones((2, 3)).T)
+    assert hashlib.sha256(hg.ones(2)).digest() == hashlib.sha256(np.ones(2, "f4")).digest()
+
+
+@pytest.mark.skipif(np.__version__.startswith("2.0."), reason="NumPy 2.1 brought DLPack 1.0")
+def test_a_dlpack_capsule_says_when_it_is_a_copy():
+    def flags(tensor):
+        capsule, pointer_of = (
+            tensor.__dlpack__(max_version=(1, 0)),
+            ctypes.pythonapi["PyCapsule_GetPointer"],
+        )
+        pointer_of.restype = ctypes.c_void_p
+        address = pointer_of(ctypes.py_object(capsule), b"dltensor_versioned")
+        return ctypes.c_uint64.from_address(address + 24).value
+
+    read_only, copied = 1, 2
+    assert flags(hg.ones(3)) == read_only
+    assert flags(hg.ones(3)[::-1]) == copied
+    assert flags(hg.ones(3, device=hg.devices.LoggingDevice())) == copied
+
+
+def test_from_dlpack_takes_the_standard_s_device_and_copy():
+    data, elsewhere = np.ones(2), hg.devices.LoggingDevice()
+    assert np.shares_memory(hg.from_dlpack(data, device="cpu", copy=False).numpy(), data)
+    assert not np.shares_memory(hg.from_dlpack(data, copy=True).numpy(), data)
+    assert hg.from_dlpack(data, device=elsewhere).device is elsewhere
+    with pytest.raises(BufferError, match="only a copy"):
+        hg.from_dlpack(data, device=elsewhere, copy=False)

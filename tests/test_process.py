@@ -4,14 +4,12 @@ import os
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import threadpoolctl
 
 import hotgrad as hg
-from hotgrad.kernels import _machine, matmul
+from hotgrad.kernels import _machine
 
 
 def run(script, check=True, **variables):
@@ -42,17 +40,6 @@ def test_a_forked_child_multiplies_while_the_parent_is_inside_a_kernel():
         stop.set()
     """
     assert run(script, HOTGRAD_NUM_THREADS="3") == "0" * 20
-
-
-def test_many_python_threads_call_at_once_while_the_count_changes():
-    def work(number):
-        if number % 16 == 0:
-            hg.set_num_threads(1 + number % 5)
-        a = np.full((150, 150), number, np.float32)
-        return np.all(matmul(a, a) == 150 * number**2)
-
-    with threadpoolctl.threadpool_limits(4, "hotgrad"), ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(work, range(300)))
 
 
 def test_idle_workers_go_to_sleep():

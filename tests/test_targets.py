@@ -44,6 +44,7 @@ def test_another_instruction_set(isa):
     assert passes(*ON_EVERY_TARGET, *others, "-k", "not decompositions", HOTGRAD_ISA=isa)
 
 
+@pytest.mark.unsanitized
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates an older x86-64 processor")
 def test_a_processor_without_avx():
     if not (qemu := shutil.which("qemu-x86_64")):

@@ -98,7 +98,7 @@ class Recurrent(Model):
             new = ops.tanh(x_new + reset * h_new)
             return (1 - keep) * new + keep * state
 
-        state = ops.zeros((self.batch, self.hidden))
+        state = ops.zeros((self.batch, self.hidden), device=getattr(sequence, "device", None))
         if hasattr(ops, "fold"):  # JAX's users write a scan
             state = ops.fold(cell, state, sequence)
         else:

@@ -17,6 +17,6 @@ def load(library):
     return importlib.import_module(f".{_SIDES[library][0]}", __name__)
 
 
-def training_step(model, library):
+def training_step(model, library, **options):
     """A function that runs forward, backward and the update, and returns the loss as a float."""
-    return load(library).training_step(model, **_SIDES[library][1])
+    return load(library).training_step(model, **_SIDES[library][1], **options)

@@ -3,11 +3,11 @@
 import hotgrad as hg
 
 
-def training_step(model, traced=False):
-    weights = {name: hg.Variable(values) for name, values in model.initial_weights()}
+def training_step(model, traced=False, device="cpu", wrap=lambda optimizer: optimizer):
+    weights = {name: hg.Variable(hg.asarray(x).to(device)) for name, x in model.initial_weights()}
     parameters = list(weights.values())
-    optimizer = getattr(hg.optim, model.optimizer)(parameters, lr=model.learning_rate)
-    inputs, labels = map(hg.tensor, model.data())
+    optimizer = wrap(getattr(hg.optim, model.optimizer)(parameters, lr=model.learning_rate))
+    inputs, labels = (hg.tensor(x, device=device) for x in model.data())
 
     def step(inputs, labels):
         with hg.GradientTape() as tape:

@@ -19,7 +19,10 @@ class Ops:
     embedding = functional.embedding
     swapaxes = torch.swapaxes
     tanh = torch.tanh
-    zeros = torch.zeros
+
+    @staticmethod
+    def zeros(shape, device):
+        return torch.zeros(shape, device=device)
 
     @staticmethod
     def attention(q, k, v, causal):
@@ -34,9 +37,9 @@ class Ops:
         return x.chunk(parts, axis)
 
 
-def _tensor(array):
+def _tensor(array, device="cpu"):
     layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format
-    return torch.from_numpy(array).clone(memory_format=layout)
+    return torch.from_numpy(array).to(device, copy=True, memory_format=layout)
 
 
 def _descend(optimizer, loss):
@@ -46,11 +49,12 @@ def _descend(optimizer, loss):
     return loss.item()
 
 
-def training_step(model, compiled=False):
-    weights = {name: _tensor(values).requires_grad_() for name, values in model.initial_weights()}
+def training_step(model, compiled=False, device="cpu"):
+    torch.backends.cudnn.allow_tf32 = False
+    weights = {name: _tensor(x, device).requires_grad_() for name, x in model.initial_weights()}
     kind = getattr(torch.optim, model.optimizer)
     optimizer = kind(weights.values(), lr=model.learning_rate, fused=True)
-    inputs, labels = map(_tensor, model.data())
+    inputs, labels = (_tensor(x, device) for x in model.data())
 
     def forward(inputs, labels):
         return model.loss(Ops, weights, inputs, labels)

@@ -32,6 +32,9 @@ TARGETS = {
     "distilgpt2, plain": Target(floor=1.5),
     "distilgpt2, traced": Target(floor=1.5),
     "sparse embedding": Target(),
+    "two ranks, for each batch": Target(floor=1.7),
+    "GPU, cross-entropy": Target(mean=2),
+    "GPU, the Numba matmul": Target(mean=0.7),
 }
 SHARE_TARGETS = {
     ("matmul", "1024x1024x1024"): 0.88,
@@ -69,7 +72,7 @@ def _word(met):
 
 def verdicts(group, rows, limits):
     """Yields (what was measured, its value, the target, "met" or "short") for one group."""
-    target = TARGETS[group]
+    target = TARGETS.get(group, Target())
     if raced := [row for row in rows if row["peers"]]:
         mean = geometric_mean(map(ratio, raced))
         aim = (f"{target.mean}x", _word(mean >= target.mean)) if target.mean else ("", "")

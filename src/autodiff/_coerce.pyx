@@ -7,7 +7,9 @@ cimport cython
 cimport numpy as cnp
 from cpython.object cimport PyObject
 
-from ..kernels._array cimport Array, dtype_code, from_numpy, lend, numpy_dtype, scalar_array
+from ..kernels._array cimport (
+    Array, checked_nesting, dtype_code, from_numpy, lend, numpy_dtype, scalar_array,
+)
 from ..kernels._call cimport BOOL, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, UINT8
 from ..kernels._elementwise cimport copy
 from ._dispatch cimport Op, apply, apply_at, apply_pair
@@ -62,13 +64,14 @@ cdef object converted(str name, object ndarray, int dtype):
     """The values in another dtype. Integers that would change are refused."""
     if dtype_code(ndarray.dtype) == dtype:
         return ndarray
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = ndarray.astype(numpy_dtype(dtype))  # first, since it refuses an absurd size
     if ndarray.dtype.kind in "iu" and UINT8 <= dtype <= INT64 and ndarray.size:
         limits = np.iinfo(numpy_dtype(dtype))
         for extreme in (int(ndarray.min()), int(ndarray.max())):
             if not limits.min <= extreme <= limits.max:
                 raise ValueError(f"{name}: {extreme} does not fit in {numpy_dtype(dtype)}")
-    with np.errstate(over="ignore", invalid="ignore"):
-        return ndarray.astype(numpy_dtype(dtype))
+    return values
 
 
 cdef int widened(str name, object ndarray) except -1:
@@ -114,7 +117,7 @@ cdef object settle(str name, object data):
         return data
     if not is_weak(data):
         return from_array(name, data, UNKNOWN, False)
-    if not isinstance(data, range) and holds_tensors(name, data, 0):
+    if not isinstance(data, range) and holds_tensors(name, checked_nesting(name, data), 0):
         return installed["_stack"](name, data)
     first = data
     while isinstance(first, (list, tuple)) and len(first):

@@ -23,7 +23,9 @@ def _arithmetic(combine: Callable[[Any, Any], Any], reflected: bool = False) -> 
             own = self.device._pack_numbers(self.values, other.dtype)
             return combine(other, own) if reflected else combine(own, other)
         pairs = self._beside(other)
-        return joined(self.device, [combine(b, a) if reflected else combine(a, b) for a, b in pairs])
+        return joined(
+            self.device, [combine(b, a) if reflected else combine(a, b) for a, b in pairs]
+        )
 
     return method
 

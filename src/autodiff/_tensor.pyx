@@ -115,7 +115,10 @@ cdef class Tensor:
         if flags & PyBUF_WRITABLE:
             raise BufferError("a tensor is read-only")
         ndarray = self.__array__()
-        PyObject_GetBuffer(ndarray, &lent, flags)
+        try:
+            PyObject_GetBuffer(ndarray, &lent, flags)
+        except ValueError as error:  # the protocol's error for a layout that was not asked for
+            raise BufferError(str(error).replace("ndarray", "the tensor")) from None
         # NumPy keeps the format, the shape and the strides for as long as the array lives.
         view.buf, view.len, view.itemsize, view.ndim = lent.buf, lent.len, lent.itemsize, lent.ndim
         view.format, view.shape, view.strides = lent.format, lent.shape, lent.strides
@@ -228,7 +231,9 @@ cdef class Tensor:
 
 @cython.no_gc
 cdef class Variable(Tensor):
-    """The one mutable thing: a tensor that can be assigned to. Tapes watch it while `trainable`."""
+    """Variable(data, trainable=True, *, dtype=None)\n--\n
+    The one mutable thing: a tensor that can be assigned to. Tapes watch it while `trainable`.
+    """
 
     def __init__(self, data, trainable=True, *, dtype=None):
         if self.id:

@@ -92,8 +92,8 @@ def check_gradients(f: Function, inputs: Sequence[Any], order: int = 1) -> None:
     Float inputs are widened to float64, and the outputs are weighted at random. Each element
     costs two calls of `f`, so keep the inputs small.
     """
-    if not isinstance(order, int) or order < 1:
-        raise ValueError(f"check_gradients: order must be at least 1, not {order!r}")
+    if not isinstance(order, int) or not 1 <= order <= 8:  # each multiplies the work
+        raise ValueError(f"check_gradients: order must be from 1 to 8, not {order!r}")
     tensors, rng = _in_float64("check_gradients", inputs), np.random.default_rng(0)
     checked = [index for index, x in enumerate(tensors) if x.dtype.kind == "f"]
     if not checked or not _float_outputs(f, tensors):

@@ -181,7 +181,9 @@ def _dlpack(
     if any(stride < 0 for stride in values.strides):  # PyTorch aborts on these
         if copy is False:
             raise BufferError("__dlpack__: a reversed view can only be exported as a copy")
-        values = values.copy()
+        values, copy = values.copy(), True
+    if self.device is not CPU:
+        copy = True  # so that the capsule says that it is one
     exporter: Any = values
     if max_version is not None and max_version[0] >= 1 and np.__version__[:4] != "2.0.":
         return exporter.__dlpack__(stream=stream, max_version=max_version, copy=copy)

@@ -11,8 +11,8 @@ from ..kernels._elementwise import copy
 from ..kernels._standalone import is_on_gpu
 from ._coerce import convert, promote
 from ._context import changed, context
-from ._dispatch import PASS, Op
 from ._device import foreign_gpu_array, resolve
+from ._dispatch import PASS, Op
 from ._placement import moved
 from ._structure import flatten, unflatten
 from ._tensor import Tensor, wrap
@@ -48,8 +48,20 @@ def made(name: str, data: Any, dtype: DTypeLike | None, device: Any, copying: Op
     return result if type(result) is Tensor else IDENTITY(result)
 
 
-def from_dlpack(data: Any) -> Tensor:
-    """A tensor that shares the memory of another library's. Do not write to that afterwards."""
+def from_dlpack(data: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor that shares the memory of another library's. Do not write to that afterwards.
+
+    With `copy`, or on another `device`, it has its own. `copy=False` refuses that.
+    """
+    shared = _shared(data)
+    if device is not None and resolve(device) is not shared.device:
+        if copy is False:
+            raise BufferError(f"from_dlpack: only a copy can go from {shared.device} to {device}")
+        return moved(shared, resolve(device))
+    return COPYING(shared) if copy else shared
+
+
+def _shared(data: Any) -> Tensor:
     if isinstance(data, Tensor):
         return asarray(data)
     if not hasattr(data, "__dlpack__"):

@@ -178,9 +178,7 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
         for y in outputs.tensors:
             pairs = zip(inputs.tensors, jacobians(tape, y, inputs.tensors), strict=True)
             blocks.append(
-                inputs.holding(
-                    [zeros_for(y.shape, x) if d is None else d for x, d in pairs]
-                )
+                inputs.holding([zeros_for(y.shape, x) if d is None else d for x, d in pairs])
             )
         return (outputs.holding(blocks), aux) if has_aux else outputs.holding(blocks)
 

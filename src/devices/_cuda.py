@@ -29,7 +29,11 @@ from ..tracing.passes import simplify
 def _changeable(array: Array) -> Array:
     """While planning: the array, or a copy if anything else can see its memory."""
     storage = array.storage
-    return array if storage.holders == 1 and type(storage.buffer) is Buffer and array.dense else copy(array)
+    return (
+        array
+        if storage.holders == 1 and type(storage.buffer) is Buffer and array.dense
+        else copy(array)
+    )
 
 
 class CudaDevice(Device):
@@ -137,7 +141,9 @@ class _Replayer:
             for source, target in zip(sources, targets, strict=True):
                 copy(source, target)
 
-    def _record(self, variables: list[Variable], given: list[Array]) -> tuple[Recording, list[Array], list[Array]]:
+    def _record(
+        self, variables: list[Variable], given: list[Array]
+    ) -> tuple[Recording, list[Array], list[Array]]:
         """This run takes effect, and leaves each Variable's new value in its old memory."""
         gpu, holding, written = self._gpu, self._device._holding, self._body.written
         with gpu.planned():

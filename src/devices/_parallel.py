@@ -179,7 +179,11 @@ class ParallelDevice(Device):
     def _pack_numbers(self, numbers: Sequence[Any], beside: Any) -> Tensor:
         """A ragged size as a tensor, to meet one of the dtype `beside`."""
         dtype = beside if beside.kind == "f" else None
-        return self.pack([
-            x.device._pack_numbers(x.values, beside) if hasattr(x, "values") else convert("", x, dtype)
-            for x in numbers
-        ])
+        return self.pack(
+            [
+                x.device._pack_numbers(x.values, beside)
+                if hasattr(x, "values")
+                else convert("", x, dtype)
+                for x in numbers
+            ]
+        )

@@ -58,6 +58,7 @@ cdef Array new_view(
 )
 cdef Array view_at(Array base, const Layout* layout, int64_t nbytes)
 cdef Array scalar_array(int dtype, object value)
+cpdef object checked_nesting(str name, object data)
 cpdef Array matrix_transpose(Array array)
 cdef Array broadcast_view(str name, Array array, int ndim, const int64_t* shape)
 cdef bint restride(const Layout* old, Layout* new) noexcept

@@ -76,6 +76,20 @@ cdef int read_shape(object shape, Layout* layout) except -1:
     return 0
 
 
+cpdef object checked_nesting(str name, object data):
+    """`data`, unless it is a list that NumPy would walk for ever. Its first items tell."""
+    cdef double size = 1
+    cdef int depth = 0
+    first = data
+    while isinstance(first, (list, tuple)) and len(first):
+        size, depth, first = size * len(first), depth + 1, first[0]
+        if depth > MAX_RANK:
+            raise ValueError(f"{name}: the data is nested beyond the rank limit of {<int>MAX_RANK}")
+    if size > 2.0**40:
+        raise MemoryError(f"{name}: cannot hold the {size:.3g} elements of these lists")
+    return data
+
+
 cpdef int normalize_axis(str name, object axis, int ndim) except -1:
     if type(axis) is not int:
         if isinstance(axis, bool) or not hasattr(axis, "__index__"):

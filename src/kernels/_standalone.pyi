@@ -2,6 +2,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
+from ._array import Array
+
 def is_on_gpu(data: object) -> bool: ...
 def matmul(a: ArrayLike, b: ArrayLike, *, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
 def bias_add(

@@ -3,8 +3,8 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from ._array cimport (
-    Array, address, broadcast_into, byte_span, dtype_code, from_numpy, lend, new_array,
-    normalize_axis, numpy_dtype, same_shape, scalar_array, shape_of, to_numpy,
+    Array, address, broadcast_into, byte_span, checked_nesting, dtype_code, from_numpy, lend,
+    new_array, normalize_axis, numpy_dtype, same_shape, scalar_array, shape_of, to_numpy,
 )
 from ._call cimport FLOAT32, FLOAT64, Layout, magnitude
 from ._elementwise cimport Formula, along_axis, cast
@@ -23,6 +23,7 @@ cdef Formula ADD = Formula("bias_add", 2, "add"), MULTIPLY = Formula("broadcast_
 
 
 cdef object as_ndarray(str name, object data):
+    checked_nesting(name, data)
     try:
         ndarray = np.asarray(data)
     except ValueError as error:

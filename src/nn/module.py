@@ -174,12 +174,14 @@ class Module:
         return {name: value for name, value, _ in self._walk() if isinstance(value, Variable)}
 
 
-def _members(name: str, value: Any) -> Iterator[tuple[str, Module | Variable]]:
+def _members(
+    name: str, value: Any, above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Module | Variable]]:
     if isinstance(value, Module | Variable):
         yield name, value
-    elif isinstance(value, Mapping | list | tuple):
+    elif isinstance(value, Mapping | list | tuple) and id(value) not in above:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _members(f"{name}.{key}", item)
+            yield from _members(f"{name}.{key}", item, (*above, id(value)))
 
 
 def _is_setting(value: Any) -> bool:

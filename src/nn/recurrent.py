@@ -32,6 +32,8 @@ class _Recurrent(Module):
         bidirectional: bool = False,
     ) -> None:
         check_sizes(self, input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
+        if num_layers > 2**31:
+            raise MemoryError(f"{type(self).__name__}: cannot make {num_layers} layers")
         check_batch_first(self, batch_first)
         self.input_size = input_size
         self.hidden_size = hidden_size

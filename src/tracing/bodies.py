@@ -83,7 +83,9 @@ class SplitReplay:
         changing = {v.id for node in inside if node.op is not READ for v in node.variables}
         share = replace(
             graph,
-            nodes=[x._replace(variables=tuple(stand_ins[v.id] for v in x.variables)) for x in inside],
+            nodes=[
+                x._replace(variables=tuple(stand_ins[v.id] for v in x.variables)) for x in inside
+            ],
             arguments=crossing,
             constants={value: constants[value] for value in taken if value in constants},
             results=[value for value in graph.results if value in made],

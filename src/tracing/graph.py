@@ -79,7 +79,9 @@ class Graph:
     def _described(self, value: int) -> str:
         shape, dtype = self.specs[value]
         sizes = list(shape) if isinstance(shape, tuple) else shape
-        return f"%{value}: {dtype}{sizes}" + (f" on {self.devices[value]}" if value in self.devices else "")
+        return f"%{value}: {dtype}{sizes}" + (
+            f" on {self.devices[value]}" if value in self.devices else ""
+        )
 
     def _rows(self) -> Iterator[tuple[str, tuple[int | None, ...], tuple[int, ...]]]:
         used = {value for node in self.nodes for value in node.inputs} | set(self.results)

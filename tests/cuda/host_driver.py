@@ -52,7 +52,9 @@ REWRITES = {
 def _threads():
     with tempfile.TemporaryDirectory() as folder:
         source = Path(__file__).with_name("host_threads.c")
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", f"{folder}/t.so", source], check=True)
+        subprocess.run(
+            ["cc", "-O2", "-shared", "-fPIC", "-o", f"{folder}/t.so", source], check=True
+        )
         binding.load_library_permanently(f"{folder}/t.so")
         binding.load_library_permanently(ctypes.util.find_library("m"))
         return ctypes.CDLL(f"{folder}/t.so")

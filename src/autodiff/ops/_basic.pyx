@@ -10,7 +10,7 @@ from ...kernels import _reductions, _views
 from ...kernels._array import Array
 from ...kernels._elementwise import Formula, full
 from .._dispatch import PASS, VARIADIC
-from .._placement import IDENTITY as IDENTITY
+from .._placement import IDENTITY  # no-cython-lint (other modules take it from here)
 from .._placement import made_on
 
 
@@ -29,11 +29,17 @@ cpdef filled_like(Tensor tensor, value):
     return made_on(tensor.device, FULL, tensor.shape, value, tensor.dtype)
 
 
+cpdef check_part_count(str name, count):
+    if count > 2**31:
+        raise MemoryError(f"{name}: cannot make {count} tensors")
+
+
 def split_evenly(Tensor x not None, count, axis):
     cdef int place = normalize_axis("split", axis, x.array.layout.ndim)
     cdef int64_t length = x.shape[place], size, part
     if count < 1 or length % count:
         raise ValueError(f"split: {length} elements do not make {count} equal parts")
+    check_part_count("split", count)
     size = length // count
     bounds = tuple([(part * size, (part + 1) * size) for part in range(count)])
     return list(apply(SPLIT, (x,), (place, bounds)))

@@ -46,7 +46,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "clip": lambda x, low, high: minimum(maximum(x, low), high),
     "div_no_nan": lambda a, b: where(b == 0, 0, a / b),
     "logaddexp": lambda a, b: maximum(a, b) + log1p(exp(where(a == b, 0, -abs(a - b)))),
-    "not_equal": lambda a, b: ~(a == b),  # noqa: SIM201
+    "not_equal": lambda a, b: ~(a == b),
     "greater": lambda a, b: b < a,
     "less_equal": lambda a, b: (a < b) | (a == b),
     "greater_equal": lambda a, b: b <= a,

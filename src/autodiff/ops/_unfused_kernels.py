@@ -11,9 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels import _elementwise, _images, _indexing, _norms, _products, _random
+from ...kernels import (
+    _elementwise,
+    _images,
+    _indexing,
+    _norms,
+    _products,
+    _random,
+    _softmax,
+    _views,
+)
 from ...kernels import _reductions as _reducing
-from ...kernels import _softmax, _views
 from ...kernels._indexing import CHECKED, REFUSED, SKIPPED
 from .._dispatch import read
 from .._placement import same_array
@@ -210,7 +218,7 @@ def _product(addend: Any, a: Tensor, b: Tensor, mask: Any, *flags: bool) -> Tens
     return out if mask is None else RELU_GRAD(out, mask)
 
 
-KERNELS: dict[Any, Callable[..., Any]] = {
+KERNELS: dict[Any, Any] = {
     same_array: lambda x: x,
     _elementwise.copy: lambda x: x,
     _elementwise.full: _full,

@@ -43,7 +43,9 @@ class RowSparse(Deferred):
             return self
         first = where(self.ids < 0, -1, _FIRST_PLACES(self.ids))
         rows = SCATTER_ADD(None, first, self.rows, self.rows.shape, *_ADDING_ROWS)
-        return RowSparse(self, where(first == arange(first.size, device=first.device), self.ids, -1), rows, True)
+        return RowSparse(
+            self, where(first == arange(first.size, device=first.device), self.ids, -1), rows, True
+        )
 
 
 def _embedding_rule(

@@ -9,12 +9,22 @@ from typing import Any
 import numpy as np
 
 from ...kernels import _indexing
-from ...kernels._array import normalize_axis
+from ...kernels._array import checked_nesting, normalize_axis
 from .._coerce import as_tensor, convert, promote
 from .._dispatch import Op, read
 from .._placement import made_on
 from .._tensor import Tensor
-from ._basic import BROADCAST, CONCAT, IDENTITY, PERMUTE, RESHAPE, SPLIT, SUBSCRIPT, split_evenly
+from ._basic import (
+    BROADCAST,
+    CONCAT,
+    IDENTITY,
+    PERMUTE,
+    RESHAPE,
+    SPLIT,
+    SUBSCRIPT,
+    check_part_count,
+    split_evenly,
+)
 from ._common import Axes, Shape, along, distinct_axes, integer, integers, named, sequence
 from .indexing import take
 from .logic import where
@@ -112,6 +122,7 @@ def unstack(x: Any, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis, each without that axis."""
     x = as_tensor("unstack", x)
     axis = normalize_axis("unstack", axis, x.ndim)
+    check_part_count("unstack", x.shape[axis])
     return tuple([SUBSCRIPT(x, along(axis, place)) for place in range(x.shape[axis])])
 
 
@@ -120,7 +131,7 @@ def split(x: Any, indices_or_sections: Shape, axis: int = 0) -> list[Tensor]:
     x = as_tensor("split", x)
     if type(indices_or_sections) is int:
         return split_evenly(x, indices_or_sections, axis)
-    if not np.ndim(indices_or_sections):
+    if not np.ndim(checked_nesting("split", indices_or_sections)):
         return split_evenly(x, integer("split: the number of sections", indices_or_sections), axis)
     axis = normalize_axis("split", axis, x.ndim)
     cuts = [0, *integers("split: an index", indices_or_sections), x.shape[axis]]
@@ -135,12 +146,12 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
 
     The modes are "constant", "edge", "reflect", "symmetric" and "wrap".
     """
-    x, given = as_tensor("pad", x), np.asarray(pad_width)
+    x, given = as_tensor("pad", x), np.asarray(checked_nesting("pad", pad_width))
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ValueError(f"there is no mode {mode!r}")
     widths = tuple(integers("a width", pair, 0) for pair in np.broadcast_to(given, (x.ndim, 2)))
     if mode == "constant":
-        if isinstance(constant_values, Tensor) or np.ndim(constant_values):
+        if isinstance(constant_values, Tensor | list | tuple) or np.ndim(constant_values):
             raise TypeError(f"constant_values must be one number, not {constant_values!r}")
         return PAD(x, widths, read(convert("pad", constant_values, x.dtype), "pad").numpy().item())
     padding: Any = np.pad

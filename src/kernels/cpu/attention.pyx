@@ -291,12 +291,12 @@ cdef void pull_lanes_back(const Tile* tile, int64_t at) noexcept nogil:
     cdef Space* space = tile.space
     cdef vec shift = load(space.shifts + at), share = load(space.totals + at), weight
     cdef vec center = load(space.factors + at), scale = splat(tile.call.settings.reals[0])
-    cdef int64_t width = tile.width, i
+    cdef int64_t width = tile.width, i, _key
     for i in range(tile.keys // 4):
         exponentiate(space.scores + at + 4 * i * width, width, shift, share, 4)
     for i in range(tile.keys // 4 * 4, tile.keys):
         exponentiate(space.scores + at + i * width, width, shift, share, 1)
-    for i in range(tile.keys):
+    for _key in range(tile.keys):
         weight = load(space.scores + at)
         store(space.slopes + at, weight * (load(space.slopes + at) - center) * scale)
         at += width

@@ -293,7 +293,8 @@ cdef int reduce(Call* call) noexcept nogil:
     job.units = job.kept.size // width * ceil_div(width, COLUMNS) if job.across else job.kept.size
     job.splits, job.unit_tasks = 1, max(min(job.units, work, 4 * call.machine.threads), 1)
     while 2 * job.splits * job.units <= min(work, 64) and (
-        2 * job.splits * job.kept.size <= PARTIAL_COUNT and job.reduced.size >= 2 * ROWS * job.splits
+        2 * job.splits * job.kept.size <= PARTIAL_COUNT
+        and job.reduced.size >= 2 * ROWS * job.splits
     ):
         job.splits *= 2
     job.partial = <double*>(call.scratch + <int>PARTIAL_AT)

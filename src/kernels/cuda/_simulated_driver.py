@@ -27,7 +27,9 @@ def _arguments(program: Program, packed: bytes) -> list[Any]:
         elif parameter.startswith("*"):
             arguments.append(pointer_at(name, values.pop(0)))
         else:
-            arguments.append(values.pop(0) if name == "int64" else np.dtype(name).type(values.pop(0)))
+            arguments.append(
+                values.pop(0) if name == "int64" else np.dtype(name).type(values.pop(0))
+            )
     return arguments
 
 
@@ -84,7 +86,8 @@ class SimulatedDriver:
             return _INVALID_CONTEXT
         if nbytes + sum(block.size for block in memory.blocks.values()) > self.capacity:
             return _OUT_OF_MEMORY
-        return _answer(address, memory.allocate(nbytes))
+        _answer(address, memory.allocate(nbytes))
+        return None
 
     def cuMemFree_v2(self, address: int) -> None:
         memory.free(address)
@@ -103,7 +106,8 @@ class SimulatedDriver:
         return self._copy(target, source, nbytes, source)
 
     def cuPointerGetAttribute(self, value: int, attribute: int, address: int) -> int | None:
-        return _answer(value, 0, ctypes.c_int) if memory.find(address)[0].size else _INVALID_VALUE
+        _answer(value, 0, ctypes.c_int)
+        return None if memory.find(address)[0].size else _INVALID_VALUE
 
     def cuModuleLoadData(self, module: int, image: bytes) -> None:
         _answer(module, int(image))
@@ -118,7 +122,8 @@ class SimulatedDriver:
             return _INVALID_VALUE
         program = self.objects[function]
         given = ctypes.string_at(packed, ctypes.c_size_t.from_address(size).value)
-        return self.enqueue(stream, lambda: self.run_kernel(program, grid, count, given))
+        self.enqueue(stream, lambda: self.run_kernel(program, grid, count, given))
+        return None
 
     def cuStreamCreate(self, stream: int, flags: int) -> None:
         self._made(stream)

@@ -68,7 +68,9 @@ class Pointer:
 
     def __setitem__(self, index: int, value: Any) -> None:
         if self.whole:
-            value = np.array(value % 2**64 if type(value) is int else value).astype(self.values.dtype)
+            value = np.array(value % 2**64 if type(value) is int else value).astype(
+                self.values.dtype
+            )
         self.values[self.place(index)] = value
 
 
@@ -93,7 +95,12 @@ def launch(source: Callable[..., None], grid: int, count: int, arguments: list[A
 
     def kernel() -> None:
         me: Any = threading.current_thread()
-        _own.thread, _own.block, _own.threads, _own.blocks = me.threadIdx.x, me.blockIdx.x, count, grid
+        _own.thread, _own.block, _own.threads, _own.blocks = (
+            me.threadIdx.x,
+            me.blockIdx.x,
+            count,
+            grid,
+        )
         _own.group, _own.declared, _own.turn = groups[me.blockIdx.x], 0, 0
         try:
             with np.errstate(all="ignore"):

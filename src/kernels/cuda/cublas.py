@@ -84,7 +84,10 @@ def _handle_of(gpu: Gpu) -> _Handle:
     return _Handle()
 
 
-_FACTORS = {"float32": (ctypes.c_float * 2)(0, 1), "float64": (ctypes.c_double * 2)(0, 1)}
+_FACTORS: dict[str, Any] = {
+    "float32": (ctypes.c_float * 2)(0, 1),
+    "float64": (ctypes.c_double * 2)(0, 1),
+}
 
 
 def _as_operand(x: Matrices) -> tuple[int, int] | None:
@@ -94,7 +97,16 @@ def _as_operand(x: Matrices) -> tuple[int, int] | None:
     return None if leading is None else (_TRANSPOSED, leading)
 
 
-def multiply(gpu: Gpu, dtype: str, out: Matrices, a: Matrices, b: Matrices, count: int, adding: bool, tf32: bool) -> bool:
+def multiply(
+    gpu: Gpu,
+    dtype: str,
+    out: Matrices,
+    a: Matrices,
+    b: Matrices,
+    count: int,
+    adding: bool,
+    tf32: bool,
+) -> bool:
     """Issue the products, unless cuBLAS cannot take matrices that lie as these do."""
     if out.leading_dimension() is None:
         out, a, b = out.transposed(), b.transposed(), a.transposed()

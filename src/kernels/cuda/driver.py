@@ -9,7 +9,8 @@ from typing import Any
 
 from .language import SIMULATED
 
-OUT_OF_MEMORY, NO_DEVICE, UNSUPPORTED_PTX = 2, 100, 222
+LIBRARY = "libcuda.so.1"
+OUT_OF_MEMORY, UNSUPPORTED_PTX = 2, 222
 PROTOTYPES: dict[str, list[Any]] = {
     "cuInit": [c_uint],
     "cuGetErrorName": [c_int, c_void_p],
@@ -70,8 +71,12 @@ class Driver:
         if status := getattr(self.library, name)(*arguments):
             text = c_char_p()
             self.library.cuGetErrorName(status, ctypes.addressof(text))
-            advice = ". Update the driver, or install an older toolkit" * (status == UNSUPPORTED_PTX)
-            raise DriverError(f"{name}: {(text.value or b'error').decode()} ({status}){advice}", status)
+            advice = ". Update the driver, or install an older toolkit" * (
+                status == UNSUPPORTED_PTX
+            )
+            raise DriverError(
+                f"{name}: {(text.value or b'error').decode()} ({status}){advice}", status
+            )
 
     def ask(self, name: str, *arguments: Any, kind: Any = c_uint64) -> int:
         """Call a function whose first parameter points to its answer."""
@@ -87,7 +92,7 @@ def load() -> Driver:
 
         return Driver(SimulatedDriver())
     try:
-        driver = Driver(ctypes.CDLL("libcuda.so.1"))
+        driver = Driver(ctypes.CDLL(LIBRARY))
     except (OSError, AttributeError) as error:
         raise RuntimeError(
             f"'cuda' needs NVIDIA's driver, which cannot be loaded ({error}). Install a recent "

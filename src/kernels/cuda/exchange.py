@@ -46,7 +46,9 @@ class CudaArray:
             "version": 3,
             "shape": array.shape,
             "typestr": array.dtype.str,
-            "strides": None if array.contiguous else tuple(x * array.dtype.itemsize for x in array.strides),
+            "strides": None
+            if array.contiguous
+            else tuple(x * array.dtype.itemsize for x in array.strides),
             "data": (address, False),  # PyTorch refuses what is marked read-only
             "stream": STREAM,
         }
@@ -100,8 +102,13 @@ class Shared:
         owner, address, shape, steps, dtype, index, self.writable = (
             self._by_dlpack(data) if hasattr(data, "__dlpack__") else self._by_interface(name, data)
         )
-        if dtype.name not in ("float32", "float64", "int32", "int64", "uint8", "bool") or not dtype.isnative:
-            raise TypeError(f"{name}: a CUDA array of {dtype} must first be converted by its library")
+        if (
+            dtype.name not in ("float32", "float64", "int32", "int64", "uint8", "bool")
+            or not dtype.isnative
+        ):
+            raise TypeError(
+                f"{name}: a CUDA array of {dtype} must first be converted by its library"
+            )
         if address % dtype.itemsize:
             raise ValueError(f"{name}: the CUDA array's elements are not aligned")
         self.gpu, self.array = gpu_at(index), planned(shape, dtype, steps)
@@ -138,7 +145,9 @@ class Shared:
         if 0 not in given["shape"]:
             ordinal = driver.CONSTANTS["POINTER_ATTRIBUTE_DEVICE_ORDINAL"]
             try:
-                index = driver.load().ask("cuPointerGetAttribute", ordinal, address, kind=ctypes.c_int)
+                index = driver.load().ask(
+                    "cuPointerGetAttribute", ordinal, address, kind=ctypes.c_int
+                )
             except driver.DriverError:
                 raise ValueError(f"{name}: the CUDA array does not point to GPU memory") from None
         return data, address or 0, given["shape"], steps or None, dtype, index, not read_only

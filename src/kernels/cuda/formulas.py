@@ -48,11 +48,11 @@ _ANY_DTYPE: Formulas = {
 }
 
 
-def _whole_power(base: int, exponent: int, c: Any, p: Any) -> int:
+def _whole_power(base: Any, exponent: int, c: Any, p: Any) -> Any:
     """A negative power is the true one with its fraction dropped."""
     if exponent < 0:
         return base if base == -1 and exponent & 1 else int(base == 1 or base == -1)
-    result = 1
+    result: Any = 1
     while exponent:
         result = np.int64(result) * np.int64(base if exponent & 1 else 1)
         base, exponent = np.int64(base) * np.int64(base), exponent >> 1

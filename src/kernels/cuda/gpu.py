@@ -158,7 +158,9 @@ class Gpu:
     def _read(self, array: Array) -> NDArray[Any]:
         values = empty(array.shape, array.dtype, array.strides).numpy(writable=True)
         if values.size:
-            self.driver.call("cuMemcpyDtoH_v2", values.ctypes.data, self.address(array), values.nbytes)
+            self.driver.call(
+                "cuMemcpyDtoH_v2", values.ctypes.data, self.address(array), values.nbytes
+            )
         return values
 
     def check(self) -> None:

@@ -55,7 +55,17 @@ def indexed(action: str, dtype: str) -> Program:
 
     act = device_function({"gather": gather, "scatter": scatter, "wrap": wrap}[action])
 
-    def kernel(picked: Any, table: Any, indices: Any, status: Any, shape: Any, p: Any, t: Any, i: Any, limits: Any) -> None:
+    def kernel(
+        picked: Any,
+        table: Any,
+        indices: Any,
+        status: Any,
+        shape: Any,
+        p: Any,
+        t: Any,
+        i: Any,
+        limits: Any,
+    ) -> None:
         lowest, length, skips, _ = limits
         for number in range(grid_thread(), shape[0] * shape[1] * shape[2], grid_threads()):
             rest, inner = divide(number, shape[2])
@@ -90,10 +100,14 @@ def count_up(dtype: str) -> Program:
         for at in range(grid_thread(), count, grid_threads()):
             out[at] = start + at * step
 
-    return Program(kernel, f"*{dtype} int64", "int64 int64" if dtype == "int64" else "float64 float64")
+    return Program(
+        kernel, f"*{dtype} int64", "int64 int64" if dtype == "int64" else "float64 float64"
+    )
 
 
-def _launch(gpu: Gpu, action: str, launch: Launch, picked: Array, table: Array, indices: Array) -> None:
+def _launch(
+    gpu: Gpu, action: str, launch: Launch, picked: Array, table: Array, indices: Array
+) -> None:
     negatives, length = launch.ints[0], launch.ints[1] if action == "wrap" else table.shape[1]
     lowest = {REFUSED: 0, SKIPPED: -1}.get(negatives, -length)
     limits = lowest, length, negatives == SKIPPED, gpu.fault_code(launch)

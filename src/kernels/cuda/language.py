@@ -17,7 +17,7 @@ if not hasattr(np, "row_stack"):  # numba-cuda 0.30 needs this name, which NumPy
     vars(np)["row_stack"] = np.vstack
 
 try:
-    from numba import cuda
+    from numba import cuda as cuda
 except ImportError as error:
     raise RuntimeError(
         f"'cuda' needs Numba, which cannot be imported ({error}). "
@@ -34,7 +34,12 @@ else:
 
 device_function = words.device_function
 thread, block, threads, blocks = words.thread, words.block, words.threads, words.blocks
-sync_block, fence, shuffle, atomic_add = words.sync_block, words.fence, words.shuffle, words.atomic_add
+sync_block, fence, shuffle, atomic_add = (
+    words.sync_block,
+    words.fence,
+    words.shuffle,
+    words.atomic_add,
+)
 shared, registers, pointer_at = words.shared, words.registers, words.pointer_at
 load4, store4, divide, scale_bits = words.load4, words.store4, words.divide, words.scale_bits
 maths = words.maths

@@ -66,12 +66,36 @@ def elementwise(name: str, dtypes: tuple[str, ...], rank: int, by_fours: bool) -
     def value(a: Any, b: Any, c: Any, p: Any) -> Any:
         return formula(first(a), rest(b), rest(c), p)
 
-    def singly(out: Any, a: Any, b: Any, c: Any, p: Any, count: int, shape: Any, to: Any, sa: Any, sb: Any, sc: Any) -> None:
+    def singly(
+        out: Any,
+        a: Any,
+        b: Any,
+        c: Any,
+        p: Any,
+        count: int,
+        shape: Any,
+        to: Any,
+        sa: Any,
+        sb: Any,
+        sc: Any,
+    ) -> None:
         for index in range(grid_thread(), count, grid_threads()):
             at, i, j, k = _offsets(index, shape, to, sa, sb, sc)
             out[at] = value(a[i], b[j], c[k], p)
 
-    def in_fours(out: Any, a: Any, b: Any, c: Any, p: Any, count: int, shape: Any, to: Any, sa: Any, sb: Any, sc: Any) -> None:
+    def in_fours(
+        out: Any,
+        a: Any,
+        b: Any,
+        c: Any,
+        p: Any,
+        count: int,
+        shape: Any,
+        to: Any,
+        sa: Any,
+        sb: Any,
+        sc: Any,
+    ) -> None:
         for index in range(grid_thread(), count, grid_threads()):
             at, i, j, k = _offsets(index, shape, to, sa, sb, sc)
             x, y, z = _four(a, i, sa[last]), _four(b, j, sb[last]), _four(c, k, sc[last])
@@ -80,7 +104,9 @@ def elementwise(name: str, dtypes: tuple[str, ...], rank: int, by_fours: bool) -
 
     pointers = " ".join(f"*{dtype}" for dtype in dtypes)
     parameter = "float64" if dtypes[3] == "float64" else "float32"
-    return Program(in_fours if by_fours else singly, pointers, parameter, "int64", f"int64[{rank}] " * 5)
+    return Program(
+        in_fours if by_fours else singly, pointers, parameter, "int64", f"int64[{rank}] " * 5
+    )
 
 
 def _goes_by_fours(axes: Sequence[Axis], addresses: Sequence[int], sizes: Sequence[int]) -> bool:
@@ -88,12 +114,15 @@ def _goes_by_fours(axes: Sequence[Axis], addresses: Sequence[int], sizes: Sequen
     if inner[0] != 1 or length < 4 or (length % 4 and outer):
         return False
     return all(
-        step == 0 or (step == 1 and not address % min(16, 4 * size) and not any(x[at] % 4 for x in outer))
+        step == 0
+        or (step == 1 and not address % min(16, 4 * size) and not any(x[at] % 4 for x in outer))
         for at, (step, address, size) in enumerate(zip(inner, addresses, sizes, strict=True))
     )
 
 
-def apply_formula(gpu: Gpu, name: str, out: Array, inputs: Sequence[Array], parameter: float = 0) -> None:
+def apply_formula(
+    gpu: Gpu, name: str, out: Array, inputs: Sequence[Array], parameter: float = 0
+) -> None:
     if not out.size:
         return
     if name == "cast" and out.dtype == bool:

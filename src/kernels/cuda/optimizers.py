@@ -38,14 +38,19 @@ _ELEMENTS_PER_THREAD = 8
 @specialised
 def optimizer_step(rule: str, dtype: str) -> Program:
     real = np.dtype(dtype).type
-    zero, one = real(0), real(1)
+    zero = real(0)
     adam, decoupled = rule in ("adam", "adamw"), rule == "adamw"
     rmsprop, nesterov = rule == "rmsprop", rule == "nesterov"
 
     @device_function
     def set_rates(rates: Any, options: Any, at: int, step: int) -> None:
         """Worked out in float64, by one thread of each block."""
-        lr, decay, keep, second_keep = options[at], options[at + 1], options[at + 2], options[at + 3]
+        lr, decay, keep, second_keep = (
+            options[at],
+            options[at + 1],
+            options[at + 2],
+            options[at + 3],
+        )
         shrink = root_scale = take = 1.0
         if decoupled:
             shrink, decay = 1 - lr * decay, 0.0
@@ -55,7 +60,12 @@ def optimizer_step(rule: str, dtype: str) -> Program:
         elif step > 1 and not rmsprop:
             take = 1 - second_keep  # SGD dampens all but its first gradient
         rates[0], rates[1], rates[2], rates[3], rates[4] = lr, decay, shrink, keep, take
-        rates[5], rates[6], rates[7], rates[8] = second_keep, 1 - second_keep, root_scale, options[at + 4]
+        rates[5], rates[6], rates[7], rates[8] = (
+            second_keep,
+            1 - second_keep,
+            root_scale,
+            options[at + 4],
+        )
 
     @device_function
     def blend(address: int, at: int, keep: Any, value: Any, take: Any) -> Any:
@@ -75,7 +85,9 @@ def optimizer_step(rule: str, dtype: str) -> Program:
             if third:
                 square = max(square, pointer_at(real, third)[at])
                 pointer_at(real, third)[at] = square
-            move = blend(first, at, rates[3], grad, rates[4]) / (maths.sqrt(square) * rates[7] + rates[8])
+            move = blend(first, at, rates[3], grad, rates[4]) / (
+                maths.sqrt(square) * rates[7] + rates[8]
+            )
         else:
             if rmsprop:
                 if third:
@@ -126,15 +138,22 @@ def optimizer_step(rule: str, dtype: str) -> Program:
 
 @variant("optimizers", "step")
 def _step(gpu: Gpu, launch: Launch) -> None:
-    (options, counts, *operands), (rule, group, first_count, tick, *_) = launch.operands, launch.ints
+    (options, counts, *operands), (rule, group, first_count, tick, *_) = (
+        launch.operands,
+        launch.ints,
+    )
     rows, grid = [], 0
     for place in range(len(operands) // 6):
         weight, grad, ids, *_ = own = operands[6 * place : 6 * place + 6]
         if weight is not None:
             share = min(-(-grad.size // (_ELEMENTS_PER_THREAD * gpu.block)) or 1, gpu.most_blocks)
             height, width = weight.shape if ids is not None else (0, 0)
-            rows.append([*map(gpu.address, own), grad.size, width, height, first_count + place, grid, share])
+            rows.append(
+                [*map(gpu.address, own), grad.size, width, height, first_count + place, grid, share]
+            )
             grid += share
     table = from_numpy(np.array(rows, np.int64))
     program = optimizer_step(_RULES[rule], operands[0].dtype.name)
-    gpu.launch(program, grid, gpu.block, table, options, counts, gpu.status, (len(rows), group, tick))
+    gpu.launch(
+        program, grid, gpu.block, table, options, counts, gpu.status, (len(rows), group, tick)
+    )

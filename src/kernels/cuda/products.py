@@ -19,7 +19,7 @@ _MOST_CALLS = 64  # to cuBLAS, for a batch that one call cannot cover
 
 
 def _uses_cublas() -> bool:
-    choice = settings.current["matmul"]
+    choice: str = settings.current["matmul"]
     if choice != "numba" and isinstance(error := cublas.library(), Exception):
         if choice == "cublas":
             raise RuntimeError(
@@ -33,8 +33,12 @@ def _starts(gpu: Gpu, operands: Sequence[Array], axes: Sequence[Axis]) -> Iterat
     """The operands' addresses, at each position along some axes of the batch."""
     size = operands[0].dtype.itemsize
     for position in itertools.product(*(range(count) for count, _ in axes)):
-        moves = [[at * step for step in steps] for at, (_, steps) in zip(position, axes, strict=True)]
-        yield [gpu.address(x) + size * sum(move[at] for move in moves) for at, x in enumerate(operands)]
+        moves = [
+            [at * step for step in steps] for at, (_, steps) in zip(position, axes, strict=True)
+        ]
+        yield [
+            gpu.address(x) + size * sum(move[at] for move in moves) for at, x in enumerate(operands)
+        ]
 
 
 def _by_cublas(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool) -> bool:
@@ -44,7 +48,7 @@ def _by_cublas(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], addin
     dtype, tf32 = operands[0].dtype.name, settings.current["tf32"]
     for addresses in _starts(gpu, operands, outer):
         out, a, b = (
-            cublas.Matrices(address, *x.shape[-2:], step, *x.strides[-2:])
+            cublas.Matrices(address, x.shape[-2], x.shape[-1], step, *x.strides[-2:])
             for address, x, step in zip(addresses, operands, steps, strict=True)
         )
         if not cublas.multiply(gpu, dtype, out, a, b, count, adding, tf32):
@@ -68,7 +72,9 @@ def _by_numba(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding
         gpu.launch(program, blocks, (side // span) ** 2, *addresses, sizes, *steps)
 
 
-def multiply(gpu: Gpu, out: Array, a: Array, b: Array, addend: Array | None, mask: Array | None, relu: bool) -> None:
+def multiply(
+    gpu: Gpu, out: Array, a: Array, b: Array, addend: Array | None, mask: Array | None, relu: bool
+) -> None:
     if not out.size:
         return
     operands = out, gpu.resident(a), gpu.resident(b)

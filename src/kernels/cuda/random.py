@@ -57,7 +57,12 @@ def _word(key: Any, number: int) -> int:
 @specialised
 def random_reals(kind: str, dtype: str) -> Program:
     real = np.dtype(dtype).type
-    zero, one, turn, unit = real(0), real(1), real(2 * math.pi), real(2.0 ** -(np.finfo(real).nmant + 1))
+    zero, one, turn, unit = (
+        real(0),
+        real(1),
+        real(2 * math.pi),
+        real(2.0 ** -(np.finfo(real).nmant + 1)),
+    )
 
     def narrow(key: Any, index: int) -> Any:
         return real(_word(key, index) >> 8) * unit

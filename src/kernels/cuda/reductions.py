@@ -65,9 +65,21 @@ def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int) -> Progr
     total = np.dtype(result).type if result.startswith("float") else np.int64
     start, combine = _folding(kind, total)
     term = _TERMS.get(kind, _TERMS["whole" if total is np.int64 else "real"])
-    divided = device_function((lambda value, by: value) if total is np.int64 else lambda value, by: value / by)
+    divided: Any = device_function(
+        (lambda value, by: value) if total is np.int64 else lambda value, by: value / by
+    )
 
-    def kernel(out: Any, x: Any, centers: Any, divisor: Any, sizes: Any, kept: Any, kept_steps: Any, reduced: Any, reduced_steps: Any) -> None:
+    def kernel(
+        out: Any,
+        x: Any,
+        centers: Any,
+        divisor: Any,
+        sizes: Any,
+        kept: Any,
+        kept_steps: Any,
+        reduced: Any,
+        reduced_steps: Any,
+    ) -> None:
         results, length, splits, across, along_rows, center_step = sizes
         totals = shared(total, _LARGEST_BLOCK)
         width = divide(threads(), across)[0]
@@ -102,7 +114,15 @@ def _power_of_two_above(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def reduce_into(gpu: Gpu, kind: str, out: Array, x: Array, axes: int, center: Array | None = None, divisor: float = 1) -> None:
+def reduce_into(
+    gpu: Gpu,
+    kind: str,
+    out: Array,
+    x: Array,
+    axes: int,
+    center: Array | None = None,
+    divisor: float = 1,
+) -> None:
     """`axes` has a bit for each reduced axis. The output and the center are row-major."""
     if not out.size:
         return
@@ -174,7 +194,9 @@ def _reduce_middle(gpu: Gpu, launch: Launch) -> None:
     if kind == "running_sum" and x.size:
         blocks = min(-(-outer * inner * WARP // gpu.block), gpu.most_blocks)
         threads = min(outer * inner * WARP, gpu.block)
-        gpu.launch(running_sum(stored(x.dtype)), blocks, threads, out, x, outer * inner, length, inner)
+        gpu.launch(
+            running_sum(stored(x.dtype)), blocks, threads, out, x, outer * inner, length, inner
+        )
     elif kind.startswith("arg"):
         reduce_into(gpu, kind[3:], wanted := planned((outer, inner), x.dtype), x, 2)
         reduce_into(gpu, "find", out, x, 2, wanted)

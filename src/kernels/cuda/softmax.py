@@ -54,7 +54,16 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
         own_sum = own_sum if own_top == top else own_sum * maths.exp(own_top - top)
         return top, total(own_sum, scratch)
 
-    def plain(out: Any, x: Any, values: Any, labels: Any, status: Any, smoothing: Any, sizes: Any, options: Any) -> None:
+    def plain(
+        out: Any,
+        x: Any,
+        values: Any,
+        labels: Any,
+        status: Any,
+        smoothing: Any,
+        sizes: Any,
+        options: Any,
+    ) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, classes, row_step, _, _ = sizes
         for row in range(start, rows, stride):
@@ -66,10 +75,21 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
                 continue
             for column in range(member, classes, size):
                 shifted = x[row * row_step + column] - top
-                result = shifted - log_mass + (top - top) if logarithm else maths.exp(shifted) * inverse
+                result = (
+                    shifted - log_mass + (top - top) if logarithm else maths.exp(shifted) * inverse
+                )
                 out[row * classes + column] = result
 
-    def with_classes(out: Any, x: Any, values: Any, labels: Any, status: Any, smoothing: Any, sizes: Any, options: Any) -> None:
+    def with_classes(
+        out: Any,
+        x: Any,
+        values: Any,
+        labels: Any,
+        status: Any,
+        smoothing: Any,
+        sizes: Any,
+        options: Any,
+    ) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, classes, row_step, label_step, _ = sizes
         evenly = smoothing / real(classes)
@@ -94,11 +114,22 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
                 out[row * classes + column] = maths.exp(shifted) * inverse - wanted
             expected = chosen - top
             if smoothing > zero:
-                expected = evenly * total(spread, scratch) + (zero if smoothing == one else (one - smoothing) * expected)
+                expected = evenly * total(spread, scratch) + (
+                    zero if smoothing == one else (one - smoothing) * expected
+                )
             if member == 0:
                 values[row] = maths.log(mass) - expected + (top - top)
 
-    def with_probabilities(out: Any, x: Any, values: Any, labels: Any, status: Any, smoothing: Any, sizes: Any, options: Any) -> None:
+    def with_probabilities(
+        out: Any,
+        x: Any,
+        values: Any,
+        labels: Any,
+        status: Any,
+        smoothing: Any,
+        sizes: Any,
+        options: Any,
+    ) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, classes, row_step, label_step, column_step = sizes
         evenly = smoothing / real(classes)
@@ -106,13 +137,17 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
             first, weight, expected = row * row_step, zero, zero
             top, mass = scan(x, first, classes, scratch)
             for column in range(member, classes, size):
-                wanted = labels[row * label_step + column * column_step] * (one - smoothing) + evenly
+                wanted = (
+                    labels[row * label_step + column * column_step] * (one - smoothing) + evenly
+                )
                 weight += wanted
                 expected += zero if wanted == zero else wanted * (x[first + column] - top)
             weight, expected = total(weight, scratch), total(expected, scratch)
             scale = weight / mass + (top - top)
             for column in range(member, classes, size):
-                wanted = labels[row * label_step + column * column_step] * (one - smoothing) + evenly
+                wanted = (
+                    labels[row * label_step + column * column_step] * (one - smoothing) + evenly
+                )
                 out[row * classes + column] = maths.exp(x[first + column] - top) * scale - wanted
             if member == 0:
                 values[row] = weight * maths.log(mass) - expected + (top - top)

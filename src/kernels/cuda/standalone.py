@@ -60,7 +60,9 @@ class _Call:
         if target.array.dtype != result.dtype:
             raise TypeError(f"{self.name}: out must be {result.dtype}, not {target.array.dtype}")
         if target.array.shape != result.shape:
-            raise ValueError(f"{self.name}: out must have shape {result.shape}, not {target.array.shape}")
+            raise ValueError(
+                f"{self.name}: out must have shape {result.shape}, not {target.array.shape}"
+            )
         if overlaps_itself(target.array):
             raise ValueError(f"{self.name}: the elements of out may overlap each other")
         copy(result, target.array)
@@ -113,4 +115,6 @@ def softmax_cross_entropy(logits: Any, labels: Any, ignored: int | None, smoothi
         (values,), targets = call.floats(1), call.array(1)
         with call.gpu.planned():
             targets = cast(targets, values.dtype) if targets.dtype.kind == "f" else targets
-            return tuple(map(call.finish, _softmax.cross_entropy(values, targets, ignored, smoothing)))
+            return tuple(
+                map(call.finish, _softmax.cross_entropy(values, targets, ignored, smoothing))
+            )

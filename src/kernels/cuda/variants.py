@@ -2,4 +2,13 @@
 
 from . import indexing, mapping, norms, optimizers, products, random, reductions, softmax
 
-__all__ = ["indexing", "mapping", "norms", "optimizers", "products", "random", "reductions", "softmax"]
+__all__ = [
+    "indexing",
+    "mapping",
+    "norms",
+    "optimizers",
+    "products",
+    "random",
+    "reductions",
+    "softmax",
+]

@@ -49,11 +49,15 @@ def assert_as_on_cpu(function, *arrays, tolerance=1e-5):
     expected = function(*map(hg.tensor, arrays))
     with hg.device("cuda"):
         actual = function(*map(hg.tensor, arrays))
-    for ours, theirs in zip(*(x if type(x) in (list, tuple) else [x] for x in (actual, expected)), strict=True):
+    for ours, theirs in zip(
+        *(x if type(x) in (list, tuple) else [x] for x in (actual, expected)), strict=True
+    ):
         assert ours.device == "cuda"
         values = theirs.numpy()
         if values.dtype.kind == "f":
             scale = np.abs(values[np.isfinite(values)]).max(initial=0)
-            np.testing.assert_allclose(ours.numpy(), values, tolerance, tolerance * min(scale, 1), strict=True)
+            np.testing.assert_allclose(
+                ours.numpy(), values, tolerance, tolerance * min(scale, 1), strict=True
+            )
         else:
             np.testing.assert_array_equal(ours.numpy(), values, strict=True)

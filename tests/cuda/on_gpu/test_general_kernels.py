@@ -21,7 +21,12 @@ BINARY = """
 def with_gradients(function):
     def both(*inputs):
         result, pull_back = hg.vjp(function, *inputs)
-        return [result, *pull_back(hg.cos(hg.arange(1.0 * result.size, dtype=result.dtype)).reshape(result.shape))]
+        return [
+            result,
+            *pull_back(
+                hg.cos(hg.arange(1.0 * result.size, dtype=result.dtype)).reshape(result.shape)
+            ),
+        ]
 
     return both
 
@@ -95,7 +100,9 @@ def test_batch_norm(shape, dtype):
         return hg.batch_norm(x, None, None, weight, bias, training=True)
 
     weight = normal(shape[1], dtype, 1)
-    assert_as_on_cpu(with_gradients(normalized), normal(shape, dtype), weight, weight, tolerance=1e-3)
+    assert_as_on_cpu(
+        with_gradients(normalized), normal(shape, dtype), weight, weight, tolerance=1e-3
+    )
 
 
 @each_float

@@ -24,7 +24,9 @@ def test_a_few_steps_of_an_mlp(traced):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cnn", "transformer", "sparse"])
 def test_other_models(name, traced):
-    small_models.check_training(name, "cuda", traced=traced, steps=3 if traced else sized([1], [3])[-1])
+    small_models.check_training(
+        name, "cuda", traced=traced, steps=3 if traced else sized([1], [3])[-1]
+    )
 
 
 def _linear_step(device, traced):
@@ -40,7 +42,9 @@ def test_a_step_copies_nothing_to_the_host_and_allocates_nothing_new(traced, dri
         driver_calls.clear()
         loss = step(*batch)
     names = {call[0] for call in driver_calls}
-    assert not [name for name in names if "DtoH" in name or "Synchronize" in name or "Alloc" in name]
+    assert not [
+        name for name in names if "DtoH" in name or "Synchronize" in name or "Alloc" in name
+    ]
     assert ("cuGraphLaunch" in names) == hg.devices.configure_cuda()["graphs"]
     loss.item()
     assert "cuMemcpyDtoH_v2" in {call[0] for call in driver_calls}
@@ -71,7 +75,10 @@ def test_a_replay_changes_nothing_that_was_handed_out(traced):
     add = hg.function(add) if traced else add
     seen = [(*add(np.float32([n, 1])), hg.stop_gradient(total)) for n in (1, 2, 3, 4)]
     assert [[x.tolist()[0] for x in each] for each in seen] == [
-        [0, 2, 1], [1, 6, 3], [3, 12, 6], [6, 20, 10]
+        [0, 2, 1],
+        [1, 6, 3],
+        [3, 12, 6],
+        [6, 20, 10],
     ]
 
 

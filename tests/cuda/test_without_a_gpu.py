@@ -1,0 +1,172 @@
+"""What can be checked of the GPU's code on any machine."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+from importlib.metadata import files
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+needs_numba = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the cuda-checks extra")
+# Kernels that work in float64 on purpose, for running sums, counts and a step's rates, and those
+# in which NVIDIA's sine does, for huge angles.
+WIDE_ON_PURPOSE = r"running_sum|count_up|optimizer_step|.*'(sin|cos|normal)'"
+
+
+def toolkit_file(package, name):
+    return next(path.locate() for path in files(package) if path.name == name)
+
+
+def assembled(ptx, architecture, folder):
+    (folder / "kernel.ptx").write_text(ptx)
+    command = [
+        toolkit_file("nvidia-cuda-nvcc", "ptxas"),
+        "-v",
+        f"-arch={architecture}",
+        "kernel.ptx",
+    ]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def check_compiles(program, capability, architectures, folder):
+    from hotgrad.kernels.cuda import compiler
+
+    ptx = compiler.compile_ptx(program, capability)
+    assert f".target sm_{capability[0]}0" in ptx
+    declared = re.findall(r"\.param \.[usfb](\d+)", ptx.partition(".entry")[2].partition("{")[0])
+    counted = re.findall(r"(\d*)(\w)", program.packing.format)
+    packed = [
+        "32" if code == "f" else "64" for count, code in counted for _ in range(int(count or 1))
+    ]
+    assert declared == packed, program.name
+    if "float64" not in program.name and not re.match(WIDE_ON_PURPOSE, program.name):
+        assert ".f64" not in ptx, program.name
+    for architecture in architectures:
+        report = assembled(ptx, architecture, folder)
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, program.name
+        if not re.search("'(sin|cos|normal)'", program.name):
+            assert set(re.findall(r"(\d+) bytes stack", report)) == {"0"}, program.name
+    return ptx
+
+
+@needs_numba
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("group", ["formulas_in", "other_kernels"])
+def test_float_kernels_assemble_without_spills_or_stray_float64(group, dtype, tmp_path):
+    import programs
+
+    for program in getattr(programs, group)(dtype):
+        check_compiles(program, (8, 0), ["sm_80", "sm_90"], tmp_path)
+
+
+@needs_numba
+def test_integer_kernels_assemble_without_spills_or_stray_float64(tmp_path):
+    import programs
+
+    for program in programs.whole_number_kernels():
+        check_compiles(program, (8, 0), ["sm_80", "sm_90"], tmp_path)
+
+
+@needs_numba
+def test_every_kernel_is_listed_and_compiles_for_sm_90_itself(tmp_path):
+    import programs
+
+    from hotgrad.kernels.cuda import language
+
+    listed = [*programs.other_kernels("float32"), *programs.whole_number_kernels()]
+    sources = "".join(path.read_text() for path in Path(language.__file__).parent.glob("*.py"))
+    defined = re.findall(r"@specialised\ndef (\w+)", sources)
+    assert {program.name.partition("(")[0] for program in listed} == set(defined)
+    for program in {each.source.__qualname__: each for each in listed}.values():
+        check_compiles(program, (9, 0), ["sm_90"], tmp_path)
+
+
+@needs_numba
+def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
+    from hotgrad.kernels.cuda import compiler, mapping, softmax, tiles
+
+    for program, instructions in [
+        (mapping.elementwise("multiply", ("float32",) * 4, 2, True), "ld.global.v4 st.global.v4"),
+        (softmax.softmax("classes", "float32", "int64", False), "shfl.sync"),
+        (tiles.tiled_product("float32", 128, 8, True, False), "ld.shared.v4 fma.rn.f32"),
+    ]:
+        ptx = compiler.compile_ptx(program, (9, 0))
+        assert [each for each in instructions.split() if each not in ptx] == []
+
+
+@needs_numba
+def test_compiled_kernels_are_kept_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
+    from hotgrad.kernels.cuda import compiler, indexing
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    compiler._cache_folder.cache_clear()
+    entry = compiler.entry_name(ptx := compiler.cached_ptx(indexing.first_places(), (9, 0)))
+    assert "first_places" in entry
+    monkeypatch.setattr(compiler, "compile_ptx", lambda *_: "made again")
+    assert compiler.cached_ptx(indexing.first_places(), (9, 0)) == ptx
+    (kept,) = tmp_path.glob("hotgrad/*/*")
+    kept.write_text(kept.read_text()[:-100])
+    assert compiler.cached_ptx(indexing.first_places(), (9, 0)) == "made again"
+
+
+@needs_numba
+def test_the_driver_s_prototypes_and_constants_are_those_of_its_header(tmp_path):
+    from hotgrad.kernels.cuda import driver
+
+    header = toolkit_file("nvidia-cuda-runtime", "cuda.h")
+    checks = [f'_Static_assert((long)CU_{k} == {v}, "{k}");' for k, v in driver.CONSTANTS.items()]
+    checks.append(f'_Static_assert(CUDA_ERROR_OUT_OF_MEMORY == {driver.OUT_OF_MEMORY}, "");')
+    text = subprocess.check_output(["cc", "-E", header], text=True)
+    for name, types in driver.PROTOTYPES.items():
+        parameters = re.search(rf"CUresult\s+{name}\s*\(([^)]*)\)", text)[1].split(",")
+        for number, (parameter, kind) in enumerate(zip(parameters, types, strict=True)):
+            declared = re.sub(r"\w+\s*$", "", parameter)
+            checks.append(
+                f'_Static_assert(sizeof({declared}) == {ctypes.sizeof(kind)}, "{name} {number}");'
+            )
+    (tmp_path / "checks.c").write_text("\n".join([f'#include "{header}"', *checks]))
+    compiled = subprocess.run(["cc", "-fsyntax-only", tmp_path / "checks.c"], capture_output=True)
+    assert compiled.returncode == 0, compiled.stderr
+
+
+NO_GPU = """
+import ctypes, types
+from hotgrad.kernels.cuda import driver
+library = types.SimpleNamespace(cuInit=lambda flags: 100, cuGetErrorName=lambda *_: 1)
+opener = type("CDLL", (), {"__new__": lambda *_: library})
+driver.ctypes = types.SimpleNamespace(CDLL=opener, addressof=id)
+"""
+NO_DRIVER = """
+from hotgrad.kernels.cuda import driver
+driver.LIBRARY = "libcuda-absent.so"
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "says"),
+    [
+        ("import sys; sys.modules['numba'] = None", r"needs Numba.*pip install 'hotgrad\[cuda\]'"),
+        pytest.param(NO_DRIVER, "needs NVIDIA's driver.*Install", marks=needs_numba),
+        pytest.param(NO_GPU, "needs a GPU.*nvidia-smi", marks=needs_numba),
+    ],
+    ids=["Numba", "driver", "GPU"],
+)
+def test_asking_for_cuda_says_what_is_missing(setup, says):
+    script = f"{setup}\nimport hotgrad\nhotgrad.nn.Linear(1, 1).to('cuda')"
+    variables = os.environ | {"NUMBA_ENABLE_CUDASIM": "0"}
+    run = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=variables
+    )
+    assert re.match(f"RuntimeError: 'cuda' {says}", run.stderr.splitlines()[-1])
+
+
+@needs_numba
+def test_under_the_simulator():
+    command = [sys.executable, "-m", "pytest", "-q", "--cuda=simulator", "-m", "not slow"]
+    root = Path(__file__).parents[2]
+    run = subprocess.run([*command, "--no-skips"], cwd=root, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-5000:]
