@@ -42,7 +42,9 @@ wheel: $(VENV)/.build-tools
 	$(IN_VENV) python -m build --no-isolation > $(VENV)/wheel.log || \
 	    { tail -n 50 $(VENV)/wheel.log; exit 1; }
 	if [ "$$(uname)" = Linux ]; then \
-	    $(IN_VENV) auditwheel repair --strip --wheel-dir dist dist/*.whl && rm dist/*-linux_*.whl; fi
+	    $(IN_VENV) auditwheel repair --strip --wheel-dir dist dist/*.whl 2> $(VENV)/wheel.log || \
+	    { tail $(VENV)/wheel.log; exit 1; }; rm dist/*-linux_*.whl; fi
+	@ls dist/*
 
 lint: $(VENV)/.with-dev
 	$(IN_VENV) .ci/lint

@@ -1,6 +1,7 @@
 """The code in the documentation runs, and its table of ops is whole."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,17 @@ def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch):
 def test_every_op_is_listed_and_every_public_name_has_a_docstring():
     listed = set(re.findall(r"\w+", (ROOT / "docs/tensors.md").read_text("utf-8")))
     assert {*ops.__all__, *hg.random.__all__} <= listed
-    for module in (hg, hg.kernels, hg.nn, hg.optim, hg.random):
-        names = set(module.__all__) - {"NOT_DIFFERENTIABLE"}
+    for module in (hg, hg.kernels, hg.nn, hg.optim, hg.random, hg.devices, hg.distributed):
+        names = set(module.__all__) - {"NOT_DIFFERENTIABLE", "PRIMITIVES"}
         assert [name for name in names if not getattr(module, name).__doc__] == []
+
+
+def test_the_reference_is_up_to_date():
+    made = runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]()
+    assert made == (ROOT / "docs/reference.md").read_text("utf-8")
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\(([\w/.-]+)(?:#.*?)?\)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), f"{link} in {page.name}"

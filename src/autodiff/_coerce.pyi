@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,6 +20,7 @@ def convert(
 def as_indices(name: str, data: Any) -> Tensor: ...
 def apply_to_float(op: Op, x: Any) -> Tensor: ...
 
+@final
 class Promoting:
     def __init__(self, op: Op, least: DTypeLike) -> None: ...
     def __call__(self, a: Any, b: Any, /) -> Tensor: ...

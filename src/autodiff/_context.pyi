@@ -1,7 +1,8 @@
-from typing import Any
+from typing import Any, final
 
 from ._dispatch import Recorder, Runner
 
+@final
 class Context:
     recorders: tuple[Recorder, ...]
     runner: Runner | None

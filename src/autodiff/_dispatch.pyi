@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, final
 
 from ..kernels._array import Array
 from ._tensor import Tensor, Variable
@@ -7,6 +7,7 @@ from ._tensor import Tensor, Variable
 VARIADIC: int
 PASS: Any
 
+@final
 class Op:
     name: str
     cpu: Any
@@ -22,6 +23,7 @@ class Op:
     overwrites: bool
     stays: bool
     places_itself: bool
+    recipe: Any
     def __init__(
         self,
         name: str,
@@ -51,10 +53,15 @@ class Op:
         attrs: tuple[Any, ...],
     ) -> Sequence[Any]: ...
 
+@final
 class Via:
     def __init__(self, op: Op | None, partner: int = -1) -> None: ...
 
+@final
 class Partial:
+    op: Op
+    inputs: tuple[Any, ...]
+    attrs: tuple[Any, ...]
     def __init__(self, op: Op, *arguments: Any) -> None: ...
     def alone(self) -> Tensor: ...
 
@@ -82,6 +89,7 @@ class Runner:
     def notice(self, event: str) -> None: ...
     def origin(self) -> str | None: ...
 
+def find_op(name: str, place: int) -> Op: ...
 def use_placement(module: Any) -> None: ...
 def array_of(tensor: Tensor) -> Array: ...
 def give_up_shared(variables: Sequence[Variable]) -> None: ...

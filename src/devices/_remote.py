@@ -96,7 +96,7 @@ class RemoteDevice(Device):
             raise TypeError(f"{op.name}: cannot send its function to {self}: {error}") from None
         first = next(self._channel.keys)
         several, specs = self._channel.ask("run_and_describe", call, _keys(inputs), first).result()
-        results = [_Key(self._channel, *spec, (first, at)) for at, spec in enumerate(specs)]
+        results = [_Key(self._channel, x[0], x[1], (first, at)) for at, x in enumerate(specs)]
         return tuple(results) if several else results[0]
 
     def _adopt(self, array: Array) -> Any:

@@ -1,11 +1,12 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ._buffers import Storage
 
+@final
 class Array:
     spare: bool
     @property

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import final
 
 from numpy.typing import DTypeLike
 
@@ -7,6 +8,7 @@ from ._launch import Kernel
 
 MAP: Kernel
 
+@final
 class Formula:
     def __init__(self, name: str, arity: int, formula: str | None = None) -> None: ...
     @property

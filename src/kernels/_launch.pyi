@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, final
 
 from numpy.typing import DTypeLike
 
@@ -11,6 +11,7 @@ ISA: str
 def available_isas() -> list[str]: ...
 def load_family(family: str, suffix: str = "") -> ModuleType: ...
 
+@final
 class Kernel:
     def __init__(
         self,
@@ -34,6 +35,7 @@ class Kernel:
         dtype: DTypeLike | None = None,
     ) -> None: ...
 
+@final
 class Launch:
     @property
     def kernel(self) -> Kernel: ...

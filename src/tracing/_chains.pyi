@@ -1,8 +1,9 @@
-from typing import Any
+from typing import Any, final
 
 from ..kernels._array import Array
 from ..kernels._launch import Launch
 
+@final
 class Chain:
     launches: list[Launch]
     operands: tuple[Array, ...]

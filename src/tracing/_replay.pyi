@@ -1,9 +1,10 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, final
 
 from ..autodiff import Tensor
 from .lowering import Lowered
 
+@final
 class Plan:
     calls: list[Any]
     arena_bytes: int

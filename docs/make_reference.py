@@ -1,0 +1,62 @@
+"""Writes reference.md from the installed hotgrad's signatures and docstrings."""
+
+import inspect
+from pathlib import Path
+
+import hotgrad as hg
+
+HEAD = """# Reference
+
+This page lists the public interface, which later releases keep. Every other module, name and
+attribute is private, unless another page of this manual describes it. `help()` gives each whole
+docstring, and `docs/make_reference.py` writes this page.
+"""
+MODULES = hg, hg.kernels, hg.nn, hg.optim, hg.random, hg.devices, hg.distributed
+CONSTANTS = {
+    "NOT_DIFFERENTIABLE": "Given to `register_op` for an op that has no gradient.",
+    "PRIMITIVES": "The names of the ops that a device must run itself.",
+}
+
+
+def parameters(function, is_method):
+    try:
+        listed = list(inspect.signature(function).parameters.values())[is_method:]
+    except (TypeError, ValueError):
+        return ""
+    text = str(inspect.Signature([each.replace(annotation=each.empty) for each in listed]))
+    return text.replace("<class 'numpy.float32'>", "float32")
+
+
+def row(name, member, is_method=False):
+    summary = CONSTANTS.get(name) or (member.__doc__ or "").strip().split("\n\n")[0]
+    made_elsewhere = name in (*CONSTANTS, "Tensor", "Operation", "LogEntry")
+    call = name if made_elsewhere else name + parameters(member, is_method)
+    return f"| `{call}` | {' '.join(summary.split()).replace('|', chr(92) + '|')} |"
+
+
+def members(name, kind):
+    """Those that the class itself adds. A tensor's that are just ops are listed with those."""
+    for key, member in sorted(vars(kind).items()):
+        is_op = kind is hg.Tensor and member is getattr(hg, key, None)
+        inherited = any(hasattr(base, key) for base in kind.__bases__)
+        if (
+            not (key.startswith("_") or is_op or (inherited and key != "forward"))
+            and member.__doc__
+        ):
+            yield row(f"{name}.{key}", member, is_method=True)
+
+
+def reference():
+    lines = [HEAD]
+    for module in MODULES:
+        lines += [f"## {module.__name__}\n", "| Name | What it is |", "| --- | --- |"]
+        for name in sorted(module.__all__):
+            if (member := getattr(module, name)) not in MODULES:
+                lines += [row(name, member)]
+                lines += members(name, member) if inspect.isclass(member) else []
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("reference.md").write_text(reference(), "utf-8")
