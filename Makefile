@@ -13,7 +13,7 @@ SOURCES = pyproject.toml $(wildcard meson.*) $(shell find src -name __pycache__ 
 BUILD_TOOLS = import tomllib; \
     print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
-.PHONY: demo test test-sim test-gpu test-arm64 sanitize wheel lint benchmark benchmark-gpu clean
+.PHONY: demo test test-sim test-compiled test-gpu test-arm64 sanitize wheel lint benchmark benchmark-gpu clean
 
 demo: $(VENV)/.with-demo
 	$(IN_VENV) python examples/digits.py
@@ -23,6 +23,8 @@ test: $(VENV)/.with-$(EXTRA)
 
 test-sim: $(VENV)/.with-dev
 	$(IN_VENV) pytest --cuda=simulator $(ARGS)
+
+test-compiled: $(VENV)/.with-dev
 	$(IN_VENV) pytest --cuda=compiled $(ARGS)
 
 test-gpu: $(VENV)/.with-dev-gpu

@@ -60,13 +60,31 @@ def memory(name, library, seconds):
 def test_memory(bench, name, mode):
     seconds = 0.3 if bench.quick else 1
     peak, growth, count = memory(name, OURS[mode], seconds)
-    if mode == "traced":
-        rival, bound = "the plain step's", memory(name, "hotgrad", seconds)[0]
-    else:
-        rival, bound = "PyTorch's", memory(name, "torch", 0)[0] if "torch" in bench.peers else None
-    bench.figure(f"peak memory above the import, {mode}, against {rival}", name, peak, "MB", bound)
-    if name in STEPS:
+    bound = memory(name, "torch", 0)[0] if "torch" in bench.peers else None
+    group = "peak resident memory above the import, against PyTorch's"
+    bench.figure(group, f"{name}, {mode}", peak, "MB", bound)
+    if name in STEPS and name != "tiny":
         bench.figure("memory growth", f"{name}, {mode}, {count:,} steps", growth, "MB", at_most=1)
+
+
+@pytest.mark.parametrize("name", [*STEPS, "distilgpt2"])
+def test_traced_memory(bench, name):
+    plain, traced = (
+        # Without the cache, sizes are not rounded up.
+        call_in_new_process(training.tensor_megabytes, name, library, HOTGRAD_CACHE_MB="0")
+        for library in OURS.values()
+    )
+    bench.figure(
+        "peak of a traced step's tensors, against the plain step's", name, traced, "MB", plain
+    )
+
+
+@needs_proc
+@both_modes
+def test_leaks(bench, mode):
+    steps = 20_000 if bench.quick else 1_000_000
+    growth = call_in_new_process(training.leaked_megabytes, OURS[mode], steps)
+    bench.figure("memory growth", f"tiny, {mode}, {steps:,} steps", growth, "MB", at_most=1)
 
 
 @pytest.mark.parametrize("rows", [10_000, 1_000_000])

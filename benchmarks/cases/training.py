@@ -71,6 +71,22 @@ def memory_megabytes(name, library, seconds):
     return peak - imported, resident_megabytes() - settled, count
 
 
+def tensor_megabytes(name, library):
+    """The most that hotgrad's buffers hold at once, from the first call on, to 10 kB."""
+    import hotgrad as hg
+
+    time_calls(Step(name).prepare(library), 3)
+    return round(hg.memory_stats()["peak"] / 1e6, 2)
+
+
+def leaked_megabytes(library, steps):
+    step = Step("tiny").prepare(library)
+    time_calls(step, 1000)
+    settled = resident_megabytes()
+    time_calls(step, steps)
+    return resident_megabytes() - settled
+
+
 def first_call_seconds(name):
     """The first call of the traced step, and the plain step once it is warm."""
     first = time_calls(Step(name).prepare("traced"))
@@ -81,15 +97,12 @@ def subnormal_slowdown(size=1 << 16, steps=2000, window=200):
     """Adam's slowest stretch while its moments decay to nothing, over its ordinary time."""
     import hotgrad as hg
 
-    optimizer = hg.optim.Adam([hg.Variable(normal(size, 1))])
-
-    def stretch(gradient):
-        gradients = [hg.tensor(gradient)]
-        times = [time_calls(lambda: optimizer.step(gradients)) for _ in range(window)]
-        return statistics.median(times)
-
-    ordinary = min(stretch(normal(size, 2)) for _ in range(2))
+    ordinary, decaying = (hg.optim.Adam([hg.Variable(normal(size, 1))]) for _ in range(2))
     # The small end of this range leaves the second moment subnormal too.
-    optimizer = hg.optim.Adam(optimizer.params)
-    optimizer.step([hg.tensor(np.logspace(-19, 0, size, dtype=np.float32))])
-    return max(stretch(np.zeros(size, np.float32)) for _ in range(steps // window)) / ordinary
+    decaying.step([hg.tensor(np.logspace(-19, 0, size, dtype=np.float32))])
+    usual, zero = [hg.tensor(normal(size, 2))], [hg.zeros(size)]
+    ratios = [
+        time_calls(lambda: decaying.step(zero)) / time_calls(lambda: ordinary.step(usual))
+        for _ in range(steps)
+    ]
+    return max(statistics.median(ratios[at : at + window]) for at in range(0, steps, window))

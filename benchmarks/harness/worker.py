@@ -72,9 +72,9 @@ class Worker:
             os.killpg(self._process.pid, number)
 
 
-def call_in_new_process(function, *args):
+def call_in_new_process(function, *args, **variables):
     """For measurements that earlier work would distort: memory, and first calls."""
-    with contextlib.closing(Worker()) as worker:
+    with contextlib.closing(Worker(**variables)) as worker:
         return worker.call(function, *args)
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 ALIGNMENT = 64
 _GAPS_TRIED = 32  # the most recently freed, which keeps the time linear and the memory warm
+_MOST_SORTED = 512  # buffers, for which a tighter and slower placing is tried too
+_Lives = Sequence[tuple[int, int, int]]
 
 
 class _Heap:
@@ -47,14 +51,37 @@ def place_by_lifetime(buffers: Sequence[Sequence[int]]) -> tuple[list[int], int]
 
     The buffers come in the order of their first steps.
     """
+    lives = [(-(-max(n, 1) // ALIGNMENT) * ALIGNMENT, first, last) for n, first, last in buffers]
+    placings = [_in_order(lives)]
+    if len(lives) <= _MOST_SORTED:
+        placings.append(_by_priority(lives, lambda size, first, last: (-size, -last)))
+        placings.append(_by_priority(lives, lambda size, first, last: (first - last) * size))
+    return min(placings, key=lambda placing: placing[1])
+
+
+def _by_priority(lives: _Lives, rank: Callable[[int, int, int], Any]) -> tuple[list[int], int]:
+    """Each in turn takes the lowest place that is free for its whole life. This is quadratic."""
+    offsets, placed = [0] * len(lives), list[tuple[int, int, int, int]]()
+    for number in sorted(range(len(lives)), key=lambda number: rank(*lives[number])):
+        (size, first, last), offset = lives[number], 0
+        for start, end, born, dies in placed:
+            if start >= offset + size:
+                break
+            if end > offset and born <= last and first <= dies:
+                offset = end
+        bisect.insort(placed, (offset, offset + size, first, last))
+        offsets[number] = offset
+    return offsets, max((end for _, end, _, _ in placed), default=0)
+
+
+def _in_order(lives: _Lives) -> tuple[list[int], int]:
     heap, offsets, step = _Heap(), [], 0
     ending = defaultdict[int, list[tuple[int, int]]](list)
-    for nbytes, first, last in buffers:
+    for size, first, last in lives:
         while step < first:
             for span in ending.pop(step, ()):
                 heap.give_back(*span)
             step += 1
-        size = -(-max(nbytes, 1) // ALIGNMENT) * ALIGNMENT
         offsets.append(start := heap.take(size))
         ending[last].append((start, start + size))
     return offsets, heap.size
