@@ -28,10 +28,12 @@ add_project_arguments(
 )
 # Fusing a multiply and an add is always explicit, so that a vector's body and tail round alike.
 add_project_arguments('-ffp-contract=off', '-fno-math-errno', language: 'c')
-# Cython drops `const` from its temporaries, and a .pxi has functions that not every user needs.
+# Cython drops `const` from its temporaries, a .pxi has functions that not every user needs, and a
+# test for NaN is compiled for integers too.
 add_project_arguments(
   meson.get_compiler('c').get_supported_arguments(
-    '-Wno-discarded-qualifiers', '-Wno-unused-function',
+    '-Wno-discarded-qualifiers', '-Wno-incompatible-pointer-types-discards-qualifiers',
+    '-Wno-unused-function', '-Wno-tautological-compare',
   ),
   language: 'c',
 )
