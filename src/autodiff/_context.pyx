@@ -40,22 +40,43 @@ cpdef guard_attribute(object owner, str name):
         runner.guard(owner, name)
 
 
+@cython.no_gc_clear
 cdef class changed:
     """Sets fields of this thread's context for the length of a `with` block."""
 
     cdef dict fields
+    cdef Context entered
 
     def __init__(self, **fields):
         self.fields = fields
 
-    cdef swap(self):
-        current = context()
+    cdef swap(self, Context current):
         for name, value in self.fields.items():
             self.fields[name] = getattr(current, name)
             setattr(current, name, value)
 
     def __enter__(self):
-        self.swap()
+        self.entered = context()
+        self.swap(self.entered)
 
     def __exit__(self, *exception):
-        self.swap()
+        current, self.entered = self.entered, None
+        if current is not None:
+            self.swap(current)
+
+    def __dealloc__(self):
+        # From Python 3.14, Ctrl-C can land between __enter__ and the block, and skip __exit__.
+        if self.entered is not None:
+            self.swap(self.entered)
+
+
+cdef class Recording:
+    """The way out of a recorder's `with` block. Ctrl-C could cut a Python one short."""
+
+    cdef public object _tape
+    cdef public bint _recording
+
+    def __exit__(self, *exception):
+        cdef Context state = context()
+        self._recording = False
+        state.recorders = tuple([each for each in state.recorders if each is not self._tape])

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from ._coerce import as_tensor, convert
-from ._context import changed, context
+from ._context import Recording, changed, context
 from ._placement import moved
 from ._structure import flatten, flatten_like, unflatten
 from ._tape import Tape
@@ -31,29 +31,25 @@ def seed_for(name: str, target: Tensor, given: Any) -> Tensor:
     return seed
 
 
-class GradientTape:
+class GradientTape(Recording):
     """Records the ops that its thread runs inside `with`, to give their gradients afterwards.
 
     Trainable Variables are watched unasked. Only a `persistent` tape answers more than once.
     """
 
-    __slots__ = ("_persistent", "_recording", "_tape")
+    __slots__ = ("_persistent",)
+    _tape: Tape
 
     def __init__(self, persistent: bool = False) -> None:
         self._persistent = bool(persistent)
-        self._recording = False
         self._tape = Tape()
 
     def __enter__(self) -> Self:
         if self._recording:
             raise RuntimeError("GradientTape: this tape is already recording")
-        self._recording = True
         context().recorders += (self._tape,)
+        self._recording = True
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        state, self._recording = context(), False
-        state.recorders = tuple([each for each in state.recorders if each is not self._tape])
 
     def watch(self, tensors: Any) -> None:
         """Record the ops that use a tensor, or any in a nested structure, from here on."""

@@ -15,6 +15,9 @@
 /* For state that the GIL guards wherever there is one. */
 #ifdef Py_GIL_DISABLED
 static PyMutex hg_module_mutex;
+/* A thread may be handed the mutex as the world stops for a fork, before it has changed anything. */
+static void hg_renew_mutex(void) { hg_module_mutex = (PyMutex){0}; }
+__attribute__((constructor)) static void hg_watch_forks(void) { pthread_atfork(0, 0, hg_renew_mutex); }
 #define hg_lock() PyMutex_Lock(&hg_module_mutex)
 #define hg_unlock() PyMutex_Unlock(&hg_module_mutex)
 #define hg_count(p, v) hg_add(p, v)

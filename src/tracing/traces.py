@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import enum
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,18 +22,21 @@ from .lowering import lower
 from .passes import drop_dead_work, simplify
 from .profiling import Profiler
 
+_Made = TypeVar("_Made")
 _MAX_PLANS = 4  # for different layouts of the same shapes
 _LARGE_ARENA = 1 << 18
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, Variable)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects that stay, and each collection would walk them all again."""
+def _without_collecting(work: Callable[[], _Made]) -> _Made:
+    """Planning makes many objects that stay, and each collection would walk them all again.
+
+    Ctrl-C could cut a context manager's exit short, and leave the collector off.
+    """
     enabled = gc.isenabled()
-    gc.disable()
     try:
-        yield
+        gc.disable()
+        return work()
     finally:
         if enabled:
             gc.enable()
@@ -80,8 +82,7 @@ class Trace:
             self._leaves[place] = None
         self._has_arrays = any(isinstance(leaf, np.ndarray) for leaf in leaves)
         self.guards, self.events, self.last_used = tuple(tracer.guards.values()), tracer.events, 0
-        with _collector_paused():
-            self.graph = drop_dead_work(tracer.graph)
+        self.graph = _without_collecting(lambda: drop_dead_work(tracer.graph))
         variables = {variable for node in self.graph.nodes for variable in node.variables}
         self._specs = tuple(
             (v, key, getattr(v, key)) for v in variables for key in ("shape", "dtype", "device")
@@ -90,8 +91,7 @@ class Trace:
         self._across_devices: Callable[[list[Tensor]], list[Tensor]] | None = None
 
     def plan(self, arguments: list[Tensor]) -> Plan:
-        with _collector_paused():
-            plan = Plan(lower(simplify(self.graph), arguments))
+        plan = _without_collecting(lambda: Plan(lower(simplify(self.graph), arguments)))
         self._plans = [plan, *self._plans[: _MAX_PLANS - 1]]
         if plan.arena_bytes > _LARGE_ARENA:
             empty_cache()  # the plain call's buffers, which the arena replaces

@@ -162,9 +162,10 @@ def test_offsets_past_two_to_the_31_in_a_sparse_file(tmp_path):
 @pytest.mark.parametrize("traced", [False, True])
 def test_ctrl_c_stops_a_loop_anywhere_and_the_library_goes_on(traced):
     script = f"""
-        import os, signal, threading, hotgrad as hg
+        import gc, signal, hotgrad as hg
+        signal.signal(signal.SIGALRM, signal.default_int_handler)  # as SIGINT, but timed
         model = hg.nn.Sequential(hg.nn.Linear(64, 256), hg.nn.Dropout(), hg.nn.Linear(256, 3))
-        opt, x = hg.optim.Adam(model.parameters()), hg.random.normal((128, 64))
+        opt, x = hg.optim.Adam(model.parameters()), hg.random.normal((32, 64))
         labels = hg.argmax(x[:, :3], 1)
 
         def step(x):
@@ -173,10 +174,11 @@ def test_ctrl_c_stops_a_loop_anywhere_and_the_library_goes_on(traced):
             opt.step(tape.gradient(loss, opt.params))
             return loss
 
-        for attempt in range(150):
+        hg.function(step)(x)  # an import would swallow an interrupt
+        for attempt in range(2000):
             run = hg.function(step) if {traced} else step
             try:
-                threading.Timer(attempt / 2e4, os.kill, [os.getpid(), signal.SIGINT]).start()
+                signal.setitimer(signal.ITIMER_REAL, (1 + attempt % 997) / 5e5)
                 while True:
                     run(x)
             except KeyboardInterrupt:
@@ -184,6 +186,7 @@ def test_ctrl_c_stops_a_loop_anywhere_and_the_library_goes_on(traced):
             state = opt.state_dict()
             assert {{each["step"] for each in state["state"].values()}} == {{state["steps"]}}
             assert hg.grad(hg.square)(3.0).item() == 6
+            assert gc.isenabled()
             hg.exp(opt.params[0]).__array__()  # raises if a tape or a trace is still open
         print([run(x).item() for _ in range(200)][-1] < 0.5)
     """

@@ -26,7 +26,7 @@ def filled_like(name, reference, *value):
 
 
 def one_hot(indices, num_classes, dtype="float32"):
-    return np.eye(num_classes, dtype=dtype)[indices]
+    return np.eye(num_classes, dtype=dtype)[np.asarray(indices)]
 
 
 ROWS = [

@@ -19,7 +19,12 @@ shared_flags = ['-fno-trapping-math'] + meson.get_compiler('c').get_supported_ar
 
 # Polynomials are long chains of dependent operations, which run faster side by side.
 interleaved = ['attention', 'functions', 'softmax']
-interleaving = meson.get_compiler('c').get_supported_arguments('-fschedule-insns', '-fsched-pressure')
+interleaving = meson.get_compiler('c').get_supported_arguments(
+  '-fschedule-insns', '-fsched-pressure',
+)
+
+# Integer ops wrap around, and so does arithmetic on the bits of a NaN.
+wrapping = interleaved + ['plain_formulas', 'plain_indexing', 'plain_reductions', 'random']
 
 built = []
 foreach isa, flags : instruction_sets
@@ -34,7 +39,9 @@ foreach isa, flags : instruction_sets
         name,
         family + '.pyx',
         cython_args: ['--module-name', 'hotgrad.kernels.cpu.' + name],
-        c_args: flags + shared_flags + (family in interleaved ? interleaving : []) + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@'],
+        c_args: flags + shared_flags + (family in interleaved ? interleaving : [])
+          + (family in wrapping ? ['-fwrapv'] : [])
+          + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@'],
         subdir: 'hotgrad/kernels/cpu',
         install: true,
       )
