@@ -29,7 +29,7 @@ def test_a_forked_child_multiplies_while_the_parent_is_inside_a_kernel():
         def churn():
             while not stop.is_set():
                 hg.kernels.matmul(a, a), hg.random.uniform(3)
-        hg.kernels.matmul(a, a)
+        hg.kernels.matmul(a, a), hg.random.uniform(3)  # Python cannot fork in mid-import
         for attempt in range(20):
             if attempt == 1:
                 threading.Thread(target=churn).start()

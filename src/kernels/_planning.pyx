@@ -1,4 +1,5 @@
 """Arrays without memory in the CPU: those of a plan, and those that stand for a device's."""
+cimport cython
 from libc.stdint cimport int64_t
 
 from ._array cimport (
@@ -10,6 +11,7 @@ from ._call cimport MAX_RANK, Layout, magnitude
 from ._platform cimport multiply_overflows
 
 
+@cython.no_gc_clear
 cdef class Planning:
     """While entered, this thread's new arrays get no memory, and launches are only listed.
 
@@ -17,14 +19,20 @@ cdef class Planning:
     """
 
     cdef object outer
+    cdef bint entered
 
     def __enter__(self):
         launches = []
-        self.outer = swap_plan(launches)
+        self.outer, self.entered = swap_plan(launches), True
         return launches
 
     def __exit__(self, *exception):
+        self.entered = False
         swap_plan(self.outer)
+
+    def __dealloc__(self):
+        if self.entered:  # Ctrl-C landed between __enter__ and the block
+            swap_plan(self.outer)
 
 
 def planned_like(Array array not None):

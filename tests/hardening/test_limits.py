@@ -174,7 +174,8 @@ def test_ctrl_c_stops_a_loop_anywhere_and_the_library_goes_on(traced):
             opt.step(tape.gradient(loss, opt.params))
             return loss
 
-        hg.function(step)(x)  # an import would swallow an interrupt
+        run = hg.function(step)
+        run(x), run(x)  # loads the kernels, since Python's import can swallow an interrupt
         for attempt in range(2000):
             run = hg.function(step) if {traced} else step
             try:
