@@ -11,7 +11,9 @@ from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from ._call cimport HUGE_PAGE, SCRATCH_BYTES, Machine, Task, ceil_div, round_up, share_start
+from ._call cimport (
+    HUGE_PAGE, SCRATCH_BYTES, Machine, Task, ceil_div, glance, jot, round_up, share_start,
+)
 from ._platform cimport atomic_add, atomic_load, atomic_publish, atomic_store, relax, swap_if
 
 import operator
@@ -209,11 +211,11 @@ cdef void wait_for_workers() noexcept nogil:
 
 cdef void run_tasks(Task task, void* context, int64_t count, char* scratch) noexcept nogil:
     cdef int64_t index, claims, lane_count
-    if count <= 1 or machine.threads == 1 or not swap_if(&busy.value, 0, 1):
+    if count <= 1 or glance(&machine.threads) == 1 or not swap_if(&busy.value, 0, 1):
         for index in range(count):
             task(context, index, scratch)
         return
-    machine.jobs += 1
+    jot(&machine.jobs, machine.jobs + 1)
     lane_count = min(machine.threads, count)
     if worker_count < lane_count - 1:
         start_workers(lane_count - 1)
@@ -260,7 +262,7 @@ cdef extern from *:
 
 def get_num_threads() -> int:
     """The number of threads that a kernel may use, the calling one included."""
-    return machine.threads
+    return glance(&machine.threads)
 
 
 def set_num_threads(n) -> None:
@@ -275,7 +277,7 @@ def set_num_threads(n) -> None:
             system.sched_yield()
         if worker_count >= count:
             stop_workers()
-        machine.threads = count
+        jot(&machine.threads, count)
         atomic_publish(&busy.value, 0)
 
 

@@ -2,7 +2,7 @@
 from libc.math cimport pow, sqrt
 from libc.stdint cimport int64_t
 
-from .._call cimport FLOAT32, Call, ceil_div, round_up, run_tasks, share_start
+from .._call cimport FLOAT32, Call, ceil_div, round_up, run_tasks, share_start, thread_count
 from .optimizer_call cimport *
 from .simd cimport *
 
@@ -206,7 +206,7 @@ cdef int step(Call* call) noexcept nogil:
         counts[call.settings.ints[FIRST_COUNT] + i] += call.layouts[slot + GRAD] != NULL
         job.lines += ceil_div(size_of(call, slot + GRAD), LINE)
     job.tasks = max(
-        1, min(job.lines * LINE // TASK_ELEMENTS, TASKS_PER_THREAD * call.machine.threads)
+        1, min(job.lines * LINE // TASK_ELEMENTS, TASKS_PER_THREAD * thread_count(call))
     )
     # Moments that decay would sit among the subnormals for ever, where arithmetic is slow.
     set_float_mode(mode | FLUSH_SUBNORMALS)

@@ -1,7 +1,9 @@
 """The loop behind every elementwise op: it cuts operands of any layout into dense blocks."""
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
-from .._call cimport MAX_RANK, Call, Layout, ceil_div, item_size, run_tasks, share_start
+from .._call cimport (
+    MAX_RANK, Call, Layout, ceil_div, glance, item_size, jot, run_tasks, share_start, thread_count,
+)
 from .block cimport MAP_COST, MAP_FORMULA, MAP_OPERANDS, MAP_TAKES_SCALARS, Block, BlockFunction
 from .simd cimport *
 
@@ -246,9 +248,8 @@ cdef void choose_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
 
 cdef int map_elements(Call* call) noexcept nogil:
     """Operands: the output, then inputs that broadcast to it. An input may be the output."""
-    global last_reversed_job
     cdef const int64_t* ints = call.settings.ints
-    cdef int64_t size = call.layouts[0].size, threads = call.machine.threads, work, widest = 1
+    cdef int64_t size = call.layouts[0].size, threads = thread_count(call), work, widest = 1
     cdef bint flat = True, takes_scalars = ints[<int>MAP_TAKES_SCALARS]
     cdef int operand
     cdef Walk walk
@@ -280,9 +281,9 @@ cdef int map_elements(Call* call) noexcept nogil:
     if walk.tasks > threads:
         walk.tasks -= walk.tasks % threads
         # What the last job touched last is still in L2, so walk the other way than it did.
-        if call.machine.jobs != last_reversed_job:
+        if glance(&call.machine.jobs) != glance(&last_reversed_job):
             walk.reversed_runs = walk.tasks // threads
-            last_reversed_job = call.machine.jobs + 1
+            jot(&last_reversed_job, glance(&call.machine.jobs) + 1)
     run_tasks(call, map_blocks, &walk, walk.tasks)
     return 0
 

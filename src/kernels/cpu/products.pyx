@@ -1,7 +1,9 @@
 """Matrix products: sharing them out among threads. The included files do the arithmetic."""
 from libc.string cimport memcpy
 
-from .._call cimport SCRATCH_BYTES, Call, Layout, ceil_div, round_up, run_tasks, share_start
+from .._call cimport (
+    SCRATCH_BYTES, Call, Layout, ceil_div, round_up, run_tasks, share_start, thread_count,
+)
 from .product cimport PRODUCT_SCRATCH
 from .simd cimport *
 
@@ -153,7 +155,7 @@ cdef void split_depth(Job* job) noexcept nogil:
 cdef int64_t share_out(Job* job) noexcept nogil:
     """Cut the work into tasks, and count them."""
     cdef const Product* p = &job.product
-    cdef int64_t threads = job.call.machine.threads, wanted, factor = 2, rows, columns
+    cdef int64_t threads = thread_count(job.call), wanted, factor = 2, rows, columns
     # A strided a is packed again for each block of columns.
     cdef int64_t narrowest = job.method.block_columns // (1 if p.a.column_step > LANES else 2)
     cdef bint spare, by_rows, by_columns

@@ -5,7 +5,7 @@ cut depends on the shape and layout alone, so the thread count changes no bit.
 """
 from libc.math cimport INFINITY
 
-from .._call cimport MAX_RANK, Call, Layout, ceil_div, run_tasks, share_start
+from .._call cimport MAX_RANK, Call, Layout, ceil_div, run_tasks, share_start, thread_count
 from .reducing cimport *
 from .simd cimport *
 
@@ -291,7 +291,7 @@ cdef int reduce(Call* call) noexcept nogil:
         or (job.reduced.size <= 4 and width >= LANES)
     )
     job.units = job.kept.size // width * ceil_div(width, COLUMNS) if job.across else job.kept.size
-    job.splits, job.unit_tasks = 1, max(min(job.units, work, 4 * call.machine.threads), 1)
+    job.splits, job.unit_tasks = 1, max(min(job.units, work, 4 * thread_count(call)), 1)
     while 2 * job.splits * job.units <= min(work, 64) and (
         2 * job.splits * job.kept.size <= PARTIAL_COUNT
         and job.reduced.size >= 2 * ROWS * job.splits
@@ -382,7 +382,7 @@ cdef int find(Call* call) noexcept nogil:
     """
     cdef const Layout* x = call.layouts[1]
     cdef Search search = Search(call, x.shape[0] * ceil_div(x.shape[2], 256), 0)
-    search.tasks = max(min(search.units, x.size // TASK_ELEMENTS, 4 * call.machine.threads), 1)
+    search.tasks = max(min(search.units, x.size // TASK_ELEMENTS, 4 * thread_count(call)), 1)
     run_tasks(call, find_task, &search, search.tasks)
     return 0
 

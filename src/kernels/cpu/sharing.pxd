@@ -1,7 +1,7 @@
 # Sharing out units of work whose results do not depend on each other.
 from libc.stdint cimport int64_t
 
-from .._call cimport Call, run_tasks, share_start
+from .._call cimport Call, run_tasks, share_start, thread_count
 
 cdef enum:
     SHARE_WORK = 12288  # additions of two floats that are worth a thread
@@ -27,7 +27,7 @@ cdef inline void for_shares(
     const Call* call, Share share, int64_t units, int64_t work
 ) noexcept nogil:
     """Call `share` on runs of units that cover them all, on as many threads as `work` repays."""
-    cdef int64_t threads = call.machine.threads
+    cdef int64_t threads = thread_count(call)
     cdef Sharing sharing = Sharing(call, share, units, min(units, work // SHARE_WORK, threads))
     if sharing.tasks <= 1:
         share(call, 0, units, call.scratch)
