@@ -8,7 +8,7 @@ from ..harness.timing import time_calls
 from ..harness.worker import ROOT, environment
 from .models import MODELS
 
-ROUNDS, STEPS = 8, 5
+ROUNDS, STEPS = 15, 2
 # Open MPI keeps to shared memory and loopback, and may run as root.
 LOCAL_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -5,7 +5,8 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport uint64_t
 
-from ..kernels._array cimport Array, count_references, is_sole_owner, items_of, tuple_of
+from ..kernels._array cimport Array, address, count_references, is_sole_owner, items_of, tuple_of
+from ..kernels._call cimport FLOAT32
 from ..kernels._elementwise cimport Formula, copy
 from ._context cimport Context, context
 from ._tensor cimport Deferred, Tensor, Variable, next_id, wrap
@@ -359,6 +360,16 @@ def assign(Variable variable not None, Tensor value not None):
         rebind(variable, value.array)
     else:
         (<Runner>state.runner).assign(variable, value)
+
+
+def item(Tensor self not None):
+    """The one element, as a Python number."""
+    if self.array.layout.size != 1:
+        raise ValueError(f"item: a tensor of shape {self.shape} is not one number")
+    cdef Array array = read(self, "item(), float() or if")
+    if array.layout.dtype == FLOAT32 and array.storage.region is not None:
+        return (<float*>address(array))[0]
+    return array.numpy().item()
 
 
 cpdef Array read(Tensor tensor, str how):

@@ -14,7 +14,7 @@ from . import interop, ops
 from ._coerce import convert, promote
 from ._context import changed, context
 from ._device import CPU, resolve
-from ._dispatch import array_of, assign, peek, read
+from ._dispatch import array_of, assign, item, peek, read
 from ._placement import moved, parts_of, transfer
 from ._tensor import Tensor, Variable, install
 from .making import COPYING, made, stack_nested
@@ -26,13 +26,6 @@ from .ops.elementwise import adding, dividing, multiplying, subtracting
 def numpy(self: Tensor) -> NDArray[Any]:
     """The values, as a read-only NumPy array (no copy on the CPU). No gradient passes through."""
     return read(self, "numpy()").numpy()
-
-
-def item(self: Tensor) -> Any:
-    """The one element, as a Python number."""
-    if self.size != 1:
-        raise ValueError(f"item: a tensor of shape {self.shape} is not one number")
-    return read(self, "item(), float() or if").numpy().item()
 
 
 def tolist(self: Tensor) -> Any:

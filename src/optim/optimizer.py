@@ -14,7 +14,7 @@ from ..autodiff._coerce import convert
 from ..autodiff._context import changed, context
 from ..autodiff._device import CPU, Device
 from ..autodiff._dispatch import VARIADIC, Op, peek, update
-from ..autodiff._placement import values_of
+from ..autodiff._placement import rebind, values_of
 from ..autodiff.ops.lookup import RowSparse
 from ..kernels._array import Array, from_numpy
 from ..kernels._optimizers import optimizer_step
@@ -26,7 +26,7 @@ Group = dict[str, Any]
 _UNKNOWN = 0, -1
 
 _STEP = Op("optimizer_step", optimizer_step, VARIADIC, decomposition=step_in_ops)
-# An op on the host, so that a traced step reads the options and calls the schedule each time.
+# An op on the host, so that a traced step calls the schedule each time.
 _OPTIONS = Op(
     "optimizer_options",
     lambda counts, owner: owner._options(counts),
@@ -66,6 +66,7 @@ class Optimizer:
         self._check_params()
         self._counts = Variable(np.zeros(1 + len(self._params), np.int64), trainable=False)
         self._moments: list[dict[str, Variable]] = [{} for _ in self._params]
+        self._table = Variable(np.zeros(0), trainable=False)  # the groups' options, kept on the CPU
         self._settled: list[Group] = []
         self._expected = _UNKNOWN  # the next step's number, and the faults raised until then
         self._settle()
@@ -99,8 +100,9 @@ class Optimizer:
         if context().device is not None:  # a step runs where its parameters are
             with changed(device=None):
                 return self.step(grads)
-        guard_attribute(self, "_layout")
-        variables, inputs, groups = line_up(self, grads, self._layout)
+        guard_attribute(self, "_structure")
+        layout, scheduled = self._structure
+        variables, inputs, groups = line_up(self, grads, layout)
         if not inputs:
             raise ValueError(
                 f"{self._name}.step: every gradient is None, or is for a frozen parameter"
@@ -108,7 +110,8 @@ class Optimizer:
         device = variables[0].device
         if self._counts.device is not device:
             self._counts = Variable(self._counts.to(device), trainable=False)
-        options = _OPTIONS(self._counts if device is CPU else None, self)
+        counts = self._counts if device is CPU else None
+        options = _OPTIONS(counts, self) if scheduled else self._table
         update(_STEP, (self._counts, *variables), (options, *inputs), groups)
 
     def state_dict(self) -> dict[str, Any]:
@@ -204,9 +207,7 @@ class Optimizer:
             seen.add(param.id)
 
     def _settle(self) -> None:
-        """Check the options again, if any has changed."""
-        if self.param_groups == self._settled:
-            return
+        """Check the options, and work out what follows from them."""
         if [[*map(id, each["params"])] for each in self.param_groups] != [
             [*map(id, members)] for members in self._members
         ]:
@@ -216,18 +217,24 @@ class Optimizer:
             self._row(*pair, None) for pair in zip(self.param_groups, self._recipes, strict=True)
         ]
         scheduled = any(callable(group["lr"]) for group in self.param_groups)
-        self._table = None if scheduled else from_numpy(np.array(rows))
-        self._kept = tuple(recipe[:2] for recipe in self._recipes)
+        rebind(self._table, from_numpy(np.array(rows)))
+        self._kept, self._expected = (tuple(x[:2] for x in self._recipes), scheduled), _UNKNOWN
         self._settled = [{**group, "params": [*group["params"]]} for group in self.param_groups]
-        for place, names in enumerate(self._moment_names(self._kept)):
+        for place, names in enumerate(self._moment_names(self._kept[0])):
             for name in names:
                 self._moment(place, name)
 
     @property
+    def _structure(self) -> tuple[tuple[Any, ...], bool]:
+        """The layout, and whether there is a schedule. A replay's check of it updates the table."""
+        if self.param_groups != self._settled:
+            self._settle()
+        return self._kept
+
+    @property
     def _layout(self) -> tuple[Any, ...]:
         """Each group's rule, and the moments that it keeps."""
-        self._settle()
-        return self._kept
+        return self._structure[0]
 
     def _moment_names(self, layout: Any) -> list[list[str]]:
         pairs = zip(self._members, layout, strict=True)
@@ -253,10 +260,7 @@ class Optimizer:
         return self._number("lr", rate), decay, *recipe.rates
 
     def _options(self, counts: Array | None) -> Array:
-        self._settle()
         (steps, faults), self._expected = self._expected, _UNKNOWN
-        if self._table is not None:
-            return self._table
         # Asking a device for the count would wait for it, so that is done only after a surprise.
         if counts is not None or faults != Device._faults_raised:
             steps = int(values_of(counts or peek(self._counts))[0][0])
@@ -274,4 +278,4 @@ class Optimizer:
         return tensor
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_settled": [], "_table": None, "_expected": _UNKNOWN}
+        return {**vars(self), "_settled": [], "_expected": _UNKNOWN}

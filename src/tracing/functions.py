@@ -18,6 +18,7 @@ from ..autodiff.ops._common import integer
 from ..autodiff.ops._draws import ADVANCE, RESTORE
 from ._bindings import Bindings
 from ._keys import signature
+from ._shortcut import Shortcut
 from ._tracer import hold
 from .graph import Graph
 from .passes import simplify
@@ -33,12 +34,12 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
-class Function:
+class Function(Shortcut):
     """A function that is traced once for each signature, and then replayed."""
 
     def __init__(self, fn: Callable[..., Any], max_traces: int) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._name = fn, getattr(fn, "__name__", type(fn).__name__)
+        self._fn, self._name = fn, str(getattr(fn, "__name__", type(fn).__name__))
         self._max_traces, self._bindings, self._lock = max_traces, Bindings(fn), threading.RLock()
         self._version, self._warned = 0, False
         self.cache_clear()
@@ -53,12 +54,13 @@ class Function:
         """Drop every trace, and reset the counts."""
         self._traces: dict[Any, list[Trace]] = {}
         self._hits = self._misses = self._streak = 0
+        self._latest = None
         self._previous: dict[str, Any] = {}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = context()
         key, leaves, inputs = signature(self._name, (args, kwargs))
         # Under a tape, ops without a rule give way to their decompositions: a graph of its own.
@@ -74,6 +76,9 @@ class Function:
             if (results := trace.run(inputs)) is not None:
                 self._hits += 1
                 self._streak, trace.last_used = 0, self._hits + self._misses
+                nested = kwargs or any(isinstance(x, list | tuple | dict) for x in args)
+                if not nested and len(inputs) == len(args) and key[1:] == (False, None):
+                    self._latest = trace, self._version, len(inputs)
                 return trace.structured(results)
             self._drop(key, trace)
         self._note_miss(args, kwargs)
@@ -115,7 +120,7 @@ class Function:
 
     def _find(self, key: Any) -> Trace | None:
         if (version := self._bindings.version) != self._version:
-            self._version, self._traces = version, {}
+            self._version, self._traces, self._latest = version, {}, None
         try:
             traces = self._traces.get(key, ())
         except TypeError as error:
@@ -138,6 +143,7 @@ class Function:
 
     def _drop(self, key: Any, trace: Trace) -> None:
         with self._lock:
+            self._latest = None
             if rest := [each for each in self._traces.pop(key, ()) if each is not trace]:
                 self._traces[key] = rest
 

@@ -87,12 +87,12 @@ class Trace:
         self._specs = tuple(
             (v, key, getattr(v, key)) for v in variables for key in ("shape", "dtype", "device")
         )
-        self._plans: list[Plan] = []
+        self.plans: list[Plan] = []
         self._across_devices: Callable[[list[Tensor]], list[Tensor]] | None = None
 
     def plan(self, arguments: list[Tensor]) -> Plan:
         plan = _without_collecting(lambda: Plan(lower(simplify(self.graph), arguments)))
-        self._plans = [plan, *self._plans[: _MAX_PLANS - 1]]
+        self.plans = [plan, *self.plans[: _MAX_PLANS - 1]]
         if plan.arena_bytes > _LARGE_ARENA:
             empty_cache()  # the plain call's buffers, which the arena replaces
         return plan
@@ -109,7 +109,7 @@ class Trace:
             self._across_devices = self._across_devices or replay_across_devices(self.graph)
             return self._across_devices(arguments)
         report = getattr(context().runner, "report", None)
-        for plan in self._plans:
+        for plan in self.plans:
             if (results := plan.run(arguments, report)) is not None:
                 return results
         return self.plan(arguments).run(arguments, report) if hold(self._specs) else None

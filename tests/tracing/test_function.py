@@ -120,7 +120,7 @@ def test_the_rate_and_its_schedule_stay_live():
     for opt.lr in (1.0, 1.0, 0, 0.5, lambda steps: 10 * steps, lambda steps: 10 * steps):
         step()
         seen.append(w.item())
-    assert (seen, counts(step)) == ([-1, -2, -2, -2.5, -42.5, -92.5], (5, 1))
+    assert (seen, counts(step)) == ([-1, -2, -2, -2.5, -42.5, -92.5], (4, 2))
 
 
 def test_trainable_stays_live():
@@ -351,3 +351,23 @@ def test_anomalies_are_found_in_a_traced_function():
     traced(X**2)
     with pytest.raises(FloatingPointError, match="log"), hg.detect_anomaly():
         traced(X)
+
+
+def test_a_call_like_the_one_before_is_still_told_from_others():
+    scale = 2
+
+    def body(*args):
+        return [(type(x).__name__, hg.asarray(x) * scale) for x in args]
+
+    traced, x = hg.function(body, max_traces=2), hg.ones(2)
+    others = [(x, x), ([x],), (hg.Variable(x),), (3.0,), (np.ones(2),), (np.ones(3, "f4"),), ()]
+    for args in others * 2:
+        for _ in range(3):
+            assert traced(x)[0][1].tolist() == [scale] * 2
+        for (kind, ours), (plain_kind, theirs) in zip(traced(*args), body(*args), strict=True):
+            assert kind == plain_kind.replace("ndarray", "Tensor")
+            np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
+        traced(x), traced(x)
+        scale += 1
+    traced(x), traced(x), traced.cache_clear(), traced(x)
+    assert traced.cache_info()[:2] == (0, 1)
