@@ -18,7 +18,7 @@ FLOATS, BOTH = ("float32", "float64"), (False, True)
 PREDICATES = "truth equal not_equal less less_equal greater greater_equal logical_not is"
 
 
-def _formula(name, dtype, rank=1, by_fours=True):
+def _formula(name, dtype, rank=1, by_fours=False):
     out = "uint8" if name.startswith(tuple(PREDICATES.split())) else dtype
     first = "uint8" if name == "where" else dtype
     return mapping.elementwise(name, (out, first, dtype, dtype), rank, by_fours)
