@@ -13,6 +13,6 @@ from .cases.ranks import step_seconds
 )
 @pytest.mark.parametrize("name", ["cnn", "gpt"])
 def test_ranks(bench, name):
-    rounds = [[step_seconds(name, n) for n in (1, 2)] for _ in range(1 if bench.quick else 4)]
+    rounds = [[step_seconds(name, n) for n in (1, 2)] for _ in range(1 if bench.quick else 6)]
     alone, together = map(min, zip(*rounds, strict=True))
     bench.row("two ranks, for each batch", name, together / 2, {"One rank": alone})

@@ -142,7 +142,11 @@ def _exchange(*arguments: Any) -> tuple[Array, ...]:
         buffer, start = empty((sum(arrays[at].size for at in batch),), arrays[batch[0]].dtype), 0
         for at in batch:
             part = narrow(buffer, 0, start, start := start + arrays[at].size)
-            results[at] = copy(arrays[at], reshape(part, arrays[at].shape))
+            results[at] = part = reshape(part, arrays[at].shape)
+            if how == "mean":  # on the way in, which saves a pass
+                _DIVIDE(arrays[at], scalar(world.size, part.dtype), out=part)
+            else:
+                copy(arrays[at], part)
         values = buffer.numpy(writable=True)
         for start in range(0, values.size, _MESSAGE_ELEMENTS):
             message = values[start : start + _MESSAGE_ELEMENTS]
@@ -151,8 +155,6 @@ def _exchange(*arguments: Any) -> tuple[Array, ...]:
                 world.Bcast(message, root)
             else:
                 world.Allreduce(mpi.IN_PLACE, message, getattr(mpi, _REDUCTIONS[how]))
-        if how == "mean":
-            _DIVIDE(buffer, scalar(world.size, buffer.dtype), out=buffer)
     return tuple(results)
 
 
@@ -171,6 +173,7 @@ _EXCHANGE = Op(
     attributes=3,
     backward=_exchange_back,
     on_host=True,
+    keeps_inputs=False,
     can_fail=True,
 )
 

@@ -2,7 +2,8 @@
 
 from .targets import by_group, figure_verdict, ratio, share_of_limit, verdicts
 
-SHORTENED = {"sweep": 10}  # groups that list only so many of their worst cases
+# Groups that list only so many of their worst cases.
+SHORTENED = {"sweep": 10, "awkward kinds": 5, "ops on a million elements": 12}
 PEER_NAMES = {"numpy": "NumPy", "torch": "PyTorch", "compile": "torch.compile", "jax": "JAX"}
 
 

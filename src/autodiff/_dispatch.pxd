@@ -26,6 +26,7 @@ cdef class Op:
     cdef readonly bint stays
     cdef readonly bint places_itself
     cdef readonly object recipe
+    cdef readonly bint keeps_inputs
     cdef uint64_t saves[MAX_ARITY]  # for each input's rule: bit 0 the output, then the inputs
 
 

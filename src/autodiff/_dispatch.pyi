@@ -23,6 +23,7 @@ class Op:
     overwrites: bool
     stays: bool
     places_itself: bool
+    keeps_inputs: bool
     recipe: Any
     def __init__(
         self,
@@ -40,6 +41,7 @@ class Op:
         overwrites: bool = False,
         stays: bool = False,
         places_itself: bool = False,
+        keeps_inputs: bool = True,
         recipe: tuple[Any, ...] | None = None,
     ) -> None: ...
     # An op with several outputs gives a tuple, which unpacks as a tensor would.

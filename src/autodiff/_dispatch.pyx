@@ -67,6 +67,7 @@ cdef class Op:
 
     An op that `stays` ignores a `with hotgrad.device` block. One that `places_itself` is given
     the arrays of any device as they are. `recipe` is how pickle remakes an op that a user made.
+    A replay copies the inputs of an op `on_host` only if it `keeps_inputs`, or might.
 
     Derivatives come from one of:
     - `vjp`: a rule `(g, out, *inputs, *attrs)` for each input, a Via, PASS, or None for none;
@@ -83,14 +84,14 @@ cdef class Op:
     def __init__(
         self, name, cpu, arity=1, *, attributes=0, vjp=None, backward=None, jvp=None,
         decomposition=None, on_host=False, can_fail=False, overwrites=False, stays=False,
-        places_itself=False, recipe=None,
+        places_itself=False, keeps_inputs=True, recipe=None,
     ):
         cdef int index
         self.name, self.cpu, self.arity, self.attributes = name, cpu, arity, attributes
         self.vjp, self.backward, self.jvp = None if vjp is None else tuple(vjp), backward, jvp
         self.decomposition, self.on_host, self.can_fail = decomposition, on_host, can_fail
         self.overwrites, self.stays, self.places_itself = overwrites, stays, places_itself
-        self.recipe = recipe
+        self.keeps_inputs, self.recipe = keeps_inputs, recipe
         if cpu is not None and recipe is None:
             namesakes = ops_by_name.setdefault(name, [])
             self.recipe = find_op, (name, len(namesakes))

@@ -165,8 +165,9 @@ cdef class Plan:
         return view_at(bases[place.base], &planned.layout, place.offset)
 
     cdef call_host(self, object call, list bases):
-        # Copies, since the op may keep what it is given.
-        inputs = [None if each is None else copy(self.actual(each, bases)) for each in call.inputs]
+        inputs = [None if each is None else self.actual(each, bases) for each in call.inputs]
+        if call.op.keeps_inputs:
+            inputs = [None if each is None else copy(<Array>each) for each in inputs]
         made = call.op.cpu(*inputs, *call.attrs)
         made = made if type(made) is tuple else (made,)
         cdef Array array, planned

@@ -55,6 +55,7 @@ def place_by_lifetime(buffers: Sequence[Sequence[int]]) -> tuple[list[int], int]
     placings = [_in_order(lives)]
     if len(lives) <= _MOST_SORTED:
         placings.append(_by_priority(lives, lambda size, first, last: (-size, -last)))
+    if len(lives) <= _MOST_SORTED // 2:
         placings.append(_by_priority(lives, lambda size, first, last: (first - last) * size))
     return min(placings, key=lambda placing: placing[1])
 
