@@ -140,11 +140,12 @@ def _exchange(*arguments: Any) -> tuple[Array, ...]:
     results = list(arrays)
     for batch in _batches(arrays):
         buffer, start = empty((sum(arrays[at].size for at in batch),), arrays[batch[0]].dtype), 0
+        ranks = scalar(world.size, buffer.dtype) if how == "mean" else None
         for at in batch:
             part = narrow(buffer, 0, start, start := start + arrays[at].size)
             results[at] = part = reshape(part, arrays[at].shape)
-            if how == "mean":  # on the way in, which saves a pass
-                _DIVIDE(arrays[at], scalar(world.size, part.dtype), out=part)
+            if ranks is not None:  # on the way in, which saves a pass
+                _DIVIDE(arrays[at], ranks, out=part)
             else:
                 copy(arrays[at], part)
         values = buffer.numpy(writable=True)

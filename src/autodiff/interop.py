@@ -181,7 +181,7 @@ def _dlpack(
     if any(stride < 0 for stride in values.strides):  # PyTorch aborts on these
         if copy is False:
             raise BufferError("__dlpack__: a reversed view can only be exported as a copy")
-        values, copy = values.copy(), True
+        copy = True  # the copy runs forwards
     if self.device is not CPU:
         copy = True  # so that the capsule says that it is one
     exporter: Any = values

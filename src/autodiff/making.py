@@ -37,7 +37,7 @@ def asarray(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Te
 
 def made(name: str, data: Any, dtype: DTypeLike | None, device: Any, copying: Op | None) -> Tensor:
     """Without an op for `copying`, the tensor shares the memory of `data` where it can."""
-    if type(data) is not np.ndarray and not isinstance(data, Tensor) and is_on_gpu(data):
+    if not isinstance(data, Tensor) and is_on_gpu(data):
         data = wrap(foreign_gpu_array(name, data))
     device = context().device if device is None else resolve(device)
     with changed(device=None):
