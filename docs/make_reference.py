@@ -11,7 +11,12 @@ This page lists the public interface, which later releases keep. Every other mod
 attribute is private, unless another page of this manual describes it. `help()` gives each whole
 docstring, and `docs/make_reference.py` writes this page.
 """
+FOOT = """## What calls return
+
+These have no name to import. Their members last too.
+"""
 MODULES = hg, hg.kernels, hg.nn, hg.optim, hg.random, hg.devices, hg.distributed
+TABLE_HEAD = "| Name | What it is |", "| --- | --- |"
 CONSTANTS = {
     "NOT_DIFFERENTIABLE": "Given to `register_op` for an op that has no gradient.",
     "PRIMITIVES": "The names of the ops that a device must run itself.",
@@ -27,11 +32,15 @@ def parameters(function, is_method):
     return text.replace("<class 'numpy.float32'>", "float32")
 
 
+def summary(name, member):
+    text = CONSTANTS.get(name) or (member.__doc__ or "").strip().split("\n\n")[0]
+    return " ".join(text.split()).replace("|", "\\|")
+
+
 def row(name, member, is_method=False):
-    summary = CONSTANTS.get(name) or (member.__doc__ or "").strip().split("\n\n")[0]
     made_elsewhere = name in (*CONSTANTS, "Tensor", "Operation", "LogEntry")
     call = name if made_elsewhere else name + parameters(member, is_method)
-    return f"| `{call}` | {' '.join(summary.split()).replace('|', chr(92) + '|')} |"
+    return f"| `{call}` | {summary(name, member)} |"
 
 
 def members(name, kind):
@@ -46,16 +55,29 @@ def members(name, kind):
             yield row(f"{name}.{key}", member, is_method=True)
 
 
+def returned_types():
+    traced = hg.function(hg.exp)
+    with hg.profile() as profile:
+        return {
+            "function(f)": type(traced),
+            "function(f).graph(x)": type(traced.graph(hg.ones(1))),
+            "profile()": type(profile),
+        }
+
+
 def reference():
     lines = [HEAD]
     for module in MODULES:
-        lines += [f"## {module.__name__}\n", "| Name | What it is |", "| --- | --- |"]
+        lines += [f"## {module.__name__}\n", *TABLE_HEAD]
         for name in sorted(module.__all__):
             if (member := getattr(module, name)) not in MODULES:
                 lines += [row(name, member)]
                 lines += members(name, member) if inspect.isclass(member) else []
         lines.append("")
-    return "\n".join(lines)
+    lines += [FOOT, *TABLE_HEAD]
+    for name, kind in returned_types().items():
+        lines += [f"| `{name}` | {summary(name, kind)} |", *members(name, kind)]
+    return "\n".join([*lines, ""])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import kernels
+from . import _public, kernels
 from .autodiff import (
     NOT_DIFFERENTIABLE,
     GradientTape,
@@ -43,15 +43,15 @@ _LATER = {
     "nn": "nn",
     "optim": "optim",
     "random": "random",
-    "save": "checkpoints",
-    "load": "checkpoints",
+    "save": "_checkpoints",
+    "load": "_checkpoints",
     "function": "tracing",
     "profile": "tracing",
 }
 
 if _TYPE_CHECKING:
     from . import devices, distributed, nn, optim, random
-    from .checkpoints import load, save
+    from ._checkpoints import load, save
     from .tracing import function, profile
 else:
 
@@ -60,10 +60,8 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = _import_module(f"{__name__}.{_LATER[name]}")
         globals()[name] = module if name == _LATER[name] else getattr(module, name)
+        _public.claim(globals()[name], __name__)
         return globals()[name]
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_LATER})
 
 
 __all__ = [
@@ -106,3 +104,4 @@ __all__ = [
     "vjp",
 ]
 __all__ += _ops.__all__
+_public.publish(globals())

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ._public import publish
 from .autodiff import Tensor, Variable, ops
 from .autodiff._coerce import as_tensor, convert
 from .autodiff._context import changed
@@ -23,6 +24,7 @@ from .kernels._elementwise import Formula, copy
 from .kernels._machine import MAX_THREADS, cgroup_cpus, usable_cpus
 from .kernels._threads import get_num_threads, set_num_threads
 from .kernels._views import narrow, reshape
+from .nn._module import Module, variables_of
 
 __all__ = ["DistributedOptimizer", "all_reduce", "broadcast", "rank", "size"]
 
@@ -214,14 +216,15 @@ def broadcast(variables: Any, root: int = 0) -> None:
     """
     if not 0 <= (root := integer("broadcast: root", root)) < size():
         raise ValueError(f"broadcast: root {root} is not one of {size()} ranks")
-    held = variables._variables() if hasattr(variables, "_variables") else variables
+    held = variables_of(variables) if isinstance(variables, Module) else variables
     leaves = list({id(each): each for each in flatten("broadcast", held)[0]}.values())
     for leaf in leaves:
         if not isinstance(leaf, Variable):
             raise TypeError(f"broadcast: expected Variables, not {type(leaf).__name__}")
     with changed(recorders=(), device=None):
-        for variable, value in zip(leaves, _exchanged(leaves, "broadcast", root), strict=True):
-            variable.assign(ops.stop_gradient(value))
+        values = _exchanged(leaves, "broadcast", root)
+    for variable, value in zip(leaves, values, strict=True):
+        variable.assign(value)
 
 
 class DistributedOptimizer:
@@ -247,3 +250,6 @@ class DistributedOptimizer:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.optimizer, name, value)
+
+
+publish(globals())

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ._public import publish
 from .autodiff import Tensor, ops
 from .autodiff._coerce import as_dtype, as_float, as_tensor, convert
 from .autodiff._device import resolve
@@ -162,3 +163,6 @@ def categorical(logits: Any) -> Tensor:
         raise ValueError(f"logits of shape {logits.shape} have no classes")
     waits = -ops.log(_UNIFORM(_draw_beside(logits), logits.shape, _FLOAT64, 0.0, 1.0))
     return ops.argmax(logits - ops.log(waits), -1)
+
+
+publish(globals())

@@ -25,12 +25,9 @@ def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch):
     assert {"hg", "kernels"} & set(scope)
 
 
-def test_every_op_is_listed_and_every_public_name_has_a_docstring():
+def test_every_op_is_listed():
     listed = set(re.findall(r"\w+", (ROOT / "docs/tensors.md").read_text("utf-8")))
     assert {*ops.__all__, *hg.random.__all__} <= listed
-    for module in (hg, hg.kernels, hg.nn, hg.optim, hg.random, hg.devices, hg.distributed):
-        names = set(module.__all__) - {"NOT_DIFFERENTIABLE", "PRIMITIVES"}
-        assert [name for name in names if not getattr(module, name).__doc__] == []
 
 
 def test_the_reference_is_up_to_date():

@@ -1,6 +1,7 @@
 """grad, vjp, jvp, jacobian, hessian, hvp and checkpoint."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
@@ -175,6 +176,42 @@ def test_checkpoint_assigns_once():
 
     assert_close(gradients_of(hg.checkpoint(counted), 3.0)[0], 6)
     assert_close(count, 1)
+
+
+def test_checkpoint_and_graph_move_running_statistics_as_the_plain_call_does():
+    rows, norm = np.float32(M), hg.nn.BatchNorm1d(4)
+    hg.function(norm).graph(rows)
+    gradients_of(lambda x: hg.checkpoint(norm)(x) ** 3, rows)
+    assert_close(norm.running_mean, 0.1 * M.mean(0))
+    assert_close(norm.running_var, 0.9 + 0.1 * M.var(0, ddof=1))
+
+
+@pytest.mark.parametrize("make", [hg.Variable, hg.tensor])
+def test_checkpoint_refuses_a_closure_over_a_loop_s_variable(make):
+    y = w = hg.Variable(X)
+    with hg.GradientTape() as tape:
+        for factor in (make(X), make(V)):
+            y = hg.checkpoint(lambda x: x * factor)(y)  # noqa: B023
+    with pytest.raises(RuntimeError, match=r"checkpoint.*other tensors"):
+        tape.gradient(y, w)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("make", [hg.nn.Dropout, lambda: hg.nn.BatchNorm1d(4)])
+def test_checkpoint_refuses_a_changed_mode(make, training):
+    w, layer = hg.Variable(M), make().train(training)
+    with hg.GradientTape() as tape:
+        y = hg.checkpoint(layer)(w)
+    before = {name: x.tolist() for name, x in layer.train(not training).state_dict().items()}
+    with pytest.raises(RuntimeError, match="checkpoint: when run again"):
+        tape.gradient(y, w)
+    assert {name: x.tolist() for name, x in layer.state_dict().items()} == before
+
+
+@pytest.mark.parametrize("make", [hg.exp, lambda x: hg.Variable(x + hg.random.normal(4))])
+def test_checkpoint_lets_the_function_keep_what_it_makes_on_first_use(make):
+    cached = functools.cache(functools.partial(make, hg.tensor(V)))
+    assert_close(gradients_of(hg.checkpoint(lambda x: x * cached()), X)[0], cached().numpy())
 
 
 def test_add_n_sums_nested_gradients_and_skips_none():

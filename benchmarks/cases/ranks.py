@@ -4,27 +4,18 @@ import os
 import subprocess
 import sys
 
+from ..harness.local_mpi import LOCAL_MPI, launcher
 from ..harness.timing import time_calls
 from ..harness.worker import ROOT, environment
 from .models import MODELS
 
 ROUNDS, STEPS = 15, 2
-# Open MPI keeps to shared memory and loopback, and may run as root.
-LOCAL_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_oob_tcp_if_include": "lo",
-}
 
 
 def step_seconds(name, ranks):
     """Each rank has one thread, and the model's usual batch."""
-    launcher = ["mpiexec", "-n", str(ranks), "--oversubscribe", "--bind-to", "none"]
     variables = environment(HOTGRAD_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", **LOCAL_MPI)
-    command = [*launcher, sys.executable, "-m", __name__, name]
+    command = [*launcher(ranks), "-m", __name__, name]
     return float(subprocess.check_output(command, cwd=ROOT, env=variables, timeout=300))
 
 

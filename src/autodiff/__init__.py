@@ -1,4 +1,4 @@
-"""Tensors, the one dispatch, and every mode of differentiation."""
+"""Tensors, the one dispatch, and every mode of differentiation. Private: use `hotgrad`."""
 
 from . import methods as methods
 from ._context import guard_attribute

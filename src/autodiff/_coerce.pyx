@@ -112,7 +112,7 @@ cdef inline bint is_weak(object data) noexcept:
 cdef object settle(str name, object data):
     """A tensor, or else for weak data a Python number or a NumPy array."""
     if isinstance(data, Tensor):
-        return data.dense() if isinstance(data, Deferred) else data
+        return data._dense() if isinstance(data, Deferred) else data
     if is_number(data):
         return data
     if not is_weak(data):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from .._public import claim
 from ..kernels._array import Array, from_numpy
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ def register(name: str, device: Device) -> None:
 
 
 def resolve(device: Any) -> Device:
-    """The device that a name stands for."""
+    """The device that a name stands for. A device stands for itself."""
     if isinstance(device, Device):
         return device
     if not isinstance(device, str):
@@ -152,6 +153,9 @@ def resolve(device: Any) -> Device:
             known = ", ".join(map(repr, sorted({*_registry, "cuda"})))
             raise ValueError(f"there is no device {device!r}, only {known}")
         return _registry[device]
+
+
+claim(resolve, "hotgrad.devices")  # a device's pickle names it, even if that is not imported yet
 
 
 def _cuda_devices() -> Any:

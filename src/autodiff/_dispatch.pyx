@@ -249,7 +249,7 @@ cdef Tensor with_values(object given):
     if given is None or not (<Tensor?>given).hollow:
         return <Tensor>given
     if isinstance(given, Deferred):
-        return given.dense()
+        return given._dense()
     raise TypeError("this tensor has a shape and no values")
 
 

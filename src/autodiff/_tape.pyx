@@ -135,7 +135,7 @@ cdef int aggregate(
         return 0
     totals[slot] = None
     if isinstance(total, Deferred) and isinstance(other, Deferred):
-        totals[slot] = total.plus(other)
+        totals[slot] = total._plus(other)
         return 0
     cdef Tensor spare = <Tensor>total if is_private(total) else other if given_up else None
     if spare is None:

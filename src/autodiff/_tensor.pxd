@@ -7,6 +7,7 @@ from ..kernels._array cimport Array
 @cython.no_gc
 cdef class Tensor:
     cdef readonly int64_t id
+    """The number that tapes know it by. No other tensor ever gets it."""
     cdef int64_t stamp  # names the value: a Variable keeps its id, and gets a new stamp
     cdef Array array
     cdef bint hollow  # the array has a layout and no memory

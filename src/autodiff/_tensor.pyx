@@ -254,11 +254,16 @@ cdef class Variable(Tensor):
 
 @cython.no_gc
 cdef class Deferred(Tensor):
-    """A gradient in a compact form. Subclasses give `dense()`, and `plus(other)` or None."""
+    """A gradient in a compact form. Subclasses give `_dense()` and `_plus(other)`."""
 
     def __init__(self, Tensor like not None):
         self.id = self.stamp = next_id()
         self.array = outline_of(like.array)
+
+
+# The public names, which pickles store. Python cannot set those of a compiled type.
+(<PyTypeObject*>Tensor).tp_name = "hotgrad.Tensor"
+(<PyTypeObject*>Variable).tp_name = "hotgrad.Variable"
 
 
 def install(owner, members):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ._context import changed
-from ._dispatch import Op, Recorder
+from ._dispatch import Op, Recorder, assign
 from ._tensor import Tensor, Variable, next_id
 from .ops._basic import IDENTITY
 
@@ -14,11 +14,11 @@ class Captures(Recorder):
     """Notes the tensors that ops use and that were made before it, and all Variables."""
 
     def __init__(self) -> None:
-        self._start = next_id()
+        self.start = next_id()
         self.tensors: dict[int, Tensor] = {}
 
     def note(self, tensor: Tensor) -> None:
-        if tensor.id < self._start or isinstance(tensor, Variable):
+        if tensor.id < self.start or isinstance(tensor, Variable):
             self.tensors.setdefault(tensor.id, tensor)
 
     def record(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any) -> None:
@@ -42,6 +42,10 @@ class Snapshots(Captures):
     def assigning(self, variable: Variable) -> None:
         if variable not in self.values:
             self.values[variable] = held_by(variable)
+
+    def restore(self) -> None:
+        for variable, value in self.values.items():
+            assign(variable, value)
 
 
 def held_by(variable: Tensor) -> Tensor:

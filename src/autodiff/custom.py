@@ -26,6 +26,8 @@ class _NotDifferentiable:
     def __repr__(self) -> str:
         return "NOT_DIFFERENTIABLE"
 
+    __module__, __reduce__ = "hotgrad", __repr__  # so that a copy is the constant itself
+
 
 NOT_DIFFERENTIABLE = _NotDifferentiable()
 _registered: dict[str, Op] = {}

@@ -137,6 +137,7 @@ install(
     | {f.__name__: f for f in (numpy, item, tolist, to, reshape, transpose, flatten, cumsum)}
     | interop.PROTOCOLS
     | {
+        "__module__": "hotgrad",
         "ravel": flatten,
         "device": property(lambda self: array_of(self).device or CPU, doc="Where the values are."),
         "T": property(ops.permute_dims, doc="The tensor with its axes reversed."),
@@ -173,6 +174,7 @@ install(
 install(
     Variable,
     {
+        "__module__": "hotgrad",
         "_start_variable": _start_variable,
         "assign": _assignment("assign", None, "Hold `value`, which has the same shape."),
         "assign_add": _assignment("assign_add", adding, "Add a scalar, or a value of this shape."),

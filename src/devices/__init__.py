@@ -1,6 +1,7 @@
 """Devices besides the CPU: the protocol for your own, and logging, parallel and remote ones."""
 
-from ..autodiff._device import Device, register
+from .._public import publish
+from ..autodiff._device import Device, register, resolve
 from ..autodiff._operation import Operation
 from ..autodiff.ops._primitives import PRIMITIVES
 from ..kernels.cuda.settings import configure_cuda
@@ -18,4 +19,6 @@ __all__ = [
     "RemoteDevice",
     "configure_cuda",
     "register",
+    "resolve",
 ]
+publish(globals())

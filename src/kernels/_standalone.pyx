@@ -62,7 +62,7 @@ cdef Array floats(str name, object data):
     return from_numpy(data)
 
 
-cdef inline bint is_weak(object data) noexcept:
+cpdef inline bint is_weak(object data) noexcept:
     return type(data) is float or type(data) is int or type(data) is list
 
 

@@ -1,6 +1,7 @@
 """Layers with PyTorch's names, weight layouts and initial distributions."""
 
-from .activations import (
+from .._public import publish
+from ._activations import (
     GELU,
     LeakyReLU,
     LogSoftmax,
@@ -11,12 +12,12 @@ from .activations import (
     Softplus,
     Tanh,
 )
-from .attention import MultiheadAttention
-from .basic import Dropout, Embedding, Flatten, Identity, Linear, Sequential
-from .convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
-from .module import Module
-from .normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
-from .recurrent import GRU, LSTM
+from ._attention import MultiheadAttention
+from ._basic import Dropout, Embedding, Flatten, Identity, Linear, Sequential
+from ._convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
+from ._module import Module
+from ._normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from ._recurrent import GRU, LSTM
 
 __all__ = [
     "GELU",
@@ -47,3 +48,4 @@ __all__ = [
     "Softplus",
     "Tanh",
 ]
+publish(globals())

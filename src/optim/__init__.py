@@ -1,9 +1,10 @@
 """Optimisers, learning-rate schedules and gradient clipping."""
 
-from .clipping import clip_by_global_norm
-from .optimizer import Optimizer
-from .rules import SGD, Adam, AdamW, RMSprop
-from .schedules import cosine_decay, step_decay, warmup
+from .._public import publish
+from ._clipping import clip_by_global_norm
+from ._optimizer import Optimizer
+from ._rules import SGD, Adam, AdamW, RMSprop
+from ._schedules import cosine_decay, step_decay, warmup
 
 __all__ = [
     "SGD",
@@ -16,3 +17,4 @@ __all__ = [
     "step_decay",
     "warmup",
 ]
+publish(globals())

@@ -61,8 +61,8 @@ def step_in_ops(variables: Sequence[Tensor], inputs: Sequence[Tensor], groups: A
             old = [weight, *(name and next(held) for name in names)]
             if sparse:
                 ids = next(given)
-                grad = RowSparse(weight, ids, grad).dense()
-                touched = RowSparse(weight[:, :1], ids, ops.ones((ids.size, 1))).dense() > 0
+                grad = RowSparse(weight, ids, grad)._dense()
+                touched = RowSparse(weight[:, :1], ids, ops.ones((ids.size, 1)))._dense() > 0
             new = _stepped(rule, inputs[0][group], counts[place], weight, grad, old[1:])
             for before, after in zip(old, new, strict=True):
                 if before is not None:

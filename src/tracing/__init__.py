@@ -1,4 +1,4 @@
-"""Tracing a function's ops, planning them, and replaying the plan."""
+"""Tracing a function's ops, planning them, and replaying the plan. Private: use `hotgrad`."""
 
 from .functions import function
 from .profiling import profile

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, overload
 
 from ..autodiff import Tensor, guard_attribute
 from ..autodiff._context import changed, context
-from ..autodiff._dispatch import assign
 from ..autodiff._structure import unflatten
 from ..autodiff.captures import Snapshots
 from ..autodiff.ops._common import integer
@@ -20,7 +19,7 @@ from ._bindings import Bindings
 from ._keys import signature
 from ._shortcut import Shortcut
 from ._tracer import hold
-from .graph import Graph
+from .listing import Listing
 from .passes import simplify
 from .traces import Trace, is_observed
 
@@ -28,6 +27,8 @@ _MISSES_TO_WARN = 6  # in a row
 
 
 class CacheInfo(NamedTuple):
+    """The counts of a cache of traces."""
+
     hits: int
     misses: int
     maxsize: int
@@ -91,7 +92,7 @@ class Function(Shortcut):
             self._keep(key, trace)
         return result
 
-    def graph(self, *args: Any, **kwargs: Any) -> Graph:
+    def graph(self, *args: Any, **kwargs: Any) -> Listing:
         """The ops that a call with these arguments replays. Variables and random state are kept."""
         key, leaves, inputs = signature(self._name, (args, kwargs))
         key = key, False, context().device
@@ -102,9 +103,8 @@ class Function(Shortcut):
                     trace = self._trace(key, leaves, inputs)
             finally:
                 RESTORE(random_state)
-                for variable, value in used.values.items():
-                    assign(variable, value)
-        return simplify(trace.graph)
+                used.restore()
+        return Listing(simplify(trace.graph))
 
     def _call(self, key: Any, leaves: list[Any], inputs: list[Tensor]) -> Any:
         rest = iter(inputs)
@@ -180,7 +180,7 @@ class _Method:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
 
-    def graph(self, *args: Any, **kwargs: Any) -> Graph:
+    def graph(self, *args: Any, **kwargs: Any) -> Listing:
         return self.__func__.graph(self.__self__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

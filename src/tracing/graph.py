@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,7 +32,7 @@ class Node(NamedTuple):
 
 @dataclass(repr=False, eq=False)
 class Graph:
-    """The ops of a traced function. Print it, or give `to_dot()` to Graphviz."""
+    """The ops of a traced function, and the shape and dtype of each value."""
 
     nodes: list[Node] = field(default_factory=list)
     specs: list[tuple[tuple[int, ...], np.dtype[Any]]] = field(default_factory=list)
@@ -75,43 +74,3 @@ class Graph:
             for value in inputs + outputs:
                 if value is not None and last[value] <= place:
                     values.pop(value, None)
-
-    def _described(self, value: int) -> str:
-        shape, dtype = self.specs[value]
-        sizes = list(shape) if isinstance(shape, tuple) else shape
-        return f"%{value}: {dtype}{sizes}" + (
-            f" on {self.devices[value]}" if value in self.devices else ""
-        )
-
-    def _rows(self) -> Iterator[tuple[str, tuple[int | None, ...], tuple[int, ...]]]:
-        used = {value for node in self.nodes for value in node.inputs} | set(self.results)
-        numbers: dict[int, int] = {}
-        yield from (("argument", (), (value,)) for value in self.arguments)
-        for value, tensor in self.constants.items():
-            if value in used:
-                shown = tensor.size == 1 and value not in self.devices
-                yield f"constant {tensor.item():g}" if shown else "constant", (), (value,)
-        for node in self.nodes:
-            names = [f" variable{numbers.setdefault(v.id, len(numbers))}" for v in node.variables]
-            yield node.op.name + "".join(names), node.inputs, node.outputs
-        yield "return", tuple(self.results), ()
-
-    def __repr__(self) -> str:
-        lines = []
-        for label, inputs, outputs in self._rows():
-            operands = ", ".join(f"%{value}" for value in inputs if value is not None)
-            made = ", ".join(map(self._described, outputs))
-            lines.append(f"{made}{' = ' * bool(made)}{label} {operands}".rstrip())
-        return "\n".join(lines)
-
-    def to_dot(self) -> str:
-        """The graph in Graphviz's DOT language."""
-        lines, makers = ["digraph {", "  node [shape=box];"], dict[int, int]()
-        for place, (label, inputs, outputs) in enumerate(self._rows()):
-            text = "\\n".join(
-                [label.replace("\\", "/").replace('"', "'"), *map(self._described, outputs)]
-            )
-            lines.append(f'  n{place} [label="{text}"];')
-            lines += [f"  n{makers[value]} -> n{place};" for value in inputs if value is not None]
-            makers.update(dict.fromkeys(outputs, place))
-        return "\n".join([*lines, "}"])

@@ -16,6 +16,8 @@ from ..autodiff._dispatch import Op, Runner
 
 
 class OpTime(NamedTuple):
+    """The calls of one op, and their time together."""
+
     name: str
     calls: int
     seconds: float
@@ -28,7 +30,7 @@ class Profile:
         self._events: list[tuple[str, int, int]] = []
 
     def totals(self) -> list[OpTime]:
-        """The calls and the time of each op, the most costly first."""
+        """The `name`, `calls` and `seconds` of each op, the most costly first."""
         spans = defaultdict[str, list[int]](list)
         for name, start, end in self._events:
             spans[name].append(end - start)

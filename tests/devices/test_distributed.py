@@ -14,20 +14,10 @@ import ranks
 import small_models
 
 import hotgrad as hg
+from benchmarks.harness.local_mpi import LOCAL_MPI, launcher
 from hotgrad import distributed
 
 EXAMPLE = Path(__file__).parents[2] / "examples/data_parallel.py"
-# Open MPI keeps to shared memory and loopback, and may run as root on few cores.
-LOCAL_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_oob_tcp_if_include": "lo",
-    "PMIX_MCA_ptl_base_if_include": "lo",
-}
 needs_mpi = pytest.mark.skipif(
     not (shutil.which("mpiexec") and find_spec("mpi4py")), reason="needs Open MPI and mpi4py"
 )
@@ -35,10 +25,8 @@ needs_mpi = pytest.mark.skipif(
 
 def on_two_ranks(*arguments, fails=False):
     variables = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")} | LOCAL_MPI
-    launcher = ["mpiexec", "-n", "2", "--oversubscribe", "--bind-to", "none", sys.executable]
-    job = subprocess.run(
-        [*launcher, *map(str, arguments)], env=variables, capture_output=True, text=True, timeout=90
-    )
+    command = [*launcher(2), *map(str, arguments)]
+    job = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=90)
     assert bool(job.returncode) == fails, job.stdout + job.stderr
     return job.stdout + job.stderr
 

@@ -178,6 +178,7 @@ def other_calls():
         ),
         "random.bernoulli": (random.bernoulli, 3),
         "random.categorical": (random.categorical, m),
+        "devices.resolve": (devices.resolve, "cpu"),
         "devices.LoggingDevice": (devices.LoggingDevice,),
         "devices.ParallelDevice": (devices.ParallelDevice, ["cpu"]),
         "devices.ParallelDevice.pack": (both.pack, [x, x]),

@@ -193,3 +193,11 @@ def test_bad_arguments_are_named(call, error, message):
 
 def attend(**masks):
     return nn.MultiheadAttention(4, 2)(np.ones((2, 3, 4)), **masks)
+
+
+def test_a_subclass_may_use_any_ordinary_private_name():
+    model = nn.Linear(2, 1)
+    for name in ("_variables", "_walk", "_own", "_summary", "_attributes", "_layers"):
+        setattr(model, name, None)
+    assert list(model.state_dict()) == ["weight", "bias"]
+    assert repr(model) == "Linear(in_features=2, out_features=1)"

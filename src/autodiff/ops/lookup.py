@@ -23,23 +23,23 @@ _ADDING_ROWS = 0, False, SKIPPED, "embedding_grad"
 class RowSparse(Deferred):
     """A gradient that is zero but for some rows. An op that is given one makes it dense.
 
-    Ids may repeat, and -1 stands for no row.
+    It is the sum of `rows`, each at its place in `ids`. Ids may repeat, and -1 stands for no row.
     """
 
     def __init__(self, like: Tensor, ids: Tensor, rows: Tensor, distinct: bool = False) -> None:
         super().__init__(like)
-        self.ids, self.rows, self._distinct = ids, rows, distinct
+        self.ids, self.rows, self._is_distinct = ids, rows, distinct
 
-    def dense(self) -> Tensor:
+    def _dense(self) -> Tensor:
         with changed(device=None):
             return SCATTER_ADD(None, self.ids, self.rows, self.shape, *_ADDING_ROWS)
 
-    def plus(self, other: RowSparse) -> RowSparse:
+    def _plus(self, other: RowSparse) -> RowSparse:
         return RowSparse(self, CONCAT(self.ids, other.ids, 0), CONCAT(self.rows, other.rows, 0))
 
-    def distinct(self) -> RowSparse:
+    def _distinct(self) -> RowSparse:
         """The same gradient, with each id's rows summed into its first. No shape changes."""
-        if self._distinct:
+        if self._is_distinct:
             return self
         first = where(self.ids < 0, -1, _FIRST_PLACES(self.ids))
         rows = SCATTER_ADD(None, first, self.rows, self.rows.shape, *_ADDING_ROWS)

@@ -164,8 +164,9 @@ def batch_norm(
     out = BATCH_NORM(x, own_mean, own_variance, weight, bias, eps, True)
     if center is not None:
         with changed(recorders=()):
-            running_mean.assign(center + momentum * (own_mean - center))
-            running_var.assign(
-                variance + momentum * (own_variance * (count / (count - 1)) - variance)
-            )
+            center = center + momentum * (own_mean - center)
+            variance = variance + momentum * (own_variance * (count / (count - 1)) - variance)
+        # Recorders must see these, since a checkpoint undoes the assignments of its second run.
+        running_mean.assign(center)
+        running_var.assign(variance)
     return out

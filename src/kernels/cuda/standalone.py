@@ -11,7 +11,7 @@ import numpy as np
 from .. import _products, _reductions, _softmax
 from .._array import Array, from_numpy, normalize_axis
 from .._elementwise import Formula, add_bias, cast, copy
-from .._standalone import is_on_gpu, overlaps_itself
+from .._standalone import is_on_gpu, is_weak, overlaps_itself
 from .exchange import CudaArray, Shared
 from .gpu import Gpu
 
@@ -35,13 +35,13 @@ class _Call:
         data, shared = self.operands[place], self.shared[place]
         if shared is not None:
             return shared.array
-        values = np.asarray(data, weak if _is_weak(data) else None)
+        values = np.asarray(data, weak if is_weak(data) else None)
         widened = values.dtype.kind in "iu" and np.can_cast(values.dtype, np.int64)
         return self.gpu.upload(from_numpy(values.astype(np.int64) if widened else values))
 
     def floats(self, count: int) -> list[Array]:
         """The first operands, in the widest dtype among them."""
-        strong = {at: self.array(at) for at in range(count) if not _is_weak(self.operands[at])}
+        strong = {at: self.array(at) for at in range(count) if not is_weak(self.operands[at])}
         for array in strong.values():
             if array.dtype.kind != "f":
                 raise TypeError(f"{self.name}: expected float32 or float64, not {array.dtype}")
@@ -67,10 +67,6 @@ class _Call:
             raise ValueError(f"{self.name}: the elements of out may overlap each other")
         copy(result, target.array)
         return self.out
-
-
-def _is_weak(data: Any) -> bool:
-    return type(data) in (int, float, list)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ _GLOBAL_NORM = Op(
 
 
 def _prepared(gradient: Any) -> Tensor:
-    return gradient.distinct() if isinstance(gradient, RowSparse) else as_float(_NAME, gradient)
+    return gradient._distinct() if isinstance(gradient, RowSparse) else as_float(_NAME, gradient)
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:

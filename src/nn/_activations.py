@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..autodiff import Tensor, ops
-from .module import Module
+from ._module import Module
 
 
 class ReLU(Module):

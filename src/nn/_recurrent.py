@@ -12,7 +12,7 @@ from ._common import (
     like_weights,
     uniform_weights,
 )
-from .module import Module
+from ._module import Module
 
 _State = tuple[Tensor, ...]
 

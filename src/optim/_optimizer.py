@@ -19,8 +19,8 @@ from ..autodiff.ops.lookup import RowSparse
 from ..kernels._array import Array, from_numpy
 from ..kernels._optimizers import optimizer_step
 from ._operands import line_up
+from ._schedules import Schedule
 from ._unfused import step_in_ops
-from .schedules import Schedule
 
 Group = dict[str, Any]
 _UNKNOWN = 0, -1
@@ -272,10 +272,11 @@ class Optimizer:
     def _fitted(self, place: int, grad: Any, param: Variable) -> Tensor:
         name = f"{self._name}.step: gradient {place}"
         sparse = isinstance(grad, RowSparse) and grad.dtype == param.dtype
-        tensor: Tensor = grad.distinct() if sparse else convert(name, grad, param.dtype)
+        tensor: Tensor = grad._distinct() if sparse else convert(name, grad, param.dtype)
         if tensor.shape != param.shape:
             raise ValueError(f"{name} has shape {tensor.shape}, expected {param.shape}")
         return tensor
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_settled": [], "_expected": _UNKNOWN}
+        """Without what `_settle` works out again, which would name private classes."""
+        return {**vars(self), "_settled": [], "_recipes": [], "_expected": _UNKNOWN}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..autodiff import Tensor, ops
 from ._common import check_sizes, like_weights, per_axis, uniform_weights
-from .module import Module
+from ._module import Module
 
 _Size = int | Sequence[int]
 
@@ -62,10 +62,8 @@ class _Convolution(Module):
 
     def _convolve(self, op: Callable[..., Tensor], x: Any) -> Tensor:
         x = like_weights(x, self.weight)
-        if x.ndim == self._axes + 1:
-            return self._convolve(op, x[None])[0]
-        if any(self._trailing):
-            x = ops.pad(x, [(0, 0), (0, 0), *((0, extra) for extra in self._trailing)])
+        if any(self._trailing) and x.ndim > self._axes:
+            x = ops.pad(x, [(0, extra) for extra in (0,) * (x.ndim - self._axes) + self._trailing])
         return op(
             x,
             self.weight,
@@ -104,9 +102,6 @@ class _Pooling(Module):
         self.padding = per_axis(self, "padding", padding, 2, least=0)
 
     def _pool(self, op: Callable[..., Tensor], x: Any) -> Tensor:
-        x = like_weights(x, None)
-        if x.ndim == 3:
-            return self._pool(op, x[None])[0]
         return op(x, self.kernel_size, stride=self.stride, padding=self.padding)
 
 

@@ -70,17 +70,17 @@ class Module:
 
     def children(self) -> list[Module]:
         """The modules directly below this one."""
-        return [entry.value for entry in self._own() if isinstance(entry.value, Module)]
+        return [entry.value for entry in _own(self) if isinstance(entry.value, Module)]
 
     def modules(self) -> list[Module]:
         """This module and all below it, each once."""
-        below = (entry.value for entry in self._walk() if isinstance(entry.value, Module))
+        below = (entry.value for entry in _walk(self) if isinstance(entry.value, Module))
         return list({id(module): module for module in (self, *below)}.values())
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
         """Each parameter with its dotted name. A shared one comes once, under its first name."""
         found: dict[int, tuple[str, Variable]] = {}
-        for name, value, is_buffer in self._walk():
+        for name, value, is_buffer in _walk(self):
             if isinstance(value, Variable) and not is_buffer:
                 found.setdefault(id(value), (name, value))
         return list(found.values())
@@ -91,17 +91,18 @@ class Module:
 
     def state_dict(self) -> dict[str, Tensor]:
         """A snapshot of parameters and buffers, under every name that they have."""
-        return {name: stop_gradient(variable) for name, variable in self._variables().items()}
+        return {name: stop_gradient(variable) for name, variable in variables_of(self).items()}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Assign `state` to the existing Variables, which keep their dtype and device.
 
         One of a tied Variable's names is enough. Missing and extra keys raise unless `strict` is
-        false, and a wrong shape always does. A refused state changes nothing.
+        false, and a wrong shape always does. A refused state changes nothing. The result has the
+        `missing_keys` and the `unexpected_keys`.
         """
         if not isinstance(state, Mapping):
             raise TypeError(f"load_state_dict: expected a dict, got {type(state).__name__}")
-        variables = self._variables()
+        variables = variables_of(self)
         given = {name: variable for name, variable in variables.items() if name in state}
         covered = {id(variable) for variable in given.values()}
         missing = [name for name, variable in variables.items() if id(variable) not in covered]
@@ -122,7 +123,7 @@ class Module:
 
     def to(self, target: Any) -> Self:
         """Move every Variable to a device, or cast the floating ones to a dtype, in place."""
-        variables = list({id(each): each for each in self._variables().values()}.values())
+        variables = list({id(each): each for each in variables_of(self).values()}.values())
         dtype = _float_dtype_or_none(target)
         if dtype is None:
             values = [stop_gradient(variable).to(target) for variable in variables]
@@ -135,43 +136,49 @@ class Module:
 
     def __repr__(self) -> str:
         lines = [
-            "  " * (name.count(".") + 1) + f"{name}: {value._summary()}"
-            for name, value, _ in self._walk()
+            "  " * (name.count(".") + 1) + f"{name}: {_summary(value)}"
+            for name, value, _ in _walk(self)
             if isinstance(value, Module)
         ]
-        return "\n".join([self._summary(), *lines])
+        return "\n".join([_summary(self), *lines])
 
-    def _summary(self) -> str:
-        settings = [
-            f"{name}={value!r}"
-            for name, value in vars(self).items()
-            if not name.startswith("_") and _is_setting(value)
-        ]
-        return f"{type(self).__name__}({', '.join(settings)})"
-
-    def _attributes(self) -> Mapping[str, Any]:
+    def _holders_by_name(self) -> Mapping[str, Any]:
         return vars(self)
 
-    def _own(self) -> list[_Entry]:
-        """Direct members in PyTorch's order: parameters, buffers, then modules."""
-        entries = [
-            _Entry(name, value, attribute in self._buffer_names)
-            for attribute, holder in self._attributes().items()
-            for name, value in _members(attribute, holder)
-        ]
-        return sorted(entries, key=lambda entry: (isinstance(entry.value, Module), entry.is_buffer))
 
-    def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[_Entry]:
-        above = (*above, id(self))
-        for name, value, is_buffer in self._own():
-            if id(value) in above:  # a child's reference to its parent
-                continue
-            yield _Entry(prefix + name, value, is_buffer)
-            if isinstance(value, Module):
-                yield from value._walk(f"{prefix}{name}.", above)
+# These are not methods, so that no attribute of a subclass can hide one.
+def _summary(module: Module) -> str:
+    settings = [
+        f"{name}={value!r}"
+        for name, value in vars(module).items()
+        if not name.startswith("_") and _is_setting(value)
+    ]
+    return f"{type(module).__name__}({', '.join(settings)})"
 
-    def _variables(self) -> dict[str, Variable]:
-        return {name: value for name, value, _ in self._walk() if isinstance(value, Variable)}
+
+def _own(module: Module) -> list[_Entry]:
+    """Direct members in PyTorch's order: parameters, buffers, then modules."""
+    entries = [
+        _Entry(name, value, attribute in module._buffer_names)
+        for attribute, holder in module._holders_by_name().items()
+        for name, value in _members(attribute, holder)
+    ]
+    return sorted(entries, key=lambda entry: (isinstance(entry.value, Module), entry.is_buffer))
+
+
+def _walk(module: Module, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[_Entry]:
+    above = (*above, id(module))
+    for name, value, is_buffer in _own(module):
+        if id(value) in above:  # a child's reference to its parent
+            continue
+        yield _Entry(prefix + name, value, is_buffer)
+        if isinstance(value, Module):
+            yield from _walk(value, f"{prefix}{name}.", above)
+
+
+def variables_of(module: Module) -> dict[str, Variable]:
+    """Parameters and buffers, under every name that they have."""
+    return {name: value for name, value, _ in _walk(module) if isinstance(value, Variable)}
 
 
 def _members(

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..autodiff import Tensor, Variable, ops
 from ._common import check_probability, check_sizes, like_weights, per_axis
-from .module import Module
+from ._module import Module
 
 
 class _TrailingNorm(Module):

@@ -9,7 +9,7 @@ from typing import Any, Self, overload
 from .. import random
 from ..autodiff import Tensor, Variable, ops
 from ._common import check_probability, check_sizes, like_weights, uniform_weights
-from .module import Module
+from ._module import Module
 
 _Layer = Callable[..., Any]
 
@@ -56,7 +56,7 @@ class Sequential(Module):
             raise ValueError(f"Sequential: there is already a layer named {name!r}")
         self._layers[name] = layer
 
-    def _attributes(self) -> Mapping[str, Any]:
+    def _holders_by_name(self) -> Mapping[str, Any]:
         others = {name: value for name, value in vars(self).items() if name != "_layers"}
         return self._layers | others
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .optimizer import Group, Optimizer, Recipe
-from .schedules import Schedule
+from ._optimizer import Group, Optimizer, Recipe
+from ._schedules import Schedule
 
 
 class SGD(Optimizer):

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ..autodiff import Tensor, Variable, ops
+from ._basic import Linear
 from ._common import (
     check_batch_first,
     check_probability,
@@ -13,8 +14,7 @@ from ._common import (
     like_weights,
     uniform_weights,
 )
-from .basic import Linear
-from .module import Module
+from ._module import Module
 
 
 class MultiheadAttention(Module):

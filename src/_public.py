@@ -1,0 +1,16 @@
+"""Marking what is public."""
+
+from typing import Any
+
+
+def claim(member: Any, module: str) -> None:
+    """Make a class or function go by its public module, since pickles store that name."""
+    if callable(member) and member.__module__ != module:
+        member.__module__ = module
+
+
+def publish(namespace: dict[str, Any]) -> None:
+    """Claim the names in a module's `__all__`, and keep the other plain names out of `dir()`."""
+    for name in namespace["__all__"]:
+        claim(namespace.get(name), namespace["__name__"])
+    namespace["__dir__"] = lambda: [*namespace["__all__"], *(x for x in namespace if x[0] == "_")]
