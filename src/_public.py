@@ -1,5 +1,6 @@
-"""Marking what is public."""
+"""The names that things go by, in `dir()` and in pickles."""
 
+import sys
 from typing import Any
 
 
@@ -14,3 +15,9 @@ def publish(namespace: dict[str, Any]) -> None:
     for name in namespace["__all__"]:
         claim(namespace.get(name), namespace["__name__"])
     namespace["__dir__"] = lambda: [*namespace["__all__"], *(x for x in namespace if x[0] == "_")]
+
+
+def own_name(wrapper: Any) -> str | None:
+    """The name that pickle can store for a decorated function, if its module holds it under one."""
+    name = getattr(wrapper, "__qualname__", "")
+    return name if getattr(sys.modules.get(wrapper.__module__), name, None) is wrapper else None

@@ -200,3 +200,44 @@ def test_a_name_is_registered_once():
     for taken in (name, "exp"):
         with pytest.raises(ValueError, match=taken):
             hg.register_op(taken, np.cosh)
+
+
+@pytest.mark.parametrize("given", ["array", "Variable", "captured"])
+def test_no_later_write_reaches_a_custom_rule(given):
+    array, variable = np.array(2, np.float32), hg.Variable(2.0, trainable=False)
+
+    @hg.custom_gradient
+    def scaled(x, *, factor=variable):
+        return x * factor, lambda g: g * factor
+
+    options = {"array": {"factor": array}, "Variable": {"factor": variable}, "captured": {}}
+    w = hg.Variable(1.0)
+    with hg.GradientTape() as tape:
+        y = scaled(w, **options[given])
+    array[...] = 7
+    variable.assign(7.0)
+    assert_close(tape.gradient(y, w), 2)
+    assert_close(variable, 7)
+
+
+def test_a_registered_op_s_options_are_copied_and_hold_no_tensor():
+    scaled = hg.register_op("by", lambda x, by: x * by, lambda inputs, y, g, by: g * by)
+    w, factor = hg.Variable(1.0), np.array(2, np.float32)
+    with hg.GradientTape() as tape:
+        y = scaled(w, by=factor)
+    factor[...] = 7
+    assert_close(tape.gradient(y, w), 2)
+    with pytest.raises(TypeError, match="by: a tensor must be a positional argument"):
+        scaled(w, by=[w])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda p: hg.softmax_cross_entropy([[1.0, 2.0]], [0], label_smoothing=p),
+        lambda p: hg.nn.Dropout(p)(1.0),
+    ],
+)
+def test_an_option_that_has_no_gradient_refuses_a_tensor(use):
+    with pytest.raises(TypeError, match="number"):
+        hg.grad(use)(0.1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from ._context import changed
@@ -14,11 +16,11 @@ class Captures(Recorder):
     """Notes the tensors that ops use and that were made before it, and all Variables."""
 
     def __init__(self) -> None:
-        self.start = next_id()
+        self._start = next_id()
         self.tensors: dict[int, Tensor] = {}
 
     def note(self, tensor: Tensor) -> None:
-        if tensor.id < self.start or isinstance(tensor, Variable):
+        if tensor.id < self._start or isinstance(tensor, Variable):
             self.tensors.setdefault(tensor.id, tensor)
 
     def record(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any) -> None:
@@ -43,8 +45,18 @@ class Snapshots(Captures):
         if variable not in self.values:
             self.values[variable] = held_by(variable)
 
-    def restore(self) -> None:
-        for variable, value in self.values.items():
+
+@contextmanager
+def rewound(earlier: Mapping[Variable, Tensor]) -> Iterator[Snapshots]:
+    """A block in which Variables hold earlier values. What its recorder sees is undone too."""
+    present = Snapshots()
+    try:
+        for variable, value in earlier.items():
+            present.assigning(variable)
+            assign(variable, value)
+        yield present
+    finally:
+        for variable, value in present.values.items():
             assign(variable, value)
 
 

@@ -15,7 +15,7 @@ from ._context import changed, context
 from ._dispatch import VARIADIC, Op, apply, is_differentiated, peek, record
 from ._structure import flatten, unflatten
 from ._tensor import Tensor, Variable
-from .captures import Captures, held_by
+from .captures import Captures, held_by, rewound
 from .forward import MissingRule
 from .ops._basic import IDENTITY, filled_like
 
@@ -61,6 +61,11 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, Tensor | float | np.ndarray | np.number)
 
 
+def _with_own_arrays(options: dict[str, Any]) -> dict[str, Any]:
+    """The rule reads keyword arguments later, when the caller may have written to them."""
+    return {key: x.copy() if isinstance(x, np.ndarray) else x for key, x in options.items()}
+
+
 def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     name, state, captures = getattr(f, "__name__", repr(f)), context(), Captures()
     leaves, structure = flatten(name, args)
@@ -73,7 +78,7 @@ def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any
         state.runner.notice("custom gradient")
     # The tapes see the function's own ops too: higher derivatives of the rule may lead into them.
     with changed(recorders=(*state.recorders, captures), may_read=True):
-        returned = f(*args, **kwargs)
+        returned = f(*args, **_with_own_arrays(kwargs))
     if not (isinstance(returned, tuple | list) and len(returned) == 2 and callable(returned[1])):
         raise TypeError(f"{name}: a function with a custom gradient returns (result, backward)")
     results, shape = flatten(name, returned[0])
@@ -81,6 +86,8 @@ def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any
     known = {x.id for x in given if x is not None and not isinstance(x, Variable)}
     hidden = [x for x in captures.tensors.values() if x.id not in known and is_differentiated(x)]
     rule, count = returned[1], len(inputs)
+    reachable = *captures.tensors.values(), *kwargs.values()
+    values = {x: held_by(x) for x in reachable if isinstance(x, Variable)}
 
     def backward(needs: list[bool], upstream: Any, _out: Any, _inputs: Any) -> list[Any]:
         if any(needs[count:]):
@@ -88,7 +95,8 @@ def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any
                 f"{name}: a gradient is wanted for a tensor or Variable that it only captured; "
                 "pass that as a positional argument, and return its gradient too"
             )
-        found = rule(*(_or_zeros(upstream, _out) if materialize else upstream))
+        with rewound({x: then for x, then in values.items() if peek(x) is not peek(then)}):
+            found = rule(*(_or_zeros(upstream, _out) if materialize else upstream))
         return _checked(name, found, _inputs[:count]) + [None] * (len(needs) - count)
 
     record(Op(name, None, VARIADIC, backward=backward), (*inputs, *hidden), (), outputs)
@@ -142,7 +150,7 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
 
     `gradient(inputs, outputs, upstream)` gets tensors and returns a gradient for each input.
     `outputs` and `upstream` are tuples only if `forward` returns one. Keyword arguments of a call
-    go to both. Give NOT_DIFFERENTIABLE for an op that has no gradient.
+    go to both, and hold no tensors. Give NOT_DIFFERENTIABLE for an op that has no gradient.
     """
     if not isinstance(name, str) or not callable(forward):
         raise TypeError("register_op: expected a name and a function")
@@ -163,6 +171,9 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
         raise ValueError(f"register_op: there is already an op named {name!r}")
 
     def call(*inputs: Any, **options: Any) -> Any:
+        if options and any(isinstance(x, Tensor) for x in flatten(name, options)[0]):
+            raise TypeError(f"{name}: a tensor must be a positional argument, to be an input")
+        options = _with_own_arrays(options)
         return apply(op, tuple(as_tensor(name, each) for each in inputs), (options,))
 
     call.__name__ = call.__qualname__ = name

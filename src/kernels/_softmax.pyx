@@ -6,6 +6,7 @@ from ._launch cimport Kernel, launch
 from ._views cimport merged_rows
 from .cpu.softmax_call cimport *
 
+import numbers
 import operator
 
 
@@ -56,6 +57,8 @@ cpdef tuple loss_options(object ignore_index, object label_smoothing):
     """Cross-entropy's options, checked, as an int or None and a float."""
     cdef double smoothing
     try:
+        if type(label_smoothing) is not float and not isinstance(label_smoothing, numbers.Real):
+            raise TypeError  # a tensor would convert, and lose its gradient
         smoothing = label_smoothing
         if ignore_index is not None:
             ignore_index = operator.index(ignore_index)

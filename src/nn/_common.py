@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from numbers import Integral
 from typing import Any
 
 from .. import random
 from ..autodiff import Tensor, Variable, tensor
+from ..autodiff.ops._common import integer
+from ..autodiff.ops.noise import probability
 
 
 def check_sizes(layer: object, least: int = 1, /, **sizes: Any) -> None:
     """Raise unless every named size is an integer of at least `least`."""
     for name, size in sizes.items():
-        if not isinstance(size, Integral) or isinstance(size, bool):
-            raise TypeError(f"{type(layer).__name__}: {name} must be an integer, got {size!r}")
-        if int(size) < least:
-            raise ValueError(f"{type(layer).__name__}: {name} must be at least {least}, got {size}")
+        integer(f"{type(layer).__name__}: {name}", size, least)
 
 
 def per_axis(layer: object, name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
@@ -31,9 +29,7 @@ def per_axis(layer: object, name: str, value: Any, axes: int, least: int = 1) ->
 
 def check_probability(layer: object, name: str, value: float) -> float:
     """`value`, which must lie between 0 and 1."""
-    if not 0 <= value <= 1:
-        raise ValueError(f"{type(layer).__name__}: {name} must be between 0 and 1, got {value}")
-    return float(value)
+    return probability(f"{type(layer).__name__}: {name}", value)
 
 
 def check_batch_first(layer: object, batch_first: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -28,8 +29,8 @@ class IncompatibleKeys(NamedTuple):
 class Module:
     """A layer or a model: subclass it, keep Variables and modules in attributes, write `forward`.
 
-    Children are also found inside lists, tuples and dicts. Every Variable is a parameter,
-    frozen or not, unless `register_buffer` made it.
+    Children are also found inside lists, tuples and dicts, and behind `hotgrad.checkpoint` and
+    `hotgrad.function`. Every Variable is a parameter, frozen or not, unless it is a buffer.
     """
 
     # Defaults on the class, so that a subclass need not call `super().__init__()`.
@@ -189,6 +190,8 @@ def _members(
     elif isinstance(value, Mapping | list | tuple) and id(value) not in above:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _members(f"{name}.{key}", item, (*above, id(value)))
+    elif callable(value) and isinstance(inner := inspect.unwrap(value), Module):
+        yield name, inner
 
 
 def _is_setting(value: Any) -> bool:

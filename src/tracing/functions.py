@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, overload
 
+from .._public import own_name
 from ..autodiff import Tensor, guard_attribute
 from ..autodiff._context import changed, context
 from ..autodiff._structure import unflatten
-from ..autodiff.captures import Snapshots
+from ..autodiff.captures import rewound
 from ..autodiff.ops._common import integer
 from ..autodiff.ops._draws import ADVANCE, RESTORE
 from ._bindings import Bindings
@@ -61,6 +62,11 @@ class Function(Shortcut):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
+    def __reduce__(self) -> Any:
+        """A copy starts with no traces, since those name the original's Variables."""
+        remake = functools.partial(function, max_traces=self._max_traces)
+        return own_name(self) or (remake, (self._fn,))
+
     def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = context()
         key, leaves, inputs = signature(self._name, (args, kwargs))
@@ -97,13 +103,12 @@ class Function(Shortcut):
         key, leaves, inputs = signature(self._name, (args, kwargs))
         key = key, False, context().device
         if (trace := self._find(key)) is None:
-            used, random_state = Snapshots(), ADVANCE(0)
+            random_state = ADVANCE(0)
             try:
-                with changed(recorders=(used,), runner=None):
+                with rewound({}) as used, changed(recorders=(used,), runner=None):
                     trace = self._trace(key, leaves, inputs)
             finally:
                 RESTORE(random_state)
-                used.restore()
         return Listing(simplify(trace.graph))
 
     def _call(self, key: Any, leaves: list[Any], inputs: list[Tensor]) -> Any:

@@ -162,12 +162,12 @@ def test_sequential_names_indexes_and_prints_its_layers():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: nn.Linear(0, 3), ValueError, "Linear: in_features must be at least 1, got 0"),
-        (lambda: nn.Linear(2, 3.0), TypeError, "out_features must be an integer, got 3.0"),
+        (lambda: nn.Linear(0, 3), ValueError, "Linear: in_features must be at least 1, not 0"),
+        (lambda: nn.Linear(2, 3.0), TypeError, "out_features must be an integer, not 3.0"),
         (lambda: nn.Conv2d(4, 6, 3, groups=4), ValueError, "4 groups do not divide"),
         (lambda: nn.Conv2d(1, 1, (3, 3, 3)), ValueError, "kernel_size needs 2 values"),
         (lambda: nn.Conv1d(1, 1, 3, 2, "same"), ValueError, r"'same' with stride \(2,\)"),
-        (lambda: nn.Dropout(1.5), ValueError, "Dropout: p must be between 0 and 1, got 1.5"),
+        (lambda: nn.Dropout(1.5), ValueError, "Dropout: p must be from 0 to 1, not 1.5"),
         (lambda: nn.Embedding(3, 2, padding_idx=3), ValueError, "padding_idx 3"),
         (lambda: nn.GELU("fast"), ValueError, "'fast'"),
         (lambda: nn.Sequential(nn.ReLU), TypeError, "layer 0 must be a module"),
