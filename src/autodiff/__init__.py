@@ -7,6 +7,7 @@ from ._tensor import Tensor, Variable
 from .anomaly import detect_anomaly
 from .checking import check_gradients, numerical_gradient
 from .custom import NOT_DIFFERENTIABLE, custom_gradient, register_op
+from .live import set_live
 from .making import asarray, from_dlpack, tensor
 from .ops import stop_gradient
 from .recompute import checkpoint
@@ -33,6 +34,7 @@ __all__ = [
     "jvp",
     "numerical_gradient",
     "register_op",
+    "set_live",
     "stop_gradient",
     "tensor",
     "value_and_grad",

@@ -196,7 +196,10 @@ cdef class Runner:
             self.inner.guard(owner, name)
 
     def notice(self, event):
-        """Called for what no list of ops can show: "new variable" or "custom gradient"."""
+        """Called for what no list of ops can show.
+
+        That is "new variable", "custom gradient", or `(id(owner), name)` of an attribute being set.
+        """
         if self.inner is not None:
             self.inner.notice(event)
 

@@ -249,7 +249,7 @@ cdef class Variable(Tensor):
 
     @trainable.setter
     def trainable(self, value):
-        self._trainable = bool(value)
+        installed["_set_live"](self, "_trainable", bool(value))
 
 
 @cython.no_gc

@@ -17,6 +17,7 @@ from ._device import CPU, resolve
 from ._dispatch import array_of, assign, item, peek, read
 from ._placement import moved, parts_of, transfer
 from ._tensor import Tensor, Variable, install
+from .live import set_live
 from .making import COPYING, made, stack_nested
 from .ops._basic import IDENTITY
 from .ops._subscripts import subscript
@@ -175,6 +176,7 @@ install(
     Variable,
     {
         "__module__": "hotgrad",
+        "_set_live": set_live,
         "_start_variable": _start_variable,
         "assign": _assignment("assign", None, "Hold `value`, which has the same shape."),
         "assign_add": _assignment("assign_add", adding, "Add a scalar, or a value of this shape."),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .._state import check_keys, fitted
-from ..autodiff import Tensor, Variable, guard_attribute, ops, stop_gradient
+from ..autodiff import Tensor, Variable, guard_attribute, ops, set_live, stop_gradient
 from ..autodiff._dispatch import assign
 
 
@@ -52,7 +52,7 @@ class Module:
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training = bool(mode)
+        set_live(self, "_training", bool(mode))
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and all below it in training mode, or take them out of it."""
@@ -159,6 +159,12 @@ def _summary(module: Module) -> str:
 
 def _own(module: Module) -> list[_Entry]:
     """Direct members in PyTorch's order: parameters, buffers, then modules."""
+    for name in module._buffer_names:
+        if not isinstance(held := getattr(module, name, None), Variable | None):
+            raise TypeError(
+                f"{type(module).__name__}: the buffer {name!r} was replaced by a "
+                f"{type(held).__name__}, which would not be saved. Change it with assign()"
+            )
     entries = [
         _Entry(name, value, attribute in module._buffer_names)
         for attribute, holder in module._holders_by_name().items()

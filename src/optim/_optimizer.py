@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._state import check_keys, fitted
-from ..autodiff import Tensor, Variable, guard_attribute, ops
+from ..autodiff import Tensor, Variable, guard_attribute, ops, set_live
 from ..autodiff._coerce import convert
 from ..autodiff._context import changed, context
 from ..autodiff._device import CPU, Device
@@ -51,6 +51,8 @@ class Optimizer:
     Options can be changed between steps, in `param_groups`.
     """
 
+    _set_while_tracing = False  # `lr` may then change in the middle of a replay
+
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
         self._name = type(self).__name__
         if isinstance(params, Tensor | Mapping) or not isinstance(params, Iterable):
@@ -79,13 +81,24 @@ class Optimizer:
     @property
     def lr(self) -> float | Schedule:
         """The first group's learning rate, or its schedule. Setting it sets every group's."""
-        rate: float | Schedule = self.param_groups[0]["lr"]
-        return rate
+        guard_attribute(self, "_rate")
+        return self._rate
 
     @lr.setter
     def lr(self, rate: float | Schedule) -> None:
         if not callable(rate):
             self._number("lr", rate)
+        if context().runner is not None:
+            self._set_while_tracing, self._settled = True, []
+        set_live(self, "_rate", rate)
+
+    @property
+    def _rate(self) -> float | Schedule:
+        rate: float | Schedule = self.param_groups[0]["lr"]
+        return rate
+
+    @_rate.setter
+    def _rate(self, rate: float | Schedule) -> None:
         for group in self.param_groups:
             group["lr"] = rate
 
@@ -216,7 +229,7 @@ class Optimizer:
         rows = [
             self._row(*pair, None) for pair in zip(self.param_groups, self._recipes, strict=True)
         ]
-        scheduled = any(callable(group["lr"]) for group in self.param_groups)
+        scheduled = self._set_while_tracing or any(callable(x["lr"]) for x in self.param_groups)
         rebind(self._table, from_numpy(np.array(rows)))
         self._kept, self._expected = (tuple(x[:2] for x in self._recipes), scheduled), _UNKNOWN
         self._settled = [{**group, "params": [*group["params"]]} for group in self.param_groups]

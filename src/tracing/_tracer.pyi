@@ -7,7 +7,7 @@ from .graph import Graph
 class Tracer(Runner):
     graph: Graph
     guards: dict[tuple[int, str], tuple[Any, str, Any]]
-    events: set[str]
+    events: set[str | tuple[int, str]]
     def add_argument(self, tensor: Tensor) -> None: ...
     def value_of(self, tensor: Tensor) -> int: ...
 

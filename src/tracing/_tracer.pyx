@@ -75,8 +75,9 @@ cdef class Tracer(Runner):
         Runner.reading(self, tensor, how)
 
     def guard(self, owner, name):
-        if (id(owner), name) not in self.guards:
-            self.guards[id(owner), name] = owner, name, getattr(owner, name)
+        key = id(owner), name
+        if key not in self.guards and key not in self.events:  # or the function has set it
+            self.guards[key] = owner, name, getattr(owner, name)
         Runner.guard(self, owner, name)
 
     def notice(self, event):

@@ -201,3 +201,10 @@ def test_a_subclass_may_use_any_ordinary_private_name():
         setattr(model, name, None)
     assert list(model.state_dict()) == ["weight", "bias"]
     assert repr(model) == "Linear(in_features=2, out_features=1)"
+
+
+def test_a_buffer_that_was_replaced_is_not_dropped_unseen():
+    norm = nn.BatchNorm1d(2)
+    norm.running_mean = norm.running_mean + 1
+    with pytest.raises(TypeError, match="buffer 'running_mean' was replaced"):
+        norm.state_dict()

@@ -1,0 +1,26 @@
+"""Setting an attribute that traces follow, such as a module's mode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..kernels._array import Array, scalar
+from ._context import context
+from ._dispatch import Op
+
+
+def _set(owner: Any, name: str, value: Any) -> Array:
+    setattr(owner, name, value)
+    return scalar(0, bool)
+
+
+_SET = Op("set_attribute", _set, 0, on_host=True, can_fail=True, places_itself=True)
+
+
+def set_live(owner: Any, name: str, value: Any) -> None:
+    """`setattr`, which a trace repeats in its place. Read the attribute with `guard_attribute`."""
+    if (runner := context().runner) is None:
+        setattr(owner, name, value)
+    else:
+        runner.notice((id(owner), name))
+        _SET(owner, name, value)
