@@ -68,6 +68,7 @@ def test_numpy_functions_run_our_ops(function):
         lambda x: np.sum(x, where=X > 1),
         lambda x: np.exp(x, out=np.empty((2, 3))),
         lambda x: np.round(x, 1),
+        lambda x: np.linspace(x, 2 * X, 3),
         lambda x: np.reshape(x, 6, order="F"),
     ],
 )

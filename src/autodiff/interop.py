@@ -121,6 +121,7 @@ _POSITIONAL: dict[str, Callable[..., Any]] = {
     "einsum": lambda *args, optimize=False: (
         ops.einsum(*args) if isinstance(args[0], str) else NotImplemented
     ),
+    "linspace": lambda *args, **kwargs: NotImplemented,  # ours takes only numbers
     "where": ops.where,
     "concatenate": ops.concat,
 }
