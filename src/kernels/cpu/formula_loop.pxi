@@ -19,11 +19,10 @@ cdef inline void map_rows(const Block* block, Formula formula, int arity) noexce
     cdef const real* inputs[3]
     cdef int64_t steps[3]
     cdef vec values[3]
-    cdef vec ends[2]
-    cdef vec one, other
+    cdef vec first = splat(0), one, other
     cdef real* out
     cdef int64_t row, at, head, last = own.columns - LANES
-    cdef int i, end
+    cdef int i
     for i in range(3):
         values[i] = splat(own.parameters[i - arity] if i >= arity else 0)
     for row in range(own.rows):
@@ -40,25 +39,25 @@ cdef inline void map_rows(const Block* block, Formula formula, int arity) noexce
             continue
         # A store that straddles two cache lines costs double, so long rows align the output.
         at = head = (-<size_t>out % VECTOR_BYTES) // sizeof(real) if last >= 12 * LANES else 0
-        # The ends overlap the body. They are read first, in case the output is an input.
-        end = 0 if head else 1
-        while end < 2:
-            ends[end] = evaluate(formula, arity, values, inputs, steps, last if end else 0)
-            end += 1
-        while own.streaming and last >= 12 * LANES and at < last:
+        # The two ends overlap the body. Each is read before that is written, in case the output
+        # is an input, but no earlier: a jump ahead upsets the processor's prefetching.
+        if head:
+            first = evaluate(formula, arity, values, inputs, steps, 0)
+        while own.streaming and last >= 12 * LANES and at + LANES <= last:
             stream(out + at, evaluate(formula, arity, values, inputs, steps, at))
             at += LANES
-        while at + LANES < last:
+        while at + 2 * LANES <= last:
             one = evaluate(formula, arity, values, inputs, steps, at)
             other = evaluate(formula, arity, values, inputs, steps, at + LANES)
             store(out + at, one)
             store(out + at + LANES, other)
             at += 2 * LANES
-        if at < last:
+        other = evaluate(formula, arity, values, inputs, steps, last)
+        while at < last:
             store(out + at, evaluate(formula, arity, values, inputs, steps, at))
             at += LANES
+        store(out + last, other)
         if head:
-            store(out, ends[0])
-        store(out + last, ends[1])
+            store(out, first)
     if own.streaming:
         finish_streaming()
