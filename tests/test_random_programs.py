@@ -45,9 +45,9 @@ def test_derivatives_match_pytorch(seed):
     assert_same(hg.grad(our_slope)(inputs), expected_tangents[1:], program)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(105))
 def test_a_replay_gives_the_plain_results(seed):
-    program = generate(seed)
+    program = generate(seed, 30 if seed < 100 else 600)
     traced = hg.function(program.value_and_gradients)
     traced(*(np.asarray(array * 0.5) for array in program.inputs))
     inputs = [hg.tensor(array) for array in program.inputs]

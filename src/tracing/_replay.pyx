@@ -116,6 +116,8 @@ cdef class Plan:
                 (<Chain>step).keep_in_tiles(tiles)
         offsets, self.arena_bytes = place_by_lifetime(list(lives.values()))
         for storage, offset in zip(lives, offsets):
+            if offset + storage.nbytes > self.arena_bytes:
+                raise RuntimeError("function: a buffer was placed outside its arena")
             self.homes[storage] = ARENA, offset
 
     cdef Place place_of(self, Array array) except *:

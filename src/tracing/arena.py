@@ -29,13 +29,11 @@ class _Heap:
         for _, (start, end) in zip(range(_GAPS_TRIED), reversed(self._ends.items()), strict=False):
             if end - start >= size and (best is None or end - start < least):
                 best, least = start, end - start
-        if best is None:
+        if best is None:  # the gap at the top can grow, and may be one that was not tried
             best = self._starts.get(self.size, self.size)
-            if best != self.size:
-                self._remove(best)
-            self.size = best + size
-        elif (end := self._remove(best)) > best + size:
+        if best in self._ends and (end := self._remove(best)) > best + size:
             self._ends[best + size], self._starts[end] = end, best + size
+        self.size = max(self.size, best + size)
         return best
 
     def give_back(self, start: int, end: int) -> None:

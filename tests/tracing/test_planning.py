@@ -1,6 +1,5 @@
 """Each pass of the planner, and whole training steps through all of them."""
 
-import itertools
 
 import numpy as np
 import pytest
@@ -111,15 +110,31 @@ def test_a_long_graph_reuses_its_arena():
     assert steps_of(repeated, normal(16, 16))[1] == 2 * 16 * 16 * 8
 
 
+def assert_placed_apart(buffers):
+    offsets, total = place_by_lifetime(buffers)
+    starts, (sizes, firsts, lasts) = np.array(offsets), np.reshape(buffers, (-1, 3)).T
+    assert np.all((starts % 64 == 0) & (starts + sizes <= total))
+    earlier, below = lasts[:, None] < firsts, (starts + sizes)[:, None] <= starts
+    assert np.all(earlier | earlier.T | below | below.T | np.eye(len(buffers), dtype=bool))
+
+
 @given(st.lists(st.tuples(st.integers(0, 500), st.integers(0, 30), st.integers(0, 8)), max_size=60))
 def test_buffers_that_live_together_never_overlap(drawn):
-    buffers = [
-        (size, first, first + life) for size, first, life in sorted(drawn, key=lambda b: b[1])
-    ]
-    offsets, total = place_by_lifetime(buffers)
-    assert all(at % 64 == 0 and at + b[0] <= total for at, b in zip(offsets, buffers, strict=True))
-    for (a, at), (b, bt) in itertools.combinations(zip(buffers, offsets, strict=True), 2):
-        assert a[2] < b[1] or at + a[0] <= bt or bt + b[0] <= at
+    drawn.sort(key=lambda buffer: buffer[1])
+    assert_placed_apart([(size, first, first + life) for size, first, life in drawn])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_nor_do_the_many_of_a_long_graph(seed):
+    rng = np.random.default_rng(seed)
+    count = int(rng.integers(200, 1200))
+    firsts, lives = np.sort(rng.integers(count // 2, size=count)), rng.geometric(0.004, count)
+    assert_placed_apart(np.c_[2 ** rng.integers(20, size=count), firsts, firsts + lives].tolist())
+
+
+def test_a_gap_at_the_top_stays_whole_behind_many_small_ones():
+    holes = [(64, 0, last) for _ in range(300) for last in (1, 2)]
+    assert_placed_apart([*holes, (10_000, 0, 0), (1000, 2, 2)])
 
 
 class Transformer(nn.Module):
