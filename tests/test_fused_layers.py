@@ -23,6 +23,8 @@ CASES = {
     "long runs": convolution((2, 130, 3, 400), (9, 130, 2, 3)),
     "wide": convolution((2, 5, 6, 6), (600, 5, 3, 3), stride=2, padding=1),
     "grouped": convolution((3, 12, 15, 15), (18, 4, 3, 3), groups=3, stride=2, dilation=3),
+    "depthwise, many lines": convolution((9, 19, 8, 6), (19, 1, 5, 5), groups=19, padding=2),
+    "depthwise, strided": convolution((2, 40, 9, 13), (40, 1, 2, 7), groups=40, stride=2),
     "depthwise": convolution((4, 75, 12, 11), (75, 1, 3, 3), groups=75, padding=1),
     "max pool": (
         [(5, 37, 21, 20)],

@@ -5,8 +5,8 @@ Lanes run along the channels, which lie last and dense.
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from .._call cimport Call, Layout
-from .sharing cimport for_shares
+from .._call cimport Call, Layout, ceil_div, thread_count
+from .sharing cimport SHARE_WORK, for_shares
 from .simd cimport *
 
 # Pooling's operands, row-major (batch, height, width, channels). The chosen taps are integers as
@@ -150,62 +150,121 @@ cdef int unpool(Call* call) noexcept nogil:
     return 0
 
 
-cdef inline void depthwise_lanes(
-    const Call* call, real* out, const real* a, int64_t at, int vectors, int64_t left
+# Depthwise convolution. Three axes of the windows number the output's rows, and three the depth.
+cdef enum:
+    NEIGHBOURS = 5  # rows of the output that share each load of b
+    MANY_LINES = 64
+
+# Neighbouring rows, over one step of the depth's first axis.
+cdef struct Patch:
+    real* out
+    const real* a
+    const real* b
+    const real* start  # of the sums: the bias, the output itself, or NULL for zeros
+    int64_t start_step
+    bint relu
+
+
+cdef inline void depthwise_tile(
+    const Layout* windows, const Patch* patch, int64_t at, int rows, int vectors, int64_t left
 ) noexcept nogil:
-    cdef const int64_t* shape = call.layouts[1].shape
-    cdef const int64_t* steps = call.layouts[1].strides
-    cdef const real* b = <real*>call.data[2] + at
+    cdef int64_t channels = windows.shape[6], row_step = windows.strides[2], j, _k
+    cdef const real* b = patch.b + at
     cdef const real* run
-    cdef vec totals[4]
-    cdef vec sums[4]
-    cdef int64_t i, j, _k
-    cdef int v
-    for v in range(vectors):
-        totals[v] = (
-            load_some(<real*>call.data[3] + at + v * LANES, left) if call.data[3] else splat(0)
-        )
-    for i in range(shape[3]):
+    cdef vec sums[NEIGHBOURS][2]
+    cdef vec factor
+    cdef int r, v
+    for r in range(rows):
         for v in range(vectors):
-            sums[v] = splat(0)
-        for j in range(shape[4]):
-            run = a + i * steps[3] + j * steps[4] + at
-            for _k in range(shape[5]):
-                for v in range(vectors):
-                    sums[v] = fma(
-                        load_some(run + v * LANES, left), load_some(b + v * LANES, left), sums[v]
+            sums[r][v] = splat(0)
+    for j in range(windows.shape[4]):
+        run = patch.a + j * windows.strides[4] + at
+        for _k in range(windows.shape[5]):
+            for v in range(vectors):
+                factor = load_some(b + v * LANES, left)
+                for r in range(rows):
+                    sums[r][v] = fma(
+                        load_some(run + r * row_step + v * LANES, left), factor, sums[r][v]
                     )
-                run += steps[5]
-                b += shape[6]
+            run += windows.strides[5]
+            b += channels
+    for r in range(rows):
         for v in range(vectors):
-            totals[v] += sums[v]
-    for v in range(vectors):
-        if call.settings.ints[0]:
-            totals[v] = larger(splat(0), totals[v])
-        store_some(out + at + v * LANES, totals[v], left)
+            if patch.start:
+                sums[r][v] += load_some(patch.start + r * patch.start_step + at + v * LANES, left)
+            if patch.relu:
+                sums[r][v] = larger(splat(0), sums[r][v])
+            store_some(patch.out + r * channels + at + v * LANES, sums[r][v], left)
 
 
-cdef void depthwise_rows(
+cdef inline void depthwise_patch(
+    const Layout* layout, const Patch* patch, int64_t at, int64_t end, int rows
+) noexcept nogil:
+    while at + 2 * LANES <= end:
+        depthwise_tile(layout, patch, at, rows, 2, LANES)
+        at += 2 * LANES
+    while at < end:
+        depthwise_tile(layout, patch, at, rows, 1, end - at)
+        at += LANES
+
+
+cdef inline int64_t channels_at_a_time(const int64_t* shape) noexcept nogil:
+    """A weight's gradient has too few lines of output to share out, so its channels are cut."""
+    return shape[6] if shape[0] * shape[1] >= MANY_LINES else 2 * LANES
+
+
+cdef void depthwise_line(
+    const Call* call, int64_t line, int64_t at, int64_t end, int64_t step
+) noexcept nogil:
+    cdef const Layout* windows = call.layouts[1]
+    cdef const int64_t* shape = windows.shape
+    cdef int64_t channels = shape[6], left = shape[2], rows
+    cdef Patch patch
+    patch.out = <real*>call.data[0] + line * shape[2] * channels
+    patch.a = <real*>call.data[1] + step * windows.strides[3]
+    patch.a += line // shape[1] * windows.strides[0] + line % shape[1] * windows.strides[1]
+    patch.b = <real*>call.data[2] + step * shape[4] * shape[5] * channels
+    patch.start_step = channels if step else 0
+    patch.relu = call.settings.ints[0] and step == shape[3] - 1
+    while left:
+        rows = left if left <= NEIGHBOURS else 3 if left == 6 else 4
+        patch.start = patch.out if step else <real*>call.data[3]
+        if rows == 5:
+            depthwise_patch(windows, &patch, at, end, 5)
+        elif rows == 4:
+            depthwise_patch(windows, &patch, at, end, 4)
+        elif rows == 3:
+            depthwise_patch(windows, &patch, at, end, 3)
+        else:
+            rows = 1
+            depthwise_patch(windows, &patch, at, end, 1)
+        patch.out += rows * channels
+        patch.a += rows * windows.strides[2]
+        left -= rows
+
+
+cdef void depthwise_lines(
     const Call* call, int64_t first, int64_t end, char* scratch
 ) noexcept nogil:
+    """For a weight's gradient a step is one image, which stays in cache for all the taps."""
     cdef const int64_t* shape = call.layouts[1].shape
-    cdef const int64_t* steps = call.layouts[1].strides
-    cdef int64_t channels = shape[6], row, at
-    for row in range(first, end):
-        out, at = <real*>call.data[0] + row * channels, 0
-        a = <real*>call.data[1] + row % shape[2] * steps[2]
-        a += row // shape[2] % shape[1] * steps[1] + row // (shape[2] * shape[1]) * steps[0]
-        while at + 4 * LANES <= channels:
-            depthwise_lanes(call, out, a, at, 4, LANES)
-            at += 4 * LANES
-        while at < channels:
-            depthwise_lanes(call, out, a, at, 1, channels - at)
-            at += LANES
+    cdef int64_t lines = shape[0] * shape[1], width = channels_at_a_time(shape), step, unit
+    cdef int64_t at, count
+    for step in range(shape[3]):
+        # The units of one line are neighbouring channels, and run as one.
+        for unit in range(first, min(end, first + lines)):
+            at, count = unit // lines * width, ceil_div(end - unit, lines) * width
+            depthwise_line(call, unit % lines, at, min(at + count, shape[6]), step)
 
 
 cdef int depthwise(Call* call) noexcept nogil:
     """As the products' `windows`, with a seventh axis of channels that are kept apart."""
-    for_shares(call, depthwise_rows, call.layouts[0].shape[0], call.layouts[1].size)
+    cdef const int64_t* shape = call.layouts[1].shape
+    cdef int64_t units = shape[0] * shape[1] * ceil_div(shape[6], channels_at_a_time(shape))
+    cdef int64_t work = call.layouts[1].size
+    if shape[0] * shape[1] < MANY_LINES:  # one share for each thread keeps the channels wide
+        work = min(work, thread_count(call) * SHARE_WORK)
+    for_shares(call, depthwise_lines, units, work)
     return 0
 
 
