@@ -46,7 +46,7 @@ def test_ops_run_in_another_process(remote):
 
 
 def test_an_op_s_name_does_not_depend_on_the_order_of_imports():
-    late = [hg.random, hg.distributed, hg.optim.optimizer, hg.optim.clipping, hg.devices._parallel]
+    late = hg.random, hg.distributed, hg.optim._optimizer, hg.optim._clipping, hg.devices._parallel
     ops = [x for module in late for x in vars(module).values() if type(x) is Op]
     assert len(ops) >= 9
     assert [op.name for op in ops if op.recipe[1] != (op.name, 0)] == []

@@ -1,6 +1,5 @@
 """Each pass of the planner, and whole training steps through all of them."""
 
-
 import numpy as np
 import pytest
 from hypothesis import given
