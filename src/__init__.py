@@ -4,29 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _public, kernels
-from .autodiff import (
-    NOT_DIFFERENTIABLE,
-    GradientTape,
-    Tensor,
-    Variable,
-    asarray,
-    check_gradients,
-    checkpoint,
-    custom_gradient,
-    detect_anomaly,
-    device,
-    from_dlpack,
-    grad,
-    hessian,
-    hvp,
-    jacobian,
-    jvp,
-    numerical_gradient,
-    register_op,
-    tensor,
-    value_and_grad,
-    vjp,
-)
+from .autodiff import GradientTape, Tensor, Variable, asarray, device, from_dlpack, tensor
 from .autodiff import ops as _ops
 from .autodiff.ops import *  # noqa: F403
 from .kernels._buffers import empty_cache, memory_stats
@@ -38,20 +16,28 @@ __version__ = _VERSION
 
 # These are imported on first use, which keeps `import hotgrad` short.
 _LATER = {
-    "devices": "devices",
-    "distributed": "distributed",
-    "nn": "nn",
-    "optim": "optim",
-    "random": "random",
-    "save": "_checkpoints",
-    "load": "_checkpoints",
-    "function": "tracing",
-    "profile": "tracing",
+    name: module
+    for module, names in {
+        **{module: module for module in ("devices", "distributed", "nn", "optim", "random")},
+        "_checkpoints": "load save",
+        "autodiff.anomaly": "detect_anomaly",
+        "autodiff.checking": "check_gradients numerical_gradient",
+        "autodiff.custom": "NOT_DIFFERENTIABLE custom_gradient register_op",
+        "autodiff.recompute": "checkpoint",
+        "autodiff.transforms": "grad hessian hvp jacobian jvp value_and_grad vjp",
+        "tracing": "function profile",
+    }.items()
+    for name in names.split()
 }
 
 if _TYPE_CHECKING:
     from . import devices, distributed, nn, optim, random
     from ._checkpoints import load, save
+    from .autodiff.anomaly import detect_anomaly
+    from .autodiff.checking import check_gradients, numerical_gradient
+    from .autodiff.custom import NOT_DIFFERENTIABLE, custom_gradient, register_op
+    from .autodiff.recompute import checkpoint
+    from .autodiff.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
     from .tracing import function, profile
 else:
 
