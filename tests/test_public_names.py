@@ -28,7 +28,8 @@ def test_dir_shows_the_public_names_alone(module):
 def test_every_public_name_and_member_has_a_docstring(module):
     classes = filter(inspect.isclass, callables(module))
     members = [getattr(kind, name) for kind in classes for name in plain_names(kind)]
-    assert [x for x in (module, *callables(module), *members) if not inspect.getdoc(x)] == []
+    assert [x for x in (module, *callables(module)) if not x.__doc__] == []
+    assert [x for x in members if not inspect.getdoc(x)] == []  # an override may inherit its own
 
 
 @each_module

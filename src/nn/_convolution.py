@@ -63,7 +63,8 @@ class _Convolution(Module):
     def _convolve(self, op: Callable[..., Tensor], x: Any) -> Tensor:
         x = like_weights(x, self.weight)
         if any(self._trailing) and x.ndim > self._axes:
-            x = ops.pad(x, [(0, extra) for extra in (0,) * (x.ndim - self._axes) + self._trailing])
+            leading = [(0, 0)] * (x.ndim - self._axes)
+            x = ops.pad(x, leading + [(0, extra) for extra in self._trailing])
         return op(
             x,
             self.weight,

@@ -15,6 +15,11 @@ def setting(request):
     return lambda f: hg.function(hg.function(f) if nested else f), w, hg.optim.SGD([w], 0.1)
 
 
+def unkept_calls(w):
+    """The first step on a device makes the optimiser's count there, so its trace is not kept."""
+    return int(w.device != "cpu")
+
+
 def test_a_rate_that_is_an_argument(setting):
     trace, w, opt = setting
 
@@ -27,6 +32,7 @@ def test_a_rate_that_is_an_argument(setting):
         step(rate)
     assert_close(w, 0.3)
     assert (opt.lr, step.cache_info().currsize) == (0.1, 2)
+    assert step.cache_info().misses == 2 + unkept_calls(w)
 
 
 def test_two_rates_in_one_call(setting):
@@ -92,3 +98,4 @@ def test_a_weight_that_is_frozen_between_calls(setting):
         step()
     assert_close(w, 0.8**3)
     assert (w.trainable, step.cache_info().currsize) == (False, 1)
+    assert step.cache_info().misses == 1 + unkept_calls(w)
