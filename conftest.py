@@ -1,9 +1,13 @@
 """Options of the whole project: `pytest` runs tests/, `pytest --benchmark` runs benchmarks/."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
+
+# hotgrad reads this when it is imported, which another conftest.py may do before any hook runs.
+os.environ.setdefault("HOTGRAD_POISON", "1")
 
 BENCHMARKS = Path(__file__).parent / "benchmarks"
 ON_GPU = Path(__file__).parent / "tests/cuda/on_gpu"
@@ -68,6 +72,9 @@ def pytest_configure(config):
         if config.args_source is not pytest.Config.ArgsSource.ARGS:
             config.args = [str(ON_GPU)]
     if config.option.benchmark:
+        if "hotgrad" in sys.modules and os.environ["HOTGRAD_POISON"] == "1":
+            raise pytest.UsageError("--benchmark: a conftest.py imported hotgrad in poison mode")
+        os.environ["HOTGRAD_POISON"] = "0"
         if not config.pluginmanager.hasplugin("benchmark"):
             raise pytest.UsageError("--benchmark needs pytest-benchmark: pip install '.[test]'")
         if config.args_source is not pytest.Config.ArgsSource.ARGS:

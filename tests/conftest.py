@@ -3,8 +3,6 @@
 import pytest
 from hypothesis import settings
 
-import hotgrad as hg
-
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
 )
@@ -15,6 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture
 def thread_counts():
     """Iterating over this sets each count in turn."""
+    import hotgrad as hg  # only now, since `pytest --benchmark` loads this file too
 
     def counts():
         for count in (1, 2, 3, 7, 64):

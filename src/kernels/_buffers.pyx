@@ -9,6 +9,7 @@ from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE
 from posix.stdlib cimport posix_memalign
 
 from ._call cimport HUGE_PAGE, round_up
+from ._debug cimport poison
 from ._platform cimport (
     ask_for_huge_pages, count_up, leading_zeros, lock_module, unlock_module,
 )
@@ -158,6 +159,7 @@ cdef Storage allocate(int64_t nbytes):
         # With the cache off, sizes are exact, so that a sanitizer sees any overrun.
         storage = allocate_fresh(rounded if cache_limit else max(nbytes, 1), size_class)
     peak = max(peak, count_up(&in_use, storage.nbytes))
+    poison(&storage.region.memory[storage.start], storage.nbytes)
     return storage
 
 

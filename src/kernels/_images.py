@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ._array import Array, empty, scalar
+from ._debug import count_python_path
 from ._elementwise import contiguous, copy, full
 from ._indexing import pad
 from ._launch import Kernel
@@ -62,19 +63,25 @@ def _multiply_windows(
     if channels == columns == 1 < groups:
         taps.insert(0, (1, 0))
     elif taps[1][1] == channels:  # a row of the window is one run of memory
+        count_python_path("convolution: a run for each row of taps")
         taps[:] = (1, 0), taps[0], (taps[1][0] * channels, 1)
     else:
+        count_python_path("convolution: a run for each tap")
         taps.append((channels, 1))
     shape, steps = zip(*rows, *depth, strict=True)
     out = empty((math.prod(shape[:3]), b.shape[1]), b.dtype)
     if not (out.size and b.size):
+        count_python_path("convolution: empty")
         copy(scalar(0, b.dtype) if bias is None else bias, out)
     elif channels == columns == 1 < groups:
+        count_python_path("convolution: depthwise")
         windows = image.view((*shape, groups), (*steps, 1), start)
         _DEPTHWISE(out, windows, b, bias, ints=(relu,), op_name=name)
     elif groups == 1:
+        count_python_path("convolution: one group")
         _WINDOWS(out, image.view(shape, steps, start), b, bias, ints=(relu,), op_name=name)
     else:
+        count_python_path("convolution: group by group")
         for group in range(groups):
             own = group * columns, (group + 1) * columns
             windows = image.view(shape, steps, start + group * channels)
@@ -182,10 +189,12 @@ def convolve_input_grad(
         )
         part = reshape(part, (*sizes, channels))
         if whole is None:
+            count_python_path("convolution: input's gradient in one phase")
             return _channels_first(part)
         pixels = (slice(phase.pixels.start, None, phase.pixels.step) for phase in (down, across))
         copy(part, subscript(whole, (slice(None), *pixels)))
     assert whole is not None
+    count_python_path("convolution: input's gradient phase by phase")
     return _channels_first(whole)
 
 

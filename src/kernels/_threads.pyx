@@ -14,6 +14,7 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from ._call cimport (
     HUGE_PAGE, SCRATCH_BYTES, Machine, Task, ceil_div, glance, jot, round_up, share_start,
 )
+from ._debug cimport poison_scratch
 from ._platform cimport atomic_add, atomic_load, atomic_publish, atomic_store, relax, swap_if
 
 import operator
@@ -89,12 +90,14 @@ cdef void unmap_scratch(void* start) noexcept nogil:
 
 
 cdef char* thread_scratch() except NULL:
+    """This thread's scratch space, for one kernel call. What it held before is lost."""
     cdef char* scratch = <char*>system.pthread_getspecific(scratch_key)
     if scratch == NULL:
         scratch = map_scratch()
         if scratch == NULL:
             raise MemoryError("cannot map this thread's scratch space")
         system.pthread_setspecific(scratch_key, scratch)
+    poison_scratch(scratch)
     return scratch
 
 
@@ -124,6 +127,8 @@ cdef void work(int64_t own_lane, char* scratch) noexcept nogil:
             # Only a claim keeps the job alive, so its fields are read after it.
             if system.float_mode() != job.float_mode:
                 system.set_float_mode(job.float_mode)
+            if own_lane and not done:  # the caller's may hold the job's partial sums
+                poison_scratch(scratch)
             first = claimed * job.tasks_per_claim
             for index in range(first, min(first + job.tasks_per_claim, job.count)):
                 job.task(job.context, index, scratch)
@@ -279,6 +284,11 @@ def set_num_threads(n) -> None:
             stop_workers()
         jot(&machine.threads, count)
         atomic_publish(&busy.value, 0)
+
+
+def set_l3_bytes(int64_t nbytes) -> None:
+    """For tests: a small figure makes small outputs take the paths of those that outgrow L3."""
+    machine.l3_bytes = nbytes
 
 
 machine.run_tasks = run_tasks

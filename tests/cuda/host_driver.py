@@ -80,11 +80,22 @@ def _entry(code):
     return "\n".join(["\ndefine void @entry(ptr %given) {", *body, "}"])
 
 
+def _poison_shared(code):
+    """Runs before each block, which would otherwise find the last one's values in shared memory."""
+    fills = [
+        f"call void @llvm.memset.p0.i64(ptr {name}, i8 -1, "
+        f"i64 ptrtoint (ptr getelementptr ({kind}, ptr null, i32 1) to i64), i1 false)"
+        for name, kind in re.findall(r'^(@"shared\d+") = .*global (\[.*\])', code, re.MULTILINE)
+    ]
+    assert len(fills) == len(set(re.findall(r'@"shared\d+"', code)))
+    return "\n".join(["\ndefine void @poison_shared() {", *fills, "ret void", "}"])
+
+
 @functools.cache
 def _compiled(program):
     _threads()
     code = _llvm_code(program)
-    module = binding.parse_assembly(code + STAND_INS + _entry(code))
+    module = binding.parse_assembly(code + STAND_INS + _entry(code) + _poison_shared(code))
     machine = binding.Target.from_default_triple().create_target_machine()
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
     module.data_layout = str(machine.target_data)
@@ -102,8 +113,11 @@ class HostDriver(_simulated_driver.SimulatedDriver):
 
     def run_kernel(self, program, grid, count, packed):
         engine, waits = _compiled(program)
-        entry = ctypes.c_void_p(engine.get_function_address("entry"))
-        stuck = _threads().launch(entry, packed, grid, count, waits)
+        entry, poison_shared = (
+            ctypes.c_void_p(engine.get_function_address(name))
+            for name in ("entry", "poison_shared")
+        )
+        stuck = _threads().launch(entry, poison_shared, packed, grid, count, waits)
         assert not stuck, f"threads of {program.name} wait for others that never come"
 
 

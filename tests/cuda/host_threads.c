@@ -62,9 +62,11 @@ static int run_block(void) {
     return !release(0, threads, DONE);
 }
 
-int launch(void (*entry)(void *), void *packed, int grid, int count, int waits) {
+int launch(void (*entry)(void *), void (*poison_shared)(void), void *packed, int grid, int count,
+           int waits) {
     kernel = entry, arguments = packed, blocks = grid, threads = count;
     for (block = grid - 1; block >= 0; block--) {
+        poison_shared();
         if (waits && run_block()) return 1;
         for (thread = 0; !waits && thread < threads; thread++) kernel(arguments);
     }

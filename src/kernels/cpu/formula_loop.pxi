@@ -1,4 +1,8 @@
 # The loop that each vector formula is inlined into.
+from .._debug cimport count_path, counting
+
+cdef enum:
+    LONG_ROW = 12  # vectors, before the last one
 
 ctypedef vec (*Formula)(vec a, vec b, vec c) noexcept nogil
 
@@ -12,6 +16,20 @@ cdef inline vec evaluate(
     return formula(values[0], values[1], values[2])
 
 
+cdef void count_row_paths(const Block* block) noexcept nogil:
+    """Apart from `map_rows`, so that it is compiled once and not into every formula."""
+    if block.columns < LANES:
+        count_path("formula: row shorter than a vector")
+    elif block.columns - LANES < LONG_ROW * LANES:
+        count_path("formula: short row")
+    elif block.streaming:
+        count_path("formula: long row, stored past the cache")
+    elif <size_t>block.data[0] % VECTOR_BYTES:
+        count_path("formula: long row, unaligned")
+    else:
+        count_path("formula: long row")
+
+
 cdef inline void map_rows(const Block* block, Formula formula, int arity) noexcept nogil:
     """Apply a formula of `arity` inputs. Tails run the same vector code, so they round alike."""
     cdef Block own = block[0]  # a copy that stores to the output cannot alias
@@ -22,7 +40,10 @@ cdef inline void map_rows(const Block* block, Formula formula, int arity) noexce
     cdef vec first = splat(0), one, other
     cdef real* out
     cdef int64_t row, at, head, last = own.columns - LANES
+    cdef bint long_rows = last >= LONG_ROW * LANES
     cdef int i
+    if counting:
+        count_row_paths(block)
     for i in range(3):
         values[i] = splat(own.parameters[i - arity] if i >= arity else 0)
     for row in range(own.rows):
@@ -38,12 +59,12 @@ cdef inline void map_rows(const Block* block, Formula formula, int arity) noexce
             store_first(out, formula(values[0], values[1], values[2]), own.columns)
             continue
         # A store that straddles two cache lines costs double, so long rows align the output.
-        at = head = (-<size_t>out % VECTOR_BYTES) // sizeof(real) if last >= 12 * LANES else 0
+        at = head = (-<size_t>out % VECTOR_BYTES) // sizeof(real) if long_rows else 0
         # The two ends overlap the body. Each is read before that is written, in case the output
         # is an input, but no earlier: a jump ahead upsets the processor's prefetching.
         if head:
             first = evaluate(formula, arity, values, inputs, steps, 0)
-        while own.streaming and last >= 12 * LANES and at + LANES <= last:
+        while own.streaming and long_rows and at + LANES <= last:
             stream(out + at, evaluate(formula, arity, values, inputs, steps, at))
             at += LANES
         while at + 2 * LANES <= last:

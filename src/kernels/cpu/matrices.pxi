@@ -2,6 +2,7 @@
 from libc.stdint cimport int64_t
 
 from .._call cimport magnitude
+from .._debug cimport count_path
 from .product cimport Matrix, Product
 
 
@@ -84,9 +85,15 @@ cdef void copy_block(
     if source.column_step == 1 or (
         columns > 2 and magnitude(source.column_step) <= max(magnitude(source.row_step), 2)
     ):
+        count_path(
+            "block copy: dense rows" if source.column_step == 1
+            else "block copy: every second element" if source.column_step == 2 and columns >= LANES
+            else "block copy: strided rows"
+        )
         for row in range(rows):
             copy_line(target + row * row_step, element(source, row, 0), source.column_step, columns)
     elif source.row_step == 1 and min(rows, LANES) * min(columns, LANES) > 2 * LANES:
+        count_path("block copy: transposed in registers")
         while column < columns:
             row = 0
             while row + LANES <= rows and column + LANES <= columns:
@@ -103,6 +110,7 @@ cdef void copy_block(
                 row += LANES
             column += LANES
     else:
+        count_path("block copy: column by column")
         for column in range(columns):
             for row in range(rows):
                 target[row * row_step + column] = element(source, row, column)[0]

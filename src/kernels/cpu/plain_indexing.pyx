@@ -1,8 +1,9 @@
 """Gathers, scatters and counting. Indices are int64, and each is checked before it is used."""
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
-from .._call cimport FLOAT32, FLOAT64, INT32, INT64, Call, Layout, ceil_div, item_size
+from .._call cimport FLOAT32, FLOAT64, INT32, INT64, Call, Layout, ceil_div, item_size, jot
+from .._debug cimport count_path
 from .sharing cimport for_shares
 
 ctypedef fused item:
@@ -66,26 +67,29 @@ cdef inline bint gather_run(
     item* out, const item* table, const int64_t* indices, int64_t count, const int64_t* steps,
     int64_t length, int64_t wrap,
 ) noexcept nogil:
-    """False at an index that is out of range.
+    """An index that names no element gives zero, and makes the result False.
 
     `steps`: of the indices, of the table for each pick, and of the table for each index.
     """
     cdef int64_t by_pick = steps[0], along = steps[1], by_index = steps[2], i, index
+    cdef bint fine = True
     if along == 0 and by_pick == 1 and by_index == 1:
         for i in range(count):
             index = indices[i]
             if <uint64_t>index >= <uint64_t>length:
                 index = wrapped(index, wrap)
                 if <uint64_t>index >= <uint64_t>length:
-                    return False
+                    out[i], fine = 0, False
+                    continue
             out[i] = table[index]
-        return True
+        return fine
     for i in range(count):
         index = wrapped(indices[i * by_pick], wrap)
         if <uint64_t>index >= <uint64_t>length:
-            return False
+            out[i], fine = 0, False
+            continue
         out[i] = table[i * along + index * by_index]
-    return True
+    return fine
 
 
 cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
@@ -98,6 +102,13 @@ cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scrat
     cdef int64_t per_outer = ceil_div(shape[1], BLOCK) if single else shape[1], count = shape[2]
     cdef int64_t[3] steps = [at[1] if single else at[2], 0 if single else by[2], by[1]]
     cdef int64_t outer = first // per_outer, unit = first % per_outer, pick, _number
+    count_path(
+        "gather: whole rows" if steps[0] == 0 and steps[1] == 1
+        else "gather: from a dense vector" if steps[0] == 1 and steps[1] == 0 and steps[2] == 1
+        else "gather: strided"
+    )
+    if single and per_outer > 1:
+        count_path("gather: picks in blocks")
     for _number in range(first, end):
         pick = unit * BLOCK if single else unit
         if single:
@@ -109,6 +120,8 @@ cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scrat
             fine = <uint64_t>wrapped(indices[0], wrap) < <uint64_t>length
             if fine:
                 memcpy(out, table + wrapped(indices[0], wrap) * by[1] * size, count * size)
+            else:
+                memset(out, 0, count * size)
         elif size == 4:
             fine = gather_run(<uint32_t*>out, <uint32_t*>table, indices, count, steps, length, wrap)
         elif size == 8:
@@ -116,20 +129,24 @@ cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scrat
         else:
             fine = gather_run(<uint8_t*>out, <uint8_t*>table, indices, count, steps, length, wrap)
         if not fine:
-            (<Call*>call).fault[0] = 1
-            return
+            jot(&(<Call*>call).fault[0], 1)  # the index may be a skipped one, so go on
         unit += 1
         if unit == per_outer:
             outer, unit = outer + 1, 0
 
 
 cdef int gather(Call* call) noexcept nogil:
-    """picked[o, i, j] = table[o, indices[o, i, j], j], into a row-major output."""
+    """picked[o, i, j] = table[o, indices[o, i, j], j], into a row-major output.
+
+    A skipped index picks zero.
+    """
     cdef const Layout* out = call.layouts[PICKED]
     cdef int64_t per_outer = ceil_div(out.shape[1], BLOCK) if out.shape[2] == 1 else out.shape[1]
     call.fault[0] = out.size == 0
     if out.size:
         for_shares(call, gather_units, out.shape[0] * per_outer, 2 * out.size)
+        if call.fault[0] and call.settings.ints[0] == SKIPPED:
+            count_path("gather: skipped indices")
     # The first bad index is looked for on one thread, so that it is always the one named.
     return find_fault(call, INDICES, call.layouts[TABLE].shape[1]) if call.fault[0] else 0
 
@@ -191,6 +208,12 @@ cdef int scatter_add(Call* call) noexcept nogil:
     if find_fault(call, INDICES, table.shape[1]):
         return 1
     if table.size:
+        count_path("scatter: shared by rows" if shares_rows(call) else "scatter: by matrices")
+        count_path(
+            "scatter: whole rows"
+            if call.layouts[INDICES].strides[2] == 0 and call.layouts[PICKED].strides[2] == 1
+            else "scatter: strided"
+        )
         for_shares(call, scatter_units, units, call.layouts[PICKED].size)
     return 0
 
@@ -261,6 +284,7 @@ cdef void count_units(const Call* call, int64_t first, int64_t end, char* scratc
 
 cdef int count_up(Call* call) noexcept nogil:
     """Evenly spaced int64 or floats. Their start and step are the integer or the real settings."""
+    count_path("counting: in blocks" if call.layouts[0].size > BLOCK else "counting: one block")
     for_shares(call, count_units, ceil_div(call.layouts[0].size, BLOCK), call.layouts[0].size)
     return 0
 

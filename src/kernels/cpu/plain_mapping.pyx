@@ -4,6 +4,7 @@ from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from .._call cimport (
     MAX_RANK, Call, Layout, ceil_div, glance, item_size, jot, run_tasks, share_start, thread_count,
 )
+from .._debug cimport count_path
 from .block cimport MAP_COST, MAP_FORMULA, MAP_OPERANDS, MAP_TAKES_SCALARS, Block, BlockFunction
 from .simd cimport *
 
@@ -48,12 +49,19 @@ cdef inline void copy_items(
     if to_row == columns * to_column and by_row == columns * by_column:
         rows, columns = 1, rows * columns
     if columns < 8 and rows > columns:
+        count_path("staging: narrow block")
         for column in range(columns):
             for row in range(rows):
                 target[row * to_row + column * to_column] = source[
                     row * by_row + column * by_column
                 ]
         return
+    count_path(
+        "staging: strided output" if to_column != 1
+        else "staging: repeated value" if by_column == 0
+        else "staging: every second element" if by_column == 2
+        else "staging: reversed" if by_column == -1 else "staging: any step"
+    )
     for _row in range(rows):
         if to_column == 1 and by_column == 0:
             value = source[0]
@@ -87,6 +95,7 @@ cdef void stage(
     cdef int64_t* by = &strided[0] if operand else &dense[0]
     cdef Matrix across = matrix(<real*>source, by[0], by[1])
     if size == sizeof(real) and to[1] == 1 and by[0] == 1 and by[1] > 2:
+        count_path("staging: transposed")
         copy_block(<real*>target, to[0], &across, rows, columns)
     elif size == 4:
         copy_items(<uint32_t*>target, to, <uint32_t*>source, by, rows, columns)
@@ -209,10 +218,12 @@ cdef bint choose_rows(Walk* walk) noexcept nogil:
         if magnitude(walk.strides[last][operand]) > 4 * walk.items[operand]:
             for axis in range(last):
                 if magnitude(walk.strides[axis][operand]) == walk.items[operand]:
+                    count_path("map: transposed input")
                     swap_axes(walk, axis, last - 1)
                     return True
     for axis in range(last - 2, -1, -1):
         if walk.shape[last] * walk.shape[last - 1] < 64 and walk.shape[axis] > walk.shape[last - 1]:
+            count_path("map: a longer axis for the rows")
             swap_axes(walk, axis, last - 1)
     return False
 
@@ -238,7 +249,13 @@ cdef void choose_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
     limit = TILE if staging else DIRECT_BLOCK
     walk.block.columns = min(columns, limit // min(rows, 16) if transposed else limit)
     walk.block.rows = min(rows, limit // walk.block.columns)
+    count_path("map: staged blocks" if staging else "map: direct blocks")
+    if walk.block.columns < columns:
+        count_path("map: rows cut into blocks")
+    if joined:
+        count_path("map: short rows joined")
     if joined and walk.block.rows < rows:
+        count_path("map: joined rows in several blocks")
         walk.block.rows -= walk.block.rows % 16  # so that every block starts on a whole vector
     walk.block.streaming &= not walk.staged[0] and not transposed
     walk.block_count = ceil_div(columns, walk.block.columns) * ceil_div(rows, walk.block.rows)
@@ -269,6 +286,7 @@ cdef int map_elements(Call* call) noexcept nogil:
             flat &= call.layouts[operand].contiguous
     work = size * widest // 64 * ints[MAP_COST] // (TASK_BYTES // 64)
     if flat and work < 2:
+        count_path("map: one flat block")
         walk.block.rows, walk.block.columns = 1, size
         walk.function(&walk.block)
         return 0
@@ -282,8 +300,10 @@ cdef int map_elements(Call* call) noexcept nogil:
         walk.tasks -= walk.tasks % threads
         # What the last job touched last is still in L2, so walk the other way than it did.
         if glance(&call.machine.jobs) != glance(&last_reversed_job):
+            count_path("map: tasks in reverse")
             walk.reversed_runs = walk.tasks // threads
             jot(&last_reversed_job, glance(&call.machine.jobs) + 1)
+    count_path("map: several tasks" if walk.tasks > 1 else "map: one task")
     run_tasks(call, map_blocks, &walk, walk.tasks)
     return 0
 

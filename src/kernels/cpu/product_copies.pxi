@@ -37,6 +37,8 @@ cdef void pack_panels(
     cdef int v
     if b.column_step == 1 or b.column_step == 2:
         whole = columns // PANEL
+    if whole:
+        count_path("packing b: dense panels" if b.column_step == 1 else "packing b: every second")
     for k in range(depth if whole else 0):
         source, place = element(b, k, 0), target + k * PANEL
         for panel in range(whole):
@@ -51,6 +53,7 @@ cdef void pack_panels(
     for panel in range(whole, ceil_div(columns, PANEL)):
         rest, width = submatrix(b, 0, panel * PANEL), min(columns - panel * PANEL, PANEL)
         place = target + panel * panel_step
+        count_path("packing b: dense tail" if b.column_step == 1 else "packing b: strided")
         if b.column_step == 1:
             for k in range(depth):
                 for v in range(ceil_div(width, LANES)):
@@ -74,6 +77,7 @@ cdef void pack_strips(
     if a.row_step == 1:
         while strip_height(rows - whole * TILE_ROWS) == TILE_ROWS:
             whole += 1
+    count_path("packing a: dense columns" if whole else "packing a: strided")
     for k in range(depth if whole else 0):
         prefetch(element(a, 0, k + 8))
         prefetch(element(a, whole * TILE_ROWS // 2, k + 8))
@@ -137,8 +141,15 @@ cdef void finish_block(const Product* p, const real* sums, int64_t row_step) noe
     cdef Product whole, piece
     cdef int64_t row = 0, column
     if p.rows == 1 or p.out.row_step != 1 or (p.out.column_step == 1 and p.columns > 1):
+        count_path("finishing: dense rows" if p.out.column_step == 1 else "finishing: strided rows")
         finish_rows(p, sums, row_step)
         return
+    count_path(
+        "finishing: transposed, with an addend, relu or mask"
+        if p.addend.data or p.mask.data or p.relu else "finishing: transposed"
+    )
+    if p.rows > TURNED_COLUMNS:
+        count_path("finishing: transposed in blocks")
     whole = flipped(p)
     while row < whole.rows:
         column = 0

@@ -83,10 +83,13 @@ cdef Method choose_method(const Product* product) noexcept nogil:
         limit = DOT_BYTES // sizeof(real)
     elif p.rows <= FEW_ROWS and p.b.column_step == 1 and p.columns >= 8 * PANEL:
         if p.depth * p.columns * sizeof(real) > 65536:
+            count_path("product: few rows by a large b")
             method.kind, limit = STREAMED if p.rows <= 2 else OUTER, FEW_ROWS_DEPTH
     elif magnitude(p.a.column_step) > LANES:
+        count_path("product: strided a")
         limit = DEPTH_BLOCK // 2  # a is packed again for each block of columns, so keep them wide
     if p.depth > limit:
+        count_path("dots: depth in blocks" if method.kind == DOTS else "product: depth in blocks")
         method.depth_block = round_up(ceil_div(p.depth, ceil_div(p.depth, limit)), LANES)
     method.block_columns = columns_in_cache(method.depth_block)
     return method
@@ -100,6 +103,21 @@ cdef inline bint reads_in_place(const Product* p, int64_t depth) noexcept nogil:
     )
 
 
+cdef void count_tile_paths(const Strip* strip, bint accumulating) noexcept nogil:
+    if accumulating:
+        count_path("tile: adds to the output")
+    if strip.addend.data:
+        count_path("tile: addend")
+    if strip.relu:
+        count_path("tile: relu")
+    if strip.mask.data:
+        count_path("tile: mask")
+    if strip.columns >= PANEL:
+        count_path("tile: whole panels")
+    if strip.columns % PANEL:
+        count_path("tile: wide tail" if strip.columns % PANEL > LANES else "tile: one-vector tail")
+
+
 cdef void aim_strip(
     Strip* strip, const Product* p, int64_t k, int64_t depth, char* scratch
 ) noexcept nogil:
@@ -108,12 +126,14 @@ cdef void aim_strip(
     cdef bint last = k + depth == p.depth, accumulating = p.addend.data == p.out.data
     cdef int64_t whole = p.columns - p.columns % PANEL
     if reads_in_place(p, depth):
+        count_path("product: b in place, ragged" if p.columns % LANES else "product: b in place")
         strip.b, strip.b_step, strip.panel_step = b.data, b.row_step, PANEL
         strip.tail, strip.tail_step = b.data + whole, b.row_step
         if p.columns % LANES:
             b, strip.tail, strip.tail_step = submatrix(b, 0, whole), <real*>scratch, PANEL
             pack_panels(<real*>scratch, 0, &b, depth, p.columns - whole)
     else:
+        count_path("product: b packed")
         strip.b, strip.b_step, strip.panel_step = <real*>scratch, PANEL, depth * PANEL
         strip.tail, strip.tail_step = strip.b + whole * depth, PANEL
         pack_panels(<real*>scratch, strip.panel_step, &b, depth, p.columns)
@@ -121,6 +141,8 @@ cdef void aim_strip(
     strip.adding, strip.relu = k > 0 or accumulating, last and p.relu
     strip.addend = p.addend if last and not accumulating else absent
     strip.mask = p.mask if last else absent
+    if counting:
+        count_tile_paths(strip, accumulating)
 
 
 cdef void multiply_rows(
@@ -139,6 +161,7 @@ cdef void multiply_rows(
         end = row + ROW_GROUP if packs and p.rows - row > ROW_GROUP + TILE_ROWS else p.rows
         packed = <real*>(scratch + <int>PACKED_A)
         if packs:
+            count_path("product: a packed in groups" if row else "product: a packed")
             rest = submatrix(a, row, 0)
             pack_strips(packed, &rest, end - row, depth)
         while row < end:
@@ -156,6 +179,7 @@ cdef void multiply_outer(const Product* whole, const Method* method, char* scrat
     cdef Product p
     cdef Strip strip
     if width > method.block_columns:
+        count_path("product: columns in blocks")
         width = round_up(ceil_div(width, ceil_div(width, method.block_columns)), PANEL)
     while column < whole.columns:
         p, k = part_of(whole, 0, whole.rows, column, width), 0
@@ -175,6 +199,7 @@ cdef inline Matrix with_dense_rows(
     cdef int64_t step = round_up(columns, LANES) + LANES
     if m.column_step == 1 or columns == 1:
         return m
+    count_path("dots: operand packed")
     copy_block(<real*>space, step, &m, rows, columns)
     return matrix(<real*>space, step, 1)
 
@@ -184,6 +209,10 @@ cdef void multiply_dots(const Product* p, const Method* method, char* scratch) n
     cdef int64_t k = 0, depth, first, count, column, row, c
     cdef const real* columns[4]
     cdef Matrix a, b, out, left
+    count_path(
+        "dots: 1 row" if p.rows == 1 else "dots: rows in twos" if p.rows == 2 or p.rows == 4
+        else "dots: rows in threes"
+    )
     while k < max(p.depth, 1):
         depth, first = min(method.depth_block, p.depth - k), 0
         a = with_dense_rows(submatrix(p.a, 0, k), p.rows, depth, scratch + <int>PACKED_A)
@@ -214,6 +243,9 @@ cdef void multiply_streamed(const Product* p) noexcept nogil:
     """Into padded rows. Blocks of the depth are summed in the two rows below them."""
     cdef int64_t size = p.rows * p.out.row_step, k = 0, end, i
     cdef Product block = p[0]
+    count_path("streamed: 1 row" if p.rows == 1 else "streamed: 2 rows")
+    if p.depth > DEPTH_BLOCK:
+        count_path("streamed: depth in blocks")
     block.out = submatrix(p.out, 2, 0)
     for i in range(size):
         p.out.data[i] = block.out.data[i] = 0
@@ -252,6 +284,12 @@ cdef void multiply_by(const Product* p, const Method* method, char* scratch) noe
     cdef int64_t step = round_up(width, LANES) + max(LANES, 4)
     cdef int64_t height = SUMS_BYTES // (step * sizeof(real)), row = 0, column
     cdef Product piece, bare
+    if method.kind == OUTER:
+        count_path("product: sums staged for a strided output")
+    if p.rows > height:
+        count_path("product: staged sums in blocks of rows")
+    if p.columns > width:
+        count_path("product: staged sums in blocks of columns")
     while row < p.rows:
         column = 0
         while column < p.columns:

@@ -4,6 +4,7 @@ from libc.string cimport memcpy
 from .._call cimport (
     SCRATCH_BYTES, Call, Layout, ceil_div, round_up, run_tasks, share_start, thread_count,
 )
+from .._debug cimport count_path, counting
 from .product cimport PRODUCT_SCRATCH
 from .simd cimport *
 
@@ -38,6 +39,7 @@ cdef struct Job:
     int64_t row_tasks
     int64_t column_tasks
     int64_t depth_tasks  # if more than one, each leaves its sums in `partial`
+    int64_t depth_unit  # the depth is cut only at multiples of this
     real* partial
 
 include "windows.pxi"
@@ -111,12 +113,13 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
     if share.rows == 0 or share.columns == 0:
         return
     if job.depth_tasks > 1:
-        k = cut(share.depth, LANES, job.depth_tasks, outer)
-        share.depth = cut(share.depth, LANES, job.depth_tasks, outer + 1) - k
+        k = cut(share.depth, job.depth_unit, job.depth_tasks, outer)
+        share.depth = cut(share.depth, job.depth_unit, job.depth_tasks, outer + 1) - k
         share.a, share.b = submatrix(share.a, 0, k), submatrix(share.b, k, 0)
     if job.matrices == 1:
         multiply_by(&share, &job.method, scratch)
         return
+    count_path("product: batch along one axis" if last == 0 else "product: batch along several")
     k = 0  # matrices left along the last axis of the batch
     for number in range(
         share_start(job.matrices, job.batch_tasks, outer),
@@ -134,7 +137,10 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
 
 
 cdef void split_depth(Job* job) noexcept nogil:
-    """A small output cannot keep many threads busy, but a long depth can. Shape alone decides."""
+    """A small output cannot keep many threads busy, but a long depth can. Shape alone decides.
+
+    Every task gets some of the depth, since one with none would leave its sums unwritten.
+    """
     cdef const Product* p = &job.product
     cdef int64_t size = partial_size(p)
     job.depth_tasks, job.partial = 1, <real*>(job.call.scratch + <int>PRODUCT_SCRATCH)
@@ -143,13 +149,15 @@ cdef void split_depth(Job* job) noexcept nogil:
     if job.matrices == 1 and (few or p.depth > 4 * max(p.rows, p.columns)):
         job.depth_tasks = min(
             p.depth // (SPLIT_DEPTH // 4 if few else SPLIT_DEPTH), MAX_SPLITS,
-            p.depth * size // 65536,
+            p.depth * size // 65536, p.depth // job.depth_unit,
             (SCRATCH_BYTES - PRODUCT_SCRATCH) // (size * <int64_t>sizeof(real)),
         )
         # A power of two shares out evenly among the usual numbers of threads.
         while job.depth_tasks & (job.depth_tasks - 1):
             job.depth_tasks &= job.depth_tasks - 1
         job.depth_tasks = max(job.depth_tasks, 1)
+        if job.depth_tasks > 1:
+            count_path("product: split depth, few rows" if few else "product: split depth")
 
 
 cdef int64_t share_out(Job* job) noexcept nogil:
@@ -167,12 +175,16 @@ cdef int64_t share_out(Job* job) noexcept nogil:
     job.batch_tasks = job.row_tasks = job.column_tasks = 1
     split_depth(job)
     if cycles < 2 * THREAD_CYCLES or threads == 1:
+        count_path("product: output not shared")
         return job.depth_tasks
     wanted = <int64_t>min(cycles / THREAD_CYCLES, threads)
     cdef int64_t needed = wanted
     while wanted < 16 * threads and cycles > 2.0 * wanted * TASK_CYCLES:
+        count_path("product: more tasks than threads")
         wanted *= 2
     job.batch_tasks = min(job.matrices, wanted)
+    if job.batch_tasks > 1:
+        count_path("product: split batch")
     wanted = ceil_div(wanted, job.batch_tasks * job.depth_tasks)
     needed = ceil_div(needed, job.batch_tasks * job.depth_tasks)
     while wanted > 1:
@@ -192,8 +204,10 @@ cdef int64_t share_out(Job* job) noexcept nogil:
             not by_rows or columns > job.method.block_columns
             or (2 * columns > rows and (columns % (factor * PANEL) == 0 or columns > 16 * PANEL))
         ):
+            count_path("product: split columns")
             job.column_tasks *= factor
         elif by_rows:
+            count_path("product: split rows")
             job.row_tasks *= factor
     return job.batch_tasks * job.depth_tasks * job.row_tasks * job.column_tasks
 
@@ -227,9 +241,13 @@ cdef int product(Call* call) noexcept nogil:
     )
     p.addend, p.mask = matrix_of(call, ADDEND), matrix_of(call, MASK)
     p.relu = call.settings.ints[0]
-    job.call, job.method = call, choose_method(&p)
+    job.call, job.method, job.depth_unit = call, choose_method(&p), LANES
     job.matrices = 1 if out.ndim == 2 else out.size // (p.rows * p.columns)
     job.product = flipped(&p) if job.method.flip else p
+    if job.method.flip:
+        count_path("product: flipped")
+    if p.depth == 0:
+        count_path("product: no depth")
     cdef int64_t tasks = share_out(&job)
     if tasks == 1 and job.matrices == 1:
         multiply_by(&job.product, &job.method, call.scratch)

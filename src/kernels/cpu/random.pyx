@@ -3,6 +3,7 @@
 Operands: a row-major output, then the draw.
 """
 from .._call cimport Call, ceil_div
+from .._debug cimport count_path
 from .sharing cimport Share, for_shares
 from .simd cimport *
 
@@ -107,23 +108,28 @@ cdef void dropout_batches(
 
 
 cdef inline int fill(Call* call, Share share) noexcept nogil:
+    count_path("random: several batches" if call.layouts[0].size > BATCH else "random: one batch")
     for_shares(call, share, ceil_div(call.layouts[0].size, BATCH), 8 * call.layouts[0].size)
     return 0
 
 
 cdef int uniform(Call* call) noexcept nogil:
+    count_path("random: uniform")
     return fill(call, uniform_batches)
 
 
 cdef int normal(Call* call) noexcept nogil:
+    count_path("random: normal")
     return fill(call, normal_batches)
 
 
 cdef int integers(Call* call) noexcept nogil:
+    count_path("random: integers")
     return fill(call, integer_batches)
 
 
 cdef int dropout(Call* call) noexcept nogil:
+    count_path("random: dropout")
     return fill(call, dropout_batches)
 
 

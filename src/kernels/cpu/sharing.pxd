@@ -2,6 +2,7 @@
 from libc.stdint cimport int64_t
 
 from .._call cimport Call, run_tasks, share_start, thread_count
+from .._debug cimport count_path
 
 cdef enum:
     SHARE_WORK = 12288  # additions of two floats that are worth a thread
@@ -30,8 +31,12 @@ cdef inline void for_shares(
     cdef int64_t threads = thread_count(call)
     cdef Sharing sharing = Sharing(call, share, units, min(units, work // SHARE_WORK, threads))
     if sharing.tasks <= 1:
+        count_path("sharing: one thread")
         share(call, 0, units, call.scratch)
         return
     if work > 16 * threads * SHARE_WORK:
+        count_path("sharing: several tasks for each thread")
         sharing.tasks = min(units, 8 * threads)
+    else:
+        count_path("sharing: one task for each thread")
     run_tasks(call, run_share, &sharing, sharing.tasks)

@@ -6,6 +6,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
 from .._call cimport Call, Layout, ceil_div, thread_count
+from .._debug cimport count_path
 from .sharing cimport SHARE_WORK, for_shares
 from .simd cimport *
 
@@ -80,6 +81,8 @@ cdef void pool_rows(const Call* call, int64_t first, int64_t end, char* scratch)
 cdef int pool(Call* call) noexcept nogil:
     cdef const Layout* out = call.layouts[POOLED]
     if out.size:
+        count_path("pool: largest" if call.data[CHOSEN] else "pool: average")
+        count_path("pool: ragged channels" if out.shape[3] % LANES else "pool: whole vectors")
         for_shares(call, pool_rows, out.shape[0] * out.shape[1], 2 * call.layouts[IMAGE].size)
     return 0
 
@@ -145,7 +148,14 @@ cdef void unpool_rows(const Call* call, int64_t first, int64_t end, char* scratc
 cdef int unpool(Call* call) noexcept nogil:
     """Pooling's transpose. Each pixel gathers from its windows, so it is written by one thread."""
     cdef const Layout* out = call.layouts[IMAGE]
+    cdef const Slide* across = <Slide*>call.settings.ints + 1
     if out.size:
+        count_path("unpool: largest" if call.data[CHOSEN] else "unpool: average")
+        count_path(
+            "unpool: windows overlap" if across.stride < across.size
+            else "unpool: windows leave gaps" if across.stride > across.size
+            else "unpool: windows touch"
+        )
         for_shares(call, unpool_rows, out.shape[0] * out.shape[1], 2 * out.size)
     return 0
 
@@ -228,6 +238,10 @@ cdef void depthwise_line(
     patch.relu = call.settings.ints[0] and step == shape[3] - 1
     while left:
         rows = left if left <= NEIGHBOURS else 3 if left == 6 else 4
+        count_path(
+            "depthwise: 5 neighbours" if rows == 5 else "depthwise: 4 neighbours" if rows == 4
+            else "depthwise: 3 neighbours" if rows == 3 else "depthwise: 1 pixel"
+        )
         patch.start = patch.out if step else <real*>call.data[3]
         if rows == 5:
             depthwise_patch(windows, &patch, at, end, 5)
@@ -264,6 +278,14 @@ cdef int depthwise(Call* call) noexcept nogil:
     cdef int64_t work = call.layouts[1].size
     if shape[0] * shape[1] < MANY_LINES:  # one share for each thread keeps the channels wide
         work = min(work, thread_count(call) * SHARE_WORK)
+    count_path(
+        "depthwise: shared by lines" if shape[0] * shape[1] >= MANY_LINES
+        else "depthwise: shared by channels" if shape[6] > 2 * LANES else "depthwise: few channels"
+    )
+    if shape[3] > 1:
+        count_path("depthwise: depth in steps")
+    if call.settings.ints[0]:
+        count_path("depthwise: relu")
     for_shares(call, depthwise_lines, units, work)
     return 0
 

@@ -162,6 +162,11 @@ cdef inline void strip_of_height(const Strip* strip, int rows) noexcept nogil:
 
 cdef void multiply_strip(Strip* strip, int64_t rows) noexcept nogil:
     """Multiply one to six rows, and move the strip's output down past them."""
+    count_path(
+        "tile: 6 rows" if rows == 6 else "tile: 5 rows" if rows == 5
+        else "tile: 4 rows" if rows == 4 else "tile: 3 rows" if rows == 3
+        else "tile: 2 rows" if rows == 2 else "tile: 1 row"
+    )
     if rows == 6:
         strip_of_height(strip, 6)
     elif rows == 5:

@@ -47,12 +47,19 @@ cdef void multiply_windows(
     cdef int64_t limit = DEPTH_BLOCK if layout.strides[5] <= 4 else DEPTH_BLOCK // 3
     cdef Product rest = p[0]
     cdef Strip strip
+    if p.rows > WINDOW_ROWS:
+        count_path("windows: rows in groups")
     rest.b, rest.depth = submatrix(p.b, start, 0), end - start
     while k < end:
         strip.runs, strip.run_length = min(limit, end - k) // run, run
         if strip.runs == 0 or k % run:
+            count_path("windows: part of a long run")
             strip.runs, strip.run_length = 1, min(run - k % run, end - k)
             strip.run_length = ceil_div(strip.run_length, ceil_div(strip.run_length, limit))
+        else:
+            count_path("windows: whole runs" if limit == DEPTH_BLOCK else "windows: strided runs")
+        if k > start:
+            count_path("windows: depth in blocks")
         list_offsets(run_offsets, &layout.shape[3], &layout.strides[3], 2, k // run, strip.runs)
         run_offsets[0] += k % run * layout.strides[5]
         strip.run_offsets, strip.a_step = run_offsets, layout.strides[5]
@@ -79,16 +86,18 @@ cdef void windows_task(void* context, int64_t index, char* scratch) noexcept nog
     cdef int64_t first_row, first_column, row = 0, column
     cdef Product share = share_of(job, index, &first_row, &first_column), p
     cdef int64_t part = index // (job.row_tasks * job.column_tasks)
-    cdef int64_t unit = layout.shape[5] if layout.shape[5] <= DEPTH_BLOCK else 1
     cdef int64_t height = share.rows if share.depth <= DEPTH_BLOCK else 2 * WINDOW_ROWS
+    cdef int64_t start = cut(share.depth, job.depth_unit, job.depth_tasks, part)
+    cdef int64_t end = cut(share.depth, job.depth_unit, job.depth_tasks, part + 1)
+    if share.rows > height:
+        count_path("windows: rows in blocks")
+    if share.columns > job.method.block_columns:
+        count_path("windows: columns in blocks")
     while row < share.rows:
         column = 0
         while column < share.columns:
             p = part_of(&share, row, height, column, job.method.block_columns)
-            multiply_windows(
-                &p, layout, first_row + row, cut(p.depth, unit, job.depth_tasks, part),
-                cut(p.depth, unit, job.depth_tasks, part + 1), scratch,
-            )
+            multiply_windows(&p, layout, first_row + row, start, end, scratch)
             column += p.columns
         row += height
 
@@ -99,8 +108,9 @@ cdef int windows(Call* call) noexcept nogil:
     The output and the bias have dense rows, and no operand is empty.
     """
     cdef const Layout* out = call.layouts[OUT]
+    cdef int64_t run = call.layouts[LEFT].shape[5]
     cdef Job job
-    job.call, job.matrices = call, 1
+    job.call, job.matrices, job.depth_unit = call, 1, run if run <= DEPTH_BLOCK else 1
     job.product = plain_product(
         out.shape[0], out.shape[1], call.layouts[RIGHT].shape[0],
         matrix(<real*>call.data[LEFT], 0, 0), matrix_of(call, RIGHT), matrix_of(call, OUT),
@@ -109,4 +119,13 @@ cdef int windows(Call* call) noexcept nogil:
     job.method = Method(False, OUTER, DEPTH_BLOCK, columns_in_cache(DEPTH_BLOCK))
     run_tasks(call, windows_task, &job, share_out(&job))
     join_partial_sums(&job)
+    if job.depth_tasks > 1:
+        count_path(
+            "windows: split depth inside runs" if run > DEPTH_BLOCK
+            else "windows: split depth into single runs"
+            if job.product.depth < 2 * job.depth_tasks * run
+            else "windows: split depth between runs"
+        )
+    if job.row_tasks * job.column_tasks > 1:
+        count_path("windows: split output")
     return 0

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._debug import POISON_PATTERN
 from ._simulated_threads import launch, memory, pointer_at
 from .language import Program
 
@@ -59,6 +60,11 @@ class SimulatedDriver:
 
     def run_kernel(self, program: Program, grid: int, count: int, packed: bytes) -> None:
         launch(program.source, grid, count, _arguments(program, packed))
+
+    def poison(self, address: int, stream: int) -> None:
+        """Fill a whole allocation, as poison mode does on the CPU."""
+        words = memory.blocks[address].view(np.uint16)
+        self.enqueue(stream, lambda: words.fill(POISON_PATTERN))
 
     def cuInit(self, flags: int) -> None:
         pass

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._array import Array, empty, from_numpy
+from .._debug import POISONING
 from .._elementwise import contiguous, copy
 from .._launch import Launch
 from .._planning import Planning, alias, planned_like
@@ -87,6 +88,8 @@ class Gpu:
         self._context = self.driver.ask("cuDevicePrimaryCtxRetain", device)
         self._popped = ctypes.c_uint64()
         self.pool = Pool(self.driver)
+        # Only the stand-ins for the driver can do this.
+        self._poison = getattr(self.driver.library, "poison", None) if POISONING else None
         self._private: PrivatePool | None = None
         self._recorded: list[Command] = []
         self._functions: dict[Program, int] = {}
@@ -121,6 +124,8 @@ class Gpu:
         storage = array.storage
         if storage.buffer is None:
             storage.buffer = (self._private or self.pool).allocate(storage.nbytes)
+            if self._poison is not None:  # as a command, so that a replay does it too
+                self.issue(functools.partial(self._poison, storage.buffer.address))
         return int(storage.buffer.address + array.start)
 
     def upload(self, array: Array) -> Array:

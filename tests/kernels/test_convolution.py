@@ -1,0 +1,64 @@
+"""Convolutions whose output is small and whose depth is shared among tasks."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import hotgrad as hg
+
+
+def whole_numbers(seed, *shape):
+    """Their sums of products are exact, in any order and in either float type."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(np.float64)
+
+
+def test_what_an_earlier_product_left_behind_is_not_added():
+    hg.ones((4, 4096)) @ hg.ones((4096, 512))
+    out = hg.conv2d(hg.ones((1, 128, 2, 2)), hg.ones((128, 128, 3, 3)), padding=1)
+    np.testing.assert_array_equal(out, np.full((1, 128, 2, 2), 512))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("image", "weight", "dilation"),
+    [
+        ((1, 128, 4, 4), (128, 128, 3, 3), 1),  # three runs of depth, forward and by the input
+        ((1, 160, 3, 5), (120, 160, 3, 3), 1),
+        ((1, 512, 1, 4), (200, 512, 1, 2), 2),  # two runs of the longest length
+        ((1, 512, 1, 2), (300, 512, 1, 1), 1),  # one
+        ((1, 600, 3, 3), (70, 600, 3, 3), 1),  # runs that are cut
+        ((3, 1, 1, 500), (150, 1, 1, 3), 1),  # by the weight, whose runs are the image's rows
+        ((1, 2, 2, 512), (130, 2, 2, 1), 1),
+    ],
+)
+def test_few_outputs_and_their_gradients(image, weight, dilation, dtype, thread_counts):
+    x, w = whole_numbers(0, *image), whole_numbers(1, *weight)
+    reach = [(size - 1) * dilation + 1 for size in weight[2:]]
+    windows = sliding_window_view(x, reach, (2, 3))[..., ::dilation, ::dilation]
+    y = np.einsum("nchwij,ocij->nohw", windows, w, optimize=True)
+    g = whole_numbers(2, *y.shape)
+    by_w, by_x = np.einsum("nchwij,nohw->ocij", windows, g, optimize=True), np.zeros_like(x)
+    for i, j in np.ndindex(weight[2:]):
+        reached = by_x[..., i * dilation :, j * dilation :][..., : y.shape[2], : y.shape[3]]
+        reached += np.einsum("nohw,oc->nchw", g, w[..., i, j], optimize=True)
+
+    for _ in zip(range(3), thread_counts, strict=False):
+        out, pull_back = hg.vjp(
+            lambda x, w: hg.conv2d(x, w, dilation=dilation), x.astype(dtype), w.astype(dtype)
+        )
+        for ours, right in zip((out, *pull_back(g.astype(dtype))), (y, by_x, by_w), strict=True):
+            np.testing.assert_array_equal(ours, right)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, hg.function], ids=["plain", "traced"])
+def test_a_cnn_gives_each_image_the_same_logits_alone_as_in_a_batch(wrap):
+    hg.random.seed(0)
+    layers = []
+    for before, after in (1, 32), (32, 128), (128, 128):
+        layers += [hg.nn.Conv2d(before, after, 3, padding=1), hg.nn.ReLU(), hg.nn.MaxPool2d(2)]
+    model = wrap(hg.nn.Sequential(*layers, hg.nn.Flatten(), hg.nn.Linear(128, 10)).forward)
+    images = hg.random.normal((6, 1, 12, 12))
+    together = model(images).numpy()
+    alone = np.concatenate([model(image[None]).numpy() for image in images])
+    assert np.isfinite(together).all()
+    np.testing.assert_allclose(alone, together, rtol=0, atol=1e-5 * np.abs(together).max())

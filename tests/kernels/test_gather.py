@@ -1,0 +1,33 @@
+"""A gather goes on past an index that is skipped, and still names the first bad one."""
+
+import numpy as np
+import pytest
+from op_table import checks
+from skipped_ids import check_padding_row_is_skipped
+
+import hotgrad as hg
+
+
+def test_the_tangent_of_an_embedding_has_zeros_for_the_padding_id():
+    tangent = hg.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+    _, found = hg.jvp(lambda w: hg.embedding([1, 0, 2], w, padding_idx=0), [tangent * 0], [tangent])
+    assert found.tolist() == [[3, 4], [0, 0], [5, 6]]
+
+
+@pytest.mark.parametrize("wrap", [checks.plain, checks.replayed])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("width", [1, 3, 70])
+@pytest.mark.parametrize("shape", [(), (7,), (3, 5000)])
+def test_forward_mode_and_second_order_skip_the_padding_id(shape, width, order, dtype, wrap):
+    ids = np.asarray(np.random.default_rng(1).integers(0, 5, shape) if shape else 0)
+    check_padding_row_is_skipped(ids, width, dtype, order, wrap)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_the_first_bad_index_is_named_at_any_thread_count(width, thread_counts):
+    ids = np.zeros(50_000, np.int64)
+    ids[[20_000, 45_000]] = 9, 7
+    for _ in thread_counts:
+        with pytest.raises(IndexError, match="index 9 "):
+            hg.embedding(ids, hg.ones((5, width)))
