@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from .autodiff._dispatch import Op
 from .autodiff._placement import placed_on
 from .autodiff.ops._common import Shape, integer, integers, named, real
 from .autodiff.ops._draws import ADVANCE, RESTORE, next_draw
+from .autodiff.ops.logic import CHECK_RANGE
 from .autodiff.ops.noise import probability
 from .kernels import _random
 from .kernels._array import scalar
@@ -142,7 +144,13 @@ def randint(shape: Shape = (), *, low: int = 0, high: int, device: Any = None) -
 def bernoulli(shape: Shape = (), *, p: Any = 0.5, device: Any = None) -> Tensor:
     """Booleans that are true with probability `p`, a number or a tensor."""
     sizes = _sizes(shape, device)
-    chance = probability("p", p) if _is_number(p) else _spread("p", p, sizes, _FLOAT64)
+    chance: float | Tensor
+    if _is_number(p):
+        chance = probability("p", p)
+    else:
+        given = convert("p", p, _FLOAT64)
+        chance = _spread("p", given, sizes, _FLOAT64)
+        CHECK_RANGE(given, 0.0, 1.0, "bernoulli", "p must be from 0 to 1")
     with placed_on(device):
         return _UNIFORM(_draw_beside(chance), sizes, _FLOAT64, 0.0, 1.0) < chance
 
@@ -157,10 +165,18 @@ def permutation(x: Any) -> Tensor:
 
 @named
 def categorical(logits: Any) -> Tensor:
-    """A class for each row, drawn with the probabilities `softmax(logits)`."""
+    """A class for each row, drawn with the probabilities `softmax(logits)`.
+
+    A row that holds a NaN, or nothing but -inf, is refused. Logits of +inf share all the chance.
+    """
     logits = ops.stop_gradient(as_float("categorical", logits))
     if not math.prod(logits.shape[-1:] or [0]):
         raise ValueError(f"logits of shape {logits.shape} have no classes")
+    top = ops.max(logits, -1, keepdims=True)
+    demand = "a row must hold no NaN, and its largest logit must be above -inf"
+    CHECK_RANGE(top, -sys.float_info.max, math.inf, "categorical", demand)
+    # Beside a large logit, the noise would be lost in rounding.
+    logits = ops.where(logits == top, 0, logits - top)
     waits = -ops.log(_UNIFORM(_draw_beside(logits), logits.shape, _FLOAT64, 0.0, 1.0))
     return ops.argmax(logits - ops.log(waits), -1)
 

@@ -1,6 +1,7 @@
 """Attention on arrays of (batch, heads, length, features)."""
 
 from ._array import Array, empty
+from ._elementwise import full
 from ._launch import Kernel
 from ._views import permute
 
@@ -17,6 +18,11 @@ def _empty_as(x: Array, features: int) -> Array:
     return empty((batch, heads, length, features), x.dtype)
 
 
+def _zeros(shape: tuple[int, ...], like: Array) -> Array:
+    """A view of one zero, since the shapes beside an empty result may be huge."""
+    return full((), 0, like.dtype).broadcast_to(shape)
+
+
 def attend(
     q: Array,
     k: Array,
@@ -28,7 +34,10 @@ def attend(
     dropout: float,
 ) -> tuple[Array, Array]:
     """The result, and the statistics of each softmax, from which the backward pass remakes it."""
-    out, statistics = _empty_as(q, v.shape[3]), empty((*q.shape[:2], 2, q.shape[2]), q.dtype)
+    out, shape = _empty_as(q, v.shape[3]), (*q.shape[:2], 2, q.shape[2])
+    if not out.size:
+        return out, _zeros(shape, q)
+    statistics = empty(shape, q.dtype)
     operands = out, statistics, q, k, v, mask, draw
     _ATTEND(*operands, ints=(causal,), reals=(scale, dropout), op_name="attention")
     return out, statistics
@@ -47,6 +56,8 @@ def attend_grad(
     scale: float,
     dropout: float,
 ) -> tuple[Array, ...]:
+    if not out.size:
+        return tuple(_zeros(x.shape, x) for x in (q, k, v))
     gradients = tuple(_empty_as(x, x.shape[3]) for x in (q, k, v))
     operands = out, statistics, q, k, v, mask, draw, g, *gradients
     _ATTEND_GRAD(*operands, ints=(causal,), reals=(scale, dropout), op_name="attention_grad")

@@ -55,7 +55,8 @@ def gather(x: Array, indices: Array, axis: int, each: bool, negatives: int, name
     shape, spread = _picks(x.shape, indices, axis, each)
     out = empty(shape, x.dtype)
     picked = reshape(out, spread.shape)
-    _GATHER(picked, _three_axes(x, axis), spread, ints=(negatives,), op_name=name)
+    if indices.size:  # an empty shape's other sizes may be too large to loop over
+        _GATHER(picked, _three_axes(x, axis), spread, ints=(negatives,), op_name=name)
     return out
 
 
@@ -77,7 +78,8 @@ def scatter_add(
     picked_shape, spread = _picks(shape, indices, axis, each)
     picked = reshape(values.broadcast_to(picked_shape, name), spread.shape)
     out = full(shape, 0, values.dtype) if base is None else writable(base)
-    _SCATTER_ADD(picked, _three_axes(out, axis), spread, ints=(negatives,), op_name=name)
+    if indices.size:
+        _SCATTER_ADD(picked, _three_axes(out, axis), spread, ints=(negatives,), op_name=name)
     return out
 
 
@@ -92,8 +94,7 @@ def wrap_indices(indices: Array, length: int, negatives: int, name: str) -> Arra
 def true_places(mask: Array) -> Array:
     """The row-major places of a mask's true elements. The result's shape depends on its values."""
     flat = reshape(contiguous(mask), (mask.size,))
-    counted = cast(flat, np.int32 if flat.size < 2**31 else np.int64)
-    out = empty((int(total(counted, (0,), False).numpy()),), np.int64)
+    out = empty((int(total(flat, (0,), False).numpy()),), np.int64)
     _TRUE_PLACES(out, flat)
     return out
 
@@ -145,6 +146,8 @@ def pad(x: Array, widths: Sequence[tuple[int, int]], value: float) -> Array:
 
 
 def sorted_values(x: Array, axis: int, descending: bool) -> Array:
+    if not x.size:  # NumPy would visit each of its empty rows
+        return x
     values = np.sort(x.numpy(), axis)
     return from_numpy(np.flip(values, axis) if descending else values)
 
@@ -152,7 +155,9 @@ def sorted_values(x: Array, axis: int, descending: bool) -> Array:
 def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> Array:
     """The first `count` places of a stable sort. NaN counts as the largest value."""
     values = np.moveaxis(x.numpy(), axis, -1)
-    if count is not None and 0 < 8 * count < values.shape[-1] and values.size:
+    if not x.size:
+        order = np.empty(values.shape, np.int64)[..., :count]
+    elif count is not None and 0 < 8 * count < values.shape[-1]:
         order = _first_in_order(values, descending, count)
     else:
         order = _stable_order(values, descending)[..., :count]

@@ -5,13 +5,16 @@ import math
 from ._array import Array, empty, scalar
 from ._elementwise import Formula, contiguous, full
 from ._launch import Kernel
-from ._reductions import squares, total
+from ._reductions import total
+from ._spreads import scaling_from, spread
 from ._views import move_axis, reshape, subscript
 
 _NORMALIZE = Kernel("norms", "normalize")
 _NORMALIZE_GRAD = Kernel("norms", "normalize_grad")
 _MIX, _SUM = Kernel("norms", "mix_channels"), Kernel("norms", "sum_channels")
 _ADD, _MULTIPLY, _RSQRT = Formula("add", 2), Formula("multiply", 2), Formula("rsqrt", 1)
+_SUBTRACT, _DIVIDE = Formula("subtract", 2), Formula("divide", 2)
+_RECIPROCAL = Formula("reciprocal", 1)
 
 
 def _dense_rows(x: Array) -> Array:
@@ -73,44 +76,80 @@ def _empty_as(x: Array) -> Array:
     return move_axis(empty(move_axis(x, 1, x.ndim - 1).shape, x.dtype), x.ndim - 1, 1)
 
 
-def channel_moments(x: Array) -> tuple[Array, Array]:
-    """The mean and the variance of each channel, which is axis 1."""
+def channel_moments(x: Array, eps: float) -> tuple[Array, Array, Array]:
+    """The mean, the variance and the rows of the Scaling of each channel, which is axis 1."""
     axes, count = (0, *range(2, x.ndim)), x.size // max(x.shape[1], 1)
-    mean = total(x, axes, False, count)
-    return mean, squares(x, mean, axes, False, count)
+    variance, rows = spread(x, axes, False, count, False, eps)
+    scaling = scaling_from(rows)
+    return _DIVIDE(scaling.center, scaling.zoom), variance, rows
 
 
-def _scales(variance: Array, weight: Array | None, eps: float) -> tuple[Array, Array]:
-    inverse = _RSQRT(_ADD(variance, scalar(eps, variance.dtype)))
-    return inverse, inverse if weight is None else _MULTIPLY(inverse, weight)
+def _weighted(inverse: Array, weight: Array | None) -> Array:
+    return contiguous(inverse if weight is None else _MULTIPLY(inverse, weight))
+
+
+def _inverse_deviation(variance: Array, eps: float) -> Array:
+    return _RSQRT(_ADD(variance, scalar(eps, variance.dtype)))
 
 
 def batch_norm(
-    x: Array, mean: Array, variance: Array, weight: Array | None, bias: Array | None, eps: float
+    x: Array,
+    mean: Array,
+    variance: Array,
+    own: Array | None,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
 ) -> Array:
-    out, scale = _empty_as(x), contiguous(_scales(variance, weight, eps)[1])
+    """`own` holds the Scaling of `x`, if the moments are its own."""
+    out, zoom = _empty_as(x), None
     shift = full(mean.shape, 0, x.dtype) if bias is None else contiguous(bias)
+    if own is None:
+        center, scale = contiguous(mean), _weighted(_inverse_deviation(variance, eps), weight)
+    else:
+        zoom, center, residual, deviation = scaling_from(own)
+        scale = _weighted(_RECIPROCAL(deviation), weight)
+        shift = _SUBTRACT(shift, _MULTIPLY(residual, scale))
     planes = _by_channels(out, x), _by_channels(x, x)
-    _MIX(*planes, contiguous(mean), scale, shift, None, None, op_name="batch_norm")
+    _MIX(*planes, center, scale, shift, None, None, zoom, op_name="batch_norm")
     return out
 
 
-def batch_norm_grad(
-    g: Array, x: Array, mean: Array, variance: Array, weight: Array | None, eps: float, own: bool
-) -> tuple[Array, Array, Array]:
-    """The gradients of x, the weight and the bias. `own` says that the moments are those of x."""
-    planes, upstream, mean = _by_channels(x, x), _by_channels(g, x), contiguous(mean)
+def _channel_sums(
+    planes: Array, upstream: Array, center: Array, zoom: Array | None
+) -> tuple[Array, Array]:
+    """Of `g * (x * zoom - center)`, and of `g`."""
     outer, channels, inner = planes.shape
-    partial = _partial_sums(x, outer if inner == 1 else outer * channels, channels)
-    _SUM(partial, planes, upstream, mean, op_name="batch_norm_grad")
-    aligned, plain = _joined(partial)
-    inverse, scale = _scales(variance, weight, eps)
-    by_weight, out = _MULTIPLY(aligned, inverse), _empty_as(x)
-    if own:
-        pull = _MULTIPLY(scale, scalar(-1 / max(outer * inner, 1), x.dtype))
-        slope, shift = _MULTIPLY(_MULTIPLY(by_weight, inverse), pull), _MULTIPLY(plain, pull)
-        operands = planes, mean, slope, shift, upstream, contiguous(scale)
-        _MIX(_by_channels(out, x), *operands, op_name="batch_norm_grad")
-    else:
-        _MULTIPLY(upstream, reshape(scale, (channels, 1)), out=_by_channels(out, x))
+    partial = _partial_sums(planes, outer if inner == 1 else outer * channels, channels)
+    _SUM(partial, planes, upstream, center, zoom, op_name="batch_norm_grad")
+    return _joined(partial)
+
+
+def batch_norm_grad(
+    g: Array,
+    x: Array,
+    mean: Array,
+    variance: Array,
+    own: Array | None,
+    weight: Array | None,
+    eps: float,
+) -> tuple[Array, Array, Array]:
+    """The gradients of x, the weight and the bias."""
+    out, planes, upstream = _empty_as(x), _by_channels(x, x), _by_channels(g, x)
+    outer, channels, inner = planes.shape
+    if own is None:
+        aligned, plain = _channel_sums(planes, upstream, contiguous(mean), None)
+        inverse = _inverse_deviation(variance, eps)
+        scale = reshape(_weighted(inverse, weight), (channels, 1))
+        _MULTIPLY(upstream, scale, out=_by_channels(out, x))
+        return out, _MULTIPLY(aligned, inverse), plain
+    zoom, center, residual, deviation = scaling_from(own)
+    aligned, plain = _channel_sums(planes, upstream, center, zoom)
+    by_weight = _DIVIDE(_SUBTRACT(aligned, _MULTIPLY(residual, plain)), deviation)
+    scale = _weighted(_DIVIDE(zoom, deviation), weight)
+    pull = _MULTIPLY(scale, scalar(-1 / max(outer * inner, 1), x.dtype))
+    slope = _MULTIPLY(_DIVIDE(by_weight, deviation), pull)
+    shift = _SUBTRACT(_MULTIPLY(plain, pull), _MULTIPLY(residual, slope))
+    operands = planes, center, slope, shift, upstream, scale, zoom
+    _MIX(_by_channels(out, x), *operands, op_name="batch_norm_grad")
     return out, by_weight, plain

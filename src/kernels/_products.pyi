@@ -1,6 +1,7 @@
 from ._array import Array
 
 def matmul(a: Array, b: Array) -> Array: ...
+def integer_matmul(a: Array, b: Array) -> Array: ...
 def fused_product(
     addend: Array | None,
     a: Array,

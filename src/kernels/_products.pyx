@@ -8,6 +8,7 @@ from ._launch cimport Kernel, launch
 from ._views cimport merged_rows, with_new_axis
 
 cdef Kernel PRODUCT = Kernel("products", "product")
+cdef Kernel INTEGER_PRODUCT = Kernel("plain_products", "product")
 cdef Formula OUTER_PRODUCT = Formula("matmul", 2, "multiply")
 
 
@@ -78,6 +79,17 @@ cdef Array product(str name, Array addend, Array a, Array b, Array mask, bint re
 
 def matmul(Array a not None, Array b not None):
     return product("matmul", None, a, b, None, False)
+
+
+def integer_matmul(Array a not None, Array b not None):
+    """For operands of one dtype that is not a float, with at least two axes."""
+    cdef Layout shape
+    product_shape("matmul", a, b, &shape)
+    cdef Array out = new_array(a.layout.dtype, shape.ndim, shape.shape)
+    batch = out.shape[:shape.ndim - 2]
+    a, b = [x.broadcast_to(batch + x.shape[x.ndim - 2:]) for x in (a, matrix_transpose(b))]
+    launch(INTEGER_PRODUCT, "matmul", out.layout.dtype, (out, a, b), NULL)
+    return out
 
 
 def fused_product(

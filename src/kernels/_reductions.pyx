@@ -10,6 +10,7 @@ from .cpu.reducing cimport *
 
 cdef Kernel REDUCE = Kernel("reductions", "reduce"), FIND = Kernel("reductions", "find")
 cdef Kernel REDUCE_PLAIN = Kernel("plain_reductions", "reduce")
+cdef Kernel WIDEN = Kernel("plain_reductions", "widen")
 cdef tuple NAMES = ("sum", "max", "min", "prod", "var", "argmax", "argmin", "cumulative_sum")
 
 
@@ -50,9 +51,19 @@ cdef Array run_plain(int kind, Array x, int first, int last, int dtype):
 
 
 cdef Array reduce_integers(int kind, Array x, long axes, const Layout* shape):
+    """Sums and products are int64."""
     cdef int last = x.layout.ndim - 1, first
+    cdef bint widens = kind == SUM or kind == PROD
+    cdef Settings settings
     if x.layout.size == 0:
-        return filled(x.layout.dtype, shape.ndim, shape.shape, int(kind == PROD))
+        return filled(
+            INT64 if widens else x.layout.dtype, shape.ndim, shape.shape, int(kind == PROD)
+        )
+    if widens:
+        out = new_array(INT64, shape.ndim, shape.shape)
+        settings.ints[0], settings.ints[1] = kind, axes
+        launch(WIDEN, NAMES[kind], INT64, (out, x), &settings)
+        return out
     while last >= 0:
         first = last + 1
         while first and axes >> (first - 1) & 1:
@@ -101,17 +112,6 @@ def squares(Array x not None, Array center, tuple axes, bint keepdims, double di
     return reduce_axes(SQUARES, x, bits_of(axes), keepdims, divisor, center)
 
 
-def squared_norm(Array x not None, tuple axes, bint keepdims):
-    return squares(x, None, axes, keepdims, 1)
-
-
-def variance(Array x not None, tuple axes, bint keepdims, double divisor):
-    cdef double count = 1
-    for axis in axes:
-        count *= x.layout.shape[axis]
-    return squares(x, total(x, axes, False, count), axes, keepdims, divisor)
-
-
 def sum_to(Array x not None, shape):
     """Undo a broadcast from `shape`."""
     cdef Layout wanted
@@ -146,4 +146,4 @@ def position(Array x not None, int axis, bint keepdims, bint of_largest):
 
 
 def running_sum(Array x not None, int axis):
-    return run_plain(RUNNING_SUM, x, axis, axis, x.layout.dtype)
+    return run_plain(RUNNING_SUM, x, axis, axis, max(x.layout.dtype, <int>INT64))

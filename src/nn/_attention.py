@@ -74,18 +74,31 @@ class MultiheadAttention(Module):
         The masks keep the meaning of PyTorch's layer: true HIDES a key, and a float is added to
         its score. `key_padding_mask` is (batch, keys); `attn_mask` is (queries, keys) or
         (batch * heads, queries, keys). `is_causal` needs no mask.
+
+        A NaN or an infinity at a padded position counts as zero, in self-attention's query too.
         """
         key = query if key is None else key
-        q, k, v = self._project(query, key, key if value is None else value)
-        mask = self._mask(key_padding_mask, attn_mask, q, k)
+        query, key, value = self._inputs(query, key, key if value is None else value)
+        padding, mask = self._masks(key_padding_mask, attn_mask, query, key)
+        # The projections' gradients multiply even a hidden position, by zero.
+        if query is key:
+            unseen = None if padding is None else padding == -math.inf
+        else:
+            unseen = _unseen_keys(mask, is_causal, query, key)
+        if unseen is not None:
+            cleaned = _finite_where(unseen, key)
+            query = cleaned if query is key else query
+            key, value = cleaned, cleaned if value is key else _finite_where(unseen, value)
+        q, k, v = self._project(query, key, value)
         dropout = self.dropout if self.training else 0.0
         weights = None
         if need_weights:
             # Attending to the identity gives the weights, with the op's own rules for masks.
             identity = ops.eye(k.shape[-2], dtype=k.dtype)
             identity = ops.broadcast_to(identity, (*k.shape[:-1], k.shape[-2]))
-            weights = ops.attention(q, k, identity, causal=is_causal, mask=mask, dropout=dropout)
-            mixed = weights @ v
+            both = ops.concat([v, identity], -1)
+            both = ops.attention(q, k, both, causal=is_causal, mask=mask, dropout=dropout)
+            mixed, weights = both[..., : v.shape[-1]], both[..., v.shape[-1] :]
             if average_attn_weights:
                 weights = ops.mean(weights, axis=-3)
         else:
@@ -93,23 +106,27 @@ class MultiheadAttention(Module):
         mixed = ops.swapaxes(mixed, -3, -2)
         return self.out_proj(ops.reshape(mixed, (*mixed.shape[:-2], self.embed_dim))), weights
 
-    def _project(self, query: Any, key: Any, value: Any) -> list[Tensor]:
+    def _inputs(self, *given: Any) -> list[Tensor]:
+        """The query, key and value as tensors. Those that were one object still are."""
+        tensors = {id(x): x for x in given}
+        tensors = {at: like_weights(x, self.out_proj.weight) for at, x in tensors.items()}
+        inputs = [tensors[id(x)] for x in given]
+        self._check_shapes(*inputs)
+        return inputs
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Queries, keys and values as (..., heads, length, features)."""
         packed, bias = self.in_proj_weight, self.in_proj_bias
         if packed is not None and query is key is value:
-            x = like_weights(query, packed)
-            self._check_shapes(x, x, x)
-            parts = list(ops.split(ops.linear(x, packed, bias), 3, axis=-1))
+            parts = list(ops.split(ops.linear(query, packed, bias), 3, axis=-1))
         else:
-            inputs = [like_weights(x, self.out_proj.weight) for x in (query, key, value)]
-            self._check_shapes(*inputs)
             weights = (
                 (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
                 if packed is None
                 else ops.split(packed, 3)
             )
             biases = (None,) * 3 if bias is None else ops.split(bias, 3)
-            parts = list(map(ops.linear, inputs, weights, biases))
+            parts = list(map(ops.linear, (query, key, value), weights, biases))
         heads = (self.num_heads, self.embed_dim // self.num_heads)
         return [ops.swapaxes(ops.reshape(x, x.shape[:-1] + heads), -3, -2) for x in parts]
 
@@ -125,18 +142,36 @@ class MultiheadAttention(Module):
                 f"{self._widths} features, got shapes {q.shape}, {k.shape} and {v.shape}"
             )
 
-    def _mask(self, padding: Any, pairs: Any, q: Tensor, k: Tensor) -> Tensor | None:
-        """Both masks as one that `attention` adds to the scores."""
-        batch, queries, keys = q.shape[:-3], q.shape[-2], k.shape[-2]
-        masks = []
+    def _masks(
+        self, padding: Any, pairs: Any, query: Tensor, key: Tensor
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The padding's mask, and both as one, in the form that `attention` adds to the scores."""
+        batch, queries, keys = query.shape[:-2], query.shape[-2], key.shape[-2]
+        heads, masks = (*batch, self.num_heads), []
         if padding is not None:
-            padding = _additive("key_padding_mask", padding, q, [(*batch, keys)])
+            padding = _additive("key_padding_mask", padding, query, [(*batch, keys)])
             masks.append(ops.reshape(padding, (*batch, 1, 1, keys)))
         if pairs is not None:
-            shapes = [(queries, keys), (math.prod(q.shape[:-2]), queries, keys)]
-            pairs = _additive("attn_mask", pairs, q, shapes)
-            masks.append(pairs if pairs.ndim == 2 else ops.reshape(pairs, (*q.shape[:-1], keys)))
-        return sum(masks[1:], masks[0]) if masks else None
+            shapes = [(queries, keys), (math.prod(heads), queries, keys)]
+            pairs = _additive("attn_mask", pairs, query, shapes)
+            masks.append(pairs if pairs.ndim == 2 else ops.reshape(pairs, (*heads, queries, keys)))
+        return padding, sum(masks[1:], masks[0]) if masks else None
+
+
+def _unseen_keys(mask: Tensor | None, causal: bool, query: Tensor, key: Tensor) -> Tensor | None:
+    """True for each key that no query sees in any head."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    if mask is None:
+        return ops.arange(keys, device=key.device) >= queries if causal and keys > queries else None
+    hidden = mask == -math.inf
+    if causal:
+        hidden = hidden | ops.triu(ops.ones((queries, keys), bool, device=key.device), 1)
+    return ops.all(hidden, -2 if hidden.ndim == 2 else (-3, -2))
+
+
+def _finite_where(positions: Tensor, x: Tensor) -> Tensor:
+    """`x` with zeros in place of NaNs and infinities, at the given positions."""
+    return ops.where(positions[..., None] & ~ops.isfinite(x), 0, x)
 
 
 def _glorot(rows: int, columns: int) -> Variable:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+import numpy as np
 
 from ..autodiff import Tensor, ops
 from ..autodiff._coerce import as_float
 from ..autodiff._dispatch import VARIADIC, Op
 from ..autodiff._structure import flatten, unflatten
+from ..autodiff.ops.logic import CHECK_RANGE
 from ..autodiff.ops.lookup import RowSparse
 from ..kernels._optimizers import global_norm
 
@@ -30,16 +34,29 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     return gradient * (factor if factor.dtype == gradient.dtype else factor.astype(gradient.dtype))
 
 
+def _factor(norm: Tensor, limit: Tensor | float) -> Tensor | None:
+    """What the gradients are multiplied by, or None if no norm can exceed the limit."""
+    if isinstance(limit, Tensor):
+        within = (norm <= limit) | ops.isinf(limit)
+        return ops.where(within, 1, limit) / ops.where(within, 1, norm)
+    kind = np.finfo(norm.dtype)
+    if limit > float(kind.max):
+        return None
+    return limit / ops.maximum(norm, max(limit, float(kind.smallest_subnormal)))
+
+
 def clip_by_global_norm(grads: Any, limit: Any) -> tuple[Any, Tensor]:
     """Scale nested gradients down so that their joint norm is at most `limit`.
 
     Returns them, and their norm before. None is passed over, and sparse gradients stay sparse.
     """
-    if not isinstance(limit, Tensor) and not limit > 0:
+    if isinstance(limit, Tensor):
+        CHECK_RANGE(limit, math.ulp(0), math.inf, _NAME, "the limit must be positive")
+    elif not limit > 0:
         raise ValueError(f"{_NAME}: the limit must be positive, got {limit}")
     leaves, structure = flatten(_NAME, grads)
     leaves = [None if each is None else _prepared(each) for each in leaves]
     norm = _GLOBAL_NORM(*(getattr(each, "rows", each) for each in leaves if each is not None))
-    factor = limit / ops.maximum(norm, limit) if isinstance(limit, Tensor) or limit < 1e38 else None
+    factor = _factor(norm, limit)
     scaled = [g if g is None or factor is None else _scaled(g, factor) for g in leaves]
     return unflatten(structure, scaled), norm

@@ -3,14 +3,17 @@
 import itertools
 
 from hotgrad.kernels.cuda import (
+    checks,
     formulas,
     indexing,
     mapping,
     norms,
     optimizers,
+    products,
     random,
     reductions,
     softmax,
+    spreads,
     tiles,
 )
 
@@ -46,6 +49,8 @@ def other_kernels(dtype):
         *_each(norms.normalization, [dtype], BOTH, BOTH),
         norms.parameter_sums(dtype),
         norms.channel_mix(dtype),
+        norms.channel_terms(dtype),
+        *_each(spreads.finish, [dtype], [1], [2], BOTH),
         *_each(indexing.indexed, ["gather", "scatter"], [dtype]),
         indexing.count_up(dtype),
         *_each(random.random_reals, ["uniform", "normal", "dropout"], [dtype]),
@@ -61,7 +66,9 @@ def whole_number_kernels():
         *formulas_in("int64"),
         *_each(_formula, ["add", "less", "where", "maximum"], ["int32", "uint8"]),
         *_each(reductions.reduction, ["sum", "max", "find"], ["int64", "uint8"], [2], [1]),
-        reductions.running_sum("int64"),
+        *_each(reductions.running_sum, ["int64", "uint8"]),
+        *_each(products.integer_product, ["int64", "bool"], [2]),
+        checks.within(),
         *_each(indexing.indexed, ["gather", "scatter", "wrap"], ["int64"]),
         indexing.indexed("gather", "uint8"),
         indexing.indexed("scatter", "int32"),

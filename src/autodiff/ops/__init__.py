@@ -84,11 +84,8 @@ from .reductions import (
     max,
     mean,
     min,
-    norm,
     prod,
-    std,
     sum,
-    var,
 )
 from .shape import (
     broadcast_to,
@@ -110,6 +107,7 @@ from .shape import (
     triu,
     unstack,
 )
+from .spreads import norm, std, var
 
 __all__ = [
     "abs",

@@ -26,6 +26,11 @@ def _reduction(_: Any, axes: tuple[int, ...], keepdims: bool, divisor: float = 1
     return {"axis": axes} if keepdims and divisor == 1 else None
 
 
+def _is_wide(x: Array) -> bool:
+    """A device sums only floats and int64, so narrower integers are converted first."""
+    return x.dtype.kind == "f" or x.dtype == np.int64
+
+
 def _checked(axis: int, each: bool, negatives: int, *_: Any) -> Any:
     return {"axis": axis} if each and negatives == _indexing.CHECKED else None
 
@@ -43,10 +48,13 @@ _STRUCTURAL: dict[Any, tuple[str, _Options]] = {
     _views.subscript: ("index", lambda _, key: {"key": key}),
     _views.concatenate: ("concat", lambda _, axis: {"axis": axis}),
     _products.matmul: ("matmul", lambda _: {}),
-    _reductions.total: ("sum", _reduction),
+    _reductions.total: ("sum", lambda x, *attrs: _reduction(x, *attrs) if _is_wide(x[0]) else None),
     _reductions.largest: ("max", _reduction),
     _reductions.smallest: ("min", _reduction),
-    _reductions.running_sum: ("cumulative_sum", lambda _, axis: {"axis": axis}),
+    _reductions.running_sum: (
+        "cumulative_sum",
+        lambda x, axis: {"axis": axis} if _is_wide(x[0]) else None,
+    ),
     _indexing.gather: ("take_along_axis", lambda _, *attrs: _checked(*attrs)),
     _indexing.scatter_add: ("scatter_add", lambda _, shape, *attrs: _checked(*attrs)),
 }

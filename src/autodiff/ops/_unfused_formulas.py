@@ -9,18 +9,26 @@ from typing import Any
 from .._tensor import Tensor
 from .activations import relu, sigmoid, softplus
 from .elementwise import abs, erf, exp, floor, log1p, maximum, minimum, sqrt
-from .logic import where
+from .logic import isinf, where
 
 
 def _round(x: Tensor) -> Tensor:
     down = floor(x)
     rest, odd = x - down, down != 2 * floor(down / 2)
-    return where((rest > 0.5) | ((rest == 0.5) & odd), down + 1, down)
+    return where((rest > 0.5) | ((rest == 0.5) & odd), -(-down - 1), down)  # -0.3 gives -0.0
+
+
+def _strong_multiply(a: Tensor, b: Tensor) -> Tensor:
+    return where((b == 0) & isinf(a), 0, a) * where((a == 0) & isinf(b), 0, b)
 
 
 def _sigmoid(x: Tensor) -> Tensor:
     small = exp(-abs(x))
     return where(x < 0, small, 1) / (1 + small)
+
+
+def _sigmoid_cross_entropy(x: Tensor, target: Tensor) -> Tensor:
+    return _strong_multiply(x, (x > 0).astype(x.dtype) - target) + softplus(-abs(x))
 
 
 def _huber(a: Tensor, b: Tensor, delta: float) -> Tensor:
@@ -40,11 +48,12 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
     "abs": lambda x: where(x < 0, -x, x + 0),
-    "sign": lambda x: where(x < 0, -1, where(x > 0, 1, x)),
+    "sign": lambda x: where(x < 0, -1, where(x > 0, 1, x + 0)),
     "ceil": lambda x: -floor(-x),
     "round": _round,
     "clip": lambda x, low, high: minimum(maximum(x, low), high),
     "div_no_nan": lambda a, b: where(b == 0, 0, a / b),
+    "strong_multiply": _strong_multiply,
     "logaddexp": lambda a, b: maximum(a, b) + log1p(exp(where(a == b, 0, -abs(a - b)))),
     "not_equal": lambda a, b: ~(a == b),
     "greater": lambda a, b: b < a,
@@ -63,7 +72,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "softplus": lambda x: relu(x) + log1p(exp(-abs(x))),
     "gelu": lambda x: maximum(x, -40) * (0.5 + 0.5 * erf(x / math.sqrt(2))),
     "gelu_tanh": _gelu_tanh,
-    "sigmoid_cross_entropy": lambda x, t: relu(x) - x * t + softplus(-abs(x)),
+    "sigmoid_cross_entropy": _sigmoid_cross_entropy,
     "squared_difference": lambda a, b: (a - b) * (a - b),
     "huber": _huber,
 }

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels import (
+    _checks,
     _elementwise,
     _images,
     _indexing,
@@ -23,6 +24,7 @@ from ...kernels import (
 )
 from ...kernels import _reductions as _reducing
 from ...kernels._indexing import CHECKED, REFUSED, SKIPPED
+from ...kernels._spreads import Scaling
 from .._dispatch import read
 from .._placement import same_array
 from .._tensor import Tensor, wrap
@@ -31,13 +33,15 @@ from ._basic import BROADCAST, CONCAT, FULL, RESHAPE, SUBSCRIPT
 from ._common import along
 from .activations import RELU_GRAD, log_softmax, relu, row_sums
 from .creation import arange, full, zeros
-from .elementwise import exp, log, square
+from .elementwise import exp, log
 from .images import input_grad_by_taps, weight_grad_by_taps
 from .indexing import GATHER, SCATTER_ADD
 from .logic import isinf, isnan, where
 from .shape import moveaxis
+from .spreads import var, zoomed
 
 _Axes = tuple[int, ...]
+_MOST_TERMS = 1 << 18  # of an integer product, that are held at once
 
 
 def _on_host(cpu: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -73,13 +77,23 @@ def _sum_to(x: Tensor, shape: _Axes) -> Tensor:
     return RESHAPE(reduce.SUM(x, axes, True, 1), shape)
 
 
-def _variance(x: Tensor, axes: _Axes, keep: bool, divisor: float) -> Tensor:
-    return reduce.SUM(square(x - reduce.mean(x, axes, True)), axes, keep, divisor)
-
-
-def _channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+def _channel_moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The Scaling is left as zeros, since only kernels read it."""
     axes = (0, *range(2, x.ndim))
-    return reduce.mean(x, axes), reduce.var(x, axes)
+    values, zoom = zoomed(x, axes, False)
+    rough = reduce.mean(values, axes, True)
+    mean = RESHAPE((rough + reduce.mean(values - rough, axes, True)) / zoom, x.shape[1:2])
+    return mean, var(x, axes), zeros((len(Scaling._fields), x.shape[1]), x.dtype)
+
+
+def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """A few terms of each sum at a time, since a device's `matmul` need only take floats."""
+    total = reduce.sum(a[..., :0, None] * b[..., None, :0, :], -2)
+    step = max(_MOST_TERMS // max(total.size, 1), 1)
+    for start in range(0, a.shape[-1] if total.size else 0, step):
+        part = slice(start, start + step)
+        total = total + reduce.sum(a[..., part, None] * b[..., None, part, :], -2)
+    return total.astype(a.dtype)
 
 
 def _places(shape: _Axes, axis: int) -> Tensor:
@@ -113,6 +127,12 @@ def _refuse(bad: Tensor, cpu: Callable[..., Any], *arguments: Any) -> None:
     """If anything is bad, let the CPU's code say what."""
     if bad.size and reduce.any(bad).item():
         _on_host(cpu)(*arguments)
+
+
+def _check_range(x: Tensor, low: float, high: float, *words: str) -> Tensor:
+    wide = x.astype(np.float64)
+    _refuse(~((wide >= low) & (wide <= high)), _checks.check_range, x, low, high, *words)
+    return x
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, ignored: int | None, smoothing: float) -> Any:
@@ -226,14 +246,15 @@ KERNELS: dict[Any, Any] = {
     _views.split: lambda x, axis, bounds: [x[along(axis, slice(*pair))] for pair in bounds],
     _views.add_to_subscript: _add_to_subscript,
     _products.fused_product: _product,
+    _products.integer_matmul: _integer_matmul,
     _products.linear: lambda x, w, bias: _product(bias, x, w, None, False, True, False, False),
-    _reducing.total: _reduction(lambda *arguments: reduce.SUM(*arguments, 1)),
+    _reducing.total: _reduction(lambda x, *rest: reduce.SUM(reduce.widened(x), *rest, 1)),
+    _reducing.running_sum: lambda x, axis: reduce.cumulative_sum(reduce.widened(x), axis),
     _reducing.largest: _reduction(reduce.max),
     _reducing.smallest: _reduction(reduce.min),
     _reducing.sum_to: _sum_to,
-    _reducing.squared_norm: lambda x, axes, keep: reduce.SUM(square(x), axes, keep, 1),
-    _reducing.variance: _variance,
     _reducing.position: _position,
+    _checks.check_range: _check_range,
     _norms.channel_moments: _channel_moments,
     _softmax.softmax: _softmax_of,
     _softmax.logsumexp: _logsumexp,

@@ -13,7 +13,7 @@ from .._dispatch import Op, Via
 from .._tensor import Tensor
 from ._basic import SUM_TO, elementwise
 from ._common import real
-from .elementwise import SIGMOID, clip, erf, exp, fused_rule, maximum
+from .elementwise import SIGMOID, STRONG_MULTIPLY, clip, erf, exp, fused_rule, maximum
 from .shape import moveaxis
 
 
@@ -41,7 +41,7 @@ def row_sums(x: Tensor) -> Tensor:
 def _softmax_rule(g: Tensor, y: Tensor, _x: Tensor, logarithm: bool) -> Tensor:
     if logarithm:
         return g - exp(y) * row_sums(g)
-    return _CENTERED_PRODUCT(g, row_sums(g * y), y)
+    return _CENTERED_PRODUCT(g, row_sums(STRONG_MULTIPLY(g, y)), y)
 
 
 RELU_GRAD = elementwise("relu_grad", Via(None, 2), None)
@@ -63,7 +63,7 @@ _CENTERED_PRODUCT = Op(
     "softmax_grad",
     Formula("softmax_grad", 3, "centered_product"),
     3,
-    decomposition=lambda a, center, b: (a - center) * b,
+    decomposition=lambda a, center, b: STRONG_MULTIPLY(a - center, b),
 )
 _SOFTMAX = Op("softmax", _softmax.softmax, vjp=[_softmax_rule], overwrites=True)
 

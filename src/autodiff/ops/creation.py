@@ -18,6 +18,7 @@ from .._structure import flatten, flatten_like, unflatten
 from .._tensor import Tensor
 from ._basic import BROADCAST, CONCAT, FULL, IDENTITY, RESHAPE
 from ._common import Shape, integer, integers, named, real, sequence
+from .elementwise import floor
 from .indexing import SCATTER_ADD
 
 _STOP = Op("stop_gradient", same_array, stays=True)
@@ -118,6 +119,12 @@ def linspace(
     dtype = as_dtype("linspace", dtype or np.float32)
     step = (stop - start) / max(num - bool(endpoint), 1)
     with placed_on(device):
+        if dtype.kind in "iu":
+            # NumPy rounds down. The last bit then matters, so no multiply-add may be fused.
+            exact = _COUNT_UP(num, 0.0, step, np.dtype(np.float64)) + start
+            if endpoint and num > 1:
+                exact = CONCAT(exact[:-1], full(1, stop, np.float64), 0)
+            return floor(exact).astype(dtype)
         if endpoint and num > 1 and dtype.type(start + (num - 1) * step) != dtype.type(stop):
             return CONCAT(_COUNT_UP(num - 1, start, step, dtype), full(1, stop, dtype), 0)
         return _COUNT_UP(num, start, step, dtype)

@@ -40,6 +40,9 @@ def _share_of_sum(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return g * SIGMOID(where(tied, 0, a) - where(tied, 0, b))
 
 
+# A product in which zero times an infinity is zero. A probability of zero has an infinite
+# logarithm, and often an infinite gradient, neither of which counts.
+STRONG_MULTIPLY = elementwise("strong_multiply", Via(None, 2), Via(None, 1))
 _TANH_GRAD = fused_rule("tanh_grad", lambda g, y: g * (1 - y * y))
 _SIGMOID_GRAD = fused_rule("sigmoid_grad", lambda g, y: g * (y * (1 - y)))
 SIGMOID = elementwise("sigmoid", Via(_SIGMOID_GRAD, 0))
@@ -81,7 +84,7 @@ _CUBE = elementwise("pow", lambda g, _y, x: g * (3 * square(x)), formula="cube")
 _SQRT = elementwise("sqrt", lambda g, y, _x: g / (2 * y))
 _RSQRT = elementwise("rsqrt", lambda g, y, _x: (-0.5 * g * y) * square(y))
 _RECIPROCAL = elementwise("reciprocal", lambda g, y, _x: -(g * y) * y)
-_EXP = elementwise("exp", Via(MULTIPLY, 0))
+_EXP = elementwise("exp", Via(STRONG_MULTIPLY, 0))
 _EXPM1 = elementwise("expm1", lambda g, _y, x: g * exp(x))
 _LOG = elementwise("log", lambda g, _y, x: g / x)
 _LOG1P = elementwise("log1p", lambda g, _y, x: g / (1 + x))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...kernels._checks import check_range
 from ...kernels._elementwise import Formula
 from .._coerce import Promoting, as_tensor, convert, promote
 from .._dispatch import Op
@@ -27,6 +28,8 @@ _WHERE = elementwise(
     lambda g, _out, condition, _a, _b: where(condition, g, 0),
     lambda g, _out, condition, _a, _b: where(condition, 0, g),
 )
+# An op, so that a trace repeats the check. Its result need not be used.
+CHECK_RANGE = Op("check_range", check_range, can_fail=True, stays=True)
 
 
 def as_bool(name: str, x: Any) -> Tensor:

@@ -12,7 +12,7 @@ from ._basic import BROADCAST, RESHAPE, elementwise
 from ._common import real
 from .activations import log_softmax, row_sums, sigmoid, softmax
 from .creation import add_n, arange
-from .elementwise import clip, div_no_nan
+from .elementwise import STRONG_MULTIPLY, clip, div_no_nan
 from .indexing import take
 from .logic import where
 from .products import BROADCAST_MUL
@@ -49,7 +49,9 @@ def _probability_rule(
     by_logits, by_targets = [], []
     if g[0] is not None:
         by_logits.append(BROADCAST_MUL(_column(g[0]), out[1]) if needs[0] else None)
-        by_targets.append(_column(-g[0]) * log_softmax(logits) if needs[1] else None)
+        by_targets.append(
+            STRONG_MULTIPLY(_column(-g[0]), log_softmax(logits)) if needs[1] else None
+        )
     if g[1] is not None:
         chances = softmax(logits)
         centered = g[1] - row_sums(g[1] * chances)
@@ -66,7 +68,7 @@ _WITH_PROBABILITIES = Op(_NAME, _softmax.cross_entropy, 2, backward=_probability
 _SIGMOID_CROSS_ENTROPY = elementwise(
     "sigmoid_cross_entropy",
     lambda g, _y, x, t: g * (sigmoid(x) - t),
-    lambda g, _y, x, _t: -g * x,
+    lambda g, _y, x, _t: STRONG_MULTIPLY(-g, x),
 )
 _SQUARED_DIFFERENCE = elementwise(
     "mse_loss",
@@ -120,7 +122,10 @@ def softmax_cross_entropy(
     if targets.dtype.kind == "f":
         logits, targets = promote_floats(_NAME, logits, labels)
         if weight is not None and targets.shape == logits.shape:
-            targets, smoothing = _smoothed(targets, smoothing) * weight, 0.0
+            targets, smoothing = (
+                STRONG_MULTIPLY(_smoothed(targets, smoothing), weight.astype(targets.dtype)),
+                0.0,
+            )
         return _reduced(
             _NAME, _WITH_PROBABILITIES(logits, targets, ignored, smoothing)[0], reduction
         )
@@ -132,7 +137,7 @@ def softmax_cross_entropy(
     if weight is None:
         return _reduced(_NAME, losses, reduction, kept.astype(logits.dtype))
     weights = where(kept, take(weight, where(kept, targets, 0)), 0)
-    losses = losses * weights
+    losses = STRONG_MULTIPLY(losses, weights)
     if smoothing:
         evenly = where(_column(kept), BROADCAST(weight / weight.size, logits.shape), 0)
         spread = _WITH_PROBABILITIES(where(_column(kept), logits, 0), evenly, None, 0.0)[0]

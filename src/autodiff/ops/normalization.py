@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ...kernels import _norms
@@ -11,8 +12,9 @@ from .._dispatch import Op, is_differentiated
 from .._tensor import Tensor, Variable
 from ._basic import RESHAPE
 from ._common import named, real
-from .elementwise import rsqrt, square
+from .elementwise import rsqrt, sqrt, square
 from .reductions import mean, sum
+from .spreads import zoomed
 
 
 def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -21,9 +23,10 @@ def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _standardized(x: Tensor, axes: Any, centered: bool, eps: float) -> tuple[Tensor, Tensor]:
-    x = x - mean(x, axes, True) if centered else x
-    scale = rsqrt(mean(square(x), axes, True) + eps)
-    return x * scale, scale
+    """The standardised elements, and one over their standard deviation."""
+    distances, zoom = zoomed(x, axes, centered, eps)
+    deviation = sqrt(mean(square(distances), axes, True) + square(math.sqrt(eps) * zoom))
+    return distances / deviation, zoom / deviation
 
 
 def _through_moments(up: Tensor, unit: Tensor, axes: Any, centered: bool) -> Tensor:
@@ -33,7 +36,7 @@ def _through_moments(up: Tensor, unit: Tensor, axes: Any, centered: bool) -> Ten
 
 
 def _rows_grad(g: Tensor, x: Tensor, weight: Tensor | None, centered: bool, eps: float) -> Any:
-    (unit, scale), rows = _standardized(x, -1, centered, eps), tuple(range(x.ndim - 1))
+    (unit, scale), rows = _standardized(x, (x.ndim - 1,), centered, eps), tuple(range(x.ndim - 1))
     by_x = _through_moments(_affine(g, weight, None), unit, -1, centered) * scale
     return by_x, sum(g * unit, rows), sum(g, rows)
 
@@ -42,24 +45,26 @@ def _column(vector: Tensor | None, x: Tensor) -> Any:
     return None if vector is None else RESHAPE(vector, (vector.size, *[1] * (x.ndim - 2)))
 
 
-def _channel_units(x: Tensor, center: Any, variance: Any, eps: float, own: bool) -> Any:
-    if own:
+def _channel_units(x: Tensor, center: Any, variance: Any, own: Tensor | None, eps: float) -> Any:
+    if own is not None:
         return _standardized(x, (0, *range(2, x.ndim)), True, eps)
     scale = _column(rsqrt(variance + eps), x)
     return (x - _column(center, x)) * scale, scale
 
 
-def _channels(x: Tensor, center: Any, variance: Any, weight: Any, bias: Any, *attrs: Any) -> Tensor:
-    unit, _ = _channel_units(x, center, variance, *attrs)
+def _channels(
+    x: Tensor, center: Any, variance: Any, own: Tensor | None, weight: Any, bias: Any, eps: float
+) -> Tensor:
+    unit, _ = _channel_units(x, center, variance, own, eps)
     return _affine(unit, _column(weight, x), _column(bias, x))
 
 
 def _channels_grad(
-    g: Tensor, x: Tensor, center: Any, variance: Any, weight: Any, eps: float, own: bool
+    g: Tensor, x: Tensor, center: Any, variance: Any, own: Tensor | None, weight: Any, eps: float
 ) -> Any:
-    (unit, scale), axes = _channel_units(x, center, variance, eps, own), (0, *range(2, x.ndim))
+    (unit, scale), axes = _channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
     up = _affine(g, _column(weight, x), None)
-    by_x = (_through_moments(up, unit, axes, True) if own else up) * scale
+    by_x = (up if own is None else _through_moments(up, unit, axes, True)) * scale
     return by_x, sum(g * unit, axes), sum(g, axes)
 
 
@@ -70,12 +75,13 @@ def _channels_rule(
     x: Any,
     center: Any,
     variance: Any,
+    own: Tensor | None,
     weight: Any,
     _bias: Any,
-    *attrs: Any,
+    eps: float,
 ) -> list[Tensor | None]:
-    by_x, by_weight, by_bias = _CHANNELS_GRAD(g, x, center, variance, weight, *attrs)
-    return [by_x, None, None, by_weight, by_bias]
+    by_x, by_weight, by_bias = _CHANNELS_GRAD(g, x, center, variance, own, weight, eps)
+    return [by_x, None, None, None, by_weight, by_bias]
 
 
 def _rows_op(name: str) -> Op:
@@ -85,20 +91,18 @@ def _rows_op(name: str) -> Op:
         _norms.normalize,
         3,
         backward=lambda needs, g, _out, x, weight, _bias, *attrs: gradient(g, x, weight, *attrs),
-        decomposition=lambda x, w, b, *attrs: _affine(_standardized(x, -1, *attrs)[0], w, b),
+        decomposition=lambda x, w, b, *attrs: _affine(
+            _standardized(x, (x.ndim - 1,), *attrs)[0], w, b
+        ),
     )
 
 
 LAYER_NORM, RMS_NORM = _rows_op("layer_norm"), _rows_op("rms_norm")
 _MOMENTS = Op("batch_norm", _norms.channel_moments)
-_CHANNELS_GRAD = Op("batch_norm_grad", _norms.batch_norm_grad, 5, decomposition=_channels_grad)
-# Its last attribute says that the moments are the input's own. The rule then goes through them.
+_CHANNELS_GRAD = Op("batch_norm_grad", _norms.batch_norm_grad, 6, decomposition=_channels_grad)
+# The fourth input is given if the moments are the input's own. The rule then goes through them.
 BATCH_NORM = Op(
-    "batch_norm",
-    lambda *arguments: _norms.batch_norm(*arguments[:-1]),
-    5,
-    backward=_channels_rule,
-    decomposition=_channels,
+    "batch_norm", _norms.batch_norm, 6, backward=_channels_rule, decomposition=_channels
 )
 
 
@@ -152,7 +156,7 @@ def batch_norm(
         raise ValueError("give both running_mean and running_var, or neither")
     if center is not None and not training:
         exact = is_differentiated(center) or is_differentiated(variance)
-        return (_channels if exact else BATCH_NORM)(x, center, variance, weight, bias, eps, False)
+        return (_channels if exact else BATCH_NORM)(x, center, variance, None, weight, bias, eps)
     count, momentum = x.size // max(x.shape[1], 1), real("momentum", momentum)
     if count < 2:
         raise ValueError(
@@ -160,8 +164,8 @@ def batch_norm(
         )
     if center is not None and not all(isinstance(each, Variable) for each in running):
         raise TypeError("in training, running_mean and running_var must be Variables")
-    own_mean, own_variance = _MOMENTS(x)
-    out = BATCH_NORM(x, own_mean, own_variance, weight, bias, eps, True)
+    own_mean, own_variance, scaling = _MOMENTS(x, eps)
+    out = BATCH_NORM(x, own_mean, own_variance, scaling, weight, bias, eps)
     if center is not None:
         with changed(recorders=()):
             center = center + momentum * (own_mean - center)

@@ -5,6 +5,7 @@ from .._tensor import Tensor
 
 BIAS_ADD: Op
 BROADCAST_MUL: Op
+INTEGER_MATMUL: Op
 LINEAR: Op
 MATMUL: Op
 PRODUCT: Op

@@ -86,6 +86,7 @@ def _bias_gradient(g, _out, _x, _bias, int axis):
 # The operands of these have at least two axes.
 PRODUCT = Op("matmul", _products.fused_product, 4, decomposition=_unfused, overwrites=True)
 MATMUL = Op("matmul", _products.matmul, 2, vjp=[_matmul_left, _matmul_right], jvp="multilinear")
+INTEGER_MATMUL = Op("matmul", _products.integer_matmul, 2)
 LINEAR = Op("linear", _products.linear, 3, vjp=[_linear_input, _linear_weight, PASS])
 
 BIAS_ADD = Op("bias_add", add_bias, 2, vjp=[PASS, _bias_gradient], overwrites=True)
@@ -105,8 +106,7 @@ def matmul(a, b):
         return matmul(a, b[:, None])[..., 0]
     if rank(a) == 1:
         return matmul(a[None], b)[..., 0, :]
-    # Integers stay exact, at the price of a tensor of all the terms.
-    return (a[..., None] * b[..., None, :, :]).sum(-2).astype(a.dtype)
+    return apply_pair(INTEGER_MATMUL, a, b, ())
 
 
 def linear(x, weight, bias=None):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from typing import Any
 
@@ -14,24 +13,23 @@ from .._coerce import ASTYPE, as_float, as_tensor
 from .._dispatch import Op
 from .._placement import made_on
 from .._tensor import Tensor
-from ._basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, elementwise, linear
-from ._common import Axes, distinct_axes, named, real
+from ._basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, linear
+from ._common import Axes, distinct_axes
 from .activations import softmax
-from .elementwise import abs, div_no_nan
 from .logic import as_bool, isinf, isnan, where
 from .shape import flip
 
 _Chosen = tuple[int, ...]
 
 
-def _kept(reduced: Tensor, x: Tensor, axes: _Chosen) -> Tensor:
+def with_kept_axes(reduced: Tensor, x: Tensor, axes: _Chosen) -> Tensor:
     """A result, or its gradient, in a shape that broadcasts back to the input's."""
     if reduced.ndim in (0, x.ndim):
         return reduced
     return RESHAPE(reduced, tuple([1 if at in axes else n for at, n in enumerate(x.shape)]))
 
 
-def _count(x: Tensor, axes: _Chosen) -> int:
+def reduced_count(x: Tensor, axes: _Chosen) -> int:
     shape = x.shape
     return math.prod([shape[axis] for axis in axes])
 
@@ -39,25 +37,32 @@ def _count(x: Tensor, axes: _Chosen) -> int:
 def _axes_last(x: Tensor, axes: _Chosen) -> Tensor:
     """The reduced axes, merged into a last one."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
-    merged = (*(x.shape[axis] for axis in others), _count(x, axes))
+    merged = (*(x.shape[axis] for axis in others), reduced_count(x, axes))
     return RESHAPE(PERMUTE(x, (*others, *axes)), merged)
 
 
 def _spread(g: Tensor, _out: Tensor, _x: Tensor, axes: _Chosen, keep: bool, by: float) -> Tensor:
-    return BROADCAST(_kept(g if by == 1 or not _x.size else g / by, _x, axes), _x.shape)
+    return BROADCAST(with_kept_axes(g if by == 1 or not _x.size else g / by, _x, axes), _x.shape)
 
 
 def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
-    chosen = (x == _kept(out, x, axes)) | isnan(x)
-    return where(chosen, _kept(g, x, axes) / SUM(ASTYPE(chosen, x.dtype), axes, True, 1), 0)
+    chosen = (x == with_kept_axes(out, x, axes)) | isnan(x)
+    return where(
+        chosen, with_kept_axes(g, x, axes) / SUM(ASTYPE(chosen, x.dtype), axes, True, 1), 0
+    )
+
+
+def widened(x: Tensor) -> Tensor:
+    """Integers and booleans as the int64 that they are summed in."""
+    return x if x.dtype.kind == "f" else ASTYPE(x, np.dtype(np.int64))
 
 
 def _multiply_in_pairs(x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
     """A product with no division in its derivatives, so that zeros are no special case."""
-    rest = _axes_last(x, axes)
+    rest = _axes_last(widened(x), axes)
     while (count := rest.shape[-1]) != 1:
         if count % 2 or not count:
-            rest = CONCAT(rest, FULL((*rest.shape[:-1], 1), 1, x.dtype), rest.ndim - 1)
+            rest = CONCAT(rest, FULL((*rest.shape[:-1], 1), 1, rest.dtype), rest.ndim - 1)
         rest = rest[..., ::2] * rest[..., 1::2] if count else rest
     return in_reduced_shape(rest, x, axes, keep)
 
@@ -69,10 +74,6 @@ def in_reduced_shape(result: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Te
     )
 
 
-def _variance_rule(g: Tensor, _out: Tensor, x: Tensor, axes: _Chosen, keep: bool, by: float) -> Any:
-    return (x - mean(x, axes, True)) * _kept(2 * g / by, x, axes)
-
-
 def _logsumexp_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
     top = out[..., None]
     return g[..., None] * softmax(where(isinf(top), where(x == top, 0, -math.inf), x))
@@ -82,14 +83,6 @@ SUM = linear("sum", _reductions.total, _spread)
 _MAX = Op("max", _reductions.largest, vjp=[_share_among_ties])
 _MIN = Op("min", _reductions.smallest, vjp=[_share_among_ties])
 _PROD = Op("prod", _reductions.product, decomposition=_multiply_in_pairs)
-_VAR = Op("var", _reductions.variance, vjp=[_variance_rule])
-_SQUARES = Op(
-    "norm",
-    _reductions.squared_norm,
-    vjp=[lambda g, _out, x, axes, keep: x * _kept(2 * g, x, axes)],
-)
-# A square root whose gradient at zero is zero.
-_ROOT = elementwise("sqrt", lambda g, y, _x: div_no_nan(g, 2 * y))
 _LOGSUMEXP = Op("logsumexp", _softmax.logsumexp, vjp=[_logsumexp_rule])
 _POSITION = Op("argmax", _reductions.position)
 _RUNNING_SUM: Op = linear(
@@ -99,22 +92,21 @@ _RUNNING_SUM: Op = linear(
 )
 
 
-def _summable(name: str, x: Any) -> Tensor:
-    x = as_tensor(name, x)
-    return x if x.dtype.kind == "f" else ASTYPE(x, np.dtype(np.int64))
-
-
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum over the given axes, or over all. Integers and booleans are summed as int64."""
-    x = _summable("sum", x)
+    x = as_tensor("sum", x)
     return SUM(x, distinct_axes("sum", axis, x.ndim), bool(keepdims), 1)
 
 
 def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean. That of no elements is NaN."""
-    x = as_float("mean", x)
-    axes = distinct_axes("mean", axis, x.ndim)
-    return SUM(x, axes, bool(keepdims), _count(x, axes))
+    given = as_tensor("mean", x)
+    axes = distinct_axes("mean", axis, given.ndim)
+    if given.dtype.kind != "f" and given.dtype != np.int64:  # their sum is exact, and needs no copy
+        exact = ASTYPE(SUM(given, axes, bool(keepdims), 1), np.dtype(np.float64))
+        return ASTYPE(exact / reduced_count(given, axes), np.dtype(np.float32))
+    x = given if given.dtype.kind == "f" else as_float("mean", x)
+    return SUM(x, axes, bool(keepdims), reduced_count(x, axes))
 
 
 def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -131,29 +123,8 @@ def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def prod(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The product. Its gradient is right at zeros too."""
-    x = _summable("prod", x)
+    x = as_tensor("prod", x)
     return _PROD(x, distinct_axes("prod", axis, x.ndim), bool(keepdims))
-
-
-@named
-def var(
-    x: Any, axis: Axes = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
-) -> Tensor:
-    """The variance, divided by the count less `correction` (or `ddof`, its name in NumPy)."""
-    x = as_float("var", x)
-    axes = distinct_axes("var", axis, x.ndim)
-    if correction and ddof:
-        raise ValueError("give correction or ddof, not both")
-    freedom = _count(x, axes) - real("correction", correction or ddof)
-    return _VAR(x, axes, bool(keepdims), builtins.max(freedom, 0))
-
-
-@named
-def std(
-    x: Any, axis: Axes = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
-) -> Tensor:
-    """The standard deviation, with the arguments of `var`. At zero its gradient is zero."""
-    return _ROOT(var(x, axis, keepdims, correction=correction, ddof=ddof))
 
 
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -163,23 +134,9 @@ def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return in_reduced_shape(_LOGSUMEXP(_axes_last(x, axes)), x, axes, keepdims)
 
 
-@named
-def norm(x: Any, axis: Axes = None, keepdims: bool = False, *, ord: float = 2) -> Tensor:
-    """The vector norm of order `ord` over the given axes. At zero its gradient is zero."""
-    x, order = as_float("norm", x), real("ord", ord)
-    if order == 2:
-        return _ROOT(_SQUARES(x, distinct_axes("norm", axis, x.ndim), bool(keepdims)))
-    if math.isinf(order):
-        return (max if order > 0 else min)(abs(x), axis, keepdims)
-    if order in (0, 1):
-        return sum(abs(x) if order else ASTYPE(x != 0, x.dtype), axis, keepdims)
-    total = sum(abs(x) ** order, axis, keepdims)
-    return where(total == 0, 0, where(total == 0, 1, total) ** (1 / order))
-
-
 def cumulative_sum(x: Any, axis: int | None = None, *, include_initial: bool = False) -> Tensor:
     """Running sums along an axis, which only a vector may leave unnamed."""
-    x = _summable("cumulative_sum", x)
+    x = as_tensor("cumulative_sum", x)
     if axis is None and x.ndim > 1:
         raise ValueError(f"cumulative_sum: name an axis of shape {x.shape}")
     x = x if x.ndim else RESHAPE(x, (1,))

@@ -3,6 +3,9 @@
 A tile holds a row for each key and a lane for each query, so softmax needs no sum across lanes.
 Arrays are (batch, heads, length, features), and those that are written have dense rows.
 Settings: whether it is causal; the scale, and the chance of dropout.
+
+A hidden key has a weight of zero, but zero times NaN is NaN. So where a mask hides anything and a
+result is not finite, the work is done again carefully, with the hidden pairs left out.
 """
 from .._call cimport Call, Task, ceil_div, round_up, run_tasks
 from .product cimport PRODUCT_SCRATCH, Multiply
@@ -43,6 +46,7 @@ cdef struct Space:
     real factors[QUERIES]
     real q[MAX_FEATURES * QUERIES]  # transposed, as is the next
     real upstream[MAX_FEATURES * QUERIES]
+    char hidden[KEYS * QUERIES]  # filled only for a careful tile
 
 cdef struct Tile:
     const Call* call
@@ -54,6 +58,7 @@ cdef struct Tile:
     int64_t width  # the queries, rounded up to whole vectors
     int64_t key
     int64_t keys
+    bint careful
 
 
 cdef inline Matrix rows_of(const Tile* tile, int operand, int64_t row) noexcept nogil:
@@ -143,6 +148,8 @@ cdef bint score(const Tile* tile) noexcept nogil:
         while count > 0:
             store(scores + at, keep_some(hidden, load(scores + at), count))
             count, at = count - LANES, at + LANES
+    for i in range(tile.keys * tile.width if tile.careful else 0):
+        tile.space.hidden[i] = scores[i] == -libm.INFINITY
     return True
 
 
@@ -209,17 +216,84 @@ cdef void scale_rows(Matrix m, const real* factors, int64_t rows, int64_t column
             at += LANES
 
 
+cdef void add_visible(
+    const Tile* tile, Matrix out, const real* weights, Matrix terms, bint to_keys, int64_t columns
+) noexcept nogil:
+    """Add weighted rows of `terms` to `out`, for the pairs that are not hidden."""
+    cdef int64_t key, query, at, left
+    cdef vec weight, term
+    for key in range(tile.keys):
+        for query in range(tile.queries):
+            if tile.space.hidden[key * tile.width + query]:
+                continue
+            weight = splat(weights[key * tile.width + query])
+            target = element(out, key if to_keys else query, 0)
+            source, at = element(terms, query if to_keys else key, 0), 0
+            while at < columns:
+                left = min(columns - at, LANES)
+                term = read_lanes(source + at * terms.column_step, terms.column_step, left)
+                store_some(target + at, fma(weight, term, load_some(target + at, left)), left)
+                at += LANES
+
+
+cdef inline void sum_over_keys(
+    const Tile* tile, int target, bint adding, real* weights, int source
+) noexcept nogil:
+    """Each query's row of operand `target` gets the keys' rows of `source`, weighted."""
+    cdef Matrix out = rows_of(tile, target, tile.query), terms = rows_of(tile, source, tile.key)
+    cdef int64_t columns = features(tile, source)
+    if tile.careful:
+        scale_rows(out, NULL, 0 if adding else tile.queries, columns)
+        add_visible(tile, out, weights, terms, False, columns)
+    else:
+        product_into(
+            tile, out, adding, transposed(by_keys(tile, weights)), terms, tile.queries, tile.keys,
+            columns,
+        )
+
+
+cdef inline void sum_over_queries(
+    const Tile* tile, int target, real* weights, int source
+) noexcept nogil:
+    """Add to each key's row of operand `target` the queries' rows of `source`, weighted."""
+    cdef Matrix out = rows_of(tile, target, tile.key), terms = rows_of(tile, source, tile.query)
+    cdef int64_t columns = features(tile, source)
+    if tile.careful:
+        add_visible(tile, out, weights, terms, True, columns)
+    else:
+        product_into(
+            tile, out, True, by_keys(tile, weights), terms, tile.keys, tile.queries, columns
+        )
+
+
+cdef bint may_have_leaked(const Tile* tile, int operand, int64_t first, int64_t end) noexcept nogil:
+    """Whether something is hidden, and these rows of a result are not all finite."""
+    if not (tile.call.data[MASK] or tile.call.settings.ints[0]):
+        return False
+    cdef Matrix result = rows_of(tile, operand, 0)
+    cdef int64_t columns = features(tile, operand), row, at
+    cdef ivec seen = splat_int(0)
+    cdef vec value
+    for row in range(first, end):
+        at = 0
+        while at < columns:
+            value = load_some(element(result, row, at), columns - at)
+            seen |= to_bits(value - value)  # zero if it is finite, and else NaN
+            at += LANES
+    return any_lane(not_equal(from_bits(seen), splat(0)))
+
+
 cdef inline Tile tile_of(void* context, int64_t head, char* scratch) noexcept nogil:
     return Tile(
-        <Call*>context, scratch, <Space*>(scratch + <int>PRODUCT_SCRATCH), head, 0, 0, 0, 0, 0
+        <Call*>context, scratch, <Space*>(scratch + <int>PRODUCT_SCRATCH), head, 0, 0, 0, 0, 0,
+        False,
     )
 
 
-cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef const Call* call = <Call*>context
-    cdef int64_t blocks = ceil_div(call.layouts[Q].shape[2], query_block(call)), i
-    cdef Tile tile = tile_of(context, index // blocks, scratch)
-    cdef int64_t seen = start_queries(&tile, index % blocks * query_block(call))
+cdef void attend_queries(Tile tile, int64_t seen) noexcept nogil:
+    """`seen` is how many keys they can see."""
+    cdef const Call* call = tile.call
+    cdef int64_t i
     cdef Matrix out = rows_of(&tile, OUT, tile.query)
     cdef Matrix statistics = submatrix(rows_of(&tile, STATISTICS, 0), 0, tile.query)
     cdef Space* space = tile.space
@@ -235,10 +309,7 @@ cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nog
                 drop(&tile, space.scores, space.scores)
             if started:
                 scale_rows(out, space.factors, tile.queries, features(&tile, V))
-            product_into(
-                &tile, out, started, transposed(by_keys(&tile, space.scores)),
-                rows_of(&tile, V, tile.key), tile.queries, tile.keys, features(&tile, V),
-            )
+            sum_over_keys(&tile, OUT, started, space.scores, V)
             started = True
         tile.key += KEYS
     for i in range(tile.queries):
@@ -247,6 +318,17 @@ cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nog
     scale_rows(
         out, element(statistics, 1, 0) if started else NULL, tile.queries, features(&tile, V)
     )
+
+
+cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const Call* call = <Call*>context
+    cdef int64_t blocks = ceil_div(call.layouts[Q].shape[2], query_block(call))
+    cdef Tile tile = tile_of(context, index // blocks, scratch)
+    cdef int64_t seen = start_queries(&tile, index % blocks * query_block(call))
+    attend_queries(tile, seen)
+    if may_have_leaked(&tile, OUT, tile.query, tile.query + tile.queries):
+        tile.careful = True
+        attend_queries(tile, seen)
 
 
 cdef int run_heads(Call* call, Task task, int64_t tasks_per_head) noexcept nogil:
@@ -302,13 +384,25 @@ cdef void pull_lanes_back(const Tile* tile, int64_t at) noexcept nogil:
         at += width
 
 
+cdef void hide_unused_queries(const Tile* tile) noexcept nogil:
+    """A query whose upstream gradient is zero adds nothing, even if its output is NaN."""
+    cdef int64_t query, i
+    for query in range(tile.queries):
+        for i in range(features(tile, V)):
+            if tile.space.upstream[i * tile.width + query] != 0:
+                break
+        else:
+            for i in range(tile.keys):
+                tile.space.hidden[i * tile.width + query] = True
+
+
 cdef void pull_tile_back(const Tile* tile) noexcept nogil:
     cdef Space* space = tile.space
     cdef Matrix slopes = by_keys(tile, space.slopes)
-    cdef int64_t inner = features(tile, Q), outer = features(tile, V), i
+    cdef int64_t i
     product_into(
         tile, slopes, False, rows_of(tile, V, tile.key), by_keys(tile, space.upstream), tile.keys,
-        outer, tile.width,
+        features(tile, V), tile.width,
     )
     if tile.call.data[DRAW]:
         for i in range(tile.keys * tile.width):
@@ -320,22 +414,14 @@ cdef void pull_tile_back(const Tile* tile) noexcept nogil:
         pull_lanes_back(tile, i * LANES)
     for i in range(tile.keys * tile.width if tile.call.data[DRAW] else 0):
         space.scores[i] *= space.extra[i]
-    product_into(
-        tile, rows_of(tile, V_GRAD, tile.key), True, by_keys(tile, space.scores),
-        rows_of(tile, UPSTREAM, tile.query), tile.keys, tile.queries, outer,
-    )
-    product_into(
-        tile, rows_of(tile, K_GRAD, tile.key), True, slopes, rows_of(tile, Q, tile.query),
-        tile.keys, tile.queries, inner,
-    )
-    product_into(
-        tile, rows_of(tile, Q_GRAD, tile.query), True, transposed(slopes),
-        rows_of(tile, K, tile.key), tile.queries, tile.keys, inner,
-    )
+    if tile.careful:
+        hide_unused_queries(tile)
+    sum_over_queries(tile, V_GRAD, space.scores, UPSTREAM)
+    sum_over_queries(tile, K_GRAD, space.slopes, Q)
+    sum_over_keys(tile, Q_GRAD, True, space.slopes, K)
 
 
-cdef void pull_head_back(void* context, int64_t head, char* scratch) noexcept nogil:
-    cdef Tile tile = tile_of(context, head, scratch)
+cdef void pull_tiles_back(Tile tile) noexcept nogil:
     cdef int64_t query = 0, seen
     cdef int operand
     for operand in range(Q_GRAD, V_GRAD + 1):
@@ -353,6 +439,17 @@ cdef void pull_head_back(void* context, int64_t head, char* scratch) noexcept no
                 pull_tile_back(&tile)
             tile.key += KEYS
         query += tile.queries
+
+
+cdef void pull_head_back(void* context, int64_t head, char* scratch) noexcept nogil:
+    cdef Tile tile = tile_of(context, head, scratch)
+    cdef int operand
+    pull_tiles_back(tile)
+    for operand in range(Q_GRAD, V_GRAD + 1):
+        if may_have_leaked(&tile, operand, 0, tile.call.layouts[operand].shape[2]):
+            tile.careful = True
+            pull_tiles_back(tile)
+            break
 
 
 cdef int attend_grad(Call* call) noexcept nogil:

@@ -168,7 +168,7 @@ cdef void rsqrt_rows(const Block* block) noexcept nogil:
 
 
 cdef inline vec sign_of(vec a, vec b, vec c) noexcept nogil:
-    return select(less(splat(0), vabs(a)), copy_sign(splat(1), a), a)
+    return select(less(splat(0), vabs(a)), copy_sign(splat(1), a), vabs(a))
 
 
 cdef void sign_rows(const Block* block) noexcept nogil:
@@ -183,6 +183,22 @@ cdef void div_no_nan_rows(const Block* block) noexcept nogil:
     map_rows(block, div_no_nan_of, 2)
 
 
+cdef inline vec scaled_ratio_of(vec a, vec b, vec c) noexcept nogil:
+    return div_no_nan_of(a, b, b) * c
+
+
+cdef void scaled_ratio_rows(const Block* block) noexcept nogil:
+    map_rows(block, scaled_ratio_of, 3)
+
+
+cdef inline vec strong_multiply_of(vec a, vec b, vec c) noexcept nogil:
+    return strong_product(a, b)
+
+
+cdef void strong_multiply_rows(const Block* block) noexcept nogil:
+    map_rows(block, strong_multiply_of, 2)
+
+
 cdef inline vec multiply_add_of(vec a, vec b, vec c) noexcept nogil:
     return fma(a, b, c)
 
@@ -192,7 +208,7 @@ cdef void multiply_add_rows(const Block* block) noexcept nogil:
 
 
 cdef inline vec centered_product_of(vec a, vec b, vec c) noexcept nogil:
-    return (a - b) * c
+    return strong_product(a - b, c)
 
 
 cdef void centered_product_rows(const Block* block) noexcept nogil:
@@ -273,6 +289,8 @@ FORMULAS = {
     "rsqrt": (<size_t>rsqrt_rows, 1, 3),
     "sign": (<size_t>sign_rows, 1, 1),
     "div_no_nan": (<size_t>div_no_nan_rows, 2, 2),
+    "scaled_ratio": (<size_t>scaled_ratio_rows, 3, 2),
+    "strong_multiply": (<size_t>strong_multiply_rows, 2, 1),
     "multiply_add": (<size_t>multiply_add_rows, 3, 1),
     "centered_product": (<size_t>centered_product_rows, 3, 1),
     "clip": (<size_t>clip_rows, 3, 1),

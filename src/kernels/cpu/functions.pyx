@@ -126,7 +126,8 @@ cdef void softplus_rows(const Block* block) noexcept nogil:
 
 
 cdef inline vec sigmoid_cross_entropy_of(vec a, vec b, vec c) noexcept nogil:
-    return fma(-a, b, larger(splat(0), a)) + vlog1p(vexp_nonpositive(-vabs(a)))
+    cdef vec miss = select(less(splat(0), a), splat(1), splat(0)) - b
+    return strong_product(a, miss) + vlog1p(vexp_nonpositive(-vabs(a)))
 
 
 cdef void sigmoid_cross_entropy_rows(const Block* block) noexcept nogil:
@@ -197,7 +198,8 @@ cdef inline vec divide_whole(vec a, vec b, bint remainder) noexcept nogil:
     cdef mask wraps = less(rest * copy_sign(splat(1), b), zero)
     if remainder:
         return copy_sign(select(wraps, rest + b, rest), b)
-    return select(equal(b, zero), a / b, vround((a - rest) / b) - select(wraps, splat(1), zero))
+    cdef vec whole = vround((a - rest) / b) - select(wraps, splat(1), zero)
+    return select(equal(b, zero), a / b, copy_sign(whole, a / b))
 
 
 cdef inline vec floor_divide_of(vec a, vec b, vec c) noexcept nogil:

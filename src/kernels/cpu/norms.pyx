@@ -1,10 +1,12 @@
 """Layer, RMS and batch normalisation, forward and backward."""
-from libc.math cimport sqrt
 from libc.stdint cimport int64_t
 
 from .._call cimport Call, share_start
 from .sharing cimport for_shares
 from .simd cimport *
+
+include "matrices.pxi"
+include "rescaling.pxi"
 
 cdef enum:
     ROWS = 4
@@ -13,6 +15,14 @@ cdef enum:
 cdef struct Moments:
     double mean
     double scale  # one over the standard deviation
+    bint trusted
+
+# Its elements are standardised by (x - mean) * scale.
+cdef struct Row:
+    const real* x
+    double mean
+    double scale
+    double slope  # one over the standard deviation of the input's row
 
 
 cdef inline double row_sum(const real* x, int64_t count, real center, bint squares) noexcept nogil:
@@ -48,7 +58,7 @@ cdef inline Moments moments_at(
     cdef int64_t count = call.layouts[operand].shape[1], i
     cdef int64_t size = ROWS if count <= RUN else 1, place = (row - first) & (size - 1)
     cdef int64_t rows = 0 if place else min(size, end - row)
-    cdef double share = 1.0 / count if rows else 0
+    cdef double share = 1.0 / count if rows else 0, variance
     for i in range(rows):
         x, batch[i].mean = row_of(call, operand, row + i), 0
         if call.settings.ints[0]:
@@ -56,8 +66,36 @@ cdef inline Moments moments_at(
     for i in range(rows):
         batch[i].scale = row_sum(row_of(call, operand, row + i), count, batch[i].mean, True)
     for i in range(rows):
-        batch[i].scale = 1 / sqrt(batch[i].scale * share + call.settings.reals[0])
+        variance = batch[i].scale * share + call.settings.reals[0]
+        batch[i].scale = 1 / sqrt(variance)
+        batch[i].trusted = 1 / largest_trusted() < variance < largest_trusted() and (
+            batch[i].mean * batch[i].mean < variance * off_center()
+        )
     return batch[place]
+
+
+cdef void standardize_carefully(const Call* call, Row* row, real* out) noexcept nogil:
+    """Leave the standardised elements in `out`, and point the row at them."""
+    cdef Scaling scaling
+    cdef Axes axes
+    cdef int64_t count = call.layouts[0].shape[1], i
+    gather_axes(&axes, call.layouts[0], 2, False)
+    if find_scaling(&scaling, row.x, &axes, call.settings.ints[0], count, call.settings.reals[0]):
+        for i in range(count):
+            out[i] = (
+                (row.x[i] * scaling.zoom - scaling.center - scaling.residual) / scaling.deviation
+            )
+        row[0] = Row(out, 0, 1, scaling.zoom / scaling.deviation)
+
+
+cdef inline Row row_at(
+    const Call* call, int operand, Moments* batch, int64_t number, int64_t first, int64_t end
+) noexcept nogil:
+    cdef Moments moments = moments_at(call, operand, batch, number, first, end)
+    cdef Row row = Row(row_of(call, operand, number), moments.mean, moments.scale, moments.scale)
+    if not moments.trusted:
+        standardize_carefully(call, &row, <real*>row_of(call, 0, number))
+    return row
 
 
 cdef void normalize_rows(
@@ -69,9 +107,9 @@ cdef void normalize_rows(
     cdef Moments batch[ROWS]
     cdef vec value, mean, scale
     for row in range(first, end):
-        out, x, at = <real*>row_of(call, 0, row), row_of(call, 1, row), 0
-        moments = moments_at(call, 1, batch, row, first, end)
-        mean, scale = splat(moments.mean), splat(moments.scale)
+        source = row_at(call, 1, batch, row, first, end)
+        out, x, at = <real*>row_of(call, 0, row), source.x, 0
+        mean, scale = splat(source.mean), splat(source.scale)
         while weight and bias and at + LANES <= count:
             value = (load(x + at) - mean) * scale
             store(out + at, value * load(weight + at) + load(bias + at))
@@ -98,12 +136,12 @@ cdef inline void add_to(real* place, vec value, int64_t count) noexcept nogil:
 
 
 cdef inline void pull_row_back(
-    const Call* call, int64_t row, Moments moments, real* sums
+    const Call* call, int64_t row, Row source, real* sums
 ) noexcept nogil:
     cdef const real* weight = <real*>call.data[4]
     cdef int64_t count = call.layouts[3].shape[1], at = 0, end, left
-    out, g, x = <real*>row_of(call, 0, row), row_of(call, 2, row), row_of(call, 3, row)
-    cdef vec mean = splat(moments.mean), scale = splat(moments.scale), unit, up, plain, aligned
+    out, g, x = <real*>row_of(call, 0, row), row_of(call, 2, row), source.x
+    cdef vec mean = splat(source.mean), scale = splat(source.scale), unit, up, plain, aligned
     cdef double plain_total = 0, aligned_total = 0
     while at < count:
         plain, aligned, end = splat(0), splat(0), min(at + RUN, count)
@@ -128,7 +166,7 @@ cdef inline void pull_row_back(
         if weight:
             up *= load_some(weight + at, left)
         unit = (load_some(x + at, left) - mean) * scale
-        store_some(out + at, fma(unit, aligned, up - plain) * scale, left)
+        store_some(out + at, fma(unit, aligned, up - plain) * splat(source.slope), left)
         at += LANES
 
 
@@ -149,7 +187,7 @@ cdef void pull_chunks_back(
         sums = cleared_sums(call, 1, chunk)
         start, stop = share_start(rows, chunks, chunk), share_start(rows, chunks, chunk + 1)
         for row in range(start, stop):
-            pull_row_back(call, row, moments_at(call, 3, batch, row, start, stop), sums)
+            pull_row_back(call, row, row_at(call, 3, batch, row, start, stop), sums)
 
 
 cdef int normalize_grad(Call* call) noexcept nogil:
@@ -169,6 +207,16 @@ cdef inline vec per_channel(
     return load_some(values + at, left) if along else splat(values[channel])
 
 
+cdef inline vec centered(
+    const Call* call, vec x, int centers, int zooms, int64_t channel, int64_t at, int64_t left,
+    bint along,
+) noexcept nogil:
+    """`centers` and `zooms` are operands, of which the second may be absent."""
+    if call.data[zooms]:
+        x *= per_channel(call, zooms, channel, at, left, along)
+    return x - per_channel(call, centers, channel, at, left, along)
+
+
 cdef void mix_runs(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
     cdef int64_t channels = call.layouts[1].shape[1], inner = call.layouts[1].shape[2]
     cdef bint along = inner == 1
@@ -182,7 +230,7 @@ cdef void mix_runs(const Call* call, int64_t first, int64_t end, char* scratch) 
         while at < count:
             left = count - at
             value = fma(
-                load_some(x + at, left) - per_channel(call, 2, channel, at, left, along),
+                centered(call, load_some(x + at, left), 2, 7, channel, at, left, along),
                 per_channel(call, 3, channel, at, left, along),
                 per_channel(call, 4, channel, at, left, along),
             )
@@ -198,11 +246,16 @@ cdef void mix_runs(const Call* call, int64_t first, int64_t end, char* scratch) 
 
 cdef inline int64_t run_count(const Call* call) noexcept nogil:
     cdef const int64_t* shape = call.layouts[1].shape
+    if call.layouts[1].size == 0:
+        return 0
     return shape[0] if shape[2] == 1 else shape[0] * shape[1]
 
 
 cdef int mix_channels(Call* call) noexcept nogil:
-    """out = (x - mean) * a + b + g * c. Operands: out, x, mean, a, b, and g and c or neither."""
+    """out = (x * zoom - mean) * a + b + g * c.
+
+    Operands: out, x, mean, a, b, g and c or neither, and a zoom or none.
+    """
     if call.layouts[1].size:
         for_shares(call, mix_runs, run_count(call), 2 * call.layouts[1].size)
     return 0
@@ -222,9 +275,7 @@ cdef void sum_chunks(const Call* call, int64_t first, int64_t end, char* scratch
             while at < count:
                 left = count - at
                 up = load_some(g + at, left)
-                term = (
-                    up * (load_some(x + at, left) - per_channel(call, 3, channel, at, left, along))
-                )
+                term = up * centered(call, load_some(x + at, left), 3, 4, channel, at, left, along)
                 if along:
                     add_to(sums + at, term, left)
                     add_to(sums + channels + at, up, left)
@@ -238,7 +289,10 @@ cdef void sum_chunks(const Call* call, int64_t first, int64_t end, char* scratch
 
 
 cdef int sum_channels(Call* call) noexcept nogil:
-    """The sums of g * (x - mean) and of g. Operands: (chunks, 2, channels), x, g, mean."""
+    """The sums of g * (x * zoom - mean) and of g.
+
+    Operands: (chunks, 2, channels), x, g, mean, and a zoom or none.
+    """
     for_shares(call, sum_chunks, call.layouts[0].shape[0], 2 * call.layouts[1].size)
     return 0
 

@@ -1,5 +1,5 @@
 """One optimiser step for many parameters, and the joint norm of their gradients."""
-from libc.math cimport pow, sqrt
+from libc.math cimport INFINITY, pow, sqrt
 from libc.stdint cimport int64_t
 
 from .._call cimport FLOAT32, Call, ceil_div, round_up, run_tasks, share_start, thread_count
@@ -217,11 +217,12 @@ cdef int step(Call* call) noexcept nogil:
 
 cdef struct NormJob:
     Job job
+    double zoom  # a power of two, by which the values are multiplied first
     double sums[NORM_TASKS]
 
 
 cdef inline double sum_squares(
-    const char* data, bint narrow, int64_t low, int64_t high
+    const char* data, bint narrow, double zoom, int64_t low, int64_t high
 ) noexcept nogil:
     """Summed as doubles, so that the gradients which most need clipping do not overflow."""
     cdef double sums[NORM_LANES]
@@ -231,11 +232,11 @@ cdef inline double sum_squares(
         sums[i] = 0
     while low + NORM_LANES <= high:
         for i in range(NORM_LANES):
-            value = (<float*>data)[low + i] if narrow else (<double*>data)[low + i]
+            value = (<float*>data)[low + i] if narrow else (<double*>data)[low + i] * zoom
             sums[i] += value * value
         low += NORM_LANES
     for i in range(low, high):
-        value = (<float*>data)[i] if narrow else (<double*>data)[i]
+        value = (<float*>data)[i] if narrow else (<double*>data)[i] * zoom
         total += value * value
     for i in range(NORM_LANES):
         total += sums[i]
@@ -247,33 +248,44 @@ cdef void norm_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Call* call = norm.job.call
     cdef int64_t start = LINE * share_start(norm.job.lines, norm.job.tasks, index)
     cdef int64_t end = LINE * share_start(norm.job.lines, norm.job.tasks, index + 1), size
-    cdef double total = 0
+    cdef double total = 0, zoom = norm.zoom, narrow
     cdef int operand = 1
     while end > 0:
         size = call.layouts[operand].size
         if start < size and call.layouts[operand].dtype == FLOAT32:
-            total += sum_squares(call.data[operand], True, max(start, 0), min(end, size))
+            narrow = sum_squares(call.data[operand], True, 1, max(start, 0), min(end, size))
+            total += narrow * zoom * zoom
         elif start < size:
-            total += sum_squares(call.data[operand], False, max(start, 0), min(end, size))
+            total += sum_squares(call.data[operand], False, zoom, max(start, 0), min(end, size))
         start -= round_up(size, LINE)
         end -= round_up(size, LINE)
         operand += 1
     norm.sums[index] = total
 
 
+cdef double zoomed_norm(NormJob* norm, double zoom) noexcept nogil:
+    cdef double total = 0
+    cdef int i
+    norm.zoom = zoom
+    run_tasks(norm.job.call, norm_task, norm, norm.job.tasks)
+    for i in range(norm.job.tasks):
+        total += norm.sums[i]
+    return sqrt(total) / zoom
+
+
 cdef int global_norm(Call* call) noexcept nogil:
     """Operands: the result, then dense arrays of either float type."""
     cdef NormJob norm
-    cdef double total = 0
     cdef int i
     norm.job = Job(call, 0, 0)
     for i in range(1, call.count):
         norm.job.lines += ceil_div(call.layouts[i].size, LINE)
     norm.job.tasks = max(1, min(norm.job.lines * LINE // (2 * TASK_ELEMENTS), NORM_TASKS))
-    run_tasks(call, norm_task, &norm, norm.job.tasks)
-    for i in range(norm.job.tasks):
-        total += norm.sums[i]
-    (<real*>call.data[0])[0] = <real>sqrt(total)
+    cdef double result = zoomed_norm(&norm, 1)
+    # Only the squares of float64 values can overflow or underflow.
+    if BITS == 64 and (result == INFINITY or result < 2.0 ** -450):
+        result = zoomed_norm(&norm, 2.0 ** -600 if result == INFINITY else 2.0 ** 600)
+    (<real*>call.data[0])[0] = <real>result
     return 0
 
 

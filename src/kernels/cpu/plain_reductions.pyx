@@ -1,9 +1,11 @@
 """Reductions of integers, and running sums: plain loops, vectorised by the compiler."""
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from .._call cimport FLOAT32, FLOAT64, INT32, INT64, Call, ceil_div, item_size
 from .reducing cimport *
 from .sharing cimport for_shares
+
+include "axes.pxi"
 
 ctypedef fused integer:
     uint8_t
@@ -16,6 +18,7 @@ ctypedef fused floating:
 
 cdef enum:
     COLUMNS = 512
+    SHORT_RUN = 8  # so few terms are not worth a loop for each output
 
 # Some columns of one matrix of the input.
 cdef struct Piece:
@@ -25,11 +28,7 @@ cdef struct Piece:
 
 
 cdef inline integer merge(int kind, integer total, integer value) noexcept nogil:
-    if kind == MAX or kind == MIN:
-        return max(total, value) if kind == MAX else min(total, value)
-    if kind == PROD:
-        return <integer>(<uint64_t>total * <uint64_t>value)
-    return <integer>(<uint64_t>total + <uint64_t>value)
+    return max(total, value) if kind == MAX else min(total, value)
 
 
 cdef inline void fold(int kind, integer* out, const integer* x, Piece piece) noexcept nogil:
@@ -61,26 +60,22 @@ cdef inline void find(int kind, int64_t* out, const integer* x, Piece piece) noe
 
 cdef inline void reduce_whole(int kind, void* out, const integer* x, Piece piece) noexcept nogil:
     cdef int64_t row, c
-    cdef integer* sums = <integer*>out
-    if kind == SUM:
-        fold(SUM, sums, x, piece)
-    elif kind == MAX:
-        fold(MAX, sums, x, piece)
+    cdef int64_t* sums = <int64_t*>out
+    if kind == MAX:
+        fold(MAX, <integer*>out, x, piece)
     elif kind == MIN:
-        fold(MIN, sums, x, piece)
-    elif kind == PROD:
-        fold(PROD, sums, x, piece)
+        fold(MIN, <integer*>out, x, piece)
     elif kind == RUNNING_SUM:
         for row in range(piece.length):
             for c in range(row * piece.step, row * piece.step + piece.columns):
-                sums[c] = merge(SUM, sums[c - piece.step], x[c]) if row else x[c]
+                sums[c] = sums[c - piece.step] + x[c] if row else x[c]
     else:
         find(kind, <int64_t*>out, x, piece)
 
 
 cdef inline void running_sum(floating* out, const floating* x, Piece piece) noexcept nogil:
     cdef double totals[COLUMNS]
-    cdef double total = 0, first, both
+    cdef double total = -0.0, first, both  # adding to -0.0 keeps the sign of a zero
     cdef int64_t row = 0, c
     if piece.step == 1:
         while row + 2 <= piece.length:  # two at a time halves the wait for each addition
@@ -93,7 +88,7 @@ cdef inline void running_sum(floating* out, const floating* x, Piece piece) noex
             out[row] = total + x[row]
         return
     for c in range(piece.columns):
-        totals[c] = 0
+        totals[c] = -0.0
     for row in range(piece.length):
         for c in range(piece.columns):
             totals[c] += x[row * piece.step + c]
@@ -131,4 +126,99 @@ cdef int reduce(Call* call) noexcept nogil:
     return 0
 
 
-KERNELS = {"reduce": <size_t>reduce}
+# Sums and products read any layout in place, and widen to int64 on the way.
+
+cdef struct Widening:
+    Axes kept
+    Axes reduced
+    int64_t columns  # how many neighbouring outputs a unit of work covers
+
+
+cdef inline int64_t accumulate(int kind, int64_t total, int64_t value) noexcept nogil:
+    return total * value if kind == PROD else total + value
+
+
+cdef inline int64_t accumulate_run(
+    int kind, int64_t total, const integer* x, int64_t step, int64_t count
+) noexcept nogil:
+    cdef int64_t i
+    for i in range(count):
+        total = accumulate(kind, total, x[i * step])
+    return total
+
+
+cdef inline void accumulate_unit(
+    int kind, const Widening* job, int64_t* totals, const integer* x, int64_t columns
+) noexcept nogil:
+    cdef int last = job.reduced.count - 1
+    cdef int64_t length = job.reduced.shape[last], step = job.reduced.steps[last]
+    cdef int64_t column_step = job.kept.steps[job.kept.count - 1], line, row, c, unused
+    cdef const integer* run
+    for c in range(columns):
+        totals[c] = kind == PROD
+    for line in range(job.reduced.size // length):
+        run = x + locate(&job.reduced, last, line, &unused)
+        if columns == 1 and step == 1:
+            totals[0] = accumulate_run(kind, totals[0], run, 1, length)
+        elif columns == 1:
+            totals[0] = accumulate_run(kind, totals[0], run, step, length)
+        else:
+            for row in range(length):
+                for c in range(columns):
+                    totals[c] = accumulate(kind, totals[c], run[row * step + c * column_step])
+
+
+cdef void widen_units(
+    const Call* call, const Widening* job, const integer* x, int64_t first, int64_t end
+) noexcept nogil:
+    cdef int last = job.kept.count - 1
+    cdef int64_t width = job.kept.shape[last], blocks = ceil_div(width, job.columns)
+    cdef int64_t unit, column, columns, start, at, c
+    cdef int64_t totals[COLUMNS]
+    for unit in range(first, end):
+        column = unit % blocks * job.columns
+        columns = min(job.columns, width - column)
+        start = locate(&job.kept, last + 1, unit // blocks * width + column, &at)
+        if call.settings.ints[0] == PROD:
+            accumulate_unit(PROD, job, totals, x + start, columns)
+        else:
+            accumulate_unit(SUM, job, totals, x + start, columns)
+        for c in range(columns):
+            (<int64_t*>call.data[0])[at + c * job.kept.out_steps[last]] = totals[c]
+
+
+cdef int64_t plan_widening(const Call* call, Widening* job) noexcept nogil:
+    """Fill in the job, and count its units."""
+    gather_axes(&job.kept, call.layouts[1], ~call.settings.ints[1], True)
+    gather_axes(&job.reduced, call.layouts[1], call.settings.ints[1], False)
+    cdef int64_t width = job.kept.shape[job.kept.count - 1]
+    cdef bint across = job.reduced.size <= SHORT_RUN or (
+        magnitude(job.kept.steps[job.kept.count - 1])
+        < magnitude(job.reduced.steps[job.reduced.count - 1])
+    )
+    job.columns = COLUMNS if across else 1
+    return job.kept.size // width * ceil_div(width, job.columns)
+
+
+cdef void widen_share(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef Widening job
+    plan_widening(call, &job)
+    if call.layouts[1].dtype == INT64:
+        widen_units(call, &job, <int64_t*>call.data[1], first, end)
+    elif call.layouts[1].dtype == INT32:
+        widen_units(call, &job, <int32_t*>call.data[1], first, end)
+    else:
+        widen_units(call, &job, <uint8_t*>call.data[1], first, end)
+
+
+cdef int widen(Call* call) noexcept nogil:
+    """Operands: a row-major int64 output, and an input that is not empty.
+
+    Settings: SUM or PROD, and a bit for each reduced axis.
+    """
+    cdef Widening job
+    for_shares(call, widen_share, plan_widening(call, &job), call.layouts[1].size)
+    return 0
+
+
+KERNELS = {"reduce": <size_t>reduce, "widen": <size_t>widen}

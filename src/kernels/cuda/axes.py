@@ -31,6 +31,14 @@ def merged(axes: Iterable[Axis], operands: int, least: int = 1) -> list[Axis]:
     return [(1, (0,) * operands)] * (rank - len(found)) + found
 
 
+def kept_and_reduced(x: Array, axes: int) -> tuple[list[Axis], list[Axis]]:
+    """`axes` has a bit for each reduced axis. Those come with the longest steps first."""
+    listed = list(enumerate(zip(x.shape, x.strides, strict=True)))
+    kept = merged(((size, (step,)) for at, (size, step) in listed if not axes >> at & 1), 1)
+    chosen = [(size, (step,)) for at, (size, step) in listed if axes >> at & 1]
+    return kept, merged(sorted(chosen, key=lambda axis: -abs(axis[1][0])), 1)
+
+
 def columns(axes: Sequence[Axis]) -> list[tuple[int, ...]]:
     """The shape, and then each operand's steps."""
     sizes, steps = zip(*axes, strict=True)

@@ -96,6 +96,15 @@ def _of_reals(real: Any) -> Formulas:
         up = x - low > half or (x - low == half and low != two * down(low * half))
         return maths.copysign(low + one if up else low, x)
 
+    @device_function
+    def strong_product(a: Any, b: Any) -> Any:
+        """Zero times an infinity is zero. A NaN still spreads."""
+        return zero if a * b != a * b and a + b == a + b else a * b
+
+    @device_function
+    def sigmoid_cross_entropy_of(x: Any, target: Any) -> Any:
+        return strong_product(x, (one if x > zero else zero) - target) + soft_excess(x)
+
     def remainder(a: Any, b: Any, c: Any, p: Any) -> Any:
         rest = maths.fmod(a, b)
         return maths.copysign(rest + b if rest * maths.copysign(one, b) < zero else rest, b)
@@ -103,7 +112,7 @@ def _of_reals(real: Any) -> Formulas:
     def floor_divide(a: Any, b: Any, c: Any, p: Any) -> Any:
         rest = maths.fmod(a, b)
         wraps = one if rest * maths.copysign(one, b) < zero else zero
-        return a / b if b == zero else nearest((a - rest) / b) - wraps
+        return a / b if b == zero else maths.copysign(nearest((a - rest) / b) - wraps, a / b)
 
     def huber(a: Any, b: Any, c: Any, p: Any) -> Any:
         inner = smaller(abs(a - b), p)
@@ -139,7 +148,7 @@ def _of_reals(real: Any) -> Formulas:
         "rsqrt": lambda a, b, c, p: one / maths.sqrt(a),
         "reciprocal": lambda a, b, c, p: one / a,
         "abs": lambda a, b, c, p: abs(a),
-        "sign": lambda a, b, c, p: maths.copysign(one, a) if abs(a) > zero else a,
+        "sign": lambda a, b, c, p: maths.copysign(one, a) if abs(a) > zero else abs(a),
         "floor": lambda a, b, c, p: down(a),
         "ceil": lambda a, b, c, p: -down(-a),
         "round": lambda a, b, c, p: nearest(a),
@@ -164,9 +173,12 @@ def _of_reals(real: Any) -> Formulas:
         "softplus": lambda a, b, c, p: larger(a, zero) + soft_excess(a),
         "gelu": lambda a, b, c, p: larger(a, -near) * normal_cdf(a),
         "gelu_tanh": lambda a, b, c, p: larger(a, -near) * sigmoid(a * (linear + cubic * a * a)),
-        "sigmoid_cross_entropy": lambda a, b, c, p: larger(a, zero) - a * b + soft_excess(a),
+        "sigmoid_cross_entropy": lambda a, b, c, p: sigmoid_cross_entropy_of(a, b),
         "squared_difference": lambda a, b, c, p: (a - b) * (a - b),
-        "centered_product": lambda a, b, c, p: (a - b) * c,
+        "centered_product": lambda a, b, c, p: strong_product(a - b, c),
+        "strong_multiply": lambda a, b, c, p: strong_product(a, b),
+        "scaled_ratio": lambda a, b, c, p: (zero if b == zero else a / b) * c,
+        "multiply_add": lambda a, b, c, p: a * b + c,
     }
 
 

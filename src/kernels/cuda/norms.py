@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from .._array import scalar
-from .._elementwise import Formula, copy
+from .._elementwise import copy
 from .._launch import Launch
 from .._planning import planned
 from .._reductions import total as sum_over
-from .._views import reshape, subscript
+from .._views import subscript
 from .gpu import Gpu, variant
 from .language import (
     Program,
@@ -19,20 +19,27 @@ from .language import (
     divide,
     grid_thread,
     grid_threads,
+    load4,
     maths,
     shared,
     specialised,
 )
 from .rows import MOST_WARPS, is_long, launch_rows, team
+from .spreads import rescaling, trust
 
-_CENTERED_PRODUCT = Formula("batch_norm_grad", 3, "centered_product")
+
+@device_function
+def _standardized(value: Any, moments: Any) -> Any:
+    zoom, center, residual, scale = moments
+    return (value * zoom - center - residual) * scale
 
 
 @specialised
 def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
-    """Backward, it leaves each row's mean and scale in `extra`. Forward, that is the bias."""
+    """Backward, it leaves each row's four moments in `extra`. Forward, that is the bias."""
     real, (place, total, _) = np.dtype(dtype).type, team(whole_block)
     zero, one = real(0), real(1)
+    trusted, find_scaling = trust(dtype), rescaling(dtype, whole_block)
 
     @device_function
     def moments(x: Any, first: int, count: int, centered: int, eps: Any, scratch: Any) -> Any:
@@ -44,15 +51,21 @@ def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
             mean = total(mean, scratch) / real(count)
         for column in range(member, count, size):
             squares += (x[first + column] - mean) * (x[first + column] - mean)
-        return mean, one / maths.sqrt(total(squares, scratch) / real(count) + eps)
+        zoom, residual, variance = one, zero, total(squares, scratch) / real(count)
+        if not trusted(mean, variance + eps):
+            found = find_scaling(x, (first, count, (count,), (1,)), centered, eps, scratch)
+            if found[0] != zero:
+                zoom, mean, residual = found[0], found[1], found[2]
+                variance = found[3] / real(count)
+        return zoom, mean, residual, one / maths.sqrt(variance + eps * zoom * zoom)
 
     def forward(out: Any, x: Any, g: Any, weight: Any, extra: Any, eps: Any, sizes: Any) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, count, x_step, _, centered, weighted, biased = sizes
         for row in range(start, rows, stride):
-            mean, scale = moments(x, row * x_step, count, centered, eps, scratch)
+            own = moments(x, row * x_step, count, centered, eps, scratch)
             for column in range(member, count, size):
-                value = (x[row * x_step + column] - mean) * scale
+                value = _standardized(x[row * x_step + column], own)
                 value = value * weight[column] if weighted else value
                 out[row * count + column] = value + extra[column] if biased else value
 
@@ -60,20 +73,21 @@ def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, count, x_step, g_step, centered, weighted, _ = sizes
         for row in range(start, rows, stride):
-            mean, scale = moments(x, row * x_step, count, centered, eps, scratch)
+            own = moments(x, row * x_step, count, centered, eps, scratch)
             plain = aligned = zero
             for column in range(member, count, size):
                 up = g[row * g_step + column] * (weight[column] if weighted else one)
                 plain += up
-                aligned += up * (x[row * x_step + column] - mean) * scale
+                aligned += up * _standardized(x[row * x_step + column], own)
             plain = total(plain, scratch) / real(count) if centered else zero
             aligned = total(aligned, scratch) / real(count)
             for column in range(member, count, size):
                 up = g[row * g_step + column] * (weight[column] if weighted else one)
-                unit = (x[row * x_step + column] - mean) * scale
-                out[row * count + column] = (up - plain - unit * aligned) * scale
+                unit = _standardized(x[row * x_step + column], own)
+                out[row * count + column] = (up - plain - unit * aligned) * own[3] * own[0]
             if member == 0:
-                extra[2 * row], extra[2 * row + 1] = mean, scale
+                extra[4 * row], extra[4 * row + 1] = own[0], own[1]
+                extra[4 * row + 2], extra[4 * row + 3] = own[2], own[3]
 
     return Program(pull_back if backward else forward, f"*{dtype} " * 5, dtype, "int64[7]")
 
@@ -90,7 +104,7 @@ def parameter_sums(dtype: str) -> Program:
             by_weight = by_bias = zero
             for row in range(chunk, rows, chunks):
                 up = g[row * g_step + column]
-                unit = (x[row * x_step + column] - moments[2 * row]) * moments[2 * row + 1]
+                unit = _standardized(x[row * x_step + column], load4(moments, 4 * row))
                 by_weight, by_bias = by_weight + up * unit, by_bias + up
             partial[2 * chunk * count + column] = by_weight
             partial[(2 * chunk + 1) * count + column] = by_bias
@@ -100,14 +114,27 @@ def parameter_sums(dtype: str) -> Program:
 
 @specialised
 def channel_mix(dtype: str) -> Program:
-    def kernel(out: Any, x: Any, mean: Any, a: Any, b: Any, g: Any, c: Any, sizes: Any) -> None:
-        count, channels, inner, with_g = sizes
+    def kernel(
+        out: Any, x: Any, mean: Any, a: Any, b: Any, g: Any, c: Any, zoom: Any, sizes: Any
+    ) -> None:
+        count, channels, inner, with_g, zooms = sizes
         for index in range(grid_thread(), count, grid_threads()):
             at = divide(divide(index, inner)[0], channels)[1]
-            value = (x[index] - mean[at]) * a[at] + b[at]
+            value = ((x[index] * zoom[at] if zooms else x[index]) - mean[at]) * a[at] + b[at]
             out[index] = value + g[index] * c[at] if with_g else value
 
-    return Program(kernel, f"*{dtype} " * 7, "int64[4]")
+    return Program(kernel, f"*{dtype} " * 8, "int64[5]")
+
+
+@specialised
+def channel_terms(dtype: str) -> Program:
+    def kernel(out: Any, x: Any, g: Any, mean: Any, zoom: Any, sizes: Any) -> None:
+        count, channels, inner, zooms = sizes
+        for index in range(grid_thread(), count, grid_threads()):
+            at = divide(divide(index, inner)[0], channels)[1]
+            out[index] = ((x[index] * zoom[at] if zooms else x[index]) - mean[at]) * g[index]
+
+    return Program(kernel, f"*{dtype} " * 5, "int64[4]")
 
 
 @variant("norms", "normalize")
@@ -121,7 +148,7 @@ def _normalize(gpu: Gpu, launch: Launch) -> None:
 @variant("norms", "normalize_grad")
 def _normalize_grad(gpu: Gpu, launch: Launch) -> None:
     out, partial, g, x, weight = launch.operands
-    moments, steps = planned((x.shape[0], 2), x.dtype), (*x.shape, x.strides[0], g.strides[0])
+    moments, steps = planned((x.shape[0], 4), x.dtype), (*x.shape, x.strides[0], g.strides[0])
     program = normalization(x.dtype.name, True, is_long(x.shape[1]))
     sizes = *steps, launch.ints[0], weight is not None, 0
     launch_rows(gpu, program, *x.shape, out, x, g, weight, moments, launch.reals[0], sizes)
@@ -131,15 +158,17 @@ def _normalize_grad(gpu: Gpu, launch: Launch) -> None:
 
 @variant("norms", "mix_channels")
 def _mix_channels(gpu: Gpu, launch: Launch) -> None:
-    x, g = launch.operands[1], launch.operands[5]
-    sizes = x.size, *x.shape[1:], g is not None
+    _, x, _, _, _, g, _, zoom = launch.operands
+    sizes = x.size, *x.shape[1:], g is not None, zoom is not None
     gpu.launch_over(channel_mix(x.dtype.name), x.size, *launch.operands, sizes)
 
 
 @variant("norms", "sum_channels")
 def _sum_channels(gpu: Gpu, launch: Launch) -> None:
-    partial, x, g, mean = launch.operands
+    partial, x, g, mean, zoom = launch.operands
+    aligned, sizes = planned(x.shape, x.dtype), (x.size, *x.shape[1:], zoom is not None)
+    gpu.launch_over(channel_terms(x.dtype.name), x.size, aligned, x, g, mean, zoom, sizes)
     with gpu.planned():
         copy(scalar(0, x.dtype), partial)
-        for place, terms in enumerate((_CENTERED_PRODUCT(x, reshape(mean, (mean.size, 1)), g), g)):
+        for place, terms in enumerate((aligned, g)):
             copy(sum_over(terms, (0, 2), False), subscript(partial, (0, place)))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from .._array import Array, scalar
 from .._launch import Launch
 from .._views import reshape
 from . import cublas, settings
-from .axes import Axis, merged, steps_in
+from .axes import Axis, columns, merged, steps_in
 from .gpu import Gpu, variant
+from .language import Program, grid_thread, grid_threads, offset_of, specialised, stored
 from .mapping import apply_formula
 from .tiles import TILES, tiled_product
 
@@ -58,15 +60,15 @@ def _by_cublas(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], addin
 
 def _by_numba(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool) -> None:
     (out, a, b), (*outer, (first, first_steps), (second, second_steps)) = operands, batch
-    rows, columns = out.shape[-2:]
+    rows, width = out.shape[-2:]
     # The largest tile that still gives every processor a block.
     for side, span in TILES[out.dtype.name]:  # noqa: B007
-        blocks = first * second * -(-rows // side) * -(-columns // side)
-        if 16 * blocks >= gpu.most_blocks and 2 * min(rows, columns) > side:
+        blocks = first * second * -(-rows // side) * -(-width // side)
+        if 16 * blocks >= gpu.most_blocks and 2 * min(rows, width) > side:
             break
     by_depth = abs(a.strides[-1]) <= abs(a.strides[-2]), abs(b.strides[-2]) < abs(b.strides[-1])
     program = tiled_product(out.dtype.name, side, span, *by_depth)
-    sizes = rows, columns, a.shape[-1], second, adding
+    sizes = rows, width, a.shape[-1], second, adding
     steps = [(first_steps[at], second_steps[at], *x.strides[-2:]) for at, x in enumerate(operands)]
     for addresses in _starts(gpu, operands, outer):
         gpu.launch(program, blocks, (side // span) ** 2, *addresses, sizes, *steps)
@@ -93,6 +95,32 @@ def multiply(
 def _product(gpu: Gpu, launch: Launch) -> None:
     out, a, b, addend, mask = launch.operands
     multiply(gpu, out, a, b, addend, mask, bool(launch.ints[0]))
+
+
+@specialised
+def integer_product(dtype: str, rank: int) -> Program:
+    """A thread takes each element of the output. Booleans give whether any term is true."""
+    truths = dtype == "bool"
+
+    def kernel(out: Any, a: Any, b: Any, sizes: Any, shape: Any, sa: Any, sb: Any) -> None:
+        count, depth, a_step, b_step = sizes
+        for index in range(grid_thread(), count, grid_threads()):
+            i, j, total = offset_of(index, shape, sa), offset_of(index, shape, sb), 0
+            for k in range(depth):
+                total += (int(a[i + k * a_step]) + 0) * (int(b[j + k * b_step]) + 0)
+            out[index] = min(total, 1) if truths else total
+
+    return Program(kernel, f"*{stored(dtype)} " * 3, "int64[4]", f"int64[{rank}] " * 3)
+
+
+@variant("plain_products", "product")
+def _integer_product(gpu: Gpu, launch: Launch) -> None:
+    out, a, b = launch.operands  # b is transposed
+    a_steps, b_steps = (*a.strides[:-1], 0), (*b.strides[:-2], 0, b.strides[-2])
+    axes = merged(zip(out.shape, zip(a_steps, b_steps, strict=True), strict=True), 2)
+    sizes = out.size, a.shape[-1], a.strides[-1], b.strides[-1]
+    program = integer_product(out.dtype.name, len(axes))
+    gpu.launch_over(program, out.size, out, a, b, sizes, *columns(axes))
 
 
 @variant("products", "windows")

@@ -10,7 +10,7 @@ import numpy as np
 from .._array import Array, scalar
 from .._launch import Launch
 from .._planning import planned
-from .axes import columns, merged
+from .axes import columns, kept_and_reduced
 from .formulas import larger, smaller
 from .gpu import Gpu, variant
 from .language import (
@@ -61,7 +61,8 @@ def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int) -> Progr
     "squares" sums the squared distances from a center, and "find" gives the first place of a NaN
     or of the center.
     """
-    result = "int64" if kind == "find" else dtype
+    widens = kind in ("sum", "prod") and not dtype.startswith("float")
+    result = "int64" if kind == "find" or widens else dtype
     total = np.dtype(result).type if result.startswith("float") else np.int64
     start, combine = _folding(kind, total)
     term = _TERMS.get(kind, _TERMS["whole" if total is np.int64 else "real"])
@@ -126,10 +127,7 @@ def reduce_into(
     """`axes` has a bit for each reduced axis. The output and the center are row-major."""
     if not out.size:
         return
-    listed = list(enumerate(zip(x.shape, x.strides, strict=True)))
-    kept = merged(((size, (step,)) for at, (size, step) in listed if not axes >> at & 1), 1)
-    chosen = [(size, (step,)) for at, (size, step) in listed if axes >> at & 1]
-    reduced = merged(sorted(chosen, key=lambda axis: -abs(axis[1][0])), 1)
+    kept, reduced = kept_and_reduced(x, axes)
     length = math.prod(size for size, _ in reduced)
     along_rows = out.size == 1 or abs(reduced[-1][1][0]) < abs(kept[-1][1][0])
     width = 1 if along_rows else min(_power_of_two_above(out.size), WARP)
@@ -155,7 +153,8 @@ def reduce_into(
 @specialised
 def running_sum(dtype: str) -> Program:
     """A warp takes each line of an (outer, length, inner) array. Floats add up in float64."""
-    zero = np.float64(0) if dtype.startswith("float") else 0
+    floats = dtype.startswith("float")
+    zero = np.float64(-0.0) if floats else 0  # adding to -0.0 keeps the sign of a zero
 
     def kernel(out: Any, x: Any, lines: int, length: int, inner: int) -> None:
         lane = thread() & (WARP - 1)
@@ -172,13 +171,19 @@ def running_sum(dtype: str) -> Program:
                     out[at] = carried + own
                 carried += shuffle(own, WARP - 1)
 
-    return Program(kernel, f"*{dtype} *{dtype} int64 int64 int64")
+    return Program(kernel, f"*{dtype}" if floats else "*int64", f"*{dtype} int64 int64 int64")
 
 
 @variant("reductions", "reduce")
 def _reduce(gpu: Gpu, launch: Launch) -> None:
     (out, x, center), (kind, axes, *_) = launch.operands, launch.ints
     reduce_into(gpu, _KINDS[kind], out, x, axes, center, launch.reals[0])
+
+
+@variant("plain_reductions", "widen")
+def _widen(gpu: Gpu, launch: Launch) -> None:
+    (out, x), (kind, axes, *_) = launch.operands, launch.ints
+    reduce_into(gpu, _KINDS[kind], out, x, axes)
 
 
 @variant("reductions", "find")

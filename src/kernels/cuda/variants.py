@@ -1,8 +1,20 @@
 """Importing this gives the CPU's kernels their variants."""
 
-from . import indexing, mapping, norms, optimizers, products, random, reductions, softmax
+from . import (
+    checks,
+    indexing,
+    mapping,
+    norms,
+    optimizers,
+    products,
+    random,
+    reductions,
+    softmax,
+    spreads,
+)
 
 __all__ = [
+    "checks",
     "indexing",
     "mapping",
     "norms",
@@ -11,4 +23,5 @@ __all__ = [
     "random",
     "reductions",
     "softmax",
+    "spreads",
 ]
