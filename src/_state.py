@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from .autodiff import Tensor, Variable, stop_gradient, tensor
 
 _KEYS_SHOWN = 8
+_COUNT_LIMIT = 2**62  # counting on from below this cannot overflow int64
 
 
 def check_keys(missing: Sequence[Any], unexpected: Sequence[Any]) -> None:
@@ -19,6 +22,31 @@ def check_keys(missing: Sequence[Any], unexpected: Sequence[Any]) -> None:
             faults.append(f"{kind} keys {', '.join(map(repr, keys[:_KEYS_SHOWN]))}{rest}")
     if faults:
         raise ValueError(f"load_state_dict: {'; '.join(faults)}")
+
+
+def check_type(what: str, value: object, kind: type) -> None:
+    """Raise unless a part of a state is of `kind`, which is Mapping or Sequence."""
+    if not isinstance(value, kind):
+        expected = "a dict" if kind is Mapping else "a list"
+        raise TypeError(
+            f"load_state_dict: expected {expected} as {what}, got {type(value).__name__}"
+        )
+
+
+def count_of(name: str, value: Any) -> int:
+    """A count from a state. Other libraries store one as a float, or as a tensor of one element."""
+    if not isinstance(value, int):
+        values = value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+        if values.dtype.kind not in "iuf":
+            raise TypeError(f"load_state_dict: {name!r} must be a count, got {value!r:.60}")
+        if values.size != 1:
+            raise ValueError(f"load_state_dict: {name!r} has shape {values.shape}, expected ()")
+        value = values.item()
+    if not 0 <= value < _COUNT_LIMIT or value != int(value):
+        raise ValueError(
+            f"load_state_dict: {name!r} must be a whole number from 0 to below 2**62, got {value}"
+        )
+    return int(value)
 
 
 def fitted(name: str, value: Any, variable: Variable) -> Tensor:

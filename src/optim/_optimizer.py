@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._state import check_keys, fitted
+from .._state import check_keys, check_type, count_of, fitted
 from ..autodiff import Tensor, Variable, guard_attribute, ops, set_live
 from ..autodiff._coerce import convert
 from ..autodiff._context import changed, context
@@ -24,6 +24,7 @@ from ._unfused import step_in_ops
 
 Group = dict[str, Any]
 _UNKNOWN = 0, -1
+_SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}  # the moments whose roots a step takes
 
 _STEP = Op("optimizer_step", optimizer_step, VARIADIC, decomposition=step_in_ops)
 # An op on the host, so that a traced step calls the schedule each time.
@@ -146,10 +147,7 @@ class Optimizer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up what `state_dict` gave. A schedule stays. A refused state changes nothing."""
-        if not isinstance(state, Mapping):
-            raise TypeError(f"load_state_dict: expected a dict, got {type(state).__name__}")
-        parts = ("optimizer", "steps", "param_groups", "state")
-        check_keys([key for key in parts if key not in state], [x for x in state if x not in parts])
+        _check_nesting(state)
         if state["optimizer"] != self._name:
             raise ValueError(
                 f"load_state_dict: the state is {state['optimizer']}'s, not {self._name}'s"
@@ -170,12 +168,16 @@ class Optimizer:
             kept = {"lr": ours["lr"]} if callable(ours["lr"]) else {}
             groups.append(self._group({**theirs, **kept, "params": ours["params"]}, ours))
             self._row(groups[-1], self._recipe(groups[-1]), None)
-        counts = [state["steps"], *(given[f"state.{at}.step"] for at, _ in names)]
-        values = [(self._counts, fitted("steps", counts, self._counts))] + [
-            (moment, fitted(f"state.{at}.{name}", given[f"state.{at}.{name}"], moment))
-            for at, own in names
-            for name, moment in ((name, self._moment(at, name)) for name in own)
-        ]
+        counts = [count_of("steps", state["steps"])]
+        values = []
+        for at, own in names:
+            counts.append(count_of(f"state.{at}.step", given[f"state.{at}.step"]))
+            for name in own:
+                key, moment = f"state.{at}.{name}", self._moment(at, name)
+                values.append((moment, fitted(key, given[key], moment)))
+                if name in _SQUARES and ops.any(ops.less(given[key], 0)):
+                    raise ValueError(f"load_state_dict: {key!r} holds squares, but is negative")
+        values.append((self._counts, fitted("steps", counts, self._counts)))
         for variable, value in values:
             variable.assign(value)
         self._expected = _UNKNOWN
@@ -186,7 +188,7 @@ class Optimizer:
         raise NotImplementedError("use SGD, Adam, AdamW or RMSprop")
 
     def _number(self, key: str, value: Any, below: float = math.inf) -> float:
-        if not isinstance(value, int | float | np.number):
+        if not isinstance(value, int | float | np.integer | np.floating):
             raise TypeError(f"{self._name}: {key} must be a number, got {value!r}")
         if not 0 <= value < below:
             raise ValueError(f"{self._name}: {key} must be from 0 to below {below}, got {value}")
@@ -293,3 +295,16 @@ class Optimizer:
     def __getstate__(self) -> dict[str, Any]:
         """Without what `_settle` works out again, which would name private classes."""
         return {**vars(self), "_settled": [], "_recipes": [], "_expected": _UNKNOWN}
+
+
+def _check_nesting(state: Mapping[str, Any]) -> None:
+    """Raise unless `state` has the parts that `Optimizer.state_dict` gives, of their types."""
+    check_type("the state", state, Mapping)
+    parts = ("optimizer", "steps", "param_groups", "state")
+    check_keys([key for key in parts if key not in state], [x for x in state if x not in parts])
+    check_type("'param_groups'", state["param_groups"], Sequence)
+    for place, group in enumerate(state["param_groups"]):
+        check_type(f"'param_groups.{place}'", group, Mapping)
+    check_type("'state'", state["state"], Mapping)
+    for place, entry in state["state"].items():
+        check_type(f"'state.{place}'", entry, Mapping)

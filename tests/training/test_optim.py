@@ -1,5 +1,8 @@
 """Optimisers, schedules and clipping, beside PyTorch's."""
 
+import functools
+import operator
+
 import numpy as np
 import pytest
 
@@ -229,6 +232,51 @@ def test_a_state_that_does_not_fit_changes_nothing(other, message):
     with pytest.raises(ValueError, match=message):
         opt.load_state_dict(other(*params).state_dict())
     assert everything(opt) == before
+
+
+def edited(state, path, value):
+    *parents, last = path
+    functools.reduce(operator.getitem, parents, state)[last] = value
+    return state
+
+
+BAD_COUNTS = [-1, hg.tensor(-3), 1.5, np.nan, np.inf, 2**63 - 1, 2**80, [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "error"),
+    [
+        *((["steps"], count, ValueError) for count in BAD_COUNTS),
+        *((["state", 1, "step"], count, ValueError) for count in BAD_COUNTS),
+        (["steps"], "3", TypeError),
+        (["state", 0, "step"], None, TypeError),
+        (["state", 1, "exp_avg_sq"], [1, np.nan, -1e-9], ValueError),
+        (["state", 0, "max_exp_avg_sq"], [-1, 1], ValueError),
+        (["state", 0], 3, TypeError),
+        (["state"], [], TypeError),
+        (["param_groups"], None, TypeError),
+        (["param_groups", 0], 0.1, TypeError),
+        (["param_groups", 0, "lr"], np.nan, ValueError),
+        (["param_groups", 0, "eps"], np.complex64(1), TypeError),
+    ],
+)
+def test_nonsense_in_a_state_is_named_and_changes_nothing(path, value, error):
+    params = [*map(hg.Variable, arrays([(2,), (3,)]))]
+    opt = optim.Adam(params, amsgrad=True)
+    state = opt.state_dict()
+    opt.step(params)
+    before = everything(opt)
+    with pytest.raises(error, match=str(path[-1])):
+        opt.load_state_dict(edited(state, path, value))
+    assert everything(opt) == before
+
+
+@pytest.mark.parametrize("count", [7.0, np.uint8(7), hg.tensor([7]), torch.tensor(7.0)])
+def test_a_step_count_may_be_any_whole_number(count):
+    opt = optim.RMSprop([hg.Variable(1.0)])
+    opt.load_state_dict(edited(opt.state_dict(), ["state", 0, "step"], count))
+    opt.step([1.0])
+    assert opt.state_dict()["state"][0]["step"] == 8
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop"])
