@@ -2,22 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
 Schedule = Callable[[int], float]
 
 
+class _Picklable:
+    """A schedule that is pickled as the public call that made it, which will always work."""
+
+    def __init__(self, rate: Schedule, made_by: functools.partial[Schedule]) -> None:
+        self._rate, self._made_by = rate, made_by
+
+    def __call__(self, step: int) -> float:
+        return self._rate(step)
+
+    def __reduce__(self) -> tuple[functools.partial[Schedule], tuple[()]]:
+        return self._made_by, ()
+
+    def __repr__(self) -> str:
+        call = self._made_by
+        options = (f"{name}={value!r}" for name, value in call.keywords.items())
+        return f"{call.func.__name__}({', '.join([*map(repr, call.args), *options])})"
+
+
 def cosine_decay(lr: float, steps: int, *, final: float = 0.0) -> Schedule:
     """Fall from `lr` to `final` along half a cosine over `steps` steps, and stay there."""
     _check_steps("cosine_decay", steps, least=1)
-    return lambda step: final + (lr - final) * (1 + math.cos(math.pi * min(step / steps, 1))) / 2
+    return _Picklable(
+        lambda step: final + (lr - final) * (1 + math.cos(math.pi * min(step / steps, 1))) / 2,
+        functools.partial(cosine_decay, lr, steps, final=final),
+    )
 
 
 def step_decay(lr: float, steps: int, *, gamma: float = 0.1) -> Schedule:
     """Start at `lr`, and multiply by `gamma` after every `steps` steps."""
     _check_steps("step_decay", steps, least=1)
-    return lambda step: lr * gamma ** (step // steps)
+    return _Picklable(
+        lambda step: lr * gamma ** (step // steps),
+        functools.partial(step_decay, lr, steps, gamma=gamma),
+    )
 
 
 def warmup(lr: float | Schedule, steps: int) -> Schedule:
@@ -27,7 +52,10 @@ def warmup(lr: float | Schedule, steps: int) -> Schedule:
     """
     _check_steps("warmup", steps, least=0)
     after = lr if callable(lr) else lambda step: lr
-    return lambda step: after(0) * (step + 1) / steps if step < steps else after(step - steps)
+    return _Picklable(
+        lambda step: after(0) * (step + 1) / steps if step < steps else after(step - steps),
+        functools.partial(warmup, lr, steps),
+    )
 
 
 def _check_steps(name: str, steps: int, least: int) -> None:

@@ -1,13 +1,23 @@
 """Pickles of tensors, layers and optimisers go on opening."""
 
+import copy
 import pickle
 import pickletools
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import hotgrad as hg
 from hotgrad import nn, optim
+
+# Each with its first four rates.
+SCHEDULES = [
+    (optim.cosine_decay(3.0, 2, final=1.0), [3, 2, 1, 1]),
+    (optim.step_decay(4.0, 2, gamma=0.25), [4, 4, 1, 1]),
+    (optim.warmup(3.0, 3), [1, 2, 3, 3]),
+    (optim.warmup(optim.step_decay(2.0, 1, gamma=0.5), 2), [1, 2, 2, 1]),
+]
 
 
 def train(layers, optimizers, steps):
@@ -51,7 +61,7 @@ def finish(layers, optimizers, random_state, device):
 
 
 def test_a_pickle_names_only_public_modules():
-    codes = pickletools.genops(pickle.dumps(started(), protocol=3))
+    codes = pickletools.genops(pickle.dumps((started(), SCHEDULES), protocol=3))
     modules = {name.split()[0] for code, name, _ in codes if code.name == "GLOBAL"}
     ours = {module for module in modules if module.startswith("hotgrad")}
     assert ours == {"hotgrad", "hotgrad.nn", "hotgrad.optim", "hotgrad.devices"}
@@ -61,3 +71,14 @@ def test_a_pickle_of_the_first_release_still_resumes():
     """The file holds `started()`. Never write it again: users have files like it."""
     stored = pickle.loads((Path(__file__).with_name("data") / "version1.pickle").read_bytes())
     np.testing.assert_allclose(finish(*stored), finish(*started()), rtol=1e-5)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(("schedule", "rates"), SCHEDULES)
+def test_an_optimiser_carries_on_along_its_schedule(schedule, rates, clone):
+    opt = optim.SGD([hg.Variable(0.0)], lr=schedule)
+    for total in np.cumsum(rates):
+        opt = clone(opt)
+        opt.step([-1.0])
+        assert opt.params[0].item() == pytest.approx(total)
+    assert repr(eval(repr(opt.lr), vars(optim))) == repr(schedule)
