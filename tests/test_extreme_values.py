@@ -17,7 +17,6 @@ TOLERANCE = {"float32": 2e-5, "float64": 1e-12}
 # Powers of two, so that the same problem at size one is an exact reference.
 SCALES = [("float32", 2.0**power) for power in (66, 126, -80, -120)]
 SCALES += [("float64", 2.0**power) for power in (1022, -900)]
-at_every_scale = pytest.mark.parametrize(("dtype", "scale"), SCALES)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the NumPy device's
 
 
@@ -34,6 +33,21 @@ def device(way):
 @pytest.fixture
 def wrap(way, device):
     return checks.on(device, checks.replayed if way == "traced" else checks.plain)
+
+
+@pytest.fixture(params=SCALES, ids=str)
+def extreme(request):
+    return request.param
+
+
+@pytest.fixture
+def dtype(extreme):
+    return extreme[0]
+
+
+@pytest.fixture
+def scale(extreme):
+    return extreme[1]
 
 
 @pytest.fixture
@@ -71,7 +85,6 @@ def test_the_norm_of_values_whose_squares_overflow(run):
     assert_near(gradient, [0.6, 0.8])
 
 
-@at_every_scale
 @pytest.mark.parametrize("order", [2, 3, 40, 1.5, -2])
 def test_norms(run, dtype, scale, order):
     unit, seed = draw(3, 4, dtype=dtype) / 4, draw(4, dtype=dtype, seed=1) / 4
@@ -82,7 +95,6 @@ def test_norms(run, dtype, scale, order):
     assert_near(gradient, seed * np.sign(unit) * (np.abs(unit) / expected) ** (order - 1))
 
 
-@at_every_scale
 @pytest.mark.parametrize("axis", [None, 0, (0, 2), -1])
 def test_standard_deviations(run, dtype, scale, axis):
     unit = np.asfortranarray(draw(3, 2, 11, dtype=dtype))
@@ -165,7 +177,6 @@ def check_layer(run, name, unit, scale=1.0, offset=0.0, eps=0.0):
         assert_near(ours, theirs)
 
 
-@at_every_scale
 @pytest.mark.parametrize("name", LAYERS)
 def test_normalization(run, name, dtype, scale):
     check_layer(run, name, draw(*LAYERS[name][1], dtype=dtype), scale, eps=1e-5 * (scale > 1))
@@ -213,7 +224,6 @@ def clipping(limit):
     return clipped
 
 
-@at_every_scale
 def test_clipping(run, dtype, scale):
     first, second = np.array([0.75], dtype) * scale, np.array([[0, 1]], dtype) * scale
     results = run(clipping(scale / 4), first, second)

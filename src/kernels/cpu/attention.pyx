@@ -8,6 +8,7 @@ A hidden key has a weight of zero, but zero times NaN is NaN. So where a mask hi
 result is not finite, the work is done again carefully, with the hidden pairs left out.
 """
 from .._call cimport Call, Task, ceil_div, round_up, run_tasks
+from .._debug cimport count_path
 from .product cimport PRODUCT_SCRATCH, Multiply
 from .simd cimport *
 
@@ -132,6 +133,7 @@ cdef bint score(const Tile* tile) noexcept nogil:
     cdef vec hidden = splat(-libm.INFINITY), added
     cdef int64_t i, count, at
     if tile.call.data[MASK] and not load_mask(tile):
+        count_path("attention: wholly masked tile")
         return False
     product_into(
         tile, by_keys(tile, scores), False, rows_of(tile, K, tile.key), by_keys(tile, tile.space.q),
@@ -158,6 +160,7 @@ cdef void drop(const Tile* tile, real* out, const real* values) noexcept nogil:
     cdef const Call* call = tile.call
     cdef uint64_t key = key_of(call.data[DRAW])
     cdef int64_t i, row = tile.head * call.layouts[K].shape[2] + tile.key
+    count_path("attention: dropout")
     for i in range(tile.keys):
         drop_run(
             out + i * tile.width, values + i * tile.width, key,
@@ -308,6 +311,7 @@ cdef void attend_queries(Tile tile, int64_t seen) noexcept nogil:
             if call.data[DRAW]:
                 drop(&tile, space.scores, space.scores)
             if started:
+                count_path("attention: several tiles of keys")
                 scale_rows(out, space.factors, tile.queries, features(&tile, V))
             sum_over_keys(&tile, OUT, started, space.scores, V)
             started = True
@@ -325,8 +329,13 @@ cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nog
     cdef int64_t blocks = ceil_div(call.layouts[Q].shape[2], query_block(call))
     cdef Tile tile = tile_of(context, index // blocks, scratch)
     cdef int64_t seen = start_queries(&tile, index % blocks * query_block(call))
+    if blocks > 1:
+        count_path("attention: several blocks of queries")
+    if call.settings.ints[0]:
+        count_path("attention: causal" if query_block(call) < QUERIES else "attention: long causal")
     attend_queries(tile, seen)
     if may_have_leaked(&tile, OUT, tile.query, tile.query + tile.queries):
+        count_path("attention: careful forward")
         tile.careful = True
         attend_queries(tile, seen)
 
@@ -335,6 +344,7 @@ cdef int run_heads(Call* call, Task task, int64_t tasks_per_head) noexcept nogil
     cdef const int64_t* shape = call.layouts[Q].shape
     cdef int64_t tasks = shape[0] * shape[1] * tasks_per_head, i
     if call.layouts[Q].size * call.layouts[K].shape[2] > 65536:
+        count_path("attention: on threads")
         run_tasks(call, task, call, tasks)
     else:
         for i in range(tasks):
@@ -447,6 +457,7 @@ cdef void pull_head_back(void* context, int64_t head, char* scratch) noexcept no
     pull_tiles_back(tile)
     for operand in range(Q_GRAD, V_GRAD + 1):
         if may_have_leaked(&tile, operand, 0, tile.call.layouts[operand].shape[2]):
+            count_path("attention: careful backward")
             tile.careful = True
             pull_tiles_back(tile)
             break

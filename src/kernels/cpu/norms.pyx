@@ -2,6 +2,7 @@
 from libc.stdint cimport int64_t
 
 from .._call cimport Call, share_start
+from .._debug cimport count_path
 from .sharing cimport for_shares
 from .simd cimport *
 
@@ -94,6 +95,7 @@ cdef inline Row row_at(
     cdef Moments moments = moments_at(call, operand, batch, number, first, end)
     cdef Row row = Row(row_of(call, operand, number), moments.mean, moments.scale, moments.scale)
     if not moments.trusted:
+        count_path("normalize: careful row")
         standardize_carefully(call, &row, <real*>row_of(call, 0, number))
     return row
 
@@ -127,6 +129,7 @@ cdef void normalize_rows(
 cdef int normalize(Call* call) noexcept nogil:
     """Operands, with dense rows: out, x, and a weight and a bias that may be absent."""
     if call.layouts[1].size:
+        count_path("normalize: long rows" if call.layouts[1].shape[1] > RUN else "normalize: rows")
         for_shares(call, normalize_rows, call.layouts[1].shape[0], 4 * call.layouts[1].size)
     return 0
 
@@ -193,6 +196,10 @@ cdef void pull_chunks_back(
 cdef int normalize_grad(Call* call) noexcept nogil:
     """Operands: x's gradient, the weight's and the bias's as (chunks, 2, count), g, x, weight."""
     if call.layouts[1].size:
+        if call.layouts[3].shape[1] > RUN:
+            count_path("normalize: long rows backward")
+        if call.layouts[1].shape[0] > 1:
+            count_path("normalize: parameter sums in chunks")
         for_shares(call, pull_chunks_back, call.layouts[1].shape[0], 8 * call.layouts[3].size)
     return 0
 
@@ -257,6 +264,10 @@ cdef int mix_channels(Call* call) noexcept nogil:
     Operands: out, x, mean, a, b, g and c or neither, and a zoom or none.
     """
     if call.layouts[1].size:
+        if call.layouts[1].shape[2] == 1:
+            count_path("batch norm: channels last")
+        else:
+            count_path("batch norm: planes")
         for_shares(call, mix_runs, run_count(call), 2 * call.layouts[1].size)
     return 0
 
@@ -293,6 +304,10 @@ cdef int sum_channels(Call* call) noexcept nogil:
 
     Operands: (chunks, 2, channels), x, g, mean, and a zoom or none.
     """
+    if call.layouts[0].shape[0] > 1:
+        count_path("batch norm: sums in chunks")
+    if call.layouts[1].shape[2] > RUN:
+        count_path("batch norm: planes in runs")
     for_shares(call, sum_chunks, call.layouts[0].shape[0], 2 * call.layouts[1].size)
     return 0
 

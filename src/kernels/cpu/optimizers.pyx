@@ -3,6 +3,7 @@ from libc.math cimport INFINITY, pow, sqrt
 from libc.stdint cimport int64_t
 
 from .._call cimport FLOAT32, Call, ceil_div, round_up, run_tasks, share_start, thread_count
+from .._debug cimport count_path
 from .optimizer_call cimport *
 from .simd cimport *
 
@@ -184,6 +185,7 @@ cdef void step_task(void* context, int64_t index, char* scratch) noexcept nogil:
                 rated_step = steps[0]
                 rates = rates_at(call, rated_step)
             if call.layouts[slot + IDS] != NULL:
+                count_path("optimizer: sparse rows")
                 update_rows(call, &rates, slot, low, high)
             else:
                 update_elements(
@@ -208,6 +210,8 @@ cdef int step(Call* call) noexcept nogil:
     job.tasks = max(
         1, min(job.lines * LINE // TASK_ELEMENTS, TASKS_PER_THREAD * thread_count(call))
     )
+    if job.tasks > 1:
+        count_path("optimizer: split")
     # Moments that decay would sit among the subnormals for ever, where arithmetic is slow.
     set_float_mode(mode | FLUSH_SUBNORMALS)
     call.machine.run_tasks(step_task, &job, job.tasks, call.scratch)
@@ -281,9 +285,12 @@ cdef int global_norm(Call* call) noexcept nogil:
     for i in range(1, call.count):
         norm.job.lines += ceil_div(call.layouts[i].size, LINE)
     norm.job.tasks = max(1, min(norm.job.lines * LINE // (2 * TASK_ELEMENTS), NORM_TASKS))
+    if norm.job.tasks > 1:
+        count_path("global norm: split")
     cdef double result = zoomed_norm(&norm, 1)
     # Only the squares of float64 values can overflow or underflow.
     if BITS == 64 and (result == INFINITY or result < 2.0 ** -450):
+        count_path("global norm: careful")
         result = zoomed_norm(&norm, 2.0 ** -600 if result == INFINITY else 2.0 ** 600)
     (<real*>call.data[0])[0] = <real>result
     return 0

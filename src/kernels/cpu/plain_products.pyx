@@ -6,6 +6,7 @@ their inner products.
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 from .._call cimport BOOL, INT32, INT64, Call, Layout, ceil_div
+from .._debug cimport count_path
 from .sharing cimport for_shares
 
 ctypedef fused integer:
@@ -121,6 +122,12 @@ cdef int product(Call* call) noexcept nogil:
     """The output is row-major, and the operands have been broadcast to its batch."""
     cdef const Layout* out = call.layouts[OUT]
     cdef int64_t height = out.shape[out.ndim - 2], width = out.shape[out.ndim - 1]
+    if height > SIDE or width > SIDE:
+        count_path("integer product: output in blocks")
+    if call.layouts[A].shape[out.ndim - 1] > DEPTH:
+        count_path("integer product: depth in blocks")
+    if out.size > height * width:
+        count_path("integer product: batch")
     if out.size:
         for_shares(
             call, multiply_blocks,

@@ -2,6 +2,7 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from .._call cimport FLOAT32, FLOAT64, INT32, INT64, Call, ceil_div, item_size
+from .._debug cimport count_path
 from .reducing cimport *
 from .sharing cimport for_shares
 
@@ -121,6 +122,9 @@ cdef void reduce_pieces(const Call* call, int64_t first, int64_t end, char* scra
 cdef int reduce(Call* call) noexcept nogil:
     """Operands, row-major: the output, and an input (outer, length, inner). Setting: the kind."""
     cdef int64_t units = call.layouts[1].shape[0] * ceil_div(call.layouts[1].shape[2], COLUMNS)
+    count_path("plain reduce: rows" if call.layouts[1].shape[2] == 1 else "plain reduce: columns")
+    if call.layouts[1].shape[2] > COLUMNS:
+        count_path("plain reduce: columns in blocks")
     if call.layouts[1].size:
         for_shares(call, reduce_pieces, units, call.layouts[1].size)
     return 0
@@ -196,6 +200,11 @@ cdef int64_t plan_widening(const Call* call, Widening* job) noexcept nogil:
         magnitude(job.kept.steps[job.kept.count - 1])
         < magnitude(job.reduced.steps[job.reduced.count - 1])
     )
+    count_path("integer sum: across" if across and width > 1 else "integer sum: along")
+    if across and width > COLUMNS:
+        count_path("integer sum: columns in blocks")
+    if job.reduced.count > 1:
+        count_path("integer sum: several reduced axes")
     job.columns = COLUMNS if across else 1
     return job.kept.size // width * ceil_div(width, job.columns)
 

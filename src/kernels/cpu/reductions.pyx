@@ -6,6 +6,7 @@ cut depends on the shape and layout alone, so the thread count changes no bit.
 from libc.math cimport INFINITY
 
 from .._call cimport Call, Layout, ceil_div, run_tasks, share_start, thread_count
+from .._debug cimport count_path
 from .reducing cimport *
 from .simd cimport *
 
@@ -104,6 +105,7 @@ cdef inline double reduce_along(
         run += at * step
         count = min(length - at, end - first, RUN)
         if step != 1:
+            count_path("reduce: along, strided")
             copy_line(tile, run, step, count)
             run = tile
         total = merge_scalars(kind, total, reduce_run(kind, run, count, center))
@@ -245,9 +247,23 @@ cdef int reduce(Call* call) noexcept nogil:
         and job.reduced.size >= 2 * ROWS * job.splits
     ):
         job.splits *= 2
+    count_path("reduce: across" if job.across else "reduce: along")
+    if job.across and width > COLUMNS:
+        count_path("reduce: across, columns in blocks")
+    if job.across and job.reduced.size > ROWS:
+        count_path("reduce: across, rows in blocks")
+    if job.across and kept_step != 1:
+        count_path("reduce: across, strided")
+    if not job.across and job.reduced.size > RUN:
+        count_path("reduce: along, in runs")
+    if job.reduced.count > 1:
+        count_path("reduce: several reduced axes")
+    if job.unit_tasks > 1:
+        count_path("reduce: split outputs")
     job.partial = <double*>(call.scratch + <int>PARTIAL_AT)
     run_tasks(call, reduce_task, &job, job.unit_tasks * job.splits)
     if job.splits > 1:
+        count_path("reduce: split rows" if job.across else "reduce: split runs")
         if job.kind == MAX:
             join_splits(MAX, &job)
         elif job.kind == MIN:
@@ -331,6 +347,11 @@ cdef int find(Call* call) noexcept nogil:
     cdef const Layout* x = call.layouts[1]
     cdef Search search = Search(call, x.shape[0] * ceil_div(x.shape[2], 256), 0)
     search.tasks = max(min(search.units, x.size // TASK_ELEMENTS, 4 * thread_count(call)), 1)
+    count_path("find: in rows" if x.shape[2] == 1 else "find: in columns")
+    if x.shape[2] > 256:
+        count_path("find: columns in blocks")
+    if search.tasks > 1:
+        count_path("find: split")
     run_tasks(call, find_task, &search, search.tasks)
     return 0
 

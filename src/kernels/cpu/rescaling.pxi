@@ -2,6 +2,8 @@
 # Include this after matrices.pxi.
 from libc.math cimport frexp, isfinite, ldexp, sqrt
 
+from .._debug cimport count_path
+
 include "axes.pxi"
 
 cdef enum:
@@ -67,6 +69,7 @@ cdef bint find_scaling(
     cdef Scan found = scan(x, axes, 1, 0, tile)
     cdef int exponent, limit = 126 if BITS == 32 else 1022
     if found.largest == 0 or not isfinite(found.largest) or found.squares != found.squares:
+        count_path("rescaling: all zero, or not finite")
         return False
     frexp(max(found.largest, sqrt(eps)), &exponent)
     cdef real zoom = ldexp(1, -max(min(exponent, limit), -limit)), center = 0
@@ -79,7 +82,10 @@ cdef bint find_scaling(
         residual = found.total / axes.size
     squares = max(found.squares - residual * found.total, 0.0)
     if squares == 0:  # epsilon is all there is, so it must not be zoomed away
+        count_path("rescaling: equal elements")
         center, residual, zoom = center / zoom, residual / zoom, 1
+    if axes.size > SCAN_RUN:
+        count_path("rescaling: in runs")
     scaling.zoom, scaling.center, scaling.residual = zoom, center, residual
     scaling.variance = squares / divisor
     scaling.deviation = sqrt(scaling.variance + eps * zoom * zoom)

@@ -6,6 +6,7 @@ the labels. The output is row-major. A kind that has no use for an operand goes 
 from libc.stdint cimport int32_t, uint8_t
 
 from .._call cimport INT32, INT64, Call, ceil_div, run_tasks
+from .._debug cimport count_path
 from .sharing cimport for_shares
 from .simd cimport *
 from .softmax_call cimport *
@@ -113,6 +114,7 @@ cdef Summary summarize(const Call* call, real* out, const real* x, int64_t count
     if kind == LOG_SOFTMAX or kind == LOGSUMEXP:
         return exponentiate(out, x, count, top, False, False)
     if call.settings.reals[SMOOTHING] != 0:
+        count_path("softmax: smoothed long row")
         return exponentiate(out, x, count, top, True, True)
     return exponentiate(out, x, count, top, True, False)
 
@@ -172,6 +174,7 @@ cdef bint has_nan(const real* x, int64_t count) noexcept nogil:
 
 cdef inline void ignore_row(const Call* call, int64_t row) noexcept nogil:
     cdef int64_t classes = call.layouts[LOGITS].shape[1], i
+    count_path("softmax: ignored long row")
     (<real*>call.data[VALUES])[row] = 0
     for i in range(row * classes, (row + 1) * classes):
         (<real*>call.data[OUTPUT])[i] = 0
@@ -383,13 +386,17 @@ cdef int softmax(Call* call) noexcept nogil:
     if rows == 0 or classes == 0:
         return 0
     if kind == PROBABILITIES:
+        count_path("softmax: probabilities in runs" if classes > RUN else "softmax: probabilities")
         for_shares(call, soft_rows, rows, 2 * work)
     elif classes <= SHORT_ROW and rows >= LANES // 2:
+        count_path("softmax: short rows in groups" if rows > GROUP else "softmax: short rows")
         for_shares(call, short_rows, ceil_div(rows, GROUP), 2 * work)
     elif classes >= HUGE_ROW and rows < 64:
+        count_path("softmax: huge rows in segments")
         for row in range(rows):
             huge_row(call, row)
     else:
+        count_path("softmax: long rows in runs" if classes > RUN else "softmax: long rows")
         for_shares(call, long_rows, rows, work)
     return 0
 

@@ -4,6 +4,7 @@ A quick reduction has found the mean and the variance. Those that may have overf
 or drowned in the mean's rounding are found again here.
 """
 from .._call cimport Call
+from .._debug cimport count_path
 from .sharing cimport for_shares
 from .simd cimport *
 
@@ -58,6 +59,7 @@ cdef void redo(const Call* call, const Axes* reduced, int64_t at) noexcept nogil
     cdef int64_t rest = at
     cdef Scaling scaling
     cdef int axis
+    count_path("spread: careful")
     for axis in range(layout.ndim - 1, -1, -1):
         if not call.settings.ints[REDUCED] >> axis & 1:
             x += rest % layout.shape[axis] * layout.strides[axis]
