@@ -416,6 +416,16 @@ def test_forward_mode_and_second_derivatives_beside_a_masked_position(run):
         assert_near(mine, theirs)
 
 
+def test_a_later_position_s_tangent_does_not_reach_earlier_ones(run):
+    def tangent(x, dx):
+        return [hg.jvp(lambda x: hg.attention(x, x, x, causal=True), [x], [dx])[1]]
+
+    x, dx = draw(3, 2) / 2, draw(3, 2, seed=1)
+    (expected,) = on_cpu_in_float64(tangent, x[:2], dx[:2])
+    x[2] = dx[2] = NAN
+    assert_near(run(tangent, x, dx)[0][:2], expected)
+
+
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize("hider", ["padding", "pairs", "causal", "self"])
 def test_multihead_attention_s_masks(run, device, hider, need_weights):
