@@ -22,6 +22,7 @@ _LATER = {
         "_checkpoints": "load save",
         "autodiff.anomaly": "detect_anomaly",
         "autodiff.checking": "check_gradients numerical_gradient",
+        "autodiff.containers": "register_structure",
         "autodiff.custom": "NOT_DIFFERENTIABLE custom_gradient register_op",
         "autodiff.recompute": "checkpoint",
         "autodiff.transforms": "grad hessian hvp jacobian jvp value_and_grad vjp",
@@ -35,6 +36,7 @@ if _TYPE_CHECKING:
     from ._checkpoints import load, save
     from .autodiff.anomaly import detect_anomaly
     from .autodiff.checking import check_gradients, numerical_gradient
+    from .autodiff.containers import register_structure
     from .autodiff.custom import NOT_DIFFERENTIABLE, custom_gradient, register_op
     from .autodiff.recompute import checkpoint
     from .autodiff.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
@@ -82,6 +84,7 @@ __all__ = [
     "profile",
     "random",
     "register_op",
+    "register_structure",
     "save",
     "set_num_threads",
     "show_config",

@@ -1,7 +1,11 @@
-"""The names that things go by, in `dir()` and in pickles."""
+"""What users see of the package: the names in `dir()` and in pickles, and warnings' lines."""
 
+import os
 import sys
+from types import FrameType
 from typing import Any
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def claim(member: Any, module: str) -> None:
@@ -21,3 +25,12 @@ def own_name(wrapper: Any) -> str | None:
     """The name that pickle can store for a decorated function, if its module holds it under one."""
     name = getattr(wrapper, "__qualname__", "")
     return name if getattr(sys.modules.get(wrapper.__module__), name, None) is wrapper else None
+
+
+def user_frame() -> tuple[FrameType | None, int]:
+    """The nearest frame outside hotgrad, and its `stacklevel` for the caller's `warnings.warn`."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return frame, level

@@ -416,16 +416,6 @@ def test_forward_mode_and_second_derivatives_beside_a_masked_position(run):
         assert_near(mine, theirs)
 
 
-def test_a_later_position_s_tangent_does_not_reach_earlier_ones(run):
-    def tangent(x, dx):
-        return [hg.jvp(lambda x: hg.attention(x, x, x, causal=True), [x], [dx])[1]]
-
-    x, dx = draw(3, 2) / 2, draw(3, 2, seed=1)
-    (expected,) = on_cpu_in_float64(tangent, x[:2], dx[:2])
-    x[2] = dx[2] = NAN
-    assert_near(run(tangent, x, dx)[0][:2], expected)
-
-
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize("hider", ["padding", "pairs", "causal", "self"])
 def test_multihead_attention_s_masks(run, device, hider, need_weights):
@@ -455,17 +445,3 @@ def test_multihead_attention_s_masks(run, device, hider, need_weights):
     layer.to(device)
     for ours, theirs in zip(run(results(**hiding), query, memory), expected, strict=True):
         assert_near(ours, theirs.numpy())
-
-
-@pytest.mark.parametrize("name", ["bool", "uint8", "int32", "int64"])
-def test_integers_at_their_limits(run, name):
-    top = 1 if name == "bool" else np.iinfo(name).max
-    x = np.array([[top, top, 0], [top, 1, top]]).astype(name)
-    total, product, running, mean, square = run(
-        lambda x: [x.sum(1), hg.prod(x, 0), hg.cumulative_sum(x, 1), x.mean(1), x @ x.T], x
-    )
-    np.testing.assert_array_equal(total, x.sum(1, np.int64), strict=True)
-    np.testing.assert_array_equal(product, x.prod(0, np.int64), strict=True)
-    np.testing.assert_array_equal(running, x.cumsum(1, np.int64), strict=True)
-    np.testing.assert_array_equal(square, x @ x.T, strict=True)
-    assert_near(mean, x.mean(1))

@@ -67,7 +67,13 @@ def test_every_exported_op_has_a_row():
 NOT_OPS = {
     *("tensor", "asarray", "from_dlpack", "save", "load"),
     *("grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "hvp", "checkpoint"),
-    *("custom_gradient", "register_op", "numerical_gradient", "check_gradients"),
+    *(
+        "custom_gradient",
+        "register_op",
+        "register_structure",
+        "numerical_gradient",
+        "check_gradients",
+    ),
     *("detect_anomaly", "device", "function", "profile", "empty_cache", "memory_stats"),
     *("get_num_threads", "set_num_threads", "get_config", "show_config"),
 }

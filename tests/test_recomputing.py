@@ -3,7 +3,6 @@
 import copy
 import functools
 import pickle
-import types
 
 import numpy as np
 import pytest
@@ -31,7 +30,7 @@ def test_checkpoint_recomputes_and_reaches_what_the_function_captured():
     x = hg.tensor(X)
     for ours, expected in zip(loss(hg.checkpoint), loss(lambda f: f), strict=True):
         assert_close(ours, expected.numpy(), 1e-12)
-    assert len(calls) == 3
+    assert len(calls) == 2
 
 
 def test_checkpoint_to_second_order_and_forward():
@@ -71,25 +70,31 @@ def test_checkpoint_and_graph_move_running_statistics_as_the_plain_call_does():
 
 
 @pytest.mark.parametrize("make", [hg.Variable, hg.tensor, np.array, np.ndarray.tolist])
-def test_checkpoint_refuses_a_closure_over_a_loop_s_variable(make):
+def test_checkpoint_takes_a_closure_over_a_loop_s_variable(make):
     y = w = hg.Variable(X)
     with hg.GradientTape() as tape:
         for factor in (make(X), make(V)):
-            y = hg.checkpoint(lambda x: x * factor)(y)  # noqa: B023
-    with pytest.raises(RuntimeError, match="checkpoint: when run again"):
-        tape.gradient(y, w)
+            y = hg.checkpoint(lambda x: hg.square(x * factor))(y)  # noqa: B023
+    assert_close(tape.gradient(y, w), 4 * X**7 * V**2)
+
+
+def masked_attention_gradients(wrap, training):
+    hg.random.seed(0)
+    attend, norm = hg.nn.MultiheadAttention(4, 2, dropout=0.3), hg.nn.LayerNorm(4)
+    model = hg.nn.Sequential(attend, norm, hg.nn.BatchNorm1d(3)).train(training)
+    z = hg.random.normal((2, 3, 4))
+    with hg.GradientTape() as tape:
+        for mask in np.eye(3, dtype=bool)[[[0, 1], [2, 0]]]:
+            z = wrap(lambda z: model[2](norm(z + attend(z, key_padding_mask=mask)[0])))(z)  # noqa: B023
+        loss = hg.sum(z**3)
+    model.train(not training)
+    return *tape.gradient(loss, model.parameters()), *model.state_dict().values()
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("make", [hg.nn.Dropout, lambda: hg.nn.BatchNorm1d(4)])
-def test_checkpoint_refuses_a_changed_mode(make, training):
-    w, layer = hg.Variable(M), make().train(training)
-    with hg.GradientTape() as tape:
-        y = hg.checkpoint(layer)(w)
-    before = {name: x.tolist() for name, x in layer.train(not training).state_dict().items()}
-    with pytest.raises(RuntimeError, match="checkpoint: when run again"):
-        tape.gradient(y, w)
-    assert {name: x.tolist() for name, x in layer.state_dict().items()} == before
+def test_checkpoint_gives_the_plain_bits_after_a_mask_and_the_mode_have_changed(training):
+    ours, plain = (masked_attention_gradients(f, training) for f in (hg.checkpoint, lambda f: f))
+    assert [each.tolist() for each in ours] == [each.tolist() for each in plain]
 
 
 @pytest.mark.parametrize("make", [hg.exp, lambda x: hg.Variable(x + hg.random.normal(4))])
@@ -98,36 +103,63 @@ def test_checkpoint_lets_the_function_keep_what_it_makes_on_first_use(make):
     assert_close(gradients_of(hg.checkpoint(lambda x: x * cached()), X)[0], cached().numpy())
 
 
-def test_checkpoint_refuses_other_weights_of_the_same_value():
-    weights, y = [hg.Variable(X), hg.Variable(X)], 1.0
-    with hg.GradientTape() as tape:
-        for w in weights:
-            y = hg.checkpoint(lambda x: x * w)(y)  # noqa: B023
-    with pytest.raises(RuntimeError, match="used other tensors"):
-        tape.gradient(y, weights)
-
-
-def test_checkpoint_refuses_a_captured_array_that_was_written_to():
-    logits, labels = hg.Variable(M), np.zeros(3, int)
+def test_checkpoint_keeps_a_captured_array_as_it_was():
+    logits, labels = hg.Variable(np.zeros((1, 2))), np.zeros(1, int)
     with hg.GradientTape() as tape:
         loss = hg.checkpoint(lambda: hg.softmax_cross_entropy(logits, labels))()
-    labels[1] = 2
-    with pytest.raises(RuntimeError, match="gave other results"):
-        tape.gradient(loss, logits)
+    labels[0] = 1
+    assert_close(tape.gradient(loss, logits), [[-0.5, 0.5]])
 
 
-@pytest.mark.parametrize("op", [hg.square, hg.prod])
 @pytest.mark.parametrize("wrap", [hg.checkpoint, lambda f: hg.checkpoint(hg.checkpoint(f))])
-def test_a_tensor_that_leaves_a_checkpoint_another_way_is_refused_a_gradient(wrap, op):
-    kept = types.SimpleNamespace()
+@pytest.mark.parametrize("beside", [[], [np.ones(1)]])
+def test_a_tensor_that_leaves_a_checkpoint_another_way_has_its_gradient(wrap, beside):
+    def block(w, extra):
+        extra.append(w * w)
+        return w
 
+    def loss(w):
+        extra = list(beside)
+        return wrap(block)(w, extra) + extra[-1]
+
+    value, gradient = hg.value_and_grad(loss)(2.0)
+    assert (value.item(), gradient.item()) == (6, 5)
+    assert hg.grad(hg.grad(loss))(2.0).item() == 2
+
+
+@pytest.mark.parametrize("trace", [lambda f: f, hg.function])
+def test_checkpoint_frees_what_a_tape_would_keep_and_can_be_asked_twice(trace):
     def block(x):
-        kept.penalty, kept.constant = op(x), hg.stop_gradient(x)
-        return 2 * x
+        for _ in range(20):
+            x = hg.sin(x)
+        return x
 
-    assert_close(gradients_of(lambda x: wrap(block)(x) * kept.constant, X)[0], 2 * X)
-    with pytest.raises(RuntimeError, match="did not return"):
-        gradients_of(lambda x: wrap(block)(x) + kept.penalty, X)
+    @trace
+    def gradients(x):
+        before = hg.memory_stats()["in_use"]
+        with hg.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            y = hg.checkpoint(block)(hg.checkpoint(hg.checkpoint(block))(x))
+        first, second = tape.gradient(y, x), tape.gradient(y, x)
+        return first, second, (hg.memory_stats()["in_use"] - before) / (4 * x.size)
+
+    x, expected = np.linspace(0, 1, 1 << 14), 1
+    for _ in range(2):
+        first, second, tensors_held = gradients(hg.tensor(x, "float32"))
+    for _ in range(40):
+        x, expected = np.sin(x), expected * np.cos(x)
+    assert_close(first, expected, 1e-4)
+    assert (first.tolist(), round(tensors_held)) == (second.tolist(), 4)
+
+
+def test_checkpoint_calls_a_registered_op_once_and_lets_the_block_use_a_tape():
+    calls = []
+    double = hg.register_op(
+        "checkpointed_double", lambda x: (calls.append(1), 2 * x)[1], lambda x, y, g: 2 * g
+    )
+    block = hg.checkpoint(lambda x: hg.grad(lambda y: hg.sum(hg.exp(y) * y))(double(x)))
+    assert_close(gradients_of(block, X)[0], 2 * np.exp(2 * X) * (2 * X + 2))
+    assert calls == [1]
 
 
 def test_checkpoint_decorates_a_method():

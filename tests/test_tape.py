@@ -1,6 +1,7 @@
 """The tape: known answers, structures, sources, nesting, and what it survives."""
 
 import gc
+import math
 import threading
 import tracemalloc
 
@@ -298,3 +299,27 @@ def test_gradients_add_into_one_buffer(use):
     hg.empty_cache()
     gradient = tape.gradient(total, x)
     assert hg.memory_stats()["cached"] < gradient.numpy().nbytes
+
+
+def test_float_of_a_differentiated_tensor_warns_once_for_each_line():
+    def through_math(a):
+        return math.lgamma(a) + a
+
+    def through_an_array(a):
+        array = np.zeros(1)
+        array[0] = a
+        return a + array[0]
+
+    for f in (through_math, through_an_array):
+        with pytest.warns(RuntimeWarning, match=r"drops its gradient.*item\(\)") as caught:
+            assert [hg.grad(f)(2.0).item() for _ in range(3)] == [1, 1, 1]
+        assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_taking_a_value_on_purpose_does_not_warn():
+    w = hg.Variable(2.0)
+    with hg.GradientTape():
+        y = w * w
+        assert (y.item(), f"{y:.1f}", float(hg.stop_gradient(y))) == (4, "4.0", 4)
+    assert float(y) == 4

@@ -6,7 +6,6 @@ cdef class Context:
     cdef public tuple recorders  # tapes and their like, the outermost first
     cdef public object runner  # if set, it runs every op: a tracer, a profiler, an anomaly check
     cdef public object rule  # the tape's node whose rule is running
-    cdef public object draws  # if set, it stands between random ops and the generator
     cdef public object device  # of the innermost `with hotgrad.device` block
     cdef public bint may_read  # values may leave for NumPy although they are differentiated
 

@@ -7,7 +7,6 @@ class Context:
     recorders: tuple[Recorder, ...]
     runner: Runner | None
     rule: Any
-    draws: Any
     device: Any
     may_read: bool
 

@@ -8,6 +8,7 @@ from libc.stdint cimport uint64_t
 from ..kernels._array cimport Array, address, count_references, is_sole_owner, items_of, tuple_of
 from ..kernels._call cimport FLOAT32
 from ..kernels._elementwise cimport Formula, copy
+from ._claims cimport Claim, claim, claims_open, wait_for_writers
 from ._context cimport Context, context
 from ._tensor cimport Deferred, Tensor, Variable, next_id, wrap
 
@@ -168,6 +169,7 @@ cdef class Runner:
 
     def __init__(self):
         self.inner = context().runner
+        self.refuse("it uses hotgrad.profile or hotgrad.detect_anomaly")
 
     cpdef run(self, Op op, tuple inputs, tuple attrs):
         if self.inner is not None:
@@ -196,12 +198,14 @@ cdef class Runner:
             self.inner.guard(owner, name)
 
     def notice(self, event):
-        """Called for what no list of ops can show.
-
-        That is "new variable", "custom gradient", or `(id(owner), name)` of an attribute being set.
-        """
+        """Called with "new variable", or with `(id(owner), name)` of an attribute being set."""
         if self.inner is not None:
             self.inner.notice(event)
+
+    def refuse(self, cause):
+        """Called for what a replay could not repeat. `cause` completes "because ..."."""
+        if self.inner is not None:
+            self.inner.refuse(cause)
 
     def origin(self):
         """Where in the user's code the present op was called, if anything wants to know."""
@@ -236,6 +240,8 @@ cdef inline tuple arrays_of(PyObject** inputs, Py_ssize_t count, tuple attrs):
 cdef inline object execute(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
     cdef PyObject* arrays[3]
     cdef Array first, second, third
+    if claims_open:
+        wait_for_writers(tuple_of(inputs, count))
     if type(op.cpu) is Formula:
         # Held, since another thread may assign to a Variable while the kernel runs.
         first, second = (<Tensor>inputs[0]).array, (<Tensor>inputs[count // 2]).array
@@ -348,10 +354,15 @@ def update(Op op not None, tuple variables, tuple inputs, *attrs):
     for recorder in state.recorders:
         for variable in variables:
             (<Recorder>recorder).assigning(variable)
-    if state.runner is None:
-        execute_update(op, variables, checked(inputs), attrs)
-    else:
-        (<Runner>state.runner).update(op, variables, checked(inputs), attrs)
+    inputs = checked(inputs)
+    cdef Claim turn = claim(variables)
+    try:
+        if state.runner is None:
+            execute_update(op, variables, inputs, attrs)
+        else:
+            (<Runner>state.runner).update(op, variables, inputs, attrs)
+    finally:
+        turn.give_up()
 
 
 def assign(Variable variable not None, Tensor value not None):
@@ -360,6 +371,8 @@ def assign(Variable variable not None, Tensor value not None):
     value = with_values(value)
     for recorder in state.recorders if not variable.hollow else ():
         (<Recorder>recorder).assigning(variable)
+    if claims_open:
+        wait_for_writers((variable, value))
     if state.runner is None:
         rebind(variable, value.array)
     else:
@@ -382,6 +395,8 @@ cpdef Array read(Tensor tensor, str how):
     runner = context().runner
     if runner is not None:
         (<Runner>runner).reading(tensor, how)
+    if claims_open:
+        wait_for_writers((tensor,))
     return tensor.array if tensor.array.device is None else placement.transfer(tensor.array, None)
 
 

@@ -1,7 +1,9 @@
 from ._dispatch import Recorder
+from ._op_log import OpLog
 from ._tensor import Tensor
 
 class Tape(Recorder):
+    op_log: OpLog | None
     @property
     def spent(self) -> bool: ...
     def clear(self) -> None: ...

@@ -13,6 +13,7 @@ from ..kernels._call cimport FLOAT32
 from ..kernels._elementwise cimport Formula
 from ._context cimport Context, context
 from ._dispatch cimport Op, Partial, Recorder, Via, apply, apply_at, apply_pair, is_unshared
+from ._op_log cimport OpLog, restored
 from ._tensor cimport Deferred, Tensor, Variable, outline, snapshot
 
 from ._coerce import ASTYPE
@@ -54,6 +55,16 @@ cdef class Node:
     cdef tuple attrs
     cdef int64_t links  # where the slots of its inputs begin, and then those of its outputs
     cdef int inputs, outputs
+    cdef bint checkpointed  # it may hold placeholders, where a rule needs tensors
+
+    cdef Node with_tensors(self):
+        cdef Node node = Node.__new__(Node)
+        node.op, node.origin, node.attrs = self.op, self.origin, self.attrs
+        node.links, node.inputs, node.outputs = self.links, self.inputs, self.outputs
+        node.out, node.first, node.second, node.others = restored(
+            (self.out, self.first, self.second, self.others)
+        )
+        return node
 
     cdef tuple all_inputs(self):
         if self.inputs > 2:
@@ -159,6 +170,7 @@ cdef class Tape(Recorder):
     cdef Numbers entries  # for each slot, its id and the next slot in its chain
     cdef Numbers heads
     cdef readonly bint spent
+    cdef public OpLog op_log  # of the checkpointed block that is running, if any
 
     def __cinit__(self):
         self.clear()
@@ -226,6 +238,8 @@ cdef class Tape(Recorder):
         return not self.spent and self.slot_of(tensor) >= 0
 
     cdef inline object kept(self, Tensor tensor, bint saved, int64_t slot, Tensor model):
+        if saved and self.op_log is not None and tensor is not None:
+            return self.op_log.save(tensor)
         if tensor is None or saved or (slot < 0 and tensor.array.layout.size <= 8):
             return tensor if type(tensor) is Tensor else snapshot(tensor)
         if slot >= 0:
@@ -274,7 +288,13 @@ cdef class Tape(Recorder):
                 self.kept(<Tensor>inputs[at], saves >> min(at + 1, 63) & 1, links[at], model)
                 for at in range(2, count)
             ])
-        if saves & 1:
+        node.checkpointed = self.op_log is not None
+        if saves & 1 and node.checkpointed:
+            node.out = (
+                tuple([self.op_log.save(tensor) for tensor in <tuple>result]) if several
+                else self.op_log.save(<Tensor>result)
+            )
+        elif saves & 1:
             node.out = result
         elif several:
             node.out = tuple([
@@ -335,6 +355,8 @@ cdef class Tape(Recorder):
         for index in range(node.inputs if upstream is not None else 0):
             slot = self.link(node, index)
             last = index if slot >= 0 and needed[slot] else last
+        if node.checkpointed and last >= 0:
+            node = node.with_tensors()
         for index in range(last + 1):
             slot = self.link(node, index)
             if slot < 0 or not needed[slot]:
@@ -366,6 +388,8 @@ cdef class Tape(Recorder):
             needs.append(slot >= 0 and needed[slot] != 0)
         if not reached or True not in needs:
             return 0
+        if node.checkpointed:
+            node = node.with_tensors()
         cdef list gradients = list(node.op.gradients(
             needs, upstreams if type(node.out) is tuple else upstreams[0], node.out,
             node.all_inputs(), node.attrs,

@@ -12,12 +12,12 @@ cdef class Tensor:
     cdef Array array
     cdef bint hollow  # the array has a layout and no memory
     cdef public dict _tangents
+    cdef object __weakref__
 
 
 @cython.no_gc
 cdef class Variable(Tensor):
     cdef public bint _trainable
-    cdef object __weakref__
 
 
 @cython.no_gc

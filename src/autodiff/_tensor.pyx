@@ -142,7 +142,7 @@ cdef class Tensor:
         return bool(self.item())
 
     def __float__(self):
-        return float(self.item())
+        return installed["__float__"](self)
 
     def __int__(self):
         return int(self.item())

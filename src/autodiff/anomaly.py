@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from .._public import user_frame
 from ._context import changed, context
 from ._dispatch import Op, Runner, peek
 from ._placement import values_of
 from ._tensor import Tensor, Variable
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _faults(tensors: Any) -> tuple[bool, bool]:
@@ -28,9 +24,7 @@ def _faults(tensors: Any) -> tuple[bool, bool]:
 
 class _Detector(Runner):
     def origin(self) -> str | None:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-            frame = frame.f_back
+        frame, _ = user_frame()
         return frame and f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
     def run(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Any:

@@ -68,14 +68,12 @@ def _with_own_arrays(options: dict[str, Any]) -> dict[str, Any]:
 
 def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     name, state, captures = getattr(f, "__name__", repr(f)), context(), Captures()
-    leaves, structure = flatten(name, args)
+    leaves, structure = flatten(name, args, only_builtin=True)
     given = [as_tensor(name, leaf) if _is_data(leaf) else None for leaf in leaves]
     inputs = [x if x is None else IDENTITY(x) for x in given]
     args = unflatten(
         structure, [a if x is None else x for a, x in zip(leaves, inputs, strict=True)]
     )
-    if state.runner is not None:
-        state.runner.notice("custom gradient")
     # The tapes see the function's own ops too: higher derivatives of the rule may lead into them.
     with changed(recorders=(*state.recorders, captures), may_read=True):
         returned = f(*args, **_with_own_arrays(kwargs))
@@ -171,7 +169,7 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
         raise ValueError(f"register_op: there is already an op named {name!r}")
 
     def call(*inputs: Any, **options: Any) -> Any:
-        if options and any(isinstance(x, Tensor) for x in flatten(name, options)[0]):
+        if options and any(isinstance(x, Tensor) for x in flatten(name, options, True)[0]):
             raise TypeError(f"{name}: a tensor must be a positional argument, to be an input")
         options = _with_own_arrays(options)
         return apply(op, tuple(as_tensor(name, each) for each in inputs), (options,))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from ..kernels._array import Array, scalar
@@ -9,12 +10,14 @@ from ._context import context
 from ._dispatch import Op
 
 
-def _set(owner: Any, name: str, value: Any) -> Array:
-    setattr(owner, name, value)
+def _set(reference: weakref.ref[Any], name: str, value: Any) -> Array:
+    if (owner := reference()) is not None:
+        setattr(owner, name, value)
     return scalar(0, bool)
 
 
-_SET = Op("set_attribute", _set, 0, on_host=True, can_fail=True, places_itself=True)
+# It takes a weak reference, so that a trace keeps no model alive.
+SET_ATTRIBUTE = Op("set_attribute", _set, 0, on_host=True, can_fail=True, places_itself=True)
 
 
 def set_live(owner: Any, name: str, value: Any) -> None:
@@ -23,4 +26,4 @@ def set_live(owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
     else:
         runner.notice((id(owner), name))
-        _SET(owner, name, value)
+        SET_ATTRIBUTE(weakref.ref(owner), name, value)

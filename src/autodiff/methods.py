@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,10 +13,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..kernels._array import Array
 from . import interop, ops
+from ._claims import Claim
 from ._coerce import convert, promote
 from ._context import changed, context
 from ._device import CPU, resolve
-from ._dispatch import array_of, assign, item, peek, read
+from ._dispatch import array_of, assign, is_differentiated, item, peek, read
 from ._placement import moved, parts_of, transfer
 from ._tensor import Tensor, Variable, install
 from .live import set_live
@@ -64,6 +67,25 @@ def _index(self: Tensor) -> int:
     if self.dtype.kind not in "iu" or self.ndim:
         raise TypeError(f"{self.dtype} of shape {self.shape} cannot be an index or a size")
     return operator.index(item(self))
+
+
+_lines_warned: set[tuple[str, int]] = set()
+
+
+def _float(self: Tensor) -> float:
+    """`math.exp(x)` and `array[0] = x` come here too, and would lose a gradient unseen."""
+    value = float(item(self))
+    if is_differentiated(self) and not context().may_read:
+        caller = sys._getframe(1)
+        if (line := (caller.f_code.co_filename, caller.f_lineno)) not in _lines_warned:
+            warnings.warn(
+                "float() of a tensor that is being differentiated drops its gradient. Use one of "
+                "hotgrad's ops, or call .item() to take the value alone",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            _lines_warned.add(line)
+    return value
 
 
 def _rows(self: Tensor) -> Iterator[Tensor]:
@@ -119,9 +141,11 @@ def _assignment(
                 raise ValueError(f"{name}: shape {given.shape} is not the Variable's {self.shape}")
             given = convert(name, value if given.dtype != self.dtype else given, self.dtype)
             given = moved(given, self.device)
+        with Claim((self,)):
             if combine is not None:
-                given = convert(name, combine(self, given), self.dtype)
-        assign(self, given)
+                with changed(recorders=(), device=None):
+                    given = convert(name, combine(self, given), self.dtype)
+            assign(self, given)
         return self
 
     method.__name__, method.__doc__ = name, doc
@@ -167,6 +191,7 @@ install(
         "__getitem__": subscript,
         "__iter__": _rows,
         "__index__": _index,
+        "__float__": _float,
         "__repr__": _repr,
         "__format__": lambda self, spec: format(item(self), spec) if spec else repr(self),
         "_stack": stack_nested,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +29,8 @@ _UNKNOWN = 0, -1
 _SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}  # the moments whose roots a step takes
 
 _STEP = Op("optimizer_step", optimizer_step, VARIADIC, decomposition=step_in_ops)
-# An op on the host, so that a traced step calls the schedule each time.
+# An op on the host, so that a traced step calls the schedule each time. The trace does not
+# keep the optimiser alive.
 _OPTIONS = Op(
     "optimizer_options",
     lambda counts, owner: owner._options(counts),
@@ -53,6 +56,7 @@ class Optimizer:
     """
 
     _set_while_tracing = False  # `lr` may then change in the middle of a replay
+    _replacements = 0  # of its own Variables, after which traces name ones that are out of use
 
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
         self._name = type(self).__name__
@@ -89,9 +93,10 @@ class Optimizer:
     def lr(self, rate: float | Schedule) -> None:
         if not callable(rate):
             self._number("lr", rate)
-        if context().runner is not None:
-            self._set_while_tracing, self._settled = True, []
         set_live(self, "_rate", rate)
+        if context().runner is not None:
+            self._set_while_tracing = True
+            self._settle()
 
     @property
     def _rate(self) -> float | Schedule:
@@ -114,6 +119,8 @@ class Optimizer:
         if context().device is not None:  # a step runs where its parameters are
             with changed(device=None):
                 return self.step(grads)
+        if (runner := context().runner) is not None and self.param_groups != self._settled:
+            runner.refuse("it changes an optimiser's param_groups. Set its `lr` instead")
         guard_attribute(self, "_structure")
         layout, scheduled = self._structure
         variables, inputs, groups = line_up(self, grads, layout)
@@ -124,8 +131,10 @@ class Optimizer:
         device = variables[0].device
         if self._counts.device is not device:
             self._counts = Variable(self._counts.to(device), trainable=False)
+            self._replacements += 1
+        guard_attribute(self, "_replacements")
         counts = self._counts if device is CPU else None
-        options = _OPTIONS(counts, self) if scheduled else self._table
+        options = _OPTIONS(counts, weakref.proxy(self)) if scheduled else self._table
         update(_STEP, (self._counts, *variables), (options, *inputs), groups)
 
     def state_dict(self) -> dict[str, Any]:
@@ -239,6 +248,12 @@ class Optimizer:
             for name in names:
                 self._moment(place, name)
 
+    def _prepare_for_tracing(self) -> None:
+        """Take up changed options now, so that `step` can tell those that the function changes."""
+        with contextlib.suppress(TypeError, ValueError):  # `step` will raise it
+            if self.param_groups != self._settled:
+                self._settle()
+
     @property
     def _structure(self) -> tuple[tuple[Any, ...], bool]:
         """The layout, and whether there is a schedule. A replay's check of it updates the table."""
@@ -264,6 +279,7 @@ class Optimizer:
             with changed(device=None):
                 start = ops.zeros_like(param) if moment is None else moment.astype(param.dtype)
             moment = self._moments[place][name] = Variable(start.to(param.device), trainable=False)
+            self._replacements += 1
         return moment
 
     def _row(self, group: Group, recipe: Recipe, steps: int | None) -> tuple[float, ...]:

@@ -2,7 +2,10 @@ from collections.abc import Callable
 from typing import Any, final
 
 from ..autodiff import Tensor
+from ..autodiff._dispatch import Op
 from .lowering import Lowered
+
+class ResultsChanged(ValueError): ...
 
 @final
 class Plan:
@@ -11,5 +14,8 @@ class Plan:
     def __init__(self, lowered: Lowered) -> None: ...
     def fits(self, arguments: list[Tensor]) -> bool: ...
     def run(
-        self, arguments: list[Tensor], report: Callable[[str, int, int], None] | None = None
+        self,
+        arguments: list[Tensor],
+        report: Callable[[str, int, int], None] | None = None,
+        log: list[tuple[Op, Any]] | None = None,
     ) -> list[Tensor] | None: ...

@@ -7,10 +7,12 @@ cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t
 
+from ..autodiff._claims cimport Claim, claim, claims_open, wait_for_writers
 from ..autodiff._dispatch cimport is_unshared, rebind
 from ..autodiff._tensor cimport Tensor, Variable, wrap
 from ..kernels._array cimport Array, address, new_array, same_shape, view_at
 from ..kernels._call cimport UINT8, Call, KernelFunction, Layout, Settings
+from ..kernels._debug cimport poison, poison_scratch, poisoning
 from ..kernels._elementwise cimport copy
 from ..kernels._launch cimport Launch
 from ..kernels._threads cimport this_machine, thread_scratch
@@ -36,6 +38,10 @@ cdef struct Step:
     Settings* settings
     int64_t first  # of its operands
     int count
+
+
+class ResultsChanged(ValueError):
+    """A callback gave other shapes or dtypes than it did while it was traced."""
 
 
 cdef void* zeroed(size_t count, size_t size) except NULL:
@@ -69,6 +75,8 @@ cdef class Plan:
     cdef readonly list calls  # the launch, chain or host call behind each step
     cdef readonly int64_t arena_bytes
     cdef list arguments, variables, starts, written, fresh_bytes, commits, results
+    cdef list changed  # the Variables that it writes or assigns
+    cdef dict births  # the arena's (offset, size) pairs, by the step that first uses them
     cdef dict homes  # of each planned storage: (base, offset of the storage from that base)
 
     def __init__(self, lowered):
@@ -81,6 +89,8 @@ cdef class Plan:
                 self.commits.append((len(self.calls), step.variable, step.array))
             else:
                 self.calls.append(step)
+        self.changed = list({*self.written, *[commit[1] for commit in self.commits]})
+        self.births = {}
         self.find_homes()
         self.bind()
 
@@ -119,6 +129,8 @@ cdef class Plan:
             if offset + storage.nbytes > self.arena_bytes:
                 raise RuntimeError("function: a buffer was placed outside its arena")
             self.homes[storage] = ARENA, offset
+            if poisoning:
+                self.births.setdefault(lives[storage][1], []).append((offset, storage.nbytes))
 
     cdef Place place_of(self, Array array) except *:
         if array.storage.region is not None:
@@ -166,11 +178,18 @@ cdef class Plan:
         cdef Place place = self.place_of(planned)
         return view_at(bases[place.base], &planned.layout, place.offset)
 
-    cdef call_host(self, object call, list bases):
+    cdef call_host(self, object call, list bases, list log):
         inputs = [None if each is None else self.actual(each, bases) for each in call.inputs]
         if call.op.keeps_inputs:
             inputs = [None if each is None else copy(<Array>each) for each in inputs]
-        made = call.op.cpu(*inputs, *call.attrs)
+        try:
+            made = call.op.cpu(*inputs, *call.attrs)
+        except Exception as error:
+            if log is not None:
+                log.append((call.op, error))
+            raise
+        if log is not None:
+            log.append((call.op, made))
         made = made if type(made) is tuple else (made,)
         cdef Array array, planned
         cdef bint same = len(made) == len(call.outputs)
@@ -178,9 +197,9 @@ cdef class Plan:
             same &= array.layout.dtype == planned.layout.dtype
             same &= same_shape(&array.layout, &planned.layout)
         if not same:
-            raise ValueError(
-                f"{call.op.name}: inside hotgrad.function its results must keep their shapes and "
-                f"dtypes, but it gave {[(each.shape, str(each.dtype)) for each in made]}"
+            raise ResultsChanged(
+                f"{call.op.name} gave {[(each.shape, str(each.dtype)) for each in made]}, where a "
+                "replay needs the shapes and dtypes that it gave while it was traced"
             )
         for array, planned in zip(made, call.outputs):
             copy(array, self.actual(planned, bases))
@@ -215,10 +234,21 @@ cdef class Plan:
             bases.append(new_array(UINT8, 1, &nbytes))
         return bases
 
-    def run(self, list arguments, report=None):
-        """The results, or None if the plan does not fit. `report(name, start, end)` times steps."""
-        if not self.fits(arguments):
-            return None
+    def run(self, list arguments, report=None, list log=None):
+        """The results, or None if the plan does not fit.
+
+        `report(name, start, end)` times the steps, and `log` gets what each op on the host gave.
+        """
+        cdef Claim turn = claim(self.changed) if self.changed else None
+        try:
+            if claims_open > (turn is not None):
+                wait_for_writers(self.variables)
+            return self.run_fitted(arguments, report, log) if self.fits(arguments) else None
+        finally:
+            if turn is not None:
+                turn.give_up()
+
+    cdef list run_fitted(self, list arguments, object report, list log):
         cdef list bases = self.gather_bases(arguments)
         cdef int64_t at = 0, count = len(self.calls), end, i
         cdef int status
@@ -231,8 +261,13 @@ cdef class Plan:
         try:
             while at < count:
                 end, start = (count, 0) if report is None else (at + 1, perf_counter_ns())
+                if poisoning:  # earlier steps have used the same scratch space and arena
+                    end = at + 1
+                    poison_scratch(call.scratch)
+                    for offset, nbytes in self.births.get(at, ()):
+                        poison(addresses[<int>ARENA] + <int64_t>offset, nbytes)
                 if self.steps[at].function == NULL:
-                    self.call_host(self.calls[at], bases)
+                    self.call_host(self.calls[at], bases, log)
                     at += 1
                 else:
                     with nogil:

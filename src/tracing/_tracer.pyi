@@ -1,14 +1,19 @@
+import weakref
 from typing import Any
 
 from ..autodiff import Tensor
 from ..autodiff._dispatch import Runner
+from ._watcher import CodeWatcher
 from .graph import Graph
 
 class Tracer(Runner):
     graph: Graph
-    guards: dict[tuple[int, str], tuple[Any, str, Any]]
+    first_id: int
+    live: dict[tuple[int, str], tuple[weakref.ref[Any], Any]]
     events: set[str | tuple[int, str]]
-    def add_argument(self, tensor: Tensor) -> None: ...
+    causes: list[str]
+    reads: dict[int | None, str]
+    made: dict[int, weakref.ref[Tensor]]
+    saved: set[int]
+    def __init__(self, watcher: CodeWatcher) -> None: ...
     def value_of(self, tensor: Tensor) -> int: ...
-
-def hold(guards: tuple[tuple[Any, str, Any], ...]) -> bool: ...

@@ -1,64 +1,87 @@
 """Logging a function's ops while it runs for real, so that the first call takes effect once."""
+from ..autodiff._context cimport context
 from ..autodiff._dispatch cimport Op, Runner
-from ..autodiff._tensor cimport Tensor, Variable
+from ..autodiff._tensor cimport Tensor, Variable, next_id
+from ._watcher cimport CodeWatcher
+
+import weakref
 
 from .graph import ASSIGN, READ, Graph, Node
 
 
 cdef class Tracer(Runner):
-    """It knows values by their stamps and holds only constants, so memory is freed as usual."""
+    """It knows values by their stamps and holds none that it saw made, so memory is freed.
+
+    Every tensor from outside enters the graph as a constant. Those that guards find become its
+    arguments afterwards.
+    """
 
     cdef readonly object graph
-    cdef readonly dict guards  # (id of the owner, name): (owner, name, value)
+    cdef readonly object first_id  # tensors with smaller ids are older than the call
+    cdef readonly dict live  # attributes, by (id of the owner, name): (weak owner, value)
     cdef readonly set events
+    cdef readonly list causes  # why a replay would not be the same as this call
+    cdef readonly dict reads  # the values that Python looked at, and how
+    cdef readonly dict made  # a weak reference to the tensor of each value that an op gave
+    cdef readonly set saved  # the constants that a gradient rule brought with it
+    cdef CodeWatcher watcher
     cdef list nodes, specs
     cdef dict values
-    cdef set varying
 
-    def __init__(self):
-        super().__init__()
-        self.graph, self.guards, self.events = Graph(), {}, set()
-        self.values, self.varying = {}, set()
+    def __init__(self, CodeWatcher watcher not None):
+        self.inner, self.watcher, self.first_id = context().runner, watcher, next_id()
+        self.graph, self.live, self.events, self.causes = Graph(), {}, set(), []
+        self.values, self.reads, self.made, self.saved = {}, {}, {}, set()
         self.nodes, self.specs = self.graph.nodes, self.graph.specs
 
-    cdef object new_value(self, Tensor tensor, bint varying):
+    cdef object new_value(self, Tensor tensor):
         value = self.values[tensor.stamp] = len(self.specs)
         self.specs.append((tensor.shape, tensor.dtype))
         if tensor.array.device is not None:
             self.graph.devices[value] = tensor.array.device
-        if varying:
-            self.varying.add(value)
         return value
-
-    def add_argument(self, Tensor tensor not None):
-        self.graph.arguments.append(self.new_value(tensor, True))
 
     cpdef object value_of(self, Tensor tensor):
         if tensor is None:
             return None
         value = self.values.get(tensor.stamp)
         if value is None and isinstance(tensor, Variable):
-            value = self.new_value(tensor, True)
+            value = self.new_value(tensor)
             self.nodes.append(Node(READ, (), (), (value,), (tensor,)))
             self.guard(tensor, "_trainable")
         elif value is None:
-            value = self.new_value(tensor, False)
+            value = self.new_value(tensor)
             self.graph.constants[value] = tensor
+            if context().rule is not None:
+                self.saved.add(value)
         return value
 
     cpdef run(self, Op op, tuple inputs, tuple attrs):
-        cdef tuple taken = tuple([self.value_of(tensor) for tensor in inputs])
-        cdef bint varying = op.on_host or not self.varying.isdisjoint(taken)
-        result = Runner.run(self, op, inputs, attrs)
-        outputs = result if type(result) is tuple else (result,)
-        made = tuple([self.new_value(tensor, varying) for tensor in <tuple>outputs])
-        self.nodes.append(Node(op, taken, attrs, made, ()))
+        cdef list made = []
+        # A replay runs the op's Python too, if it has any, so that needs no guards.
+        self.watcher.paused += 1
+        try:
+            taken = tuple([self.value_of(tensor) for tensor in inputs])
+            result = Runner.run(self, op, inputs, attrs)
+            for tensor in result if type(result) is tuple else (result,):
+                made.append(value := self.new_value(tensor))
+                self.made[value] = weakref.ref(tensor)
+            self.nodes.append(Node(op, taken, attrs, tuple(made), ()))
+        except Exception as error:
+            self.refuse(f"it catches the {type(error).__name__} that {op.name} raised")
+            raise
+        finally:
+            self.watcher.paused -= 1
         return result
 
     cpdef update(self, Op op, tuple variables, tuple inputs, tuple attrs):
-        cdef tuple taken = tuple([self.value_of(tensor) for tensor in inputs])
-        Runner.update(self, op, variables, inputs, attrs)
-        self.nodes.append(Node(op, taken, attrs, (), variables))
+        self.watcher.paused += 1
+        try:
+            taken = tuple([self.value_of(tensor) for tensor in inputs])
+            Runner.update(self, op, variables, inputs, attrs)
+            self.nodes.append(Node(op, taken, attrs, (), variables))
+        finally:
+            self.watcher.paused -= 1
 
     cpdef assign(self, Variable variable, Tensor value):
         taken = self.value_of(value)
@@ -66,29 +89,18 @@ cdef class Tracer(Runner):
         self.nodes.append(Node(ASSIGN, (taken,), (), (), (variable,)))
 
     cpdef reading(self, Tensor tensor, str how):
-        if isinstance(tensor, Variable) or self.values.get(tensor.stamp) in self.varying:
-            raise TypeError(
-                f"{how} reads a tensor's values inside hotgrad.function, where later calls would "
-                "not repeat it. Choose with hotgrad.where instead of `if` or a mask, return the "
-                "tensor and read it outside, or wrap NumPy code with hotgrad.register_op"
-            )
+        self.reads.setdefault(self.value_of(tensor), how)
         Runner.reading(self, tensor, how)
 
     def guard(self, owner, name):
         key = id(owner), name
-        if key not in self.guards and key not in self.events:  # or the function has set it
-            self.guards[key] = owner, name, getattr(owner, name)
-        Runner.guard(self, owner, name)
+        if key not in self.events:  # or the function has set it
+            known = self.live.get(key)
+            if known is None or known[0]() is not owner:
+                self.live[key] = weakref.ref(owner), getattr(owner, name)
 
     def notice(self, event):
         self.events.add(event)
-        Runner.notice(self, event)
 
-
-def hold(tuple guards):
-    """Whether every attribute still has the value that a trace saw."""
-    for owner, name, value in guards:
-        present = getattr(owner, name)
-        if present is not value and present != value:
-            return False
-    return True
+    def refuse(self, cause):
+        self.causes.append(cause)

@@ -1,28 +1,28 @@
-"""hotgrad.function: keying calls, and the cache of their traces."""
+"""hotgrad.function: the traces of a function, and when it runs as plain code instead."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, overload
 
-from .._public import own_name
-from ..autodiff import Tensor, guard_attribute
+from .._public import own_name, user_frame
+from ..autodiff._arguments import Arguments
 from ..autodiff._context import changed, context
-from ..autodiff._structure import unflatten
 from ..autodiff.captures import rewound
 from ..autodiff.ops._common import integer
 from ..autodiff.ops._draws import ADVANCE, RESTORE
-from ._bindings import Bindings
-from ._keys import signature
-from ._shortcut import Shortcut
-from ._tracer import hold
+from ._cache import TraceCache
+from ._watcher import can_watch
+from .budget import Budget
+from .capture import Capture
 from .listing import Listing
+from .outputs import Unrepeatable
 from .passes import simplify
-from .traces import Trace, is_observed
+from .reach import Call
+from .traces import Trace
 
 _MISSES_TO_WARN = 6  # in a row
 
@@ -36,28 +36,36 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
-class Function(Shortcut):
-    """A function that is traced once for each signature, and then replayed."""
+class _Obituary:
+    """Drops a trace when an object that its guards expect has died, and with it the Variables."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = weakref.ref(function)
+        self.trace_id: int | None = None
+
+    def __call__(self, _: object) -> None:
+        if (function := self._function()) is not None:
+            function._forget(self.trace_id)
+
+
+class Function(TraceCache):
+    """A function that is traced once for each situation that it meets, and then replayed."""
 
     def __init__(self, fn: Callable[..., Any], max_traces: int) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._name = fn, str(getattr(fn, "__name__", type(fn).__name__))
-        self._max_traces, self._bindings, self._lock = max_traces, Bindings(fn), threading.RLock()
-        self._version, self._warned = 0, False
+        self._max_traces, self._warned = max_traces, False
         self.cache_clear()
 
     def cache_info(self) -> CacheInfo:
         """The hits, misses, limit and size of the cache of traces, as in `functools`."""
-        with self._lock:
-            size = sum(map(len, self._traces.values()))
-            return CacheInfo(self._hits, self._misses, self._max_traces, size)
+        size = sum(trace.program is not None for trace in self._traces)
+        return CacheInfo(self._hits, self._misses, self._max_traces, size)
 
     def cache_clear(self) -> None:
         """Drop every trace, and reset the counts."""
-        self._traces: dict[Any, list[Trace]] = {}
+        self._traces, self._newest, self._budget = (), None, Budget()
         self._hits = self._misses = self._streak = 0
-        self._latest = None
-        self._previous: dict[str, Any] = {}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -67,113 +75,102 @@ class Function(Shortcut):
         remake = functools.partial(function, max_traces=self._max_traces)
         return own_name(self) or (remake, (self._fn,))
 
-    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        state = context()
-        key, leaves, inputs = signature(self._name, (args, kwargs))
-        # Under a tape, ops without a rule give way to their decompositions: a graph of its own.
-        key = key, bool(state.recorders), state.device
-        if state.runner is not None:
-            guard_attribute(self._bindings, "version")
-        if state.draws is not None:  # inside a checkpoint, which must see each draw
-            return self._call(key, leaves, inputs)
-        if (trace := self._find(key)) is not None:
-            # A custom gradient's rule is a closure over one call's tensors.
-            if "custom gradient" in trace.events and is_observed():
-                return self._call(key, leaves, inputs)
-            if (results := trace.run(inputs)) is not None:
-                self._hits += 1
-                self._streak, trace.last_used = 0, self._hits + self._misses
-                nested = kwargs or any(isinstance(x, list | tuple | dict) for x in args)
-                if not nested and len(inputs) == len(args) and key[1:] == (False, None):
-                    self._latest = trace, self._version, len(inputs)
-                return trace.structured(results)
-            self._drop(key, trace)
-        self._note_miss(args, kwargs)
-        trace = self._trace(key, leaves, inputs)
-        result, trace.first_result = trace.first_result, None
-        # A Variable that was made in this call will be there, or be made anew, in the next.
-        if "new variable" not in trace.events:
-            if not (state.recorders or trace.graph.devices):
-                trace.plan(inputs)
-            self._keep(key, trace)
-        return result
-
     def graph(self, *args: Any, **kwargs: Any) -> Listing:
         """The ops that a call with these arguments replays. Variables and random state are kept."""
-        key, leaves, inputs = signature(self._name, (args, kwargs))
-        key = key, False, context().device
-        if (trace := self._find(key)) is None:
-            random_state = ADVANCE(0)
-            try:
-                with rewound({}) as used, changed(recorders=(used,), runner=None):
-                    trace = self._trace(key, leaves, inputs)
-            finally:
-                RESTORE(random_state)
-        return Listing(simplify(trace.graph))
+        return self._graph(args, kwargs, 0)
 
-    def _call(self, key: Any, leaves: list[Any], inputs: list[Tensor]) -> Any:
-        rest = iter(inputs)
-        filled = [next(rest) if type(leaf) is Tensor else leaf for leaf in leaves]
-        args, kwargs = unflatten(key[0][0], filled)
+    def _graph(self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: int) -> Listing:
+        given = Arguments(self._name, args, kwargs, bound)
+        call = Call(self._fn, given.args, given.kwargs, context().device)
+        for trace in self._traces:
+            if trace.program is not None and trace.guards.read(call) is not None:
+                return Listing(simplify(trace.program.graph))
+        random_state = ADVANCE(0)
         try:
-            return self._fn(*args, **kwargs)
+            with rewound({}) as used, changed(recorders=(used,), runner=None):
+                capture = Capture(call, _Obituary(self))
+                try:
+                    graph = capture.graph()
+                except Unrepeatable as error:
+                    raise TypeError(f"{self._name} has no graph, because {error}") from None
+                finally:
+                    capture.outputs.undo()
         finally:
-            self._bindings.settle()
+            RESTORE(random_state)
+        return Listing(simplify(graph))
 
-    def _trace(self, key: Any, leaves: list[Any], inputs: list[Tensor]) -> Trace:
-        return Trace(self._name, functools.partial(self._call, key, leaves), inputs)
+    def _miss(self, fields: tuple[Any, ...]) -> Any:
+        call = Call(*fields)
+        self._misses, self._streak, self._newest = self._misses + 1, self._streak + 1, None
+        is_stuck = self._streak >= _MISSES_TO_WARN and not self._warned
+        if is_stuck and self._traces and (failure := self._traces[0].first_failure(call)):
+            self._warn_of_changes(failure.path)
+        is_full = len(self._traces) >= self._max_traces
+        if not (can_watch() and self._budget.allows_tracing(call, self._hits, is_full)):
+            return call.function(*call.args, **call.kwargs)
+        spoiled = self._spoiled_by_own_call(call)
+        capture = Capture(call, obituary := _Obituary(self))
+        if capture.was_first_use:
+            if is_stuck:
+                self._warn_of_plain_code("it makes a new Variable on every call")
+            return capture.result
+        trace = capture.trace()
+        if (failure := trace.first_failure(call)) is not None:
+            trace.unsettled_by = failure.path
+            # One change may be a setup on first use. After two, they will go on.
+            if failure.path in spoiled:
+                self._forget(id(spoiled[failure.path]))
+                cause = f"it changes {failure.path}, which it also reads"
+                trace = Trace(trace.guards.first(failure.position), cause=cause)
+        obituary.trace_id, self._newest = id(trace), trace
+        self._traces = (trace, *self._traces[: self._max_traces - 1])
+        self._prepare(trace, call)
+        return capture.result
 
-    def _find(self, key: Any) -> Trace | None:
-        if (version := self._bindings.version) != self._version:
-            self._version, self._traces, self._latest = version, {}, None
-        try:
-            traces = self._traces.get(key, ())
-        except TypeError as error:
-            raise TypeError(
-                f"function: the arguments of {self._name} must be tensors, arrays or hashable "
-                f"values, in lists, tuples or dicts: {error}"
-            ) from None
-        for trace in traces:
-            if hold(trace.guards):
-                return trace
-        return None
+    def _spoiled_by_own_call(self, call: Call) -> dict[str, Trace]:
+        """The traces that miss this call because of what their own call changed, by its path."""
+        return {
+            failure.path: trace
+            for trace in self._traces
+            if trace.unsettled_by
+            and (failure := trace.first_failure(call))
+            and failure.path == trace.unsettled_by
+        }
 
-    def _keep(self, key: Any, trace: Trace) -> None:
-        with self._lock:
-            trace.last_used = self._hits + self._misses
-            self._traces[key] = [trace, *self._traces.get(key, ())]
-            kept = [(key, trace) for key, traces in self._traces.items() for trace in traces]
-            if len(kept) > self._max_traces:
-                self._drop(*min(kept, key=lambda pair: pair[1].last_used))
-
-    def _drop(self, key: Any, trace: Trace) -> None:
-        with self._lock:
-            self._latest = None
-            if rest := [each for each in self._traces.pop(key, ()) if each is not trace]:
-                self._traces[key] = rest
-
-    def _note_miss(self, args: Any, kwargs: dict[str, Any]) -> None:
-        self._misses, self._streak = self._misses + 1, self._streak + 1
-        if self._warned or self._streak < _MISSES_TO_WARN - 1:
+    def _prepare(self, trace: Trace, call: Call) -> None:
+        """Plan a trace that fits the next call, or say why that call will be a plain one."""
+        if (slots := trace.guards.read(call)) is None:
             return
-        try:
-            named = inspect.signature(self._fn).bind(*args, **kwargs).arguments
-        except (TypeError, ValueError):
-            named = {f"{place}": value for place, value in enumerate(args)} | kwargs
-        previous = self._previous
-        self._previous = {name: signature(self._name, value)[0] for name, value in named.items()}
-        if self._streak >= _MISSES_TO_WARN:
-            changing = [f"argument {x!r}" for x in named if previous.get(x) != self._previous[x]]
-            if not changing and self._bindings.changed:
-                changing = [f"the variable {self._bindings.changed!r}"]
-            cause = " and ".join(changing) or "a mode, or the set of Variables,"
+        if trace.program is None:
+            self._warn_of_plain_code(trace.cause)
+        elif not trace.program.graph.devices:
+            trace.program.plan(slots)
+
+    def _call_plain(self, trace: Trace, fields: tuple[Any, ...]) -> Any:
+        call = Call(*fields)
+        self._misses += 1
+        self._warn_of_plain_code(trace.cause if trace.program is None else trace.program.failure)
+        return call.function(*call.args, **call.kwargs)
+
+    def _forget(self, trace_id: int | None) -> None:
+        self._traces = tuple([trace for trace in self._traces if id(trace) != trace_id])
+        if id(self._newest) == trace_id:
+            self._newest = None
+
+    def _warn_of_plain_code(self, cause: str | None) -> None:
+        if cause is not None:
+            self._warn(f"{self._name} runs as plain code, because {cause}")
+
+    def _warn_of_changes(self, path: str) -> None:
+        self._warn(
+            f"{self._name} found no trace to replay {self._streak} times in a row, because {path} "
+            "keeps changing. Pass changing numbers and arrays as tensors, and pad to a few shapes"
+        )
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
             self._warned = True
-            warnings.warn(
-                f"{self._name} was traced {self._streak} times in a row, because {cause} keeps "
-                "changing. Pass changing numbers as tensors, and pad to a few shapes",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+            warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1])
 
 
 class _Method:
@@ -182,11 +179,11 @@ class _Method:
     def __init__(self, function: Function, instance: Any) -> None:
         self.__func__, self.__self__ = function, instance
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__._call((self.__self__, *args), kwargs, 1)
 
     def graph(self, *args: Any, **kwargs: Any) -> Listing:
-        return self.__func__.graph(self.__self__, *args, **kwargs)
+        return self.__func__._graph((self.__self__, *args), kwargs, 1)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__func__"), name)
@@ -197,12 +194,10 @@ def function(fn: Callable[..., Any], *, max_traces: int = 32) -> Function: ...
 @overload
 def function(*, max_traces: int = 32) -> Callable[[Callable[..., Any]], Function]: ...
 def function(fn: Callable[..., Any] | None = None, *, max_traces: int = 32) -> Any:
-    """Trace `fn` on its first call with each signature, and replay its ops on later ones.
+    """Trace `fn` on its first call, and replay its ops while all that it read stays the same.
 
-    Tensors and arrays among the arguments are inputs, keyed by shape, dtype and device.
-    Other arguments are keyed by value. Variables, random state and optimiser options stay live;
-    any other captured value is a constant, so pass changing ones as tensors. The Python runs
-    only while tracing.
+    This changes its speed, and never its tensors. What a replay cannot reproduce runs as plain
+    code, with one warning. `print` and logging run only while tracing.
     """
     limit = integer("function: max_traces", max_traces, 1)
     if fn is None:

@@ -1,35 +1,32 @@
-"""One trace of a function: making it, and running it again."""
+"""One trace of a function: when it applies, and running it again."""
 
 from __future__ import annotations
 
-import enum
 import gc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
-from ..autodiff import Tensor, Variable, guard_attribute
-from ..autodiff._coerce import as_tensor
-from ..autodiff._context import changed, context
-from ..autodiff._structure import flatten, unflatten
-from ..autodiff.ops._basic import IDENTITY
+from ..autodiff import Tensor
+from ..autodiff._context import context
 from ..kernels._buffers import empty_cache
-from ._replay import Plan
-from ._tracer import Tracer, hold
+from ._guards import Guards
+from ._replay import Plan, ResultsChanged
 from .bodies import replay_across_devices
+from .graph import Graph
 from .lowering import lower
-from .passes import drop_dead_work, simplify
-from .profiling import Profiler
+from .outputs import Recipe, Replayed, Store
+from .passes import simplify
+from .reach import Call
+from .recovery import HostResults, Recovery
 
 _Made = TypeVar("_Made")
 _MAX_PLANS = 4  # for different layouts of the same shapes
 _LARGE_ARENA = 1 << 18
-_PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, Variable)
 
 
-def _without_collecting(work: Callable[[], _Made]) -> _Made:
-    """Planning makes many objects that stay, and each collection would walk them all again.
+def without_collecting(work: Callable[[], _Made]) -> _Made:
+    """Tracing makes many objects that stay, and each collection would walk them all again.
 
     Ctrl-C could cut a context manager's exit short, and leave the collector off.
     """
@@ -42,86 +39,86 @@ def _without_collecting(work: Callable[[], _Made]) -> _Made:
             gc.enable()
 
 
-def is_observed() -> bool:
-    """Whether something must see each op, which a replay hides. A profiler can follow a replay."""
-    state = context()
-    if state.recorders or state.runner is None:
-        return bool(state.recorders)
-    return type(state.runner) is not Profiler or state.runner.inner is not None
+@dataclass(eq=False, slots=True)
+class Program:
+    """What a replay does in place of the function."""
 
+    graph: Graph
+    input_slots: list[int]  # where the guards put the graph's arguments
+    result: Recipe | None  # None for the graph's one result, with nothing to store
+    stores: list[Store]
+    recovery: Recovery | None
+    plans: list[Plan] = field(default_factory=list)
+    failure: str | None = None  # why it turned out to be no replay of the function
+    _across_devices: Callable[[list[Tensor]], list[Tensor]] | None = None
 
-class Trace:
-    """`first_result` is what the function returned while it was traced."""
-
-    def __init__(
-        self, name: str, call: Callable[[list[Tensor]], Any], arguments: list[Tensor]
-    ) -> None:
-        # New ids, to tell an argument from the same tensor passed twice, or captured.
-        tracer, distinct = Tracer(), [IDENTITY(tensor) for tensor in arguments]
-        for tensor in distinct:
-            tracer.add_argument(tensor)
-        with changed(runner=tracer):
-            leaves, self._structure = flatten(name, call(distinct))
-            self._places = [
-                place
-                for place, leaf in enumerate(leaves)
-                if isinstance(leaf, Tensor) and not isinstance(leaf, Variable)
-            ]
-            for place in self._places:
-                leaves[place] = as_tensor(name, leaves[place])
-                tracer.graph.results.append(tracer.value_of(leaves[place]))
-        for leaf in leaves:
-            if not isinstance(leaf, (*_PLAIN, Tensor, np.ndarray)):
-                raise TypeError(
-                    f"function: {name} returned a {type(leaf).__name__}. Return tensors and plain "
-                    "values, in lists, tuples or dicts"
-                )
-        self.first_result = unflatten(self._structure, leaves)
-        self._leaves = _own_arrays(leaves)
-        for place in self._places:
-            self._leaves[place] = None
-        self._has_arrays = any(isinstance(leaf, np.ndarray) for leaf in leaves)
-        self.guards, self.events, self.last_used = tuple(tracer.guards.values()), tracer.events, 0
-        self.graph = _without_collecting(lambda: drop_dead_work(tracer.graph))
-        variables = {variable for node in self.graph.nodes for variable in node.variables}
-        self._specs = tuple(
-            (v, key, getattr(v, key)) for v in variables for key in ("shape", "dtype", "device")
-        )
-        self.plans: list[Plan] = []
-        self._across_devices: Callable[[list[Tensor]], list[Tensor]] | None = None
-
-    def plan(self, arguments: list[Tensor]) -> Plan:
-        plan = _without_collecting(lambda: Plan(lower(simplify(self.graph), arguments)))
+    def plan(self, slots: list[Any]) -> None:
+        """Plan for the layouts of these inputs."""
+        inputs = [slots[slot] for slot in self.input_slots]
+        plan = without_collecting(lambda: Plan(lower(simplify(self.graph), inputs)))
         self.plans = [plan, *self.plans[: _MAX_PLANS - 1]]
         if plan.arena_bytes > _LARGE_ARENA:
             empty_cache()  # the plain call's buffers, which the arena replaces
-        return plan
 
-    def run(self, arguments: list[Tensor]) -> list[Tensor] | None:
-        """The results' tensors, or None if a Variable has changed its shape, dtype or device."""
-        if is_observed() or (self.graph.devices and context().runner is not None):
-            for owner, name, _ in self.guards:
-                guard_attribute(owner, name)
-            return self.graph.interpret(arguments) if hold(self._specs) else None
-        if self.graph.devices:
-            if not hold(self._specs):
-                return None
-            self._across_devices = self._across_devices or replay_across_devices(self.graph)
-            return self._across_devices(arguments)
-        report = getattr(context().runner, "report", None)
-        for plan in self.plans:
-            if (results := plan.run(arguments, report)) is not None:
-                return results
-        return self.plan(arguments).run(arguments, report) if hold(self._specs) else None
+    def replay(self, slots: list[Any]) -> Any:
+        """Do all that the function would, given the slots of guards that hold."""
+        if self.recovery is None:
+            return self.finish(slots, self._run(slots, None))
+        saved, host_results = self.recovery.save(), HostResults()
+        try:
+            results = self._run(slots, host_results)
+        except ResultsChanged as error:
+            self.failure = str(error)
+        except Exception:
+            pass  # the function raises it again, or handles it
+        except BaseException:
+            self.recovery.restore_settings()
+            raise
+        else:
+            return self.finish(slots, results)
+        return self.recovery.run_again(Call(*slots[0]), saved, host_results)
 
-    def structured(self, results: list[Tensor]) -> Any:
-        if self._structure is None and results:
+    def finish(self, slots: list[Any], results: list[Tensor]) -> Any:
+        """Store what the function stores, and give what it returns."""
+        if self.result is None:
             return results[0]
-        leaves = _own_arrays(self._leaves) if self._has_arrays else self._leaves.copy()
-        for place, tensor in zip(self._places, results, strict=True):
-            leaves[place] = tensor
-        return unflatten(self._structure, leaves)
+        replayed = Replayed(slots, results, {})
+        for store in self.stores:
+            store(replayed)
+        return self.result(replayed)
+
+    def _run(self, slots: list[Any], host_results: HostResults | None) -> list[Tensor]:
+        inputs, runner = [slots[slot] for slot in self.input_slots], context().runner
+        if self.graph.devices and runner is not None:
+            return self.graph.interpret(inputs)
+        if self.graph.devices:
+            self._across_devices = self._across_devices or replay_across_devices(self.graph)
+            return self._across_devices(inputs)
+        while True:
+            for plan in self.plans:
+                results = plan.run(inputs, getattr(runner, "report", None), host_results)
+                if results is not None:
+                    return results
+            self.plan(slots)
 
 
-def _own_arrays(leaves: list[Any]) -> list[Any]:
-    return [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+class Failure(NamedTuple):
+    """The first guard that does not hold: how many come before it, and what it reads."""
+
+    position: int
+    path: str
+
+
+@dataclass(eq=False, slots=True)
+class Trace:
+    """While its guards hold, a call replays `program`, or with none runs the plain function."""
+
+    guards: Guards
+    program: Program | None = None
+    cause: str | None = None  # why there is no program, unless it is only that none would pay
+    unsettled_by: str | None = None  # what the traced call changed, so that its own guard failed
+
+    def first_failure(self, call: Call) -> Failure | None:
+        guards = self.guards.guards
+        position = self.guards.count_holding(call)
+        return Failure(position, guards[position].path) if position < len(guards) else None

@@ -139,6 +139,7 @@ def other_calls():
         "numerical_gradient": (hg.numerical_gradient, hg.sin, [x]),
         "check_gradients": (hg.check_gradients, hg.sin, [x]),
         "custom_gradient": (then(hg.custom_gradient, lambda f: f(x)), lambda x: (x, hg.sin)),
+        "register_structure": (hg.register_structure, type("Box", (), {}), vars, vars),
         "register_op": (then(hg.register_op, lambda f: f(x)), "sine", np.sin),
         "device": (
             then(hg.device, lambda block: [block.__enter__(), block.__exit__(*[None] * 3)]),

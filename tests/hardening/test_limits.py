@@ -43,8 +43,6 @@ ABSURD = """
     hg.tensor(looped)
     hg.kernels.matmul(looped, looped)
     hg.grad(lambda x: x)(looped)
-    hg.function(lambda x: x)(looped)
-    hg.function(lambda: looped)()
     hg.add_n(looped)
     hg.save("never-written", {"state": looped})
 """

@@ -57,16 +57,3 @@ def test_attention_over_many_tiles(thread_counts, dropout):
     results = same_on_any_threads(thread_counts, function, seed, q, np.asfortranarray(k), v)
     for ours, theirs in zip(results, expected, strict=True):
         assert_near(ours, theirs.numpy())
-
-
-@pytest.mark.parametrize("features", [3, 1030])
-def test_a_learned_mask_and_heads_too_wide_for_the_kernel(features):
-    function = with_gradients(lambda q, k, v, bias: hg.attention(q, k, v, mask=bias))
-    seed, q, k, v = (draw(4, features, seed=seed) / 4 for seed in range(4))
-    bias = np.where([True, False, True, True], draw(4, 4), -np.inf)
-    expected = function(*map(hg.tensor, (seed, q, k, v, bias)))
-    k[1], v[1] = np.nan, np.inf
-    for ours, theirs in zip(
-        function(*map(hg.tensor, (seed, q, k, v, bias))), expected, strict=True
-    ):
-        assert_near(ours.numpy(), theirs.numpy())

@@ -172,12 +172,10 @@ def test_dropped_closures_never_get_each_other_s_trace():
 
 
 def test_rebinding_a_named_variable_traces_again(monkeypatch):
-    offset, calls = 1.0, 0
+    offset = 1.0
 
     @hg.function
     def f(x):
-        nonlocal calls
-        calls += 1
         return x * SCALE + offset
 
     seen = [f(X)[0].item(), f(X)[0].item()]
@@ -185,7 +183,7 @@ def test_rebinding_a_named_variable_traces_again(monkeypatch):
     seen.append(f(X)[0].item())
     monkeypatch.setitem(globals(), "SCALE", 4.0)
     seen += [f(X)[0].item(), f(X)[0].item()]
-    assert (seen, calls) == ([2, 2, 3, 4, 4], 3)
+    assert (seen, counts(f)) == ([2, 2, 3, 4, 4], (2, 3))
 
 
 def test_a_variable_made_in_the_first_call_is_live_in_later_ones():
@@ -210,19 +208,22 @@ def test_a_variable_made_in_the_first_call_is_live_in_later_ones():
         lambda x: x[x > 0],
     ],
 )
-def test_reading_a_traced_value_raises_and_caches_nothing(read):
+def test_reading_a_traced_value_warns_and_replays_nothing(read):
     traced = hg.function(read)
-    with pytest.raises(TypeError, match=r"hotgrad\.where"):
+    with pytest.warns(RuntimeWarning, match=r"hotgrad\.where"):
         traced(X)
+    np.testing.assert_array_equal(traced(-X), read(hg.tensor(-X)))
     assert traced.cache_info().currsize == 0
-    assert hg.tensor(1.0).item() == 1
+    with pytest.raises(TypeError, match=r"has no graph.*hotgrad\.where"):
+        traced.graph(X)
 
 
-def test_what_cannot_be_keyed_or_returned_is_refused():
-    with pytest.raises(TypeError, match="hashable"):
-        hg.function(len)({1})
-    with pytest.raises(TypeError, match="returned a set"):
-        hg.function(lambda x: {x})(X)
+def test_an_argument_need_not_be_hashable():
+    count = hg.function(len)
+    assert ([count({1}), count({1}), count({1, 2})], counts(count)) == ([1, 1, 2], (1, 2))
+
+
+def test_a_cache_needs_room():
     with pytest.raises(ValueError, match="max_traces"):
         hg.function(len, max_traces=0)
 
@@ -270,11 +271,10 @@ def test_a_bad_label_in_a_replay_leaves_what_the_plain_function_would():
 
 
 def test_an_outer_tape_differentiates_to_any_order():
-    w, calls = hg.Variable(np.float64(2)), []
+    w = hg.Variable(np.float64(2))
 
     @hg.function
     def f(x):
-        calls.append(x)
         return hg.sum(hg.sin(x * w)) + hg.prod(x)
 
     for _ in range(2):
@@ -283,7 +283,6 @@ def test_an_outer_tape_differentiates_to_any_order():
         with hg.GradientTape() as tape:
             y = f(X)
         assert_close(tape.gradient(y, w), X @ np.cos(2 * X))
-    assert len(calls) == 2
 
 
 def test_custom_gradients_and_checkpoints_are_kept():
@@ -304,8 +303,9 @@ def test_a_registered_op_is_called_back_in_its_place():
     for x in (X, 3 * X, 5 * X):
         assert_close(traced(x), 2 * x[[0, 2]] + 1)
     assert [each[0] for each in seen] == [1, 3, 5]
-    with pytest.raises(ValueError, match=r"traced_op.*\(1,\)"):
-        traced(-X)
+    with pytest.warns(RuntimeWarning, match=r"traced_op.*\(1,\)"):
+        assert_close(traced(-X), [3])
+    assert len(seen) == 4
 
 
 def test_threads_share_a_function():
@@ -353,6 +353,7 @@ def test_anomalies_are_found_in_a_traced_function():
         traced(X)
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps changing")
 def test_a_call_like_the_one_before_is_still_told_from_others():
     scale = 2
 

@@ -50,6 +50,7 @@ def test_two_rates_in_one_call(setting):
     assert_close(w, 1 - 0.1 - 3 * 0.2 - 4 * 0.01)
 
 
+@pytest.mark.filterwarnings("ignore:halve runs as plain code")
 def test_a_rate_that_is_read(setting):
     trace, w, opt = setting
 
@@ -58,8 +59,8 @@ def test_a_rate_that_is_read(setting):
         w.assign_sub(opt.lr)
         opt.lr /= 2
 
-    for _ in range(3):
-        halve()
+    with pytest.warns(RuntimeWarning, match="changes SGD.rate, which it also reads"):
+        halve(), halve(), halve()
     opt.lr = 0.1
     halve()
     assert_close(w, 1 - 0.1 - 0.05 - 0.025 - 0.1)

@@ -10,8 +10,9 @@ from hotgrad import nn, optim
 from hotgrad.tracing import passes
 from hotgrad.tracing._replay import Plan
 from hotgrad.tracing.arena import place_by_lifetime
+from hotgrad.tracing.capture import Capture
 from hotgrad.tracing.lowering import lower
-from hotgrad.tracing.traces import Trace
+from hotgrad.tracing.reach import Call
 
 
 def normal(*shape, seed=0):
@@ -19,7 +20,7 @@ def normal(*shape, seed=0):
 
 
 def graph_of(function, *tensors):
-    return Trace("test", lambda inputs: function(*inputs), list(tensors)).graph
+    return Capture(Call(function, tensors, {}, None), lambda _: None).graph()
 
 
 def names(graph):

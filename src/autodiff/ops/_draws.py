@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ...kernels._random_state import advance, restore
-from .._context import context
 from .._dispatch import Op
 from .._tensor import Tensor
 
@@ -14,6 +13,4 @@ RESTORE = Op("set_random_state", restore, on_host=True, can_fail=True, stays=Tru
 
 def next_draw() -> Tensor:
     """What one random op makes all its numbers from. No two threads get the same."""
-    source = context().draws
-    draw: Tensor = ADVANCE(1) if source is None else source()
-    return draw
+    return ADVANCE(1)

@@ -99,13 +99,10 @@ def _unfused_gradients(
         unused = all(g == 0, -1, True) & ~all(isfinite(out), -1, True)
         hidden, out = hidden | unused, where(unused, 0, out)
     weights = _weights(q, k, mask, hidden, scale)
-    by_values = _dropped(weights, draw, p).mT @ g
-    if hidden is not None and is_differentiated(by_values):
-        # In forward mode, such a value's tangent is seldom finite either.
-        by_values = where(isfinite(v), by_values, stop_gradient(by_values))
     if hidden is not None:
         q, k, v = _finite(q), _finite(k), _finite(v)
     by_scores = weights * (_dropped(g @ v.mT, draw, p) - row_sums(g * out))
+    by_values = _dropped(weights, draw, p).mT @ g
     if hidden is not None:
         by_scores = where(hidden, 0, by_scores)
     if mask is not None and hidden is not None:

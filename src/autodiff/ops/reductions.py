@@ -102,13 +102,11 @@ def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean. That of no elements is NaN."""
     given = as_tensor("mean", x)
     axes = distinct_axes("mean", axis, given.ndim)
-    count = reduced_count(given, axes)
-    if given.dtype.kind == "f":
-        return SUM(given, axes, bool(keepdims), count)
-    if given.dtype == np.int64:  # whose sum could wrap around
-        return SUM(as_float("mean", x), axes, bool(keepdims), count)
-    exact = ASTYPE(SUM(given, axes, bool(keepdims), 1), np.dtype(np.float64))
-    return ASTYPE(exact / count, np.dtype(np.float32))
+    if given.dtype.kind != "f" and given.dtype != np.int64:  # their sum is exact, and needs no copy
+        exact = ASTYPE(SUM(given, axes, bool(keepdims), 1), np.dtype(np.float64))
+        return ASTYPE(exact / reduced_count(given, axes), np.dtype(np.float32))
+    x = given if given.dtype.kind == "f" else as_float("mean", x)
+    return SUM(x, axes, bool(keepdims), reduced_count(x, axes))
 
 
 def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:

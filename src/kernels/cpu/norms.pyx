@@ -207,74 +207,48 @@ cdef int normalize_grad(Call* call) noexcept nogil:
 # The batch norm's arrays are row-major (outer, channels, inner), and its vectors have one
 # element for each channel. Lanes run along the inner axis, or along the channels if it is 1.
 
-cdef struct Centering:
-    const real* zooms  # absent where they would all be one
-    const real* centers
-
-
 cdef inline vec per_channel(
-    const real* values, int64_t channel, int64_t at, int64_t left, bint along
+    const Call* call, int operand, int64_t channel, int64_t at, int64_t left, bint along
 ) noexcept nogil:
+    cdef const real* values = <real*>call.data[operand]
     return load_some(values + at, left) if along else splat(values[channel])
 
 
 cdef inline vec centered(
-    Centering by, const real* x, int64_t channel, int64_t at, int64_t left, bint along
+    const Call* call, vec x, int centers, int zooms, int64_t channel, int64_t at, int64_t left,
+    bint along,
 ) noexcept nogil:
-    cdef vec value = load_some(x + at, left)
-    cdef vec center = per_channel(by.centers, channel, at, left, along)
-    if by.zooms:
-        return fma(value, per_channel(by.zooms, channel, at, left, along), -center)
-    return value - center
-
-
-cdef struct Mix:
-    Centering centering
-    real* out
-    const real* x
-    const real* g
-    const real* a
-    const real* b
-    const real* c
-
-
-cdef inline void mix_vector(
-    Mix mix, int64_t start, int64_t channel, int64_t at, int64_t left, bint along
-) noexcept nogil:
-    cdef vec value = fma(
-        centered(mix.centering, mix.x + start, channel, at, left, along),
-        per_channel(mix.a, channel, at, left, along), per_channel(mix.b, channel, at, left, along),
-    )
-    if mix.g:
-        value = fma(
-            load_some(mix.g + start + at, left), per_channel(mix.c, channel, at, left, along), value
-        )
-    store_some(mix.out + start + at, value, left)
-
-
-cdef inline void mix_run(
-    Mix mix, int64_t start, int64_t channel, int64_t count, bint along
-) noexcept nogil:
-    cdef int64_t at = 0
-    while at + LANES <= count:
-        mix_vector(mix, start, channel, at, LANES, along)
-        at += LANES
-    if at < count:
-        mix_vector(mix, start, channel, at, count - at, along)
+    """`centers` and `zooms` are operands, of which the second may be absent."""
+    if call.data[zooms]:
+        x *= per_channel(call, zooms, channel, at, left, along)
+    return x - per_channel(call, centers, channel, at, left, along)
 
 
 cdef void mix_runs(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    cdef int64_t channels = call.layouts[1].shape[1], inner = call.layouts[1].shape[2], run
-    cdef char** data = call.data
-    cdef Mix mix  # a copy of the pointers, which stores to the output cannot alias
-    mix.out, mix.x, mix.g = <real*>data[0], <real*>data[1], <real*>data[5]
-    mix.a, mix.b, mix.c = <real*>data[3], <real*>data[4], <real*>data[6]
-    mix.centering = Centering(zooms=<real*>data[7], centers=<real*>data[2])
+    cdef int64_t channels = call.layouts[1].shape[1], inner = call.layouts[1].shape[2]
+    cdef bint along = inner == 1
+    cdef int64_t count = channels if along else inner, run, at, left, channel
+    cdef real* out = <real*>call.data[0] + first * count
+    cdef const real* x = <real*>call.data[1] + first * count
+    cdef const real* g = <real*>call.data[5]
+    cdef vec value
     for run in range(first, end):
-        if inner == 1:
-            mix_run(mix, run * channels, 0, channels, True)
-        else:
-            mix_run(mix, run * inner, run % channels, inner, False)
+        at, channel = 0, 0 if along else run % channels
+        while at < count:
+            left = count - at
+            value = fma(
+                centered(call, load_some(x + at, left), 2, 7, channel, at, left, along),
+                per_channel(call, 3, channel, at, left, along),
+                per_channel(call, 4, channel, at, left, along),
+            )
+            if g:
+                value = fma(
+                    load_some(g + run * count + at, left),
+                    per_channel(call, 6, channel, at, left, along), value,
+                )
+            store_some(out + at, value, left)
+            at += LANES
+        out, x = out + count, x + count
 
 
 cdef inline int64_t run_count(const Call* call) noexcept nogil:
@@ -303,7 +277,6 @@ cdef void sum_chunks(const Call* call, int64_t first, int64_t end, char* scratch
     cdef int64_t runs = run_count(call), chunks = call.layouts[0].shape[0], chunk, run, at, left
     cdef bint along = inner == 1
     cdef int64_t count = channels if along else inner, channel
-    cdef Centering centering = Centering(zooms=<real*>call.data[4], centers=<real*>call.data[3])
     cdef vec up, term, plain, aligned
     for chunk in range(first, end):
         sums = cleared_sums(call, 0, chunk)
@@ -313,7 +286,7 @@ cdef void sum_chunks(const Call* call, int64_t first, int64_t end, char* scratch
             while at < count:
                 left = count - at
                 up = load_some(g + at, left)
-                term = up * centered(centering, x, channel, at, left, along)
+                term = up * centered(call, load_some(x + at, left), 3, 4, channel, at, left, along)
                 if along:
                     add_to(sums + at, term, left)
                     add_to(sums + channels + at, up, left)
