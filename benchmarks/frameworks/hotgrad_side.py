@@ -3,7 +3,7 @@
 import hotgrad as hg
 
 
-def training_step(model, traced=False, device="cpu", wrap=lambda optimizer: optimizer):
+def step_and_batch(model, device="cpu", wrap=lambda optimizer: optimizer):
     weights = {name: hg.Variable(hg.asarray(x).to(device)) for name, x in model.initial_weights()}
     parameters = list(weights.values())
     optimizer = wrap(getattr(hg.optim, model.optimizer)(parameters, lr=model.learning_rate))
@@ -15,6 +15,11 @@ def training_step(model, traced=False, device="cpu", wrap=lambda optimizer: opti
         optimizer.step(tape.gradient(loss, parameters))
         return loss
 
+    return step, inputs, labels
+
+
+def training_step(model, traced=False, **options):
+    step, inputs, labels = step_and_batch(model, **options)
     run = hg.function(step) if traced else step
     return lambda: run(inputs, labels).item()
 
