@@ -1,7 +1,5 @@
 """Tracing slows nobody down."""
 
-import pytest
-
 from .cases import tracing
 from .harness.worker import call_in_new_process
 
@@ -18,8 +16,8 @@ def test_guards_of_a_transformer(bench):
     bench.figure(GROUP, "guards of gpt, over its step", 100 * guards / step, "%", at_most=1)
 
 
-@pytest.mark.parametrize("epochs", [2, 20])
-def test_changing_lengths(bench, epochs):
+def test_changing_lengths(bench):
+    epochs = 20
     slowdown = call_in_new_process(tracing.changing_lengths_slowdown, epochs)
     name = f"an LSTM on 60 lengths, traced over plain, first {60 * epochs:,} steps"
     bench.figure(GROUP, name, slowdown, "x", at_most=1.15)

@@ -61,13 +61,11 @@ cdef class TraceCache:
     cdef run(self, object trace, list slots, Context state):
         program = trace.program
         self._streak = 0
+        if self._newest is not None:
+            self._budget.was_replayed_at_once, self._newest = self._newest is trace, None
         if program is None or program.failure is not None:
             return self._call_plain(trace, slots[0])
         self._hits += 1
-        if self._newest is not None:
-            if self._newest is trace:
-                self._budget.refund()
-            self._newest = None
         cdef list plans = program.plans
         if plans and state.runner is None and program.recovery is None:
             results = plans[0].run([slots[slot] for slot in <list>program.input_slots])

@@ -10,7 +10,7 @@ from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
 from cpython.object cimport PyObject, PyTypeObject
 from libc.string cimport memcmp
 
-from ..autodiff._tensor cimport Tensor
+from ..autodiff._tensor cimport Tensor, Variable
 from ..kernels._array cimport Array, outline_of, same_shape
 
 import numpy as np
@@ -21,6 +21,9 @@ cnp.import_array()
 cdef extern from "Python.h":
     PyObject* PyCell_GET(object cell)
     PyObject* PyFunction_GetClosure(object function)
+    PyObject* PyFunction_GetCode(object function)
+    ctypedef struct Class "PyTypeObject":
+        unsigned int tp_version_tag  # changes with any attribute of the class, unless it is 0
     ctypedef struct PyWeakReference:
         PyObject* wr_object  # None once it has died
 
@@ -166,6 +169,20 @@ cdef class Cell(Source):
             del holder.__closure__[self.index].cell_contents
         else:
             holder.__closure__[self.index].cell_contents = value
+
+
+@cython.final
+cdef class Code(Source):
+    """A function's code, which reloading a notebook's modules replaces."""
+
+    cpdef read(self, holder):
+        return <object>PyFunction_GetCode(holder)
+
+
+@cython.final
+cdef class Trainable(Source):
+    cpdef read(self, holder):
+        return (<Variable?>holder)._trainable
 
 
 @cython.final
@@ -338,15 +355,22 @@ cdef class WithoutNames(Check):
 
     cdef tuple keys
     cdef frozenset names, ignored
+    cdef unsigned int checked_version
 
     def __init__(self, tuple keys, frozenset names, frozenset ignored):
         self.keys, self.names, self.ignored = keys, names, ignored
 
     cpdef bint holds(self, value, list slots) except -1:
-        if isinstance(value, type):
-            value = <object>(<PyTypeObject*>value).tp_dict
-        if not isinstance(value, dict):
-            return False
+        if not isinstance(value, type):
+            return isinstance(value, dict) and self.has_none(value)
+        cdef unsigned int version = (<Class*><PyObject*>value).tp_version_tag
+        if version == 0 or version != self.checked_version:
+            if not self.has_none(<object>(<PyTypeObject*>value).tp_dict):
+                return False
+            self.checked_version = version
+        return True
+
+    cdef bint has_none(self, value) except -1:
         if has_very_keys(value, self.keys):
             return True
         keys = tuple(value)
@@ -435,15 +459,18 @@ cdef class Guards:
         self.guards, self.tensor_slots = tuple(guards), tuple(tensor_slots)
 
     cdef list values_until_failure(self, object call):
-        cdef list slots = [call]
-        cdef Guard guard
-        for guard in self.guards:
+        cdef list slots = [call] * (len(self.guards) + 1)
+        cdef Py_ssize_t count = len(self.guards), index
+        for index in range(count):
+            guard = <Guard>self.guards[index]
             value = guard.source.read(slots[guard.holder])
             if not guard.check.holds(value, slots):
-                return slots
-            slots.append(value)
-        del slots[self.first_repeated_tensor(slots):]
-        return slots
+                count = index
+                break
+            slots[index + 1] = value
+        else:
+            count = self.first_repeated_tensor(slots) - 1
+        return slots if count == len(self.guards) else slots[:count + 1]
 
     cdef Py_ssize_t first_repeated_tensor(self, list slots) except -1:
         """The slot of a tensor that is in an earlier slot too, or else the count of slots."""

@@ -8,6 +8,8 @@ import weakref
 
 from .graph import ASSIGN, READ, Graph, Node
 
+cdef object new_tuple = tuple.__new__
+
 
 cdef class Tracer(Runner):
     """It knows values by their stamps and holds none that it saw made, so memory is freed.
@@ -66,7 +68,8 @@ cdef class Tracer(Runner):
             for tensor in result if type(result) is tuple else (result,):
                 made.append(value := self.new_value(tensor))
                 self.made[value] = weakref.ref(tensor)
-            self.nodes.append(Node(op, taken, attrs, tuple(made), ()))
+            # Node's own constructor is Python code, which is slow under the watcher.
+            self.nodes.append(new_tuple(Node, (op, taken, attrs, tuple(made), ())))
         except Exception as error:
             self.refuse(f"it catches the {type(error).__name__} that {op.name} raised")
             raise

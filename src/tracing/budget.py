@@ -1,17 +1,21 @@
-"""When a new trace is worth its cost, which is that of two or three plain calls."""
+"""When a new trace is worth its cost, which is up to twenty plain calls of small ops."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
+from time import perf_counter
 
 from ..autodiff import Tensor
 from .reach import Call
 
-# In traces. A replay saves a fifth of a plain call or more, so sixteen of them pay for one.
-# Plain calls earn a little too, to notice when the calls have settled. That costs them under 5%.
-_AT_START, _PER_REPLAY, _PER_PLAIN_CALL = 8, 1 / 16, 1 / 64
-# A call that comes again at once is likely to come many more times.
-_REFUND, _OVERDRAFT, _REPEATS_TO_OVERDRAW = 1 / 2, 2, 3
+# What tracing and planning take, from the benchmark of planning. A model, and not a measurement,
+# so that the first few decisions are the same on every machine.
+_SECONDS_PER_TRACE, _SECONDS_PER_OP = 1e-3, 3e-5
+# In the long run, tracing may take this share of the program's time.
+_SHARE_OF_TIME = 0.03
+# It may borrow ahead: a moment, and a few traces. Where calls come in runs, it may borrow more.
+_GRACE_SECONDS, _TRACES_AHEAD, _TRACES_AHEAD_IN_RUNS, _SHORTEST_RUN = 0.01, 2, 12, 3
+_MOST_SAVED_SECONDS = 1.0
 
 
 def _rough_signature(call: Call) -> Hashable:
@@ -22,28 +26,30 @@ def _rough_signature(call: Call) -> Hashable:
 
 
 class Budget:
-    """Credit that each trace spends, and that calls earn back."""
+    """A debt in seconds, which each trace adds to and which time pays off."""
 
     def __init__(self) -> None:
-        self._credit: float = _AT_START
-        self._hits, self._repeats = 0, 0
+        self._debt = self._last_cost = 0.0
+        self._clock = perf_counter()
         self._signature: Hashable = None
+        self._run_length = 0
+        self.was_replayed_at_once = False  # the newest trace, by the very next call
 
-    def allows_tracing(self, call: Call, hits: int, cache_is_full: bool) -> bool:
-        """Asked at each call that no trace fits. `hits` counts the replays so far."""
-        new_hits, self._hits = hits - self._hits, hits
+    def allows_tracing(self, call: Call) -> bool:
+        """Asked at each call that no trace fits."""
+        earlier, self._clock = self._clock, perf_counter()
+        self._debt = max(
+            self._debt - _SHARE_OF_TIME * (self._clock - earlier), -_MOST_SAVED_SECONDS
+        )
         signature = _rough_signature(call)
-        self._repeats = self._repeats + 1 if signature == self._signature else 1
+        self._run_length = self._run_length + 1 if signature == self._signature else 1
         self._signature = signature
-        # In a full cache a new trace only takes the place of another, and replays gain nothing.
-        earned = _PER_PLAIN_CALL + new_hits * (_PER_PLAIN_CALL if cache_is_full else _PER_REPLAY)
-        self._credit = min(self._credit + earned, _AT_START)
-        overdraft = _OVERDRAFT if self._repeats >= _REPEATS_TO_OVERDRAW else 0
-        if self._credit + overdraft < 1:
-            return False
-        self._credit -= 1
-        return True
+        in_runs = self.was_replayed_at_once or self._run_length >= _SHORTEST_RUN
+        ahead = _TRACES_AHEAD_IN_RUNS if in_runs else _TRACES_AHEAD
+        return self._debt < _GRACE_SECONDS + ahead * self._last_cost
 
-    def refund(self) -> None:
-        """The newest trace was replayed by the very next call."""
-        self._credit += _REFUND
+    def charge(self, ops: int) -> None:
+        """Count a trace of so many ops."""
+        self._last_cost = _SECONDS_PER_TRACE + _SECONDS_PER_OP * ops
+        self._debt += self._last_cost
+        self.was_replayed_at_once = False

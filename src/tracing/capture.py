@@ -44,6 +44,10 @@ class Capture:
         self.outputs = Outputs(self._reach)
 
     @property
+    def op_count(self) -> int:
+        return len(self._tracer.graph.nodes)
+
+    @property
     def was_first_use(self) -> bool:
         """Whether it made a Variable or loaded a module, which the next call will find there."""
         return "new variable" in self._tracer.events or self._listener.imported_a_module
@@ -91,7 +95,8 @@ class Capture:
                 place_of(variable)
         for (_, name), (reference, value) in self._tracer.live.items():
             if (owner := reference()) is not None:  # or it was made for this call alone
-                source, path = g.Attribute(name), f"{type(owner).__name__}.{name.strip('_')}"
+                source = g.Trainable() if name == "_trainable" else g.Attribute(name)
+                path = f"{type(owner).__name__}.{name.strip('_')}"
                 reach.guards.append(g.Guard(place_of(owner).slot, source, g.Equal(value), path))
         return self._guards()
 

@@ -105,11 +105,11 @@ class Function(TraceCache):
         is_stuck = self._streak >= _MISSES_TO_WARN and not self._warned
         if is_stuck and self._traces and (failure := self._traces[0].first_failure(call)):
             self._warn_of_changes(failure.path)
-        is_full = len(self._traces) >= self._max_traces
-        if not (can_watch() and self._budget.allows_tracing(call, self._hits, is_full)):
+        if not (can_watch() and self._budget.allows_tracing(call)):
             return call.function(*call.args, **call.kwargs)
         spoiled = self._spoiled_by_own_call(call)
         capture = Capture(call, obituary := _Obituary(self))
+        self._budget.charge(capture.op_count)
         if capture.was_first_use:
             if is_stuck:
                 self._warn_of_plain_code("it makes a new Variable on every call")

@@ -360,7 +360,7 @@ class Reach:
             if name in uses and name != "__class__":
                 cell = function.__closure__[index]
                 self._enter(place, index, g.Cell, f"the variable {name!r}", uses[name], cell)
-        self._enter(place, "__code__", g.Attribute, f"the code of {code.co_name}", WHOLE)
+        self._enter(place, "__code__", lambda _: g.Code(), f"the code of {code.co_name}", WHOLE)
         for name in ("__defaults__", "__kwdefaults__"):
             defaults = getattr(function, name) or ()
             listed = defaults.values() if isinstance(defaults, dict) else defaults

@@ -15,6 +15,7 @@ import pytest
 from test_transparency import X, frozen
 
 import hotgrad as hg
+from hotgrad.tracing import budget
 
 CASES = {}
 
@@ -201,8 +202,16 @@ def test_only_the_calls_that_need_it_are_plain():
     assert f.cache_info() == (2, 4, 32, 1)
 
 
-def test_ever_changing_shapes_are_seldom_traced_until_they_settle(capsys):
-    f = hg.function(lambda x: (print("python"), hg.sum(x))[1], max_traces=1000)
+@pytest.fixture
+def clock(monkeypatch):
+    """The budget's time, which stands still unless a test moves it."""
+    clock = types.SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(budget, "perf_counter", lambda: clock.seconds)
+    return clock
+
+
+def test_ever_changing_shapes_are_seldom_traced_until_they_settle(clock):
+    f = hg.function(hg.sum, max_traces=1000)
     results, caught = calls_with_warnings(f, map(hg.ones, range(300)))
     assert results == [("float32", size) for size in range(300)]
     assert ["argument 'x' keeps changing" in str(each.message) for each in caught] == [True]
@@ -213,11 +222,12 @@ def test_ever_changing_shapes_are_seldom_traced_until_they_settle(capsys):
 
 
 @pytest.mark.filterwarnings("ignore:.*keeps changing")
-def test_a_few_shapes_all_come_to_be_replayed():
+def test_many_shapes_all_come_to_be_replayed_as_time_passes(clock):
     f = hg.function(hg.sum)
-    for size in [*range(16)] * 20:
+    for size in [*range(30)] * 20:
+        clock.seconds += 0.002
         f(hg.ones(size))
-    assert f.cache_info().currsize == 16
+    assert f.cache_info().currsize == 30
 
 
 @pytest.mark.filterwarnings("error")
