@@ -1,0 +1,74 @@
+"""Losses."""
+
+import math
+
+import numpy as np
+from torch.nn import functional
+
+import hotgrad as hg
+
+from ..cases import Case, entry
+from ..operands import Operand, constant, grid, positive, real
+from .reductions import rows_of_logits
+
+REDUCTIONS = "none", "none", "sum", "mean"
+
+
+@entry("softmax_cross_entropy", weight=12)
+def softmax_cross_entropy(draw, name):
+    def reference(logits, labels, weight, ignore_index, **options):
+        soft = labels.is_floating_point()
+        losses = functional.cross_entropy(
+            logits.reshape(-1, classes),
+            labels.reshape(-1, classes) if soft else labels.flatten().long(),
+            weight,
+            ignore_index=-100 if ignore_index is None else ignore_index,
+            **options,
+        )
+        return losses.reshape(rows) if options["reduction"] == "none" else losses
+
+    def probabilities(rng):
+        chances = rng.random((*rows, classes)) + 0.01
+        return chances / chances.sum(-1, keepdims=True)
+
+    def class_numbers(rng):
+        labels = rng.integers(0, min(classes, np.iinfo(dtype).max), rows, dtype)
+        hidden = rng.random(rows) < (0.3 if ignored else 0)
+        hidden = hidden & (
+            np.arange(labels.size).reshape(rows) > 0
+        )  # or a mean would be of nothing
+        return np.where(hidden, np.array(ignored or 0, dtype), labels)
+
+    *rows, classes = rows_of_logits(draw)
+    soft, dtype = draw.chance(0.25), draw.pick("int64", "int64", "int32", "uint8")
+    ignored = None if soft else draw.maybe(255 if dtype == "uint8" else -1)
+    labels = Operand(probabilities) if soft else Operand(class_numbers, differentiable=False)
+    weight = constant(positive((classes,))) if draw.chance(0.2) else None
+    options = {
+        "reduction": draw.pick(*REDUCTIONS),
+        "ignore_index": ignored,
+        "label_smoothing": draw.pick(0.0, 0.0, 0.2),
+    }
+    return Case(
+        lambda x, labels, weight, **more: hg.softmax_cross_entropy(
+            x, labels, weight=weight, **more
+        ),
+        reference,
+        [real((*rows, classes), -4, 4), labels, weight],
+        options,
+        unit=4 / math.prod(rows) if options["reduction"] == "mean" else 4,  # the logits' size
+    )
+
+
+@entry("sigmoid_cross_entropy mse_loss huber_loss")
+def elementwise_loss(draw, name):
+    shape, options = draw.shape(may_be_empty=False), {"reduction": draw.pick(*REDUCTIONS)}
+    if name == "sigmoid_cross_entropy":
+        theirs = functional.binary_cross_entropy_with_logits
+        operands = [real(shape, -4, 4), real(shape, 0, 1)]
+    else:
+        theirs, operands = getattr(functional, name), [grid(shape), grid(shape, offset=0.125)]
+    if name == "huber_loss":
+        options["delta"] = draw.pick(0.5, 1.0)
+    unit = 1 / math.prod(shape) if options["reduction"] == "mean" else 1
+    return Case(getattr(hg, name), theirs, operands, options, unit=unit)

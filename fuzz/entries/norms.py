@@ -1,0 +1,52 @@
+"""Layer, RMS and batch normalisation."""
+
+import math
+
+from torch.nn import functional
+
+import hotgrad as hg
+
+from ..cases import Case, entry
+from ..operands import constant, positive, real, spread
+
+
+def epsilon(draw, count):
+    """One element has no variance, and a small epsilon would magnify its rounding errors."""
+    return draw.pick(1e-5, 0.1) if count > 1 else 0.5
+
+
+def or_ones(weight, x, axis):
+    """PyTorch has no second derivative for a bias without a weight."""
+    return x.new_ones(x.shape[axis]) if weight is None else weight
+
+
+@entry("layer_norm rms_norm", weight=5)
+def row_norm(draw, name):
+    def reference(x, *parameters, eps):
+        weight, *bias = parameters
+        return getattr(functional, name)(x, x.shape[-1:], or_ones(weight, x, -1), *bias, eps=eps)
+
+    shape = draw.shape(1, 3, may_be_empty=False)
+    parameters = [draw.maybe(real(shape[-1:])) for _ in range(2 if name == "layer_norm" else 1)]
+    operands, options = [spread(shape), *parameters], {"eps": epsilon(draw, shape[-1])}
+    # An RMS can be small, and a variance too where a row is short.
+    return Case(getattr(hg, name), reference, operands, options, unit=4 if shape[-1] < 4 else 1)
+
+
+def batch_shape(draw, rank):
+    """With more than one value for each channel."""
+    shape = draw.sizes(rank)
+    return shape if math.prod(shape) > shape[1] else (2, *shape[1:])
+
+
+@entry("batch_norm", weight=8)
+def batch_norm(draw, name):
+    def reference(x, mean, variance, weight, bias, **options):
+        return functional.batch_norm(x, mean, variance, or_ones(weight, x, 1), bias, **options)
+
+    shape, training = batch_shape(draw, draw.integer(2, 4)), draw.chance(0.7)
+    channels = shape[1:2]
+    running = [None] * 2 if training else [constant(real(channels)), constant(positive(channels))]
+    operands = [spread(shape), *running, draw.maybe(real(channels)), draw.maybe(real(channels))]
+    options = {"training": training, "eps": draw.pick(1e-5, 0.1)}
+    return Case(hg.batch_norm, reference, operands, options)

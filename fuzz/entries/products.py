@@ -1,0 +1,98 @@
+"""Matrix products."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+import hotgrad as hg
+
+from ..cases import Case, entry
+from ..operands import grid, real
+
+
+def product_sizes(draw):
+    """Rows, depth and columns. Each gradient is a product of the same three in another order."""
+    if draw.chance(0.04):  # a few rows by a large matrix
+        return draw.pick(1, 2, draw.integer(3, 13)), *(draw.size(1100, 130) for _ in range(2))
+    if draw.chance(0.03):  # the same, deep, but too small for the depth to be shared out
+        return 1, draw.integer(513, 900), draw.integer(128, 144)
+    if draw.chance(0.04):  # a long depth for a small output
+        return draw.size(70, 4), draw.size(9000, 2000), draw.size(70, 4)
+    if draw.chance(0.01):  # more work than is one task for each thread
+        return tuple(draw.size(600, 330) for _ in range(3))
+    while True:
+        sizes = draw.sizes(3, 30 * draw.budget)
+        if math.prod(sizes) // min(sizes) <= 2 * draw.budget:
+            return sizes
+
+
+@entry("matmul", weight=30)
+def matmul(draw, name):
+    rows, depth, columns = (size * draw.chance(0.99) for size in product_sizes(draw))
+    a, b = (rows, depth), (depth, columns)
+    if draw.chance(0.4) and max(rows * depth, depth * columns, rows * columns) < 30_000:
+        batch = draw.sizes(draw.integer(1, 3), 12)
+        a, b = draw.broadcastable(batch) + a, draw.broadcastable(batch) + b
+    a, b = ((depth,) if draw.chance(0.05) else shape for shape in (a, b))
+    return Case(hg.matmul, torch.matmul, [real(a, -1, 1), real(b, -1, 1)])
+
+
+@entry("linear", weight=10)
+def linear(draw, name):
+    rows, depth, columns = product_sizes(draw)
+    x = real((*draw.sizes(draw.pick(0, 1, 1, 1, 2), rows), depth), -1, 1)
+    operands = [x, real((columns, depth), -1, 1), draw.maybe(real((columns,)))]
+    return Case(hg.linear, functional.linear, operands)
+
+
+@entry("fused_product", weight=12)
+def fused_product(draw, name):
+    """A trace does a sum, relu and relu's gradient inside the products beside them."""
+    rows, depth, columns = product_sizes(draw)
+    before, after, twice = draw.chance(), draw.chance(), draw.chance(0.3)
+
+    def network(relu):
+        def run(x, weight, addend):
+            x = relu(x) if before else x
+            y = x @ weight + addend
+            y = y + x @ weight if twice else y  # then each gradient adds into place
+            return relu(y) if after else y
+
+        return run
+
+    shapes = (rows, depth), (depth, columns), draw.broadcastable((rows, columns))
+    return Case(network(hg.relu), network(torch.relu), list(map(grid, shapes)))
+
+
+@entry("tensordot")
+def tensordot(draw, name):
+    rows, one, other, columns = draw.sizes(4, 3 * draw.budget)
+    return Case(
+        hg.tensordot,
+        lambda a, b, axes: torch.tensordot(a, b, axes),
+        [real((one, rows, other), -1, 1), real((other, one, columns), -1, 1)],
+        {"axes": ([0, 2], [1, 0])},
+    )
+
+
+@entry("einsum", weight=3)
+def einsum(draw, name):
+    sizes = dict(zip("ijklm", draw.sizes(5, min(draw.budget, 20_000)), strict=True))
+    terms = [
+        "".join(draw.rng.choice(list(sizes), draw.integer(1, 3), replace=draw.chance(0.2)))
+        for _ in range(draw.integer(1, 3))
+    ]
+    shapes = [tuple(sizes[letter] for letter in term) for term in terms]
+    if max(map(math.prod, shapes)) > 200_000:  # a long axis was repeated
+        return einsum(draw, name)
+    used = sorted(set("".join(terms)))
+    kept = "".join(draw.rng.permutation(used)[: draw.integer(0, len(used))])
+    subscripts = f"{','.join(terms)}->{kept}"
+    return Case(
+        lambda *operands: hg.einsum(subscripts, *operands),
+        lambda *operands: torch.einsum(subscripts, *operands),
+        [real(shape, -1, 1) for shape in shapes],
+        # The terms of a sum over several operands' axes can outnumber any one's elements.
+        unit=math.sqrt(math.prod(sizes[letter] for letter in used) / max(map(math.prod, shapes))),
+    )

@@ -1,0 +1,143 @@
+"""Reductions, running sums and softmax."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+import hotgrad as hg
+
+from ..cases import Case, entry
+from ..operands import booleans, distinct, grid, integers, nonzero, real, spread
+
+
+def reduction(draw, theirs, may_be_empty=False):
+    """A shape, how many of its elements go into each result, the options, and the reference."""
+    shape = draw.shape(1, may_be_empty=may_be_empty)
+    axes = draw.pick(None, draw.axes(shape), draw.axes(shape))
+    dims = axes or tuple(range(len(shape)))
+
+    def reference(x, axis, keepdims, **more):
+        return theirs(x, dim=dims, keepdim=keepdims, **more)
+
+    options = {"axis": axes, "keepdims": draw.chance()}
+    return shape, math.prod(shape[dim] for dim in dims), options, reference
+
+
+def any_integers(draw, shape):
+    dtype = draw.pick("uint8", "int32", "int64")
+    return integers(shape, 0 if dtype == "uint8" else -200, 200, dtype)
+
+
+@entry("sum", weight=8)
+def total(draw, name):
+    shape, _, options, theirs = reduction(draw, torch.sum, may_be_empty=True)
+    x = draw.pick(*[real(shape)] * 4, any_integers(draw, shape), booleans(shape))
+    return Case(hg.sum, theirs, [x], options)
+
+
+@entry("mean", weight=2)
+def mean(draw, name):
+    shape, count, options, theirs = reduction(draw, torch.mean)
+    return Case(hg.mean, theirs, [real(shape)], options, unit=1 / count)
+
+
+@entry("max min", weight=3)
+def extreme(draw, name):
+    """Both libraries share the gradient evenly among exact ties."""
+    shape, _, options, theirs = reduction(draw, getattr(torch, f"a{name}"))
+    x = draw.pick(distinct(shape), distinct(shape), grid(shape), any_integers(draw, shape))
+    return Case(getattr(hg, name), theirs, [x], options)
+
+
+@entry("prod", weight=2)
+def product(draw, name):
+    def over_dims(x, dim, keepdim):
+        for each in sorted(dim, reverse=True):
+            x = x.prod(each, keepdim)
+        return x
+
+    shape, count, options, theirs = reduction(draw, over_dims)
+    reach = 1 + 0.5 / math.sqrt(count)  # keeps the product near 1
+    factors = replace(nonzero(shape, 1 / reach, reach), may_repeat=False)
+    x = draw.pick(factors, factors, factors, any_integers(draw, shape))
+    # A second derivative sums over all the other factors.
+    return Case(hg.prod, theirs, [x], options, unit=math.sqrt(count))
+
+
+@entry("var std", weight=3)
+def variance(draw, name):
+    shape, count, options, theirs = reduction(draw, getattr(torch, name))
+    if count == 1:  # the deviation has a kink at zero
+        return variance(draw, name)
+    options["correction"] = draw.pick(0, 1)
+    return Case(getattr(hg, name), theirs, [spread(shape)], options, unit=1 / math.sqrt(count))
+
+
+@entry("norm", weight=4)
+def norm(draw, name):
+    shape, _, options, theirs = reduction(draw, torch.linalg.vector_norm)
+    options["ord"] = order = draw.pick(2, 2, 2, 1, 3, 1.5, 0.5, math.inf, -math.inf)
+    return Case(hg.norm, theirs, [(distinct if math.isinf(order) else nonzero)(shape)], options)
+
+
+@entry("logsumexp", weight=3)
+def logsumexp(draw, name):
+    shape, _, options, theirs = reduction(draw, torch.logsumexp)
+    return Case(hg.logsumexp, theirs, [real(shape, -4, 4)], options)
+
+
+@entry("all any")
+def truth(draw, name):
+    def reference(x, dim, keepdim):
+        return getattr(torch, name)(x, dim, keepdim)
+
+    shape, count, options, theirs = reduction(draw, reference, may_be_empty=True)
+    rare = 0.7 / max(count, 1)  # so that both answers are common
+    x = booleans(shape, rare if name == "any" else 1 - rare)
+    return Case(getattr(hg, name), theirs, [x], options)
+
+
+@entry("argmax argmin", weight=3)
+def position(draw, name):
+    shape = draw.shape(1, may_be_empty=False)
+    return Case(
+        getattr(hg, name),
+        lambda x, axis, keepdims: getattr(torch, name)(x, axis, keepdims),
+        [draw.pick(distinct(shape), grid(shape), any_integers(draw, shape))],
+        {"axis": draw.pick(None, *[draw.axis(shape)] * 3), "keepdims": draw.chance()},
+    )
+
+
+@entry("cumulative_sum", weight=3)
+def cumulative_sum(draw, name):
+    def reference(x, axis, include_initial):
+        sums = x.cumsum(axis).movedim(axis, -1)
+        return torch.nn.functional.pad(sums, (int(include_initial), 0)).movedim(-1, axis)
+
+    shape = draw.shape(1)
+    x = draw.pick(real(shape), real(shape), any_integers(draw, shape))
+    options = {"axis": draw.axis(shape), "include_initial": draw.chance()}
+    return Case(hg.cumulative_sum, reference, [x], options)
+
+
+def rows_of_logits(draw):
+    """Any shape, many short rows, or a few that are long enough to share among threads."""
+    if draw.chance(0.06):
+        return draw.integer(1, 3), draw.size(140_000, least=65_000)
+    if draw.chance(0.3):
+        return draw.size(draw.budget // 16), draw.integer(1, 34)
+    return draw.shape(1, 3, may_be_empty=False)
+
+
+@entry("softmax log_softmax", weight=4)
+def softmax(draw, name):
+    shape = rows_of_logits(draw)
+    axis = draw.pick(-1, -1, draw.axis(shape))
+    return Case(
+        getattr(hg, name),
+        lambda x, axis: getattr(torch, name)(x, axis),
+        [real(shape, -4, 4)],
+        {"axis": axis},
+        unit=min(8 / shape[axis], 1) if name == "softmax" else 1,  # about the largest probability
+    )

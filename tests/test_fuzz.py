@@ -1,0 +1,67 @@
+"""A quick slice of the fuzzer, and checks on the fuzzer itself. `make fuzz` runs it at length."""
+
+import inspect
+
+import numpy as np
+import pytest
+from test_op_table import NOT_OPS
+
+import hotgrad as hg
+
+torch = pytest.importorskip("torch")
+
+from fuzz import accuracy, cases, checks, operands, paths  # noqa: E402
+from fuzz.entries import ENTRIES  # noqa: E402
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_a_few_cases(name):
+    for seed in range(ENTRIES[name].weight):
+        checks.check_case(name, seed)
+
+
+def test_every_op_layer_and_optimizer_has_an_entry():
+    names = {name for name in hg.__all__ if inspect.isroutine(getattr(hg, name))} - NOT_OPS
+    names |= {f"nn.{name}" for name in hg.nn.__all__} - {"nn.Module"}
+    optimizers = [name for name in hg.optim.__all__ if inspect.isclass(getattr(hg.optim, name))]
+    names |= {f"optim.{name}" for name in optimizers} - {"optim.Optimizer"}
+    assert names - ENTRIES.keys() == set()
+
+
+def test_the_source_s_path_names_are_found():
+    found = set(paths.path_names())
+    assert {"product: split depth", "tile: 1 row", "convolution: depthwise"} <= found
+
+
+def with_a_wrong_gradient(x):
+    return hg.stop_gradient(x * x)
+
+
+def with_a_wrong_second_derivative(x):
+    return x * hg.stop_gradient(2 * x) - hg.stop_gradient(x * x)
+
+
+def with_bits_that_depend_on_threads(x):
+    return x * x * (1 + np.finfo(x.dtype).eps.item() * (hg.get_num_threads() > 1))
+
+
+@pytest.mark.parametrize(
+    ("square", "says"),
+    [
+        (lambda x: x * x * 1.0001, r"values\[0\]: .* are off"),
+        (with_a_wrong_gradient, r"gradients\[0\]"),
+        (with_a_wrong_second_derivative, r"reverse_over_reverse\[0\]"),
+        (with_bits_that_depend_on_threads, "differ from one thread's"),
+    ],
+)
+def test_a_faulty_op_is_caught(square, says, monkeypatch):
+    case = cases.Case(square, torch.square, [operands.real((50,))])
+    monkeypatch.setitem(ENTRIES, "faulty", cases.Entry(lambda draw: case, 1))
+    with pytest.raises(AssertionError, match=says) as raised:
+        checks.check_case("faulty", 7)
+    assert raised.value.__notes__[0].endswith("python -m fuzz faulty:7")
+
+
+def test_the_bound_sees_one_term_missing_from_the_longest_sum():
+    terms = np.random.default_rng(0).uniform(-1, 1, 200_000)
+    assert accuracy.error_bound(terms.sum(keepdims=True), "float32", terms.size, 1) < 0.1
