@@ -6,6 +6,9 @@ EXTRA ?= test
 ARGS ?=
 # What to install: this folder, or a wheel.
 FROM ?= .
+# How many cases `make fuzz` runs, and which.
+CASES ?= 20000
+SEED ?= 0
 
 IN_VENV = PATH="$(abspath $(VENV))/bin:$$PATH"
 # Folders are listed too, so that removing a file counts as a change.
@@ -13,7 +16,8 @@ SOURCES = pyproject.toml $(wildcard meson.*) $(shell find src -name __pycache__ 
 BUILD_TOOLS = import tomllib; \
     print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
-.PHONY: demo test test-sim test-compiled test-gpu test-arm64 sanitize wheel lint benchmark benchmark-gpu clean
+.PHONY: demo test test-sim test-compiled test-gpu test-arm64 test-avx512 fuzz sanitize wheel lint \
+    benchmark benchmark-gpu clean
 
 demo: $(VENV)/.with-demo
 	$(IN_VENV) python examples/digits.py
@@ -32,6 +36,12 @@ test-gpu: $(VENV)/.with-dev-gpu
 
 test-arm64: $(VENV)/.build-tools
 	$(IN_VENV) .ci/arm64
+
+test-avx512: $(VENV)/.with-dev
+	$(IN_VENV) .ci/avx512
+
+fuzz: $(VENV)/.with-dev
+	$(IN_VENV) python -m fuzz --cases $(CASES) --seed $(SEED) $(ARGS)
 
 sanitize: $(VENV)/.with-dev
 	$(IN_VENV) .ci/sanitize $(ARGS)

@@ -40,15 +40,18 @@ py.extension_module(
 
 foreach source : modules
   name = 'hotgrad.' + fs.replace_suffix(source, '').replace('/', '.')
-  py.extension_module(
+  module = py.extension_module(
     fs.stem(source),
     source,
     cython_args: ['--module-name', name, '--shared', 'hotgrad._cython_support'],
-    c_args: source == 'kernels/_launch.pyx' ? built_targets : [],
+    c_args: source == 'kernels/_launch.pyx' ? launch_flags : [],
     dependencies: [numpy, dependency('threads')],
     include_directories: 'kernels',
     override_options: ['optimization=2'],
     subdir: 'hotgrad' / fs.parent(source),
     install: true,
   )
+  if emulating and source == 'kernels/_launch.pyx'
+    alias_target('emulated', module, kernel_modules)
+  endif
 endforeach

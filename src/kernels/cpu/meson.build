@@ -12,6 +12,14 @@ elif host_machine.cpu_family() == 'aarch64'
   instruction_sets += {'neon': []}
 endif
 
+# Little optimised, since they only run tests, and take far longer to compile otherwise.
+emulating = get_option('emulate_avx512')
+if emulating
+  instruction_sets = {
+    'avx512': ['-DHG_EMULATED', '-march=native', '-mno-avx512f', '-Wno-psabi', '-O1'],
+  }
+endif
+
 # Tiles stay in registers only if their loops are unrolled whole.
 shared_flags = ['-fno-trapping-math'] + meson.get_compiler('c').get_supported_arguments(
   '--param=max-completely-peeled-insns=4000', '-fno-tree-loop-distribute-patterns',
@@ -27,6 +35,7 @@ interleaving = meson.get_compiler('c').get_supported_arguments(
 wrapping = interleaved + ['plain_formulas', 'plain_indexing', 'plain_reductions', 'random']
 
 built = []
+kernel_modules = []
 foreach isa, flags : instruction_sets
   if get_option('targets') != [] and isa not in get_option('targets')
     continue
@@ -35,18 +44,21 @@ foreach isa, flags : instruction_sets
   foreach family : families
     foreach suffix, bits : family.startswith('plain_') ? {'': 32} : {'_f32': 32, '_f64': 64}
       name = '_@0@_@1@@2@'.format(family, isa, suffix)
-      py.extension_module(
+      kernel_modules += py.extension_module(
         name,
         family + '.pyx',
         cython_args: ['--module-name', 'hotgrad.kernels.cpu.' + name],
-        c_args: flags + shared_flags + (family in interleaved ? interleaving : [])
+        c_args: flags + shared_flags + (family in interleaved and not emulating ? interleaving : [])
           + (family in wrapping ? ['-fwrapv'] : [])
           + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@'],
         subdir: 'hotgrad/kernels/cpu',
-        install: true,
+        install: not emulating,
       )
     endforeach
   endforeach
 endforeach
 
-built_targets = '-DHG_BUILT_TARGETS="@0@"'.format(' '.join(built))
+launch_flags = ['-DHG_BUILT_TARGETS="@0@"'.format(' '.join(built))]
+if emulating
+  launch_flags += '-DHG_EMULATED'
+endif

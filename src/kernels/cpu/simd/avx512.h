@@ -1,4 +1,8 @@
+#ifdef HG_EMULATED
+#include "avx512_emulation.h"
+#else
 #include <immintrin.h>
+#endif
 
 #define HG_REGISTERS 32
 #define HG_ROUND HG_OP(roundscale)

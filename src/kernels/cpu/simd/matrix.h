@@ -9,7 +9,7 @@
 #define HG_PANEL (HG_TILE_VECTORS * HG_LANES)
 
 /* Stops the compiler from loading a vector again for each of its uses. */
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(HG_EMULATED)
 #define hg_keep_in_register(v) __asm__("" : "+v"(v))
 #else
 #define hg_keep_in_register(v) ((void)0)

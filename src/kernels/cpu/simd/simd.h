@@ -6,11 +6,15 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef HG_EMULATED /* inlining all of that would take minutes to compile */
+#define HG_INLINE static inline
+#else
 #define HG_INLINE static inline __attribute__((always_inline))
 
 /* Kernels specialise an inline function by calling it with constants, so it must be inlined. */
 #undef CYTHON_INLINE
 #define CYTHON_INLINE inline __attribute__((always_inline))
+#endif
 
 #if HG_BITS == 32
 typedef float hg_real;
