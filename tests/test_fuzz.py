@@ -14,6 +14,15 @@ from fuzz import accuracy, cases, checks, operands, paths  # noqa: E402
 from fuzz.entries import ENTRIES  # noqa: E402
 
 
+@pytest.fixture(autouse=True, scope="module")
+def torch_on_one_thread():
+    """Its idle threads would spin on the cores that hotgrad's need."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(usual)
+
+
 @pytest.mark.parametrize("name", ENTRIES)
 def test_a_few_cases(name):
     for seed in range(ENTRIES[name].weight):
