@@ -14,7 +14,7 @@ run_command(
   check: true,
 )
 
-add_project_arguments(
+cython_flags = [
   '-I', meson.project_build_root(),
   '-X', ','.join(
     'boundscheck=' + (get_option('boundscheck') ? 'True' : 'False'),
@@ -24,8 +24,8 @@ add_project_arguments(
     'auto_pickle=False',
     'freethreading_compatible=True',
   ),
-  language: 'cython',
-)
+]
+add_project_arguments(cython_flags, language: 'cython')
 # Fusing a multiply and an add is always explicit, so that a vector's body and tail round alike.
 add_project_arguments('-ffp-contract=off', '-fno-math-errno', language: 'c')
 # Cython drops `const` from its temporaries, a .pxi has functions that not every user needs, and a

@@ -34,23 +34,47 @@ interleaving = meson.get_compiler('c').get_supported_arguments(
 # Integer ops wrap around, and so does arithmetic on the bits of a NaN.
 wrapping = interleaved + ['plain_formulas', 'plain_indexing', 'plain_reductions', 'random']
 
+wanted = get_option('targets')
+if wanted == ['native']
+  # The widest set that this machine runs, which is all that a build for its own use needs.
+  wanted = [instruction_sets.keys().contains('neon') ? 'neon' : 'generic']
+  foreach isa, feature : {'avx2': 'fma', 'avx512': 'avx512vl'}
+    probe = f'int main(void) { return !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("@feature@"); }'
+    if isa in instruction_sets and meson.get_compiler('c').run(probe).returncode() == 0
+      wanted = [isa]
+    endif
+  endforeach
+endif
 built = []
-kernel_modules = []
-foreach isa, flags : instruction_sets
-  if get_option('targets') != [] and isa not in get_option('targets')
-    continue
+foreach isa, _ : instruction_sets
+  if wanted == [] or isa in wanted
+    built += isa
   endif
-  built += isa
-  foreach family : families
+endforeach
+
+# Cython translates a family once. The C compiler then makes a module of it for each target, and a
+# macro gives each module's entry point the name of its file.
+kernel_modules = []
+foreach family : families
+  translated = custom_target(
+    input: family + '.pyx',
+    output: family + '.c',
+    depfile: family + '.c.dep',
+    command: [
+      cython, '-3', '--fast-fail', '--depfile', cython_flags,
+      '--module-name', 'hotgrad.kernels.cpu._' + family, '@INPUT@', '-o', '@OUTPUT@',
+    ],
+  )
+  foreach isa : built
     foreach suffix, bits : family.startswith('plain_') ? {'': 32} : {'_f32': 32, '_f64': 64}
-      name = '_@0@_@1@@2@'.format(family, isa, suffix)
+      name = f'_@family@_@isa@@suffix@'
       kernel_modules += py.extension_module(
         name,
-        family + '.pyx',
-        cython_args: ['--module-name', 'hotgrad.kernels.cpu.' + name],
-        c_args: flags + shared_flags + (family in interleaved and not emulating ? interleaving : [])
+        translated,
+        c_args: instruction_sets[isa] + shared_flags
+          + (family in interleaved and not emulating ? interleaving : [])
           + (family in wrapping ? ['-fwrapv'] : [])
-          + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@'],
+          + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@', f'-DPyInit__@family@=PyInit_@name@'],
         subdir: 'hotgrad/kernels/cpu',
         install: not emulating,
       )

@@ -1,0 +1,60 @@
+"""Imports on first use, which a fork waits for.
+
+A child that was forked in the middle of another thread's import would inherit half a module, and
+its lock, with no thread left to finish the one or release the other.
+"""
+
+import os
+import sys
+import threading
+from importlib import import_module
+from types import ModuleType
+
+# Another library's fork hook may hold a lock that the import needs, so the wait has an end.
+_LONGEST_WAIT_SECONDS = 10
+
+_condition = threading.Condition()  # guards the next two, and is held across a fork
+_importing: list[int] = []  # a thread's id for each import under way
+_forking: int | None = None
+_finished: set[str] = set()
+
+
+def import_late(name: str) -> ModuleType:
+    """`importlib.import_module`, for any import that happens after `import hotgrad`."""
+    if name in _finished and (module := sys.modules.get(name)) is not None:
+        return module
+    thread = threading.get_ident()
+    # The newest hook runs first, and ours must wait before `logging`'s takes its lock.
+    os.register_at_fork(before=_wait_for_imports)
+    with _condition:
+        _importing.append(thread)
+    try:
+        module = import_module(name)
+    finally:
+        with _condition:
+            _importing.remove(thread)
+            _condition.notify_all()
+    _finished.add(name)
+    return module
+
+
+def _wait_for_imports() -> None:
+    global _forking
+    thread = threading.get_ident()
+    if _forking != thread:
+        _condition.acquire()
+        try:
+            _condition.wait_for(lambda: set(_importing) <= {thread}, _LONGEST_WAIT_SECONDS)
+        finally:
+            _forking = thread
+
+
+def _resume_imports() -> None:
+    global _forking
+    _forking = None
+    _condition.release()
+
+
+os.register_at_fork(
+    before=_wait_for_imports, after_in_parent=_resume_imports, after_in_child=_resume_imports
+)

@@ -1,0 +1,104 @@
+"""Replacing a file all at once, and clearing up after writers that were killed.
+
+A writer works in a hidden folder beside its target, which also takes in any temporary file that a
+library makes. It locks a file there, and the system releases that lock however the writer ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+# Version 0.1 left plain files, with no host in their names and no lock.
+_PARTIAL_NAME = re.compile(r"\..+\.(?P<host>[0-9a-f]{8}-)?[0-9a-f]{12}\.partial", re.DOTALL)
+# Some shared file systems keep each host's locks apart, so other hosts' work must also be idle.
+_IDLE_SECONDS = 3600
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Give a path to write, which replaces `target` once it is whole and on disk."""
+    _clear_dead_partials(target.parent)
+    folder, lock = _new_partial(target)
+    try:
+        with lock:
+            mode = (target.stat() if target.exists() else os.fstat(lock.fileno())).st_mode
+            yield (written := folder / "new")
+            with open(written, "rb+") as file:
+                os.fsync(file.fileno())
+            written.chmod(mode)
+            os.replace(written, target)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    _sync_folder(target.parent)
+
+
+def _this_host() -> str:
+    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
+
+
+def _new_partial(target: Path) -> tuple[Path, BinaryIO]:
+    """A new folder and its lock. Until it is locked it looks dead, so it may be cleared away."""
+    while True:
+        name = f".{target.name[:50]}.{_this_host()}{secrets.token_hex(6)}.partial"
+        (folder := target.with_name(name)).mkdir()
+        try:
+            return folder, _locked(folder)
+        except (BlockingIOError, FileNotFoundError):
+            continue
+        except OSError:  # this file system has no locks, so nobody can clear the folder either
+            return folder, open(folder / "lock", "ab")
+
+
+def _locked(folder: Path) -> BinaryIO:
+    """The folder's lock file, held until it is closed. Raises if another holds or removed it."""
+    with contextlib.ExitStack() as on_failure:
+        lock = on_failure.enter_context(open(folder / "lock", "ab"))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.path.samestat(os.fstat(lock.fileno()), os.stat(folder / "lock")):
+            raise FileNotFoundError(folder / "lock")
+        on_failure.pop_all()
+    return lock
+
+
+def _clear_dead_partials(parent: Path) -> None:
+    """Whatever cannot be listed, locked or removed stays: the save matters more."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(parent):
+            if match := _PARTIAL_NAME.fullmatch(name):
+                with contextlib.suppress(OSError):
+                    _clear_if_dead(parent / name, match["host"])
+
+
+def _clear_if_dead(partial: Path, host: str | None) -> None:
+    if partial.is_symlink():
+        return
+    if host != _this_host():
+        touched = max(path.stat().st_mtime for path in (partial, *partial.glob("*")))
+        if time.time() - touched < _IDLE_SECONDS:
+            return
+    if host is None:
+        partial.unlink()
+        return
+    with _locked(partial):
+        shutil.rmtree(partial, ignore_errors=True)
+    partial.rmdir()  # NFS keeps a folder for as long as a file in it is open
+
+
+def _sync_folder(folder: Path) -> None:
+    # The file is already in place, and some file systems cannot sync a folder.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
