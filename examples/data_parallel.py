@@ -1,6 +1,6 @@
 """Trains a small CNN on handwritten digits, with each rank taking a share of every batch.
 
-Start it with: mpiexec -n 2 python examples/data_parallel.py
+Start it with: mpiexec -n 2 --bind-to none python examples/data_parallel.py
 """
 
 import time

@@ -1,9 +1,8 @@
 """Fast training on a CPU: Cython kernels under a light autodiff layer."""
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _public, kernels
+from . import _imports, _public, kernels
 from .autodiff import GradientTape, Tensor, Variable, asarray, device, from_dlpack, tensor
 from .autodiff import ops as _ops
 from .autodiff.ops import *  # noqa: F403
@@ -46,7 +45,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LATER:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = _import_module(f"{__name__}.{_LATER[name]}")
+        module = _imports.import_late(f"{__name__}.{_LATER[name]}")
         globals()[name] = module if name == _LATER[name] else getattr(module, name)
         _public.claim(globals()[name], __name__)
         return globals()[name]

@@ -6,19 +6,22 @@ JSON: the format's version, and the state's tree with its plain values and its t
 
 from __future__ import annotations
 
-import contextlib
-import importlib
+import errno
 import json
 import os
-import secrets
 from collections.abc import Mapping
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .autodiff import Tensor, tensor
+from ._imports import import_late
+from ._replacing import replacing
+from .autodiff import Tensor, asarray, tensor
+from .autodiff._tensor import wrap
+from .kernels._array import empty
 
 _VERSION = 1
 _DEEPEST = 100
@@ -26,6 +29,23 @@ _ENTRY = "hotgrad"
 _RESERVED_NAME = "__metadata__"
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip, and its older format
 _LFS_START = b"version https://git-lfs"
+_LENGTH_BYTES = 8  # a file starts with the length of its JSON header
+# For each of the format's dtypes: how NumPy reads it, and the dtype of the tensor that it gives.
+_DTYPES = {
+    "BOOL": ("u1", "bool"),
+    "U8": ("u1", "uint8"),
+    "I8": ("i1", "int32"),
+    "I16": ("<i2", "int32"),
+    "U16": ("<u2", "int32"),
+    "I32": ("<i4", "int32"),
+    "U32": ("<u4", "int64"),
+    "I64": ("<i8", "int64"),
+    "U64": ("<u8", "int64"),
+    "F16": ("<f2", "float32"),
+    "BF16": ("<u2", "float32"),
+    "F32": ("<f4", "float32"),
+    "F64": ("<f8", "float64"),
+}
 
 
 def save(path: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
@@ -46,21 +66,12 @@ def save(path: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
         raise ValueError(f"save: {os.fspath(path)!r} exists and is not a regular file")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"save: the folder of {os.fspath(path)!r} does not exist")
-    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.partial")
     try:
-        partial.touch(exist_ok=False)
-        mode = (target if target.exists() else partial).stat().st_mode
-        # Hugging Face's loaders ask for "format"; our layouts are PyTorch's.
-        safetensors.numpy.save_file(arrays, partial, metadata={"format": "pt", _ENTRY: header})
-        with open(partial, "rb+") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        os.replace(partial, target)
+        with replacing(target) as new:
+            # Hugging Face's loaders ask for "format"; our layouts are PyTorch's.
+            safetensors.numpy.save_file(arrays, new, metadata={"format": "pt", _ENTRY: header})
     except safetensors.SafetensorError as error:
         raise OSError(f"save: could not write {os.fspath(path)!r}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
-    _sync_folder(target.parent)
 
 
 def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
@@ -68,37 +79,24 @@ def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
 
     Tensors arrive on the CPU, with float16 and bfloat16 widened to float32.
     """
-    safetensors = _safetensors("load")
     name = os.fspath(path)
     with open(name, "rb") as file:
-        start = file.read(len(_LFS_START))
-    try:
-        with safetensors.safe_open(name, framework="np") as file:
-            header = (file.metadata() or {}).get(_ENTRY)
-            tensors = _read_tensors(safetensors, file, name)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"load: {name!r} {_diagnosis(start)} ({error})") from error
+        _check_format(name, file.read(len(_LFS_START)))
+        file.seek(0)
+        entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+        header = (entries.pop(_RESERVED_NAME, None) or {}).get(_ENTRY)
+        tensors = _read_tensors(file, entries, name)
     return tensors if header is None else _rebuild(header, tensors, name)
 
 
 def _safetensors(caller: str) -> Any:
     try:
-        importlib.import_module("safetensors.numpy")
+        import_late("safetensors.numpy")
     except ImportError as error:
         raise ImportError(
             f"hotgrad.{caller} needs safetensors: pip install 'hotgrad[checkpoints]'"
         ) from error
-    return importlib.import_module("safetensors")
-
-
-def _sync_folder(folder: Path) -> None:
-    # The file is already in place, and some file systems cannot sync a folder.
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    return import_late("safetensors")
 
 
 def _encode(value: Any, keys: tuple[str, ...], arrays: dict[str, NDArray[Any]]) -> Any:
@@ -165,23 +163,53 @@ def _rebuild(header: str, tensors: dict[str, Tensor], name: str) -> dict[Any, An
     return state | tensors  # with any that another program added
 
 
-def _read_tensors(safetensors: Any, file: Any, name: str) -> dict[str, Tensor]:
-    keys = file.keys()
-    kinds = {key: file.get_slice(key).get_dtype() for key in keys}
-    # NumPy has no bfloat16, so those come as bytes: the upper halves of float32 values.
-    raw = dict(safetensors.deserialize(Path(name).read_bytes())) if "BF16" in kinds.values() else {}
-    tensors = {}
-    for key, kind in kinds.items():
+def _check_format(name: str, start: bytes) -> None:
+    """Have safetensors check the header, and that the tensors fill the rest of the file."""
+    safetensors = _safetensors("load")
+    try:
+        with safetensors.safe_open(name, framework="np"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"load: {name!r} {_diagnosis(start)} ({error})") from error
+    except (MemoryError, OSError) as error:
+        if f"(os error {errno.ENOMEM})" not in str(error):  # Rust's errors come without `errno`
+            raise
+        raise MemoryError(f"load: {name!r} does not fit in memory") from error
+
+
+def _read_tensors(file: BufferedReader, entries: dict[str, Any], name: str) -> dict[str, Tensor]:
+    """The library's reader would keep the whole file in memory too, and panics if that runs out."""
+    data_start, tensors = file.tell(), {}
+    for key, entry in sorted(entries.items()):
+        what = f"{key!r} ({entry['dtype']}) in {name!r}"
+        file.seek(data_start + entry["data_offsets"][0])
         try:
-            if kind == "BF16":
-                entry = raw.pop(key)
-                bits = np.frombuffer(entry["data"], "<u2").astype(np.uint32) << 16
-                tensors[key] = tensor(bits.view(np.float32).reshape(entry["shape"]))
-            else:
-                tensors[key] = tensor(file.get_tensor(key))
-        except (TypeError, ValueError, AttributeError) as error:
-            raise ValueError(f"load: cannot read {key!r} ({kind}) in {name!r}: {error}") from error
+            tensors[key] = _read_tensor(file, entry["dtype"], entry["shape"])
+        except ValueError as error:
+            raise ValueError(f"load: cannot read {what}: {error}") from error
+        except MemoryError as error:
+            tensors.clear()  # or the traceback would hold them
+            raise MemoryError(f"load: no memory is left for {what}") from error
     return tensors
+
+
+def _read_tensor(file: BufferedReader, kind: str, shape: list[int]) -> Tensor:
+    """Straight into the tensor's memory, unless the dtype has to widen."""
+    if kind not in _DTYPES:
+        raise ValueError("tensors cannot have this dtype")
+    stored_dtype, dtype = _DTYPES[kind]
+    array = empty(tuple(shape), dtype)
+    values = array.numpy(writable=True).reshape(-1)
+    stored = values if values.dtype == stored_dtype else np.empty(values.size, stored_dtype)
+    if file.readinto(stored.data) != stored.nbytes:
+        raise ValueError("the file is truncated")
+    if kind == "BF16":  # the upper halves of float32 values
+        np.left_shift(stored, 16, out=values.view(np.uint32), dtype=np.uint32)
+    elif kind == "U64" and stored.max(initial=0) >= 2**63:
+        raise ValueError(f"{stored.max()} does not fit in int64")
+    elif stored is not values:
+        values[:] = stored
+    return asarray(wrap(array))
 
 
 def _diagnosis(start: bytes) -> str:

@@ -33,8 +33,8 @@ def check_type(what: str, value: object, kind: type) -> None:
         )
 
 
-def count_of(name: str, value: Any) -> int:
-    """A count from a state. Other libraries store one as a float, or as a tensor of one element."""
+def count_of(name: str, value: Any, round_down: bool = False) -> int:
+    """A count from a state. Others store one as a float, or as a tensor of one element."""
     if not isinstance(value, int):
         values = value.numpy() if isinstance(value, Tensor) else np.asarray(value)
         if values.dtype.kind not in "iuf":
@@ -42,7 +42,7 @@ def count_of(name: str, value: Any) -> int:
         if values.size != 1:
             raise ValueError(f"load_state_dict: {name!r} has shape {values.shape}, expected ()")
         value = values.item()
-    if not 0 <= value < _COUNT_LIMIT or value != int(value):
+    if not 0 <= value < _COUNT_LIMIT or not (round_down or value == int(value)):
         raise ValueError(
             f"load_state_dict: {name!r} must be a whole number from 0 to below 2**62, got {value}"
         )

@@ -2,116 +2,42 @@
 
 from __future__ import annotations
 
-import atexit
-import functools
-import os
-import sys
-import zlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from . import _mpi
 from ._public import publish
 from .autodiff import Tensor, Variable, ops
-from .autodiff._coerce import as_tensor, convert
+from .autodiff._coerce import as_float, as_tensor, convert
 from .autodiff._context import changed
 from .autodiff._dispatch import VARIADIC, Op, apply
 from .autodiff._structure import flatten, unflatten
 from .autodiff.ops._common import integer
 from .kernels._array import Array, empty, scalar
 from .kernels._elementwise import Formula, copy
-from .kernels._machine import MAX_THREADS, cgroup_cpus, usable_cpus
-from .kernels._threads import get_num_threads, set_num_threads
 from .kernels._views import narrow, reshape
 from .nn._module import Module, variables_of
 
 __all__ = ["DistributedOptimizer", "all_reduce", "broadcast", "rank", "size"]
 
-_LAUNCHER_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "MV2_COMM_WORLD_SIZE"
 _BUFFER_BYTES = 1 << 25
 _MESSAGE_ELEMENTS = 1 << 28  # MPI counts in an int
 _REDUCTIONS = {"mean": "SUM", "sum": "SUM", "max": "MAX", "min": "MIN"}
 _DIVIDE = Formula("all_reduce", 2, "divide")
-
-
-@functools.cache
-def _mpi() -> Any:
-    """mpi4py's MPI module, or None in a world of one."""
-    if "mpi4py.MPI" not in sys.modules and not any(x in os.environ for x in _LAUNCHER_VARIABLES):
-        return None
-    try:
-        from mpi4py import MPI
-    except ImportError as error:
-        raise ImportError(
-            "hotgrad.distributed: an MPI launcher started this process, but mpi4py cannot be "
-            "imported. Install it with: pip install 'hotgrad[mpi]'"
-        ) from error
-    launched = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or 1)
-    if MPI.COMM_WORLD.size == 1 and launched > 1:
-        raise RuntimeError(
-            f"hotgrad.distributed: the launcher started {launched} ranks, but MPI sees one. "
-            "Use the mpiexec of the MPI library that mpi4py loads"
-        )
-    if MPI.COMM_WORLD.size == 1:
-        return None
-    _end_the_job_on_errors(MPI)
-    return MPI
-
-
-def _end_the_job_on_errors(mpi: Any) -> None:
-    """Or a rank that raised would wait to finalise MPI, while the others waited for it."""
-    report = sys.excepthook
-
-    def report_and_abort(*exception: Any) -> None:
-        try:
-            report(*exception)
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            mpi.COMM_WORLD.Abort(1)
-
-    sys.excepthook = report_and_abort
-
-
-@functools.cache
-def _world() -> Any:
-    """A communicator of our own. Every rank must come here, so only collectives do."""
-    mpi = _mpi()
-    world = mpi.COMM_WORLD.Dup()
-    mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-    neighbours = world.Split_type(mpi.COMM_TYPE_SHARED).allgather(mine)
-    rivals = sum(not mine.isdisjoint(theirs) for theirs in neighbours)
-    share = min(usable_cpus() // rivals, int(cgroup_cpus() or MAX_THREADS) // len(neighbours))
-    asked = any(os.environ.get(x, "").strip() for x in ("HOTGRAD_NUM_THREADS", "OMP_NUM_THREADS"))
-    if not asked and get_num_threads() == usable_cpus():
-        set_num_threads(max(share, 1))
-    atexit.register(_leave, world)
-    return world
+_WEIGHTED = "weighted mean"  # a reduction whose last array is this rank's weight
 
 
 def rank() -> int:
     """This process's number, from 0."""
-    return 0 if _mpi() is None else int(_mpi().COMM_WORLD.rank)
+    return 0 if _mpi.library() is None else int(_mpi.library().COMM_WORLD.rank)
 
 
 def size() -> int:
     """How many processes there are."""
-    return 1 if _mpi() is None else int(_mpi().COMM_WORLD.size)
-
-
-def _agree(world: Any, description: object) -> int:
-    """The largest less the smallest of the ranks' checksums of what each is about to do."""
-    checksum = zlib.crc32(repr(description).encode()) + 1 if description else 0
-    extremes = np.array([checksum, -checksum], np.int64)
-    world.Allreduce(_mpi().IN_PLACE, extremes, _mpi().MAX)
-    return -1 if extremes[1] == 0 and checksum else int(extremes.sum())
-
-
-def _leave(world: Any) -> None:
-    """A last check, so that a rank that still waits for this one raises instead."""
-    if not _mpi().Is_finalized():
-        _agree(world, None)
+    return 1 if _mpi.library() is None else int(_mpi.library().COMM_WORLD.size)
 
 
 def _batches(arrays: Sequence[Array]) -> Iterator[list[int]]:
@@ -128,26 +54,45 @@ def _batches(arrays: Sequence[Array]) -> Iterator[list[int]]:
         yield batch
 
 
+def _total_weight(weights: Sequence[float]) -> float:
+    if not (all(weight >= 0 for weight in weights) and 0 < sum(weights) < math.inf):
+        raise ValueError(
+            "DistributedOptimizer.step: the ranks' weights must be finite, not negative and not "
+            f"all 0, got {list(weights)}"
+        )
+    return sum(weights)
+
+
+def _check_lone_weight(weight: Array) -> Array:
+    return scalar(_total_weight([weight.numpy().item()]), np.float64)
+
+
+_CHECK_LONE_WEIGHT = Op("check_weight", _check_lone_weight, on_host=True, can_fail=True)
+
+
 def _exchange(*arguments: Any) -> tuple[Array, ...]:
     """Arrays, then "broadcast" or a reduction, the root, and which of the caller's were None."""
-    (*arrays, how, root, absent), mpi, world = arguments, _mpi(), _world()
+    (*arrays, how, root, absent), mpi = arguments, _mpi.library()
     name = "broadcast" if how == "broadcast" else "all_reduce"
-    if spread := _agree(world, (how, root, absent, [(x.shape, x.dtype) for x in arrays])):
-        raise RuntimeError(
-            f"{name}: another rank has exited. Every rank must take the same number of steps"
-            if spread < 0
-            else f"{name}: the ranks disagree on the call, or on its tensors' shapes, dtypes or "
-            "which of them are None"
-        )
-    results = list(arrays)
+    world = _mpi.agreed_world(name, (how, root, absent, [(x.shape, x.dtype) for x in arrays]))
+    results, divisor = list(arrays), world.size
+    if how == _WEIGHTED:
+        weight, weights = arrays.pop().numpy(), np.empty(world.size)
+        world.Allgather(weight, weights)  # so that a bad one raises on every rank
+        total = _total_weight(weights.tolist())
+        results[-1], how = scalar(total, np.float64), "mean"
+        if weight == 0:  # an empty shard's gradients may be NaN
+            arrays = [scalar(0, x.dtype).broadcast_to(x.shape) for x in arrays]
+        else:
+            divisor = total / weight.item()
     for batch in _batches(arrays):
         buffer, start = empty((sum(arrays[at].size for at in batch),), arrays[batch[0]].dtype), 0
-        ranks = scalar(world.size, buffer.dtype) if how == "mean" else None
+        divide_by = scalar(divisor, buffer.dtype) if how == "mean" else None
         for at in batch:
             part = narrow(buffer, 0, start, start := start + arrays[at].size)
             results[at] = part = reshape(part, arrays[at].shape)
-            if ranks is not None:  # on the way in, which saves a pass
-                _DIVIDE(arrays[at], ranks, out=part)
+            if divide_by is not None:  # on the way in, which saves a pass
+                _DIVIDE(arrays[at], divide_by, out=part)
             else:
                 copy(arrays[at], part)
         values = buffer.numpy(writable=True)
@@ -227,6 +172,15 @@ def broadcast(variables: Any, root: int = 0) -> None:
         variable.assign(value)
 
 
+def _as_weight(weight: float | Tensor) -> Tensor:
+    name = "DistributedOptimizer.step: weight"
+    with changed(recorders=()):
+        given: Tensor = convert(name, weight, np.float64).to("cpu")
+    if given.ndim:
+        raise ValueError(f"{name} must be one number, got shape {given.shape}")
+    return given
+
+
 class DistributedOptimizer:
     """An optimiser whose `step` first averages the gradients over the ranks.
 
@@ -239,10 +193,21 @@ class DistributedOptimizer:
         vars(self)["optimizer"] = optimizer
         broadcast(optimizer.params)
 
-    def step(self, grads: Sequence[Any]) -> None:
-        """Update the parameters from the mean of each gradient. A sparse one becomes dense."""
+    def step(self, grads: Sequence[Any], *, weight: float | Tensor = 1) -> None:
+        """Update the parameters from the mean of each gradient. A sparse one becomes dense.
+
+        This rank counts in proportion to `weight`. With its number of samples as the weight and
+        a mean as the loss, unequal shards give the whole batch's gradient.
+        """
         if size() > 1 and isinstance(grads, list | tuple):
-            grads = all_reduce([x if x is None else as_tensor("step", x) for x in grads])
+            with changed(device=None):
+                given = [x if x is None else as_float("step", x) for x in grads]
+                grads = _exchanged([*given, _as_weight(weight)], _WEIGHTED)[:-1]
+        elif isinstance(weight, int | float):
+            _total_weight([weight])
+        else:
+            with changed(device=None):
+                _CHECK_LONE_WEIGHT(_as_weight(weight))
         self.optimizer.step(grads)
 
     def __getattr__(self, name: str) -> Any:

@@ -12,10 +12,13 @@ from assertions import assert_close, gradients_of
 
 import hotgrad as hg
 
-torch = pytest.importorskip("torch")
-
 X = np.array([[0.5, 1.0, 2.0], [1.5, 3.0, 0.25]])
 DTYPES = ["float32", "float64", "int32", "int64", "uint8", "bool"]
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def library(request):
+    return pytest.importorskip(request.param)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,6 @@ def test_the_buffer_protocol_is_read_only_and_keeps_strides():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("library", [np, torch])
 def test_dlpack_shares_memory_both_ways(library, dtype):
     array = X.astype(dtype)
     t = hg.from_dlpack(library.asarray(array).T[::2])
@@ -126,7 +128,6 @@ def test_dlpack_shares_memory_both_ways(library, dtype):
     np.testing.assert_array_equal(back, array.T[::2], strict=True)
 
 
-@pytest.mark.parametrize("library", [np, torch])
 def test_dlpack_of_awkward_views_and_after_the_tensor_is_gone(library):
     for view in (lambda x: x[::-1], lambda x: x[1, 1], lambda x: x[:0], lambda x: x[None, 1:]):
         exported = library.from_dlpack(view(hg.tensor(X) * 1))
@@ -136,6 +137,7 @@ def test_dlpack_of_awkward_views_and_after_the_tensor_is_gone(library):
 
 
 def test_dlpack_for_a_consumer_of_the_first_version():
+    torch = pytest.importorskip("torch")
     t = hg.tensor(X)
     assert t.__dlpack_device__() == (1, 0)
     assert torch.utils.dlpack.from_dlpack(t.__dlpack__()).data_ptr() == t.numpy().ctypes.data
@@ -171,7 +173,6 @@ def test_a_buffer_that_cannot_be_given_raises_buffer_error():
     assert hashlib.sha256(hg.ones(2)).digest() == hashlib.sha256(np.ones(2, "f4")).digest()
 
 
-@pytest.mark.skipif(np.__version__.startswith("2.0."), reason="NumPy 2.1 brought DLPack 1.0")
 def test_a_dlpack_capsule_says_when_it_is_a_copy():
     def flags(tensor):
         capsule, pointer_of = (
@@ -195,3 +196,102 @@ def test_from_dlpack_takes_the_standard_s_device_and_copy():
     assert hg.from_dlpack(data, device=elsewhere).device is elsewhere
     with pytest.raises(BufferError, match="only a copy"):
         hg.from_dlpack(data, device=elsewhere, copy=False)
+
+
+class Producer:
+    """Notes what it is asked for. It may claim to be on a GPU, or know only the first DLPack."""
+
+    def __init__(self, values, device=(1, 0), versioned=True):
+        self.values, self.device, self.versioned = values, device, versioned
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, *, stream=None, **requests):
+        if requests and not self.versioned:
+            raise TypeError("unexpected keyword")
+        self.requests = requests
+        return self.values.__dlpack__(**requests)
+
+
+@pytest.mark.parametrize("versioned", [True, False])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_from_dlpack_makes_no_copy_that_was_forbidden(device, versioned):
+    unaligned = np.zeros(17, np.uint8)[1:].view(np.float32)
+    for values in (unaligned, *(np.ones(4, dtype) for dtype in "f2 i1 i2 u2 u4 u8".split())):
+        producer = Producer(values, versioned=versioned)
+        with pytest.raises(BufferError, match="only a copy"):
+            hg.from_dlpack(producer, device=device, copy=False)
+        assert hg.from_dlpack(producer, device=device).tolist() == values.tolist()
+    producer = Producer(X, versioned=versioned)
+    assert np.shares_memory(hg.from_dlpack(producer, device=device, copy=False).numpy(), X)
+    assert not versioned or producer.requests["copy"] is False
+
+
+@pytest.mark.parametrize("source", [(1, 0), (2, 0), (8, 0)], ids=["cpu", "cuda", "metal"])
+def test_from_dlpack_asks_the_producer_for_the_cpu(source):
+    producer = Producer(X, source)
+    assert hg.from_dlpack(producer, device="cpu").tolist() == X.tolist()
+    assert producer.requests["dl_device"] == (1, 0)
+
+
+def test_from_dlpack_shares_a_read_only_array():
+    values = np.broadcast_to(X, (2, 2, 3))
+    assert np.shares_memory(hg.from_dlpack(values).numpy(), X)
+
+
+class Overriding:
+    def __array_ufunc__(self, *args, **kwargs):
+        return "theirs"
+
+    __array_function__ = __array_ufunc__
+
+
+class OverridingArray(Overriding, np.ndarray):
+    pass
+
+
+@pytest.mark.parametrize("other", [Overriding(), X.view(OverridingArray)], ids=["object", "array"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.add,
+        np.arctan2,
+        np.multiply.outer,
+        np.dot,
+        np.kron,
+        lambda t, other: np.exp(t, out=other),
+        lambda t, other: np.exp(t, out=np.empty((2, 3)), where=other),
+        lambda t, other: np.concatenate([t, X, other]),
+    ],
+)
+def test_another_type_s_override_has_its_turn(function, other):
+    assert function(hg.tensor(X), other) == "theirs"
+
+
+def test_an_array_like_that_declines_still_counts_as_an_array():
+    class Declining:
+        def __array__(self, dtype=None, copy=None):
+            return X
+
+        def __array_ufunc__(self, *args, **kwargs):
+            return NotImplemented
+
+    assert_close(np.add(hg.tensor(X), Declining()), 2 * X)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **like: np.zeros(2, **like),
+        lambda **like: np.zeros(shape=(2, 1), dtype="int32", **like),
+        lambda **like: np.ones(2, **like),
+        lambda **like: np.full(2, 3.0, **like),
+        lambda **like: np.eye(2, **like),
+        lambda **like: np.arange(3, **like),
+        lambda **like: np.arange(1, 7, 2, dtype="float64", **like),
+    ],
+)
+def test_numpy_makes_a_tensor_like_another(make):
+    made = make(like=hg.ones(1))
+    assert (type(made), made.tolist()) == (hg.Tensor, make().tolist())

@@ -29,7 +29,6 @@ def test_a_forked_child_multiplies_while_the_parent_is_inside_a_kernel():
         def churn():
             while not stop.is_set():
                 hg.kernels.matmul(a, a), hg.random.uniform(3)
-        hg.kernels.matmul(a, a), hg.random.uniform(3)  # Python cannot fork in mid-import
         for attempt in range(20):
             if attempt == 1:
                 threading.Thread(target=churn).start()
@@ -40,6 +39,122 @@ def test_a_forked_child_multiplies_while_the_parent_is_inside_a_kernel():
         stop.set()
     """
     assert run(script, HOTGRAD_NUM_THREADS="3") == "0" * 20
+
+
+@pytest.mark.parametrize(
+    ("module", "use"),
+    [
+        ("hotgrad.kernels.cpu._products", "hg.ones((9, 9)) @ hg.ones((9, 9))"),
+        ("hotgrad.nn._basic", "hg.nn.Linear(2, 2)"),
+        ("hotgrad.devices._remote", "hg.devices.LoggingDevice()"),
+        ("safetensors", "hg.save(os.path.join(os.environ['FOLDER'], 'state'), {})"),
+    ],
+)
+def test_a_fork_while_another_thread_first_uses_something(module, use, tmp_path):
+    script = f"""
+        import os, signal, sys, threading, time, hotgrad as hg
+        import logging  # its fork hook takes a lock that importing may need
+        inside = threading.Event()
+        class Slowly:
+            def create_module(self, spec):
+                inside.set(), time.sleep(0.2), logging.getLogger("slow")
+                return self.loader.create_module(spec)
+            def exec_module(self, module):
+                self.loader.exec_module(module)
+            def find_spec(self, name, path, target=None):
+                if name.startswith({module!r}) and not inside.is_set():
+                    spec = sys.meta_path[-1].find_spec(name, path)
+                    self.loader, spec.loader = spec.loader, self
+                    return spec
+        from importlib.machinery import PathFinder
+        sys.meta_path = [Slowly(), *sys.meta_path, PathFinder]
+        threading.Thread(target=lambda: {use}).start()
+        assert inside.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(30)
+            {use}
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run(script, FOLDER=str(tmp_path)) == "0"
+
+
+def test_each_forked_child_has_a_repeatable_stream_of_its_own():
+    script = """
+        import os, subprocess, hotgrad as hg
+        def draw():
+            return hg.random.randint(high=2**62).item()
+        def in_child(work):
+            reading, writing = os.pipe()
+            if (child := os.fork()) == 0:
+                os.write(writing, repr(work()).encode())
+                os._exit(0)
+            os.waitpid(child, 0)
+            return eval(os.read(reading, 999))
+        def epochs(seed, between=list):
+            hg.random.seed(seed)
+            numbers = []
+            for _ in range(3):
+                numbers += in_child(lambda: [draw(), draw(), in_child(draw)])
+                between()
+                numbers += [in_child(draw), in_child(draw), draw()]
+            return numbers
+        first = epochs(0)
+        assert len({*first, *epochs(1)}) == 2 * len(first)
+        assert epochs(0, lambda: subprocess.run("true")) == first
+        hg.random.seed(0)
+        assert [draw() for _ in range(3)] == first[5::6]
+        state, resumed = hg.random.get_state(), in_child(draw)
+        hg.random.set_state(state)
+        assert in_child(draw) == resumed
+        print(in_child(lambda: (hg.random.seed(0), draw())[1]) == first[5])
+    """
+    assert run(script) == "True"
+
+
+def test_a_forked_child_cannot_use_a_remote_device_and_leaves_it_working():
+    script = """
+        import os, signal, concurrent.futures, hotgrad as hg
+        remote = hg.devices.RemoteDevice(concurrent.futures.ThreadPoolExecutor(1))
+        x = hg.ones(2, device=remote)
+        if (child := os.fork()) == 0:
+            signal.alarm(30)
+            for use in (x.numpy, lambda: x + 1, remote.memory_stats):
+                try:
+                    use()
+                except RuntimeError as error:
+                    print("forked" in str(error), flush=True)
+            del x, use
+            remote.close()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1], x.sum().item())
+    """
+    assert run(script).split() == ["True", "True", "True", "0", "2.0"]
+
+
+@pytest.mark.parametrize(
+    "trip",
+    [
+        "hg.asarray(x.numpy())",
+        "hg.asarray(x.numpy()[::-1])",
+        "hg.asarray(memoryview(x))",
+        "hg.from_dlpack(np.from_dlpack(x))",
+    ],
+)
+def test_memory_that_went_back_and_forth_many_times_is_freed(trip):
+    script = f"""
+        import threading, numpy as np, hotgrad as hg
+        def back_and_forth():
+            x = hg.ones(1000)
+            for _ in range(20_000):
+                x = {trip}
+            print(x.numpy().sum(), hg.memory_stats()["in_use"] >= 4000)
+            del x
+            print(hg.memory_stats()["in_use"] >= 4000)
+        threading.stack_size(1 << 20)
+        threading.Thread(target=back_and_forth).start()
+    """
+    assert run(script).split() == ["1000.0", "True", "False"]
 
 
 def test_idle_workers_go_to_sleep():

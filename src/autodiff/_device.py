@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 import threading
 from collections.abc import Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._imports import import_late
 from .._public import claim
 from ..kernels._array import Array, from_numpy
 
@@ -22,6 +23,15 @@ if TYPE_CHECKING:
 _CUDA_NAME = re.compile(r"cuda(?::(\d{1,4}))?")
 _numbers = itertools.count()
 _lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may have held it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Device:
@@ -159,12 +169,12 @@ claim(resolve, "hotgrad.devices")  # a device's pickle names it, even if that is
 
 
 def _cuda_devices() -> Any:
-    return import_module("..devices._cuda", __package__)
+    return import_late("hotgrad.devices._cuda")
 
 
-def foreign_gpu_array(name: str, data: Any) -> Array:
+def foreign_gpu_array(name: str, data: Any, may_copy: bool = True) -> Array:
     """An array that shares the GPU memory of another library's."""
-    array: Array = _cuda_devices().share(name, data)
+    array: Array = _cuda_devices().share(name, data, may_copy)
     return array
 
 

@@ -73,7 +73,22 @@ def _our_op(name: str) -> Any:
     return getattr(ops, name) if name in ops.__all__ else None
 
 
+@functools.lru_cache(maxsize=256)
+def _overrides(kind: type, protocol: str) -> bool:
+    """Whether another library's type has its own way with NumPy's functions."""
+    usual = getattr(np.ndarray, protocol)
+    return not issubclass(kind, Tensor) and getattr(kind, protocol, usual) is not usual
+
+
 def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    for other in (*args, *kwargs.get("out", ()), kwargs.get("where")) if kwargs else args:
+        if _overrides(type(other), "__array_ufunc__"):
+            if not hasattr(other, "__array__"):
+                return NotImplemented
+            # It is asked from here, so that if it declines, as pandas does, it counts as an array.
+            result = other.__array_ufunc__(ufunc, method, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
     name = ufunc.__name__
     if name.startswith("bitwise") and all(getattr(x, "dtype", None) == np.bool_ for x in args):
         name = name.replace("bitwise", "logical")  # `ndarray & tensor`
@@ -122,6 +137,8 @@ _POSITIONAL: dict[str, Callable[..., Any]] = {
         ops.einsum(*args) if isinstance(args[0], str) else NotImplemented
     ),
     "linspace": lambda *args, **kwargs: NotImplemented,  # ours takes only numbers
+    "zeros": lambda shape, dtype=None: ops.zeros(shape, dtype),
+    "arange": ops.arange,
     "where": ops.where,
     "concatenate": ops.concat,
 }
@@ -142,6 +159,9 @@ def _translate(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 
 
 def _array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    for kind in types:
+        if _overrides(kind, "__array_function__"):
+            return NotImplemented
     op, our_args, our_kwargs = _translate(function, args, kwargs)
     try:
         fits = op is not None and _signature(op).bind(*our_args, **our_kwargs)
@@ -186,7 +206,7 @@ def _dlpack(
     if self.device is not CPU:
         copy = True  # so that the capsule says that it is one
     exporter: Any = values
-    if max_version is not None and max_version[0] >= 1 and np.__version__[:4] != "2.0.":
+    if max_version is not None and max_version[0] >= 1:
         return exporter.__dlpack__(stream=stream, max_version=max_version, copy=copy)
     exporter = values.copy() if copy else np.asarray(_Writable(values))
     return exporter.__dlpack__(stream=stream)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from ..kernels._elementwise import copy
 from ..kernels._standalone import is_on_gpu
 from ._coerce import convert, promote
 from ._context import changed, context
-from ._device import foreign_gpu_array, resolve
+from ._device import CPU, foreign_gpu_array, resolve
 from ._dispatch import PASS, Op
 from ._placement import moved
 from ._structure import flatten, unflatten
@@ -20,6 +20,7 @@ from .ops import stack
 from .ops._basic import IDENTITY, linear
 
 COPYING = linear("tensor", copy, PASS)
+_TENSOR_DTYPES = "bool", "uint8", "int32", "int64", "float32", "float64"
 
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
@@ -51,24 +52,46 @@ def made(name: str, data: Any, dtype: DTypeLike | None, device: Any, copying: Op
 def from_dlpack(data: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A tensor that shares the memory of another library's. Do not write to that afterwards.
 
-    With `copy`, or on another `device`, it has its own. `copy=False` refuses that.
+    With `copy`, on another `device`, or with a dtype that must widen, it has its own.
+    `copy=False` refuses that.
     """
-    shared = _shared(data)
-    if device is not None and resolve(device) is not shared.device:
-        if copy is False:
+    target, may_copy = None if device is None else resolve(device), copy is None or bool(copy)
+    shared = _shared(data, target is CPU, may_copy)
+    if target is not None and target is not shared.device:
+        if not may_copy:
             raise BufferError(f"from_dlpack: only a copy can go from {shared.device} to {device}")
-        return moved(shared, resolve(device))
+        return moved(shared, target)
     return COPYING(shared) if copy else shared
 
 
-def _shared(data: Any) -> Tensor:
+def _shared(data: Any, to_cpu: bool, may_copy: bool) -> Tensor:
     if isinstance(data, Tensor):
-        return asarray(data)
+        return asarray(data, device=None if may_copy else data.device)
     if not hasattr(data, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(data).__name__} has no __dlpack__ method")
-    if is_on_gpu(data):
-        return wrap(foreign_gpu_array("from_dlpack", data))
-    return convert("from_dlpack", np.from_dlpack(data), share=True)
+    on_gpu = is_on_gpu(data)
+    if to_cpu or not (on_gpu or may_copy):
+        try:
+            values = np.from_dlpack(
+                data, device="cpu" if to_cpu else None, copy=None if may_copy else False
+            )
+        except TypeError:  # a producer of DLPack's first version, which takes no such requests
+            pass
+        except (BufferError, NotImplementedError):
+            if not (on_gpu and may_copy):  # we can still fetch it from the GPU ourselves
+                raise
+        else:
+            return _from_host(values, may_copy)
+    if on_gpu:
+        return wrap(foreign_gpu_array("from_dlpack", data, may_copy))
+    return _from_host(np.from_dlpack(data), may_copy)
+
+
+def _from_host(values: NDArray[Any], may_copy: bool) -> Tensor:
+    if not may_copy and not (values.dtype in _TENSOR_DTYPES and values.flags.aligned):
+        what = values.dtype if values.flags.aligned else "unaligned"
+        raise BufferError(f"from_dlpack: only a copy can make a tensor of {what} values")
+    return convert("from_dlpack", values, share=True)
 
 
 def stack_nested(name: str, data: Any) -> Tensor:

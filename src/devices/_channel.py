@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import queue
 import threading
 import uuid
@@ -27,6 +28,7 @@ class Channel:
         # This queue may be written from a finaliser, at any point of any thread.
         self._queue = queue.SimpleQueue[tuple[tuple[Any, ...], Future[Any] | None]]()
         self._ended: str | None = None
+        self._process = os.getpid()  # a forked child has no sender, and may find the lock held
         self._lock = threading.Lock()
         self._ahead = 0
         self._milestone: Future[Any] | None = None
@@ -46,10 +48,12 @@ class Channel:
         return answer
 
     def free(self, key: int) -> None:
-        if self._ended is None:
+        if self._ended is None and os.getpid() == self._process:
             self._queue.put((("free", key), None))
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._lock:
             self._ended = self._ended or "is closed"
             self._queue.put((("close",), None))
@@ -57,6 +61,11 @@ class Channel:
             self._sender.join()
 
     def _put(self, command: tuple[Any, ...], answer: Future[Any] | None) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"a forked process cannot use its parent's device {self._name}; "
+                "move the tensors that it needs to 'cpu' before the fork"
+            )
         with self._lock:
             if self._ended is not None:
                 raise RuntimeError(f"the device {self._name} {self._ended}")

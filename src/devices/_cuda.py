@@ -95,8 +95,8 @@ class CudaDevice(Device):
         return _Replayer(self, body)
 
 
-def share(name: str, data: Any) -> Array:
-    shared = Shared(name, data)
+def share(name: str, data: Any, may_copy: bool) -> Array:
+    shared = Shared(name, data, may_copy)
     device: Any = resolve(f"cuda:{shared.gpu.index}")
     return on_device(device, shared.array, shared.array.shape, shared.array.dtype)
 

@@ -329,6 +329,23 @@ cdef Array lend(object ndarray):
     return array
 
 
+cdef object owner_of(object ndarray):
+    """What to hold to keep a NumPy array's memory alive, however often it has been passed around.
+
+    Each trip from a tensor to another library and back would add a link to a chain of owners.
+    """
+    cdef Storage storage
+    base = ndarray
+    while isinstance(base, cnp.ndarray) and cnp.PyArray_BASE(<cnp.ndarray>base) != NULL:
+        base = <object>cnp.PyArray_BASE(<cnp.ndarray>base)
+    if type(base) is Array:
+        storage = (<Array>base).storage
+        if storage is not None and storage.region.owner is not None:
+            return storage.region.owner
+    # Other links cannot be seen through. Python frees nested tuples without deep recursion.
+    return (ndarray,)
+
+
 cpdef Array from_numpy(object ndarray):
     """Share a NumPy array's memory, or copy it if it is unaligned or byte-swapped."""
     cdef Array array = lend(<cnp.ndarray?>ndarray)
@@ -337,7 +354,7 @@ cpdef Array from_numpy(object ndarray):
         ndarray = ndarray.astype(DTYPES[checked_dtype(ndarray.dtype)])
         array = lend(ndarray)
     byte_span(&array.layout, &low, &high)
-    hold(array, foreign_storage(<char*>array.offset + low, high - low, ndarray), -low)
+    hold(array, foreign_storage(<char*>array.offset + low, high - low, owner_of(ndarray)), -low)
     return array
 
 

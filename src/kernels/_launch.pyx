@@ -10,7 +10,8 @@ from ._platform cimport has_avx2, has_avx512
 from ._threads cimport this_machine, thread_scratch
 
 import os
-from importlib import import_module
+
+from .._imports import import_late
 
 
 cdef extern from *:
@@ -45,7 +46,7 @@ ISA = choose_isa()
 
 def load_family(family, suffix=""):
     """Import a family's module for the chosen instruction set. A wider one could crash."""
-    return import_module(f"{__package__}.cpu._{family}_{ISA}{suffix}")
+    return import_late(f"{__package__}.cpu._{family}_{ISA}{suffix}")
 
 
 @cython.final

@@ -83,7 +83,7 @@ def optimizer_step(tuple variables, tuple inputs, tuple groups):
                 raise ValueError(f"optimiser step: parameter {place - 1} has no count")
             weight, grad, ids = variables[next_variable], inputs[next_input], None
             if not (weight.layout.contiguous or (is_dense(&weight.layout) and not sparse)):
-                staged.append((copy(weight), weight))
+                staged.append((contiguous(weight), weight))
                 weight = staged[len(staged) - 1][0]
             if sparse:
                 grad, ids = contiguous(grad), contiguous(inputs[next_input + 1])

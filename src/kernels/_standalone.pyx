@@ -13,9 +13,9 @@ from ._reductions cimport reduce_axes
 from ._softmax cimport cross_entropy, loss_options
 from .cpu.reducing cimport SUM
 
-from importlib import import_module
-
 import numpy as np
+
+from .._imports import import_late
 
 cnp.import_array()
 
@@ -43,7 +43,7 @@ cpdef bint is_on_gpu(object data) except -1:
 
 
 cdef object on_gpu():
-    return import_module(f"{__package__}.cuda.standalone")
+    return import_late(f"{__package__}.cuda.standalone")
 
 
 cdef inline Array lend_quickly(object data):

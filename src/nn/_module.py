@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._state import check_keys, fitted
+from .._state import check_keys, count_of, fitted
 from ..autodiff import Tensor, Variable, guard_attribute, ops, set_live, stop_gradient
+from ..autodiff._context import context
 from ..autodiff._dispatch import assign
+
+_ARRAY_TYPES = Tensor, np.ndarray
 
 
 class _Entry(NamedTuple):
     name: str
-    value: Module | Variable
+    value: Module | Variable | _Lost
     is_buffer: bool
+
+
+class _Lost(NamedTuple):
+    """Stands for a plain tensor or array, which is a lost parameter if a Variable was there."""
+
+    kind: type
 
 
 class IncompatibleKeys(NamedTuple):
@@ -36,6 +47,16 @@ class Module:
     # Defaults on the class, so that a subclass need not call `super().__init__()`.
     _training = True
     _buffer_names: frozenset[str] = frozenset()
+    # Buffers that only count, which other libraries' states leave out or hold in other forms.
+    _counter_names: frozenset[str] = frozenset()
+    # Where Variables have been seen, after `__init__` and at each walk. A `__setattr__` could
+    # tell as much, but would slow every assignment down.
+    _variable_names: frozenset[str] = frozenset()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if inspect.isfunction(init := vars(cls).get("__init__")):
+            cls.__init__ = _noting_variables(init)  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the output. Call the module itself to run this."""
@@ -80,19 +101,16 @@ class Module:
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
         """Each parameter with its dotted name. A shared one comes once, under its first name."""
-        found: dict[int, tuple[str, Variable]] = {}
-        for name, value, is_buffer in _walk(self):
-            if isinstance(value, Variable) and not is_buffer:
-                found.setdefault(id(value), (name, value))
-        return list(found.values())
+        return _parameters_among(_walk_and_warn(self))
 
     def parameters(self) -> list[Variable]:
         """The parameters, a shared one once, without buffers."""
-        return [variable for _, variable in self.named_parameters()]
+        return [variable for _, variable in _parameters_among(_walk_and_warn(self))]
 
     def state_dict(self) -> dict[str, Tensor]:
         """A snapshot of parameters and buffers, under every name that they have."""
-        return {name: stop_gradient(variable) for name, variable in variables_of(self).items()}
+        entries = _walk_and_warn(self)
+        return {name: stop_gradient(x) for name, x, _ in entries if isinstance(x, Variable)}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Assign `state` to the existing Variables, which keep their dtype and device.
@@ -105,14 +123,20 @@ class Module:
             raise TypeError(f"load_state_dict: expected a dict, got {type(state).__name__}")
         variables = variables_of(self)
         given = {name: variable for name, variable in variables.items() if name in state}
-        covered = {id(variable) for variable in given.values()}
+        counters = {
+            id(getattr(module, name, None))
+            for module in self.modules()
+            for name in module._counter_names
+        }
+        covered = {id(variable) for variable in given.values()} | counters
         missing = [name for name, variable in variables.items() if id(variable) not in covered]
         unexpected = [name for name in state if name not in variables]
         if strict:
             check_keys(missing, unexpected)
         loaded: dict[int, tuple[str, Tensor]] = {}
         for name, variable in given.items():
-            value = fitted(name, state[name], variable)
+            stored = _as_count(name, state[name]) if id(variable) in counters else state[name]
+            value = fitted(name, stored, variable)
             first, other = loaded.setdefault(id(variable), (name, value))
             if first != name and not np.array_equal(value.numpy(), other.numpy(), equal_nan=True):
                 raise ValueError(
@@ -165,12 +189,65 @@ def _own(module: Module) -> list[_Entry]:
                 f"{type(module).__name__}: the buffer {name!r} was replaced by a "
                 f"{type(held).__name__}, which would not be saved. Change it with assign()"
             )
-    entries = [
-        _Entry(name, value, attribute in module._buffer_names)
-        for attribute, holder in module._holders_by_name().items()
-        for name, value in _members(attribute, holder)
-    ]
+    entries, variable_names = [], set()
+    for attribute, holder in module._holders_by_name().items():
+        for name, value in _members(attribute, holder):
+            if isinstance(value, Variable):
+                variable_names.add(name)
+            if not isinstance(value, _Lost) or name in module._variable_names:
+                entries.append(_Entry(name, value, attribute in module._buffer_names))
+    _note_variables(module, variable_names)
     return sorted(entries, key=lambda entry: (isinstance(entry.value, Module), entry.is_buffer))
+
+
+def _note_variables(module: Module, names: set[str]) -> None:
+    # A traced function that only lists the parameters must not be seen to change the module.
+    if not names <= module._variable_names and context().runner is None:
+        vars(module)["_variable_names"] = module._variable_names | names
+
+
+def _noting_variables(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def init_and_note(self: Module, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        names = {
+            name
+            for attribute, holder in vars(self).items()
+            if isinstance(holder, Variable | list | tuple | dict)
+            for name, value in _members(attribute, holder)
+            if isinstance(value, Variable)
+        }
+        _note_variables(self, names)
+
+    return init_and_note
+
+
+def _walk_and_warn(module: Module) -> list[_Entry]:
+    """Every entry, for a public method whose caller should hear of any lost parameter."""
+    entries = list(_walk(module))
+    for name, value, _ in entries:
+        if isinstance(value, _Lost):
+            warnings.warn(
+                f"{type(module).__name__}: {name!r} was a Variable and is now a plain "
+                f"{value.kind.__name__}, so it is neither trained nor saved. `w *= 0.1` and "
+                "`w = ...` replace a Variable; change it with assign(), as in `w.assign(w * 0.1)`",
+                stacklevel=3,
+            )
+    return entries
+
+
+def _parameters_among(entries: list[_Entry]) -> list[tuple[str, Variable]]:
+    found: dict[int, tuple[str, Variable]] = {}
+    for name, value, is_buffer in entries:
+        if isinstance(value, Variable) and not is_buffer:
+            found.setdefault(id(value), (name, value))
+    return list(found.values())
+
+
+def _as_count(name: str, value: Any) -> Any:
+    """Casting or averaging a whole state makes its counts floats, and not always whole ones."""
+    fits = isinstance(value, Tensor) and value.dtype.kind != "f" and not value.ndim
+    return value if fits else count_of(name, value, round_down=True)
 
 
 def _walk(module: Module, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[_Entry]:
@@ -190,7 +267,7 @@ def variables_of(module: Module) -> dict[str, Variable]:
 
 def _members(
     name: str, value: Any, above: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Module | Variable]]:
+) -> Iterator[tuple[str, Module | Variable | _Lost]]:
     if isinstance(value, Module | Variable):
         yield name, value
     elif isinstance(value, Mapping | list | tuple) and id(value) not in above:
@@ -198,6 +275,8 @@ def _members(
             yield from _members(f"{name}.{key}", item, (*above, id(value)))
     elif callable(value) and isinstance(inner := inspect.unwrap(value), Module):
         yield name, inner
+    elif isinstance(value, _ARRAY_TYPES):
+        yield name, _Lost(type(value))
 
 
 def _is_setting(value: Any) -> bool:

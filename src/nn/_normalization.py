@@ -84,6 +84,7 @@ class RMSNorm(_TrailingNorm):
 
 
 class _BatchNorm(Module):
+    _counter_names = frozenset({"num_batches_tracked"})
     _ranks: tuple[int, ...]
     running_mean: Variable | None
     running_var: Variable | None

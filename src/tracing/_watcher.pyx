@@ -23,7 +23,7 @@ cdef extern from "Python.h":
         PyTrace_C_RETURN
     PyThreadState* PyThreadState_Get()
     void PyEval_SetProfile(Py_tracefunc function, PyObject* argument)
-    object PyFrame_GetCode(PyFrameObject* frame)
+    object PyFrame_GetCode "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
     bint PyCFunction_Check(object function)
 
 cdef object builtin_print = builtins.print, urandom = os.urandom, Random = _random.Random

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib.util
+import os
 import sys
 from types import CodeType, FrameType, FunctionType, ModuleType
 
@@ -22,7 +23,9 @@ _MEMBERS = frozenset({Use.MEMBERS})
 
 def _is_user_object(value: object) -> bool:
     if isinstance(value, ModuleType):
-        return not objects.is_library(value.__name__)
+        # Every attribute of an installed package, such as torch, would lead to all of it.
+        installed = "site-packages" in str(vars(value).get("__file__")).split(os.sep)
+        return not (installed or objects.is_library(value.__name__))
     return objects.is_layer(value) or not objects.is_hotgrad_class(type(value))
 
 

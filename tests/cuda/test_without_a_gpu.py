@@ -14,7 +14,7 @@ import pytest
 needs_numba = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the cuda-checks extra")
 # Kernels that work in float64 on purpose, for running sums, counts and a step's rates, and those
 # in which NVIDIA's sine does, for huge angles.
-WIDE_ON_PURPOSE = r"running_sum|count_up|optimizer_step|.*'(sin|cos|normal)'"
+WIDE_ON_PURPOSE = r"running_sum|count_up|within|optimizer_step|.*'(sin|cos|normal)'"
 
 
 def toolkit_file(package, name):

@@ -1,5 +1,7 @@
 """What the ranks of test_distributed.py run: `ranks.py SCENARIO [ARGUMENT...]`."""
 
+import itertools
+import os
 import sys
 
 import numpy as np
@@ -48,6 +50,53 @@ def rank_one_leaves(how):
     if distributed.rank() == 1:
         raise {"error": KeyError("rank one's fault"), "exit": SystemExit(0)}[how]
     distributed.all_reduce(1.0)
+
+
+def rank_one_exits_at_once(started):
+    if started == "started":
+        distributed.rank()
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+        sys.exit()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="another rank has exited"):
+            distributed.all_reduce(1.0)
+    print("rank zero carried on")
+
+
+def no_collective():
+    if distributed.rank() == 0:
+        print(f"a world of {distributed.size()}")
+
+
+def bound_to_few_cores():
+    launcher = os.getppid()
+    os.sched_getaffinity = lambda process: set(range(8)) if process == launcher else {0}
+    hg.set_num_threads(1)
+    distributed.all_reduce(1.0)
+
+
+def unequal_shards():
+    """Least squares on nine rows, beside its gradient in closed form."""
+    rank, rng = distributed.rank(), np.random.default_rng(0)
+    x, y = rng.normal(size=(9, 3)), rng.normal(size=9)
+    for wrap, kind in itertools.product([lambda f: f, hg.function], [int, hg.tensor]):
+        w, unused, expected = hg.Variable(np.ones(3)), hg.Variable(1.0), np.ones(3)
+        opt = distributed.DistributedOptimizer(hg.optim.SGD([w, unused], 0.1))
+
+        @wrap
+        def step(mine, weight, w=w, opt=opt):
+            with hg.GradientTape() as tape:
+                loss = hg.sum(mine * (x @ w - y) ** 2) / hg.sum(mine)  # NaN for an empty shard
+            opt.step([tape.gradient(loss, w), None], weight=weight)
+
+        for cut in (8, 8, 8, 3, 9):
+            mine = (np.arange(9) >= cut) == rank
+            step(mine * 1.0, kind(mine.sum()))
+            expected -= 0.1 * 2 * x.T @ (x @ expected - y) / 9
+        for weights in [(1, -1), (0, 0)]:
+            with pytest.raises(ValueError, match="weights"):
+                step(np.ones(9), kind(weights[rank]))
+        np.testing.assert_allclose(w.numpy(), expected, rtol=1e-12)
 
 
 def rank_one_fails_at_once():

@@ -16,6 +16,7 @@ import small_models
 import hotgrad as hg
 from benchmarks.harness.local_mpi import LOCAL_MPI, launcher
 from hotgrad import distributed
+from hotgrad.kernels._machine import cgroup_cpus, usable_cpus
 
 EXAMPLE = Path(__file__).parents[2] / "examples/data_parallel.py"
 needs_mpi = pytest.mark.skipif(
@@ -62,8 +63,6 @@ def test_two_ranks_train_as_one_process_on_the_whole_batch(mode, tmp_path):
 
 @needs_mpi
 def test_collectives_and_shared_cores():
-    from hotgrad.kernels._machine import usable_cpus
-
     assert "Traceback" not in on_two_ranks(ranks.__file__, "collectives", usable_cpus() // 2 or 1)
 
 
@@ -78,6 +77,72 @@ def test_collectives_and_shared_cores():
 )
 def test_a_rank_that_fails_ends_the_job(scenario, says):
     assert says in on_two_ranks(ranks.__file__, *scenario.split(), fails=True)
+
+
+@needs_mpi
+def test_an_exit_before_the_first_collective_makes_the_others_raise():
+    assert "carried on" in on_two_ranks(ranks.__file__, "rank_one_exits_at_once", "started")
+
+
+@needs_mpi
+def test_an_exit_before_joining_the_job_ends_it():
+    on_two_ranks(ranks.__file__, "rank_one_exits_at_once", "unstarted", fails=True)
+
+
+@needs_mpi
+def test_a_job_without_collectives_ends():
+    assert "a world of 2" in on_two_ranks(ranks.__file__, "no_collective")
+
+
+@needs_mpi
+def test_weighted_shards_give_the_whole_batch_s_gradient():
+    assert "Traceback" not in on_two_ranks(ranks.__file__, "unequal_shards")
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, hg.function])
+@pytest.mark.parametrize("kind", [float, hg.tensor])
+def test_a_lone_rank_s_weight_is_checked_and_changes_nothing(kind, wrap):
+    opt = distributed.DistributedOptimizer(hg.optim.SGD([w := hg.Variable(0.0)], 1.0))
+    step = wrap(lambda weight: opt.step([hg.tensor(-1.0)], weight=weight))
+    for weight in (8.0, 8.0, 0.5):
+        step(kind(weight))
+    for weight in (-1.0, 0.0, np.nan, np.inf):
+        with pytest.raises(ValueError, match="weights must be"):
+            step(kind(weight))
+    with pytest.raises(ValueError, match="one number"):
+        step(hg.ones(2))
+    with pytest.raises(TypeError, match="weight"):
+        step("8")
+    assert w.item() == 3
+
+
+@pytest.mark.parametrize(
+    ("variables", "says"),
+    [
+        ({"SLURM_NTASKS": "4"}, "srun --mpi=pmix"),
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4", "ENVIRONMENT": "BATCH"}, "4 tasks"),
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "1"}, "a world of 1"),
+        ({"SLURM_NTASKS": "4", "ENVIRONMENT": "BATCH"}, "a world of 1"),
+    ],
+)
+def test_slurm_s_tasks_are_not_silently_alone(variables, says):
+    program = "import hotgrad as hg; print('a world of', hg.distributed.size())"
+    job = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | variables, capture_output=True, text=True
+    )
+    assert says in job.stdout + job.stderr
+
+
+def test_the_documented_command_is_the_one_that_is_tested():
+    tested = " ".join(word for word in launcher(2)[:-1] if word != "--oversubscribe")
+    for page in (EXAMPLE, EXAMPLE.parents[1] / "docs/devices.md"):
+        assert set(re.findall(r"(mpiexec -n .*?) python", page.read_text())) == {tested}
+
+
+@needs_mpi
+def test_ranks_that_are_bound_to_few_cores_warn_once():
+    printed = on_two_ranks(ranks.__file__, "bound_to_few_cores")
+    assert printed.count("to use them all") == (min(cgroup_cpus() or 8, 8) >= 2)
 
 
 @needs_mpi

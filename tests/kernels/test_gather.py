@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy_device import NumPyDevice
 from op_table import checks
 from skipped_ids import check_padding_row_is_skipped
 
@@ -14,7 +15,7 @@ def test_the_tangent_of_an_embedding_has_zeros_for_the_padding_id():
     assert found.tolist() == [[3, 4], [0, 0], [5, 6]]
 
 
-@pytest.mark.parametrize("wrap", [checks.plain, checks.replayed])
+@pytest.mark.parametrize("wrap", [checks.plain, checks.replayed, checks.on(NumPyDevice())])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("width", [1, 3, 70])

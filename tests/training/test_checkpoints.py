@@ -1,9 +1,11 @@
 """Saving, loading, damaged files, and resumption to the same bits."""
 
+import errno
 import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -146,9 +148,114 @@ hg.save(sys.argv[1], dict(new=hg.ones((10_000,))))
     assert hg.load(path) == {"old": 1}
     if killed:
         assert done.returncode < 0
+        assert len(os.listdir(path.parent)) == 2
+        hg.save(path.with_name("other"), {})
+        assert sorted(os.listdir(path.parent)) == ["other", path.name]
     else:
         assert "OSError: save: could not write" in done.stderr
         assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_live_writer_s_work_is_never_cleared(path, monkeypatch):
+    write = safetensors.numpy.save_file
+
+    def write_and_be_overtaken(*args, **kwargs):
+        write(*args, **kwargs)
+        monkeypatch.undo()
+        hg.save(path, {"by": "this process"})
+        program = "import sys, hotgrad; hotgrad.save(sys.argv[1], {})"
+        subprocess.run([sys.executable, "-c", program, path], check=True)
+
+    monkeypatch.setattr(safetensors.numpy, "save_file", write_and_be_overtaken)
+    hg.save(path, {"by": "the slow writer"})
+    assert hg.load(path) == {"by": "the slow writer"}
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_many_threads_save_and_load_one_path(path):
+    def save_and_load(number):
+        hg.save(path, {"number": number, "w": np.full(number, number)})
+        state = hg.load(path)
+        return state["w"].tolist() == [state["number"]] * state["number"]
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(save_and_load, range(100)))
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_what_no_lock_speaks_for_is_cleared_only_when_idle(path):
+    old_version, other_host, not_ours = (
+        path.with_name(f".a.{token}.partial") for token in ("0" * 12, "00000000-" + "0" * 12, "b")
+    )
+    other_host.mkdir()
+    files = [old_version, other_host / "new", not_ours]
+    for file in files:
+        file.touch()
+    hg.save(path, {})
+    assert all(file.exists() for file in files)
+    for each in (*files, other_host):
+        os.utime(each, (0, 0))
+    hg.save(path, {})
+    assert set(path.parent.iterdir()) == {path, not_ours}
+
+
+def test_a_file_system_without_locks_still_saves(path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "no locks")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    hg.save(path, {"new": 1})
+    assert (hg.load(path), os.listdir(path.parent)) == ({"new": 1}, [path.name])
+
+
+@pytest.mark.parametrize("dtype", "? u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8".split())
+def test_every_dtype_of_numpy_s_loads(path, dtype):
+    grid = np.array([[0, 1, 127], [-3, 5, 9]]).clip(0 if "u" in dtype else -3).astype(dtype)
+    state = {"empty": grid[:0], "grid": grid, "scalar": np.array(grid[0, 1])}
+    safetensors.numpy.save_file(state, path)
+    assert plain(hg.load(path)) == plain(state)
+
+
+def test_an_integer_that_would_change_is_refused(path):
+    safetensors.numpy.save_file({"big": np.array([2**63], np.uint64)}, path)
+    with pytest.raises(ValueError, match=r"'big'.*does not fit"):
+        hg.load(path)
+
+
+@pytest.mark.unsanitized
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("kind", "spare_megabytes", "outcome"),
+    [
+        ("F32", 96, "loaded"),
+        ("BF16", 176, "loaded"),
+        ("F32", 32, "MemoryError"),
+        ("BF16", 96, "MemoryError"),
+    ],
+)
+def test_loading_needs_little_more_memory_than_its_result(path, kind, spare_megabytes, outcome):
+    """The file has 64 MB of zeros, in eight tensors."""
+    nbytes = 8 << 20
+    spec = {"dtype": kind, "shape": [nbytes // (2 if kind == "BF16" else 4)]}
+    header = json.dumps(
+        {at: spec | {"data_offsets": [at * nbytes, (at + 1) * nbytes]} for at in range(8)}
+    ).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, path.stat().st_size + 8 * nbytes)
+    program = f"""
+import resource, sys, safetensors.numpy, hotgrad as hg
+load = hg.load
+in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (in_use + ({spare_megabytes} << 20),) * 2)
+try:
+    load(sys.argv[1])
+    print("loaded")
+except MemoryError as error:
+    print("MemoryError", error)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program, path], text=True)
+    assert printed.startswith(outcome)
+    assert outcome == "loaded" or path.name in printed
 
 
 def test_saving_keeps_links_and_permissions(path):

@@ -83,7 +83,7 @@ def test_one_tied_name_is_enough(dropped):
         ),
         ({"head.weight": "text"}, TypeError, "'head.weight' is not a tensor"),
         ({"head.weight": None}, TypeError, "'head.weight' is not a tensor"),
-        ({"blocks.1.norm.num_batches_tracked": 0.5}, TypeError, "num_batches_tracked' is float32"),
+        ({"blocks.1.norm.num_batches_tracked": -1}, ValueError, "num_batches_tracked"),
     ],
 )
 def test_a_refused_state_changes_nothing(change, error, message):
@@ -208,3 +208,63 @@ def test_a_buffer_that_was_replaced_is_not_dropped_unseen():
     norm.running_mean = norm.running_mean + 1
     with pytest.raises(TypeError, match="buffer 'running_mean' was replaced"):
         norm.state_dict()
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        self.layer, self.scales = nn.Linear(2, 2), [hg.Variable(1.0), hg.Variable(2.0)]
+        self.mask = hg.ones(2)
+
+
+@pytest.mark.parametrize("listing", ["parameters", "named_parameters", "state_dict"])
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ("model.layer.weight *= 0.1", "layer.weight"),
+        ("model.layer.bias = model.layer.bias - 1", "layer.bias"),
+        ("model.layer.bias = np.zeros(2)", "layer.bias"),
+        ("model.scales[1] += 1", "scales.1"),
+        ("model.late = hg.Variable(1.0); model.parameters(); model.late /= 2", "late"),
+    ],
+)
+def test_a_variable_that_was_replaced_by_a_tensor_is_warned_of(change, name, listing):
+    model = Scaled()
+    weight, before = model.layer.weight, model.layer.weight.tolist()
+    exec(change)
+    for each in (model, copy.deepcopy(model)):
+        with pytest.warns(UserWarning, match=rf"'{name}' was a Variable.*assign") as caught:
+            getattr(each, listing)()
+        assert [warning.filename for warning in caught] == [__file__]
+    assert weight.tolist() == before
+
+
+@pytest.mark.filterwarnings("error")
+def test_constants_and_deliberate_changes_are_not_warned_of():
+    model = Scaled()
+    model.mask *= 2
+    model.layer.bias, model.layer.weight = None, hg.Variable(model.layer.weight * 0.1)
+    del model.scales[1]
+    assert list(model.state_dict()) == ["scales.0", "layer.weight"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [(None, 1), (7.0, 7), (hg.tensor(7.5), 7), (np.array([7]), 7), (hg.tensor([7.0]), 7)],
+)
+def test_a_batch_norm_s_count_may_be_missing_or_in_another_form(stored, expected):
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    model(hg.ones((3, 2)))
+    state = model.state_dict() | {"0.num_batches_tracked": stored, "0.bias": [3, 4]}
+    if stored is None:
+        del state["0.num_batches_tracked"]
+    assert model.load_state_dict(state) == ([], [])
+    count = model[0].num_batches_tracked
+    assert (count.tolist(), count.dtype, model[0].bias.tolist()) == (expected, np.int64, [3, 4])
+
+
+@pytest.mark.parametrize("stored", [np.nan, -1.0, [1, 2]])
+def test_a_batch_norm_s_count_must_be_one(stored):
+    norm = nn.BatchNorm2d(1)
+    with pytest.raises(ValueError, match="num_batches_tracked"):
+        norm.load_state_dict(norm.state_dict() | {"num_batches_tracked": stored, "bias": [3]})
+    assert norm.bias.tolist() == [0]

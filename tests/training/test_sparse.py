@@ -48,3 +48,10 @@ def test_fifty_steps_match_sparse_adam_and_leave_other_rows():
         their_opt.step()
     assert_close(table, theirs.detach().numpy(), 1e-9)
     np.testing.assert_array_equal(table.numpy()[[7, *range(30, 50)]], TABLE[[7, *range(30, 50)]])
+
+
+def test_a_table_that_lies_by_columns_moves_the_same_rows():
+    table, ids = hg.Variable(np.asfortranarray(TABLE)), np.array([3, 49, 0])
+    expected = TABLE - 0.5 * gradient(table, ids, False).numpy()
+    optim.SGD([table], 0.5).step([gradient(table, ids, True)])
+    assert_close(table, expected, 1e-12)

@@ -166,7 +166,10 @@ def _spread(shape: _Axes, indices: Tensor, axis: int, each: bool) -> tuple[Tenso
 
 def _gather(x: Tensor, indices: Tensor, axis: int, each: bool, negatives: int, name: str) -> Tensor:
     places, shape = _spread(x.shape, _wrapped(indices, x.shape[axis], negatives, name), axis, each)
-    return RESHAPE(GATHER(x, places, axis, True, CHECKED, name), shape)
+    picked = GATHER(x, places, axis, True, CHECKED, name)
+    if negatives == SKIPPED:
+        picked = where(_spread(x.shape, indices < 0, axis, each)[0], False, picked)
+    return RESHAPE(picked, shape)
 
 
 def _scatter_add(

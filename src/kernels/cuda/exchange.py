@@ -94,13 +94,15 @@ def _copy_of(gpu: Gpu, array: Array) -> Array:
 class Shared:
     """Another library's array, for work on our stream."""
 
-    def __init__(self, name: str, data: Any) -> None:
+    def __init__(self, name: str, data: Any, may_copy: bool = True) -> None:
         self.stream: int | None = None
         if isinstance(data, CudaArray):
             self.gpu, self.array, self.writable = data._gpu, alias(data._array), True
             return
         owner, address, shape, steps, dtype, index, self.writable = (
-            self._by_dlpack(data) if hasattr(data, "__dlpack__") else self._by_interface(name, data)
+            self._by_dlpack(data, may_copy)
+            if hasattr(data, "__dlpack__")
+            else self._by_interface(name, data)
         )
         if (
             dtype.name not in ("float32", "float64", "int32", "int64", "uint8", "bool")
@@ -123,9 +125,10 @@ class Shared:
             self.gpu.order(STREAM, self.stream)
 
     @staticmethod
-    def _by_dlpack(data: Any) -> Any:
+    def _by_dlpack(data: Any, may_copy: bool) -> Any:
+        options = {} if may_copy else {"copy": False}
         try:
-            capsule = data.__dlpack__(stream=STREAM, max_version=(1, 0))
+            capsule = data.__dlpack__(stream=STREAM, max_version=(1, 0), **options)
         except TypeError:  # a producer of the first version
             capsule = data.__dlpack__(stream=STREAM)
         owner, address, shape, steps, dtype, (_, index), writable = _dlpack.consume(capsule)

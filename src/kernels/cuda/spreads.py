@@ -16,6 +16,14 @@ from .language import Program, device_function, maths, offset_of, shared, specia
 from .rows import MOST_WARPS, is_long, launch_rows, team
 
 
+@device_function
+def _kahan_add(total: Any, error: Any, term: Any) -> Any:
+    """A long sum stays accurate this way without float64, which is slow on most GPUs."""
+    corrected = term - error
+    new_total = total + corrected
+    return new_total, (new_total - total) - corrected
+
+
 @functools.cache
 def trust(dtype: str) -> Any:
     """A device function that says whether a quick mean and variance are right, as on the CPU."""
@@ -39,11 +47,12 @@ def rescaling(dtype: str, whole_block: bool) -> Any:
     @device_function
     def sums(x: Any, line: Any, zoom: Any, center: Any, scratch: Any) -> Any:
         (first, count, shape, steps), (_, _, member, size) = line, place()
-        plain = squares = np.float64(0)
+        plain = squares = plain_error = squares_error = zero
         for at in range(member, count, size):
-            distance = np.float64(x[first + offset_of(at, shape, steps)] * zoom - center)
-            plain, squares = plain + distance, squares + distance * distance
-        return total(real(plain), scratch), total(real(squares), scratch)
+            distance = x[first + offset_of(at, shape, steps)] * zoom - center
+            plain, plain_error = _kahan_add(plain, plain_error, distance)
+            squares, squares_error = _kahan_add(squares, squares_error, distance * distance)
+        return total(plain, scratch), total(squares, scratch)
 
     @device_function
     def find_scaling(x: Any, line: Any, centered: int, eps: Any, scratch: Any) -> Any:
