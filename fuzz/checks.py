@@ -12,7 +12,8 @@ from functools import partial
 import numpy as np
 
 import hotgrad as hg
-from hotgrad.kernels import _debug, _threads
+from hotgrad.kernels.system import debug as _debug
+from hotgrad.kernels.system import threads as _threads
 
 from .accuracy import share_of_bound
 from .derivatives import Point, flat, in_hotgrad, in_torch, to_torch

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from hotgrad.kernels import _debug
+from hotgrad.kernels.system import debug as _debug
 
 from .checks import check_case
 from .entries import ENTRIES

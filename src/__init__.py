@@ -3,13 +3,17 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _imports, _public, kernels
-from .autodiff import GradientTape, Tensor, Variable, asarray, device, from_dlpack, tensor
-from .autodiff import ops as _ops
-from .autodiff.ops import *  # noqa: F403
-from .kernels._buffers import empty_cache, memory_stats
+from . import ops as _ops
+from .autodiff.gradient_tape import GradientTape
+from .core.placement import device
+from .core.tensor import Tensor, Variable
 from .kernels._config import VERSION as _VERSION
 from .kernels._config import get_config, show_config
-from .kernels._threads import get_num_threads, set_num_threads
+from .kernels.arrays.buffers import empty_cache, memory_stats
+from .kernels.system.threads import get_num_threads, set_num_threads
+from .ops import *  # noqa: F403
+from .ops import methods as _methods  # noqa: F401 (gives Tensor its operators)
+from .ops.conversion import asarray, from_dlpack, tensor
 
 __version__ = _VERSION
 
@@ -21,7 +25,7 @@ _LATER = {
         "_checkpoints": "load save",
         "autodiff.anomaly": "detect_anomaly",
         "autodiff.checking": "check_gradients numerical_gradient",
-        "autodiff.containers": "register_structure",
+        "core.containers": "register_structure",
         "autodiff.custom": "NOT_DIFFERENTIABLE custom_gradient register_op",
         "autodiff.recompute": "checkpoint",
         "autodiff.transforms": "grad hessian hvp jacobian jvp value_and_grad vjp",
@@ -35,10 +39,10 @@ if _TYPE_CHECKING:
     from ._checkpoints import load, save
     from .autodiff.anomaly import detect_anomaly
     from .autodiff.checking import check_gradients, numerical_gradient
-    from .autodiff.containers import register_structure
     from .autodiff.custom import NOT_DIFFERENTIABLE, custom_gradient, register_op
     from .autodiff.recompute import checkpoint
     from .autodiff.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+    from .core.containers import register_structure
     from .tracing import function, profile
 else:
 

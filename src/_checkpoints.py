@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from ._imports import import_late
 from ._replacing import replacing
-from .autodiff import Tensor, asarray, tensor
-from .autodiff._tensor import wrap
-from .kernels._array import empty
+from .core.tensor import Tensor, wrap
+from .kernels.arrays.array import empty
+from .ops.conversion import asarray, tensor
 
 _VERSION = 1
 _DEEPEST = 100

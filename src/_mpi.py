@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ._imports import import_late
-from .kernels._machine import MAX_THREADS, cgroup_cpus, usable_cpus
-from .kernels._threads import get_num_threads, set_num_threads
+from .kernels.system.machine import MAX_THREADS, cgroup_cpus, usable_cpus
+from .kernels.system.threads import get_num_threads, set_num_threads
 
 _LAUNCHER_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "MV2_COMM_WORLD_SIZE"
 _HOW_TO_LAUNCH = (

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .autodiff import Tensor, Variable, stop_gradient, tensor
+from .core.tensor import Tensor, Variable
+from .ops import stop_gradient
+from .ops.conversion import tensor
 
 _KEYS_SHOWN = 8
 _COUNT_LIMIT = 2**62  # counting on from below this cannot overflow int64

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from . import _mpi
+from . import _mpi, ops
 from ._public import publish
-from .autodiff import Tensor, Variable, ops
-from .autodiff._coerce import as_float, as_tensor, convert
-from .autodiff._context import changed
-from .autodiff._dispatch import VARIADIC, Op, apply
-from .autodiff._structure import flatten, unflatten
-from .autodiff.ops._common import integer
-from .kernels._array import Array, empty, scalar
-from .kernels._elementwise import Formula, copy
-from .kernels._views import narrow, reshape
+from .core.context import changed
+from .core.dispatch import VARIADIC, Op, apply
+from .core.promotion import as_float, as_tensor, convert
+from .core.structure import flatten, unflatten
+from .core.tensor import Tensor, Variable
+from .kernels.arrays.array import Array, empty, scalar
+from .kernels.launchers.elementwise import Formula, copy
+from .kernels.launchers.views import narrow, reshape
 from .nn._module import Module, variables_of
+from .ops.arguments import integer
 
 __all__ = ["DistributedOptimizer", "all_reduce", "broadcast", "rank", "size"]
 

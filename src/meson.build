@@ -38,20 +38,21 @@ py.extension_module(
   install: true,
 )
 
+# Meson names a target after its file alone, so no two of these may share a name.
 foreach source : modules
   name = 'hotgrad.' + fs.replace_suffix(source, '').replace('/', '.')
   module = py.extension_module(
     fs.stem(source),
     source,
     cython_args: ['--module-name', name, '--shared', 'hotgrad._cython_support'],
-    c_args: source == 'kernels/_launch.pyx' ? launch_flags : [],
+    c_args: source == 'kernels/arrays/launch.pyx' ? launch_flags : [],
     dependencies: [numpy, dependency('threads')],
-    include_directories: 'kernels',
+    include_directories: 'kernels/system',
     override_options: ['optimization=2'],
     subdir: 'hotgrad' / fs.parent(source),
     install: true,
   )
-  if emulating and source == 'kernels/_launch.pyx'
+  if emulating and source == 'kernels/arrays/launch.pyx'
     alias_target('emulated', module, kernel_modules)
   endif
 endforeach

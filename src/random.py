@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from . import ops
 from ._public import publish
-from .autodiff import Tensor, ops
-from .autodiff._coerce import as_dtype, as_float, as_tensor, convert
-from .autodiff._device import resolve
-from .autodiff._dispatch import Op
-from .autodiff._placement import placed_on
-from .autodiff.ops._common import Shape, integer, integers, named, real
-from .autodiff.ops._draws import ADVANCE, RESTORE, next_draw
-from .autodiff.ops.logic import CHECK_RANGE
-from .autodiff.ops.noise import probability
-from .kernels import _random
-from .kernels._array import scalar
+from .core.device import resolve
+from .core.dispatch import Op
+from .core.placement import placed_on
+from .core.promotion import as_dtype, as_float, as_tensor, convert
+from .core.tensor import Tensor
+from .kernels.arrays.array import scalar
+from .kernels.launchers import random as _random
+from .ops.arguments import Shape, integer, integers, named, real
+from .ops.draws import ADVANCE, RESTORE, next_draw
+from .ops.logic import CHECK_RANGE
+from .ops.noise import probability
 
 __all__ = [
     "bernoulli",

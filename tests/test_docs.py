@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import hotgrad as hg
-from hotgrad.autodiff import ops
+from hotgrad import ops
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import hotgrad as hg
-from hotgrad.kernels import _debug, _threads
-from hotgrad.kernels._array import empty
+from hotgrad.kernels.arrays.array import empty
+from hotgrad.kernels.system import debug as _debug
+from hotgrad.kernels.system import threads as _threads
 
 SCRATCH_BYTES = 4 << 20
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -77,7 +78,7 @@ def test_a_worker_s_scratch_space_is_poisoned_for_each_job():
     [("", "False"), ("yes", "ValueError: HOTGRAD_POISON must be 0 or 1, not 'yes'")],
 )
 def test_it_is_off_unless_asked_for(value, last_line):
-    script = "from hotgrad.kernels._debug import POISONING; print(POISONING)"
+    script = "from hotgrad.kernels.system.debug import POISONING; print(POISONING)"
     variables = os.environ | {"HOTGRAD_POISON": value}
     run = subprocess.run(
         [sys.executable, "-c", script], env=variables, capture_output=True, text=True

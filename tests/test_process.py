@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hotgrad as hg
-from hotgrad.kernels import _machine
+from hotgrad.kernels.system import machine as _machine
 
 
 def run(script, check=True, **variables):

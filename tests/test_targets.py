@@ -17,7 +17,7 @@ CONFIG = hg.get_config()
 ON_EVERY_TARGET = [
     TESTS / "kernels",
     *(
-        f"{TESTS}/test_op_table.py::test_{name}"
+        f"{TESTS}/ops/test_op_table.py::test_{name}"
         for name in (
             "values_in_every_dtype_and_layout",
             "values_on_large_operands",
@@ -40,7 +40,7 @@ def test_another_instruction_set(isa):
     assert f"set: {isa} " in subprocess.check_output(
         asking, env=os.environ | {"HOTGRAD_ISA": isa}, text=True
     )
-    others = TESTS / "test_fused_layers.py", TESTS / "training/test_random.py"
+    others = TESTS / "ops/test_fused_layers.py", TESTS / "training/test_random.py"
     assert passes(*ON_EVERY_TARGET, *others, "-k", "not decompositions", HOTGRAD_ISA=isa)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from .._public import user_frame
-from ._context import changed, context
-from ._dispatch import Op, Runner, peek
-from ._placement import values_of
-from ._tensor import Tensor, Variable
+from ..core.context import changed, context
+from ..core.dispatch import Op, Runner, peek
+from ..core.placement import values_of
+from ..core.tensor import Tensor, Variable
 
 
 def _faults(tensors: Any) -> tuple[bool, bool]:

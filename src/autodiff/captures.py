@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ._context import changed
-from ._dispatch import Op, Recorder, assign
-from ._tensor import Tensor, Variable, next_id
-from .ops._basic import IDENTITY
+from ..core.context import changed
+from ..core.dispatch import Op, Recorder, assign
+from ..core.tensor import Tensor, Variable, next_id
+from ..ops.basic import IDENTITY
 
 
 class Captures(Recorder):

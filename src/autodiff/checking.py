@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._coerce import as_tensor, convert
-from ._context import changed, context
-from ._structure import flatten
-from ._tape import Tape
-from ._tensor import Tensor
-from .ops._basic import IDENTITY, filled_like
+from ..core.context import changed, context
+from ..core.promotion import as_tensor, convert
+from ..core.structure import flatten
+from ..core.tensor import Tensor
+from ..ops.basic import IDENTITY, filled_like
+from .tape import Tape
 
 Function = Callable[..., Any]
 _STEP = 2.0**-17  # about the cube root of epsilon, which balances rounding and curvature

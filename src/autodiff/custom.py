@@ -8,16 +8,16 @@ from typing import Any, overload
 
 import numpy as np
 
-from ..kernels._array import Array
-from . import ops
-from ._coerce import as_tensor, convert
-from ._context import changed, context
-from ._dispatch import VARIADIC, Op, apply, is_differentiated, peek, record
-from ._structure import flatten, unflatten
-from ._tensor import Tensor, Variable
+from .. import ops
+from ..core.context import changed, context
+from ..core.dispatch import VARIADIC, Op, apply, is_differentiated, peek, record
+from ..core.promotion import as_tensor, convert
+from ..core.structure import flatten, unflatten
+from ..core.tensor import Tensor, Variable
+from ..kernels.arrays.array import Array
+from ..ops.basic import IDENTITY, filled_like
 from .captures import Captures, held_by, rewound
 from .forward import MissingRule
-from .ops._basic import IDENTITY, filled_like
 
 Function = Callable[..., Any]
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-from ._context import changed, context
-from ._dispatch import Op, Partial, Recorder, apply, array_of, peek
-from ._placement import pulled_to, values_of
-from ._tape import Tape
-from ._tensor import Tensor, next_id
-from .ops._basic import ADD, BROADCAST, IDENTITY, SUM_TO, filled_like
+from ..core.context import changed, context
+from ..core.dispatch import Op, Partial, Recorder, apply, array_of, peek
+from ..core.placement import pulled_to, values_of
+from ..core.tensor import Tensor, next_id
+from ..ops.basic import ADD, BROADCAST, IDENTITY, SUM_TO, filled_like
+from .tape import Tape
 
 
 class MissingRule(TypeError):

@@ -8,11 +8,11 @@ from types import MethodType
 from typing import Any
 
 from .._public import own_name
-from ._arguments import Arguments
-from ._context import changed, context
-from ._op_log import OpLog
-from ._tape import Tape
+from ..core.arguments import Arguments
+from ..core.context import changed, context
 from .forward import Tangents
+from .op_log import OpLog
+from .tape import Tape
 
 
 def _call_logged(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

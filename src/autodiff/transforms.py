@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._coerce import as_tensor
-from ._context import changed, context
-from ._structure import flatten, flatten_like, unflatten
-from ._tape import Tape
-from ._tensor import Tensor
+from ..core.context import changed, context
+from ..core.promotion import as_tensor
+from ..core.structure import flatten, flatten_like, unflatten
+from ..core.tensor import Tensor
+from ..ops.basic import IDENTITY, filled_like
 from .forward import MissingRule, Tangents
-from .ops._basic import IDENTITY, filled_like
-from .tape import jacobians, seed_for, zeros_for
+from .gradient_tape import jacobians, seed_for, zeros_for
+from .tape import Tape
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]

@@ -1,10 +1,10 @@
 """Devices besides the CPU: the protocol for your own, and logging, parallel and remote ones."""
 
 from .._public import publish
-from ..autodiff._device import Device, register, resolve
-from ..autodiff._operation import Operation
-from ..autodiff.ops._primitives import PRIMITIVES
+from ..core.device import Device, register, resolve
+from ..core.operation import Operation
 from ..kernels.cuda.settings import configure_cuda
+from ..ops.primitives import PRIMITIVES
 from ._logging import LogEntry, LoggingDevice
 from ._parallel import ParallelDevice
 from ._remote import RemoteDevice

@@ -8,22 +8,21 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..autodiff import Tensor, Variable
-from ..autodiff._device import Device, resolve
-from ..autodiff._dispatch import give_up_shared, peek
-from ..autodiff._operation import Operation
-from ..autodiff._placement import rebind
-from ..autodiff._tensor import wrap
-from ..kernels._array import Array, empty, from_numpy
-from ..kernels._elementwise import copy
-from ..kernels._planning import Planning, alias, on_device
+from ..core.device import Device, resolve
+from ..core.dispatch import give_up_shared, peek
+from ..core.operation import Operation
+from ..core.placement import rebind
+from ..core.tensor import Tensor, Variable, wrap
+from ..graph.passes import simplify
+from ..kernels.arrays.array import Array, empty, from_numpy
+from ..kernels.arrays.planning import Planning, alias, on_device
 from ..kernels.cuda import settings
-from ..kernels.cuda.exchange import CudaArray, Shared
-from ..kernels.cuda.gpu import gpu_at
-from ..kernels.cuda.memory import Buffer, PrivatePool
-from ..kernels.cuda.recording import Recording
+from ..kernels.cuda.runtime.exchange import CudaArray, Shared
+from ..kernels.cuda.runtime.gpu import gpu_at
+from ..kernels.cuda.runtime.memory import Buffer, PrivatePool
+from ..kernels.cuda.runtime.recording import Recording
+from ..kernels.launchers.elementwise import copy
 from ..tracing.bodies import Body
-from ..tracing.passes import simplify
 
 
 def _changeable(array: Array) -> Array:

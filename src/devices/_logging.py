@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from ..autodiff import Tensor
-from ..autodiff._context import context
-from ..autodiff._device import Device, host_values, resolve
-from ..autodiff._operation import Operation
-from ..autodiff._placement import parts_of, run_on, transfer
-from ..autodiff._ragged import decoded
-from ..kernels._array import Array, from_numpy
+from ..core.context import context
+from ..core.device import Device, host_values, resolve
+from ..core.operation import Operation
+from ..core.placement import parts_of, run_on, transfer
+from ..core.ragged import decoded
+from ..core.tensor import Tensor
+from ..kernels.arrays.array import Array, from_numpy
 
 
 class LogEntry(str):

@@ -10,18 +10,19 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..autodiff import Tensor, ops
-from ..autodiff._coerce import as_tensor, convert, promote
-from ..autodiff._context import changed
-from ..autodiff._device import CPU, Device, resolve
-from ..autodiff._dispatch import VARIADIC, Op, apply
-from ..autodiff._operation import Operation
-from ..autodiff._placement import moved, run_on, transfer
-from ..autodiff._ragged import encoded, resolved
-from ..autodiff._structure import flatten, unflatten
-from ..autodiff.ops._basic import filled_like
-from ..kernels._array import Array, from_numpy
-from ..kernels._planning import on_device
+from .. import ops
+from ..core.context import changed
+from ..core.device import CPU, Device, resolve
+from ..core.dispatch import VARIADIC, Op, apply
+from ..core.operation import Operation
+from ..core.placement import moved, run_on, transfer
+from ..core.promotion import as_tensor, convert, promote
+from ..core.ragged import encoded, resolved
+from ..core.structure import flatten, unflatten
+from ..core.tensor import Tensor
+from ..kernels.arrays.array import Array, from_numpy
+from ..kernels.arrays.planning import on_device
+from ..ops.basic import filled_like
 
 _WORTH_A_THREAD = 1 << 15  # elements
 _COMBINATIONS = {"sum": ops.add, "mean": ops.add, "max": ops.maximum, "min": ops.minimum}

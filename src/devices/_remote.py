@@ -11,14 +11,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..autodiff import Tensor, Variable
-from ..autodiff._device import Device
-from ..autodiff._dispatch import give_up_shared, peek
-from ..autodiff._operation import Operation
-from ..autodiff._placement import rebind
-from ..autodiff._tensor import wrap
-from ..kernels._array import Array
-from ..kernels._planning import on_device
+from ..core.device import Device
+from ..core.dispatch import give_up_shared, peek
+from ..core.operation import Operation
+from ..core.placement import rebind
+from ..core.tensor import Tensor, Variable, wrap
+from ..kernels.arrays.array import Array
+from ..kernels.arrays.planning import on_device
 from ..tracing.bodies import Body
 from ._channel import Channel
 from ._worker import follow_parent

@@ -13,13 +13,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .. import optim, random  # noqa: F401  (ops travel by name, and these define some)
-from ..autodiff._dispatch import Op
-from ..autodiff._placement import run_on
-from ..autodiff._tensor import wrap
-from ..kernels._array import Array, from_numpy
-from ..kernels._buffers import memory_stats
-from ..kernels._elementwise import copy
-from ..kernels._planning import alias
+from ..core.dispatch import Op
+from ..core.placement import run_on
+from ..core.tensor import wrap
+from ..kernels.arrays.array import Array, from_numpy
+from ..kernels.arrays.buffers import memory_stats
+from ..kernels.arrays.planning import alias
+from ..kernels.launchers.elementwise import copy
 from ..tracing.bodies import Body
 
 _workers: dict[str, Worker] = {}

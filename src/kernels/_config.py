@@ -5,10 +5,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from ._buffers import memory_stats
-from ._launch import ISA, available_isas
-from ._machine import cache_sizes
-from ._threads import get_num_threads, set_num_threads
+from .arrays.buffers import memory_stats
+from .arrays.launch import ISA, available_isas
+from .system.machine import cache_sizes
+from .system.threads import get_num_threads, set_num_threads
 
 VERSION = "0.1.0"
 
@@ -44,7 +44,7 @@ def _register(threadpoolctl: Any) -> None:
     members = {
         "user_api": "hotgrad",
         "internal_api": "hotgrad",
-        "filename_prefixes": ("_threads.",),
+        "filename_prefixes": ("threads.",),
         "check_symbols": ("hotgrad_thread_pool",),
         "get_num_threads": lambda self: get_num_threads(),
         "set_num_threads": lambda self, num_threads: set_num_threads(num_threads),

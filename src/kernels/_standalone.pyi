@@ -2,7 +2,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from ._array import Array
+from .arrays.array import Array
 
 def is_on_gpu(data: object) -> bool: ...
 def is_weak(data: object) -> bool: ...

@@ -2,15 +2,15 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-from ._array cimport (
+from .arrays.array cimport (
     Array, address, broadcast_into, byte_span, checked_nesting, dtype_code, from_numpy, lend,
     new_array, normalize_axis, numpy_dtype, same_shape, scalar_array, shape_of, to_numpy,
 )
 from ._call cimport FLOAT32, FLOAT64, Layout, magnitude
-from ._elementwise cimport Formula, along_axis, cast
-from ._products cimport multiply_into, product_shape
-from ._reductions cimport reduce_axes
-from ._softmax cimport cross_entropy, loss_options
+from .launchers.elementwise cimport Formula, along_axis, cast
+from .launchers.products cimport multiply_into, product_shape
+from .launchers.reductions cimport reduce_axes
+from .launchers.softmax cimport cross_entropy, loss_options
 from .cpu.reducing cimport SUM
 
 import numpy as np

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..autodiff import Tensor, ops
+from .. import ops
+from ..core.tensor import Tensor
 from ._module import Module
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..autodiff import Tensor, Variable, ops
+from .. import ops
+from ..core.tensor import Tensor, Variable
 from ._basic import Linear
 from ._common import (
     check_batch_first,

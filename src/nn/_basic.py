@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, overload
 
-from .. import random
-from ..autodiff import Tensor, Variable, ops
+from .. import ops, random
+from ..core.tensor import Tensor, Variable
 from ._common import check_probability, check_sizes, like_weights, uniform_weights
 from ._module import Module
 

@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from .. import random
-from ..autodiff import Tensor, Variable, tensor
-from ..autodiff.ops._common import integer
-from ..autodiff.ops.noise import probability
+from ..core.tensor import Tensor, Variable
+from ..ops.arguments import integer
+from ..ops.conversion import tensor
+from ..ops.noise import probability
 
 
 def check_sizes(layer: object, least: int = 1, /, **sizes: Any) -> None:

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..autodiff import Tensor, ops
+from .. import ops
+from ..core.tensor import Tensor
 from ._common import check_sizes, like_weights, per_axis, uniform_weights
 from ._module import Module
 

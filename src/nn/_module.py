@@ -10,10 +10,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from .. import ops
 from .._state import check_keys, count_of, fitted
-from ..autodiff import Tensor, Variable, guard_attribute, ops, set_live, stop_gradient
-from ..autodiff._context import context
-from ..autodiff._dispatch import assign
+from ..core.context import context, guard_attribute
+from ..core.dispatch import assign
+from ..core.live import set_live
+from ..core.tensor import Tensor, Variable
+from ..ops import stop_gradient
 
 _ARRAY_TYPES = Tensor, np.ndarray
 

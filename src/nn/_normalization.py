@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..autodiff import Tensor, Variable, ops
+from .. import ops
+from ..core.tensor import Tensor, Variable
 from ._common import check_probability, check_sizes, like_weights, per_axis
 from ._module import Module
 

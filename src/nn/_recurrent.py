@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..autodiff import Tensor, Variable, ops
+from .. import ops
+from ..core.tensor import Tensor, Variable
 from ._common import (
     check_batch_first,
     check_probability,

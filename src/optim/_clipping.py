@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ..autodiff import Tensor, ops
-from ..autodiff._coerce import as_float
-from ..autodiff._dispatch import VARIADIC, Op
-from ..autodiff._structure import flatten, unflatten
-from ..autodiff.ops.logic import CHECK_RANGE
-from ..autodiff.ops.lookup import RowSparse
-from ..kernels._optimizers import global_norm
+from .. import ops
+from ..core.dispatch import VARIADIC, Op
+from ..core.promotion import as_float
+from ..core.structure import flatten, unflatten
+from ..core.tensor import Tensor
+from ..kernels.launchers.optimizers import global_norm
+from ..ops.logic import CHECK_RANGE
+from ..ops.lookup import RowSparse
 
 _NAME = "clip_by_global_norm"
 _GLOBAL_NORM = Op(

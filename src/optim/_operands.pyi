@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..autodiff import Tensor, Variable
+from ..core.tensor import Tensor, Variable
 
 def line_up(
     optimizer: Any, grads: Sequence[Any], layout: tuple[Any, ...]

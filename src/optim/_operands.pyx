@@ -1,8 +1,8 @@
 """Lining up a step's parameters, gradients and moments. A small model's step is mostly this."""
-from ..autodiff._tensor cimport Tensor, Variable
-from ..kernels._array cimport same_shape
+from ..core.tensor cimport Tensor, Variable
+from ..kernels.arrays.array cimport same_shape
 
-from ..autodiff.ops.lookup import RowSparse
+from ..ops.lookup import RowSparse
 
 
 cdef inline bint fits(object given, Variable param) noexcept:

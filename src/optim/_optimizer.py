@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import ops
 from .._state import check_keys, check_type, count_of, fitted
-from ..autodiff import Tensor, Variable, guard_attribute, ops, set_live
-from ..autodiff._coerce import convert
-from ..autodiff._context import changed, context
-from ..autodiff._device import CPU, Device
-from ..autodiff._dispatch import VARIADIC, Op, peek, update
-from ..autodiff._placement import rebind, values_of
-from ..autodiff.ops.lookup import RowSparse
-from ..kernels._array import Array, from_numpy
-from ..kernels._optimizers import optimizer_step
+from ..core.context import changed, context, guard_attribute
+from ..core.device import CPU, Device
+from ..core.dispatch import VARIADIC, Op, peek, update
+from ..core.live import set_live
+from ..core.placement import rebind, values_of
+from ..core.promotion import convert
+from ..core.tensor import Tensor, Variable
+from ..kernels.arrays.array import Array, from_numpy
+from ..kernels.launchers.optimizers import optimizer_step
+from ..ops.lookup import RowSparse
 from ._operands import line_up
 from ._schedules import Schedule
 from ._unfused import step_in_ops

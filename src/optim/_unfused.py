@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..autodiff import Tensor, ops
-from ..autodiff.ops.lookup import RowSparse
+from .. import ops
+from ..core.tensor import Tensor
+from ..ops.lookup import RowSparse
 
 
 def _stepped(

@@ -7,16 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..autodiff import Tensor, Variable
-from ..autodiff._context import changed
-from ..autodiff._dispatch import peek
-from ..autodiff._placement import COPY, rebind
-from ..autodiff._tensor import wrap
-from ..kernels._array import Array, scalar
-from ._replay import Plan
-from .graph import READ, Graph, Node
-from .lowering import lower
-from .passes import simplify
+from ..core.context import changed
+from ..core.dispatch import peek
+from ..core.placement import COPY, rebind
+from ..core.tensor import Tensor, Variable, wrap
+from ..graph.graph import READ, Graph, Node
+from ..graph.lowering import lower
+from ..graph.passes import simplify
+from ..kernels.arrays.array import Array, scalar
+from .replay import Plan
 
 
 @dataclass(eq=False)

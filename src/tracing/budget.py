@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from time import perf_counter
 
-from ..autodiff import Tensor
-from .reach import Call
+from ..core.tensor import Tensor
+from .places import Call
 
 # What tracing and planning take, from the benchmark of planning. A model, and not a measurement,
 # so that the first few decisions are the same on every machine.

@@ -7,19 +7,21 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..autodiff import Tensor
-from ..autodiff._context import changed
-from . import _guards as g
-from ._tracer import Tracer
-from ._watcher import CodeWatcher
-from .graph import READ, Graph
+from ..core.context import changed
+from ..core.tensor import Tensor
+from ..graph.graph import READ, Graph
+from ..graph.passes import drop_dead_work
+from . import checks, sources
+from .guards import Guard, Guards
 from .listener import Listener
 from .objects import random_state
 from .outputs import Outputs, Unrepeatable
-from .passes import drop_dead_work
-from .reach import Call, Place, Reach
+from .places import Call, Place
+from .reach import Reach
 from .recovery import Recovery
+from .tracer import Tracer
 from .traces import Program, Trace, without_collecting
+from .watcher import CodeWatcher
 
 # Rough costs, from the benchmarks of an op's overhead and of the guards. They only have to tell
 # a few guards from thousands, or from comparing a whole data set.
@@ -73,20 +75,22 @@ class Capture:
         """The ops that it ran. This raises if they depend on more than the function's inputs."""
         return self._program().graph
 
-    def _argument_guards(self) -> g.Guards:
+    def _argument_guards(self) -> Guards:
         call = self._reach.call
         return self._guards().first(min(self._reach.argument_guards, 8 + 2 * len(call.args)))
 
-    def _guards(self) -> g.Guards:
-        return g.Guards(self._reach.guards, [place.slot for place in self._reach.tensors])
+    def _guards(self) -> Guards:
+        return Guards(self._reach.guards, [place.slot for place in self._reach.tensors])
 
-    def _all_guards(self) -> g.Guards:
+    def _all_guards(self) -> Guards:
         """With guards for the Variables, modes and options that hotgrad's own code read."""
         reach, roots = self._reach, dict[int, Place]()
 
         def place_of(owner: Any) -> Place:
             if id(owner) not in reach.places and id(owner) not in roots:
-                check = g.TensorLike(owner) if isinstance(owner, Tensor) else g.Check()
+                check = (
+                    checks.SameTensorType(owner) if isinstance(owner, Tensor) else checks.Check()
+                )
                 roots[id(owner)] = reach.add(None, reach.weak_root(owner), check, "a Variable")
             return reach.places.get(id(owner)) or roots[id(owner)]
 
@@ -95,9 +99,9 @@ class Capture:
                 place_of(variable)
         for (_, name), (reference, value) in self._tracer.live.items():
             if (owner := reference()) is not None:  # or it was made for this call alone
-                source = g.Trainable() if name == "_trainable" else g.Attribute(name)
+                source = sources.Trainable() if name == "_trainable" else sources.Attribute(name)
                 path = f"{type(owner).__name__}.{name.strip('_')}"
-                reach.guards.append(g.Guard(place_of(owner).slot, source, g.Equal(value), path))
+                reach.guards.append(Guard(place_of(owner).slot, source, checks.Equal(value), path))
         return self._guards()
 
     def _program(self) -> Program:
@@ -133,7 +137,7 @@ class Capture:
             elif value in read and place.slot <= reach.argument_guards:
                 raise Unrepeatable(_reads_values(read[value]))
             elif value in read or id(tensor) in cached:
-                reach.guards[place.slot - 1].check = g.Identical(tensor)
+                reach.guards[place.slot - 1].check = checks.Identical(tensor)
             else:
                 inputs[value] = place
         return dict(sorted(inputs.items(), key=lambda pair: pair[1].slot))

@@ -9,20 +9,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, overload
 
 from .._public import own_name, user_frame
-from ..autodiff._arguments import Arguments
-from ..autodiff._context import changed, context
 from ..autodiff.captures import rewound
-from ..autodiff.ops._common import integer
-from ..autodiff.ops._draws import ADVANCE, RESTORE
-from ._cache import TraceCache
-from ._watcher import can_watch
+from ..core.arguments import Arguments
+from ..core.context import changed, context
+from ..graph.listing import Listing
+from ..graph.passes import simplify
+from ..ops.arguments import integer
+from ..ops.draws import ADVANCE, RESTORE
 from .budget import Budget
+from .cache import TraceCache
 from .capture import Capture
-from .listing import Listing
 from .outputs import Unrepeatable
-from .passes import simplify
-from .reach import Call
+from .places import Call
 from .traces import Trace
+from .watcher import can_watch
 
 _MISSES_TO_WARN = 6  # in a row
 

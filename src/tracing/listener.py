@@ -8,7 +8,7 @@ import os
 import sys
 from types import CodeType, FrameType, FunctionType, ModuleType
 
-from ..autodiff.containers import is_structure
+from ..core.containers import is_structure
 from . import objects
 from .bytecode import WHOLE, Use, inner_code, names_in
 from .reach import Reach
@@ -61,7 +61,7 @@ class Listener:
             self.refuse("it works with other threads or processes")
         elif module.startswith("hotgrad.nn.") or package in _READ_OBJECTS:
             self._note_library_code(frame, package)
-        elif module == "hotgrad.autodiff.containers" and code.co_name == "open_structure":
+        elif module == "hotgrad.core.containers" and code.co_name == "open_structure":
             self._reach.name_every_attribute(is_structure, WHOLE)
         return True
 

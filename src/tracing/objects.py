@@ -27,9 +27,10 @@ from typing import Any
 import numpy as np
 
 from .._public import own_name
-from ..autodiff import GradientTape, Tensor, Variable
-from ..autodiff.containers import REGISTERED
-from ._guards import ABSENT
+from ..autodiff.gradient_tape import GradientTape
+from ..core.containers import REGISTERED
+from ..core.tensor import Tensor, Variable
+from .sources import ABSENT
 
 _LIBRARIES = sys.stdlib_module_names | {"hotgrad", "numpy"}
 _PLAIN = frozenset({type(None), type(...), type(ABSENT), bool, int, float, complex, str, bytes})

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autodiff import Tensor, Variable
-from ..autodiff._device import Device
-from ..autodiff._structure import has_children, open_level, rebuild_level
-from ..autodiff._tensor import Deferred
-from ..autodiff.containers import builtin_base
-from ._guards import is_same
+from ..core.containers import builtin_base
+from ..core.device import Device
+from ..core.structure import has_children, open_level, rebuild_level
+from ..core.tensor import Deferred, Tensor, Variable
+from .checks import is_same
 from .objects import is_plain
-from .reach import Contents, Reach
+from .places import Contents
+from .reach import Reach
 
 _DEEPEST = 100  # levels of nesting, beyond which a structure is taken to contain itself
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
-from ..autodiff import Variable
-from ..autodiff._context import changed
-from ..autodiff._dispatch import Op, Runner
+from ..core.context import changed
+from ..core.dispatch import Op, Runner
+from ..core.tensor import Variable
 
 
 class OpTime(NamedTuple):

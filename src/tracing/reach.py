@@ -12,20 +12,21 @@ import contextlib
 import inspect
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..autodiff import Tensor, Variable
-from ..autodiff._tensor import Deferred
-from ..autodiff.containers import REGISTERED, slots_of
-from . import _guards as g
-from . import objects
-from ._guards import ABSENT, Guard, is_same
+from ..core.containers import REGISTERED, slots_of
+from ..core.tensor import Deferred, Tensor, Variable
+from . import checks, objects, sources
 from .bytecode import WHOLE, ItemUse, Use, Uses
+from .checks import is_same
+from .guards import Guard
+from .places import Call, Contents, Field, Namespace, Place
+from .sources import ABSENT
 
 # Beyond these, checking would take longer than any step that tracing could speed up.
 MOST_GUARDS, MOST_BYTES = 50_000, 64 << 20
@@ -34,63 +35,6 @@ _FOLLOWED_ELSEWHERE = frozenset({"_training"})
 # Used without being named by any code that is watched.
 _ALWAYS_NAMED = "__call__", "__wrapped__", "__func__", "__self__", "optimizer"
 _HEAP_TYPE = 1 << 9
-
-
-class Call(NamedTuple):
-    """What guards start from."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    device: Any
-
-
-@dataclass(eq=False, slots=True)
-class Place:
-    """A value that a guard reads. `uses` are those that the walk has followed from it."""
-
-    slot: int
-    value: Any
-    path: str
-    uses: Uses = frozenset()
-
-
-@dataclass(eq=False, slots=True)
-class Field:
-    """An attribute, a variable or a dict's item. It has a `place` once code may have read it."""
-
-    holder: Place
-    source: Any
-    path: str
-    before: Any
-    place: Place | None = None
-    is_stored: bool = False
-
-    def now(self) -> Any:
-        return self.source.read(self.holder.value)
-
-
-@dataclass(eq=False, slots=True)
-class Namespace:
-    """The attributes of an object or a class, with the names that it had when it was reached."""
-
-    owner: Any
-    holder: Place
-    names: tuple[str, ...]
-    source: Callable[[str], g.Source]
-    prefix: str
-    every_name: Uses = frozenset()  # for code that computes names
-    new_names: Callable[[], Iterator[str]] | None = None  # if it is watched for gaining any
-
-
-@dataclass(eq=False, slots=True)
-class Contents:
-    """A list or a dict, with a copy from before the call."""
-
-    place: Place
-    before: Any
-    keys: tuple[Hashable, ...]  # a dict's, in its own order
-    is_read_whole: bool = False  # and not only by key, for its length or to append to
 
 
 @dataclass(eq=False)
@@ -122,7 +66,7 @@ class Reach:
         self.attribute_uses |= dict.fromkeys(_ALWAYS_NAMED, WHOLE)
         self._walk_arguments()
         self.argument_guards = len(self.guards)
-        self._follow(self._visit(self._start, g.Index(0), "the function"), WHOLE)
+        self._follow(self._visit(self._start, sources.Index(0), "the function"), WHOLE)
         self._drain()
 
     @property
@@ -132,26 +76,32 @@ class Reach:
 
     def _walk_arguments(self) -> None:
         function, args, kwargs, device = self.call
-        self.add(self._start, g.Index(3), g.Identical(device), "the device")
-        positional = self.add(self._start, g.Index(1), g.OfLength(tuple, len(args)), "the call")
-        named = self.add(self._start, g.Index(2), g.WithKeys(dict, (*kwargs,)), "the call")
+        self.add(self._start, sources.Index(3), checks.Identical(device), "the device")
+        positional = self.add(
+            self._start, sources.Index(1), checks.OfLength(tuple, len(args)), "the call"
+        )
+        named = self.add(
+            self._start, sources.Index(2), checks.WithKeys(dict, (*kwargs,)), "the call"
+        )
         code = getattr(inspect.unwrap(function), "__code__", None)
         names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
         for index in range(len(args)):
             name = names[index] if index < len(names) else str(index)
-            self._follow(self._visit(positional, g.Index(index), f"argument {name!r}"), WHOLE)
+            self._follow(self._visit(positional, sources.Index(index), f"argument {name!r}"), WHOLE)
         for name in kwargs:
-            self._follow(self._visit(named, g.Item(name), f"argument {name!r}"), WHOLE)
+            self._follow(self._visit(named, sources.Item(name), f"argument {name!r}"), WHOLE)
         self._drain()
 
-    def add(self, holder: Place | None, source: g.Source, check: g.Check, path: str) -> Place:
+    def add(
+        self, holder: Place | None, source: sources.Source, check: checks.Check, path: str
+    ) -> Place:
         """Add a guard, and give its place."""
         holder = holder or self._start
         self.guards.append(Guard(holder.slot, source, check, path))
         return Place(len(self.guards), source.read(holder.value), path)
 
-    def weak_root(self, value: object) -> g.Source:
-        return g.WeakRoot(weakref.ref(value, self.on_death))
+    def weak_root(self, value: object) -> sources.Source:
+        return sources.WeakRoot(weakref.ref(value, self.on_death))
 
     def name_attributes(self, uses: Mapping[str, set[Use | ItemUse]]) -> None:
         """Follow these attributes of every object, those that are reached later too."""
@@ -174,7 +124,7 @@ class Reach:
     def name_globals(self, scope: dict[str, Any], uses: Mapping[str, Any]) -> None:
         holder = self._root(scope, "")
         for name, named in uses.items():
-            self._enter(holder, name, g.Item, f"the variable {name!r}", frozenset(named))
+            self._enter(holder, name, sources.Item, f"the variable {name!r}", frozenset(named))
         self._drain()
 
     def name_closure(self, code: CodeType, uses: Mapping[str, Any]) -> None:
@@ -196,47 +146,47 @@ class Reach:
 
     def _root(self, scope: dict[str, Any], path: str) -> Place:
         if id(scope) not in self.places:
-            self.places[id(scope)] = self.add(None, g.Root(scope), g.Check(), path)
+            self.places[id(scope)] = self.add(None, sources.Root(scope), checks.Check(), path)
         return self.places[id(scope)]
 
-    def _visit(self, holder: Place, source: g.Source, path: str) -> Place:
+    def _visit(self, holder: Place, source: sources.Source, path: str) -> Place:
         return self._visit_as(source.read(holder.value), holder, source, path)
 
-    def _visit_as(self, value: Any, holder: Place, source: g.Source, path: str) -> Place:
+    def _visit_as(self, value: Any, holder: Place, source: sources.Source, path: str) -> Place:
         """Guard a value itself, but nothing in it. A known object keeps its first place."""
-        self.guards.append(guard := Guard(holder.slot, source, g.Check(), path))
+        self.guards.append(guard := Guard(holder.slot, source, checks.Check(), path))
         # What lies inside "argument 'model'" goes by "model.weight".
         place = Place(len(self.guards), value, path.split("'")[1] if path[-1:] == "'" else path)
         if objects.is_plain(value):
-            guard.check = g.Equal(value)
+            guard.check = checks.Equal(value)
         elif (known := self.places.get(id(value))) and type(value) is not tuple:
-            guard.check = g.SameAsSlot(known.slot)
+            guard.check = checks.SameAsSlot(known.slot)
             return known
         else:
             self.places[id(value)], guard.check = place, self._first_check(place)
         return place
 
-    def _first_check(self, place: Place) -> g.Check:
+    def _first_check(self, place: Place) -> checks.Check:
         value = place.value
         kind = type(value)
         if issubclass(kind, Variable):
-            return g.Both(self._identity(value), g.TensorLike(value))
+            return checks.Both(self._identity(value), checks.SameTensorType(value))
         if issubclass(kind, Tensor):
             if not issubclass(kind, Deferred):
                 self.tensors.append(place)
-            return g.TensorLike(value)
+            return checks.SameTensorType(value)
         if issubclass(kind, np.ndarray):
-            return g.ArrayLike(value, False)
+            return checks.SameArray(value, False)
         if issubclass(kind, tuple):
-            return g.OfLength(kind, tuple.__len__(value))
+            return checks.OfLength(kind, tuple.__len__(value))
         if issubclass(kind, list | dict) or objects.is_interchangeable(value):
-            return g.OfType(kind)
+            return checks.OfType(kind)
         return self._identity(value)
 
-    def _identity(self, value: object) -> g.Check:
+    def _identity(self, value: object) -> checks.Check:
         if not type(value).__weakrefoffset__ or isinstance(value, type | ModuleType):
-            return g.Identical(value)
-        return g.WeaklyIdentical(weakref.ref(value, self.on_death))
+            return checks.Identical(value)
+        return checks.WeaklyIdentical(weakref.ref(value, self.on_death))
 
     def _follow(self, place: Place, uses: Uses) -> None:
         self._pending.append((place, uses))
@@ -293,13 +243,15 @@ class Reach:
             return
         if kind is dict and isinstance(use, ItemUse):
             path = f"{place.path}[{use.key!r}]"
-            self._enter(place, use.key, g.Item, path, frozenset({use.use}))
+            self._enter(place, use.key, sources.Item, path, frozenset({use.use}))
         elif kind in (list, dict) and use is Use.SIZE:
-            guard.check = g.OfLength(kind, len(before))
+            guard.check = checks.OfLength(kind, len(before))
         else:
             is_list, contents.is_read_whole = issubclass(kind, list), True
             guard.check = (
-                g.OfLength(kind, len(before)) if is_list else g.WithKeys(kind, contents.keys)
+                checks.OfLength(kind, len(before))
+                if is_list
+                else checks.WithKeys(kind, contents.keys)
             )
             self._follow_items(place, before)
 
@@ -311,9 +263,9 @@ class Reach:
         for key in items if isinstance(items, dict) else range(len(items)):
             path = f"{place.path}[{key!r:.40}]" if objects.is_plain(key) else f"{place.path}[...]"
             if isinstance(items, dict):
-                self._enter(place, key, g.Item, path, WHOLE)
+                self._enter(place, key, sources.Item, path, WHOLE)
             else:
-                self._follow(self._visit_as(items[key], place, g.Index(key), path), WHOLE)
+                self._follow(self._visit_as(items[key], place, sources.Index(key), path), WHOLE)
 
     def _open_array(self, place: Place, uses: Uses) -> None:
         if uses == {Use.SIZE}:
@@ -321,7 +273,7 @@ class Reach:
         place.uses |= WHOLE
         self.compared_bytes += place.value.nbytes
         if not self.is_too_large:
-            check = self.guards[place.slot - 1].check = g.ArrayLike(place.value, True)
+            check = self.guards[place.slot - 1].check = checks.SameArray(place.value, True)
             self.fixed.append((place.path, lambda: check.holds(place.value, [])))
 
     def _open_object(self, place: Place) -> None:
@@ -337,12 +289,14 @@ class Reach:
             prepare(value)
         self.cached_tensors += objects.cached_tensors(value)
         if reader := objects.contents_reader(value):
-            inside = self._visit(place, source := g.Computed(reader), path)
+            inside = self._visit(place, source := sources.Computed(reader), path)
             self._follow(inside, WHOLE)
             if type(inside.value) is tuple:
                 self.fixed.append((path, lambda: is_same(source.read(value), inside.value)))
         if kind in REGISTERED:
-            self._follow(self._visit(place, g.Computed(objects.registered_contents), path), WHOLE)
+            self._follow(
+                self._visit(place, sources.Computed(objects.registered_contents), path), WHOLE
+            )
         if isinstance(value, FunctionType):
             self.functions.setdefault(value.__code__, []).append(place)
             self._enter_function(place)
@@ -359,20 +313,24 @@ class Reach:
         for index, name in enumerate(code.co_freevars):
             if name in uses and name != "__class__":
                 cell = function.__closure__[index]
-                self._enter(place, index, g.Cell, f"the variable {name!r}", uses[name], cell)
-        self._enter(place, "__code__", lambda _: g.Code(), f"the code of {code.co_name}", WHOLE)
+                self._enter(place, index, sources.Cell, f"the variable {name!r}", uses[name], cell)
+        self._enter(
+            place, "__code__", lambda _: sources.Code(), f"the code of {code.co_name}", WHOLE
+        )
         for name in ("__defaults__", "__kwdefaults__"):
             defaults = getattr(function, name) or ()
             listed = defaults.values() if isinstance(defaults, dict) else defaults
             if not all(map(objects.is_plain, listed)):
-                self._enter(place, name, g.Attribute, f"a default of {code.co_name}", WHOLE)
+                self._enter(place, name, sources.Attribute, f"a default of {code.co_name}", WHOLE)
 
     def _open_class(self, place: Place) -> None:
         kind = place.value
         is_ours = objects.is_library(kind.__module__)
         if not kind.__flags__ & _HEAP_TYPE or (is_ours and "forward" not in vars(kind)):
             return
-        namespace = Namespace(kind, place, (*vars(kind),), g.ClassAttribute, f"{kind.__name__}.")
+        namespace = Namespace(
+            kind, place, (*vars(kind),), sources.ClassAttribute, f"{kind.__name__}."
+        )
         namespace.new_names = None if is_ours else lambda: iter(vars(kind))
         self._add_namespace(namespace)
         for base in kind.__mro__[1:]:
@@ -381,7 +339,9 @@ class Reach:
     def _reach_class(self, kind: type) -> None:
         is_ours = objects.is_library(kind.__module__)
         if id(kind) not in self.places and (not is_ours or "forward" in vars(kind)):
-            place = self.places[id(kind)] = self.add(None, g.Root(kind), g.Check(), kind.__name__)
+            place = self.places[id(kind)] = self.add(
+                None, sources.Root(kind), checks.Check(), kind.__name__
+            )
             self._follow(place, WHOLE)
 
     def _open_attributes(self, place: Place) -> None:
@@ -390,7 +350,7 @@ class Reach:
         self._reach_class(kind)
         if slots := slots_of(kind):
             self._add_namespace(
-                Namespace(value, place, (*slots,), lambda name: g.Slot(slots[name]), prefix)
+                Namespace(value, place, (*slots,), lambda name: sources.Slot(slots[name]), prefix)
             )
         own = None
         with contextlib.suppress(Exception):  # a proxy may refuse
@@ -404,10 +364,12 @@ class Reach:
             # Most functions have no attributes, and so need no guard for them.
             if isinstance(value, FunctionType) and not own.keys() - {"__doc__"}:
                 return
-            holder = self.add(place, g.Attribute("__dict__"), g.OfType(type(own)), place.path)
+            holder = self.add(
+                place, sources.Attribute("__dict__"), checks.OfType(type(own)), place.path
+            )
             is_watched = objects.is_layer(value) or not objects.is_hotgrad_class(kind)
             self.places.setdefault(id(own), holder)
-        namespace = Namespace(value, holder, (*own,), g.Item, prefix)
+        namespace = Namespace(value, holder, (*own,), sources.Item, prefix)
         namespace.new_names = (lambda: iter(own)) if is_watched else None
         if isinstance(value, Deferred):  # hotgrad reads its parts, in code that is not watched
             namespace.every_name = WHOLE
@@ -444,8 +406,8 @@ class Reach:
                 continue
             guard = self.guards[holder.slot - 1]
             names = None if namespace.every_name else read
-            absence = g.WithoutNames(namespace.names, names, _FOLLOWED_ELSEWHERE)
-            guard.check = g.Both(guard.check, absence)
+            absence = checks.WithoutNames(namespace.names, names, _FOLLOWED_ELSEWHERE)
+            guard.check = checks.Both(guard.check, absence)
             for name in set(namespace.new_names()).difference(namespace.names):
                 if name in self.attribute_uses.keys() - _FOLLOWED_ELSEWHERE or namespace.every_name:
                     added = Field(holder, namespace.source(name), f"{prefix}{name}", ABSENT)

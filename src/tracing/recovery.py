@@ -9,17 +9,16 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..autodiff import Variable
-from ..autodiff._context import changed
-from ..autodiff._dispatch import Op, Runner, peek
-from ..autodiff._placement import rebind
-from ..autodiff._tensor import wrap
-from ..autodiff.live import SET_ATTRIBUTE
-from ..kernels._array import Array
-from ._tracer import Tracer
-from .graph import ASSIGN, READ, Graph, Node
+from ..core.context import changed
+from ..core.dispatch import Op, Runner, peek
+from ..core.live import SET_ATTRIBUTE
+from ..core.placement import rebind
+from ..core.tensor import Variable, wrap
+from ..graph.graph import ASSIGN, READ, Graph, Node
+from ..kernels.arrays.array import Array
 from .outputs import Unrepeatable
-from .reach import Call
+from .places import Call
+from .tracer import Tracer
 
 # What each op on the host gave in the replay that failed: arrays, or an exception.
 HostResults = list[tuple[Op, Any]]

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from ..autodiff import Tensor
-from ..autodiff._context import context
-from ..kernels._buffers import empty_cache
-from ._guards import Guards
-from ._replay import Plan, ResultsChanged
+from ..core.context import context
+from ..core.tensor import Tensor
+from ..graph.graph import Graph
+from ..graph.lowering import lower
+from ..graph.passes import simplify
+from ..kernels.arrays.buffers import empty_cache
 from .bodies import replay_across_devices
-from .graph import Graph
-from .lowering import lower
+from .guards import Guards
 from .outputs import Recipe, Replayed, Store
-from .passes import simplify
-from .reach import Call
+from .places import Call
 from .recovery import HostResults, Recovery
+from .replay import Plan, ResultsChanged
 
 _Made = TypeVar("_Made")
 _MAX_PLANS = 4  # for different layouts of the same shapes

@@ -16,7 +16,8 @@ from unittest import mock
 from llvmlite import binding
 from numba.cuda.cudadrv import nvvm
 
-from hotgrad.kernels.cuda import _simulated_driver, compiler, driver
+from hotgrad.kernels.cuda.runtime import compiler, driver
+from hotgrad.kernels.cuda.simulator import driver as _simulated_driver
 
 STAND_INS = """
 declare i32 @host_shuffle(i32, i32)

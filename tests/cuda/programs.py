@@ -2,7 +2,7 @@
 
 import itertools
 
-from hotgrad.kernels.cuda import (
+from hotgrad.kernels.cuda.kernels import (
     checks,
     formulas,
     indexing,

@@ -33,7 +33,7 @@ def assembled(ptx, architecture, folder):
 
 
 def check_compiles(program, capability, architectures, folder):
-    from hotgrad.kernels.cuda import compiler
+    from hotgrad.kernels.cuda.runtime import compiler
 
     ptx = compiler.compile_ptx(program, capability)
     assert f".target sm_{capability[0]}0" in ptx
@@ -78,7 +78,7 @@ def test_every_kernel_is_listed_and_compiles_for_sm_90_itself(tmp_path):
     from hotgrad.kernels.cuda import language
 
     listed = [*programs.other_kernels("float32"), *programs.whole_number_kernels()]
-    sources = "".join(path.read_text() for path in Path(language.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(language.__file__).parent.rglob("*.py"))
     defined = re.findall(r"@specialised\ndef (\w+)", sources)
     assert {program.name.partition("(")[0] for program in listed} == set(defined)
     for program in {each.source.__qualname__: each for each in listed}.values():
@@ -87,7 +87,8 @@ def test_every_kernel_is_listed_and_compiles_for_sm_90_itself(tmp_path):
 
 @needs_numba
 def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
-    from hotgrad.kernels.cuda import compiler, mapping, softmax, tiles
+    from hotgrad.kernels.cuda.kernels import mapping, softmax, tiles
+    from hotgrad.kernels.cuda.runtime import compiler
 
     for program, instructions in [
         (mapping.elementwise("multiply", ("float32",) * 4, 2, True), "ld.global.v4 st.global.v4"),
@@ -100,7 +101,8 @@ def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
 
 @needs_numba
 def test_compiled_kernels_are_kept_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
-    from hotgrad.kernels.cuda import compiler, indexing
+    from hotgrad.kernels.cuda.kernels import indexing
+    from hotgrad.kernels.cuda.runtime import compiler
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     compiler._cache_folder.cache_clear()
@@ -115,7 +117,7 @@ def test_compiled_kernels_are_kept_and_a_damaged_one_is_made_again(tmp_path, mon
 
 @needs_numba
 def test_the_driver_s_prototypes_and_constants_are_those_of_its_header(tmp_path):
-    from hotgrad.kernels.cuda import driver
+    from hotgrad.kernels.cuda.runtime import driver
 
     header = toolkit_file("nvidia-cuda-runtime", "cuda.h")
     checks = [f'_Static_assert((long)CU_{k} == {v}, "{k}");' for k, v in driver.CONSTANTS.items()]
@@ -135,13 +137,13 @@ def test_the_driver_s_prototypes_and_constants_are_those_of_its_header(tmp_path)
 
 NO_GPU = """
 import ctypes, types
-from hotgrad.kernels.cuda import driver
+from hotgrad.kernels.cuda.runtime import driver
 library = types.SimpleNamespace(cuInit=lambda flags: 100, cuGetErrorName=lambda *_: 1)
 opener = type("CDLL", (), {"__new__": lambda *_: library})
 driver.ctypes = types.SimpleNamespace(CDLL=opener, addressof=id)
 """
 NO_DRIVER = """
-from hotgrad.kernels.cuda import driver
+from hotgrad.kernels.cuda.runtime import driver
 driver.LIBRARY = "libcuda-absent.so"
 """
 

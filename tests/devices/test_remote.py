@@ -11,7 +11,7 @@ import pytest
 import small_models
 
 import hotgrad as hg
-from hotgrad.autodiff._dispatch import Op
+from hotgrad.core.dispatch import Op
 from hotgrad.devices import RemoteDevice
 
 SPAWN = multiprocessing.get_context("spawn")

@@ -8,11 +8,11 @@ A hidden key has a weight of zero, but zero times NaN is NaN. So where a mask hi
 result is not finite, the work is done again carefully, with the hidden pairs left out.
 """
 from .._call cimport Call, Task, ceil_div, round_up, run_tasks
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .product cimport PRODUCT_SCRATCH, Multiply
 from .simd cimport *
 
-from .._launch import load_family
+from ..arrays.launch import load_family
 
 include "matrices.pxi"
 include "vector_math.pxi"

@@ -1,5 +1,5 @@
 # The loop that each vector formula is inlined into.
-from .._debug cimport count_path, counting
+from ..system.debug cimport count_path, counting
 
 cdef enum:
     LONG_ROW = 12  # vectors, before the last one

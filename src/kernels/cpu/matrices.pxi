@@ -2,7 +2,7 @@
 from libc.stdint cimport int64_t
 
 from .._call cimport magnitude
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .product cimport Matrix, Product
 
 

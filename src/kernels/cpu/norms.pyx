@@ -2,7 +2,7 @@
 from libc.stdint cimport int64_t
 
 from .._call cimport Call, share_start
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .sharing cimport for_shares
 from .simd cimport *
 

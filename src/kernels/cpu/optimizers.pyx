@@ -3,12 +3,12 @@ from libc.math cimport INFINITY, pow, sqrt
 from libc.stdint cimport int64_t
 
 from .._call cimport FLOAT32, Call, ceil_div, round_up, run_tasks, share_start, thread_count
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .optimizer_call cimport *
 from .simd cimport *
 
 
-cdef extern from "../platform.h" nogil:
+cdef extern from "../system/platform.h" nogil:
     """
     #if defined(__x86_64__)
     #define HG_FLUSH_SUBNORMALS 0x8040

@@ -3,7 +3,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from .._call cimport FLOAT32, FLOAT64, INT32, INT64, Call, Layout, ceil_div, item_size, jot
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .sharing cimport for_shares
 
 ctypedef fused item:

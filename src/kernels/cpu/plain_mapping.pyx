@@ -4,7 +4,7 @@ from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from .._call cimport (
     MAX_RANK, Call, Layout, ceil_div, glance, item_size, jot, run_tasks, share_start, thread_count,
 )
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .block cimport MAP_COST, MAP_FORMULA, MAP_OPERANDS, MAP_TAKES_SCALARS, Block, BlockFunction
 from .simd cimport *
 

@@ -6,7 +6,7 @@ their inner products.
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 from .._call cimport BOOL, INT32, INT64, Call, Layout, ceil_div
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .sharing cimport for_shares
 
 ctypedef fused integer:

@@ -2,7 +2,7 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from .._call cimport FLOAT32, FLOAT64, INT32, INT64, Call, ceil_div, item_size
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .reducing cimport *
 from .sharing cimport for_shares
 

@@ -4,11 +4,11 @@ from libc.string cimport memcpy
 from .._call cimport (
     SCRATCH_BYTES, Call, Layout, ceil_div, round_up, run_tasks, share_start, thread_count,
 )
-from .._debug cimport count_path, counting
+from ..system.debug cimport count_path, counting
 from .product cimport PRODUCT_SCRATCH
 from .simd cimport *
 
-from .._machine import cache_sizes
+from ..system.machine import cache_sizes
 
 include "matrices.pxi"
 include "tiles.pxi"

@@ -3,7 +3,7 @@
 Operands: a row-major output, then the draw.
 """
 from .._call cimport Call, ceil_div
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .sharing cimport Share, for_shares
 from .simd cimport *
 

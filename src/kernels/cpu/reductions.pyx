@@ -6,7 +6,7 @@ cut depends on the shape and layout alone, so the thread count changes no bit.
 from libc.math cimport INFINITY
 
 from .._call cimport Call, Layout, ceil_div, run_tasks, share_start, thread_count
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .reducing cimport *
 from .simd cimport *
 

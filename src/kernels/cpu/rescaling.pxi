@@ -2,7 +2,7 @@
 # Include this after matrices.pxi.
 from libc.math cimport frexp, isfinite, ldexp, sqrt
 
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 
 include "axes.pxi"
 

@@ -2,7 +2,7 @@
 from libc.stdint cimport int64_t
 
 from .._call cimport Call, run_tasks, share_start, thread_count
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 
 cdef enum:
     SHARE_WORK = 12288  # additions of two floats that are worth a thread

@@ -6,7 +6,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
 from .._call cimport Call, Layout, ceil_div, thread_count
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .sharing cimport SHARE_WORK, for_shares
 from .simd cimport *
 

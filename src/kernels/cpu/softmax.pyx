@@ -6,7 +6,7 @@ the labels. The output is row-major. A kind that has no use for an operand goes 
 from libc.stdint cimport int32_t, uint8_t
 
 from .._call cimport INT32, INT64, Call, ceil_div, run_tasks
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .sharing cimport for_shares
 from .simd cimport *
 from .softmax_call cimport *

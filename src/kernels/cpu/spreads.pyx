@@ -4,7 +4,7 @@ A quick reduction has found the mean and the variance. Those that may have overf
 or drowned in the mean's rounding are found again here.
 """
 from .._call cimport Call
-from .._debug cimport count_path
+from ..system.debug cimport count_path
 from .sharing cimport for_shares
 from .simd cimport *
 

@@ -28,9 +28,9 @@ SIMULATED: bool = hasattr(cuda, "simulator") and cuda.jit is cuda.simulator.jit
 WARP = 32
 
 if TYPE_CHECKING or not SIMULATED:
-    from . import _intrinsics as words
+    from . import intrinsics as words
 else:
-    from . import _simulated_threads as words
+    from .simulator import threads as words
 
 device_function = words.device_function
 thread, block, threads, blocks = words.thread, words.block, words.threads, words.blocks

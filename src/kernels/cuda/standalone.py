@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import _products, _reductions, _softmax
-from .._array import Array, from_numpy, normalize_axis
-from .._elementwise import Formula, add_bias, cast, copy
 from .._standalone import is_on_gpu, is_weak, overlaps_itself
-from .exchange import CudaArray, Shared
-from .gpu import Gpu
+from ..arrays.array import Array, from_numpy, normalize_axis
+from ..launchers import products as _products
+from ..launchers import reductions as _reductions
+from ..launchers import softmax as _softmax
+from ..launchers.elementwise import Formula, add_bias, cast, copy
+from .runtime.exchange import CudaArray, Shared
+from .runtime.gpu import Gpu
 
 _MULTIPLY = Formula("broadcast_mul", 2, "multiply")
 

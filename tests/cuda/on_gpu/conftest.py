@@ -33,7 +33,7 @@ def configure():
 @pytest.fixture
 def driver_calls(monkeypatch):
     """The name and arguments of each call to the driver from now on."""
-    from hotgrad.kernels.cuda.driver import Driver
+    from hotgrad.kernels.cuda.runtime.driver import Driver
 
     calls, call = [], Driver.call
 

@@ -9,7 +9,7 @@ from gpu_arrays import SIMULATED, assert_within, each_float, normal, on_gpu
 
 import hotgrad as hg
 from hotgrad import kernels
-from hotgrad.kernels.cuda import cublas
+from hotgrad.kernels.cuda.runtime import cublas
 
 pytestmark = pytest.mark.skipif(not SIMULATED, reason="the stand-in reads the simulator's memory")
 
@@ -34,7 +34,7 @@ class ColumnMajor:
         self._multiply(ctypes.c_double, *arguments)
 
     def _multiply(self, real, handle, flip_a, flip_b, m, n, k, alpha, *rest):
-        from hotgrad.kernels.cuda._simulated_threads import pointer_at
+        from hotgrad.kernels.cuda.simulator.threads import pointer_at
 
         (*operands, beta), (*c, count) = rest[:7], rest[7:]
         alpha, beta = real.from_address(alpha).value, real.from_address(beta).value

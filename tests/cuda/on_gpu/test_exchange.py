@@ -8,7 +8,7 @@ from gpu_arrays import Foreign, normal
 
 import hotgrad as hg
 from hotgrad import kernels
-from hotgrad.kernels.cuda import driver
+from hotgrad.kernels.cuda.runtime import driver
 
 OURS = 1  # the legacy default stream, in both specifications
 
@@ -37,7 +37,7 @@ def waits(calls):
 
 @pytest.fixture
 def stream():
-    from hotgrad.kernels.cuda.gpu import gpu_at
+    from hotgrad.kernels.cuda.runtime.gpu import gpu_at
 
     with gpu_at(0):
         return driver.load().ask("cuStreamCreate", 1)

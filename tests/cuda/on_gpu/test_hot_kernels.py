@@ -7,7 +7,7 @@ from gpu_arrays import SIMULATED, Foreign, assert_within, each_float, normal, on
 
 import hotgrad as hg
 from hotgrad import kernels
-from hotgrad.kernels.cuda import products
+from hotgrad.kernels.cuda.kernels import products
 
 PRODUCTS = sized(
     [

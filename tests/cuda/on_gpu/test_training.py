@@ -100,7 +100,7 @@ def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(tmp_path):
 
 
 def test_running_out_of_memory_empties_the_pool_first(monkeypatch):
-    from hotgrad.kernels.cuda import driver
+    from hotgrad.kernels.cuda.runtime import driver
 
     device, call, refusals = hg.zeros(1, device="cuda").device, driver.Driver.call, []
 

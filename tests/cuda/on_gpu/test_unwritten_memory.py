@@ -11,8 +11,8 @@ import hotgrad as hg
 def test_the_pool_poisons_a_buffer_each_time_that_it_hands_it_out(mode):
     if mode == "gpu":
         pytest.skip("only the stand-ins for the driver poison memory")
-    from hotgrad.kernels._planning import planned
-    from hotgrad.kernels.cuda.gpu import gpu_at
+    from hotgrad.kernels.arrays.planning import planned
+    from hotgrad.kernels.cuda.runtime.gpu import gpu_at
 
     for _ in range(2):
         assert hg.zeros(50, device="cuda").numpy().sum() == 0  # and its buffer goes back

@@ -1,0 +1,432 @@
+"""The record of a forward pass: a flat list of nodes, walked backwards.
+
+Each tensor id that matters has a slot, and nodes name slots. No node refers to another, so
+freeing a tape takes no recursion.
+"""
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint64_t
+
+from ..kernels.arrays.array cimport count_references, items_of, same_shape
+from ..kernels._call cimport FLOAT32
+from ..kernels.launchers.elementwise cimport Formula
+from ..core.context cimport Context, context
+from ..core.dispatch cimport Op, Partial, Recorder, Via, apply, apply_at, apply_pair, is_unshared
+from .op_log cimport OpLog, restored
+from ..core.tensor cimport Deferred, Tensor, Variable, outline, snapshot
+
+from ..core.promotion import ASTYPE
+from ..core.dispatch import PASS as _PASS
+from ..core.placement import pulled_to
+from ..ops.basic import ADD as _ADD
+from ..ops.basic import SUM_TO
+
+cdef object PASS = _PASS
+cdef Op ADD = _ADD
+
+cdef struct Numbers:
+    int64_t* items
+    int64_t count
+    int64_t room
+
+
+cdef inline int reserve(Numbers* numbers, int64_t extra) except -1:
+    cdef int64_t room
+    cdef void* grown
+    if numbers.count + extra > numbers.room:
+        room = 2 * (numbers.count + extra) + 64
+        grown = PyMem_Realloc(numbers.items, room * sizeof(int64_t))
+        if grown == NULL:
+            raise MemoryError("the tape cannot grow")
+        numbers.items, numbers.room = <int64_t*>grown, room
+    return 0
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(128)
+cdef class Node:
+    cdef readonly Op op
+    cdef readonly object origin
+    # An outline stands for each input or output that no rule reads.
+    cdef object out, first, second
+    cdef tuple others
+    cdef tuple attrs
+    cdef int64_t links  # where the slots of its inputs begin, and then those of its outputs
+    cdef int inputs, outputs
+    cdef bint checkpointed  # it may hold placeholders, where a rule needs tensors
+
+    cdef Node with_tensors(self):
+        cdef Node node = Node.__new__(Node)
+        node.op, node.origin, node.attrs = self.op, self.origin, self.attrs
+        node.links, node.inputs, node.outputs = self.links, self.inputs, self.outputs
+        node.out, node.first, node.second, node.others = restored(
+            (self.out, self.first, self.second, self.others)
+        )
+        return node
+
+    cdef tuple all_inputs(self):
+        if self.inputs > 2:
+            return (self.first, self.second) + self.others
+        return (self.first, self.second) if self.inputs == 2 else (self.first,)
+
+    cdef object call(self, object rule, object g):
+        cdef int partner
+        if type(rule) is Via:
+            partner = (<Via>rule).partner
+            saved = self.out if partner == 0 else self.first if partner == 1 else self.second
+            return (<Via>rule).pull(self.op, g, saved)
+        if self.inputs == 2 and not self.attrs:
+            return rule(g, self.out, self.first, self.second)
+        if self.inputs == 1 and len(self.attrs) == 1:
+            return rule(g, self.out, self.first, self.attrs[0])
+        return rule(*((g, self.out) + self.all_inputs() + self.attrs))
+
+
+cdef inline bint is_float(Tensor tensor) noexcept:
+    return tensor.array.layout.dtype >= FLOAT32
+
+
+cdef inline bint looks_alike(Tensor a, Tensor b) noexcept:
+    return (
+        a.array.layout.dtype == b.array.layout.dtype and a.array.layout.contiguous
+        and b.array.layout.contiguous and same_shape(&a.array.layout, &b.array.layout)
+        and a.array.device is b.array.device
+    )
+
+
+cdef inline Tensor fitted(Tensor gradient, Tensor like):
+    """Undo the copying, the broadcasting and the promotion that the forward op did."""
+    if gradient.array.device is not like.array.device:
+        gradient = pulled_to(gradient, like.array.device)
+    if not same_shape(&gradient.array.layout, &like.array.layout):
+        gradient = apply(<Op>SUM_TO, (gradient,), (like.shape,))
+    if gradient.array.layout.dtype != like.array.layout.dtype:
+        gradient = apply(<Op>ASTYPE, (gradient,), (like.dtype,))
+    return gradient
+
+
+cdef inline bint is_private(object tensor) noexcept:
+    """Whether the caller's one reference is all that can see the tensor or its memory."""
+    return count_references(<PyObject*>tensor) == 1 and is_unshared(<Tensor>tensor)
+
+
+cdef int add_partial(list totals, int64_t slot, Partial partial) except -1:
+    cdef PyObject* operands[4]
+    cdef Py_ssize_t index
+    total = totals[slot]
+    totals[slot] = None
+    if total is not None and is_private(total):
+        (<Tensor>total).array.spare = True
+    operands[0] = <PyObject*>total
+    for index in range(len(partial.inputs)):
+        operands[index + 1] = items_of(partial.inputs)[index]
+    totals[slot] = apply_at(partial.op, operands, 1 + len(partial.inputs), partial.attrs)
+    if total is not None:
+        (<Tensor>total).array.spare = False
+    return 0
+
+
+cdef int aggregate(
+    Context state, list totals, int64_t slot, object gradient, bint given_up, Tensor like
+) except -1:
+    """Add a gradient to a slot's total, in place where that is unseen.
+
+    `given_up` says that the caller has no further use for the gradient.
+    """
+    if type(gradient) is Partial:
+        return add_partial(totals, slot, <Partial>gradient)
+    given_up = given_up and isinstance(gradient, Tensor) and is_private(gradient)
+    cdef Tensor other = fitted(<Tensor?>gradient, like)
+    cdef PyObject* arrays[2]
+    total = totals[slot]
+    if total is None:
+        totals[slot] = other
+        return 0
+    totals[slot] = None
+    if isinstance(total, Deferred) and isinstance(other, Deferred):
+        totals[slot] = total._plus(other)
+        return 0
+    cdef Tensor spare = <Tensor>total if is_private(total) else other if given_up else None
+    if spare is None:
+        totals[slot] = apply_pair(ADD, total, other, ())
+    elif state.recorders or state.runner is not None or other.hollow or (<Tensor>total).hollow:
+        spare.array.spare = True
+        totals[slot] = apply_pair(ADD, total, other, ())
+        spare.array.spare = False
+    else:  # nothing is watching, so even the tensor can stay
+        arrays[0], arrays[1] = <PyObject*>(<Tensor>total).array, <PyObject*>other.array
+        (<Formula>ADD.cpu).evaluate_at(arrays, (), spare.array)
+        totals[slot] = spare
+    return 0
+
+
+cdef class Tape(Recorder):
+    cdef list nodes
+    cdef list outlines  # by slot
+    cdef Numbers links
+    # A chained hash table from ids to slots. Ids come from a counter, so their low bits spread.
+    cdef Numbers entries  # for each slot, its id and the next slot in its chain
+    cdef Numbers heads
+    cdef readonly bint spent
+    cdef public OpLog op_log  # of the checkpointed block that is running, if any
+
+    def __cinit__(self):
+        self.clear()
+
+    def __dealloc__(self):
+        PyMem_Free(self.links.items)
+        PyMem_Free(self.entries.items)
+        PyMem_Free(self.heads.items)
+
+    cpdef clear(self):
+        self.nodes, self.outlines, self.spent = [], [], False
+        self.links.count = self.entries.count = 0
+        self.rehash(64)
+
+    cdef int rehash(self, int64_t size) except -1:
+        cdef int64_t slot
+        cdef int64_t* head
+        reserve(&self.heads, size - self.heads.count)
+        self.heads.count = size
+        for slot in range(size):
+            self.heads.items[slot] = -1
+        for slot in range(self.entries.count // 2):
+            head = &self.heads.items[self.entries.items[2 * slot] & (size - 1)]
+            self.entries.items[2 * slot + 1], head[0] = head[0], slot
+        return 0
+
+    cdef inline int64_t find(self, int64_t id) noexcept:
+        cdef int64_t slot = self.heads.items[id & (self.heads.count - 1)]
+        while slot >= 0 and self.entries.items[2 * slot] != id:
+            slot = self.entries.items[2 * slot + 1]
+        return slot
+
+    cdef int64_t add_slot(self, Tensor tensor, Tensor model) except -1:
+        """`model` is an outline to share, if it fits."""
+        cdef int64_t slot = len(self.outlines)
+        reserve(&self.entries, 2)
+        if slot >= self.heads.count:
+            self.rehash(4 * self.heads.count)
+        self.outlines.append(
+            model if model is not None and looks_alike(tensor, model) else outline(tensor)
+        )
+        cdef int64_t* head = &self.heads.items[tensor.id & (self.heads.count - 1)]
+        self.entries.items[2 * slot], self.entries.items[2 * slot + 1] = tensor.id, head[0]
+        self.entries.count += 2
+        head[0] = slot
+        return slot
+
+    cdef inline int64_t slot_of(self, Tensor tensor) except -2:
+        """-1 for a tensor that no gradient can reach. A trainable Variable gets one unasked."""
+        if tensor is None or not is_float(tensor):
+            return -1
+        cdef int64_t slot = self.find(tensor.id)
+        if slot < 0 and isinstance(tensor, Variable) and (<Variable>tensor)._trainable:
+            return self.add_slot(tensor, None)
+        return slot
+
+    def follow(self, Tensor tensor not None):
+        if self.find(tensor.id) < 0:
+            self.add_slot(tensor, None)
+
+    def knows(self, Tensor tensor not None):
+        return self.find(tensor.id) >= 0
+
+    cpdef bint tracks(self, Tensor tensor) except -1:
+        return not self.spent and self.slot_of(tensor) >= 0
+
+    cdef inline object kept(self, Tensor tensor, bint saved, int64_t slot, Tensor model):
+        if saved and self.op_log is not None and tensor is not None:
+            return self.op_log.save(tensor)
+        if tensor is None or saved or (slot < 0 and tensor.array.layout.size <= 8):
+            return tensor if type(tensor) is Tensor else snapshot(tensor)
+        if slot >= 0:
+            return self.outlines[slot]
+        return model if looks_alike(tensor, model) else outline(tensor)
+
+    cdef int record_at(
+        self, Op op, PyObject** inputs, Py_ssize_t count, tuple attrs, object result
+    ) except -1:
+        if not op.differentiable or self.spent:
+            return 0
+        cdef bint several = type(result) is tuple
+        cdef int64_t outputs = len(<tuple>result) if several else 1, index, slot
+        cdef uint64_t saves = 0
+        cdef int64_t at
+        cdef Tensor model = None, tensor
+        if not several and not is_float(<Tensor>result):
+            return 0
+        reserve(&self.links, count + outputs)
+        cdef int64_t* links = self.links.items + self.links.count
+        for index in range(count):
+            slot = -1
+            if op.vjp is None or op.vjp[index] is not None:
+                slot = self.slot_of(<Tensor>inputs[index])
+            links[index] = slot
+            if slot >= 0:
+                saves |= op.saves[index if op.arity >= 0 else 0]
+                if model is None:
+                    model = <Tensor>self.outlines[slot]
+        if model is None:
+            return 0
+        for index in range(outputs):
+            tensor = <Tensor>((<tuple>result)[index] if several else result)
+            links[count + index] = slot = self.add_slot(tensor, model) if is_float(tensor) else -1
+            if slot >= 0:
+                model = <Tensor>self.outlines[slot]
+
+        cdef Node node = Node.__new__(Node)
+        if op.arity < 0:
+            saves |= -(saves & 2)  # its rule keeps all its inputs or none
+        node.first = self.kept(<Tensor>inputs[0], saves & 2, links[0], model)
+        if count > 1:
+            node.second = self.kept(<Tensor>inputs[1], saves & 4, links[1], model)
+        if count > 2:
+            node.others = tuple([
+                self.kept(<Tensor>inputs[at], saves >> min(at + 1, 63) & 1, links[at], model)
+                for at in range(2, count)
+            ])
+        node.checkpointed = self.op_log is not None
+        if saves & 1 and node.checkpointed:
+            node.out = (
+                tuple([self.op_log.save(tensor) for tensor in <tuple>result]) if several
+                else self.op_log.save(<Tensor>result)
+            )
+        elif saves & 1:
+            node.out = result
+        elif several:
+            node.out = tuple([
+                outline(result[index]) if links[count + index] < 0
+                else self.outlines[links[count + index]]
+                for index in range(outputs)
+            ])
+        else:
+            node.out = model
+        node.op, node.inputs, node.attrs = op, count, attrs
+        node.links, node.outputs = self.links.count, outputs
+        self.links.count += count + outputs
+        self.nodes.append(node)
+        runner = context().runner
+        if runner is not None:
+            node.origin = runner.origin()
+        return 0
+
+    cdef bytearray mark_needed(self, list sources):
+        """1 for each slot that depends on a source, and 2 for a source's own."""
+        cdef bytearray marks = bytearray(len(self.outlines))
+        cdef unsigned char* needed = marks
+        cdef const int64_t* links
+        cdef int64_t count, index
+        cdef bint reached
+        cdef Node node
+        for index in sources:
+            if index >= 0:
+                needed[index] = 2
+        for node in self.nodes:
+            links, count, reached = self.links.items + node.links, node.inputs, False
+            for index in range(count):
+                reached |= links[index] >= 0 and needed[links[index]] != 0
+            for index in range(count, count + node.outputs if reached else 0):
+                if links[index] >= 0:
+                    needed[links[index]] |= 1
+        return marks
+
+    cdef inline int64_t link(self, Node node, int64_t index) except -2:
+        # Read afresh each time: a persistent tape may record its own backward pass, and grow.
+        if node.links + index >= self.links.count:
+            raise RuntimeError("gradient: the tape was reset during its backward pass")
+        return self.links.items[node.links + index]
+
+    cdef inline object take(self, list totals, int64_t slot, const unsigned char* needed):
+        """A total, which only a source's slot goes on holding."""
+        total = None if slot < 0 else totals[slot]
+        if total is not None and needed[slot] < 2:
+            totals[slot] = None
+        return total
+
+    cdef int pull_each(
+        self, Context state, Node node, list totals, const unsigned char* needed
+    ) except -1:
+        """For an op with one output, and a rule for each input."""
+        cdef int64_t last = -1, index, slot
+        upstream = self.take(totals, self.link(node, node.inputs), needed)
+        for index in range(node.inputs if upstream is not None else 0):
+            slot = self.link(node, index)
+            last = index if slot >= 0 and needed[slot] else last
+        if node.checkpointed and last >= 0:
+            node = node.with_tensors()
+        for index in range(last + 1):
+            slot = self.link(node, index)
+            if slot < 0 or not needed[slot]:
+                continue
+            rule, like = node.op.vjp[index], self.outlines[slot]
+            if rule is PASS:
+                aggregate(state, totals, slot, upstream, index == last, <Tensor>like)
+                continue
+            if index == last and type(rule) is Via and not state.recorders and is_private(upstream):
+                (<Tensor>upstream).array.spare = True
+            gradient = node.call(rule, upstream)
+            (<Tensor>upstream).array.spare = False
+            if index == last:
+                upstream = None
+            aggregate(state, totals, slot, gradient, True, <Tensor>like)
+        return 0
+
+    cdef int pull_all(
+        self, Context state, Node node, list totals, const unsigned char* needed
+    ) except -1:
+        cdef int64_t count = node.inputs, index, slot
+        cdef list upstreams = [], needs = []
+        cdef bint reached = False
+        for index in range(count, count + node.outputs):
+            upstreams.append(self.take(totals, self.link(node, index), needed))
+            reached |= upstreams[index - count] is not None
+        for index in range(count):
+            slot = self.link(node, index)
+            needs.append(slot >= 0 and needed[slot] != 0)
+        if not reached or True not in needs:
+            return 0
+        if node.checkpointed:
+            node = node.with_tensors()
+        cdef list gradients = list(node.op.gradients(
+            needs, upstreams if type(node.out) is tuple else upstreams[0], node.out,
+            node.all_inputs(), node.attrs,
+        ))
+        upstreams = None
+        for index in range(count):
+            gradient, gradients[index] = gradients[index], None
+            if needs[index] and gradient is not None:
+                slot = self.link(node, index)
+                aggregate(state, totals, slot, gradient, True, self.outlines[slot])
+        return 0
+
+    def backward(self, list targets, list seeds, list sources, bint keep):
+        """The sources' gradients, or None. Unless asked to `keep` them, nodes are freed in turn."""
+        cdef Context state = context()
+        cdef list ends = [self.slot_of(<Tensor?>target) for target in targets]
+        cdef list starts = [self.slot_of(<Tensor?>source) for source in sources]
+        cdef bytearray marks = self.mark_needed(starts)
+        cdef list totals = [None] * len(marks), nodes = list(self.nodes) if keep else self.nodes
+        cdef const unsigned char* needed = marks
+        cdef int64_t slot, index
+        cdef Node node
+        if not keep:
+            self.nodes, self.spent = [], True
+        # Each rule runs where its op ran, whatever block the backward pass is called in.
+        outer_rule, outer_device, state.device = state.rule, state.device, None
+        try:
+            for slot, seed in zip(ends, seeds):
+                if slot >= 0 and marks[slot]:
+                    aggregate(state, totals, slot, seed, False, self.outlines[slot])
+            for index in range(len(nodes) - 1, -1, -1):
+                state.rule = node = <Node>nodes[index]
+                nodes[index] = None
+                if node.op.vjp is None:
+                    self.pull_all(state, node, totals, needed)
+                else:
+                    self.pull_each(state, node, totals, needed)
+        finally:
+            state.rule, state.device = outer_rule, outer_device
+        return [None if slot < 0 else totals[slot] for slot in starts]

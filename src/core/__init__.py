@@ -1,0 +1,1 @@
+"""Tensors, ops, the dispatch that runs them, promotion, and the protocol of devices."""

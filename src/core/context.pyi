@@ -1,0 +1,24 @@
+from typing import Any, final
+
+from .dispatch import Recorder, Runner
+
+@final
+class Context:
+    recorders: tuple[Recorder, ...]
+    runner: Runner | None
+    rule: Any
+    device: Any
+    may_read: bool
+
+def context() -> Context: ...
+def guard_attribute(owner: object, name: str) -> None: ...
+
+class changed:
+    def __init__(self, **fields: Any) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class Recording:
+    _tape: Any
+    _recording: bool
+    def __exit__(self, *exception: object) -> None: ...

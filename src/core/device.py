@@ -1,0 +1,195 @@
+"""The protocol of devices, and their names."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._imports import import_late
+from .._public import claim
+from ..kernels.arrays.array import Array, from_numpy
+
+if TYPE_CHECKING:
+    from .operation import Operation
+    from .tensor import Tensor
+
+_CUDA_NAME = re.compile(r"cuda(?::(\d{1,4}))?")
+_numbers = itertools.count()
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may have held it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Device:
+    """A place where tensors live. A subclass defines `copy_in`, `copy_out` and `execute`.
+
+    It holds each tensor as a handle, which may be any object. `str(device)` is its name.
+    """
+
+    _name: str | None = None
+    _closed = False
+    _runs_ahead = False  # `execute` returns before the work is done
+    # Whether it finds bad shapes itself, and its handles have a `shape` and a `dtype`.
+    _checks_ops = False
+    _replays = False  # it has a `_replayer`
+    _faults_raised: ClassVar[int] = 0  # by a read from any device
+
+    def copy_in(self, array: NDArray[Any]) -> Any:
+        """Return a handle to the values of a NumPy array, which is read-only and never changes."""
+        raise NotImplementedError(f"{self} does not define copy_in")
+
+    def copy_out(self, handle: Any) -> NDArray[Any]:
+        """Return a handle's values, in a NumPy array that the device will not change."""
+        raise NotImplementedError(f"{self} does not define copy_out")
+
+    def execute(self, op: Operation, inputs: Sequence[Any]) -> Any:
+        """Run an op on handles, and return a handle to its result, or a tuple for several.
+
+        Return NotImplemented to be given the op's decomposition instead. That is allowed for
+        every op whose `primitive` is None.
+        """
+        raise NotImplementedError(f"{self} does not define execute")
+
+    def close(self) -> None:
+        """Give up what the device holds. It then takes no more work."""
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __str__(self) -> str:
+        if self._name is None:
+            kind = type(self).__name__.removesuffix("Device").lower() or "device"
+            self._name = f"{kind}:{next(_numbers)}"
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"device({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return other == str(self) or _registry.get(other) is self
+        return other is self
+
+    __hash__ = object.__hash__
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        if _registry.get(str(self)) is not self:
+            raise TypeError(f"cannot pickle {self}: register it, or move its tensors to 'cpu'")
+        return resolve, (str(self),)
+
+    # What follows is for the devices that stand on others.
+
+    def _adopt(self, array: Array) -> Any:
+        """A handle to the values of an array from anywhere else."""
+        return self.copy_in(host_values(array))
+
+    def _give_up(self, handle: Any, device: Device | None) -> Array | None:
+        """A handle's values on another device, if there is a better way than through the host."""
+        return None
+
+    def _parts(self, handle: Any) -> Sequence[Array] | None:
+        """The arrays behind a handle that has no one value."""
+        return None
+
+    def _terms(self, gradient: Tensor) -> Sequence[Tensor] | None:
+        """What adds up to a gradient that leaves this device, if it cannot leave as it is."""
+        return None
+
+    def _replayer(self, body: Any) -> Any:
+        """A function from Variables and arguments to results, for a traced function's ops."""
+        raise NotImplementedError
+
+
+class _Cpu(Device):
+    _name = "cpu"
+
+    def close(self) -> None:
+        pass
+
+    def __hash__(self) -> int:
+        return hash("cpu")
+
+
+CPU = _Cpu()
+_registry: dict[str, Device] = {"cpu": CPU}
+
+
+def register(name: str, device: Device) -> None:
+    """Name a device, so that the name can stand for it. A name that is taken raises."""
+    if not isinstance(name, str) or not name or not isinstance(device, Device):
+        raise TypeError(f"register: expected a name and a Device, not {name!r} and {device!r}")
+    with _lock:
+        if name in _registry or _CUDA_NAME.fullmatch(name):
+            raise ValueError(f"register: there is already a device named {name!r}")
+        if _registry.get(str(device)) is not device:
+            device._name = name
+        _registry[name] = device
+
+
+def resolve(device: Any) -> Device:
+    """The device that a name stands for. A device stands for itself."""
+    if isinstance(device, Device):
+        return device
+    if not isinstance(device, str):
+        raise TypeError(f"expected a device or its name, not {device!r}")
+    with _lock:
+        if device not in _registry and (gpu := _CUDA_NAME.fullmatch(device)):
+            name = f"cuda:{int(gpu[1] or 0)}"
+            if name not in _registry:
+                _registry[name] = _cuda_devices().CudaDevice(int(gpu[1] or 0))
+            _registry[device] = _registry[name]
+        if device not in _registry:
+            known = ", ".join(map(repr, sorted({*_registry, "cuda"})))
+            raise ValueError(f"there is no device {device!r}, only {known}")
+        return _registry[device]
+
+
+claim(resolve, "hotgrad.devices")  # a device's pickle names it, even if that is not imported yet
+
+
+def _cuda_devices() -> Any:
+    return import_late("hotgrad.devices._cuda")
+
+
+def foreign_gpu_array(name: str, data: Any, may_copy: bool = True) -> Array:
+    """An array that shares the GPU memory of another library's."""
+    array: Array = _cuda_devices().share(name, data, may_copy)
+    return array
+
+
+def host_values(array: Array) -> NDArray[Any]:
+    """An array's values, which may have to be fetched."""
+    if array.device is None:
+        return array.numpy()
+    try:
+        values = np.asarray(array.device.copy_out(array.handle))
+    except Exception:
+        Device._faults_raised += 1
+        raise
+    if (values.shape, values.dtype) != (array.shape, array.dtype):
+        raise ValueError(
+            f"{array.device}.copy_out gave {values.dtype} of shape {values.shape} for a tensor "
+            f"that is {array.dtype} of shape {array.shape}"
+        )
+    return from_numpy(values).numpy()

@@ -1,0 +1,283 @@
+"""Turning what users pass into tensors of the dtype that an op works in.
+
+NumPy arrays are copied, so that no later write to one changes a result or a gradient. Python
+numbers and lists are weak: they take the dtype of the tensors beside them.
+"""
+cimport cython
+cimport numpy as cnp
+from cpython.object cimport PyObject
+
+from ..kernels.arrays.array cimport (
+    Array, checked_nesting, dtype_code, from_numpy, lend, numpy_dtype, scalar_array,
+)
+from ..kernels._call cimport BOOL, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, UINT8
+from ..kernels.launchers.elementwise cimport copy
+from .dispatch cimport Op, apply, apply_at, apply_pair
+from .tensor cimport Binary, Deferred, Tensor, installed, wrap
+
+import numpy as np
+
+from ..kernels.launchers import elementwise as _elementwise
+
+cnp.import_array()
+
+
+def _cast_back(g, _out, _x, dtype):
+    return ASTYPE(g, _x.dtype)
+
+
+ASTYPE = Op("astype", _elementwise.cast, vjp=[_cast_back], jvp="linear")
+
+cdef enum:
+    UNKNOWN = -1
+
+
+cdef bint holds_tensors(str name, object data, int depth) except -1:
+    """Also refuses a list that is nested too deep, or contains itself."""
+    if depth >= MAX_RANK:
+        raise ValueError(f"{name}: the data is nested beyond the rank limit of {<int>MAX_RANK}")
+    cdef bint found = False
+    for item in data:
+        if isinstance(item, (list, tuple)):
+            found |= holds_tensors(name, item, depth + 1)
+        else:
+            found |= isinstance(item, Tensor)
+    return found
+
+
+cdef object as_ndarray(str name, object data):
+    try:
+        ndarray = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if ndarray.dtype.kind not in "biuf":
+        what = ndarray.dtype if hasattr(data, "dtype") else f"{type(data).__name__} {data!r:.60}"
+        raise TypeError(f"{name}: expected booleans, int64 integers or real numbers, not {what}")
+    if ndarray.ndim > MAX_RANK:
+        raise ValueError(f"{name}: rank {ndarray.ndim} is above the limit of {<int>MAX_RANK}")
+    if type(data) is not np.ndarray and np.any(getattr(data, "_mask", False)):
+        raise ValueError(f"{name}: the array has masked values; fill them first")
+    return ndarray
+
+
+cdef object converted(str name, object ndarray, int dtype):
+    """The values in another dtype. Integers that would change are refused."""
+    if dtype_code(ndarray.dtype) == dtype:
+        return ndarray
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = ndarray.astype(numpy_dtype(dtype))  # first, since it refuses an absurd size
+    if ndarray.dtype.kind in "iu" and UINT8 <= dtype <= INT64 and ndarray.size:
+        limits = np.iinfo(numpy_dtype(dtype))
+        for extreme in (int(ndarray.min()), int(ndarray.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise ValueError(f"{name}: {extreme} does not fit in {numpy_dtype(dtype)}")
+    return values
+
+
+cdef int widened(str name, object ndarray) except -1:
+    """The dtype that a tensor holds an array's values in."""
+    cdef int code = dtype_code(ndarray.dtype)
+    dtype = ndarray.dtype
+    if code >= 0:
+        return code
+    if dtype.kind != "f":
+        return INT32 if dtype.itemsize < 4 else INT64
+    if dtype.itemsize > 8 and not np.array_equal(ndarray, ndarray.astype(float), equal_nan=True):
+        raise ValueError(f"{name}: these {dtype} values do not fit in float64")
+    return FLOAT32 if dtype.itemsize < 4 else FLOAT64
+
+
+cdef Tensor from_array(str name, object data, int dtype, bint share):
+    cdef Array array
+    if cnp.PyArray_CheckExact(data) and cnp.PyArray_NDIM(<cnp.ndarray>data) <= MAX_RANK:
+        array = lend(data)
+        if array is not None and not share and (dtype == UNKNOWN or dtype == array.layout.dtype):
+            return wrap(copy(array))
+    ndarray = as_ndarray(name, data)
+    values = converted(name, ndarray, widened(name, ndarray) if dtype == UNKNOWN else dtype)
+    array = lend(values)
+    if share or array is None:
+        return wrap(from_numpy(values))
+    return wrap(copy(array))
+
+
+cdef inline bint is_number(object data) noexcept:
+    return type(data) is float or type(data) is int or type(data) is bool
+
+
+cdef inline bint is_weak(object data) noexcept:
+    return is_number(data) or isinstance(data, (list, tuple, range))
+
+
+cdef object settle(str name, object data):
+    """A tensor, or else for weak data a Python number or a NumPy array."""
+    if isinstance(data, Tensor):
+        return data._dense() if isinstance(data, Deferred) else data
+    if is_number(data):
+        return data
+    if not is_weak(data):
+        return from_array(name, data, UNKNOWN, False)
+    if not isinstance(data, range) and holds_tensors(name, checked_nesting(name, data), 0):
+        return installed["_stack"](name, data)
+    first = data
+    while isinstance(first, (list, tuple)) and len(first):
+        first = first[0]
+    if isinstance(first, cnp.ndarray):  # a list of arrays keeps their dtype
+        return from_array(name, data, UNKNOWN, True)
+    return as_ndarray(name, data)
+
+
+cdef inline int weak_kind(object data) except -1:
+    if isinstance(data, cnp.ndarray):
+        return FLOAT32 if data.dtype.kind == "f" else BOOL if data.dtype.kind == "b" else INT64
+    return FLOAT32 if type(data) is float else BOOL if type(data) is bool else INT64
+
+
+cdef Tensor in_dtype(str name, object settled, int dtype):
+    if type(settled) is float and dtype >= FLOAT32:
+        return wrap(scalar_array(dtype, settled))
+    if isinstance(settled, Tensor):
+        if (<Tensor>settled).array.layout.dtype == dtype:
+            return <Tensor>settled
+        return apply(<Op>ASTYPE, (settled,), (numpy_dtype(dtype),))
+    if isinstance(settled, cnp.ndarray):
+        return from_array(name, settled, dtype, True)
+    try:
+        return wrap(scalar_array(dtype, int(settled) if UINT8 <= dtype <= INT64 else settled))
+    except (ValueError, OverflowError):
+        raise ValueError(f"{name}: {settled} does not fit in {numpy_dtype(dtype)}") from None
+
+
+cdef inline int joined(int strong, int weak, int least) noexcept:
+    """A weak operand, or `least`, counts only if it is of a higher kind: bool, integer, float."""
+    if weak == FLOAT32 or strong <= BOOL:
+        strong = max(strong, weak)
+    return max(strong, least) if least >= FLOAT32 or strong <= BOOL else strong
+
+
+cdef tuple promote_all(str name, tuple operands, int least, bint optional):
+    cdef int strong = UNKNOWN, weak = UNKNOWN
+    cdef list settled = []
+    for operand in operands:
+        if operand is not None or not optional:
+            operand = settle(name, operand)
+            if isinstance(operand, Tensor):
+                strong = max(strong, (<Tensor>operand).array.layout.dtype)
+            else:
+                weak = max(weak, weak_kind(operand))
+        settled.append(operand)
+    cdef int dtype = joined(strong, weak, least)
+    return tuple([None if each is None else in_dtype(name, each, dtype) for each in settled])
+
+
+cdef inline tuple promote_to(str name, tuple operands, int least, bint optional):
+    cdef int dtype = UNKNOWN
+    for operand in operands:
+        if operand is None and optional:
+            continue
+        if not isinstance(operand, Tensor) or (<Tensor>operand).hollow or (
+            dtype != UNKNOWN and (<Tensor>operand).array.layout.dtype != dtype
+        ):
+            return promote_all(name, operands, least, optional)
+        dtype = (<Tensor>operand).array.layout.dtype
+    if dtype == joined(dtype, UNKNOWN, least):
+        return operands
+    return promote_all(name, operands, least, optional)
+
+
+def promote(str name, *operands):
+    """The operands as tensors of one dtype."""
+    return promote_to(name, operands, BOOL, False)
+
+
+def promote_floats(str name, *operands):
+    return promote_to(name, operands, FLOAT32, False)
+
+
+def promote_optional(str name, first, *others):
+    """`promote_floats`, where any but the first may be None."""
+    return promote_to(
+        name, (as_tensor(name, first) if first is None else first, *others), FLOAT32, True
+    )
+
+
+def as_tensor(str name, data):
+    if type(data) is Tensor:
+        return data
+    return promote_to(name, (data,), BOOL, False)[0]
+
+
+def as_float(str name, data):
+    if type(data) is Tensor and (<Tensor>data).array.layout.dtype >= FLOAT32:
+        return data
+    return promote_to(name, (data,), FLOAT32, False)[0]
+
+
+def as_dtype(str name, dtype):
+    """One of the NumPy dtypes that tensors have. Python's `float` means float64, as in NumPy."""
+    try:
+        code = dtype_code(dtype) if dtype is not None else UNKNOWN
+    except TypeError:
+        raise TypeError(f"{name}: {dtype!r} is not a dtype") from None
+    if code < 0:
+        raise TypeError(
+            f"{name}: dtype {dtype and np.dtype(dtype)} is none of float32, float64, int32, int64, "
+            "uint8 and bool"
+        )
+    return numpy_dtype(code)
+
+
+def convert(str name, data, dtype=None, bint share=False):
+    """`data` as a tensor of `dtype`, with no rounding on the way. It may be `data` itself."""
+    cdef int code = UNKNOWN if dtype is None else dtype_code(as_dtype(name, dtype))
+    if not (is_weak(data) or isinstance(data, Tensor)):
+        return from_array(name, data, code, share)
+    settled = settle(name, data)
+    if code == UNKNOWN:
+        return (
+            settled if isinstance(settled, Tensor) else in_dtype(name, settled, weak_kind(settled))
+        )
+    return in_dtype(name, settled, code)
+
+
+def as_indices(str name, data):
+    """Integers, as int64. An empty list counts as integers."""
+    tensor = convert(name, data, np.int64 if isinstance(data, (list, tuple)) and not data else None)
+    if not UINT8 <= (<Tensor>tensor).array.layout.dtype <= INT64:
+        raise TypeError(f"{name}: indices must be integers, not {tensor.dtype}")
+    return in_dtype(name, tensor, INT64)
+
+
+cdef inline int dtype_if_ready(object operand) noexcept:
+    if isinstance(operand, Tensor) and not (<Tensor>operand).hollow:
+        return (<Tensor>operand).array.layout.dtype
+    return UNKNOWN
+
+
+@cython.final
+cdef class Promoting(Binary):
+    """An op of two operands, called on anything that can be promoted to its dtype."""
+
+    cdef Op op
+    cdef int least
+
+    def __init__(self, Op op not None, least):
+        self.op, self.least = op, dtype_code(least)
+
+    cdef object call(self, object a, object b):
+        cdef int left = dtype_if_ready(a), right = dtype_if_ready(b)
+        if left >= FLOAT32 and (type(b) is float or type(b) is int):
+            b = in_dtype(self.op.name, b, left)
+        elif right >= FLOAT32 and (type(a) is float or type(a) is int):
+            a = in_dtype(self.op.name, a, right)
+        elif left != right or left < FLOAT32:
+            a, b = promote_to(self.op.name, (a, b), self.least, False)
+        return apply_pair(self.op, a, b, ())
+
+
+def apply_to_float(Op op not None, x):
+    """An op of one operand, on anything that can be made a float tensor."""
+    if dtype_if_ready(x) < FLOAT32:
+        x = promote_to(op.name, (x,), FLOAT32, False)[0]
+    cdef PyObject* operand = <PyObject*>x
+    return apply_at(op, &operand, 1, ())

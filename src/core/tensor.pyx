@@ -1,0 +1,276 @@
+"""Tensors and Variables. Whatever needs an op is installed from above, by `methods.py`."""
+cimport cython
+from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.object cimport PyTypeObject
+from cpython.type cimport PyType_Modified
+from libc.stdint cimport int64_t
+
+from ..kernels.arrays.array cimport Array, numpy_dtype, outline_of, shape_of
+from ..kernels.system.platform cimport count_up
+from .context cimport guard_attribute
+
+from .ragged import decoded, rank_of, size_of
+
+cdef int64_t last_id = 0
+installed = {}
+cdef tuple COMPARISONS = ("__lt__", "__le__", "__eq__", "__ne__", "__gt__", "__ge__")
+
+
+cpdef int64_t next_id() noexcept:
+    return count_up(&last_id, 1)
+
+
+cpdef Tensor wrap(Array array):
+    cdef Tensor tensor = Tensor.__new__(Tensor)
+    tensor.id = tensor.stamp = next_id()
+    tensor.array, tensor.hollow = array, False
+    return tensor
+
+
+cdef Tensor snapshot(Tensor tensor):
+    """What a Variable holds now, under its id. Holding the array makes later writes copy it."""
+    if not isinstance(tensor, Variable):
+        return tensor
+    cdef Tensor held = Tensor.__new__(Tensor)
+    held.id, held.stamp, held.array, held.hollow = tensor.id, tensor.stamp, tensor.array, False
+    return held
+
+
+cdef Tensor outline(Tensor tensor):
+    """A stand-in with the tensor's shape and dtype, for a rule that needs no more."""
+    cdef Tensor hollow = Tensor.__new__(Tensor)
+    hollow.array = outline_of(tensor.array)
+    return hollow
+
+
+cdef Array NOTHING = Array.__new__(Array)
+
+
+cdef class Binary:
+    """An operator's function, which Cython code can call without packing its operands."""
+
+    cdef object call(self, object a, object b):
+        raise NotImplementedError
+
+    def __call__(self, a, b):
+        return self.call(a, b)
+
+
+cdef inline bint is_operand(object operand) except -1:
+    return isinstance(operand, (Tensor, float, int, list, tuple)) or hasattr(operand, "__array__")
+
+
+cdef inline object operate(str name, object a, object b):
+    if not (is_operand(a) and is_operand(b)):
+        return NotImplemented
+    function = installed[name]
+    return (<Binary>function).call(a, b) if isinstance(function, Binary) else function(a, b)
+
+
+@cython.no_gc
+@cython.freelist(64)
+cdef class Tensor:
+    """An immutable array that ops take and give. Make one with `hotgrad.tensor`."""
+
+    __array_priority__ = 100
+
+    def __cinit__(self):
+        self.array, self.hollow = NOTHING, True
+
+    def __init__(self, *args, **kwargs):
+        raise TypeError("make a Tensor with hotgrad.tensor(data)")
+
+    @property
+    def shape(self):
+        """The size of each axis."""
+        if self.array.layout.size < 0:
+            return decoded(self.array.shape)
+        return shape_of(&self.array.layout)
+
+    @property
+    def dtype(self):
+        """The NumPy dtype of the elements."""
+        return numpy_dtype(self.array.layout.dtype)
+
+    @property
+    def ndim(self):
+        """The number of axes."""
+        return rank_of(self.shape) if self.array.layout.size < 0 else self.array.layout.ndim
+
+    @property
+    def size(self):
+        """The number of elements."""
+        return size_of(self.shape) if self.array.layout.size < 0 else self.array.layout.size
+
+    def __len__(self):
+        if self.array.layout.ndim == 0:
+            raise TypeError("len: a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __hash__(self):
+        return self.id
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        cdef Py_buffer lent
+        if flags & PyBUF_WRITABLE:
+            raise BufferError("a tensor is read-only")
+        ndarray = self.__array__()
+        try:
+            PyObject_GetBuffer(ndarray, &lent, flags)
+        except ValueError as error:  # the protocol's error for a layout that was not asked for
+            raise BufferError(str(error).replace("ndarray", "the tensor")) from None
+        # NumPy keeps the format, the shape and the strides for as long as the array lives.
+        view.buf, view.len, view.itemsize, view.ndim = lent.buf, lent.len, lent.itemsize, lent.ndim
+        view.format, view.shape, view.strides = lent.format, lent.shape, lent.strides
+        view.readonly, view.suboffsets, view.internal = True, NULL, NULL
+        view.obj = ndarray
+        PyBuffer_Release(&lent)
+
+    def __richcmp__(self, other, int comparison):
+        return operate(COMPARISONS[comparison], self, other)
+
+    def __getitem__(self, key):
+        return installed["__getitem__"](self, key)
+
+    def __iter__(self):
+        return installed["__iter__"](self)
+
+    def __repr__(self):
+        return installed["__repr__"](self)
+
+    def __bool__(self):
+        return bool(self.item())
+
+    def __float__(self):
+        return installed["__float__"](self)
+
+    def __int__(self):
+        return int(self.item())
+
+    def __index__(self):
+        return installed["__index__"](self)
+
+    def __pos__(self):
+        return installed["__pos__"](self)
+
+    def __neg__(self):
+        return installed["__neg__"](self)
+
+    def __abs__(self):
+        return installed["__abs__"](self)
+
+    def __invert__(self):
+        return installed["__invert__"](self)
+
+    def __add__(self, other):
+        return operate("__add__", self, other)
+
+    def __radd__(self, other):
+        return operate("__add__", other, self)
+
+    def __sub__(self, other):
+        return operate("__sub__", self, other)
+
+    def __rsub__(self, other):
+        return operate("__sub__", other, self)
+
+    def __mul__(self, other):
+        return operate("__mul__", self, other)
+
+    def __rmul__(self, other):
+        return operate("__mul__", other, self)
+
+    def __truediv__(self, other):
+        return operate("__truediv__", self, other)
+
+    def __rtruediv__(self, other):
+        return operate("__truediv__", other, self)
+
+    def __floordiv__(self, other):
+        return operate("__floordiv__", self, other)
+
+    def __rfloordiv__(self, other):
+        return operate("__floordiv__", other, self)
+
+    def __mod__(self, other):
+        return operate("__mod__", self, other)
+
+    def __rmod__(self, other):
+        return operate("__mod__", other, self)
+
+    def __matmul__(self, other):
+        return operate("__matmul__", self, other)
+
+    def __rmatmul__(self, other):
+        return operate("__matmul__", other, self)
+
+    def __pow__(self, other, modulus):
+        return operate("__pow__", self, other)
+
+    def __rpow__(self, other, modulus):
+        return operate("__pow__", other, self)
+
+    def __and__(self, other):
+        return operate("__and__", self, other)
+
+    def __rand__(self, other):
+        return operate("__and__", other, self)
+
+    def __or__(self, other):
+        return operate("__or__", self, other)
+
+    def __ror__(self, other):
+        return operate("__or__", other, self)
+
+    def __xor__(self, other):
+        return operate("__xor__", self, other)
+
+    def __rxor__(self, other):
+        return operate("__xor__", other, self)
+
+
+@cython.no_gc
+cdef class Variable(Tensor):
+    """Variable(data, trainable=True, *, dtype=None)\n--\n
+    The one mutable thing: a tensor that can be assigned to. Tapes watch it while `trainable`.
+    """
+
+    def __init__(self, data, trainable=True, *, dtype=None):
+        if self.id:
+            raise TypeError("Variable: already made; use assign() to change it")
+        self.id, self._trainable = next_id(), bool(trainable)
+        installed["_start_variable"](self, data, dtype)
+
+    @property
+    def trainable(self):
+        """Whether tapes watch it unasked, and optimisers update it."""
+        guard_attribute(self, "_trainable")
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, value):
+        installed["_set_live"](self, "_trainable", bool(value))
+
+
+@cython.no_gc
+cdef class Deferred(Tensor):
+    """A gradient in a compact form. Subclasses give `_dense()` and `_plus(other)`."""
+
+    def __init__(self, Tensor like not None):
+        self.id = self.stamp = next_id()
+        self.array = outline_of(like.array)
+
+
+# The public names, which pickles store. Python cannot set those of a compiled type.
+(<PyTypeObject*>Tensor).tp_name = "hotgrad.Tensor"
+(<PyTypeObject*>Variable).tp_name = "hotgrad.Variable"
+
+
+def install(owner, members):
+    """Give Tensor or Variable its methods. Its operators find theirs in `installed`."""
+    cdef dict namespace = <dict>(<PyTypeObject*>owner).tp_dict
+    for name, member in members.items():
+        installed[name] = member
+        if name not in namespace:
+            namespace[name] = member
+    PyType_Modified(owner)

@@ -1,0 +1,168 @@
+"""Runs of elementwise launches on one shape, done together a tile at a time, in cache."""
+cimport cython
+from libc.stdint cimport int64_t
+
+from ..kernels.arrays.array cimport Array, broadcast_view, same_shape
+from ..kernels._call cimport Call, Layout, ceil_div, item_size
+from ..kernels.arrays.launch cimport Launch
+from ..kernels.launchers.views cimport merged_rows
+from ..kernels.cpu.block cimport MAP_COST, MAP_FORMULA, MAP_TAKES_SCALARS, Block, BlockFunction
+from ..kernels.cpu.sharing cimport for_shares
+
+from ..kernels.launchers.elementwise import MAP
+
+
+cdef enum:
+    TILE = 2048  # elements
+    SHORT_ROW = 16
+
+
+cdef inline int64_t tile_rows(const Links* chain) noexcept nogil:
+    return max(TILE // chain.columns, 1)
+
+
+cdef void run_tiles(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef const Links* chain = <Links*>call.settings.ints[0]
+    cdef int64_t across = ceil_div(chain.columns, TILE), size = chain.item_size
+    cdef int64_t tile, row, column, rows, columns, step
+    cdef const Link* link
+    cdef char** data
+    cdef Block block
+    cdef int number, i
+    cdef bint flat
+    block.streaming = False
+    for tile in range(first, end):
+        row, column, data = tile // across * tile_rows(chain), tile % across * TILE, call.data
+        rows, columns = min(tile_rows(chain), chain.rows - row), min(TILE, chain.columns - column)
+        for number in range(chain.count):
+            link, flat = &chain.links[number], True
+            for i in range(link.operands):
+                step, block.repeats[i] = link.row_steps[i], link.repeats[i]
+                if link.tiles[i] >= 0:
+                    step, block.data[i] = columns, scratch + link.tiles[i] * (TILE * size + 64)
+                else:
+                    block.data[i] = (
+                        data[i] + (row * step + (0 if link.repeats[i] else column)) * size
+                    )
+                block.row_bytes[i] = step * size
+                flat &= step == (0 if link.repeats[i] else columns)
+            block.rows, block.columns = 1 if flat else rows, rows * columns if flat else columns
+            block.parameters = link.parameters
+            link.function(&block)
+            data += link.operands
+
+
+cdef int run_chain(Call* call) noexcept nogil:
+    """Operands: those of each link in turn. Setting: the address of the links."""
+    cdef const Links* chain = <Links*>call.settings.ints[0]
+    cdef int64_t tiles = ceil_div(chain.rows, tile_rows(chain)) * ceil_div(chain.columns, TILE)
+    for_shares(call, run_tiles, tiles, chain.rows * chain.columns * chain.cost)
+    return 0
+
+
+cdef bint as_link(Launch launch, Link* link) except -1:
+    """False if the launch is not a float formula on matrices whose rows are dense or one value."""
+    if launch.kernel is not MAP or not launch.settings.ints[<int>MAP_TAKES_SCALARS]:
+        return False
+    cdef Array out = launch.operands[0], operand
+    cdef const Layout* shape = &out.layout
+    cdef int64_t columns = shape.shape[shape.ndim - 1] if shape.ndim else 1
+    cdef int i
+    if shape.size == 0 or shape.ndim == 0:
+        return False
+    link.function = <BlockFunction>launch.settings.ints[<int>MAP_FORMULA]
+    link.operands = len(launch.operands)
+    for i in range(3):
+        link.parameters[i] = launch.settings.reals[i]
+    for i in range(link.operands):
+        operand, link.tiles[i] = launch.operands[i], -1
+        if operand.layout.size == shape.size and operand.layout.contiguous:
+            link.row_steps[i], link.repeats[i] = columns, False
+            continue
+        operand = merged_rows(broadcast_view("chain", operand, shape.ndim, shape.shape), 1)
+        if operand is None or not 0 <= operand.layout.strides[1] <= 1:
+            return False
+        link.row_steps[i] = operand.layout.strides[0] if shape.size > columns else 0
+        link.repeats[i] = operand.layout.strides[1] == 0
+        if (i == 0 and link.repeats[i]) or (
+            columns < SHORT_ROW and (link.row_steps[i] or not link.repeats[i])
+        ):
+            return False
+    return True
+
+
+@cython.final
+cdef class Chain:
+    """Elementwise launches that run as one."""
+
+    @property
+    def op_name(self):
+        return "+".join([launch.op_name for launch in self.launches])
+
+    cdef keep_in_tiles(self, dict tiles):
+        """`tiles` numbers the storages that nothing outside the chain uses."""
+        cdef int number, i
+        for number in range(self.links.count):
+            for i, operand in enumerate((<Launch>self.launches[number]).operands):
+                self.links.links[number].tiles[i] = tiles.get((<Array>operand).storage, -1)
+
+
+cdef bint joins(Chain chain, dict seen, set written, Launch launch, const Link* link) except -1:
+    """Tiles are independent only if all that touch written memory do so element for element."""
+    cdef Array out = launch.operands[0], first = (<Launch>chain.launches[0]).operands[0], operand
+    cdef int i
+    if chain.links.count == MAX_LINKS or out.layout.dtype != first.layout.dtype or (
+        not same_shape(&out.layout, &first.layout)
+    ):
+        return False
+    for i in range(link.operands):
+        operand = launch.operands[i]
+        if i == 0 or operand.storage in written:
+            place = operand.offset, link.row_steps[i], link.repeats[i]
+            if seen.get(operand.storage, place) != place:
+                return False
+    return True
+
+
+def chain_elementwise(list steps):
+    """The steps, with each run of elementwise launches as a Chain."""
+    cdef list grouped = []
+    cdef Chain chain = None
+    cdef dict seen = {}
+    cdef set written = set()
+    cdef Launch launch
+    cdef Array operand
+    cdef Link link
+    cdef int i
+    for step in steps:
+        if type(step) is not Launch or not as_link(<Launch>step, &link):
+            grouped.append(step)
+            chain = None
+            continue
+        launch = <Launch>step
+        operand = launch.operands[0]
+        if chain is None or not joins(chain, seen, written, launch, &link):
+            chain, seen, written = Chain(), {}, set()
+            chain.launches, chain.operands = [], ()
+            chain.links.columns = operand.layout.shape[operand.layout.ndim - 1]
+            chain.links.rows = operand.layout.size // chain.links.columns
+            chain.links.item_size = item_size(operand.layout.dtype)
+            grouped.append(chain)
+        written.add(operand.storage)
+        for i in range(link.operands):
+            operand = launch.operands[i]
+            place = operand.offset, link.row_steps[i], link.repeats[i]
+            if seen.setdefault(operand.storage, place) != place:
+                seen[operand.storage] = None
+        chain.links.links[chain.links.count] = link
+        chain.links.count += 1
+        chain.links.cost += launch.settings.ints[<int>MAP_COST]
+        chain.launches.append(launch)
+        chain.operands += launch.operands
+    # Alone, a large launch is better off in the map kernel, which can write past the cache.
+    return [
+        step.launches[0]
+        if type(step) is Chain and len(step.launches) == 1 and step.operands[0].size > 8 * TILE
+        else step
+        for step in grouped
+    ]

@@ -1,0 +1,145 @@
+"""From a graph to kernel launches, by running each op's CPU code on arrays that have no memory.
+
+Layouts are chosen here, once. An op's input is offered for overwriting if this is its last use.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..core.dispatch import Op, peek
+from ..core.tensor import Tensor, Variable
+from ..kernels.arrays.array import Array, empty
+from ..kernels.arrays.buffers import Storage
+from ..kernels.arrays.planning import Planning, planned_like
+from ..kernels.launchers.elementwise import Formula, copy
+from .graph import ASSIGN, READ, Graph, Node
+
+
+class HostCall(NamedTuple):
+    """An op that reads values, and so is called back in its place."""
+
+    op: Op
+    inputs: list[Any]
+    attrs: tuple[Any, ...]
+    outputs: list[Array]
+
+    @property
+    def op_name(self) -> str:
+        return self.op.name
+
+
+class Commit(NamedTuple):
+    """A Variable takes a new array, once the steps before this one have run."""
+
+    variable: Variable
+    array: Array
+
+
+@dataclass
+class Lowered:
+    steps: list[Any]  # launches, host calls and commits
+    arguments: list[Array]
+    variables: dict[Variable, Array] = field(default_factory=dict)  # as each was at the start
+    written: set[Variable] = field(default_factory=set)  # in the memory that it started with
+    results: list[Array] = field(default_factory=list)
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, arguments: list[Tensor], steps: list[Any]) -> None:
+        self._graph, self._last = graph, graph.last_uses()
+        self.lowered = Lowered(steps, [planned_like(peek(tensor)) for tensor in arguments])
+        self._arrays: dict[int | None, Any] = {None: None}
+        self._current: dict[Variable, Array] = {}
+        self._holders = Counter[Storage]()  # live values and Variables, and one for a caller
+        for value, array in zip(graph.arguments, self.lowered.arguments, strict=True):
+            self._hold(value, array)
+            self._holders[array.storage] += 1
+        for value, tensor in graph.constants.items():
+            self._hold(value, peek(tensor))
+
+    def _hold(self, value: int, array: Array) -> None:
+        self._arrays[value] = array
+        self._holders[array.storage] += 1
+
+    def _array_of(self, variable: Variable) -> Array:
+        if variable not in self._current:
+            array = planned_like(peek(variable))
+            self._current[variable] = self.lowered.variables[variable] = array
+            self._holders[array.storage] += 1
+        return self._current[variable]
+
+    def _commit(self, variable: Variable, array: Array) -> None:
+        old = self._array_of(variable)
+        # What a Variable started with is never ours to reuse, so its count stays up.
+        self._holders[old.storage] -= old.storage is not self.lowered.variables[variable].storage
+        self._holders[array.storage] += 1
+        self._current[variable] = array
+        self.lowered.steps.append(Commit(variable, array))
+
+    def _is_alone(self, array: Array) -> bool:
+        storage = array.storage
+        whole = array.dense and array.size * array.dtype.itemsize == storage.nbytes
+        return self._holders[storage] == 1 and storage.planned and whole
+
+    def _update(self, node: Node, inputs: list[Any]) -> None:
+        for variable in node.variables:
+            if not self._is_alone(array := self._array_of(variable)):
+                self._commit(variable, copy(array))
+            elif array is self.lowered.variables[variable]:
+                self.lowered.written.add(variable)
+        node.op.cpu(tuple(map(self._array_of, node.variables)), tuple(inputs), *node.attrs)
+
+    def _call(self, place: int, node: Node, inputs: list[Any]) -> Any:
+        op, values = node.op, node.inputs
+        offered = len(inputs) if type(op.cpu) is Formula else int(op.overwrites)
+        spares = [
+            array
+            for value, array in zip(values[:offered], inputs, strict=False)
+            if value is not None
+            and self._last[value] == place
+            and values.count(value) == 1
+            and self._is_alone(array)
+        ]
+        for array in spares:
+            array.spare = True
+        made = op.cpu(*inputs, *node.attrs)
+        for array in spares:
+            array.spare = False
+        return made if type(made) is tuple else (made,)
+
+    def add(self, place: int, node: Node) -> None:
+        op, values, attrs, outputs, variables = node
+        inputs, made = [self._arrays[value] for value in values], list[Array]()
+        if op is READ:
+            made = [self._array_of(variables[0])]
+        elif op is ASSIGN:
+            self._commit(variables[0], inputs[0])
+        elif variables:
+            self._update(node, inputs)
+        elif op.on_host:
+            made = [empty(*self._graph.specs[value]) for value in outputs]
+            self.lowered.steps.append(HostCall(op, inputs, attrs, made))
+        else:
+            made = self._call(place, node, inputs)
+        for value, array in zip(outputs, made, strict=True):
+            if self._last[value] > place:
+                self._hold(value, array)
+        for taken in values:
+            if taken is not None and self._last[taken] == place and taken in self._arrays:
+                self._holders[self._arrays.pop(taken).storage] -= 1
+
+    def finish(self) -> Lowered:
+        self.lowered.results = [self._arrays[value] for value in self._graph.results]
+        return self.lowered
+
+
+def lower(graph: Graph, arguments: list[Tensor]) -> Lowered:
+    """For arguments and Variables that lie in memory as they do now."""
+    with Planning() as steps:
+        lowering = _Lowering(graph, arguments, steps)
+        for place, node in enumerate(graph.nodes):
+            lowering.add(place, node)
+    return lowering.finish()

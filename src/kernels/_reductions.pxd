@@ -1,4 +1,0 @@
-from ._array cimport Array
-
-
-cdef Array reduce_axes(int kind, Array x, long axes, bint keepdims, double divisor, Array center)

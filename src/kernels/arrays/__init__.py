@@ -1,0 +1,1 @@
+"""Arrays and their memory, and launching a kernel on them."""

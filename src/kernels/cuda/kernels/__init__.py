@@ -1,0 +1,1 @@
+"""The Numba variants of the CPU's kernels."""

@@ -1,0 +1,152 @@
+"""Gathers and scatters. A bad index is noted in the status, and never followed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...arrays.array import Array
+from ...arrays.launch import Launch
+from ...launchers.elementwise import cast, copy
+from ...launchers.indexing import REFUSED, SKIPPED
+from ..language import (
+    Program,
+    atomic_add,
+    device_function,
+    divide,
+    grid_thread,
+    grid_threads,
+    specialised,
+    stored,
+)
+from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, variant
+
+
+@device_function
+def _report_first_bad_index(status: Any, indices: Any, shape: Any, steps: Any, limits: Any) -> None:
+    lowest, length, _, code = limits
+    if atomic_add(status, FAULTS, 1) != 0:
+        return
+    # A broadcast axis is looked at once.
+    for outer in range(shape[0] if steps[0] else 1):
+        for middle in range(shape[1] if steps[1] else 1):
+            for inner in range(shape[2] if steps[2] else 1):
+                index = indices[outer * steps[0] + middle * steps[1] + inner * steps[2]]
+                if not lowest <= index < length:
+                    status[CODE], status[DETAILS], status[DETAILS + 1] = code, index, length
+                    return
+
+
+@specialised
+def indexed(action: str, dtype: str) -> Program:
+    """Operands have three axes: (outer, indexed, inner). "wrap" only makes indices positive."""
+    zero = np.dtype(dtype).type(0) if dtype.startswith("float") else 0
+
+    def gather(picked: Any, at: int, table: Any, place: int, index: int) -> None:
+        picked[at] = table[place] if index >= 0 else zero
+
+    def scatter(picked: Any, at: int, table: Any, place: int, index: int) -> None:
+        if index >= 0:
+            atomic_add(table, place, picked[at])
+
+    def wrap(picked: Any, at: int, table: Any, place: int, index: int) -> None:
+        picked[at] = max(index, 0)
+
+    act = device_function({"gather": gather, "scatter": scatter, "wrap": wrap}[action])
+
+    def kernel(
+        picked: Any,
+        table: Any,
+        indices: Any,
+        status: Any,
+        shape: Any,
+        p: Any,
+        t: Any,
+        i: Any,
+        limits: Any,
+    ) -> None:
+        lowest, length, skips, _ = limits
+        for number in range(grid_thread(), shape[0] * shape[1] * shape[2], grid_threads()):
+            rest, inner = divide(number, shape[2])
+            outer, middle = divide(rest, shape[1])
+            index = indices[outer * i[0] + middle * i[1] + inner * i[2]]
+            if not lowest <= index < length:
+                _report_first_bad_index(status, indices, shape, i, limits)
+                index = -1
+            elif index < 0 and not skips:
+                index += length
+            at = outer * p[0] + middle * p[1] + inner * p[2]
+            act(picked, at, table, outer * t[0] + index * t[1] + inner * t[2], index)
+
+    return Program(kernel, f"*{dtype} *{dtype} *int64 *int64", "int64[3] " * 4, "int64[4]")
+
+
+@specialised
+def first_places() -> Program:
+    def kernel(out: Any, ids: Any, count: int) -> None:
+        for at in range(grid_thread(), count, grid_threads()):
+            first = 0
+            while ids[first] != ids[at]:
+                first += 1
+            out[at] = first
+
+    return Program(kernel, "*int64 *int64 int64")
+
+
+@specialised
+def count_up(dtype: str) -> Program:
+    def kernel(out: Any, count: int, start: Any, step: Any) -> None:
+        for at in range(grid_thread(), count, grid_threads()):
+            out[at] = start + at * step
+
+    return Program(
+        kernel, f"*{dtype} int64", "int64 int64" if dtype == "int64" else "float64 float64"
+    )
+
+
+def _launch(
+    gpu: Gpu, action: str, launch: Launch, picked: Array, table: Array, indices: Array
+) -> None:
+    negatives, length = launch.ints[0], launch.ints[1] if action == "wrap" else table.shape[1]
+    lowest = {REFUSED: 0, SKIPPED: -1}.get(negatives, -length)
+    limits = lowest, length, negatives == SKIPPED, gpu.fault_code(launch)
+    steps = [(0, 0, 1)] * 2 if action == "wrap" else [picked.strides, table.strides]
+    operands = picked, table, indices, gpu.status, indices.shape, *steps, indices.strides, limits
+    gpu.launch_over(indexed(action, stored(picked.dtype)), indices.size, *operands)
+
+
+@variant("plain_indexing", "gather")
+def _gather(gpu: Gpu, launch: Launch) -> None:
+    _launch(gpu, "gather", launch, *launch.operands)
+
+
+@variant("plain_indexing", "scatter_add")
+def _scatter_add(gpu: Gpu, launch: Launch) -> None:
+    picked, table, indices = launch.operands
+    if table.dtype.itemsize > 1:
+        return _launch(gpu, "scatter", launch, picked, table, indices)
+    with gpu.planned():  # bytes have no atomic addition
+        picked, wide = cast(picked, np.int32), cast(table, np.int32)
+    _launch(gpu, "scatter", launch, picked, wide, indices)
+    with gpu.planned():
+        copy(wide, table)
+
+
+@variant("plain_indexing", "wrap_indices")
+def _wrap(gpu: Gpu, launch: Launch) -> None:
+    out, indices = launch.operands
+    _launch(gpu, "wrap", launch, out, out, indices)
+
+
+@variant("plain_indexing", "first_places")
+def _first_places(gpu: Gpu, launch: Launch) -> None:
+    out, ids, _ = launch.operands
+    gpu.launch_over(first_places(), ids.size, out, ids, ids.size)
+
+
+@variant("plain_indexing", "count_up")
+def _count_up(gpu: Gpu, launch: Launch) -> None:
+    (out,) = launch.operands
+    start, step, *_ = launch.reals if out.dtype.kind == "f" else launch.ints
+    gpu.launch_over(count_up(out.dtype.name), out.size, out, out.size, start, step)

@@ -1,0 +1,160 @@
+"""Elementwise formulas with broadcasting. This is also bias-add and broadcast multiply."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...arrays.array import Array
+from ...arrays.launch import Launch
+from ..language import (
+    Program,
+    device_function,
+    divide,
+    grid_thread,
+    grid_threads,
+    load4,
+    specialised,
+    store4,
+    stored,
+)
+from ..runtime.gpu import Gpu, variant
+from .axes import Axis, columns, merged, steps_in
+from .formulas import formulas_for
+
+_TAKE_A_PARAMETER = "leaky_relu", "leaky_relu_grad", "huber"
+
+
+@device_function
+def _offsets(index: int, shape: Any, out: Any, a: Any, b: Any, c: Any) -> tuple[int, ...]:
+    at_out = at_a = at_b = at_c = 0
+    for axis in range(len(shape) - 1, 0, -1):
+        index, place = divide(index, shape[axis])
+        at_out, at_a = at_out + place * out[axis], at_a + place * a[axis]
+        at_b, at_c = at_b + place * b[axis], at_c + place * c[axis]
+    return at_out + index * out[0], at_a + index * a[0], at_b + index * b[0], at_c + index * c[0]
+
+
+@device_function
+def _four(pointer: Any, at: int, step: int) -> Any:
+    if step:
+        return load4(pointer, at)
+    value = pointer[at]
+    return value, value, value, value
+
+
+@device_function
+def _as_whole(value: Any) -> Any:
+    return int(value) + 0
+
+
+@device_function
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+@specialised
+def elementwise(name: str, dtypes: tuple[str, ...], rank: int, by_fours: bool) -> Program:
+    """With `by_fours` the last axis counts fours, which are dense and aligned, or one value."""
+    formula, last = formulas_for(dtypes[3])[name], rank - 1
+    first, rest = (_as_it_is if x.startswith("float") else _as_whole for x in dtypes[1::2])
+
+    @device_function
+    def value(a: Any, b: Any, c: Any, p: Any) -> Any:
+        return formula(first(a), rest(b), rest(c), p)
+
+    def singly(
+        out: Any,
+        a: Any,
+        b: Any,
+        c: Any,
+        p: Any,
+        count: int,
+        shape: Any,
+        to: Any,
+        sa: Any,
+        sb: Any,
+        sc: Any,
+    ) -> None:
+        for index in range(grid_thread(), count, grid_threads()):
+            at, i, j, k = _offsets(index, shape, to, sa, sb, sc)
+            out[at] = value(a[i], b[j], c[k], p)
+
+    def in_fours(
+        out: Any,
+        a: Any,
+        b: Any,
+        c: Any,
+        p: Any,
+        count: int,
+        shape: Any,
+        to: Any,
+        sa: Any,
+        sb: Any,
+        sc: Any,
+    ) -> None:
+        for index in range(grid_thread(), count, grid_threads()):
+            at, i, j, k = _offsets(index, shape, to, sa, sb, sc)
+            x, y, z = _four(a, i, sa[last]), _four(b, j, sb[last]), _four(c, k, sc[last])
+            v0, v1 = value(x[0], y[0], z[0], p), value(x[1], y[1], z[1], p)
+            store4(out, at, v0, v1, value(x[2], y[2], z[2], p), value(x[3], y[3], z[3], p))
+
+    pointers = " ".join(f"*{dtype}" for dtype in dtypes)
+    parameter = "float64" if dtypes[3] == "float64" else "float32"
+    return Program(
+        in_fours if by_fours else singly, pointers, parameter, "int64", f"int64[{rank}] " * 5
+    )
+
+
+def _goes_by_fours(axes: Sequence[Axis], addresses: Sequence[int], sizes: Sequence[int]) -> bool:
+    (length, inner), outer = axes[-1], [steps for _, steps in axes[:-1]]
+    if inner[0] != 1 or length < 4 or (length % 4 and outer):
+        return False
+    return all(
+        step == 0
+        or (step == 1 and not address % min(16, 4 * size) and not any(x[at] % 4 for x in outer))
+        for at, (step, address, size) in enumerate(zip(inner, addresses, sizes, strict=True))
+    )
+
+
+def apply_formula(
+    gpu: Gpu, name: str, out: Array, inputs: Sequence[Array], parameter: float = 0
+) -> None:
+    if not out.size:
+        return
+    if name == "cast" and out.dtype == bool:
+        name = "truth"
+    operands = [out, *map(gpu.resident, inputs)]
+    operands += operands[-1:] * (4 - len(operands))
+    steps = zip(*(steps_in(array, out.shape) for array in operands), strict=True)
+    # In the order of the output's memory, so that neighbouring threads write side by side.
+    axes = merged(sorted(zip(out.shape, steps, strict=True), key=lambda x: -abs(x[1][0])), 4)
+    addresses, sizes = list(map(gpu.address, operands)), [x.dtype.itemsize for x in operands]
+    dtypes = tuple(stored(array.dtype) for array in operands)
+    if dtypes[3] != "float64":
+        with np.errstate(over="ignore"):
+            parameter = float(np.float32(parameter))
+
+    def launch(axes: Sequence[Axis], by_fours: bool) -> None:
+        count = math.prod(size for size, _ in axes)
+        program = elementwise(name, dtypes, len(axes), by_fours)
+        gpu.launch_over(program, count, *addresses, parameter, count, *columns(axes))
+
+    if not _goes_by_fours(axes, addresses, sizes):
+        return launch(axes, False)
+    length, inner = axes[-1]
+    launch([*axes[:-1], (length // 4, tuple(4 * step for step in inner))], True)
+    if length % 4:
+        moves = zip(addresses, inner, sizes, strict=True)
+        addresses = [address + length // 4 * 4 * step * size for address, step, size in moves]
+        launch([(length % 4, inner)], False)
+
+
+@variant("plain_mapping", "map")
+def _map(gpu: Gpu, launch: Launch) -> None:
+    out, *inputs = launch.operands
+    parameter = launch.reals[0] if launch.formula in _TAKE_A_PARAMETER else 0
+    apply_formula(gpu, launch.formula, out, inputs, parameter)

@@ -1,0 +1,174 @@
+"""Layer, RMS and batch normalisation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...arrays.array import scalar
+from ...arrays.launch import Launch
+from ...arrays.planning import planned
+from ...launchers.elementwise import copy
+from ...launchers.reductions import total as sum_over
+from ...launchers.views import subscript
+from ..language import (
+    Program,
+    device_function,
+    divide,
+    grid_thread,
+    grid_threads,
+    load4,
+    maths,
+    shared,
+    specialised,
+)
+from ..runtime.gpu import Gpu, variant
+from .rows import MOST_WARPS, is_long, launch_rows, team
+from .spreads import rescaling, trust
+
+
+@device_function
+def _standardized(value: Any, moments: Any) -> Any:
+    zoom, center, residual, scale = moments
+    return (value * zoom - center - residual) * scale
+
+
+@specialised
+def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
+    """Backward, it leaves each row's four moments in `extra`. Forward, that is the bias."""
+    real, (place, total, _) = np.dtype(dtype).type, team(whole_block)
+    zero, one = real(0), real(1)
+    trusted, find_scaling = trust(dtype), rescaling(dtype, whole_block)
+
+    @device_function
+    def moments(x: Any, first: int, count: int, centered: int, eps: Any, scratch: Any) -> Any:
+        _, _, member, size = place()
+        mean = squares = zero
+        if centered:
+            for column in range(member, count, size):
+                mean += x[first + column]
+            mean = total(mean, scratch) / real(count)
+        for column in range(member, count, size):
+            squares += (x[first + column] - mean) * (x[first + column] - mean)
+        zoom, residual, variance = one, zero, total(squares, scratch) / real(count)
+        if not trusted(mean, variance + eps):
+            found = find_scaling(x, (first, count, (count,), (1,)), centered, eps, scratch)
+            if found[0] != zero:
+                zoom, mean, residual = found[0], found[1], found[2]
+                variance = found[3] / real(count)
+        return zoom, mean, residual, one / maths.sqrt(variance + eps * zoom * zoom)
+
+    def forward(out: Any, x: Any, g: Any, weight: Any, extra: Any, eps: Any, sizes: Any) -> None:
+        scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
+        rows, count, x_step, _, centered, weighted, biased = sizes
+        for row in range(start, rows, stride):
+            own = moments(x, row * x_step, count, centered, eps, scratch)
+            for column in range(member, count, size):
+                value = _standardized(x[row * x_step + column], own)
+                value = value * weight[column] if weighted else value
+                out[row * count + column] = value + extra[column] if biased else value
+
+    def pull_back(out: Any, x: Any, g: Any, weight: Any, extra: Any, eps: Any, sizes: Any) -> None:
+        scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
+        rows, count, x_step, g_step, centered, weighted, _ = sizes
+        for row in range(start, rows, stride):
+            own = moments(x, row * x_step, count, centered, eps, scratch)
+            plain = aligned = zero
+            for column in range(member, count, size):
+                up = g[row * g_step + column] * (weight[column] if weighted else one)
+                plain += up
+                aligned += up * _standardized(x[row * x_step + column], own)
+            plain = total(plain, scratch) / real(count) if centered else zero
+            aligned = total(aligned, scratch) / real(count)
+            for column in range(member, count, size):
+                up = g[row * g_step + column] * (weight[column] if weighted else one)
+                unit = _standardized(x[row * x_step + column], own)
+                out[row * count + column] = (up - plain - unit * aligned) * own[3] * own[0]
+            if member == 0:
+                extra[4 * row], extra[4 * row + 1] = own[0], own[1]
+                extra[4 * row + 2], extra[4 * row + 3] = own[2], own[3]
+
+    return Program(pull_back if backward else forward, f"*{dtype} " * 5, dtype, "int64[7]")
+
+
+@specialised
+def parameter_sums(dtype: str) -> Program:
+    """The weight's and the bias's gradients over each chunk of the rows, as (chunks, 2, count)."""
+    zero = np.dtype(dtype).type(0)
+
+    def kernel(partial: Any, x: Any, g: Any, moments: Any, sizes: Any) -> None:
+        rows, count, x_step, g_step, chunks = sizes
+        for index in range(grid_thread(), chunks * count, grid_threads()):
+            chunk, column = divide(index, count)
+            by_weight = by_bias = zero
+            for row in range(chunk, rows, chunks):
+                up = g[row * g_step + column]
+                unit = _standardized(x[row * x_step + column], load4(moments, 4 * row))
+                by_weight, by_bias = by_weight + up * unit, by_bias + up
+            partial[2 * chunk * count + column] = by_weight
+            partial[(2 * chunk + 1) * count + column] = by_bias
+
+    return Program(kernel, f"*{dtype} " * 4, "int64[5]")
+
+
+@specialised
+def channel_mix(dtype: str) -> Program:
+    def kernel(
+        out: Any, x: Any, mean: Any, a: Any, b: Any, g: Any, c: Any, zoom: Any, sizes: Any
+    ) -> None:
+        count, channels, inner, with_g, zooms = sizes
+        for index in range(grid_thread(), count, grid_threads()):
+            at = divide(divide(index, inner)[0], channels)[1]
+            value = ((x[index] * zoom[at] if zooms else x[index]) - mean[at]) * a[at] + b[at]
+            out[index] = value + g[index] * c[at] if with_g else value
+
+    return Program(kernel, f"*{dtype} " * 8, "int64[5]")
+
+
+@specialised
+def channel_terms(dtype: str) -> Program:
+    def kernel(out: Any, x: Any, g: Any, mean: Any, zoom: Any, sizes: Any) -> None:
+        count, channels, inner, zooms = sizes
+        for index in range(grid_thread(), count, grid_threads()):
+            at = divide(divide(index, inner)[0], channels)[1]
+            out[index] = ((x[index] * zoom[at] if zooms else x[index]) - mean[at]) * g[index]
+
+    return Program(kernel, f"*{dtype} " * 5, "int64[4]")
+
+
+@variant("norms", "normalize")
+def _normalize(gpu: Gpu, launch: Launch) -> None:
+    out, x, weight, bias = launch.operands
+    sizes = *x.shape, x.strides[0], 0, launch.ints[0], weight is not None, bias is not None
+    program = normalization(x.dtype.name, False, is_long(x.shape[1]))
+    launch_rows(gpu, program, *x.shape, out, x, None, weight, bias, launch.reals[0], sizes)
+
+
+@variant("norms", "normalize_grad")
+def _normalize_grad(gpu: Gpu, launch: Launch) -> None:
+    out, partial, g, x, weight = launch.operands
+    moments, steps = planned((x.shape[0], 4), x.dtype), (*x.shape, x.strides[0], g.strides[0])
+    program = normalization(x.dtype.name, True, is_long(x.shape[1]))
+    sizes = *steps, launch.ints[0], weight is not None, 0
+    launch_rows(gpu, program, *x.shape, out, x, g, weight, moments, launch.reals[0], sizes)
+    operands = partial, x, g, moments, (*steps, partial.shape[0])
+    gpu.launch_over(parameter_sums(x.dtype.name), partial.size // 2, *operands)
+
+
+@variant("norms", "mix_channels")
+def _mix_channels(gpu: Gpu, launch: Launch) -> None:
+    _, x, _, _, _, g, _, zoom = launch.operands
+    sizes = x.size, *x.shape[1:], g is not None, zoom is not None
+    gpu.launch_over(channel_mix(x.dtype.name), x.size, *launch.operands, sizes)
+
+
+@variant("norms", "sum_channels")
+def _sum_channels(gpu: Gpu, launch: Launch) -> None:
+    partial, x, g, mean, zoom = launch.operands
+    aligned, sizes = planned(x.shape, x.dtype), (x.size, *x.shape[1:], zoom is not None)
+    gpu.launch_over(channel_terms(x.dtype.name), x.size, aligned, x, g, mean, zoom, sizes)
+    with gpu.planned():
+        copy(scalar(0, x.dtype), partial)
+        for place, terms in enumerate((aligned, g)):
+            copy(sum_over(terms, (0, 2), False), subscript(partial, (0, place)))

@@ -1,0 +1,209 @@
+"""Reductions over any axes, and running sums. This is also the gradient of bias-add."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...arrays.array import Array, scalar
+from ...arrays.launch import Launch
+from ...arrays.planning import planned
+from ..language import (
+    WARP,
+    Program,
+    block,
+    device_function,
+    divide,
+    grid_thread,
+    grid_threads,
+    offset_of,
+    shared,
+    shuffle,
+    specialised,
+    stored,
+    sync_block,
+    thread,
+    threads,
+)
+from ..runtime.gpu import Gpu, variant
+from .axes import columns, kept_and_reduced
+from .formulas import larger, smaller
+
+# As the CPU numbers them.
+_KINDS = "sum", "max", "min", "prod", "squares", "argmax", "argmin", "running_sum"
+_LARGEST_BLOCK = 256
+_NOWHERE = 2**63 - 1
+_TERMS: dict[str, Any] = {
+    "real": device_function(lambda x, center, place: x),
+    "whole": device_function(lambda x, center, place: int(x) + 0),
+    "squares": device_function(lambda x, center, place: (x - center) * (x - center)),
+    "find": device_function(lambda x, center, place: place if x == center or x != x else _NOWHERE),
+}
+
+
+def _folding(kind: str, total: Any) -> tuple[Any, Any]:
+    """The value to start from, and how two are combined."""
+    high = total(math.inf) if total is not np.int64 else _NOWHERE
+    zero, one = (0, 1) if total is np.int64 else (total(0), total(1))
+    if kind in ("sum", "squares"):
+        return zero, device_function(lambda a, b: a + b)
+    if kind == "prod":
+        return one, device_function(lambda a, b: a * b)
+    return (-high - one, larger) if kind == "max" else (high, smaller)
+
+
+@specialised
+def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int) -> Program:
+    """`across` threads of a block share each result, and so do `splits` blocks.
+
+    "squares" sums the squared distances from a center, and "find" gives the first place of a NaN
+    or of the center.
+    """
+    widens = kind in ("sum", "prod") and not dtype.startswith("float")
+    result = "int64" if kind == "find" or widens else dtype
+    total = np.dtype(result).type if result.startswith("float") else np.int64
+    start, combine = _folding(kind, total)
+    term = _TERMS.get(kind, _TERMS["whole" if total is np.int64 else "real"])
+    divided: Any = device_function(
+        (lambda value, by: value) if total is np.int64 else lambda value, by: value / by
+    )
+
+    def kernel(
+        out: Any,
+        x: Any,
+        centers: Any,
+        divisor: Any,
+        sizes: Any,
+        kept: Any,
+        kept_steps: Any,
+        reduced: Any,
+        reduced_steps: Any,
+    ) -> None:
+        results, length, splits, across, along_rows, center_step = sizes
+        totals = shared(total, _LARGEST_BLOCK)
+        width = divide(threads(), across)[0]
+        if along_rows:
+            slot, lane = divide(thread(), across)
+        else:
+            lane, slot = divide(thread(), width)
+        group, split = divide(block(), splits)
+        at, own = group * width + slot, start
+        if at < results:
+            first, center = offset_of(at, kept, kept_steps), centers[at * center_step]
+            for place in range(split * across + lane, length, splits * across):
+                value = x[first + offset_of(place, reduced, reduced_steps)]
+                own = combine(own, term(value, center, place))
+        gap = across >> 1
+        while gap:
+            totals[thread()] = own
+            sync_block()
+            if lane < gap:
+                own = combine(own, totals[thread() + (gap if along_rows else gap * width)])
+            sync_block()
+            gap >>= 1
+        if at < results and lane == 0:
+            out[split * results + at] = divided(own, divisor)
+
+    divisor = result if result.startswith("float") else "float32"
+    shapes = f"int64[{kept_rank}] " * 2 + f"int64[{reduced_rank}] " * 2
+    return Program(kernel, f"*{result} *{dtype} *{dtype}", divisor, "int64[6]", shapes)
+
+
+def _power_of_two_above(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def reduce_into(
+    gpu: Gpu,
+    kind: str,
+    out: Array,
+    x: Array,
+    axes: int,
+    center: Array | None = None,
+    divisor: float = 1,
+) -> None:
+    """`axes` has a bit for each reduced axis. The output and the center are row-major."""
+    if not out.size:
+        return
+    kept, reduced = kept_and_reduced(x, axes)
+    length = math.prod(size for size, _ in reduced)
+    along_rows = out.size == 1 or abs(reduced[-1][1][0]) < abs(kept[-1][1][0])
+    width = 1 if along_rows else min(_power_of_two_above(out.size), WARP)
+    across = min(_power_of_two_above(-(-length // 4)), gpu.block // width)
+    width = min(_power_of_two_above(out.size), gpu.block // across)
+    groups = -(-out.size // width)
+    splits = max(min(gpu.most_blocks // groups, length // (16 * across)), 1)
+    target = out if splits == 1 else planned((splits, out.size), out.dtype)
+    centers = scalar(0, x.dtype) if center is None else center
+    sizes = out.size, length, splits, across, along_rows, center is not None
+    gpu.launch(
+        reduction(kind, stored(x.dtype), len(kept), len(reduced)),
+        groups * splits,
+        width * across,
+        *(target, x, centers, divisor if splits == 1 else 1, sizes),
+        *(*columns(kept), *columns(reduced)),
+    )
+    if splits > 1:
+        second = {"squares": "sum", "find": "min"}.get(kind, kind)
+        reduce_into(gpu, second, out, target, 1, None, divisor)
+
+
+@specialised
+def running_sum(dtype: str) -> Program:
+    """A warp takes each line of an (outer, length, inner) array. Floats add up in float64."""
+    floats = dtype.startswith("float")
+    zero = np.float64(-0.0) if floats else 0  # adding to -0.0 keeps the sign of a zero
+
+    def kernel(out: Any, x: Any, lines: int, length: int, inner: int) -> None:
+        lane = thread() & (WARP - 1)
+        for line in range(grid_thread() >> 5, lines, grid_threads() >> 5):
+            outer, column = divide(line, inner)
+            first, carried = outer * length * inner + column, zero
+            for start in range(0, length, WARP):
+                inside, at = start + lane < length, first + (start + lane) * inner
+                own = zero + x[at] if inside else zero
+                for shift in range(5):
+                    earlier = shuffle(own, (lane - (1 << shift)) & (WARP - 1))
+                    own = own + earlier if lane >= 1 << shift else own
+                if inside:
+                    out[at] = carried + own
+                carried += shuffle(own, WARP - 1)
+
+    return Program(kernel, f"*{dtype}" if floats else "*int64", f"*{dtype} int64 int64 int64")
+
+
+@variant("reductions", "reduce")
+def _reduce(gpu: Gpu, launch: Launch) -> None:
+    (out, x, center), (kind, axes, *_) = launch.operands, launch.ints
+    reduce_into(gpu, _KINDS[kind], out, x, axes, center, launch.reals[0])
+
+
+@variant("plain_reductions", "widen")
+def _widen(gpu: Gpu, launch: Launch) -> None:
+    (out, x), (kind, axes, *_) = launch.operands, launch.ints
+    reduce_into(gpu, _KINDS[kind], out, x, axes)
+
+
+@variant("reductions", "find")
+def _find(gpu: Gpu, launch: Launch) -> None:
+    out, x, wanted = launch.operands
+    reduce_into(gpu, "find", out, x, 2, wanted)
+
+
+@variant("plain_reductions", "reduce")
+def _reduce_middle(gpu: Gpu, launch: Launch) -> None:
+    (out, x), kind = launch.operands, _KINDS[launch.ints[0]]
+    outer, length, inner = x.shape
+    if kind == "running_sum" and x.size:
+        blocks = min(-(-outer * inner * WARP // gpu.block), gpu.most_blocks)
+        threads = min(outer * inner * WARP, gpu.block)
+        gpu.launch(
+            running_sum(stored(x.dtype)), blocks, threads, out, x, outer * inner, length, inner
+        )
+    elif kind.startswith("arg"):
+        reduce_into(gpu, kind[3:], wanted := planned((outer, inner), x.dtype), x, 2)
+        reduce_into(gpu, "find", out, x, 2, wanted)
+    elif x.size:
+        reduce_into(gpu, kind, out, x, 2)

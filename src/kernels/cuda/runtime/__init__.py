@@ -1,0 +1,1 @@
+"""The driver, the compiler, GPU memory, cuBLAS, and launching kernels."""

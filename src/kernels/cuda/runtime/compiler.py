@@ -1,0 +1,65 @@
+"""From a kernel's source to PTX, which is kept on disk for later processes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..language import Program, cuda
+
+
+def _numba_type(parameter: str) -> Any:
+    name, _, count = parameter.strip("*]").partition("[")
+    kind = getattr(cuda.types, name)
+    if count:
+        return cuda.types.UniTuple(kind, int(count))
+    return cuda.types.CPointer(kind) if parameter.startswith("*") else kind
+
+
+def compile_ptx(program: Program, capability: tuple[int, int]) -> str:
+    from numba.cuda.cudadrv import nvrtc
+
+    # PTX for an older GPU runs on one that the toolkit does not know yet.
+    target = max((cc for cc in nvrtc.get_supported_ccs() if cc <= capability), default=capability)
+    signature = tuple(map(_numba_type, program.parameters))
+    ptx: str = cuda.compile_ptx(program.source, signature, cc=target)[0]
+    return ptx
+
+
+def entry_name(ptx: str) -> str:
+    (name,) = re.findall(r"\.entry (\w+)", ptx)
+    return str(name)
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    """One for each version of the kernels and of the compiler."""
+    from numba.cuda.cudadrv import nvrtc
+
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    versions = getattr(cuda, "__version__", ""), nvrtc._get_nvrtc_version()
+    digest = hashlib.sha256(repr((sources, versions)).encode()).hexdigest()[:16]
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "hotgrad", digest)
+
+
+def cached_ptx(program: Program, capability: tuple[int, int]) -> str:
+    """A cache that cannot be read or written costs only time."""
+    path = _cache_folder() / hashlib.sha256(f"{program.name}{capability}".encode()).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        checksum, ptx = path.read_text("utf-8").split("\n", 1)
+        if checksum == hashlib.sha256(ptx.encode()).hexdigest():
+            return ptx
+    ptx = compile_ptx(program, capability)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            file.write(f"{hashlib.sha256(ptx.encode()).hexdigest()}\n{ptx}")
+        os.replace(file.name, path)
+    return ptx

@@ -1,0 +1,1 @@
+"""Stand-ins for the driver and the GPU's threads, on Numba's simulator."""

@@ -1,0 +1,1 @@
+"""Each op's work on arrays: check the operands, allocate the results, launch kernels."""

@@ -1,0 +1,184 @@
+"""Gathers, scatters, counting and sorting on arrays. Indices are int64."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..arrays.array import Array, empty, from_numpy, scalar
+from ..arrays.launch import Kernel
+from .elementwise import cast, contiguous, copy, full, writable
+from .reductions import total
+from .views import narrow, reshape
+
+# What a negative index means. CHECKED says that all are in range, and none negative.
+FROM_THE_END, REFUSED, SKIPPED, CHECKED = range(4)
+
+
+def _out_of_range(name: str, index: int, length: int, *_: int) -> Exception:
+    return IndexError(f"{name}: index {index} is out of range for an axis of size {length}")
+
+
+_GATHER = Kernel("plain_indexing", "gather", explain=_out_of_range)
+_SCATTER_ADD = Kernel("plain_indexing", "scatter_add", explain=_out_of_range)
+_WRAP = Kernel("plain_indexing", "wrap_indices", explain=_out_of_range)
+_TRUE_PLACES = Kernel("plain_indexing", "true_places")
+_FIRST_PLACES = Kernel("plain_indexing", "first_places")
+_COUNT_UP = Kernel("plain_indexing", "count_up")
+
+
+def _three_axes(array: Array, first: int, count: int = 1) -> Array:
+    """Merge the axes before, within and after a run of `count`."""
+    shape, end = array.shape, first + count
+    parts = shape[:first], shape[first:end], shape[end:]
+    return reshape(array, tuple(map(math.prod, parts)))
+
+
+def _picks(
+    shape: Sequence[int], indices: Array, axis: int, each: bool
+) -> tuple[tuple[int, ...], Array]:
+    """The shape of what indices pick, and the indices on three axes."""
+    if each:
+        return indices.shape, _three_axes(indices, axis)
+    before, after = tuple(shape[:axis]), tuple(shape[axis + 1 :])
+    spread = math.prod(before), indices.size, math.prod(after)
+    return before + indices.shape + after, reshape(indices, (indices.size, 1)).broadcast_to(spread)
+
+
+def gather(x: Array, indices: Array, axis: int, each: bool, negatives: int, name: str) -> Array:
+    """Pick along an axis: whole slices, or with `each` an element for each index.
+
+    With `each`, the indices have the shape of `x` on every other axis.
+    """
+    shape, spread = _picks(x.shape, indices, axis, each)
+    out = empty(shape, x.dtype)
+    picked = reshape(out, spread.shape)
+    if indices.size:  # an empty shape's other sizes may be too large to loop over
+        _GATHER(picked, _three_axes(x, axis), spread, ints=(negatives,), op_name=name)
+    return out
+
+
+def look_up(weight: Array, ids: Array, *_: Any) -> Array:
+    return gather(weight, ids, 0, False, REFUSED, "embedding")
+
+
+def scatter_add(
+    base: Array | None,
+    indices: Array,
+    values: Array,
+    shape: tuple[int, ...],
+    axis: int,
+    each: bool,
+    negatives: int,
+    name: str,
+) -> Array:
+    """`base`, or zeros of `shape`, with `values` added where `gather` would have picked them."""
+    picked_shape, spread = _picks(shape, indices, axis, each)
+    picked = reshape(values.broadcast_to(picked_shape, name), spread.shape)
+    out = full(shape, 0, values.dtype) if base is None else writable(base)
+    if indices.size:
+        _SCATTER_ADD(picked, _three_axes(out, axis), spread, ints=(negatives,), op_name=name)
+    return out
+
+
+def wrap_indices(indices: Array, length: int, negatives: int, name: str) -> Array:
+    """Checked indices into an axis, none of them negative."""
+    out = empty(indices.shape, np.int64)
+    flat = reshape(contiguous(indices), (1, 1, indices.size))
+    _WRAP(out, flat, ints=(negatives, length), op_name=name)
+    return out
+
+
+def true_places(mask: Array) -> Array:
+    """The row-major places of a mask's true elements. The result's shape depends on its values."""
+    flat = reshape(contiguous(mask), (mask.size,))
+    out = empty((int(total(flat, (0,), False).numpy()),), np.int64)
+    _TRUE_PLACES(out, flat)
+    return out
+
+
+def first_places(ids: Array) -> Array:
+    """For each of a vector of ids, the place where it first occurs."""
+    out = empty(ids.shape, np.int64)
+    _FIRST_PLACES(out, contiguous(ids), empty((2 << ids.size.bit_length(),), np.int64))
+    return out
+
+
+def count_up(count: int, start: float, step: float, dtype: DTypeLike) -> Array:
+    """`count` evenly spaced values, worked out in int64 if `start` and `step` are ints."""
+    if isinstance(start, int) and isinstance(step, int) and np.dtype(dtype).kind != "f":
+        out = empty((count,), np.int64)
+        _COUNT_UP(out, ints=(start, step))
+    else:
+        out = empty((count,), np.float32 if dtype == np.float32 else np.float64)
+        _COUNT_UP(out, reals=(start, step))
+    return cast(out, dtype)
+
+
+def diagonals(rows: int, columns: int, low: int, high: int, dtype: DTypeLike) -> Array:
+    """A matrix that is one where `low <= column - row < high`. It is a view of one vector."""
+    line = full((rows + columns,), 0, dtype)
+    start, stop = (min(max(rows + end, 0), line.size) for end in (low, high))
+    copy(scalar(1, dtype), narrow(line, 0, start, stop))
+    return line.view((rows, columns), (-1, 1), rows)
+
+
+def dense_diagonals(rows: int, columns: int, low: int, high: int, dtype: DTypeLike) -> Array:
+    return contiguous(diagonals(rows, columns, low, high, dtype))
+
+
+def pad(x: Array, widths: Sequence[tuple[int, int]], value: float) -> Array:
+    """`x` amid `value`, row-major, with a number of elements before and after on each axis."""
+    sizes = zip(x.shape, widths, strict=True)
+    out = inside = empty([size + sum(pair) for size, pair in sizes], x.dtype)
+    filler = scalar(value, x.dtype)
+    for axis, (before, after) in enumerate(widths):
+        end = before + x.shape[axis]
+        if before:
+            copy(filler, narrow(inside, axis, 0, before))
+        if after:
+            copy(filler, narrow(inside, axis, end, end + after))
+        inside = narrow(inside, axis, before, end)
+    copy(x, inside)
+    return out
+
+
+def sorted_values(x: Array, axis: int, descending: bool) -> Array:
+    if not x.size:  # NumPy would visit each of its empty rows
+        return x
+    values = np.sort(x.numpy(), axis)
+    return from_numpy(np.flip(values, axis) if descending else values)
+
+
+def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> Array:
+    """The first `count` places of a stable sort. NaN counts as the largest value."""
+    values = np.moveaxis(x.numpy(), axis, -1)
+    if not x.size:
+        order = np.empty(values.shape, np.int64)[..., :count]
+    elif count is not None and 0 < 8 * count < values.shape[-1]:
+        order = _first_in_order(values, descending, count)
+    else:
+        order = _stable_order(values, descending)[..., :count]
+    return from_numpy(np.ascontiguousarray(np.moveaxis(order, -1, axis), np.int64))
+
+
+def _stable_order(values: NDArray[Any], descending: bool) -> NDArray[Any]:
+    if not descending:
+        return np.argsort(values, kind="stable")
+    backwards: NDArray[Any] = np.argsort(values[..., ::-1], kind="stable")[..., ::-1]
+    return np.asarray(values.shape[-1] - 1 - backwards)
+
+
+def _first_in_order(values: NDArray[Any], descending: bool, count: int) -> NDArray[Any]:
+    """Partition first. Only a tie across the cut needs the whole sort."""
+    cut = values.shape[-1] - count if descending else count - 1
+    parted = np.argpartition(values, cut)
+    chosen = np.sort(parted[..., cut:] if descending else parted[..., :count])
+    edge = np.take_along_axis(values, parted[..., cut : cut + 1], -1)
+    beyond = values < edge if descending else values > edge
+    if np.count_nonzero(beyond) != values.size - chosen.size:
+        return _stable_order(values, descending)[..., :count]
+    order = _stable_order(np.take_along_axis(values, chosen, -1), descending)
+    return np.take_along_axis(chosen, order, -1)

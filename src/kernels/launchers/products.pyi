@@ -1,0 +1,15 @@
+from ..arrays.array import Array
+
+def matmul(a: Array, b: Array) -> Array: ...
+def integer_matmul(a: Array, b: Array) -> Array: ...
+def fused_product(
+    addend: Array | None,
+    a: Array,
+    b: Array,
+    mask: Array | None,
+    flip_a: bool,
+    flip_b: bool,
+    flip_out: bool,
+    relu: bool,
+) -> Array: ...
+def linear(x: Array, weight: Array, bias: Array | None) -> Array: ...

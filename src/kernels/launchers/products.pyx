@@ -1,0 +1,119 @@
+"""Matrix products of arrays, with NumPy's rules for vectors and batches."""
+from ..arrays.array cimport (
+    Array, broadcast_into, broadcast_view, matrix_transpose, new_array, same_shape,
+)
+from .._call cimport Layout, Settings
+from .elementwise cimport Formula
+from ..arrays.launch cimport Kernel, launch
+from .views cimport merged_rows, with_new_axis
+
+cdef Kernel PRODUCT = Kernel("products", "product")
+cdef Kernel INTEGER_PRODUCT = Kernel("plain_products", "product")
+cdef Formula OUTER_PRODUCT = Formula("matmul", 2, "multiply")
+
+
+cdef int product_shape(str name, Array a, Array b, Layout* result) except -1:
+    cdef const Layout* left = &a.layout
+    cdef const Layout* right = &b.layout
+    result.ndim = 0
+    if (
+        left.ndim == 0 or right.ndim == 0
+        or left.shape[left.ndim - 1] != right.shape[max(right.ndim - 2, 0)]
+        or not broadcast_into(result, left, max(left.ndim - 2, 0))
+        or not broadcast_into(result, right, max(right.ndim - 2, 0))
+    ):
+        raise ValueError(f"{name}: cannot multiply shapes {a.shape} and {b.shape}")
+    if left.ndim > 1:
+        result.shape[result.ndim] = left.shape[left.ndim - 2]
+        result.ndim += 1
+    if right.ndim > 1:
+        result.shape[result.ndim] = right.shape[right.ndim - 1]
+        result.ndim += 1
+    return 0
+
+
+cdef Array as_rows(Array extra, Array out):
+    """An addend or a mask, for an output whose batch is merged into its rows. None if it can't."""
+    if extra.layout.ndim <= 1:
+        return extra
+    return merged_rows(broadcast_view("matmul", extra, out.layout.ndim, out.layout.shape), 1)
+
+
+cdef int multiply_into(
+    str name, Array out, Array a, Array b, Array addend, Array mask, bint relu
+) except -1:
+    """The caller has checked the shapes. With a vector operand there is no addend or mask."""
+    cdef Settings settings
+    if b.layout.ndim == 1:
+        b, out = with_new_axis(b, 1), with_new_axis(out, out.layout.ndim)
+    if a.layout.ndim == 1:
+        a, out = with_new_axis(a, 0), with_new_axis(out, out.layout.ndim - 1)
+    if b.layout.shape[b.layout.ndim - 2] == 1 and addend is None and mask is None and not relu:
+        OUTER_PRODUCT.evaluate((a, b), (), out)
+        return 0
+    operands = (out, a, b, addend, mask)
+    if a.layout.ndim > 2 and b.layout.ndim == 2:
+        # One tall product packs b once, where a batch would pack it for each matrix.
+        tall = (
+            merged_rows(out, 1), merged_rows(a, 1), b,
+            None if addend is None else as_rows(addend, out),
+            None if mask is None else as_rows(mask, out),
+        )
+        if tall.count(None) == operands.count(None):
+            operands = tall
+    settings.ints[0] = relu
+    return launch(PRODUCT, name, out.layout.dtype, operands, &settings)
+
+
+cdef Array product(str name, Array addend, Array a, Array b, Array mask, bint relu):
+    cdef Layout shape
+    cdef Array out
+    product_shape(name, a, b, &shape)
+    if addend is not None and addend.spare and same_shape(&addend.layout, &shape):
+        out, addend.spare = addend, False
+    else:
+        out = new_array(a.layout.dtype, shape.ndim, shape.shape)
+    multiply_into(name, out, a, b, addend, mask, relu)
+    return out
+
+
+def matmul(Array a not None, Array b not None):
+    return product("matmul", None, a, b, None, False)
+
+
+def integer_matmul(Array a not None, Array b not None):
+    """For operands of one dtype that is not a float, with at least two axes."""
+    cdef Layout shape
+    product_shape("matmul", a, b, &shape)
+    cdef Array out = new_array(a.layout.dtype, shape.ndim, shape.shape)
+    batch = out.shape[:shape.ndim - 2]
+    a, b = [x.broadcast_to(batch + x.shape[x.ndim - 2:]) for x in (a, matrix_transpose(b))]
+    launch(INTEGER_PRODUCT, "matmul", out.layout.dtype, (out, a, b), NULL)
+    return out
+
+
+def fused_product(
+    Array addend, Array a not None, Array b not None, Array mask, bint flip_a, bint flip_b,
+    bint flip_out, bint relu,
+):
+    """`addend + a @ b`, through relu if asked, and zero where `mask <= 0`.
+
+    The flips transpose an operand first, or lay the result out by columns.
+    """
+    a, b = matrix_transpose(a) if flip_a else a, matrix_transpose(b) if flip_b else b
+    if flip_out and addend is None and mask is None:
+        return matrix_transpose(
+            product("matmul", None, matrix_transpose(b), matrix_transpose(a), None, relu)
+        )
+    return product("matmul", addend, a, b, mask, relu)
+
+
+def linear(Array x not None, Array weight not None, Array bias):
+    """`x @ weight.T + bias`, where x has at least two axes."""
+    if weight.layout.ndim != 2 or x.layout.shape[x.layout.ndim - 1] != weight.layout.shape[1]:
+        raise ValueError(f"linear: shape {x.shape} does not fit a weight of shape {weight.shape}")
+    if bias is not None and (bias.layout.ndim != 1 or bias.layout.size != weight.layout.shape[0]):
+        raise ValueError(
+            f"linear: a bias of shape {bias.shape} does not fit a weight of shape {weight.shape}"
+        )
+    return product("linear", bias, x, matrix_transpose(weight), None, False)

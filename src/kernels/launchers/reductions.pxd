@@ -1,0 +1,4 @@
+from ..arrays.array cimport Array
+
+
+cdef Array reduce_axes(int kind, Array x, long axes, bint keepdims, double divisor, Array center)

@@ -1,0 +1,149 @@
+"""Reductions of arrays. `axes` is a tuple of distinct axes, none negative."""
+from libc.stdint cimport int64_t
+
+from ..arrays.array cimport Array, new_array, read_shape
+from .._call cimport FLOAT32, INT64, Layout, Settings
+from .elementwise cimport contiguous, filled
+from ..arrays.launch cimport Kernel, launch
+from .views cimport reshape_to
+from ..cpu.reducing cimport *
+
+cdef Kernel REDUCE = Kernel("reductions", "reduce"), FIND = Kernel("reductions", "find")
+cdef Kernel REDUCE_PLAIN = Kernel("plain_reductions", "reduce")
+cdef Kernel WIDEN = Kernel("plain_reductions", "widen")
+cdef tuple NAMES = ("sum", "max", "min", "prod", "var", "argmax", "argmin", "cumulative_sum")
+
+
+cdef inline long bits_of(tuple axes) except -1:
+    cdef long bits = 0
+    cdef int axis
+    for axis in axes:
+        bits |= 1 << axis
+    return bits
+
+
+cdef void reduced_shape(const Layout* x, long axes, bint keepdims, Layout* result) noexcept:
+    cdef int axis
+    result.ndim = 0
+    for axis in range(x.ndim):
+        if keepdims or not axes >> axis & 1:
+            result.shape[result.ndim] = 1 if axes >> axis & 1 else x.shape[axis]
+            result.ndim += 1
+
+
+cdef Array three_axes(Array x, int first, int last):
+    """Row-major, with the axes before, within and after a run each merged."""
+    cdef int64_t[3] shape = [1, 1, 1]
+    cdef int axis
+    for axis in range(x.layout.ndim):
+        shape[(axis >= first) + (axis > last)] *= x.layout.shape[axis]
+    return reshape_to(contiguous(x), 3, shape)
+
+
+cdef Array run_plain(int kind, Array x, int first, int last, int dtype):
+    cdef Layout shape
+    cdef Settings settings
+    settings.ints[0] = kind
+    reduced_shape(&x.layout, 0 if kind == RUNNING_SUM else (2 << last) - (1 << first), True, &shape)
+    cdef Array out = new_array(dtype, shape.ndim, shape.shape)
+    launch(REDUCE_PLAIN, NAMES[kind], dtype, (out, three_axes(x, first, last)), &settings)
+    return out
+
+
+cdef Array reduce_integers(int kind, Array x, long axes, const Layout* shape):
+    """Sums and products are int64."""
+    cdef int last = x.layout.ndim - 1, first
+    cdef bint widens = kind == SUM or kind == PROD
+    cdef Settings settings
+    if x.layout.size == 0:
+        return filled(
+            INT64 if widens else x.layout.dtype, shape.ndim, shape.shape, int(kind == PROD)
+        )
+    if widens:
+        out = new_array(INT64, shape.ndim, shape.shape)
+        settings.ints[0], settings.ints[1] = kind, axes
+        launch(WIDEN, NAMES[kind], INT64, (out, x), &settings)
+        return out
+    while last >= 0:
+        first = last + 1
+        while first and axes >> (first - 1) & 1:
+            first -= 1
+        if first <= last:
+            x = run_plain(kind, x, first, last, x.layout.dtype)
+        last = min(first, last) - 1
+    return reshape_to(x, shape.ndim, shape.shape)
+
+
+cdef Array reduce_axes(int kind, Array x, long axes, bint keepdims, double divisor, Array center):
+    cdef Layout shape
+    cdef Settings settings
+    cdef int axis
+    for axis in range(x.layout.ndim if x.layout.size == 0 and (kind == MAX or kind == MIN) else 0):
+        if axes >> axis & 1 and x.layout.shape[axis] == 0:
+            raise ValueError(f"{NAMES[kind]}: axis {axis} of shape {x.shape} is empty")
+    reduced_shape(&x.layout, axes, keepdims, &shape)
+    if x.layout.dtype < FLOAT32:
+        return reduce_integers(kind, x, axes, &shape)
+    cdef Array out = new_array(x.layout.dtype, shape.ndim, shape.shape)
+    settings.ints[0], settings.ints[1], settings.reals[0] = kind, axes, divisor
+    launch(REDUCE, NAMES[kind], x.layout.dtype, (out, x, center), &settings)
+    return out
+
+
+def total(Array x not None, tuple axes, bint keepdims, double divisor=1):
+    return reduce_axes(SUM, x, bits_of(axes), keepdims, divisor, None)
+
+
+def largest(Array x not None, tuple axes, bint keepdims):
+    return reduce_axes(MAX, x, bits_of(axes), keepdims, 1, None)
+
+
+def smallest(Array x not None, tuple axes, bint keepdims):
+    return reduce_axes(MIN, x, bits_of(axes), keepdims, 1, None)
+
+
+def product(Array x not None, tuple axes, bint keepdims):
+    return reduce_axes(PROD, x, bits_of(axes), keepdims, 1, None)
+
+
+def squares(Array x not None, Array center, tuple axes, bint keepdims, double divisor):
+    """The sum of squared distances from `center`, which has an element for each result."""
+    center = None if center is None else contiguous(center)
+    return reduce_axes(SQUARES, x, bits_of(axes), keepdims, divisor, center)
+
+
+def sum_to(Array x not None, shape):
+    """Undo a broadcast from `shape`."""
+    cdef Layout wanted
+    read_shape(shape, &wanted)
+    cdef int extra = x.layout.ndim - wanted.ndim, axis
+    cdef long axes = 0
+    cdef bint fits = extra >= 0
+    for axis in range(x.layout.ndim if fits else 0):
+        if axis < extra or wanted.shape[axis - extra] != x.layout.shape[axis]:
+            axes |= 1 << axis
+            fits &= axis < extra or wanted.shape[axis - extra] == 1
+    if not fits:
+        raise ValueError(f"sum: shape {x.shape} is not a broadcast of {shape}")
+    x = reduce_axes(SUM, x, axes, False, 1, None)
+    return x if x.layout.ndim == wanted.ndim else reshape_to(x, wanted.ndim, wanted.shape)
+
+
+def position(Array x not None, int axis, bint keepdims, bint of_largest):
+    """Where the first largest or smallest element lies along an axis. A NaN counts as both."""
+    cdef int kind = ARGMAX if of_largest else ARGMIN
+    cdef Layout shape
+    cdef Array out
+    if x.layout.shape[axis] == 0:
+        raise ValueError(f"{NAMES[kind]}: axis {axis} of shape {x.shape} is empty")
+    reduced_shape(&x.layout, 1 << axis, keepdims, &shape)
+    if x.layout.dtype < FLOAT32:
+        return reshape_to(run_plain(kind, x, axis, axis, INT64), shape.ndim, shape.shape)
+    out, x = new_array(INT64, shape.ndim, shape.shape), three_axes(x, axis, axis)
+    wanted = reduce_axes(MAX if of_largest else MIN, x, 2, False, 1, None)
+    launch(FIND, NAMES[kind], x.layout.dtype, (out, x, wanted), NULL)
+    return out
+
+
+def running_sum(Array x not None, int axis):
+    return run_plain(RUNNING_SUM, x, axis, axis, max(x.layout.dtype, <int>INT64))

@@ -1,0 +1,105 @@
+"""Softmax and its relatives on arrays, over their last axis."""
+from ..arrays.array cimport Array, new_array, same_shape
+from .._call cimport BOOL, FLOAT32, Layout, Settings
+from .elementwise cimport contiguous, copy, filled
+from ..arrays.launch cimport Kernel, launch
+from .views cimport merged_rows
+from ..cpu.softmax_call cimport *
+
+import numbers
+import operator
+
+
+def _bad_label(name, label, row, classes, _):
+    return ValueError(f"{name}: label {label} in row {row} is not one of {classes} classes")
+
+
+cdef Kernel KERNEL = Kernel("softmax", "softmax", explain=_bad_label)
+cdef str NAME = "softmax_cross_entropy"
+
+
+cdef Array dense_rows(Array x, Array out):
+    """`x` as a matrix with dense rows. If that takes a copy, the output's memory holds it."""
+    cdef Array rows = merged_rows(x, 1)
+    if rows is None or (rows.layout.strides[1] != 1 and rows.layout.shape[1] > 1):
+        return merged_rows(contiguous(x) if out is None else copy(x, out), 1)
+    return rows
+
+
+cdef Array output_for(Array x):
+    if x.spare and x.layout.contiguous:
+        x.spare = False
+        return x
+    return new_array(x.layout.dtype, x.layout.ndim, x.layout.shape)
+
+
+cdef int run(str name, int kind, Array out, Array x, Array values) except -1:
+    cdef Settings settings
+    settings.ints[<int>KIND], settings.reals[<int>SMOOTHING] = kind, 0
+    return launch(KERNEL, name, x.layout.dtype, (out, dense_rows(x, out), values, None), &settings)
+
+
+def softmax(Array x not None, bint logarithm):
+    cdef Array out = output_for(x)
+    run("softmax", LOG_SOFTMAX if logarithm else SOFTMAX, out, x, None)
+    return out
+
+
+def logsumexp(Array x not None):
+    if x.layout.size == 0:
+        return filled(x.layout.dtype, x.layout.ndim - 1, x.layout.shape, float("-inf"))
+    cdef Array values = new_array(x.layout.dtype, x.layout.ndim - 1, x.layout.shape)
+    run("logsumexp", LOGSUMEXP, None, x, values)
+    return values
+
+
+cpdef tuple loss_options(object ignore_index, object label_smoothing):
+    """Cross-entropy's options, checked, as an int or None and a float."""
+    cdef double smoothing
+    try:
+        if type(label_smoothing) is not float and not isinstance(label_smoothing, numbers.Real):
+            raise TypeError  # a tensor would convert, and lose its gradient
+        smoothing = label_smoothing
+        if ignore_index is not None:
+            ignore_index = operator.index(ignore_index)
+    except TypeError:
+        raise TypeError(
+            f"{NAME}: ignore_index must be an integer and label_smoothing a number, "
+            f"not {ignore_index!r} and {label_smoothing!r}"
+        ) from None
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"{NAME}: label_smoothing must be from 0 to 1, not {label_smoothing}")
+    if ignore_index is not None and not -2**63 <= ignore_index < 2**63:
+        raise ValueError(f"{NAME}: ignore_index {ignore_index} does not fit in int64")
+    return ignore_index, smoothing
+
+
+cpdef tuple cross_entropy(Array logits, Array labels, object ignore_index, double smoothing):
+    """The loss of each row, and its gradient. Probabilities have the logits' dtype."""
+    cdef Layout rows = logits.layout
+    cdef bint soft = labels.layout.dtype >= FLOAT32
+    cdef Settings settings
+    if rows.ndim == 0 or rows.shape[rows.ndim - 1] == 0:
+        raise ValueError(f"{NAME}: logits of shape {logits.shape} have no classes")
+    if labels.layout.dtype == BOOL:
+        raise TypeError(f"{NAME}: labels must be integers or probabilities, not bool")
+    rows.ndim -= 1
+    if not same_shape(&labels.layout, &logits.layout if soft else &rows):
+        raise ValueError(
+            f"{NAME}: {labels.dtype} labels of shape {labels.shape} do not fit logits of shape "
+            f"{logits.shape}. Give an integer for each row, or a probability for each logit"
+        )
+    if soft and ignore_index is not None:
+        raise ValueError(f"{NAME}: ignore_index needs integer labels, not {labels.dtype}")
+    settings.ints[<int>KIND] = PROBABILITIES if soft else CLASSES
+    settings.ints[<int>IGNORES] = ignore_index is not None
+    settings.ints[<int>IGNORED] = 0 if ignore_index is None else ignore_index
+    settings.reals[<int>SMOOTHING] = smoothing
+    cdef Array flat = merged_rows(labels, soft)
+    if flat is None:
+        flat = merged_rows(contiguous(labels), soft)
+    cdef Array loss = new_array(rows.dtype, rows.ndim, rows.shape), backprop = output_for(logits)
+    launch(
+        KERNEL, NAME, rows.dtype, (backprop, dense_rows(logits, backprop), loss, flat), &settings
+    )
+    return loss, backprop

@@ -1,0 +1,1 @@
+"""What the kernels need from the operating system: threads, atomics and cache sizes."""

@@ -1,0 +1,299 @@
+"""The thread pool.
+
+A job's tasks are dealt into one lane for each thread. A thread empties its own lane and then the
+others', so data stays in the same core's cache from call to call, and a worker that starts late
+delays nobody. The caller works too, and runs the whole job itself if the pool is busy.
+"""
+cimport hotgrad.kernels.system.platform as system
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from .._call cimport (
+    HUGE_PAGE, SCRATCH_BYTES, Machine, Task, ceil_div, glance, jot, round_up, share_start,
+)
+from .debug cimport poison_scratch
+from .platform cimport atomic_add, atomic_load, atomic_publish, atomic_store, relax, swap_if
+
+import operator
+
+from .machine import MAX_THREADS, cache_sizes, default_threads
+
+
+cdef extern from "<signal.h>" nogil:
+    int pthread_sigmask(int how, const sigset_t* new, sigset_t* old)
+
+cdef enum:
+    LANE_COUNT = 1024
+    MAX_CLAIMS = 1073741824  # so that two claim numbers fit in one word
+    # Waking a sleeper takes tens of microseconds, longer than most gaps between two ops.
+    SPIN_NS = 30000
+    YIELD_NS = 250000
+    CALLER_SPIN_NS = 100000
+
+# Padded so that two of them never share a cache line.
+cdef struct Counter:
+    int64_t value
+    char padding[120]
+
+cdef struct Job:
+    int64_t number
+    int64_t lanes
+    Task task
+    void* context
+    int64_t count
+    int64_t tasks_per_claim
+    int64_t float_mode
+    char padding[72]
+
+cdef struct Worker:
+    system.pthread_t thread
+    char* scratch
+
+cdef:
+    Machine machine
+    Job job
+    Counter lanes[LANE_COUNT]  # (end << 32) | next
+    Counter busy, unfinished, sleepers, caller_asleep, stopping
+    Worker workers[LANE_COUNT]
+    int worker_count = 0
+    system.pthread_mutex_t mutex
+    system.pthread_cond_t job_posted, job_finished
+    system.pthread_key_t scratch_key
+
+
+cdef inline int64_t now_ns() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec * <int64_t>1000000000 + time.tv_nsec
+
+
+cdef char* map_scratch() noexcept nogil:
+    """Its start is one huge page, so that a packed block falls evenly on the sets of L2."""
+    cdef char* mapped = <char*>mmap(
+        NULL, SCRATCH_BYTES + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0
+    )
+    if mapped == MAP_FAILED:
+        return NULL
+    cdef int64_t skipped = round_up(<int64_t>mapped, HUGE_PAGE) - <int64_t>mapped
+    if skipped:
+        munmap(mapped, skipped)
+    munmap(mapped + skipped + <int>SCRATCH_BYTES, HUGE_PAGE - skipped)
+    system.ask_for_huge_pages(mapped + skipped, HUGE_PAGE)
+    return mapped + skipped
+
+
+cdef void unmap_scratch(void* start) noexcept nogil:
+    munmap(start, SCRATCH_BYTES)
+
+
+cdef char* thread_scratch() except NULL:
+    """This thread's scratch space, for one kernel call. What it held before is lost."""
+    cdef char* scratch = <char*>system.pthread_getspecific(scratch_key)
+    if scratch == NULL:
+        scratch = map_scratch()
+        if scratch == NULL:
+            raise MemoryError("cannot map this thread's scratch space")
+        system.pthread_setspecific(scratch_key, scratch)
+    poison_scratch(scratch)
+    return scratch
+
+
+cdef void wake(system.pthread_cond_t* condition) noexcept nogil:
+    system.pthread_mutex_lock(&mutex)
+    system.pthread_mutex_unlock(&mutex)
+    system.pthread_cond_broadcast(condition)
+
+
+cdef inline int64_t claim(int64_t* lane) noexcept nogil:
+    cdef int64_t state
+    while True:
+        state = atomic_load(lane)
+        if <unsigned int>state >= state >> 32:
+            return -1
+        if swap_if(lane, state, state + 1):
+            return <unsigned int>state
+
+
+cdef void work(int64_t own_lane, char* scratch) noexcept nogil:
+    cdef int64_t lane_count = atomic_load(&job.lanes), done = 0, step, claimed, first, index
+    for step in range(lane_count):
+        while True:
+            claimed = claim(&lanes[(own_lane + step) % lane_count].value)
+            if claimed < 0:
+                break
+            # Only a claim keeps the job alive, so its fields are read after it.
+            if system.float_mode() != job.float_mode:
+                system.set_float_mode(job.float_mode)
+            if own_lane and not done:  # the caller's may hold the job's partial sums
+                poison_scratch(scratch)
+            first = claimed * job.tasks_per_claim
+            for index in range(first, min(first + job.tasks_per_claim, job.count)):
+                job.task(job.context, index, scratch)
+            done += 1
+    if done and atomic_add(&unfinished.value, -done) == 0 and atomic_load(&caller_asleep.value):
+        wake(&job_finished)
+
+
+cdef void wait_for_job(int64_t last_seen) noexcept nogil:
+    cdef int64_t start = now_ns(), waited = 0
+    cdef int _spin
+    while waited < YIELD_NS:
+        for _spin in range(16):
+            if atomic_load(&job.number) != last_seen:
+                return
+            relax()
+        if waited > SPIN_NS:
+            system.sched_yield()
+        waited = now_ns() - start
+    system.pthread_mutex_lock(&mutex)
+    atomic_add(&sleepers.value, 1)
+    while atomic_load(&job.number) == last_seen:
+        system.pthread_cond_wait(&job_posted, &mutex)
+    atomic_add(&sleepers.value, -1)
+    system.pthread_mutex_unlock(&mutex)
+
+
+cdef void* serve(void* argument) noexcept nogil:
+    cdef Worker* worker = <Worker*>argument
+    cdef int64_t number
+    while True:
+        number = atomic_load(&job.number)
+        if atomic_load(&stopping.value):
+            return NULL
+        work(worker - &workers[0] + 1, worker.scratch)
+        wait_for_job(number)
+
+
+cdef void start_workers(int64_t wanted) noexcept nogil:
+    """Start as many as the system allows; the lanes of the rest are emptied by the others."""
+    global worker_count
+    cdef sigset_t all_signals, previous
+    cdef Worker* worker
+    sigfillset(&all_signals)
+    pthread_sigmask(SIG_SETMASK, &all_signals, &previous)
+    while worker_count < wanted:
+        worker = &workers[worker_count]
+        if worker.scratch == NULL:
+            worker.scratch = map_scratch()
+        if worker.scratch == NULL or system.pthread_create(&worker.thread, NULL, serve, worker):
+            break
+        worker_count += 1
+    pthread_sigmask(SIG_SETMASK, &previous, NULL)
+
+
+cdef void stop_workers() noexcept nogil:
+    global worker_count
+    atomic_store(&stopping.value, 1)
+    atomic_add(&job.number, 1)
+    wake(&job_posted)
+    while worker_count:
+        worker_count -= 1
+        system.pthread_join(workers[worker_count].thread, NULL)
+        unmap_scratch(workers[worker_count].scratch)
+        workers[worker_count].scratch = NULL
+    atomic_store(&stopping.value, 0)
+
+
+cdef void wait_for_workers() noexcept nogil:
+    cdef int64_t start = 0, spins = 0
+    while atomic_load(&unfinished.value):
+        relax()
+        spins += 1
+        if spins == 32:
+            start = now_ns()
+        elif spins % 32 == 0 and now_ns() - start > CALLER_SPIN_NS:
+            # A worker may have lost its core to another process. Sleeping offers it ours.
+            system.pthread_mutex_lock(&mutex)
+            atomic_store(&caller_asleep.value, 1)
+            while atomic_load(&unfinished.value):
+                system.pthread_cond_wait(&job_finished, &mutex)
+            atomic_store(&caller_asleep.value, 0)
+            system.pthread_mutex_unlock(&mutex)
+
+
+cdef void run_tasks(Task task, void* context, int64_t count, char* scratch) noexcept nogil:
+    cdef int64_t index, claims, lane_count
+    if count <= 1 or glance(&machine.threads) == 1 or not swap_if(&busy.value, 0, 1):
+        for index in range(count):
+            task(context, index, scratch)
+        return
+    jot(&machine.jobs, machine.jobs + 1)
+    lane_count = min(machine.threads, count)
+    if worker_count < lane_count - 1:
+        start_workers(lane_count - 1)
+    job.task, job.context, job.count, job.float_mode = task, context, count, system.float_mode()
+    job.tasks_per_claim = ceil_div(count, MAX_CLAIMS)
+    claims = ceil_div(count, job.tasks_per_claim)
+    atomic_publish(&job.lanes, lane_count)
+    atomic_publish(&unfinished.value, claims)
+    for index in range(lane_count):
+        atomic_publish(
+            &lanes[index].value,
+            share_start(claims, lane_count, index + 1) << 32
+            | share_start(claims, lane_count, index),
+        )
+    atomic_add(&job.number, 1)
+    if atomic_load(&sleepers.value):
+        wake(&job_posted)
+    work(0, scratch)
+    wait_for_workers()
+    atomic_publish(&busy.value, 0)
+
+
+cdef void reset_pool() noexcept nogil:
+    """Start afresh. A forked child has none of its parent's threads, and maybe their locks."""
+    global worker_count
+    worker_count = 0
+    busy.value = unfinished.value = sleepers.value = caller_asleep.value = stopping.value = 0
+    memset(lanes, 0, machine.threads * sizeof(Counter))
+    system.pthread_mutex_init(&mutex, NULL)
+    system.pthread_cond_init(&job_posted, NULL)
+    system.pthread_cond_init(&job_finished, NULL)
+
+
+cdef const Machine* this_machine() noexcept nogil:
+    return &machine
+
+
+cdef extern from *:
+    """
+    /* threadpoolctl recognises a library by a symbol that it exports. */
+    __attribute__((visibility("default"))) const char hotgrad_thread_pool = 1;
+    """
+
+
+def get_num_threads() -> int:
+    """The number of threads that a kernel may use, the calling one included."""
+    return glance(&machine.threads)
+
+
+def set_num_threads(n) -> None:
+    """Let kernels use `n` threads, even above the core count. Results do not depend on it."""
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"set_num_threads: the count must be an integer, not {n!r}")
+    if not 1 <= operator.index(n) <= min(MAX_THREADS, LANE_COUNT):
+        raise ValueError(f"set_num_threads: the count must be from 1 to {MAX_THREADS}, not {n}")
+    cdef int count = operator.index(n)
+    with nogil:
+        while not swap_if(&busy.value, 0, 1):
+            system.sched_yield()
+        if worker_count >= count:
+            stop_workers()
+        jot(&machine.threads, count)
+        atomic_publish(&busy.value, 0)
+
+
+def set_l3_bytes(int64_t nbytes) -> None:
+    """For tests: a small figure makes small outputs take the paths of those that outgrow L3."""
+    machine.l3_bytes = nbytes
+
+
+machine.run_tasks = run_tasks
+machine.threads = default_threads()
+machine.l1_bytes, machine.l2_bytes, machine.l3_bytes = cache_sizes()
+reset_pool()
+system.pthread_key_create(&scratch_key, unmap_scratch)
+system.pthread_atfork(NULL, NULL, reset_pool)

@@ -1,0 +1,90 @@
+"""Argument checks that ops share."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from ..core.ragged import Ragged
+from ..kernels.arrays.array import normalize_axis
+
+Axes = int | tuple[int, ...] | list[int] | None
+Shape = int | tuple[int, ...] | list[int]
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_RENAMED = (TypeError, ValueError, IndexError, MemoryError, np.exceptions.AxisError)
+
+
+def named(op: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make an op's errors name it, and not the ops that it is made of."""
+    prefix = f"{op.__name__}: "
+
+    @functools.wraps(op)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return op(*args, **kwargs)
+        except OverflowError as error:
+            raise ValueError(f"{prefix}a number is too large: {error}") from None
+        except _RENAMED as error:
+            if type(error) not in _RENAMED or str(error).startswith(prefix):
+                raise
+            raise type(error)(prefix + re.sub(r"^\w+: ", "", str(error))) from None
+
+    return call
+
+
+def integer(what: str, value: Any, least: int | None = None) -> int:
+    if type(value) is Ragged:
+        return cast(int, value)
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{what} must be at least {least}, not {number}")
+    return number
+
+
+def integers(what: str, values: Any, least: int | None = None) -> tuple[int, ...]:
+    """One integer or a sequence of them, as a tuple."""
+    if not isinstance(values, tuple | list | range) and not getattr(values, "ndim", 0):
+        values = (values,)
+    return tuple(
+        [v if type(v) is int and least is None else integer(what, v, least) for v in values]
+    )
+
+
+def real(what: str, value: Any) -> float:
+    if not isinstance(value, float | int | np.floating | np.integer):
+        raise TypeError(f"{what} must be a number, not {value!r}")
+    return float(value)
+
+
+def distinct_axes(name: str, axis: Any, ndim: int) -> tuple[int, ...]:
+    """Axes counted from the front. None means all."""
+    if axis is None:
+        return tuple(range(ndim))
+    if not isinstance(axis, tuple | list):
+        return (normalize_axis(name, axis, ndim),)
+    axes = tuple([normalize_axis(name, each, ndim) for each in axis])
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name}: {axis} names an axis twice")
+    return axes
+
+
+def along(axis: int, key: Any) -> tuple[Any, ...]:
+    """The subscript that applies `key` to one axis."""
+    return (*[slice(None)] * axis, key)
+
+
+def sequence(items: Any) -> list[Any]:
+    """The operands of an op that joins several. A tensor or an array stands for its rows."""
+    if not isinstance(items, list | tuple) and not getattr(items, "ndim", 0):
+        raise TypeError(f"expected a list of tensors, not {type(items).__name__}")
+    if not len(items):
+        raise ValueError("there must be at least one tensor")
+    return list(items)

@@ -1,0 +1,178 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..core.dispatch import Op, is_differentiated
+from ..core.placement import made_on
+from ..core.promotion import as_tensor, convert, promote_floats
+from ..core.tensor import Tensor
+from ..kernels.launchers import attention as _attention
+from .activations import row_sums, softmax
+from .arguments import named, real
+from .basic import BROADCAST, RESHAPE
+from .creation import stop_gradient, zeros
+from .draws import next_draw
+from .logic import isfinite, where
+from .noise import DROPOUT, probability
+from .reductions import all, cumulative_sum
+from .shape import DIAGONALS, concat
+
+# Below is attention in simple ops. A hidden key has a weight of zero, but zero times NaN is NaN. So
+# where anything is hidden, values that are not finite are kept out of the sums.
+
+
+def _hidden(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor | None:
+    """True for each pair of a query and a key that it cannot see."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    later = made_on(q.device, DIAGONALS, queries, keys, 1, keys, np.dtype(bool)) if causal else None
+    if mask is None:
+        return later
+    return mask == -math.inf if later is None else (mask == -math.inf) | later
+
+
+def _finite(x: Tensor) -> Tensor:
+    return where(isfinite(x), x, 0)
+
+
+def _weights(
+    q: Tensor, k: Tensor, mask: Tensor | None, hidden: Tensor | None, scale: float
+) -> Tensor:
+    scores = (q * scale) @ k.mT
+    if hidden is not None and is_differentiated(scores):
+        clean = (_finite(q) * scale) @ _finite(k).mT
+        scores = where(isfinite(scores), clean, stop_gradient(scores))
+    if hidden is not None:
+        scores = where(hidden, -math.inf, scores if mask is None else scores + mask)
+    unseen = scores == -math.inf
+    return where(unseen, 0, softmax(where(all(unseen, -1, True), 0, scores)))
+
+
+def _dropped(weights: Tensor, draw: Tensor | None, p: float) -> Tensor:
+    """Transposed, to number the weights as the kernel does."""
+    return weights if draw is None else DROPOUT(weights.mT, draw, p).mT
+
+
+def _seen_extremes(v: Tensor, hidden: Tensor, only_causal: bool) -> Tensor:
+    """For each query, the sum of the infinities and NaNs among the values that it sees."""
+    queries, keys = hidden.shape[-2:]
+    if only_causal and queries <= keys:
+        return cumulative_sum(where(isfinite(v), 0, v)[..., :queries, :], -2)
+    # A NaN counts as both infinities, which add up to it.
+    marks = concat([~(v < math.inf), ~(v > -math.inf)], -1).astype(v.dtype)
+    seen, width = (~hidden).astype(v.dtype) @ marks > 0, v.shape[-1]
+    infinity = convert("attention", math.inf, v.dtype)
+    return where(seen[..., :width], infinity, 0) - where(seen[..., width:], infinity, 0)
+
+
+def _unfused(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, draw: Any, causal: bool, scale: float, p: float
+) -> tuple[Tensor, Tensor]:
+    """The statistics are left as zeros, since only the backward kernel reads them."""
+    statistics = zeros((*q.shape[:2], 2, q.shape[2]), q.dtype, device=q.device)
+    hidden = _hidden(q, k, mask, causal)
+    weights = _dropped(_weights(q, k, mask, hidden, scale), draw, p)
+    if hidden is None:
+        return weights @ v, statistics
+    return weights @ _finite(v) + _seen_extremes(stop_gradient(v), hidden, mask is None), statistics
+
+
+def _unfused_gradients(
+    g: Tensor,
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    draw: Any,
+    causal: bool,
+    scale: float,
+    p: float,
+) -> tuple[Tensor, ...]:
+    hidden = _hidden(q, k, mask, causal)
+    if hidden is not None:
+        # A query whose upstream gradient is zero adds nothing, even if its output is NaN.
+        unused = all(g == 0, -1, True) & ~all(isfinite(out), -1, True)
+        hidden, out = hidden | unused, where(unused, 0, out)
+    weights = _weights(q, k, mask, hidden, scale)
+    if hidden is not None:
+        q, k, v = _finite(q), _finite(k), _finite(v)
+    by_scores = weights * (_dropped(g @ v.mT, draw, p) - row_sums(g * out))
+    by_values = _dropped(weights, draw, p).mT @ g
+    if hidden is not None:
+        by_scores = where(hidden, 0, by_scores)
+    if mask is not None and hidden is not None:
+        by_values = where(all(hidden, -2)[..., None], 0, by_values)
+    return by_scores @ k * scale, by_scores.mT @ q * scale, by_values, by_scores
+
+
+def _rule(
+    needs: Any, g: Any, out: Any, q: Any, k: Any, v: Any, mask: Any, draw: Any, *attrs: Any
+) -> list[Tensor | None]:
+    if needs[3]:  # the mask's gradient is as large as the scores anyway
+        return [*_unfused_gradients(g[0], out[0], q, k, v, mask, draw, *attrs), None]
+    return [*_ATTENTION_GRAD(g[0], *out, q, k, v, mask, draw, *attrs), None, None]
+
+
+_ATTENTION_GRAD = Op(
+    "attention_grad",
+    _attention.attend_grad,
+    8,
+    decomposition=lambda g, out, _statistics, *rest: _unfused_gradients(g, out, *rest)[:3],
+)
+ATTENTION = Op("attention", _attention.attend, 5, backward=_rule, decomposition=_unfused)
+
+
+def _four_axes(x: Tensor, leading: tuple[int, ...], last: tuple[int, ...]) -> Tensor:
+    x = x if x.shape == leading + last else BROADCAST(x, leading + last)
+    if len(leading) == 2:
+        return x
+    return RESHAPE(x, (math.prod(leading[:-1]), math.prod(leading[-1:]), *last))
+
+
+def _additive(mask: Any, dtype: np.dtype[Any]) -> Tensor:
+    given = as_tensor("attention", mask)
+    if given.dtype.kind == "b":
+        return where(given, convert("attention", 0.0, dtype), -math.inf)
+    if given.dtype.kind != "f":
+        raise TypeError(f"the mask must be boolean or float, not {given.dtype}")
+    return convert("attention", given if given.dtype == dtype else mask, dtype)
+
+
+@named
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    mask: Any = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """`softmax(scale * q @ k.mT + mask) @ v`, on (..., heads, length, features).
+
+    The mask is boolean, where true attends, or a float to add. With `causal`, query i sees keys 0
+    to i. A query that sees no key gives zeros. The scale defaults to one over the root of features.
+    A hidden key and its value count for nothing, even if they hold NaN or an infinity.
+    """
+    q, k, v = promote_floats("attention", q, k, v)
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ValueError(f"shapes {q.shape}, {k.shape} and {v.shape} do not fit together")
+    leading, (queries, features) = q.shape[:-2], q.shape[-2:]
+    if not leading == k.shape[:-2] == v.shape[:-2]:
+        leading = np.broadcast_shapes(leading, k.shape[:-2], v.shape[:-2])
+    scale = 1 / math.sqrt(max(features, 1)) if scale is None else real("scale", scale)
+    p = probability("dropout", dropout)
+    if mask is not None:
+        mask = _four_axes(_additive(mask, q.dtype), leading, (queries, k.shape[-2]))
+    q, k, v = (_four_axes(x, leading, x.shape[-2:]) for x in (q, k, v))
+    fits = max(features, v.shape[3]) <= _attention.MAX_FEATURES
+    out, _ = (ATTENTION if fits else _unfused)(
+        q, k, v, mask, next_draw() if p else None, bool(causal), scale, p
+    )
+    return out if len(leading) == 2 else RESHAPE(out, (*leading, *out.shape[2:]))

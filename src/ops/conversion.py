@@ -1,0 +1,108 @@
+"""Tensors from data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..core.context import changed, context
+from ..core.device import CPU, foreign_gpu_array, resolve
+from ..core.dispatch import PASS, Op
+from ..core.placement import moved
+from ..core.promotion import convert, promote
+from ..core.structure import flatten, unflatten
+from ..core.tensor import Tensor, wrap
+from ..kernels._standalone import is_on_gpu
+from ..kernels.launchers.elementwise import copy
+from . import stack
+from .basic import IDENTITY, linear
+
+COPYING = linear("tensor", copy, PASS)
+_TENSOR_DTYPES = "bool", "uint8", "int32", "int64", "float32", "float64"
+
+
+def tensor(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
+    """A tensor with a copy of `data`. Made of tensors, or lists of them, it is differentiable.
+
+    Arrays keep their dtype, or widen to one that tensors have. Python floats become float32.
+    """
+    return made("tensor", data, dtype, device, COPYING)
+
+
+def asarray(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
+    """Like `tensor`, but shares the memory of `data` where it can. Do not write to it later."""
+    return made("asarray", data, dtype, device, None)
+
+
+def made(name: str, data: Any, dtype: DTypeLike | None, device: Any, copying: Op | None) -> Tensor:
+    """Without an op for `copying`, the tensor shares the memory of `data` where it can."""
+    if not isinstance(data, Tensor) and is_on_gpu(data):
+        data = wrap(foreign_gpu_array(name, data))
+    device = context().device if device is None else resolve(device)
+    with changed(device=None):
+        result = convert(name, data, dtype, share=copying is None)
+        result = result if device is None else moved(result, device)
+        if result is data and copying is not None:
+            return copying(result)
+    return result if type(result) is Tensor else IDENTITY(result)
+
+
+def from_dlpack(data: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor that shares the memory of another library's. Do not write to that afterwards.
+
+    With `copy`, on another `device`, or with a dtype that must widen, it has its own.
+    `copy=False` refuses that.
+    """
+    target, may_copy = None if device is None else resolve(device), copy is None or bool(copy)
+    shared = _shared(data, target is CPU, may_copy)
+    if target is not None and target is not shared.device:
+        if not may_copy:
+            raise BufferError(f"from_dlpack: only a copy can go from {shared.device} to {device}")
+        return moved(shared, target)
+    return COPYING(shared) if copy else shared
+
+
+def _shared(data: Any, to_cpu: bool, may_copy: bool) -> Tensor:
+    if isinstance(data, Tensor):
+        return asarray(data, device=None if may_copy else data.device)
+    if not hasattr(data, "__dlpack__"):
+        raise TypeError(f"from_dlpack: {type(data).__name__} has no __dlpack__ method")
+    on_gpu = is_on_gpu(data)
+    if to_cpu or not (on_gpu or may_copy):
+        try:
+            values = np.from_dlpack(
+                data, device="cpu" if to_cpu else None, copy=None if may_copy else False
+            )
+        except TypeError:  # a producer of DLPack's first version, which takes no such requests
+            pass
+        except (BufferError, NotImplementedError):
+            if not (on_gpu and may_copy):  # we can still fetch it from the GPU ourselves
+                raise
+        else:
+            return _from_host(values, may_copy)
+    if on_gpu:
+        return wrap(foreign_gpu_array("from_dlpack", data, may_copy))
+    return _from_host(np.from_dlpack(data), may_copy)
+
+
+def _from_host(values: NDArray[Any], may_copy: bool) -> Tensor:
+    if not may_copy and not (values.dtype in _TENSOR_DTYPES and values.flags.aligned):
+        what = values.dtype if values.flags.aligned else "unaligned"
+        raise BufferError(f"from_dlpack: only a copy can make a tensor of {what} values")
+    return convert("from_dlpack", values, share=True)
+
+
+def stack_nested(name: str, data: Any) -> Tensor:
+    """One tensor from nested lists that hold some."""
+
+    def stacked(item: Any) -> Any:
+        return item if isinstance(item, Tensor) else stack([stacked(each) for each in item])
+
+    leaves, structure = flatten(name, data)
+    try:
+        result: Tensor = stacked(unflatten(structure, promote(name, *leaves)))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    return result

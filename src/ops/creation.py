@@ -1,0 +1,187 @@
+"""Making tensors, and steering gradients."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..core.context import context
+from ..core.dispatch import Op
+from ..core.placement import made_on, placed_on, same_array
+from ..core.promotion import as_dtype, as_indices, as_tensor, convert, promote
+from ..core.structure import flatten, flatten_like, unflatten
+from ..core.tensor import Tensor
+from ..kernels.launchers import indexing as _indexing
+from .arguments import Shape, integer, integers, named, real, sequence
+from .basic import BROADCAST, CONCAT, FULL, IDENTITY, RESHAPE
+from .elementwise import floor
+from .indexing import SCATTER_ADD
+
+_STOP = Op("stop_gradient", same_array, stays=True)
+_COUNT_UP = Op("arange", _indexing.count_up, 0)
+_EYE = Op("eye", _indexing.dense_diagonals, 0)
+
+
+def _filled(shape: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Tensor:
+    sizes = integers("a size", shape)
+    if type(value) not in (bool, int, float):
+        with placed_on(device):
+            return BROADCAST(convert("full", value, dtype), sizes)
+    dtype = as_dtype(
+        "full", np.float32 if dtype is None and type(value) is float else dtype or type(value)
+    )
+    return made_on(device, FULL, sizes, int(value) if dtype.kind in "iu" else value, dtype)
+
+
+def _filled_like(x: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Tensor:
+    x = as_tensor("full", x)
+    device = device or context().device or x.device
+    return _filled(x.shape, value, x.dtype if dtype is None else dtype, device)
+
+
+@named
+def full(
+    shape: Shape, fill_value: Any, dtype: DTypeLike | None = None, *, device: Any = None
+) -> Tensor:
+    """A tensor whose elements are all `fill_value`."""
+    return _filled(shape, fill_value, dtype, device)
+
+
+@named
+def zeros(shape: Shape, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+    """A tensor of zeros, float32 by default."""
+    return _filled(shape, 0.0, dtype, device)
+
+
+@named
+def ones(shape: Shape, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+    """A tensor of ones, float32 by default."""
+    return _filled(shape, 1.0, dtype, device)
+
+
+@named
+def full_like(
+    x: Any, fill_value: Any, dtype: DTypeLike | None = None, *, device: Any = None
+) -> Tensor:
+    """`full`, with the shape and dtype of `x`."""
+    return _filled_like(x, fill_value, dtype, device)
+
+
+@named
+def zeros_like(x: Any, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+    """Zeros, with the shape and dtype of `x`."""
+    return _filled_like(x, 0, dtype, device)
+
+
+@named
+def ones_like(x: Any, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+    """Ones, with the shape and dtype of `x`."""
+    return _filled_like(x, 1, dtype, device)
+
+
+@named
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: DTypeLike | None = None,
+    *,
+    device: Any = None,
+) -> Tensor:
+    """Evenly spaced values from `start` to just short of `stop`: int64, or float32 for floats."""
+    given: Any = (0, start, step) if stop is None else (start, stop, step)
+    whole = all(hasattr(each, "__index__") for each in given)
+    first, end, spacing = ((integer if whole else real)("a bound", each) for each in given)
+    if spacing == 0 or not all(map(math.isfinite, (first, end, spacing))):
+        raise ValueError(f"the bounds must be finite and the step not zero, not {given}")
+    count = -((first - end) // spacing) if whole else math.ceil((end - first) / spacing)
+    default = np.int64 if whole else np.float32
+    dtype = as_dtype("arange", dtype or default)
+    return made_on(device, _COUNT_UP, max(count, 0), first, spacing, dtype)
+
+
+@named
+def linspace(
+    start: float,
+    stop: float,
+    num: int = 50,
+    *,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`."""
+    start, stop, num = real("start", start), real("stop", stop), integer("num", num, 0)
+    dtype = as_dtype("linspace", dtype or np.float32)
+    step = (stop - start) / max(num - bool(endpoint), 1)
+    with placed_on(device):
+        if dtype.kind in "iu":
+            # NumPy rounds down. The last bit then matters, so no multiply-add may be fused.
+            exact = _COUNT_UP(num, 0.0, step, np.dtype(np.float64)) + start
+            if endpoint and num > 1:
+                exact = CONCAT(exact[:-1], full(1, stop, np.float64), 0)
+            return floor(exact).astype(dtype)
+        if endpoint and num > 1 and dtype.type(start + (num - 1) * step) != dtype.type(stop):
+            return CONCAT(_COUNT_UP(num - 1, start, step, dtype), full(1, stop, dtype), 0)
+        return _COUNT_UP(num, start, step, dtype)
+
+
+@named
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    *,
+    device: Any = None,
+) -> Tensor:
+    """A matrix with ones on the diagonal that lies `k` above the main one."""
+    rows, columns = integers("a size", (n_rows, n_rows if n_cols is None else n_cols), 0)
+    k = integer("k", k)
+    return made_on(device, _EYE, rows, columns, k, k + 1, as_dtype("eye", dtype or np.float32))
+
+
+@named
+def one_hot(indices: Any, num_classes: int, dtype: DTypeLike | None = None) -> Tensor:
+    """Add an axis of `num_classes` that is one at each index, and zero elsewhere."""
+    indices = as_indices("one_hot", indices)
+    shape = (*indices.shape, integer("num_classes", num_classes, 0))
+    column, one = RESHAPE(indices, (*indices.shape, 1)), ones((), dtype)
+    return SCATTER_ADD(None, column, one, shape, indices.ndim, True, _indexing.REFUSED, "one_hot")
+
+
+def stop_gradient(x: Any) -> Tensor:
+    """The same values, through which no gradient flows."""
+    return _STOP(as_tensor("stop_gradient", x))
+
+
+def identity_n(tensors: Any) -> Any:
+    """New tensors with the same values, each of which passes its gradient to its own input."""
+    leaves, structure = flatten("identity_n", tensors)
+    return unflatten(structure, [IDENTITY(as_tensor("identity_n", leaf)) for leaf in leaves])
+
+
+def _sum_present(terms: Any) -> Tensor | None:
+    present = [term for term in terms if term is not None]
+    if not present:
+        return None
+    first, *rest = promote("add_n", *present)
+    for term in rest:
+        if term.shape != first.shape:
+            raise ValueError(f"shapes {first.shape} and {term.shape} differ")
+    return reduce(Tensor.__add__, rest, first) if rest else IDENTITY(first)
+
+
+@named
+def add_n(items: Any) -> Any:
+    """The sum of tensors of one shape, or of nested structures of them. None is skipped."""
+    present = [item for item in sequence(items) if item is not None]
+    if not present:
+        return None
+    structure = flatten("add_n", present[0])[1]
+    columns = zip(*(flatten_like("add_n", structure, x, "an item") for x in present), strict=True)
+    return unflatten(structure, map(_sum_present, columns))

@@ -1,0 +1,16 @@
+"""The ops on the random generator's state."""
+
+from __future__ import annotations
+
+from ..core.dispatch import Op
+from ..core.tensor import Tensor
+from ..kernels.launchers.random_state import advance, restore
+
+# Ops, so that a trace repeats them in their place.
+ADVANCE = Op("random_state", advance, 0, on_host=True, can_fail=True, places_itself=True)
+RESTORE = Op("set_random_state", restore, on_host=True, can_fail=True, stays=True)
+
+
+def next_draw() -> Tensor:
+    """What one random op makes all its numbers from. No two threads get the same."""
+    return ADVANCE(1)

@@ -1,0 +1,106 @@
+"""Comparisons, logic and selection."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..core.dispatch import Op
+from ..core.promotion import Promoting, as_tensor, convert, promote
+from ..core.tensor import Tensor
+from ..kernels.launchers.checks import check_range
+from ..kernels.launchers.elementwise import Formula
+from .basic import elementwise
+
+
+def _relation(name: str, formula: str | None = None) -> Promoting:
+    return Promoting(Op(name, Formula(name, 2, formula), 2), bool)
+
+
+_EQUAL, _NOT_EQUAL = _relation("equal"), _relation("not_equal")
+_LESS, _LESS_EQUAL = _relation("less"), _relation("less_equal")
+_GREATER, _GREATER_EQUAL = _relation("greater"), _relation("greater_equal")
+_AND, _OR = _relation("logical_and", "minimum"), _relation("logical_or", "maximum")
+_XOR, _NOT = _relation("logical_xor", "not_equal"), Op("logical_not", Formula("logical_not", 1))
+_ISNAN, _ISINF, _ISFINITE = (Op(name, Formula(name, 1)) for name in ("isnan", "isinf", "isfinite"))
+_WHERE = elementwise(
+    "where",
+    None,
+    lambda g, _out, condition, _a, _b: where(condition, g, 0),
+    lambda g, _out, condition, _a, _b: where(condition, 0, g),
+)
+# An op, so that a trace repeats the check. Its result need not be used.
+CHECK_RANGE = Op("check_range", check_range, can_fail=True, stays=True)
+
+
+def as_bool(name: str, x: Any) -> Tensor:
+    return convert(name, x, bool)
+
+
+def where(condition: Any, x: Any, y: Any) -> Tensor:
+    """`x` where the condition holds, and `y` elsewhere. The other side's gradient is zero."""
+    return _WHERE(as_bool("where", condition), *promote("where", x, y))
+
+
+def logical_not(x: Any) -> Tensor:
+    """True where `x` is false or zero."""
+    return _NOT(as_tensor("logical_not", x))
+
+
+def equal(a: Any, b: Any) -> Tensor:
+    """Elementwise `a == b`."""
+    return _EQUAL(a, b)
+
+
+def not_equal(a: Any, b: Any) -> Tensor:
+    """Elementwise `a != b`."""
+    return _NOT_EQUAL(a, b)
+
+
+def less(a: Any, b: Any) -> Tensor:
+    """Elementwise `a < b`."""
+    return _LESS(a, b)
+
+
+def less_equal(a: Any, b: Any) -> Tensor:
+    """Elementwise `a <= b`."""
+    return _LESS_EQUAL(a, b)
+
+
+def greater(a: Any, b: Any) -> Tensor:
+    """Elementwise `a > b`."""
+    return _GREATER(a, b)
+
+
+def greater_equal(a: Any, b: Any) -> Tensor:
+    """Elementwise `a >= b`."""
+    return _GREATER_EQUAL(a, b)
+
+
+def logical_and(a: Any, b: Any) -> Tensor:
+    """True where both are true or not zero."""
+    return _AND(as_bool("logical_and", a), as_bool("logical_and", b))
+
+
+def logical_or(a: Any, b: Any) -> Tensor:
+    """True where either is true or not zero."""
+    return _OR(as_bool("logical_or", a), as_bool("logical_or", b))
+
+
+def logical_xor(a: Any, b: Any) -> Tensor:
+    """True where exactly one is true or not zero."""
+    return _XOR(as_bool("logical_xor", a), as_bool("logical_xor", b))
+
+
+def isnan(x: Any) -> Tensor:
+    """True where `x` is NaN."""
+    return _ISNAN(as_tensor("isnan", x))
+
+
+def isinf(x: Any) -> Tensor:
+    """True where `x` is an infinity."""
+    return _ISINF(as_tensor("isinf", x))
+
+
+def isfinite(x: Any) -> Tensor:
+    """True where `x` is neither NaN nor an infinity."""
+    return _ISFINITE(as_tensor("isfinite", x))

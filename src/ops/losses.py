@@ -1,0 +1,173 @@
+"""Losses. Each takes `(prediction, target)`, and its mean over nothing is zero."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..core.dispatch import Op
+from ..core.promotion import as_float, as_tensor, promote_floats, promote_optional
+from ..core.tensor import Tensor
+from ..kernels.launchers import softmax as _softmax
+from .activations import log_softmax, row_sums, sigmoid, softmax
+from .arguments import real
+from .basic import BROADCAST, RESHAPE, elementwise
+from .creation import add_n, arange
+from .elementwise import STRONG_MULTIPLY, clip, div_no_nan
+from .indexing import take
+from .logic import where
+from .matrix_products import BROADCAST_MUL
+from .reductions import SUM, sum
+
+_NAME = "softmax_cross_entropy"
+
+
+def _column(x: Tensor) -> Tensor:
+    return RESHAPE(x, (*x.shape, 1))
+
+
+def _smoothed(targets: Tensor, smoothing: float) -> Tensor:
+    return targets * (1 - smoothing) + smoothing / targets.shape[-1] if smoothing else targets
+
+
+def _class_rule(
+    needs: Any, g: Any, out: Any, _logits: Tensor, labels: Tensor, ignored: Any, smoothing: float
+) -> list[Any]:
+    by_loss = None if g[0] is None else BROADCAST_MUL(_column(g[0]), out[1])
+    if g[1] is None:
+        return [by_loss, None]
+    # The probabilities are recovered from backprop, so that the logits need not be kept.
+    hits = (_column(labels) == arange(_logits.shape[-1])).astype(_logits.dtype)
+    chances = out[1] + _smoothed(hits, smoothing)
+    if ignored is not None:
+        chances = where(_column(labels) != ignored, chances, 0)
+    return [add_n([by_loss, chances * (g[1] - row_sums(g[1] * chances))]), None]
+
+
+def _probability_rule(
+    needs: Any, g: Any, out: Any, logits: Tensor, labels: Tensor, ignored: None, smoothing: float
+) -> list[Any]:
+    by_logits, by_targets = [], []
+    if g[0] is not None:
+        by_logits.append(BROADCAST_MUL(_column(g[0]), out[1]) if needs[0] else None)
+        by_targets.append(
+            STRONG_MULTIPLY(_column(-g[0]), log_softmax(logits)) if needs[1] else None
+        )
+    if g[1] is not None:
+        chances = softmax(logits)
+        centered = g[1] - row_sums(g[1] * chances)
+        by_logits.append(chances * centered * row_sums(_smoothed(labels, smoothing)))
+        by_targets.append(-centered)
+    return [add_n(by_logits), add_n(by_targets) * (1 - smoothing) if needs[1] else None]
+
+
+# Each gives the rows' losses and `backprop`, their gradient, which is differentiable too.
+_WITH_CLASSES = Op(
+    _NAME, _softmax.cross_entropy, 2, backward=_class_rule, can_fail=True, overwrites=True
+)
+_WITH_PROBABILITIES = Op(_NAME, _softmax.cross_entropy, 2, backward=_probability_rule)
+_SIGMOID_CROSS_ENTROPY = elementwise(
+    "sigmoid_cross_entropy",
+    lambda g, _y, x, t: g * (sigmoid(x) - t),
+    lambda g, _y, x, _t: STRONG_MULTIPLY(-g, x),
+)
+_SQUARED_DIFFERENCE = elementwise(
+    "mse_loss",
+    lambda g, _y, a, b: (a - b) * (2 * g),
+    lambda g, _y, a, b: (b - a) * (2 * g),
+    formula="squared_difference",
+)
+_HUBER = elementwise(
+    "huber_loss",
+    lambda g, _y, a, b, delta: g * clip(a - b, -delta, delta),
+    lambda g, _y, a, b, delta: g * clip(b - a, -delta, delta),
+    formula="huber",
+)
+
+
+def _reduced(name: str, losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+    if reduction == "none":
+        return losses
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"{name}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if reduction == "mean" and weights is not None:
+        return div_no_nan(sum(losses), sum(weights))
+    count = max(losses.size, 1) if reduction == "mean" else 1
+    return SUM(losses, tuple(range(losses.ndim)), False, count)
+
+
+def softmax_cross_entropy(
+    logits: Any,
+    labels: Any,
+    *,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    weight: Any = None,
+) -> Tensor:
+    """Cross-entropy over the last axis. Labels are integers, or probabilities shaped like logits.
+
+    Rows labelled `ignore_index` count for nothing. `weight` is per class; with integer labels the
+    mean then divides by the weights of the labels that were kept.
+    """
+    ignored, smoothing = _softmax.loss_options(ignore_index, label_smoothing)
+    targets = as_tensor(_NAME, labels)
+    if weight is None:
+        logits = as_float(_NAME, logits)
+    else:
+        logits, weight = promote_optional(_NAME, logits, weight)
+        if weight.shape != logits.shape[-1:]:
+            raise ValueError(
+                f"{_NAME}: a weight of shape {weight.shape} does not fit shape {logits.shape}"
+            )
+    if targets.dtype.kind == "f":
+        logits, targets = promote_floats(_NAME, logits, labels)
+        if weight is not None and targets.shape == logits.shape:
+            targets, smoothing = (
+                STRONG_MULTIPLY(_smoothed(targets, smoothing), weight.astype(targets.dtype)),
+                0.0,
+            )
+        return _reduced(
+            _NAME, _WITH_PROBABILITIES(logits, targets, ignored, smoothing)[0], reduction
+        )
+    losses = _WITH_CLASSES(logits, targets, ignored, smoothing if weight is None else 0.0)[0]
+    if weight is None and ignored is None:
+        return _reduced(_NAME, losses, reduction)
+    targets = targets.astype("int64")
+    kept = targets >= 0 if ignored is None else targets != ignored
+    if weight is None:
+        return _reduced(_NAME, losses, reduction, kept.astype(logits.dtype))
+    weights = where(kept, take(weight, where(kept, targets, 0)), 0)
+    losses = STRONG_MULTIPLY(losses, weights)
+    if smoothing:
+        evenly = where(_column(kept), BROADCAST(weight / weight.size, logits.shape), 0)
+        spread = _WITH_PROBABILITIES(where(_column(kept), logits, 0), evenly, None, 0.0)[0]
+        losses = (1 - smoothing) * losses + smoothing * spread
+    return _reduced(_NAME, losses, reduction, weights)
+
+
+def _elementwise_loss(
+    op: Op, prediction: Any, target: Any, reduction: str, *attrs: float
+) -> Tensor:
+    prediction, target = promote_floats(op.name, prediction, target)
+    if prediction.shape != target.shape:
+        raise ValueError(f"{op.name}: shapes {prediction.shape} and {target.shape} differ")
+    return _reduced(op.name, op(prediction, target, *attrs), reduction)
+
+
+def sigmoid_cross_entropy(logits: Any, targets: Any, *, reduction: str = "mean") -> Tensor:
+    """Binary cross-entropy of `sigmoid(logits)`, without overflow."""
+    return _elementwise_loss(_SIGMOID_CROSS_ENTROPY, logits, targets, reduction)
+
+
+def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """The squared error."""
+    return _elementwise_loss(_SQUARED_DIFFERENCE, prediction, target, reduction)
+
+
+def huber_loss(
+    prediction: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0
+) -> Tensor:
+    """Half the squared error up to `delta`, and linear beyond it."""
+    if not real("huber_loss: delta", delta) > 0:
+        raise ValueError(f"huber_loss: delta must be positive, not {delta}")
+    return _elementwise_loss(_HUBER, prediction, target, reduction, float(delta))

@@ -1,0 +1,211 @@
+"""The methods and operators of Tensor and Variable, installed when this is imported."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .. import ops
+from ..core.claims import Claim
+from ..core.context import changed, context
+from ..core.device import CPU, resolve
+from ..core.dispatch import array_of, assign, is_differentiated, item, peek, read
+from ..core.live import set_live
+from ..core.placement import moved, parts_of, transfer
+from ..core.promotion import convert, promote
+from ..core.tensor import Tensor, Variable, install
+from ..kernels.arrays.array import Array
+from . import protocols
+from .basic import IDENTITY
+from .conversion import COPYING, made, stack_nested
+from .elementwise import adding, dividing, multiplying, subtracting
+from .subscripts import subscript
+
+
+def numpy(self: Tensor) -> NDArray[Any]:
+    """The values, as a read-only NumPy array (no copy on the CPU). No gradient passes through."""
+    return read(self, "numpy()").numpy()
+
+
+def tolist(self: Tensor) -> Any:
+    """The values, as nested Python lists."""
+    return read(self, "tolist()").numpy().tolist()
+
+
+def to(self: Tensor, device: Any) -> Tensor:
+    """The same values on a device. The gradient comes back through the copy."""
+    result = moved(self, resolve(device))
+    return IDENTITY(self) if result is self else result
+
+
+def reshape(self: Tensor, *shape: Any) -> Tensor:
+    """`hotgrad.reshape`, with the sizes as a tuple or one by one."""
+    return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+
+def transpose(self: Tensor, *axes: Any) -> Tensor:
+    """`hotgrad.permute_dims`, with the axes as a tuple or one by one."""
+    return ops.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def flatten(self: Tensor) -> Tensor:
+    """All the elements as a vector, in row-major order."""
+    return ops.reshape(self, self.size)
+
+
+def cumsum(self: Tensor, axis: int | None = None) -> Tensor:
+    """Running sums along an axis, or of the flattened tensor."""
+    return ops.cumulative_sum(flatten(self) if axis is None else self, axis)
+
+
+def _index(self: Tensor) -> int:
+    if self.dtype.kind not in "iu" or self.ndim:
+        raise TypeError(f"{self.dtype} of shape {self.shape} cannot be an index or a size")
+    return operator.index(item(self))
+
+
+_lines_warned: set[tuple[str, int]] = set()
+
+
+def _float(self: Tensor) -> float:
+    """`math.exp(x)` and `array[0] = x` come here too, and would lose a gradient unseen."""
+    value = float(item(self))
+    if is_differentiated(self) and not context().may_read:
+        caller = sys._getframe(1)
+        if (line := (caller.f_code.co_filename, caller.f_lineno)) not in _lines_warned:
+            warnings.warn(
+                "float() of a tensor that is being differentiated drops its gradient. Use one of "
+                "hotgrad's ops, or call .item() to take the value alone",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            _lines_warned.add(line)
+    return value
+
+
+def _rows(self: Tensor) -> Iterator[Tensor]:
+    held = IDENTITY(self)
+    return (held[row] for row in range(len(self)))
+
+
+def _shown(array: Array, prefix: str) -> str:
+    if (parts := parts_of(array)) is not None:
+        return f"({', '.join(_shown(part, prefix) for part in parts)})"
+    return np.array2string(transfer(array, None).numpy(), separator=", ", prefix=prefix)
+
+
+def _repr(self: Tensor) -> str:
+    kind = "Variable" if isinstance(self, Variable) else "Tensor"
+    values = _shown(peek(self), f"{kind}(")
+    place = "" if self.device is CPU else f", device={self.device}"
+    shape = f", shape={self.shape}" if "..." in values or not self.size else ""
+    frozen = ", trainable=False" if isinstance(self, Variable) and not self.trainable else ""
+    return f"{kind}({values}{shape}, dtype={self.dtype}{place}{frozen})"
+
+
+def _on_booleans(symbol: str, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def apply(*operands: Any) -> Tensor:
+        tensors = promote(symbol, *operands)
+        if tensors[0].dtype.kind != "b":
+            raise TypeError(f"{symbol} needs booleans, not {tensors[0].dtype}")
+        return op(*tensors)
+
+    return apply
+
+
+def _start_variable(self: Variable, data: Any, dtype: DTypeLike | None) -> None:
+    runner = context().runner
+    if runner is not None:
+        runner.notice("new variable")
+    with changed(recorders=()):
+        if isinstance(data, Tensor):
+            assign(self, made("Variable", data, dtype, data.device, None))
+        else:
+            assign(self, made("Variable", data, dtype, None, COPYING))
+
+
+def _assignment(
+    name: str, combine: Callable[..., Tensor] | None, doc: str
+) -> Callable[..., Variable]:
+    def method(self: Variable, value: Any) -> Variable:
+        with changed(recorders=(), device=None):
+            given = convert(name, value, self.dtype if self.dtype.kind == "f" else None)
+            if given.dtype.kind == "f" and self.dtype.kind != "f":
+                raise TypeError(f"{name}: cannot put {given.dtype} in a {self.dtype} Variable")
+            if given.shape != self.shape and (combine is None or given.ndim):
+                raise ValueError(f"{name}: shape {given.shape} is not the Variable's {self.shape}")
+            given = convert(name, value if given.dtype != self.dtype else given, self.dtype)
+            given = moved(given, self.device)
+        with Claim((self,)):
+            if combine is not None:
+                with changed(recorders=(), device=None):
+                    given = convert(name, combine(self, given), self.dtype)
+            assign(self, given)
+        return self
+
+    method.__name__, method.__doc__ = name, doc
+    return method
+
+
+_OPS_AS_METHODS = """
+    abs all any argmax argmin argsort astype clip exp log max mean min prod repeat round sqrt
+    squeeze std sum swapaxes take tanh var
+"""
+install(
+    Tensor,
+    {name: getattr(ops, name) for name in _OPS_AS_METHODS.split()}
+    | {f.__name__: f for f in (numpy, item, tolist, to, reshape, transpose, flatten, cumsum)}
+    | protocols.PROTOCOLS
+    | {
+        "__module__": "hotgrad",
+        "ravel": flatten,
+        "device": property(lambda self: array_of(self).device or CPU, doc="Where the values are."),
+        "T": property(ops.permute_dims, doc="The tensor with its axes reversed."),
+        "mT": property(lambda self: ops.swapaxes(self, -1, -2), doc="Each matrix transposed."),
+        "__add__": adding,
+        "__sub__": subtracting,
+        "__mul__": multiplying,
+        "__truediv__": dividing,
+        "__floordiv__": ops.floor_divide,
+        "__mod__": ops.remainder,
+        "__pow__": ops.pow,
+        "__matmul__": ops.matmul,
+        "__and__": _on_booleans("&", ops.logical_and),
+        "__or__": _on_booleans("|", ops.logical_or),
+        "__xor__": _on_booleans("^", ops.logical_xor),
+        "__invert__": _on_booleans("~", ops.logical_not),
+        "__lt__": ops.less,
+        "__le__": ops.less_equal,
+        "__gt__": ops.greater,
+        "__ge__": ops.greater_equal,
+        "__eq__": ops.equal,
+        "__ne__": ops.not_equal,
+        "__pos__": IDENTITY,
+        "__neg__": ops.negative,
+        "__abs__": ops.abs,
+        "__getitem__": subscript,
+        "__iter__": _rows,
+        "__index__": _index,
+        "__float__": _float,
+        "__repr__": _repr,
+        "__format__": lambda self, spec: format(item(self), spec) if spec else repr(self),
+        "_stack": stack_nested,
+    },
+)
+install(
+    Variable,
+    {
+        "__module__": "hotgrad",
+        "_set_live": set_live,
+        "_start_variable": _start_variable,
+        "assign": _assignment("assign", None, "Hold `value`, which has the same shape."),
+        "assign_add": _assignment("assign_add", adding, "Add a scalar, or a value of this shape."),
+        "assign_sub": _assignment("assign_sub", subtracting, "Subtract a scalar or such a value."),
+    },
+)

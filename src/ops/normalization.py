@@ -1,0 +1,176 @@
+"""Layer, RMS and batch normalisation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..core.context import changed
+from ..core.dispatch import Op, is_differentiated
+from ..core.promotion import promote_optional
+from ..core.tensor import Tensor, Variable
+from ..kernels.launchers import norms as _norms
+from .arguments import named, real
+from .basic import RESHAPE
+from .elementwise import rsqrt, sqrt, square
+from .reductions import mean, sum
+from .spreads import zoomed
+
+
+def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    scaled = unit if weight is None else unit * weight
+    return scaled if bias is None else scaled + bias
+
+
+def _standardized(x: Tensor, axes: Any, centered: bool, eps: float) -> tuple[Tensor, Tensor]:
+    """The standardised elements, and one over their standard deviation."""
+    distances, zoom = zoomed(x, axes, centered, eps)
+    deviation = sqrt(mean(square(distances), axes, True) + square(math.sqrt(eps) * zoom))
+    return distances / deviation, zoom / deviation
+
+
+def _through_moments(up: Tensor, unit: Tensor, axes: Any, centered: bool) -> Tensor:
+    """A gradient less the parts that only move the mean and the variance."""
+    rest = up - unit * mean(up * unit, axes, True)
+    return rest - mean(up, axes, True) if centered else rest
+
+
+def _rows_grad(g: Tensor, x: Tensor, weight: Tensor | None, centered: bool, eps: float) -> Any:
+    (unit, scale), rows = _standardized(x, (x.ndim - 1,), centered, eps), tuple(range(x.ndim - 1))
+    by_x = _through_moments(_affine(g, weight, None), unit, -1, centered) * scale
+    return by_x, sum(g * unit, rows), sum(g, rows)
+
+
+def _column(vector: Tensor | None, x: Tensor) -> Any:
+    return None if vector is None else RESHAPE(vector, (vector.size, *[1] * (x.ndim - 2)))
+
+
+def _channel_units(x: Tensor, center: Any, variance: Any, own: Tensor | None, eps: float) -> Any:
+    if own is not None:
+        return _standardized(x, (0, *range(2, x.ndim)), True, eps)
+    scale = _column(rsqrt(variance + eps), x)
+    return (x - _column(center, x)) * scale, scale
+
+
+def _channels(
+    x: Tensor, center: Any, variance: Any, own: Tensor | None, weight: Any, bias: Any, eps: float
+) -> Tensor:
+    unit, _ = _channel_units(x, center, variance, own, eps)
+    return _affine(unit, _column(weight, x), _column(bias, x))
+
+
+def _channels_grad(
+    g: Tensor, x: Tensor, center: Any, variance: Any, own: Tensor | None, weight: Any, eps: float
+) -> Any:
+    (unit, scale), axes = _channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
+    up = _affine(g, _column(weight, x), None)
+    by_x = (up if own is None else _through_moments(up, unit, axes, True)) * scale
+    return by_x, sum(g * unit, axes), sum(g, axes)
+
+
+def _channels_rule(
+    needs: Any,
+    g: Any,
+    _out: Any,
+    x: Any,
+    center: Any,
+    variance: Any,
+    own: Tensor | None,
+    weight: Any,
+    _bias: Any,
+    eps: float,
+) -> list[Tensor | None]:
+    by_x, by_weight, by_bias = _CHANNELS_GRAD(g, x, center, variance, own, weight, eps)
+    return [by_x, None, None, None, by_weight, by_bias]
+
+
+def _rows_op(name: str) -> Op:
+    gradient = Op(f"{name}_grad", _norms.normalize_grad, 3, decomposition=_rows_grad)
+    return Op(
+        name,
+        _norms.normalize,
+        3,
+        backward=lambda needs, g, _out, x, weight, _bias, *attrs: gradient(g, x, weight, *attrs),
+        decomposition=lambda x, w, b, *attrs: _affine(
+            _standardized(x, (x.ndim - 1,), *attrs)[0], w, b
+        ),
+    )
+
+
+LAYER_NORM, RMS_NORM = _rows_op("layer_norm"), _rows_op("rms_norm")
+_MOMENTS = Op("batch_norm", _norms.channel_moments)
+_CHANNELS_GRAD = Op("batch_norm_grad", _norms.batch_norm_grad, 6, decomposition=_channels_grad)
+# The fourth input is given if the moments are the input's own. The rule then goes through them.
+BATCH_NORM = Op(
+    "batch_norm", _norms.batch_norm, 6, backward=_channels_rule, decomposition=_channels
+)
+
+
+def _check_vectors(x: Tensor, axis: int, eps: float, **vectors: Tensor | None) -> float:
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"shape {x.shape} has too few axes")
+    for what, vector in vectors.items():
+        if vector is not None and vector.shape != (x.shape[axis],):
+            raise ValueError(f"{what} of shape {vector.shape} does not fit shape {x.shape}")
+    if not real("eps", eps) >= 0:
+        raise ValueError(f"eps must not be negative, as {eps} is")
+    return float(eps)
+
+
+@named
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """Give the last axis mean 0 and variance 1, then scale and shift each element."""
+    x, weight, bias = promote_optional("layer_norm", x, weight, bias)
+    return LAYER_NORM(x, weight, bias, True, _check_vectors(x, -1, eps, weight=weight, bias=bias))
+
+
+@named
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-5) -> Tensor:
+    """Divide the last axis by its root mean square, then scale each element."""
+    x, weight = promote_optional("rms_norm", x, weight)
+    return RMS_NORM(x, weight, None, False, _check_vectors(x, -1, eps, weight=weight))
+
+
+@named
+def batch_norm(
+    x: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel (axis 1), then scale and shift it.
+
+    In `training`, or with no running statistics, this uses the batch's own. Running ones must then
+    be Variables, and move towards those by `momentum`.
+    """
+    running = running_mean, running_var
+    x, center, variance, weight, bias = promote_optional("batch_norm", x, *running, weight, bias)
+    eps = _check_vectors(
+        x, 1, eps, running_mean=center, running_var=variance, weight=weight, bias=bias
+    )
+    if (center is None) != (variance is None):
+        raise ValueError("give both running_mean and running_var, or neither")
+    if center is not None and not training:
+        exact = is_differentiated(center) or is_differentiated(variance)
+        return (_channels if exact else BATCH_NORM)(x, center, variance, None, weight, bias, eps)
+    count, momentum = x.size // max(x.shape[1], 1), real("momentum", momentum)
+    if count < 2:
+        raise ValueError(
+            f"training needs more than one value for each channel, not shape {x.shape}"
+        )
+    if center is not None and not all(isinstance(each, Variable) for each in running):
+        raise TypeError("in training, running_mean and running_var must be Variables")
+    own_mean, own_variance, scaling = _MOMENTS(x, eps)
+    out = BATCH_NORM(x, own_mean, own_variance, scaling, weight, bias, eps)
+    if center is not None:
+        with changed(recorders=()):
+            center = center + momentum * (own_mean - center)
+            variance = variance + momentum * (own_variance * (count / (count - 1)) - variance)
+        # Recorders must see these, since a checkpoint undoes the assignments of its second run.
+        running_mean.assign(center)
+        running_var.assign(variance)
+    return out

@@ -1,0 +1,247 @@
+"""NumPy's protocols, DLPack and pickle."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import ops
+from ..core.context import context
+from ..core.device import CPU
+from ..core.dispatch import is_differentiated, peek, read
+from ..core.structure import flatten, unflatten
+from ..core.tensor import Tensor, Variable
+from .conversion import tensor
+
+_HOST = 1, 0  # in DLPack's numbering
+_OUR_NAMES = {
+    "absolute": "abs",
+    "fabs": "abs",
+    "rint": "round",
+    "power": "pow",
+    "amax": "max",
+    "amin": "min",
+    "around": "round",
+    "concatenate": "concat",
+    "transpose": "permute_dims",
+}
+_OUR_KEYWORDS = {
+    "a_min": "min",
+    "a_max": "max",
+    "reps": "repetitions",
+    "newshape": "shape",
+}
+_REDUCTIONS = {"add": ops.sum, "multiply": ops.prod, "maximum": ops.max, "minimum": ops.min}
+
+
+def _values(x: Tensor, how: str) -> NDArray[Any]:
+    return read(_exported(x, how), how).numpy()
+
+
+def _exported(x: Tensor, how: str) -> Tensor:
+    """`x`, if its values may leave."""
+    if is_differentiated(x) and not context().may_read:
+        raise TypeError(
+            f"{how} would drop the gradient of a tensor that is being differentiated. "
+            "Use one of hotgrad's ops, or call .numpy() to take the values alone"
+        )
+    if (runner := context().runner) is not None:
+        runner.reading(x, how)
+    return x
+
+
+def _array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    if copy is False and self.device is not CPU:
+        raise ValueError(f"a tensor on {self.device} can only become a NumPy array as a copy")
+    return np.array(_values(self, "converting to a NumPy array"), dtype, copy=copy)
+
+
+def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    leaves, structure = flatten(name, (args, kwargs))
+    arrays = [_values(x, f"numpy.{name}") if isinstance(x, Tensor) else x for x in leaves]
+    args, kwargs = unflatten(structure, arrays)
+    return function(*args, **kwargs)
+
+
+def _our_op(name: str) -> Any:
+    name = _OUR_NAMES.get(name, name)
+    return getattr(ops, name) if name in ops.__all__ else None
+
+
+@functools.lru_cache(maxsize=256)
+def _overrides(kind: Any, protocol: str) -> bool:
+    """Whether another library's type has its own way with NumPy's functions."""
+    usual = getattr(np.ndarray, protocol)
+    return not issubclass(kind, Tensor) and getattr(kind, protocol, usual) is not usual
+
+
+def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    others: tuple[Any, ...] = (
+        (*args, *kwargs.get("out", ()), kwargs.get("where")) if kwargs else args
+    )
+    for other in others:
+        if _overrides(other.__class__, "__array_ufunc__"):
+            if not hasattr(other, "__array__"):
+                return NotImplemented
+            # It is asked from here, so that if it declines, as pandas does, it counts as an array.
+            result = other.__array_ufunc__(ufunc, method, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+    name = ufunc.__name__
+    if name.startswith("bitwise") and all(getattr(x, "dtype", None) == np.bool_ for x in args):
+        name = name.replace("bitwise", "logical")  # `ndarray & tensor`
+    if method == "__call__" and not kwargs and (op := _our_op(name)) is not None:
+        return op(*args)
+    if method == "reduce" and name in _REDUCTIONS and {"axis", "keepdims"}.issuperset(kwargs):
+        return _REDUCTIONS[name](*args, **{"axis": 0, **kwargs})
+    if method == "at" and isinstance(args[0], Tensor):  # NumPy does not ask if it may write
+        raise TypeError(f"numpy.{name}.at: a tensor is immutable; see hotgrad.scatter_add")
+    return _in_numpy(name, getattr(ufunc, method), args, kwargs)
+
+
+def _dot(a: Any, b: Any) -> Tensor:
+    if not (np.ndim(a) and np.ndim(b)):
+        return ops.multiply(a, b)
+    return ops.tensordot(a, b, ([-1], [max(np.ndim(b) - 2, 0)]))
+
+
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    of_vectors = np.ndim(x) == 1 if axis is None else np.size(axis) == 1
+    if ord is None or (of_vectors and not isinstance(ord, str)):
+        return ops.norm(x, axis, keepdims, ord=2 if ord is None else ord)
+    return NotImplemented
+
+
+def _pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Any:
+    if mode in ("constant", "edge", "reflect", "symmetric", "wrap") and not np.ndim(
+        constant_values
+    ):
+        return ops.pad(x, pad_width, mode, constant_values=constant_values)
+    return NotImplemented
+
+
+# These take NumPy's arguments in NumPy's order, or those of them that we have.
+_POSITIONAL: dict[str, Callable[..., Any]] = {
+    "shape": lambda a: a.shape,
+    "ndim": lambda a: a.ndim,
+    "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    "ravel": lambda a: a.ravel(),
+    "cumsum": lambda a, axis=None: a.cumsum(axis),
+    "dot": _dot,
+    "outer": lambda a, b: ops.reshape(a, (-1, 1)) * ops.reshape(b, -1),
+    "norm": _norm,
+    "pad": _pad,
+    "einsum": lambda *args, optimize=False: (
+        ops.einsum(*args) if isinstance(args[0], str) else NotImplemented
+    ),
+    "linspace": lambda *args, **kwargs: NotImplemented,  # ours takes only numbers
+    "zeros": lambda shape, dtype=None: ops.zeros(shape, dtype),
+    "arange": ops.arange,
+    "where": ops.where,
+    "concatenate": ops.concat,
+}
+_signature = functools.cache(inspect.signature)
+
+
+def _translate(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """Our op for a NumPy function, with the arguments that are not at their defaults."""
+    name = function.__name__
+    if name in _POSITIONAL:
+        return _POSITIONAL[name], args, kwargs
+    if (op := _our_op(name)) is None or function.__module__ != "numpy":
+        return None, args, kwargs
+    signature = _signature(function)
+    (_, first), *others = signature.bind(*args, **kwargs).arguments.items()
+    given = {key: x for key, x in others if x is not signature.parameters[key].default}
+    return op, (first,), {_OUR_KEYWORDS.get(key, key): x for key, x in given.items()}
+
+
+def _array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    for kind in types:
+        if _overrides(kind, "__array_function__"):
+            return NotImplemented
+    op, our_args, our_kwargs = _translate(function, args, kwargs)
+    try:
+        fits = op is not None and _signature(op).bind(*our_args, **our_kwargs)
+    except TypeError:  # an argument that our op lacks
+        fits = False
+    result = op(*our_args, **our_kwargs) if fits else NotImplemented
+    return (
+        _in_numpy(function.__name__, function, args, kwargs) if result is NotImplemented else result
+    )
+
+
+class _Writable:
+    """The same memory without the read-only flag, which DLPack's first version cannot carry."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self.values = values
+        self.__array_interface__ = values.__array_interface__ | {
+            "data": (values.ctypes.data, False)
+        }
+
+
+def _dlpack(
+    self: Tensor,
+    *,
+    stream: Any = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    here = _dlpack_device(self)
+    wanted = here if dl_device is None else tuple(dl_device)
+    if wanted != _HOST and wanted == here:
+        view = _exported(self, "DLPack").device._view(peek(self).handle)
+        return view.__dlpack__(stream=stream, max_version=max_version, copy=copy)
+    if wanted != _HOST or (copy is False and self.device is not CPU):
+        raise BufferError(f"__dlpack__: cannot export from {self.device} to device {wanted}")
+    values = _values(self, "DLPack")
+    if any(stride < 0 for stride in values.strides):  # PyTorch aborts on these
+        if copy is False:
+            raise BufferError("__dlpack__: a reversed view can only be exported as a copy")
+        copy = True  # the copy runs forwards
+    if self.device is not CPU:
+        copy = True  # so that the capsule says that it is one
+    exporter: Any = values
+    if max_version is not None and max_version[0] >= 1:
+        return exporter.__dlpack__(stream=stream, max_version=max_version, copy=copy)
+    exporter = values.copy() if copy else np.asarray(_Writable(values))
+    return exporter.__dlpack__(stream=stream)
+
+
+def _dlpack_device(self: Tensor) -> tuple[int, int]:
+    return getattr(self.device, "_dlpack_device", _HOST)
+
+
+def _cuda_array_interface(self: Tensor) -> Any:
+    if _dlpack_device(self) == _HOST:
+        raise AttributeError(f"a tensor on {self.device} has no __cuda_array_interface__")
+    if isinstance(self, Variable):  # its reader would hold it, and not the memory that it has now
+        raise TypeError("a Variable changes its memory; export hotgrad.asarray(variable)")
+    view = _exported(self, "__cuda_array_interface__").device._view(peek(self).handle)
+    return view.__cuda_array_interface__
+
+
+def _reduce(self: Tensor) -> Any:
+    values = _values(self, "pickle or copy") if type(self) is Tensor else self.numpy()
+    if isinstance(self, Variable):
+        data = values if self.device is CPU else ops.stop_gradient(self)
+        return type(self), (data, self.trainable), getattr(self, "__dict__", None)
+    return tensor, (values,) if self.device is CPU else (values, None, self.device)
+
+
+PROTOCOLS: dict[str, Any] = {
+    "__array__": _array,
+    "__array_ufunc__": _array_ufunc,
+    "__array_function__": _array_function,
+    "__dlpack__": _dlpack,
+    "__dlpack_device__": _dlpack_device,
+    "__cuda_array_interface__": property(_cuda_array_interface),
+    "__reduce__": _reduce,
+}

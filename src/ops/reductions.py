@@ -1,0 +1,184 @@
+"""Reductions and running sums."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..core.dispatch import Op
+from ..core.placement import made_on
+from ..core.promotion import ASTYPE, as_float, as_tensor
+from ..core.tensor import Tensor
+from ..kernels.arrays.array import normalize_axis
+from ..kernels.launchers import reductions as _reductions
+from ..kernels.launchers import softmax as _softmax
+from .activations import softmax
+from .arguments import Axes, distinct_axes
+from .basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, linear
+from .logic import as_bool, isinf, isnan, where
+from .shape import flip
+
+_Chosen = tuple[int, ...]
+
+
+def with_kept_axes(reduced: Tensor, x: Tensor, axes: _Chosen) -> Tensor:
+    """A result, or its gradient, in a shape that broadcasts back to the input's."""
+    if reduced.ndim in (0, x.ndim):
+        return reduced
+    return RESHAPE(reduced, tuple([1 if at in axes else n for at, n in enumerate(x.shape)]))
+
+
+def reduced_count(x: Tensor, axes: _Chosen) -> int:
+    shape = x.shape
+    return math.prod([shape[axis] for axis in axes])
+
+
+def _axes_last(x: Tensor, axes: _Chosen) -> Tensor:
+    """The reduced axes, merged into a last one."""
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    merged = (*(x.shape[axis] for axis in others), reduced_count(x, axes))
+    return RESHAPE(PERMUTE(x, (*others, *axes)), merged)
+
+
+def _spread(g: Tensor, _out: Tensor, _x: Tensor, axes: _Chosen, keep: bool, by: float) -> Tensor:
+    return BROADCAST(with_kept_axes(g if by == 1 or not _x.size else g / by, _x, axes), _x.shape)
+
+
+def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+    chosen = (x == with_kept_axes(out, x, axes)) | isnan(x)
+    return where(
+        chosen, with_kept_axes(g, x, axes) / SUM(ASTYPE(chosen, x.dtype), axes, True, 1), 0
+    )
+
+
+def widened(x: Tensor) -> Tensor:
+    """Integers and booleans as the int64 that they are summed in."""
+    return x if x.dtype.kind == "f" else ASTYPE(x, np.dtype(np.int64))
+
+
+def _multiply_in_pairs(x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+    """A product with no division in its derivatives, so that zeros are no special case."""
+    rest = _axes_last(widened(x), axes)
+    while (count := rest.shape[-1]) != 1:
+        if count % 2 or not count:
+            rest = CONCAT(rest, FULL((*rest.shape[:-1], 1), 1, rest.dtype), rest.ndim - 1)
+        rest = rest[..., ::2] * rest[..., 1::2] if count else rest
+    return in_reduced_shape(rest, x, axes, keep)
+
+
+def in_reduced_shape(result: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+    sizes = enumerate(x.shape)
+    return RESHAPE(
+        result, tuple(1 if at in axes else n for at, n in sizes if keep or at not in axes)
+    )
+
+
+def _logsumexp_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
+    top = out[..., None]
+    return g[..., None] * softmax(where(isinf(top), where(x == top, 0, -math.inf), x))
+
+
+SUM = linear("sum", _reductions.total, _spread)
+_MAX = Op("max", _reductions.largest, vjp=[_share_among_ties])
+_MIN = Op("min", _reductions.smallest, vjp=[_share_among_ties])
+_PROD = Op("prod", _reductions.product, decomposition=_multiply_in_pairs)
+_LOGSUMEXP = Op("logsumexp", _softmax.logsumexp, vjp=[_logsumexp_rule])
+_POSITION = Op("argmax", _reductions.position)
+_RUNNING_SUM: Op = linear(
+    "cumulative_sum",
+    _reductions.running_sum,
+    lambda g, _out, _x, axis: flip(_RUNNING_SUM(flip(g, axis), axis), axis),
+)
+
+
+def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum over the given axes, or over all. Integers and booleans are summed as int64."""
+    x = as_tensor("sum", x)
+    return SUM(x, distinct_axes("sum", axis, x.ndim), bool(keepdims), 1)
+
+
+def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean. That of no elements is NaN."""
+    given = as_tensor("mean", x)
+    axes = distinct_axes("mean", axis, given.ndim)
+    if given.dtype.kind != "f" and given.dtype != np.int64:  # their sum is exact, and needs no copy
+        exact = ASTYPE(SUM(given, axes, bool(keepdims), 1), np.dtype(np.float64))
+        return ASTYPE(exact / reduced_count(given, axes), np.dtype(np.float32))
+    x = given if given.dtype.kind == "f" else as_float("mean", x)
+    return SUM(x, axes, bool(keepdims), reduced_count(x, axes))
+
+
+def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element, or NaN if there is one. Ties share the gradient evenly."""
+    x = as_tensor("max", x)
+    return _MAX(x, distinct_axes("max", axis, x.ndim), bool(keepdims))
+
+
+def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element, or NaN if there is one. Ties share the gradient evenly."""
+    x = as_tensor("min", x)
+    return _MIN(x, distinct_axes("min", axis, x.ndim), bool(keepdims))
+
+
+def prod(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product. Its gradient is right at zeros too."""
+    x = as_tensor("prod", x)
+    return _PROD(x, distinct_axes("prod", axis, x.ndim), bool(keepdims))
+
+
+def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    x = as_float("logsumexp", x)
+    axes = distinct_axes("logsumexp", axis, x.ndim)
+    return in_reduced_shape(_LOGSUMEXP(_axes_last(x, axes)), x, axes, keepdims)
+
+
+def cumulative_sum(x: Any, axis: int | None = None, *, include_initial: bool = False) -> Tensor:
+    """Running sums along an axis, which only a vector may leave unnamed."""
+    x = as_tensor("cumulative_sum", x)
+    if axis is None and x.ndim > 1:
+        raise ValueError(f"cumulative_sum: name an axis of shape {x.shape}")
+    x = x if x.ndim else RESHAPE(x, (1,))
+    axis = normalize_axis("cumulative_sum", axis or 0, x.ndim)
+    if include_initial:
+        x = CONCAT(FULL((*x.shape[:axis], 1, *x.shape[axis + 1 :]), 0, x.dtype), x, axis)
+    return _RUNNING_SUM(x, axis)
+
+
+def _position(name: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+    x, of_largest = as_tensor(name, x), name == "argmax"
+    if axis is not None:
+        return _POSITION(x, normalize_axis(name, axis, x.ndim), bool(keepdims), of_largest)
+    found = _POSITION(RESHAPE(x, (x.size,)), 0, False, of_largest)
+    return RESHAPE(found, (1,) * x.ndim) if keepdims else found
+
+
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element, or of the first NaN."""
+    return _position("argmax", x, axis, keepdims)
+
+
+def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element, or of the first NaN."""
+    return _position("argmin", x, axis, keepdims)
+
+
+def _truth(name: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
+    x = as_bool(name, x)
+    axes = distinct_axes(name, axis, x.ndim)
+    if x.size == 0:
+        answers = made_on(x.device, FULL, _axes_last(x, axes).shape[:-1], name == "all", x.dtype)
+        return in_reduced_shape(answers, x, axes, keepdims)
+    return (_MIN if name == "all" else _MAX)(x, axes, bool(keepdims))
+
+
+def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is true or not zero."""
+    return _truth("all", x, axis, keepdims)
+
+
+def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element is true or not zero."""
+    return _truth("any", x, axis, keepdims)

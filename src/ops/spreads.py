@@ -1,0 +1,178 @@
+"""Variances, standard deviations and norms. They overflow or underflow only if the result does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.dispatch import Op
+from ..core.promotion import ASTYPE, as_float
+from ..core.tensor import Tensor
+from ..kernels.launchers import spreads as _spreads
+from ..kernels.launchers.elementwise import Formula
+from . import reductions as reduce
+from .arguments import Axes, distinct_axes, named, real
+from .creation import ones, stop_gradient, zeros
+from .elementwise import abs, clip, div_no_nan, floor, log, maximum, sqrt, square
+from .logic import isinf, where
+from .reductions import SUM, in_reduced_shape, reduced_count, with_kept_axes
+
+_Chosen = tuple[int, ...]
+
+
+class Zoomed(NamedTuple):
+    """Distances from the mean or from zero, times a power of two that makes them safe to square."""
+
+    distances: Tensor
+    zoom: Tensor
+
+
+def zoomed(x: Tensor, axes: _Chosen, centered: bool, eps: float = 0) -> Zoomed:
+    """What the kernels do for extreme values, in simple ops and for all values."""
+    if not x.size:
+        return Zoomed(x, ones((), x.dtype, device=x.device))
+    fixed = stop_gradient(x)
+    high, low = reduce.max(fixed, axes, True), reduce.min(fixed, axes, True)
+    size = maximum(maximum(high, -low), math.sqrt(eps))
+    # The limit leaves room for gradients, which are divided by the zoom.
+    limit = np.finfo(x.dtype).maxexp * 3 // 4
+    exponent = clip(floor(log(where(size > 0, size, 1)) / math.log(2)), -limit, limit)
+    if not centered:
+        zoom = 2.0**-exponent
+        return Zoomed(x * zoom, zoom)
+    # Equal elements have no spread but `eps`, which must not be zoomed away.
+    equal = high == low
+    zoom = 2.0 ** where(equal, 0, -exponent)
+    rough = x * zoom - where(equal, high, reduce.mean(where(equal, 0, fixed * zoom), axes, True))
+    return Zoomed(rough - reduce.mean(rough, axes, True), zoom)
+
+
+def _root(x: Tensor) -> Tensor:
+    """A square root whose gradient at zero is zero."""
+    return where(x == 0, 0, sqrt(where(x == 0, 1, x)))
+
+
+def _unfused_norm(x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+    distances, zoom = zoomed(x, axes, False)
+    return in_reduced_shape(_root(SUM(square(distances), axes, True, 1)) / zoom, x, axes, keep)
+
+
+def _unfused_spread(
+    x: Tensor, axes: _Chosen, keep: bool, divisor: float, root: bool
+) -> tuple[Tensor, Tensor]:
+    """The Scaling is left as zeros, since only kernels read it."""
+    distances, zoom = zoomed(x, axes, True)
+    variance = SUM(square(distances), axes, True, divisor)
+    result = (_root(variance) if root else variance / zoom) / zoom
+    rows = zeros((len(_spreads.Scaling._fields), result.size), x.dtype, device=x.device)
+    return in_reduced_shape(result, x, axes, keep), rows
+
+
+def _unfused_spread_grad(
+    g: Tensor, x: Tensor, _rows: Tensor, axes: _Chosen, divisor: float, root: bool
+) -> Tensor:
+    (distances, zoom), g = zoomed(x, axes, True), with_kept_axes(g, x, axes)
+    if root:
+        return div_no_nan(distances, _root(SUM(square(distances), axes, True, divisor))) * g
+    return distances * g / zoom
+
+
+def _spread_rule(
+    needs: Sequence[bool],
+    g: Sequence[Tensor],
+    out: Sequence[Tensor],
+    x: Tensor,
+    axes: _Chosen,
+    keep: bool,
+    divisor: float,
+    root: bool,
+) -> list[Tensor]:
+    return [_SPREAD_GRAD(g[0] / (divisor if root else divisor / 2), x, out[1], axes, divisor, root)]
+
+
+_SPREAD_GRAD = Op(
+    "var_grad",
+    lambda g, x, rows, axes, _divisor, root: _spreads.spread_grad(g, x, rows, axes, root),
+    3,
+    decomposition=_unfused_spread_grad,
+)
+_SPREAD = Op("var", _spreads.spread, backward=_spread_rule, decomposition=_unfused_spread)
+# It divides first, since the upstream gradient over a huge or tiny norm may be out of range.
+_NORM_GRAD = Op(
+    "norm_grad",
+    Formula("norm_grad", 3, "scaled_ratio"),
+    3,
+    decomposition=lambda x, length, g: div_no_nan(x, length) * g,
+)
+_NORM = Op(
+    "norm",
+    _spreads.norm,
+    vjp=[
+        lambda g, out, x, axes, keep: _NORM_GRAD(
+            x, with_kept_axes(out, x, axes), with_kept_axes(g, x, axes)
+        )
+    ],
+    decomposition=_unfused_norm,
+)
+
+
+def _spread(name: str, x: Any, axis: Axes, keep: bool, correction: float, ddof: float) -> Tensor:
+    x = as_float(name, x)
+    axes = distinct_axes(name, axis, x.ndim)
+    if correction and ddof:
+        raise ValueError("give correction or ddof, not both")
+    freedom = reduced_count(x, axes) - real("correction", correction or ddof)
+    result: Tensor = _SPREAD(x, axes, bool(keep), max(freedom, 0), name == "std")[0]
+    return result
+
+
+@named
+def var(
+    x: Any, axis: Axes = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
+) -> Tensor:
+    """The variance, divided by the count less `correction` (or `ddof`, its name in NumPy)."""
+    return _spread("var", x, axis, keepdims, correction, ddof)
+
+
+@named
+def std(
+    x: Any, axis: Axes = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
+) -> Tensor:
+    """The standard deviation, with the arguments of `var`. At zero its gradient is zero."""
+    return _spread("std", x, axis, keepdims, correction, ddof)
+
+
+def _power_norm(x: Tensor, axes: _Chosen, order: float) -> Tensor:
+    """Of any finite order but 0, with the axes kept."""
+    sizes, unit = abs(x), None
+    if x.size and not 0 < order < 1:  # a power between 0 and 1 is never out of range
+        # In units of the element that counts most, no term is above one.
+        chief = (reduce.max if order > 0 else reduce.min)(stop_gradient(sizes), axes, True)
+        unit = where((chief == 0) | isinf(chief), 1, chief)
+        sizes = sizes / unit
+    if order > 2:
+        terms = sizes**order
+    else:  # the power's first or second derivative at zero is infinite
+        absent = sizes == 0
+        terms = where(absent, 0 if order > 0 else math.inf, where(absent, 1, sizes) ** order)
+    total = SUM(terms, axes, True, 1)
+    vanishes = total == (0 if order > 0 else math.inf)
+    result = where(vanishes, 0, where(vanishes, 1, total) ** (1 / order))
+    return result if unit is None else result * unit
+
+
+@named
+def norm(x: Any, axis: Axes = None, keepdims: bool = False, *, ord: float = 2) -> Tensor:
+    """The vector norm of order `ord` over the given axes. At zero its gradient is zero."""
+    x, order = as_float("norm", x), real("ord", ord)
+    axes = distinct_axes("norm", axis, x.ndim)
+    if order == 2:
+        return _NORM(x, axes, bool(keepdims))
+    if math.isinf(order):
+        return (reduce.max if order > 0 else reduce.min)(abs(x), axes, keepdims)
+    if order in (0, 1):
+        return reduce.sum(abs(x) if order else ASTYPE(x != 0, x.dtype), axes, keepdims)
+    return in_reduced_shape(_power_norm(x, axes, order), x, axes, keepdims)
