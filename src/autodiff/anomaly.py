@@ -28,7 +28,7 @@ class _Detector(Runner):
         return frame and f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
     def run(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Any:
-        before = _faults(inputs)  # first, since the op may overwrite a spare input
+        before = _faults(inputs)  # first, since the op may overwrite a donated input
         result = super().run(op, inputs, attrs)
         if inputs:
             self._judge(op, inputs, before, result if isinstance(result, tuple) else (result,))

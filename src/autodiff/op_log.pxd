@@ -20,7 +20,7 @@ cdef class OpLog(Recorder):
 @cython.final
 cdef class Placeholder:
     cdef OpLog log
-    cdef int64_t stamp, id
+    cdef int64_t version, id
     cdef Tensor value
     cdef object __weakref__
 

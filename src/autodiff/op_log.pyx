@@ -13,7 +13,7 @@ from collections import namedtuple
 
 from ..core.context import changed
 
-# Tensors go by their stamps. An absent input is None.
+# Tensors go by their versions. An absent input is None.
 Step = namedtuple("Step", ["op", "inputs", "attrs", "outputs"])
 
 
@@ -32,21 +32,21 @@ cdef class OpLog(Recorder):
         cdef Tensor tensor
         cdef list taken = []
         for tensor in inputs:
-            taken.append(None if tensor is None else tensor.stamp)
-            if not (tensor is None or tensor.stamp in self.made or tensor.stamp in self.given):
-                self.given[tensor.stamp] = (
+            taken.append(None if tensor is None else tensor.version)
+            if not (tensor is None or tensor.version in self.made or tensor.version in self.given):
+                self.given[tensor.version] = (
                     snapshot(tensor) if self.outer is None else self.outer.save(tensor)
                 )
-        outputs = [tensor.stamp for tensor in (result if type(result) is tuple else (result,))]
+        outputs = [tensor.version for tensor in (result if type(result) is tuple else (result,))]
         self.made.update(outputs)
         self.steps.append(Step(op, taken, attrs, outputs))
 
     cdef object save(self, Tensor tensor):
         """What to keep in place of a tensor, for `restored` to turn back."""
-        if tensor.stamp not in self.made:
+        if tensor.version not in self.made:
             return snapshot(tensor) if self.outer is None else self.outer.save(tensor)
         cdef Placeholder placeholder = Placeholder.__new__(Placeholder)
-        placeholder.log, placeholder.stamp, placeholder.id = self, tensor.stamp, tensor.id
+        placeholder.log, placeholder.version, placeholder.id = self, tensor.version, tensor.id
         self.placeholders.append(weakref.ref(placeholder))
         return placeholder
 
@@ -57,25 +57,25 @@ cdef class OpLog(Recorder):
             placeholder for placeholder in [reference() for reference in self.placeholders]
             if placeholder is not None and placeholder.value is None
         ]
-        cdef set needed = {None} | {placeholder.stamp for placeholder in empty}
+        cdef set needed = {None} | {placeholder.version for placeholder in empty}
         cdef list schedule = []  # each step, with the values that it is the last to use
         for step in reversed(self.steps):
             if not needed.isdisjoint(step.outputs):
                 schedule.append((step, set(step.inputs + step.outputs) - needed))
                 needed.update(step.inputs)
         cdef dict values = {None: None}
-        for stamp in needed.intersection(self.given):
-            values[stamp] = restored(self.given[stamp])
+        for version in needed.intersection(self.given):
+            values[version] = restored(self.given[version])
         # The tapes saw these ops the first time, and the log holds every copy between devices.
         with changed(recorders=(), device=None):
             for step, dying in reversed(schedule):
-                result = apply(step.op, tuple([values[stamp] for stamp in step.inputs]), step.attrs)
+                result = apply(step.op, tuple([values[each] for each in step.inputs]), step.attrs)
                 values.update(zip(step.outputs, result if type(result) is tuple else (result,)))
                 result = None
-                for stamp in dying:
-                    del values[stamp]
+                for version in dying:
+                    del values[version]
         for placeholder in empty:
-            placeholder.value = values[placeholder.stamp]
+            placeholder.value = values[placeholder.version]
             placeholder.value.id = placeholder.id  # by which the tapes of higher orders know it
 
 

@@ -14,7 +14,7 @@ from ..kernels.launchers.elementwise cimport Formula
 from ..core.context cimport Context, context
 from ..core.dispatch cimport Op, Partial, Recorder, Via, apply, apply_at, apply_pair, is_unshared
 from .op_log cimport OpLog, restored
-from ..core.tensor cimport Deferred, Tensor, Variable, outline, snapshot
+from ..core.tensor cimport Deferred, Tensor, Variable, abstract_tensor, snapshot
 
 from ..core.promotion import ASTYPE
 from ..core.dispatch import PASS as _PASS
@@ -49,7 +49,7 @@ cdef inline int reserve(Numbers* numbers, int64_t extra) except -1:
 cdef class Node:
     cdef readonly Op op
     cdef readonly object origin
-    # An outline stands for each input or output that no rule reads.
+    # An abstract tensor stands for each input or output that no rule reads.
     cdef object out, first, second
     cdef tuple others
     cdef tuple attrs
@@ -118,13 +118,13 @@ cdef int add_partial(list totals, int64_t slot, Partial partial) except -1:
     total = totals[slot]
     totals[slot] = None
     if total is not None and is_private(total):
-        (<Tensor>total).array.spare = True
+        (<Tensor>total).array.donated = True
     operands[0] = <PyObject*>total
     for index in range(len(partial.inputs)):
         operands[index + 1] = items_of(partial.inputs)[index]
     totals[slot] = apply_at(partial.op, operands, 1 + len(partial.inputs), partial.attrs)
     if total is not None:
-        (<Tensor>total).array.spare = False
+        (<Tensor>total).array.donated = False
     return 0
 
 
@@ -148,23 +148,26 @@ cdef int aggregate(
     if isinstance(total, Deferred) and isinstance(other, Deferred):
         totals[slot] = total._plus(other)
         return 0
-    cdef Tensor spare = <Tensor>total if is_private(total) else other if given_up else None
-    if spare is None:
+    cdef Tensor donor = <Tensor>total if is_private(total) else other if given_up else None
+    if donor is None:
         totals[slot] = apply_pair(ADD, total, other, ())
-    elif state.recorders or state.runner is not None or other.hollow or (<Tensor>total).hollow:
-        spare.array.spare = True
+    elif (
+        state.recorders or state.runner is not None or other.is_abstract
+        or (<Tensor>total).is_abstract
+    ):
+        donor.array.donated = True
         totals[slot] = apply_pair(ADD, total, other, ())
-        spare.array.spare = False
+        donor.array.donated = False
     else:  # nothing is watching, so even the tensor can stay
         arrays[0], arrays[1] = <PyObject*>(<Tensor>total).array, <PyObject*>other.array
-        (<Formula>ADD.cpu).evaluate_at(arrays, (), spare.array)
-        totals[slot] = spare
+        (<Formula>ADD.cpu).evaluate_at(arrays, (), donor.array)
+        totals[slot] = donor
     return 0
 
 
 cdef class Tape(Recorder):
     cdef list nodes
-    cdef list outlines  # by slot
+    cdef list abstract_tensors  # by slot
     cdef Numbers links
     # A chained hash table from ids to slots. Ids come from a counter, so their low bits spread.
     cdef Numbers entries  # for each slot, its id and the next slot in its chain
@@ -181,7 +184,7 @@ cdef class Tape(Recorder):
         PyMem_Free(self.heads.items)
 
     cpdef clear(self):
-        self.nodes, self.outlines, self.spent = [], [], False
+        self.nodes, self.abstract_tensors, self.spent = [], [], False
         self.links.count = self.entries.count = 0
         self.rehash(64)
 
@@ -204,13 +207,13 @@ cdef class Tape(Recorder):
         return slot
 
     cdef int64_t add_slot(self, Tensor tensor, Tensor model) except -1:
-        """`model` is an outline to share, if it fits."""
-        cdef int64_t slot = len(self.outlines)
+        """`model` is an abstract tensor to share, if it fits."""
+        cdef int64_t slot = len(self.abstract_tensors)
         reserve(&self.entries, 2)
         if slot >= self.heads.count:
             self.rehash(4 * self.heads.count)
-        self.outlines.append(
-            model if model is not None and looks_alike(tensor, model) else outline(tensor)
+        self.abstract_tensors.append(
+            model if model is not None and looks_alike(tensor, model) else abstract_tensor(tensor)
         )
         cdef int64_t* head = &self.heads.items[tensor.id & (self.heads.count - 1)]
         self.entries.items[2 * slot], self.entries.items[2 * slot + 1] = tensor.id, head[0]
@@ -243,8 +246,8 @@ cdef class Tape(Recorder):
         if tensor is None or saved or (slot < 0 and tensor.array.layout.size <= 8):
             return tensor if type(tensor) is Tensor else snapshot(tensor)
         if slot >= 0:
-            return self.outlines[slot]
-        return model if looks_alike(tensor, model) else outline(tensor)
+            return self.abstract_tensors[slot]
+        return model if looks_alike(tensor, model) else abstract_tensor(tensor)
 
     cdef int record_at(
         self, Op op, PyObject** inputs, Py_ssize_t count, tuple attrs, object result
@@ -268,14 +271,14 @@ cdef class Tape(Recorder):
             if slot >= 0:
                 saves |= op.saves[index if op.arity >= 0 else 0]
                 if model is None:
-                    model = <Tensor>self.outlines[slot]
+                    model = <Tensor>self.abstract_tensors[slot]
         if model is None:
             return 0
         for index in range(outputs):
             tensor = <Tensor>((<tuple>result)[index] if several else result)
             links[count + index] = slot = self.add_slot(tensor, model) if is_float(tensor) else -1
             if slot >= 0:
-                model = <Tensor>self.outlines[slot]
+                model = <Tensor>self.abstract_tensors[slot]
 
         cdef Node node = Node.__new__(Node)
         if op.arity < 0:
@@ -298,8 +301,8 @@ cdef class Tape(Recorder):
             node.out = result
         elif several:
             node.out = tuple([
-                outline(result[index]) if links[count + index] < 0
-                else self.outlines[links[count + index]]
+                abstract_tensor(result[index]) if links[count + index] < 0
+                else self.abstract_tensors[links[count + index]]
                 for index in range(outputs)
             ])
         else:
@@ -315,7 +318,7 @@ cdef class Tape(Recorder):
 
     cdef bytearray mark_needed(self, list sources):
         """1 for each slot that depends on a source, and 2 for a source's own."""
-        cdef bytearray marks = bytearray(len(self.outlines))
+        cdef bytearray marks = bytearray(len(self.abstract_tensors))
         cdef unsigned char* needed = marks
         cdef const int64_t* links
         cdef int64_t count, index
@@ -361,14 +364,14 @@ cdef class Tape(Recorder):
             slot = self.link(node, index)
             if slot < 0 or not needed[slot]:
                 continue
-            rule, like = node.op.vjp[index], self.outlines[slot]
+            rule, like = node.op.vjp[index], self.abstract_tensors[slot]
             if rule is PASS:
                 aggregate(state, totals, slot, upstream, index == last, <Tensor>like)
                 continue
             if index == last and type(rule) is Via and not state.recorders and is_private(upstream):
-                (<Tensor>upstream).array.spare = True
+                (<Tensor>upstream).array.donated = True
             gradient = node.call(rule, upstream)
-            (<Tensor>upstream).array.spare = False
+            (<Tensor>upstream).array.donated = False
             if index == last:
                 upstream = None
             aggregate(state, totals, slot, gradient, True, <Tensor>like)
@@ -399,7 +402,7 @@ cdef class Tape(Recorder):
             gradient, gradients[index] = gradients[index], None
             if needs[index] and gradient is not None:
                 slot = self.link(node, index)
-                aggregate(state, totals, slot, gradient, True, self.outlines[slot])
+                aggregate(state, totals, slot, gradient, True, self.abstract_tensors[slot])
         return 0
 
     def backward(self, list targets, list seeds, list sources, bint keep):
@@ -419,7 +422,7 @@ cdef class Tape(Recorder):
         try:
             for slot, seed in zip(ends, seeds):
                 if slot >= 0 and marks[slot]:
-                    aggregate(state, totals, slot, seed, False, self.outlines[slot])
+                    aggregate(state, totals, slot, seed, False, self.abstract_tensors[slot])
             for index in range(len(nodes) - 1, -1, -1):
                 state.rule = node = <Node>nodes[index]
                 nodes[index] = None

@@ -23,8 +23,8 @@ cdef class Op:
     cdef readonly bint on_host
     cdef readonly bint can_fail
     cdef readonly bint overwrites
-    cdef readonly bint stays
-    cdef readonly bint places_itself
+    cdef readonly bint ignores_device_block
+    cdef readonly bint handles_devices
     cdef readonly object recipe
     cdef readonly bint keeps_inputs
     cdef uint64_t saves[MAX_ARITY]  # for each input's rule: bit 0 the output, then the inputs

@@ -21,8 +21,8 @@ class Op:
     on_host: bool
     can_fail: bool
     overwrites: bool
-    stays: bool
-    places_itself: bool
+    ignores_device_block: bool
+    handles_devices: bool
     keeps_inputs: bool
     recipe: Any
     def __init__(
@@ -39,8 +39,8 @@ class Op:
         on_host: bool = False,
         can_fail: bool = False,
         overwrites: bool = False,
-        stays: bool = False,
-        places_itself: bool = False,
+        ignores_device_block: bool = False,
+        handles_devices: bool = False,
         keeps_inputs: bool = True,
         recipe: tuple[Any, ...] | None = None,
     ) -> None: ...

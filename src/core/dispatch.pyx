@@ -68,7 +68,7 @@ cdef class Op:
     `attributes` follow its inputs. `can_fail` means that it checks values, such as indices, and
     `overwrites` that it can put its result in its first input, if that is spare.
 
-    An op that `stays` ignores a `with hotgrad.device` block. One that `places_itself` is given
+    An op that `ignores_device_block` ignores a `with hotgrad.device` block. One that `handles_devices` is given
     the arrays of any device as they are. `recipe` is how pickle remakes an op that a user made.
     A replay copies the inputs of an op `on_host` only if it `keeps_inputs`, or might.
 
@@ -86,14 +86,14 @@ cdef class Op:
 
     def __init__(
         self, name, cpu, arity=1, *, attributes=0, vjp=None, backward=None, jvp=None,
-        decomposition=None, on_host=False, can_fail=False, overwrites=False, stays=False,
-        places_itself=False, keeps_inputs=True, recipe=None,
+        decomposition=None, on_host=False, can_fail=False, overwrites=False, ignores_device_block=False,
+        handles_devices=False, keeps_inputs=True, recipe=None,
     ):
         cdef int index
         self.name, self.cpu, self.arity, self.attributes = name, cpu, arity, attributes
         self.vjp, self.backward, self.jvp = None if vjp is None else tuple(vjp), backward, jvp
         self.decomposition, self.on_host, self.can_fail = decomposition, on_host, can_fail
-        self.overwrites, self.stays, self.places_itself = overwrites, stays, places_itself
+        self.overwrites, self.ignores_device_block, self.handles_devices = overwrites, ignores_device_block, handles_devices
         self.keeps_inputs, self.recipe = keeps_inputs, recipe
         if cpu is not None and recipe is None:
             namesakes = ops_by_name.setdefault(name, [])
@@ -176,7 +176,7 @@ cdef class Runner:
     cpdef run(self, Op op, tuple inputs, tuple attrs):
         if self.inner is not None:
             return self.inner.run(op, inputs, attrs)
-        if not op.places_itself and is_off_cpu(inputs):
+        if not op.handles_devices and is_off_cpu(inputs):
             return placement.run(op, inputs, attrs)
         return execute(op, items_of(inputs), len(inputs), attrs)
 
@@ -257,7 +257,7 @@ cdef inline object execute(Op op, PyObject** inputs, Py_ssize_t count, tuple att
 
 
 cdef Tensor with_values(object given):
-    if given is None or not (<Tensor?>given).hollow:
+    if given is None or not (<Tensor?>given).is_abstract:
         return <Tensor>given
     if isinstance(given, Deferred):
         return given._dense()
@@ -286,10 +286,10 @@ cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
     cdef bint placed = state.device is not None
     for index in range(count):
         if <object>inputs[index] is not None:
-            if (<Tensor?><object>inputs[index]).hollow:
+            if (<Tensor?><object>inputs[index]).is_abstract:
                 return apply(op, checked(tuple_of(inputs, count)), attrs)
             placed |= (<Tensor>inputs[index]).array.device is not None
-    if placed and not op.places_itself:
+    if placed and not op.handles_devices:
         result = placement.apply_after_moving(op, tuple_of(inputs, count), attrs)
         if result is not None:
             return result
@@ -324,7 +324,7 @@ cdef bint is_unshared(Tensor tensor) noexcept:
 
 
 cdef object rebind(Variable variable, Array array):
-    variable.array, variable.stamp, variable.hollow = array, next_id(), False
+    variable.array, variable.version, variable.is_abstract = array, next_id(), False
 
 
 def give_up_shared(variables):
@@ -344,7 +344,7 @@ cdef object execute_update(Op op, tuple variables, tuple inputs, tuple attrs):
     for variable in variables:
         if not is_unshared(variable):
             variable.array = copy(variable.array)
-        variable.stamp = next_id()
+        variable.version = next_id()
     op.cpu(arrays_of(items_of(variables), len(variables), ()), input_arrays, *attrs)
 
 
@@ -371,7 +371,7 @@ def assign(Variable variable not None, Tensor value not None):
     """Make a Variable hold `value`. They share memory until the Variable is updated."""
     cdef Context state = context()
     value = with_values(value)
-    for recorder in state.recorders if not variable.hollow else ():
+    for recorder in state.recorders if not variable.is_abstract else ():
         (<Recorder>recorder).assigning(variable)
     if claims_open:
         wait_for_writers((variable, value))
@@ -408,7 +408,7 @@ def peek(Tensor tensor not None):
 
 
 def array_of(Tensor tensor not None):
-    """The same, but it may be an outline."""
+    """The same, but it may be an abstract tensor."""
     return tensor.array
 
 

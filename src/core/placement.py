@@ -118,9 +118,9 @@ def same_array(array: Array) -> Array:
     return array
 
 
-IDENTITY = Op("identity", same_array, vjp=[PASS], jvp="linear", stays=True)
+IDENTITY = Op("identity", same_array, vjp=[PASS], jvp="linear", ignores_device_block=True)
 # The tape brings each gradient back to its source's device.
-COPY = Op("to", transfer, vjp=[PASS], jvp="linear", places_itself=True)
+COPY = Op("to", transfer, vjp=[PASS], jvp="linear", handles_devices=True)
 
 
 @functools.cache
@@ -130,7 +130,7 @@ def _on_a_device(op: Op) -> Op:
     def make(device: Device, op: Op, *attrs: Any) -> Any:
         return run_on(device, op, (), attrs)
 
-    return Op(op.name, make, 0, places_itself=True, recipe=(_on_a_device, (op,)))
+    return Op(op.name, make, 0, handles_devices=True, recipe=(_on_a_device, (op,)))
 
 
 def made_on(device: Any, op: Op, *attrs: Any) -> Tensor:
@@ -170,7 +170,7 @@ def _common_device(name: str, tensors: Sequence[Tensor | None]) -> Device:
 
 def apply_after_moving(op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Any:
     """Copy the inputs to where the op must run, and apply it. None if they are all there."""
-    block = None if op.stays else context().device
+    block = None if op.ignores_device_block else context().device
     device = block or _common_device(op.name, inputs)
     if not inputs and device is not CPU:
         return _on_a_device(op)(device, op, *attrs)

@@ -175,7 +175,7 @@ cdef inline tuple promote_to(str name, tuple operands, int least, bint optional)
     for operand in operands:
         if operand is None and optional:
             continue
-        if not isinstance(operand, Tensor) or (<Tensor>operand).hollow or (
+        if not isinstance(operand, Tensor) or (<Tensor>operand).is_abstract or (
             dtype != UNKNOWN and (<Tensor>operand).array.layout.dtype != dtype
         ):
             return promote_all(name, operands, least, optional)
@@ -249,7 +249,7 @@ def as_indices(str name, data):
 
 
 cdef inline int dtype_if_ready(object operand) noexcept:
-    if isinstance(operand, Tensor) and not (<Tensor>operand).hollow:
+    if isinstance(operand, Tensor) and not (<Tensor>operand).is_abstract:
         return (<Tensor>operand).array.layout.dtype
     return UNKNOWN
 

@@ -8,9 +8,9 @@ from ..kernels.arrays.array cimport Array
 cdef class Tensor:
     cdef readonly int64_t id
     """The number that tapes know it by. No other tensor ever gets it."""
-    cdef int64_t stamp  # names the value: a Variable keeps its id, and gets a new stamp
+    cdef int64_t version  # names the value: a Variable keeps its id, and gets a new version
     cdef Array array
-    cdef bint hollow  # the array has a layout and no memory
+    cdef bint is_abstract  # the array has a layout and no memory
     cdef public dict _tangents
     cdef object __weakref__
 
@@ -33,4 +33,4 @@ cdef dict installed
 cpdef int64_t next_id() noexcept
 cpdef Tensor wrap(Array array)
 cdef Tensor snapshot(Tensor tensor)
-cdef Tensor outline(Tensor tensor)
+cdef Tensor abstract_tensor(Tensor tensor)

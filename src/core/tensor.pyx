@@ -5,7 +5,7 @@ from cpython.object cimport PyTypeObject
 from cpython.type cimport PyType_Modified
 from libc.stdint cimport int64_t
 
-from ..kernels.arrays.array cimport Array, numpy_dtype, outline_of, shape_of
+from ..kernels.arrays.array cimport Array, numpy_dtype, abstract_array, shape_of
 from ..kernels.system.platform cimport count_up
 from .context cimport guard_attribute
 
@@ -22,8 +22,8 @@ cpdef int64_t next_id() noexcept:
 
 cpdef Tensor wrap(Array array):
     cdef Tensor tensor = Tensor.__new__(Tensor)
-    tensor.id = tensor.stamp = next_id()
-    tensor.array, tensor.hollow = array, False
+    tensor.id = tensor.version = next_id()
+    tensor.array, tensor.is_abstract = array, False
     return tensor
 
 
@@ -32,15 +32,16 @@ cdef Tensor snapshot(Tensor tensor):
     if not isinstance(tensor, Variable):
         return tensor
     cdef Tensor held = Tensor.__new__(Tensor)
-    held.id, held.stamp, held.array, held.hollow = tensor.id, tensor.stamp, tensor.array, False
+    held.id, held.version = tensor.id, tensor.version
+    held.array, held.is_abstract = tensor.array, False
     return held
 
 
-cdef Tensor outline(Tensor tensor):
+cdef Tensor abstract_tensor(Tensor tensor):
     """A stand-in with the tensor's shape and dtype, for a rule that needs no more."""
-    cdef Tensor hollow = Tensor.__new__(Tensor)
-    hollow.array = outline_of(tensor.array)
-    return hollow
+    cdef Tensor abstract = Tensor.__new__(Tensor)
+    abstract.array = abstract_array(tensor.array)
+    return abstract
 
 
 cdef Array NOTHING = Array.__new__(Array)
@@ -75,7 +76,7 @@ cdef class Tensor:
     __array_priority__ = 100
 
     def __cinit__(self):
-        self.array, self.hollow = NOTHING, True
+        self.array, self.is_abstract = NOTHING, True
 
     def __init__(self, *args, **kwargs):
         raise TypeError("make a Tensor with hotgrad.tensor(data)")
@@ -257,8 +258,8 @@ cdef class Deferred(Tensor):
     """A gradient in a compact form. Subclasses give `_dense()` and `_plus(other)`."""
 
     def __init__(self, Tensor like not None):
-        self.id = self.stamp = next_id()
-        self.array = outline_of(like.array)
+        self.id = self.version = next_id()
+        self.array = abstract_array(like.array)
 
 
 # The public names, which pickles store. Python cannot set those of a compiled type.

@@ -60,14 +60,14 @@ _PACK: Op = Op(
     attributes=1,
     backward=lambda needs, g, _out, _parts, device: _UNPACK(g),
     jvp="linear",
-    places_itself=True,
+    handles_devices=True,
 )
 _UNPACK: Op = Op(
     "unpack",
     lambda array: _own(array.handle.arrays),
     backward=_pack_gradients,
     jvp="linear",
-    places_itself=True,
+    handles_devices=True,
 )
 
 

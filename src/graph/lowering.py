@@ -95,7 +95,7 @@ class _Lowering:
     def _call(self, place: int, node: Node, inputs: list[Any]) -> Any:
         op, values = node.op, node.inputs
         offered = len(inputs) if type(op.cpu) is Formula else int(op.overwrites)
-        spares = [
+        donors = [
             array
             for value, array in zip(values[:offered], inputs, strict=False)
             if value is not None
@@ -103,11 +103,11 @@ class _Lowering:
             and values.count(value) == 1
             and self._is_alone(array)
         ]
-        for array in spares:
-            array.spare = True
+        for array in donors:
+            array.donated = True
         made = op.cpu(*inputs, *node.attrs)
-        for array in spares:
-            array.spare = False
+        for array in donors:
+            array.donated = False
         return made if type(made) is tuple else (made,)
 
     def add(self, place: int, node: Node) -> None:

@@ -34,7 +34,7 @@ ctypedef void (*Task)(void* context, int64_t index, char* scratch) noexcept nogi
 
 cdef struct Machine:
     void (*run_tasks)(Task task, void* context, int64_t count, char* scratch) noexcept nogil
-    # Other threads change these two, so use `glance` and `jot`.
+    # Other threads change these two, so use `relaxed_load` and `relaxed_store`.
     int64_t threads
     int64_t jobs  # how many the pool has shared out
     int64_t l1_bytes
@@ -89,13 +89,13 @@ cdef inline int64_t share_start(int64_t total, int64_t shares, int64_t index) no
 
 cdef extern from * nogil:
     """
-    #define hg_glance(p) __atomic_load_n(p, __ATOMIC_RELAXED)
-    #define hg_jot(p, v) __atomic_store_n(p, v, __ATOMIC_RELAXED)
+    #define hg_relaxed_load(p) __atomic_load_n(p, __ATOMIC_RELAXED)
+    #define hg_relaxed_store(p, v) __atomic_store_n(p, v, __ATOMIC_RELAXED)
     """
     # For a shared value that only steers speed: whole, but in no order with other memory.
-    int64_t glance "hg_glance"(const int64_t* place)
-    void jot "hg_jot"(int64_t* place, int64_t value)
+    int64_t relaxed_load "hg_relaxed_load"(const int64_t* place)
+    void relaxed_store "hg_relaxed_store"(int64_t* place, int64_t value)
 
 
 cdef inline int64_t thread_count(const Call* call) noexcept nogil:
-    return glance(&call.machine.threads)
+    return relaxed_load(&call.machine.threads)

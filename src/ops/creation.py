@@ -21,7 +21,7 @@ from .basic import BROADCAST, CONCAT, FULL, IDENTITY, RESHAPE
 from .elementwise import floor
 from .indexing import SCATTER_ADD
 
-_STOP = Op("stop_gradient", same_array, stays=True)
+_STOP = Op("stop_gradient", same_array, ignores_device_block=True)
 _COUNT_UP = Op("arange", _indexing.count_up, 0)
 _EYE = Op("eye", _indexing.dense_diagonals, 0)
 

@@ -29,7 +29,7 @@ _WHERE = elementwise(
     lambda g, _out, condition, _a, _b: where(condition, 0, g),
 )
 # An op, so that a trace repeats the check. Its result need not be used.
-CHECK_RANGE = Op("check_range", check_range, can_fail=True, stays=True)
+CHECK_RANGE = Op("check_range", check_range, can_fail=True, ignores_device_block=True)
 
 
 def as_bool(name: str, x: Any) -> Tensor:

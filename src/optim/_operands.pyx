@@ -6,7 +6,7 @@ from ..ops.lookup import RowSparse
 
 
 cdef inline bint fits(object given, Variable param) noexcept:
-    return isinstance(given, Tensor) and not (<Tensor>given).hollow and (
+    return isinstance(given, Tensor) and not (<Tensor>given).is_abstract and (
         (<Tensor>given).array.layout.dtype == param.array.layout.dtype
         and same_shape(&(<Tensor>given).array.layout, &param.array.layout)
         and (<Tensor>given).array.device is param.array.device

@@ -38,7 +38,7 @@ _OPTIONS = Op(
     lambda counts, owner: owner._options(counts),
     on_host=True,
     can_fail=True,
-    places_itself=True,
+    handles_devices=True,
 )
 
 

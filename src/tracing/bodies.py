@@ -42,7 +42,9 @@ class Body:
     def without_devices(self) -> tuple[Body, list[Tensor]]:
         """The same ops for the CPU, and the constants that follow their arguments."""
         nodes = [
-            node._replace(op=node.attrs[1], attrs=node.attrs[2:]) if node.op.places_itself else node
+            node._replace(op=node.attrs[1], attrs=node.attrs[2:])
+            if node.op.handles_devices
+            else node
             for node in self.graph.nodes
         ]
         arguments = [*self.graph.arguments, *self.graph.constants]
@@ -58,7 +60,7 @@ class Body:
 
 
 def _is_on(device: Any, graph: Graph, node: Node) -> bool:
-    if node.op.places_itself:
+    if node.op.handles_devices:
         return not node.inputs and bool(node.attrs) and node.attrs[0] is device
     if node.variables and not node.inputs:
         return graph.devices.get(node.outputs[0]) is device

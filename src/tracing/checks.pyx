@@ -6,7 +6,7 @@ from cpython.object cimport PyObject, PyTypeObject
 from libc.string cimport memcmp
 
 from ..core.tensor cimport Tensor
-from ..kernels.arrays.array cimport Array, outline_of, same_shape
+from ..kernels.arrays.array cimport Array, abstract_array, same_shape
 from .sources cimport Class, PyWeakReference
 
 import numpy as np
@@ -186,18 +186,18 @@ cdef class WithoutNames(Check):
 cdef class SameTensorType(OfType):
     """A tensor of the same shape, dtype and device."""
 
-    cdef Array outline
+    cdef Array example
 
     def __init__(self, Tensor example not None):
-        self.kind, self.outline = type(example), outline_of(example.array)
+        self.kind, self.example = type(example), abstract_array(example.array)
 
     cpdef bint holds(self, value, list slots) except -1:
         if type(value) is not self.kind:
             return False
         cdef Array array = (<Tensor>value).array
         return (
-            array.layout.dtype == self.outline.layout.dtype and array.device is self.outline.device
-            and same_shape(&array.layout, &self.outline.layout)
+            array.layout.dtype == self.example.layout.dtype and array.device is self.example.device
+            and same_shape(&array.layout, &self.example.layout)
         )
 
 

@@ -47,9 +47,9 @@ def _set_contents(container: Any, contents: Any) -> None:
             base.__setitem__(container, key, value)
 
 
-def _rebuild_deferred(kind: type[Deferred], outline: Deferred, parts: dict[str, Any]) -> Deferred:
+def _rebuild_deferred(kind: type[Deferred], abstract: Deferred, parts: dict[str, Any]) -> Deferred:
     made = kind.__new__(kind)
-    Deferred.__init__(made, outline)
+    Deferred.__init__(made, abstract)
     vars(made).update(parts)
     return made
 
@@ -134,8 +134,8 @@ class Outputs:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             children, make = (), functools.partial(_copy, value.copy())
         elif isinstance(value, Deferred):
-            kind, outline = type(value), Deferred(value)
-            children, make = [{**vars(value)}], lambda x: _rebuild_deferred(kind, outline, *x)
+            kind, abstract = type(value), Deferred(value)
+            children, make = [{**vars(value)}], lambda x: _rebuild_deferred(kind, abstract, *x)
         elif isinstance(value, slice):
             children, make = (value.start, value.stop, value.step), lambda x: slice(*x)
         elif has_children(value) and depth < _DEEPEST:

@@ -12,7 +12,7 @@ cdef object new_tuple = tuple.__new__
 
 
 cdef class Tracer(Runner):
-    """It knows values by their stamps and holds none that it saw made, so memory is freed.
+    """It knows values by their versions and holds none that it saw made, so memory is freed.
 
     Every tensor from outside enters the graph as a constant. Those that guards find become its
     arguments afterwards.
@@ -37,7 +37,7 @@ cdef class Tracer(Runner):
         self.nodes, self.specs = self.graph.nodes, self.graph.specs
 
     cdef object new_value(self, Tensor tensor):
-        value = self.values[tensor.stamp] = len(self.specs)
+        value = self.values[tensor.version] = len(self.specs)
         self.specs.append((tensor.shape, tensor.dtype))
         if tensor.array.device is not None:
             self.graph.devices[value] = tensor.array.device
@@ -46,7 +46,7 @@ cdef class Tracer(Runner):
     cpdef object value_of(self, Tensor tensor):
         if tensor is None:
             return None
-        value = self.values.get(tensor.stamp)
+        value = self.values.get(tensor.version)
         if value is None and isinstance(tensor, Variable):
             value = self.new_value(tensor)
             self.nodes.append(Node(READ, (), (), (value,), (tensor,)))

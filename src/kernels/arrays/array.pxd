@@ -13,7 +13,7 @@ cdef class Array:
     cdef readonly Storage storage  # None for a NumPy array that is lent for one call
     cdef int64_t offset  # of the first element, in bytes into the storage's region
     cdef Layout layout
-    cdef public bint spare  # its holder is done with it after this op, which may overwrite it
+    cdef public bint donated  # its holder is done with it after this op, which may overwrite it
     # Off the CPU there is no storage, and the layout gives only the shape and the dtype.
     cdef readonly object device
     cdef readonly object handle
@@ -50,7 +50,7 @@ cpdef int normalize_axis(str name, object axis, int ndim) except -1
 cdef int checked_dtype(object dtype) except -1
 cdef int broadcast_into(Layout* result, const Layout* other, int ndim) noexcept
 
-cdef Array outline_of(Array array)
+cdef Array abstract_array(Array array)
 cdef Array new_array(int dtype, int ndim, const int64_t* shape)
 cdef Array new_array_like(int dtype, int ndim, const int64_t* shape, const int64_t* order)
 cdef Array new_view(

@@ -8,7 +8,7 @@ from .buffers import Storage
 
 @final
 class Array:
-    spare: bool
+    donated: bool
     @property
     def device(self) -> Any: ...
     @property

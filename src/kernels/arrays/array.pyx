@@ -119,11 +119,11 @@ cdef int broadcast_into(Layout* result, const Layout* other, int ndim) noexcept:
     return True
 
 
-cdef Array outline_of(Array array):
+cdef Array abstract_array(Array array):
     """The array's layout without its memory, which no kernel may be given."""
-    cdef Array outline = Array.__new__(Array)
-    outline.layout, outline.device = array.layout, array.device
-    return outline
+    cdef Array abstract = Array.__new__(Array)
+    abstract.layout, abstract.device = array.layout, array.device
+    return abstract
 
 
 cdef inline Array shaped(int dtype, int ndim, const int64_t* shape):

@@ -3,7 +3,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from .array cimport (
-    Array, byte_span, checked_dtype, hold, is_sole_owner, new_array, new_view, outline_of,
+    Array, byte_span, checked_dtype, hold, is_sole_owner, new_array, new_view, abstract_array,
     read_shape, swap_plan, view_at,
 )
 from .buffers cimport planned_storage
@@ -37,7 +37,7 @@ cdef class Planning:
 
 def planned_like(Array array not None):
     """An array with the same layout, whose memory is only planned."""
-    cdef Array twin = outline_of(array)
+    cdef Array twin = abstract_array(array)
     cdef int64_t low, high
     twin.device = None
     byte_span(&array.layout, &low, &high)

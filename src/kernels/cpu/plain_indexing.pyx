@@ -2,7 +2,9 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from .._call cimport FLOAT32, FLOAT64, INT32, INT64, Call, Layout, ceil_div, item_size, jot
+from .._call cimport (
+    FLOAT32, FLOAT64, INT32, INT64, Call, Layout, ceil_div, item_size, relaxed_store,
+)
 from ..system.debug cimport count_path
 from .sharing cimport for_shares
 
@@ -129,7 +131,7 @@ cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scrat
         else:
             fine = gather_run(<uint8_t*>out, <uint8_t*>table, indices, count, steps, length, wrap)
         if not fine:
-            jot(&(<Call*>call).fault[0], 1)  # the index may be a skipped one, so go on
+            relaxed_store(&(<Call*>call).fault[0], 1)  # the index may be a skipped one, so go on
         unit += 1
         if unit == per_outer:
             outer, unit = outer + 1, 0

@@ -2,7 +2,8 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from .._call cimport (
-    MAX_RANK, Call, Layout, ceil_div, glance, item_size, jot, run_tasks, share_start, thread_count,
+    MAX_RANK, Call, Layout, ceil_div, relaxed_load, item_size, relaxed_store, run_tasks,
+    share_start, thread_count,
 )
 from ..system.debug cimport count_path
 from .block cimport MAP_COST, MAP_FORMULA, MAP_OPERANDS, MAP_TAKES_SCALARS, Block, BlockFunction
@@ -299,10 +300,10 @@ cdef int map_elements(Call* call) noexcept nogil:
     if walk.tasks > threads:
         walk.tasks -= walk.tasks % threads
         # What the last job touched last is still in L2, so walk the other way than it did.
-        if glance(&call.machine.jobs) != glance(&last_reversed_job):
+        if relaxed_load(&call.machine.jobs) != relaxed_load(&last_reversed_job):
             count_path("map: tasks in reverse")
             walk.reversed_runs = walk.tasks // threads
-            jot(&last_reversed_job, glance(&call.machine.jobs) + 1)
+            relaxed_store(&last_reversed_job, relaxed_load(&call.machine.jobs) + 1)
     count_path("map: several tasks" if walk.tasks > 1 else "map: one task")
     run_tasks(call, map_blocks, &walk, walk.tasks)
     return 0

@@ -166,7 +166,7 @@ cdef int64_t share_out(Job* job) noexcept nogil:
     cdef int64_t threads = thread_count(job.call), wanted, factor = 2, rows, columns
     # A strided a is packed again for each block of columns.
     cdef int64_t narrowest = job.method.block_columns // (1 if p.a.column_step > LANES else 2)
-    cdef bint spare, by_rows, by_columns
+    cdef bint has_enough, by_rows, by_columns
     cdef int64_t panels = ceil_div(p.columns, PANEL), strips = ceil_div(p.rows, TILE_ROWS)
     cdef double cycles = job.matrices * (
         60 + (p.depth * (0.5 * p.rows + 2) * round_up(p.columns, LANES)
@@ -193,10 +193,10 @@ cdef int64_t share_out(Job* job) noexcept nogil:
         wanted //= factor
         rows, columns = p.rows // job.row_tasks, p.columns // job.column_tasks
         # Cutting finer than the threads need is not worth narrow blocks.
-        spare = job.row_tasks * job.column_tasks >= needed
-        by_rows = rows >= factor * TASK_ROWS if spare else job.row_tasks * factor <= strips
+        has_enough = job.row_tasks * job.column_tasks >= needed
+        by_rows = rows >= factor * TASK_ROWS if has_enough else job.row_tasks * factor <= strips
         by_columns = job.column_tasks * factor <= panels and (
-            not spare or columns >= factor * narrowest
+            not has_enough or columns >= factor * narrowest
         )
         # Every task reads its rows of a, but packs its columns of b, which costs more.
         # A shallow product mostly writes, which goes best along whole rows.

@@ -37,7 +37,7 @@ cdef inline const Layout* layout_at(PyObject** arrays, int index) noexcept:
 
 
 cdef inline Array broadcast_result(str name, PyObject** arrays, int count, int dtype):
-    """An array for the result: a spare input, or a new one that lies in memory as an input does."""
+    """The result's array: a donated input, or a new one that lies in memory as an input does."""
     cdef const Layout* shape = layout_at(arrays, 0)
     cdef const Layout* model = NULL
     cdef const Layout* layout
@@ -57,8 +57,8 @@ cdef inline Array broadcast_result(str name, PyObject** arrays, int count, int d
     for index in range(count):
         layout = layout_at(arrays, index)
         if layout == shape or same_shape(layout, shape):
-            if (<Array>arrays[index]).spare and layout.dtype == dtype:
-                (<Array>arrays[index]).spare = False
+            if (<Array>arrays[index]).donated and layout.dtype == dtype:
+                (<Array>arrays[index]).donated = False
                 return <Array>arrays[index]
             if model == NULL and repeats_nothing(layout):
                 model = layout
@@ -212,8 +212,8 @@ cpdef Array contiguous(Array array):
 
 cpdef Array writable(Array array):
     """The same values, row-major, in an array that the op may change."""
-    if array.spare and array.layout.contiguous:
-        array.spare = False
+    if array.donated and array.layout.contiguous:
+        array.donated = False
         return array
     return copy(array, new_array(array.layout.dtype, array.layout.ndim, array.layout.shape))
 

@@ -69,8 +69,8 @@ cdef Array product(str name, Array addend, Array a, Array b, Array mask, bint re
     cdef Layout shape
     cdef Array out
     product_shape(name, a, b, &shape)
-    if addend is not None and addend.spare and same_shape(&addend.layout, &shape):
-        out, addend.spare = addend, False
+    if addend is not None and addend.donated and same_shape(&addend.layout, &shape):
+        out, addend.donated = addend, False
     else:
         out = new_array(a.layout.dtype, shape.ndim, shape.shape)
     multiply_into(name, out, a, b, addend, mask, relu)

@@ -27,8 +27,8 @@ cdef Array dense_rows(Array x, Array out):
 
 
 cdef Array output_for(Array x):
-    if x.spare and x.layout.contiguous:
-        x.spare = False
+    if x.donated and x.layout.contiguous:
+        x.donated = False
         return x
     return new_array(x.layout.dtype, x.layout.ndim, x.layout.shape)
 

@@ -12,7 +12,8 @@ from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from .._call cimport (
-    HUGE_PAGE, SCRATCH_BYTES, Machine, Task, ceil_div, glance, jot, round_up, share_start,
+    HUGE_PAGE, SCRATCH_BYTES, Machine, Task, ceil_div, relaxed_load, relaxed_store, round_up,
+    share_start,
 )
 from .debug cimport poison_scratch
 from .platform cimport atomic_add, atomic_load, atomic_publish, atomic_store, relax, swap_if
@@ -216,11 +217,11 @@ cdef void wait_for_workers() noexcept nogil:
 
 cdef void run_tasks(Task task, void* context, int64_t count, char* scratch) noexcept nogil:
     cdef int64_t index, claims, lane_count
-    if count <= 1 or glance(&machine.threads) == 1 or not swap_if(&busy.value, 0, 1):
+    if count <= 1 or relaxed_load(&machine.threads) == 1 or not swap_if(&busy.value, 0, 1):
         for index in range(count):
             task(context, index, scratch)
         return
-    jot(&machine.jobs, machine.jobs + 1)
+    relaxed_store(&machine.jobs, machine.jobs + 1)
     lane_count = min(machine.threads, count)
     if worker_count < lane_count - 1:
         start_workers(lane_count - 1)
@@ -267,7 +268,7 @@ cdef extern from *:
 
 def get_num_threads() -> int:
     """The number of threads that a kernel may use, the calling one included."""
-    return glance(&machine.threads)
+    return relaxed_load(&machine.threads)
 
 
 def set_num_threads(n) -> None:
@@ -282,7 +283,7 @@ def set_num_threads(n) -> None:
             system.sched_yield()
         if worker_count >= count:
             stop_workers()
-        jot(&machine.threads, count)
+        relaxed_store(&machine.threads, count)
         atomic_publish(&busy.value, 0)
 
 

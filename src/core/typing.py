@@ -1,0 +1,35 @@
+"""The types that signatures share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from .device import Device
+    from .tensor import Tensor
+
+
+class SupportsArray(Protocol):
+    """Anything that NumPy can make an array of, such as an array or a pandas column."""
+
+    def __array__(self) -> np.ndarray[Any, Any]: ...
+
+
+class TensorSpec(NamedTuple):
+    """What is known of a tensor without its values."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+Scalar: TypeAlias = bool | int | float
+TensorLike: TypeAlias = "Tensor | Scalar | SupportsArray | Sequence[TensorLike]"
+DeviceLike: TypeAlias = "Device | str"
+# As users give them. Once checked, both are a tuple of ints.
+Shape: TypeAlias = int | Sequence[int]
+Axis: TypeAlias = int | Sequence[int] | None
+# Tensors in lists, tuples, dicts and dataclasses, to any depth. No static type describes that.
+Structure: TypeAlias = Any
