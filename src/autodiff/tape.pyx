@@ -9,7 +9,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 
 from ..kernels.arrays.array cimport count_references, items_of, same_shape
-from ..kernels._call cimport FLOAT32
+from ..kernels._call cimport is_float
 from ..kernels.launchers.elementwise cimport Formula
 from ..core.context cimport Context, context
 from ..core.dispatch cimport Op, Partial, Recorder, Via, apply, apply_at, apply_pair, is_unshared
@@ -84,8 +84,8 @@ cdef class Node:
         return rule(*((g, self.out) + self.all_inputs() + self.attrs))
 
 
-cdef inline bint is_float(Tensor tensor) noexcept:
-    return tensor.array.layout.dtype >= FLOAT32
+cdef inline bint holds_floats(Tensor tensor) noexcept:
+    return is_float(tensor.array.layout.dtype)
 
 
 cdef inline bint looks_alike(Tensor a, Tensor b) noexcept:
@@ -223,7 +223,7 @@ cdef class Tape(Recorder):
 
     cdef inline int64_t slot_of(self, Tensor tensor) except -2:
         """-1 for a tensor that no gradient can reach. A trainable Variable gets one unasked."""
-        if tensor is None or not is_float(tensor):
+        if tensor is None or not holds_floats(tensor):
             return -1
         cdef int64_t slot = self.find(tensor.id)
         if slot < 0 and isinstance(tensor, Variable) and (<Variable>tensor)._trainable:
@@ -259,7 +259,7 @@ cdef class Tape(Recorder):
         cdef uint64_t saves = 0
         cdef int64_t at
         cdef Tensor model = None, tensor
-        if not several and not is_float(<Tensor>result):
+        if not several and not holds_floats(<Tensor>result):
             return 0
         reserve(&self.links, count + outputs)
         cdef int64_t* links = self.links.items + self.links.count
@@ -276,7 +276,8 @@ cdef class Tape(Recorder):
             return 0
         for index in range(outputs):
             tensor = <Tensor>((<tuple>result)[index] if several else result)
-            links[count + index] = slot = self.add_slot(tensor, model) if is_float(tensor) else -1
+            slot = self.add_slot(tensor, model) if holds_floats(tensor) else -1
+            links[count + index] = slot
             if slot >= 0:
                 model = <Tensor>self.abstract_tensors[slot]
 

@@ -10,13 +10,17 @@ from cpython.object cimport PyObject
 from ..kernels.arrays.array cimport (
     Array, checked_nesting, dtype_code, from_numpy, lend, numpy_dtype, scalar_array,
 )
-from ..kernels._call cimport BOOL, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, UINT8
+from ..kernels._call cimport (
+    BOOL, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, NO_DTYPE, is_float, is_integer, promote_weak,
+    promote as promote_dtypes,
+)
 from ..kernels.launchers.elementwise cimport copy
 from .dispatch cimport Op, apply, apply_at, apply_pair
 from .tensor cimport Binary, Deferred, Tensor, installed, wrap
 
 import numpy as np
 
+from ..kernels.arrays.array import listed_dtypes
 from ..kernels.launchers import elementwise as _elementwise
 
 cnp.import_array()
@@ -27,9 +31,6 @@ def _cast_back(g, _out, _x, dtype):
 
 
 ASTYPE = Op("astype", _elementwise.cast, vjp=[_cast_back], jvp="linear")
-
-cdef enum:
-    UNKNOWN = -1
 
 
 cdef bint holds_tensors(str name, object data, int depth) except -1:
@@ -66,7 +67,7 @@ cdef object converted(str name, object ndarray, int dtype):
         return ndarray
     with np.errstate(over="ignore", invalid="ignore"):
         values = ndarray.astype(numpy_dtype(dtype))  # first, since it refuses an absurd size
-    if ndarray.dtype.kind in "iu" and UINT8 <= dtype <= INT64 and ndarray.size:
+    if ndarray.dtype.kind in "iu" and is_integer(dtype) and ndarray.size:
         limits = np.iinfo(numpy_dtype(dtype))
         for extreme in (int(ndarray.min()), int(ndarray.max())):
             if not limits.min <= extreme <= limits.max:
@@ -78,7 +79,7 @@ cdef int widened(str name, object ndarray) except -1:
     """The dtype that a tensor holds an array's values in."""
     cdef int code = dtype_code(ndarray.dtype)
     dtype = ndarray.dtype
-    if code >= 0:
+    if code != NO_DTYPE:
         return code
     if dtype.kind != "f":
         return INT32 if dtype.itemsize < 4 else INT64
@@ -91,10 +92,10 @@ cdef Tensor from_array(str name, object data, int dtype, bint share):
     cdef Array array
     if cnp.PyArray_CheckExact(data) and cnp.PyArray_NDIM(<cnp.ndarray>data) <= MAX_RANK:
         array = lend(data)
-        if array is not None and not share and (dtype == UNKNOWN or dtype == array.layout.dtype):
+        if array is not None and not share and (dtype == NO_DTYPE or dtype == array.layout.dtype):
             return wrap(copy(array))
     ndarray = as_ndarray(name, data)
-    values = converted(name, ndarray, widened(name, ndarray) if dtype == UNKNOWN else dtype)
+    values = converted(name, ndarray, widened(name, ndarray) if dtype == NO_DTYPE else dtype)
     array = lend(values)
     if share or array is None:
         return wrap(from_numpy(values))
@@ -116,14 +117,14 @@ cdef object settle(str name, object data):
     if is_number(data):
         return data
     if not is_weak(data):
-        return from_array(name, data, UNKNOWN, False)
+        return from_array(name, data, NO_DTYPE, False)
     if not isinstance(data, range) and holds_tensors(name, checked_nesting(name, data), 0):
         return installed["_stack"](name, data)
     first = data
     while isinstance(first, (list, tuple)) and len(first):
         first = first[0]
     if isinstance(first, cnp.ndarray):  # a list of arrays keeps their dtype
-        return from_array(name, data, UNKNOWN, True)
+        return from_array(name, data, NO_DTYPE, True)
     return as_ndarray(name, data)
 
 
@@ -134,7 +135,7 @@ cdef inline int weak_kind(object data) except -1:
 
 
 cdef Tensor in_dtype(str name, object settled, int dtype):
-    if type(settled) is float and dtype >= FLOAT32:
+    if type(settled) is float and is_float(dtype):
         return wrap(scalar_array(dtype, settled))
     if isinstance(settled, Tensor):
         if (<Tensor>settled).array.layout.dtype == dtype:
@@ -143,44 +144,42 @@ cdef Tensor in_dtype(str name, object settled, int dtype):
     if isinstance(settled, cnp.ndarray):
         return from_array(name, settled, dtype, True)
     try:
-        return wrap(scalar_array(dtype, int(settled) if UINT8 <= dtype <= INT64 else settled))
+        return wrap(scalar_array(dtype, int(settled) if is_integer(dtype) else settled))
     except (ValueError, OverflowError):
         raise ValueError(f"{name}: {settled} does not fit in {numpy_dtype(dtype)}") from None
 
 
 cdef inline int joined(int strong, int weak, int least) noexcept:
-    """A weak operand, or `least`, counts only if it is of a higher kind: bool, integer, float."""
-    if weak == FLOAT32 or strong <= BOOL:
-        strong = max(strong, weak)
-    return max(strong, least) if least >= FLOAT32 or strong <= BOOL else strong
+    """`least` is the dtype that the op needs, and counts as one more weak operand."""
+    return promote_weak(promote_weak(strong, weak), least)
 
 
 cdef tuple promote_all(str name, tuple operands, int least, bint optional):
-    cdef int strong = UNKNOWN, weak = UNKNOWN
+    cdef int strong = NO_DTYPE, weak = NO_DTYPE
     cdef list settled = []
     for operand in operands:
         if operand is not None or not optional:
             operand = settle(name, operand)
             if isinstance(operand, Tensor):
-                strong = max(strong, (<Tensor>operand).array.layout.dtype)
+                strong = promote_dtypes(strong, (<Tensor>operand).array.layout.dtype)
             else:
-                weak = max(weak, weak_kind(operand))
+                weak = promote_dtypes(weak, weak_kind(operand))
         settled.append(operand)
     cdef int dtype = joined(strong, weak, least)
     return tuple([None if each is None else in_dtype(name, each, dtype) for each in settled])
 
 
 cdef inline tuple promote_to(str name, tuple operands, int least, bint optional):
-    cdef int dtype = UNKNOWN
+    cdef int dtype = NO_DTYPE
     for operand in operands:
         if operand is None and optional:
             continue
         if not isinstance(operand, Tensor) or (<Tensor>operand).is_abstract or (
-            dtype != UNKNOWN and (<Tensor>operand).array.layout.dtype != dtype
+            dtype != NO_DTYPE and (<Tensor>operand).array.layout.dtype != dtype
         ):
             return promote_all(name, operands, least, optional)
         dtype = (<Tensor>operand).array.layout.dtype
-    if dtype == joined(dtype, UNKNOWN, least):
+    if dtype == joined(dtype, NO_DTYPE, least):
         return operands
     return promote_all(name, operands, least, optional)
 
@@ -208,7 +207,7 @@ def as_tensor(str name, data):
 
 
 def as_float(str name, data):
-    if type(data) is Tensor and (<Tensor>data).array.layout.dtype >= FLOAT32:
+    if type(data) is Tensor and is_float((<Tensor>data).array.layout.dtype):
         return data
     return promote_to(name, (data,), FLOAT32, False)[0]
 
@@ -216,24 +215,21 @@ def as_float(str name, data):
 def as_dtype(str name, dtype):
     """One of the NumPy dtypes that tensors have. Python's `float` means float64, as in NumPy."""
     try:
-        code = dtype_code(dtype) if dtype is not None else UNKNOWN
+        code = dtype_code(dtype) if dtype is not None else NO_DTYPE
     except TypeError:
         raise TypeError(f"{name}: {dtype!r} is not a dtype") from None
-    if code < 0:
-        raise TypeError(
-            f"{name}: dtype {dtype and np.dtype(dtype)} is none of float32, float64, int32, int64, "
-            "uint8 and bool"
-        )
+    if code == NO_DTYPE:
+        raise TypeError(f"{name}: dtype {dtype and np.dtype(dtype)} is none of {listed_dtypes()}")
     return numpy_dtype(code)
 
 
 def convert(str name, data, dtype=None, bint share=False):
     """`data` as a tensor of `dtype`, with no rounding on the way. It may be `data` itself."""
-    cdef int code = UNKNOWN if dtype is None else dtype_code(as_dtype(name, dtype))
+    cdef int code = NO_DTYPE if dtype is None else dtype_code(as_dtype(name, dtype))
     if not (is_weak(data) or isinstance(data, Tensor)):
         return from_array(name, data, code, share)
     settled = settle(name, data)
-    if code == UNKNOWN:
+    if code == NO_DTYPE:
         return (
             settled if isinstance(settled, Tensor) else in_dtype(name, settled, weak_kind(settled))
         )
@@ -243,7 +239,7 @@ def convert(str name, data, dtype=None, bint share=False):
 def as_indices(str name, data):
     """Integers, as int64. An empty list counts as integers."""
     tensor = convert(name, data, np.int64 if isinstance(data, (list, tuple)) and not data else None)
-    if not UINT8 <= (<Tensor>tensor).array.layout.dtype <= INT64:
+    if not is_integer((<Tensor>tensor).array.layout.dtype):
         raise TypeError(f"{name}: indices must be integers, not {tensor.dtype}")
     return in_dtype(name, tensor, INT64)
 
@@ -251,7 +247,7 @@ def as_indices(str name, data):
 cdef inline int dtype_if_ready(object operand) noexcept:
     if isinstance(operand, Tensor) and not (<Tensor>operand).is_abstract:
         return (<Tensor>operand).array.layout.dtype
-    return UNKNOWN
+    return NO_DTYPE
 
 
 @cython.final
@@ -266,18 +262,18 @@ cdef class Promoting(Binary):
 
     cdef object call(self, object a, object b):
         cdef int left = dtype_if_ready(a), right = dtype_if_ready(b)
-        if left >= FLOAT32 and (type(b) is float or type(b) is int):
+        if is_float(left) and (type(b) is float or type(b) is int):
             b = in_dtype(self.op.name, b, left)
-        elif right >= FLOAT32 and (type(a) is float or type(a) is int):
+        elif is_float(right) and (type(a) is float or type(a) is int):
             a = in_dtype(self.op.name, a, right)
-        elif left != right or left < FLOAT32:
+        elif left != right or not is_float(left):
             a, b = promote_to(self.op.name, (a, b), self.least, False)
         return apply_pair(self.op, a, b, ())
 
 
 def apply_to_float(Op op not None, x):
     """An op of one operand, on anything that can be made a float tensor."""
-    if dtype_if_ready(x) < FLOAT32:
+    if not is_float(dtype_if_ready(x)):
         x = promote_to(op.name, (x,), FLOAT32, False)[0]
     cdef PyObject* operand = <PyObject*>x
     return apply_at(op, &operand, 1, ())

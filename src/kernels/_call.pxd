@@ -2,20 +2,12 @@
 # space, never allocates or raises, and keeps nothing, so a recorded call can be run again.
 from libc.stdint cimport int64_t
 
+include "_dtypes.pxi"
+
 cdef enum:
     MAX_RANK = 16
     HUGE_PAGE = 2097152
     SCRATCH_BYTES = 4194304  # per thread, 64-byte aligned; only the pages used become resident
-
-# In order of promotion: two dtypes combine to the later one.
-cdef enum:
-    BOOL = 0
-    UINT8 = 1
-    INT32 = 2
-    INT64 = 3
-    FLOAT32 = 4
-    FLOAT64 = 5
-    DTYPE_COUNT = 6
 
 cdef struct Layout:
     int dtype
@@ -64,10 +56,6 @@ cdef inline void run_tasks(
         task(context, 0, call.scratch)
     else:
         call.machine.run_tasks(task, context, count, call.scratch)
-
-
-cdef inline int64_t item_size(int dtype) noexcept nogil:
-    return 1 if dtype <= UINT8 else 8 if dtype == INT64 or dtype == FLOAT64 else 4
 
 
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:

@@ -6,7 +6,7 @@ from .arrays.array cimport (
     Array, address, broadcast_into, byte_span, checked_nesting, dtype_code, from_numpy, lend,
     new_array, normalize_axis, numpy_dtype, same_shape, scalar_array, shape_of, to_numpy,
 )
-from ._call cimport FLOAT32, FLOAT64, Layout, magnitude
+from ._call cimport FLOAT64, NO_DTYPE, Layout, is_float, magnitude, promote
 from .launchers.elementwise cimport Formula, along_axis, cast
 from .launchers.products cimport multiply_into, product_shape
 from .launchers.reductions cimport reduce_axes
@@ -54,10 +54,10 @@ cdef inline Array lend_quickly(object data):
 
 cdef Array floats(str name, object data):
     cdef Array array = lend_quickly(data)
-    if array is not None and array.layout.dtype >= FLOAT32:
+    if array is not None and is_float(array.layout.dtype):
         return array
     data = as_ndarray(name, data)
-    if dtype_code(data.dtype) < FLOAT32:
+    if not is_float(dtype_code(data.dtype)):
         raise TypeError(f"{name}: expected float32 or float64, not {data.dtype}")
     return from_numpy(data)
 
@@ -70,10 +70,12 @@ cdef inline tuple float_pair(str name, object a, object b):
     """Both in the wider dtype. A Python number or list takes its partner's."""
     cdef Array left = None if is_weak(a) else floats(name, a)
     cdef Array right = None if is_weak(b) else floats(name, b)
-    cdef int dtype = FLOAT64 if left is None and right is None else max(
-        FLOAT32 if left is None else left.layout.dtype,
-        FLOAT32 if right is None else right.layout.dtype,
+    cdef int dtype = promote(
+        NO_DTYPE if left is None else left.layout.dtype,
+        NO_DTYPE if right is None else right.layout.dtype,
     )
+    if dtype == NO_DTYPE:
+        dtype = FLOAT64
     return in_dtype(name, left, a, dtype), in_dtype(name, right, b, dtype)
 
 
@@ -223,10 +225,10 @@ cdef Array labels_of(str name, object labels, int dtype):
             raise TypeError(f"{name}: labels must be integers or probabilities, not {labels.dtype}")
         if labels.dtype.kind == "u" and labels.size and labels.max() >= 2**63:
             raise ValueError(f"{name}: label {labels.max()} in row {labels.argmax()} is too large")
-        if dtype_code(labels.dtype) < 0:
+        if dtype_code(labels.dtype) == NO_DTYPE:
             labels = labels.astype(numpy_dtype(dtype) if labels.dtype.kind == "f" else np.int64)
         array = from_numpy(labels)
-    return cast(array, numpy_dtype(dtype)) if array.layout.dtype >= FLOAT32 else array
+    return cast(array, numpy_dtype(dtype)) if is_float(array.layout.dtype) else array
 
 
 def softmax_cross_entropy(logits, labels, *, ignore_index=None, label_smoothing=0.0):

@@ -15,12 +15,12 @@ from ..core.promotion import convert, promote
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, wrap
 from ..kernels._standalone import is_on_gpu
+from ..kernels.arrays.array import DTYPE_NAMES
 from ..kernels.launchers.elementwise import copy
 from . import stack
 from .basic import IDENTITY, linear
 
 COPYING = linear("tensor", copy, PASS)
-_TENSOR_DTYPES = "bool", "uint8", "int32", "int64", "float32", "float64"
 
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
@@ -88,7 +88,7 @@ def _shared(data: Any, to_cpu: bool, may_copy: bool) -> Tensor:
 
 
 def _from_host(values: NDArray[Any], may_copy: bool) -> Tensor:
-    if not may_copy and not (values.dtype in _TENSOR_DTYPES and values.flags.aligned):
+    if not may_copy and not (values.dtype in DTYPE_NAMES and values.flags.aligned):
         what = values.dtype if values.flags.aligned else "unaligned"
         raise BufferError(f"from_dlpack: only a copy can make a tensor of {what} values")
     return convert("from_dlpack", values, share=True)

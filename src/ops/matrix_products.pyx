@@ -1,6 +1,6 @@
 """Matrix products, and the two hot kernels that go with them."""
 from ..kernels.arrays.array cimport normalize_axis
-from ..kernels._call cimport FLOAT32, Layout
+from ..kernels._call cimport Layout, is_float
 from ..core.dispatch cimport Op, Partial, Via, apply, apply_pair
 from ..core.tensor cimport Tensor
 
@@ -16,7 +16,8 @@ from .reductions import SUM
 
 cdef inline bint are_alike_floats(object a, object b) noexcept:
     return isinstance(a, Tensor) and isinstance(b, Tensor) and (
-        (<Tensor>a).array.layout.dtype == (<Tensor>b).array.layout.dtype >= FLOAT32
+        (<Tensor>a).array.layout.dtype == (<Tensor>b).array.layout.dtype
+        and is_float((<Tensor>a).array.layout.dtype)
     )
 
 

@@ -7,8 +7,8 @@ from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from .buffers cimport Storage, allocate, foreign_storage, planned_storage, release
 from .._call cimport (
-    BOOL, DTYPE_COUNT, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, UINT8, Layout, item_size,
-    magnitude,
+    BOOL, DTYPE_COUNT, DTYPE_TABLE, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, NO_DTYPE, UINT8,
+    Layout, is_float, item_size, known_dtype, magnitude, promote,
 )
 from ..system.platform cimport count_up, multiply_overflows
 
@@ -16,6 +16,8 @@ import operator
 import threading
 
 import numpy as np
+
+from ..._imports import import_late
 
 cnp.import_array()
 
@@ -25,26 +27,55 @@ cdef extern from "numpy/arrayobject.h":
         PyTypeObject*, void*, int, cnp.npy_intp*, cnp.npy_intp*, void*, int, void*
     )
 
-cdef tuple DTYPES = tuple(map(np.dtype, ["bool", "uint8", "int32", "int64", "float32", "float64"]))
+# NumPy's own dtypes are here from the start, and another library's once they are first used.
+cdef list loaded_dtypes = [
+    np.dtype(DTYPE_TABLE[row].name.decode()) if <bytes>DTYPE_TABLE[row].module == b"numpy" else None
+    for row in range(DTYPE_COUNT)
+]
 cdef object per_thread = threading.local()
 plans_open = 0
 
+DTYPE_NAMES = tuple([DTYPE_TABLE[code].name.decode() for code in range(DTYPE_COUNT)])
+FLOAT_NAMES = tuple([name for code, name in enumerate(DTYPE_NAMES) if is_float(code)])
+
+
+def listed_dtypes():
+    """The names of all dtypes as a phrase for an error message, with the floats first."""
+    names = [*FLOAT_NAMES, *[name for name in DTYPE_NAMES if name not in FLOAT_NAMES]]
+    return f"{', '.join(names[:len(names) - 1])} and {names[len(names) - 1]}"
+
 
 cdef object numpy_dtype(int dtype):
-    return DTYPES[dtype]
+    loaded = loaded_dtypes[known_dtype(dtype)]
+    if loaded is None:
+        module = import_late(DTYPE_TABLE[dtype].module.decode())
+        loaded = loaded_dtypes[dtype] = np.dtype(getattr(module, DTYPE_NAMES[dtype]))
+    return loaded
+
+
+cdef inline int code_if_loaded(object dtype) noexcept:
+    cdef int code
+    for code in range(DTYPE_COUNT):
+        if dtype is loaded_dtypes[code] and dtype is not None:
+            return code
+    return NO_DTYPE
 
 
 cdef int dtype_code(object dtype) except -2:
-    """The code of a NumPy dtype in either byte order, or -1 if arrays cannot have it."""
-    cdef int code
-    for code in range(DTYPE_COUNT):
-        if dtype is DTYPES[code]:
-            return code
-    dtype = np.dtype(dtype)
-    for code in range(DTYPE_COUNT):
-        if dtype.kind == DTYPES[code].kind and dtype.itemsize == item_size(code):
-            return code
-    return -1
+    """The code of a NumPy dtype in either byte order, or NO_DTYPE if arrays cannot have it."""
+    cdef int code = code_if_loaded(dtype)
+    if code == NO_DTYPE:
+        dtype = np.dtype(dtype)
+        code = code_if_loaded(dtype)
+    if code == NO_DTYPE and dtype.name in DTYPE_NAMES:
+        code = DTYPE_NAMES.index(dtype.name)
+        numpy_dtype(code)  # NumPy is slow to spell a name, so be quicker the next time
+    return code
+
+
+def promote_types(a, b):
+    """The dtype that arrays of two dtypes combine to, which is not always NumPy's choice."""
+    return numpy_dtype(promote(checked_dtype(a), checked_dtype(b)))
 
 
 cdef tuple as_tuple(const int64_t* values, int count):
@@ -239,10 +270,12 @@ cdef Array scalar_array(int dtype, object value):
             (<int64_t*>place)[0] = value
         elif dtype == INT32:
             (<int32_t*>place)[0] = value
-        else:
+        elif dtype == UINT8 or dtype == BOOL:
             (<uint8_t*>place)[0] = value if dtype == UINT8 else bool(value)
+        else:
+            raise TypeError(f"a number cannot be converted to {numpy_dtype(dtype)}")
     except OverflowError:
-        raise ValueError(f"{value} does not fit in {DTYPES[dtype]}") from None
+        raise ValueError(f"{value} does not fit in {numpy_dtype(dtype)}") from None
     return array
 
 
@@ -351,7 +384,7 @@ cpdef Array from_numpy(object ndarray):
     cdef Array array = lend(<cnp.ndarray?>ndarray)
     cdef int64_t low, high
     if array is None:
-        ndarray = ndarray.astype(DTYPES[checked_dtype(ndarray.dtype)])
+        ndarray = ndarray.astype(numpy_dtype(checked_dtype(ndarray.dtype)))
         array = lend(ndarray)
     byte_span(&array.layout, &low, &high)
     hold(array, foreign_storage(<char*>array.offset + low, high - low, owner_of(ndarray)), -low)
@@ -365,7 +398,7 @@ cdef object to_numpy(Array array, bint writable):
         raise RuntimeError("the array's values are not in the CPU's memory")
     for axis in range(array.layout.ndim):
         strides[axis] = array.layout.strides[axis] * item_size(array.layout.dtype)
-    dtype = DTYPES[array.layout.dtype]
+    dtype = numpy_dtype(array.layout.dtype)
     Py_INCREF(dtype)  # NumPy takes over this reference, and the one to the base below
     result = PyArray_NewFromDescr(
         &PyArray_Type, <void*>dtype, array.layout.ndim, <cnp.npy_intp*>array.layout.shape,
@@ -377,8 +410,8 @@ cdef object to_numpy(Array array, bint writable):
 
 cdef int checked_dtype(object dtype) except -1:
     cdef int code = dtype_code(dtype)
-    if code < 0:
-        raise TypeError(f"dtype {np.dtype(dtype)} is none of {', '.join(map(str, DTYPES))}")
+    if code == NO_DTYPE:
+        raise TypeError(f"dtype {np.dtype(dtype)} is none of {listed_dtypes()}")
     return code
 
 
@@ -405,7 +438,7 @@ cdef class Array:
 
     @property
     def dtype(self):
-        return DTYPES[self.layout.dtype]
+        return numpy_dtype(self.layout.dtype)
 
     @property
     def ndim(self):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from .._standalone import is_on_gpu, is_weak, overlaps_itself
-from ..arrays.array import Array, from_numpy, normalize_axis
+from ..arrays.array import Array, from_numpy, normalize_axis, promote_types
 from ..launchers import products as _products
 from ..launchers import reductions as _reductions
 from ..launchers import softmax as _softmax
@@ -47,7 +48,8 @@ class _Call:
         for array in strong.values():
             if array.dtype.kind != "f":
                 raise TypeError(f"{self.name}: expected float32 or float64, not {array.dtype}")
-        dtype = max((array.dtype for array in strong.values()), default=np.float64)
+        dtypes = [array.dtype for array in strong.values()]
+        dtype = reduce(promote_types, dtypes or [np.dtype(np.float64)])
         arrays = [strong.get(at) or self.array(at, dtype) for at in range(count)]
         with self.gpu.planned():
             return [cast(array, dtype) for array in arrays]

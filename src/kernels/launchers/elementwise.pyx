@@ -8,7 +8,7 @@ from ..arrays.array cimport (
     new_array_like, new_view, normalize_axis, numpy_dtype, plans_open, read_shape, same_shape,
     scalar_array, tuple_of,
 )
-from .._call cimport BOOL, FLOAT32, MAX_RANK, Layout, Settings, item_size
+from .._call cimport BOOL, MAX_RANK, Layout, Settings, is_float, item_size
 from ..arrays.launch cimport Kernel, Launch, launch
 from ..cpu.block cimport MAP_COST, MAP_FORMULA, MAP_TAKES_SCALARS, Block, BlockFunction
 
@@ -126,7 +126,7 @@ cdef class Formula:
 
     cdef int load(self, int dtype) except -1:
         cdef Entry entry = Entry(0, self.arity, 2, False, False, 0)
-        for family in ("formulas", "functions") if dtype >= FLOAT32 else ():
+        for family in ("formulas", "functions") if is_float(dtype) else ():
             found = load_family(family, SUFFIXES[dtype]).FORMULAS.get(self.formula)
             if found is not None:
                 entry.function, entry.arity, entry.cost = found

@@ -2,7 +2,7 @@
 from libc.string cimport memset
 
 from ..arrays.array cimport Array, is_dense, new_array, new_array_like, same_shape
-from .._call cimport FLOAT32, FLOAT64, INT64, Layout, Settings
+from .._call cimport FLOAT32, FLOAT64, INT64, Layout, Settings, is_float, promote
 from ..arrays.launch cimport Kernel, launch
 from ..cpu.optimizer_call cimport *
 
@@ -123,9 +123,9 @@ def global_norm(arrays):
     cdef Array array
     cdef int dtype = FLOAT32
     for array in arrays:
-        if array.layout.dtype < FLOAT32:
+        if not is_float(array.layout.dtype):
             raise TypeError(f"global_norm: expected float32 or float64, not {array.dtype}")
-        dtype = max(dtype, array.layout.dtype)
+        dtype = promote(dtype, array.layout.dtype)
         operands.append(array if is_dense(&array.layout) else copy(array))
     cdef Array out = new_array(dtype, 0, NULL)
     launch(GLOBAL_NORM, "global_norm", dtype, (out, *operands), NULL)

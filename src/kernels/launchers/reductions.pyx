@@ -2,7 +2,7 @@
 from libc.stdint cimport int64_t
 
 from ..arrays.array cimport Array, new_array, read_shape
-from .._call cimport FLOAT32, INT64, Layout, Settings
+from .._call cimport INT64, Layout, Settings, is_float, promote
 from .elementwise cimport contiguous, filled
 from ..arrays.launch cimport Kernel, launch
 from .views cimport reshape_to
@@ -82,7 +82,7 @@ cdef Array reduce_axes(int kind, Array x, long axes, bint keepdims, double divis
         if axes >> axis & 1 and x.layout.shape[axis] == 0:
             raise ValueError(f"{NAMES[kind]}: axis {axis} of shape {x.shape} is empty")
     reduced_shape(&x.layout, axes, keepdims, &shape)
-    if x.layout.dtype < FLOAT32:
+    if not is_float(x.layout.dtype):
         return reduce_integers(kind, x, axes, &shape)
     cdef Array out = new_array(x.layout.dtype, shape.ndim, shape.shape)
     settings.ints[0], settings.ints[1], settings.reals[0] = kind, axes, divisor
@@ -137,7 +137,7 @@ def position(Array x not None, int axis, bint keepdims, bint of_largest):
     if x.layout.shape[axis] == 0:
         raise ValueError(f"{NAMES[kind]}: axis {axis} of shape {x.shape} is empty")
     reduced_shape(&x.layout, 1 << axis, keepdims, &shape)
-    if x.layout.dtype < FLOAT32:
+    if not is_float(x.layout.dtype):
         return reshape_to(run_plain(kind, x, axis, axis, INT64), shape.ndim, shape.shape)
     out, x = new_array(INT64, shape.ndim, shape.shape), three_axes(x, axis, axis)
     wanted = reduce_axes(MAX if of_largest else MIN, x, 2, False, 1, None)
@@ -146,4 +146,4 @@ def position(Array x not None, int axis, bint keepdims, bint of_largest):
 
 
 def running_sum(Array x not None, int axis):
-    return run_plain(RUNNING_SUM, x, axis, axis, max(x.layout.dtype, <int>INT64))
+    return run_plain(RUNNING_SUM, x, axis, axis, promote(x.layout.dtype, INT64))

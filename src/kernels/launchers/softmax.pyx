@@ -1,6 +1,6 @@
 """Softmax and its relatives on arrays, over their last axis."""
 from ..arrays.array cimport Array, new_array, same_shape
-from .._call cimport BOOL, FLOAT32, Layout, Settings
+from .._call cimport BOOL, Layout, Settings, is_float
 from .elementwise cimport contiguous, copy, filled
 from ..arrays.launch cimport Kernel, launch
 from .views cimport merged_rows
@@ -77,7 +77,7 @@ cpdef tuple loss_options(object ignore_index, object label_smoothing):
 cpdef tuple cross_entropy(Array logits, Array labels, object ignore_index, double smoothing):
     """The loss of each row, and its gradient. Probabilities have the logits' dtype."""
     cdef Layout rows = logits.layout
-    cdef bint soft = labels.layout.dtype >= FLOAT32
+    cdef bint soft = is_float(labels.layout.dtype)
     cdef Settings settings
     if rows.ndim == 0 or rows.shape[rows.ndim - 1] == 0:
         raise ValueError(f"{NAME}: logits of shape {logits.shape} have no classes")

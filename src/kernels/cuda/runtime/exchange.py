@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...arrays import dlpack as _dlpack
-from ...arrays.array import Array
+from ...arrays.array import DTYPE_NAMES, Array
 from ...arrays.planning import alias, planned
 from ...launchers.elementwise import copy
 from . import driver
@@ -104,10 +104,7 @@ class Shared:
             if hasattr(data, "__dlpack__")
             else self._by_interface(name, data)
         )
-        if (
-            dtype.name not in ("float32", "float64", "int32", "int64", "uint8", "bool")
-            or not dtype.isnative
-        ):
+        if dtype.name not in DTYPE_NAMES or not dtype.isnative:
             raise TypeError(
                 f"{name}: a CUDA array of {dtype} must first be converted by its library"
             )
