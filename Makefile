@@ -65,7 +65,7 @@ benchmark: $(VENV)/.with-benchmark
 	$(IN_VENV) pytest --benchmark $(ARGS)
 
 benchmark-gpu: $(VENV)/.with-dev-gpu
-	$(IN_VENV) pytest --benchmark benchmarks/test_gpu.py $(ARGS)
+	$(IN_VENV) pytest --benchmark --system-allocator benchmarks/test_gpu.py $(ARGS)
 
 clean:
 	rm -rf build dist $(VENV)

@@ -23,8 +23,15 @@ def pytest_addoption(parser):
     group.addoption(
         "--peers",
         metavar="LIST",
-        help="benchmark beside these only: some of numpy,torch,compile,jax, or none",
+        help="benchmark beside these only: none, or some of "
+        "numpy,torch,compile,torch-bf16,compile-bf16,jax,onnxruntime",
     )
+    group.addoption(
+        "--release",
+        action="store_true",
+        help="benchmark beside the last release too: HOTGRAD_RELEASE, or else one built in build/",
+    )
+    group.addoption("--system-allocator", action="store_true", help="benchmark without tcmalloc")
     group.addoption("--quick", action="store_true", help="benchmark in fewer, shorter rounds")
     group.addoption("--results", metavar="PATH", help="write the benchmark results as JSON")
     group.addoption(

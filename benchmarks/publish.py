@@ -8,6 +8,7 @@ from .harness.tables import render
 from .harness.targets import by_group, ratio
 
 CHARTS = {
+    "models": ["models, plain", "models, traced"],
     "kernels": ["matmul", "bias_add", "broadcast_mul", "cross-entropy"],
     "steps": ["steps, plain", "steps, traced"],
 }

@@ -42,5 +42,9 @@ def test_idle(bench):
 
 
 def test_import(bench):
-    seconds = min(import_seconds() for _ in range(7))
-    bench.figure(GROUP, "import hotgrad, after NumPy", 1e3 * seconds, "ms", at_most=30)
+    name, builds = "import hotgrad, after NumPy", [(), bench.release] if bench.release else [()]
+    rounds = [list(map(import_seconds, builds)) for _ in range(7)]
+    ours, *released = map(min, zip(*rounds, strict=True))
+    bench.figure(GROUP, name, 1e3 * ours, "ms", at_most=30)
+    if released:
+        bench.row("import", name, ours, {"release": released[0]})

@@ -18,7 +18,10 @@ def _dense_shapes(name, inputs, outputs):
 
 
 def _dense(ops, weights, name, x):
-    return ops.bias_add(x @ weights[f"{name}.weight"], weights[f"{name}.bias"])
+    weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
+    if hasattr(ops, "dense"):  # PyTorch is faster with one call for both
+        return ops.dense(x, weight, bias)
+    return ops.bias_add(x @ weight, bias)
 
 
 @dataclass(frozen=True, kw_only=True)

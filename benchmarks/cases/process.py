@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+from ..harness.worker import environment
 from .kernels import product
 
 TIMED_IMPORT = """
@@ -14,8 +15,9 @@ print(time.perf_counter() - start)
 """
 
 
-def import_seconds():
-    return float(subprocess.check_output([sys.executable, "-c", TIMED_IMPORT]))
+def import_seconds(variables=()):
+    command = [sys.executable, "-c", TIMED_IMPORT]
+    return float(subprocess.check_output(command, env=environment(**dict(variables))))
 
 
 def idle_share(naps=8, nap_seconds=0.1):

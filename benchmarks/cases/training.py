@@ -11,6 +11,9 @@ from ..harness.machine import resident_megabytes
 from ..harness.timing import Case, time_calls, time_per_call
 from .data import integers, normal
 from .models import MODELS
+from .networks import NETWORKS, RESNET18_224
+
+ALL_MODELS = NETWORKS | MODELS
 
 
 class Training(Case):
@@ -30,14 +33,26 @@ class Step(Training):
 
     @property
     def model(self):
-        return replace(MODELS[self.name], batch=MODELS[self.name].batch * self.batches)
+        return replace(ALL_MODELS[self.name], batch=ALL_MODELS[self.name].batch * self.batches)
 
     @property
     def flops(self):
         return self.model.flops
 
     def prepare(self, library):
-        return frameworks.training_step(self.model, library)
+        make = frameworks.network_step if self.name in NETWORKS else frameworks.training_step
+        return make(self.model, library)
+
+
+@dataclass(frozen=True)
+class Inference(Case):
+    """ResNet-18 in evaluation mode, on one image of 224 pixels a side."""
+
+    name = "resnet18, batch 1, 224 pixels"
+    flops = 2 * sum(RESNET18_224.products())
+
+    def prepare(self, library):
+        return frameworks.inference(RESNET18_224, library)
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,16 @@
 
 import importlib
 
-# For each contestant, its module here and the options of that module's `training_step`.
+# For each contestant, its module here and the options of that module's functions.
 _SIDES = {
     "hotgrad": ("hotgrad_side", {}),
     "traced": ("hotgrad_side", {"traced": True}),
     "torch": ("torch_side", {}),
     "compile": ("torch_side", {"compiled": True}),
+    "torch-bf16": ("torch_side", {"bfloat16": True}),
+    "compile-bf16": ("torch_side", {"compiled": True, "bfloat16": True}),
     "jax": ("jax_side", {}),
+    "onnxruntime": ("onnx_side", {}),
 }
 LIBRARIES = list(_SIDES)
 
@@ -20,3 +23,13 @@ def load(library):
 def training_step(model, library, **options):
     """A function that runs forward, backward and the update, and returns the loss as a float."""
     return load(library).training_step(model, **_SIDES[library][1], **options)
+
+
+def network_step(sizes, library):
+    """The same, for a model that is written with layers."""
+    return load(library).network_step(sizes, **_SIDES[library][1])
+
+
+def inference(sizes, library):
+    """A function that returns the logits of a model in evaluation mode."""
+    return load(library).inference(sizes, **_SIDES[library][1])

@@ -2,6 +2,9 @@
 
 import hotgrad as hg
 
+from ..cases.networks import initial_value
+from . import hotgrad_networks
+
 
 def step_and_batch(model, device="cpu", wrap=lambda optimizer: optimizer):
     weights = {name: hg.Variable(hg.asarray(x).to(device)) for name, x in model.initial_weights()}
@@ -22,6 +25,34 @@ def training_step(model, traced=False, **options):
     step, inputs, labels = step_and_batch(model, **options)
     run = hg.function(step) if traced else step
     return lambda: run(inputs, labels).item()
+
+
+def build(sizes):
+    network = getattr(hotgrad_networks, type(sizes).__name__)(sizes)
+    for name, parameter in network.named_parameters():
+        parameter.assign(initial_value(name, parameter.shape))
+    return network
+
+
+def network_step(sizes, traced=False):
+    network = build(sizes)
+    optimizer = hg.optim.Adam(network.parameters(), lr=sizes.learning_rate)
+    inputs, labels = map(hg.tensor, sizes.data())
+
+    def step(inputs, labels):
+        with hg.GradientTape() as tape:
+            loss = hg.softmax_cross_entropy(hg.reshape(network(inputs), (labels.size, -1)), labels)
+        optimizer.step(tape.gradient(loss, optimizer.params))
+        return loss
+
+    run = hg.function(step) if traced else step
+    return lambda: run(inputs, labels).item()
+
+
+def inference(sizes, traced=False):
+    network, images = build(sizes).eval(), hg.tensor(sizes.data()[0])
+    run = hg.function(network) if traced else network
+    return lambda: run(images).numpy()
 
 
 def sparse_step(table, ids):

@@ -4,11 +4,13 @@ import torch
 import torch._dynamo  # optimisers import it anyway; done here, it counts as part of the import
 from torch.nn import functional
 
+from ..cases.networks import initial_value
+from . import torch_networks
+
 
 class Ops:
     """PyTorch's functions under hotgrad's names."""
 
-    bias_add = torch.add
     conv2d = torch.conv2d
     gelu = functional.gelu
     max_pool2d = torch.max_pool2d
@@ -19,6 +21,10 @@ class Ops:
     embedding = functional.embedding
     swapaxes = torch.swapaxes
     tanh = torch.tanh
+
+    @staticmethod
+    def dense(x, weight, bias):
+        return functional.linear(x, weight.T, bias)
 
     @staticmethod
     def zeros(shape, device):
@@ -37,7 +43,7 @@ class Ops:
         return x.chunk(parts, axis)
 
 
-def _tensor(array, device="cpu"):
+def as_tensor(array, device="cpu"):
     layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format
     return torch.from_numpy(array).to(device, copy=True, memory_format=layout)
 
@@ -51,10 +57,10 @@ def _descend(optimizer, loss):
 
 def training_step(model, compiled=False, device="cpu"):
     torch.backends.cudnn.allow_tf32 = False
-    weights = {name: _tensor(x, device).requires_grad_() for name, x in model.initial_weights()}
+    weights = {name: as_tensor(x, device).requires_grad_() for name, x in model.initial_weights()}
     kind = getattr(torch.optim, model.optimizer)
     optimizer = kind(weights.values(), lr=model.learning_rate, fused=True)
-    inputs, labels = (_tensor(x, device) for x in model.data())
+    inputs, labels = (as_tensor(x, device) for x in model.data())
 
     def forward(inputs, labels):
         return model.loss(Ops, weights, inputs, labels)
@@ -66,7 +72,35 @@ def training_step(model, compiled=False, device="cpu"):
     return lambda: _descend(optimizer, forward(inputs, labels))
 
 
+def build(sizes):
+    network = getattr(torch_networks, type(sizes).__name__)(sizes)
+    for name, parameter in network.named_parameters():
+        parameter.detach().copy_(torch.from_numpy(initial_value(name, parameter.shape)))
+    return network.to(memory_format=torch.channels_last)
+
+
+def network_step(sizes, compiled=False, bfloat16=False):
+    network = build(sizes)
+    optimizer = torch.optim.Adam(network.parameters(), lr=sizes.learning_rate, fused=True)
+    inputs, labels = map(as_tensor, sizes.data())
+
+    def forward(inputs, labels):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+            return functional.cross_entropy(network(inputs).flatten(0, -2), labels)
+
+    if compiled:
+        torch.compiler.reset()
+        forward = torch.compile(forward, dynamic=False)  # it leaves an LSTM outside the graph
+
+    return lambda: _descend(optimizer, forward(inputs, labels))
+
+
+def inference(sizes):
+    network, images = build(sizes).eval(), as_tensor(sizes.data()[0])
+    return torch.inference_mode()(lambda: network(images).numpy())
+
+
 def sparse_step(table, ids):
-    layer = torch.nn.Embedding.from_pretrained(_tensor(table), freeze=False, sparse=True)
-    optimizer, ids = torch.optim.SparseAdam(layer.parameters()), _tensor(ids)
+    layer = torch.nn.Embedding.from_pretrained(as_tensor(table), freeze=False, sparse=True)
+    optimizer, ids = torch.optim.SparseAdam(layer.parameters()), as_tensor(ids)
     return lambda: _descend(optimizer, layer(ids).square().sum())

@@ -10,7 +10,18 @@ from .timing import Case, sampled_results, take_turn
 from .worker import Worker
 
 # Each peer, and the packages that it needs.
-PEERS = {"numpy": ["numpy"], "torch": ["torch"], "compile": ["torch"], "jax": ["jax", "optax"]}
+PEERS = {
+    "numpy": ["numpy"],
+    "torch": ["torch"],
+    "compile": ["torch"],
+    "torch-bf16": ["torch"],
+    "compile-bf16": ["torch"],
+    "jax": ["jax", "optax"],
+    "onnxruntime": ["onnxruntime", "onnx", "torch"],
+}
+BFLOAT16_PEERS = ("torch-bf16", "compile-bf16")
+# bfloat16 has 8 bits, and what is compared includes the difference of two losses.
+BFLOAT16_TOLERANCE = 0.05
 
 
 class Entry(NamedTuple):
@@ -54,10 +65,11 @@ def check_agreement(results, tolerance):
     """Raises unless every contestant's sampled results match the first one's."""
     (first, expected), *others = results.items()
     for other, actual in others:
+        allowed = BFLOAT16_TOLERANCE if other in BFLOAT16_PEERS else tolerance
         for (kind, values), (other_kind, other_values) in zip(expected, actual, strict=True):
             assert kind == other_kind, f"{first} gives {kind}, but {other} gives {other_kind}"
             error, scale = np.abs(values - other_values).max(), np.abs(other_values).max()
-            assert error <= tolerance * scale, (
+            assert error <= allowed * scale, (
                 f"{first} and {other} differ by {error:.3g} on values up to {scale:.3g}"
             )
 

@@ -36,7 +36,9 @@ def largest_cache_bytes():
 
 def describe(library):
     """A line about a library as this process finds it."""
-    module = importlib.import_module("torch" if library == "compile" else library)
+    module = importlib.import_module(
+        "torch" if library.startswith(("compile", "torch")) else library
+    )
     if library == "hotgrad":
         return "{isa}, {threads} threads".format_map(module.get_config())
     if library == "numpy":

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from . import machine, tables
-from .arena import PEERS, Arena, Entry, WorkerClock, installed
+from . import allocator, machine, release, tables
+from .arena import BFLOAT16_PEERS, PEERS, Arena, Entry, WorkerClock, installed
 from .timing import take_turn
 from .worker import call_in_new_process
 
 RESULTS = pytest.StashKey[dict]()
+RELEASE = pytest.StashKey[tuple]()
 needs_proc = pytest.mark.skipif(
     not machine.PROCESS_STATUS.exists(), reason="memory is read from Linux's /proc"
 )
@@ -26,7 +27,16 @@ def chosen_peers(config):
 
 def pytest_configure(config):
     chosen_peers(config)
+    try:
+        if not config.option.system_allocator:
+            allocator.preload_in_children()
+        config.stash[RELEASE] = release.variables() if config.option.release else ()
+    except (allocator.MissingAllocator, release.ReleaseError) as error:
+        raise pytest.UsageError(str(error)) from None
+    if config.option.release:
+        call_in_new_process(release.check_imported, **dict(config.stash[RELEASE]))
     config.stash[RESULTS] = {
+        "allocator": "tcmalloc" if allocator.is_preloaded() else "the system's allocator",
         "processor": machine.processor_name(),
         "cores": machine.core_count(),
         "quick": config.option.quick,
@@ -48,6 +58,7 @@ class Bench:
         self.arena = arena
         self.peers = chosen_peers(request.config)
         self.quick = request.config.option.quick
+        self.release = request.config.stash[RELEASE]  # its environment variables, or ()
         self._request = request
         self._results = request.config.stash[RESULTS]
 
@@ -74,15 +85,19 @@ class Bench:
 
     def _describe(self, library, variables):
         name = " ".join([library, *map("=".join, variables)])
+        if self.release and variables == self.release:
+            name = f"the release ({release.COMMIT})"
         if name not in self._results["libraries"]:
             worker = self.arena.worker(library, variables)
             self._results["libraries"][name] = worker.call(machine.describe, library)
 
     def race(self, group, entries, pace):
-        """Files a row that sets the first of `entries` beside the others."""
-        times = self.times(entries, pace)
+        """Files a row that sets the first of `entries` beside the others and the release."""
         ours = next(iter(entries))
-        case = entries[ours].case
+        library, case, variables = entries[ours]
+        if self.release and case.released:
+            entries = entries | {"release": Entry(library, case, variables + self.release)}
+        times = self.times(entries, pace)
         self.row(group, case.name, times.pop(ours), times, case.flops, case.bytes_moved)
 
     def race_peers(self, group, case, peers, pace, ours="hotgrad"):
@@ -90,9 +105,13 @@ class Bench:
         libraries = [ours, *(peer for peer in peers if peer in self.peers)]
         self.race(group, {library: Entry(library, case) for library in libraries}, pace)
 
-    def row(self, group, case, ours, peers, flops=0, bytes_moved=0):
-        """Files our time beside the peers' times."""
+    def row(self, group, case, ours, others, flops=0, bytes_moved=0):
+        """Files our time beside the others'. The release and bfloat16 have ratios of their own."""
+        peers = dict(others)
+        released = peers.pop("release", None)
+        bfloat16 = {name: peers.pop(name) for name in BFLOAT16_PEERS if name in peers}
         row = {"group": group, "case": case, "ours": ours, "peers": peers}
+        row |= {"release": released, "bfloat16": bfloat16}
         self._results["races"].append(row | {"flops": flops, "bytes": bytes_moved})
 
     def figure(self, group, name, value, unit, at_most=None):

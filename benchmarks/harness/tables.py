@@ -1,10 +1,26 @@
 """The results of a run as tables, for a terminal or as Markdown."""
 
-from .targets import by_group, figure_verdict, ratio, share_of_limit, verdicts
+from .targets import (
+    bfloat16_ratio,
+    by_group,
+    figure_verdict,
+    ratio,
+    release_ratio,
+    share_of_limit,
+    verdicts,
+)
 
 # Groups that list only so many of their worst cases.
 SHORTENED = {"sweep": 10, "awkward kinds": 5, "ops on a million elements": 12}
-PEER_NAMES = {"numpy": "NumPy", "torch": "PyTorch", "compile": "torch.compile", "jax": "JAX"}
+PEER_NAMES = {
+    "numpy": "NumPy",
+    "torch": "PyTorch",
+    "compile": "torch.compile",
+    "torch-bf16": "PyTorch bf16",
+    "compile-bf16": "torch.compile bf16",
+    "jax": "JAX",
+    "onnxruntime": "ONNX Runtime",
+}
 
 
 def format_time(seconds):
@@ -20,19 +36,33 @@ def _cell(value, formatter):
 
 
 def _race_table(rows, limits):
-    peers = list(dict.fromkeys(peer for row in rows for peer in row["peers"]))
-    table = [["Case", "hotgrad", *(PEER_NAMES.get(p, p) for p in peers), "Ratio", "Of limit"]]
-    for row in rows:
-        times = [row["ours"], *map(row["peers"].get, peers)]
-        table.append(
-            [
-                row["case"],
-                *(_cell(time, format_time) for time in times),
-                _cell(ratio(row), "{:.2f}x".format),
-                _cell(share_of_limit(row, limits), "{:.0%}".format),
-            ]
-        )
-    return table
+    """A column is left out if no row has a value for it."""
+    as_ratio = "{:.2f}x".format
+
+    def times_in(field):
+        names = dict.fromkeys(name for row in rows for name in row[field])
+        return [
+            (PEER_NAMES.get(name, name), [row[field].get(name) for row in rows], format_time)
+            for name in names
+        ]
+
+    columns = [
+        ("Case", [row["case"] for row in rows], str),
+        ("hotgrad", [row["ours"] for row in rows], format_time),
+        *times_in("peers"),
+        ("Ratio", list(map(ratio, rows)), as_ratio),
+        ("Of limit", [share_of_limit(row, limits) for row in rows], "{:.0%}".format),
+        ("Release", [row["release"] for row in rows], format_time),
+        ("Over release", list(map(release_ratio, rows)), as_ratio),
+        *times_in("bfloat16"),
+        ("Over bfloat16", list(map(bfloat16_ratio, rows)), as_ratio),
+    ]
+    cells = [
+        [title, *(_cell(value, formatter) for value in values)]
+        for title, values, formatter in columns
+        if any(values)
+    ]
+    return list(zip(*cells, strict=True))
 
 
 def _tables(results, every_row):
@@ -79,6 +109,7 @@ def _preamble(results):
     lines = [
         f"{results['processor']}, {results['cores']} cores: {limits['flops'] / 1e9:.0f} GFLOP/s "
         f"in float32, {limits['bandwidth'] / 1e9:.0f} GB/s of memory traffic",
+        f"Every library runs on {results['allocator']}",
         *(f"{name}: {description}" for name, description in results["libraries"].items()),
         "A ratio is the fastest peer's time over ours"
         + (" (from a quick run, so noisy)" if results["quick"] else ""),

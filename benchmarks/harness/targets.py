@@ -15,6 +15,10 @@ class Target(NamedTuple):
 
 
 TARGETS = {
+    "models, traced": Target(1.8, 1.3),
+    "resized models, traced": Target(1.8, 1.3),
+    "inference, traced": Target(floor=1),
+    "cliffs": Target(floor=0.9),
     "matmul": Target(1.25, 0.95),
     "bias_add": Target(1.5, 0.95),
     "broadcast_mul": Target(1.5, 0.95),
@@ -41,6 +45,12 @@ SHARE_TARGETS = {
     ("matmul", "2048x2048x2048"): 0.88,
     ("steps, traced", "wide"): 0.75,
 }
+# Over the release, no group's mean may be more than 5% slower, and these cases must be faster.
+RELEASE_MEAN = 1 / 1.05
+RELEASE_TARGETS = {
+    "models, traced": {"resnet18": 1.9, "mobile": 1.5, "lstm": 1.4, "llama": 1.08},
+    "models, plain": {"resnet18": 1.8, "mobile": 1.3, "lstm": 1.5, "llama": 1.05},
+}
 
 
 def by_group(rows):
@@ -52,6 +62,14 @@ def by_group(rows):
 
 def ratio(row):
     return min(row["peers"].values()) / row["ours"] if row["peers"] else None
+
+
+def bfloat16_ratio(row):
+    return min(row["bfloat16"].values()) / row["ours"] if row["bfloat16"] else None
+
+
+def release_ratio(row):
+    return row["release"] / row["ours"] if row["release"] else None
 
 
 def share_of_limit(row, limits):
@@ -86,7 +104,14 @@ def verdicts(group, rows, limits):
                 f"{target.coverage:.0%}",
                 _word(share >= target.coverage),
             )
+    if ratios := list(filter(None, map(release_ratio, rows))):
+        mean = geometric_mean(ratios)
+        aim = f"{RELEASE_MEAN:.2f}x", _word(mean >= RELEASE_MEAN)
+        yield "mean over the release", f"{mean:.2f}x", *aim
     for row in rows:
+        if row["release"] and (aim := RELEASE_TARGETS.get(group, {}).get(row["case"])):
+            gain = release_ratio(row)
+            yield f"{row['case']}, over the release", f"{gain:.2f}x", f"{aim}x", _word(gain >= aim)
         if aim := SHARE_TARGETS.get((group, row["case"])):
             share = share_of_limit(row, limits)
             what = f"{row['case']}, share of the limit"
