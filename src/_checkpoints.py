@@ -12,6 +12,7 @@ import os
 from collections.abc import Mapping
 from io import BufferedReader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 from ._imports import import_late
 from ._replacing import replacing
 from .core.tensor import Tensor, wrap
+from .core.typing import Structure
 from .kernels.arrays.array import empty
 from .ops.conversion import asarray, tensor
 
@@ -48,7 +50,7 @@ _DTYPES = {
 }
 
 
-def save(path: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
+def save(path: str | os.PathLike[str], state: Mapping[Any, Structure]) -> None:
     """Write `state`, a nested dict of tensors, arrays and plain values, as safetensors.
 
     The new file replaces the old one only once it is whole and on disk.
@@ -74,7 +76,7 @@ def save(path: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
         raise OSError(f"save: could not write {os.fspath(path)!r}: {error}") from error
 
 
-def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
+def load(path: str | os.PathLike[str]) -> dict[Any, Structure]:
     """Read what `save` wrote, or another library's safetensors file as a flat dict.
 
     Tensors arrive on the CPU, with float16 and bfloat16 widened to float32.
@@ -89,7 +91,7 @@ def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
     return tensors if header is None else _rebuild(header, tensors, name)
 
 
-def _safetensors(caller: str) -> Any:
+def _safetensors(caller: str) -> ModuleType:
     try:
         import_late("safetensors.numpy")
     except ImportError as error:
@@ -99,7 +101,7 @@ def _safetensors(caller: str) -> Any:
     return import_late("safetensors")
 
 
-def _encode(value: Any, keys: tuple[str, ...], arrays: dict[str, NDArray[Any]]) -> Any:
+def _encode(value: object, keys: tuple[str, ...], arrays: dict[str, NDArray[Any]]) -> object:
     """The JSON form of `value`. Its tensors go into `arrays`."""
     name = "/".join(keys)
     if len(keys) > _DEEPEST:
@@ -129,7 +131,7 @@ def _encode(value: Any, keys: tuple[str, ...], arrays: dict[str, NDArray[Any]]) 
     return {"tensor": name}
 
 
-def _decode(node: Any, tensors: dict[str, Tensor]) -> Any:
+def _decode(node: object, tensors: dict[str, Tensor]) -> Structure:
     match node:
         case {"tensor": name}:
             return tensors.pop(name)
@@ -144,7 +146,7 @@ def _decode(node: Any, tensors: dict[str, Tensor]) -> Any:
     raise ValueError(f"unknown entry {node!r}")
 
 
-def _rebuild(header: str, tensors: dict[str, Tensor], name: str) -> dict[Any, Any]:
+def _rebuild(header: str, tensors: dict[str, Tensor], name: str) -> dict[Any, Structure]:
     try:
         fields = json.loads(header)
         version = fields["version"]

@@ -8,13 +8,17 @@ import os
 import sys
 import warnings
 import zlib
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ._imports import import_late
 from .kernels.system.machine import MAX_THREADS, cgroup_cpus, usable_cpus
 from .kernels.system.threads import get_num_threads, set_num_threads
+
+# mpi4py is optional, so its types cannot be named.
+Communicator: TypeAlias = Any
 
 _LAUNCHER_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "MV2_COMM_WORLD_SIZE"
 _HOW_TO_LAUNCH = (
@@ -61,7 +65,7 @@ def library() -> Any:
     return mpi
 
 
-def _end_the_job_on_errors(mpi: Any) -> None:
+def _end_the_job_on_errors(mpi: ModuleType) -> None:
     """Or a rank that raised would wait to finalise MPI, while the others waited for it."""
     report = sys.excepthook
 
@@ -77,12 +81,12 @@ def _end_the_job_on_errors(mpi: Any) -> None:
 
 
 @functools.cache
-def _communicator() -> Any:
+def _communicator() -> Communicator:
     """One of our own. Every rank must come here, so only collectives and the exit do."""
     return library().COMM_WORLD.Dup()
 
 
-def agreed_world(name: str, description: object) -> Any:
+def agreed_world(name: str, description: object) -> Communicator:
     """The communicator, once every rank has given the same description of what it will do."""
     global _another_rank_left
     if not _another_rank_left:

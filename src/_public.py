@@ -8,7 +8,7 @@ from typing import Any
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
-def claim(member: Any, module: str) -> None:
+def claim(member: object, module: str) -> None:
     """Make a class or function go by its public module, since pickles store that name."""
     if callable(member) and member.__module__ != module:
         member.__module__ = module
@@ -21,7 +21,7 @@ def publish(namespace: dict[str, Any]) -> None:
     namespace["__dir__"] = lambda: [*namespace["__all__"], *(x for x in namespace if x[0] == "_")]
 
 
-def own_name(wrapper: Any) -> str | None:
+def own_name(wrapper: object) -> str | None:
     """The name that pickle can store for a decorated function, if its module holds it under one."""
     name = getattr(wrapper, "__qualname__", "")
     return name if getattr(sys.modules.get(wrapper.__module__), name, None) is wrapper else None

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from .core.tensor import Tensor, Variable
+from .core.typing import TensorLike
 from .ops import stop_gradient
 from .ops.conversion import tensor
 
@@ -15,7 +15,7 @@ _KEYS_SHOWN = 8
 _COUNT_LIMIT = 2**62  # counting on from below this cannot overflow int64
 
 
-def check_keys(missing: Sequence[Any], unexpected: Sequence[Any]) -> None:
+def check_keys(missing: Sequence[object], unexpected: Sequence[object]) -> None:
     """Raise an error that names the keys, if there are any."""
     faults = []
     for kind, keys in (("missing", missing), ("unexpected", unexpected)):
@@ -35,12 +35,15 @@ def check_type(what: str, value: object, kind: type) -> None:
         )
 
 
-def count_of(name: str, value: Any, round_down: bool = False) -> int:
+def count_of(name: str, stored: TensorLike, round_down: bool = False) -> int:
     """A count from a state. Others store one as a float, or as a tensor of one element."""
-    if not isinstance(value, int):
-        values = value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+    value: float
+    if isinstance(stored, int):
+        value = stored
+    else:
+        values = stored.numpy() if isinstance(stored, Tensor) else np.asarray(stored)
         if values.dtype.kind not in "iuf":
-            raise TypeError(f"load_state_dict: {name!r} must be a count, got {value!r:.60}")
+            raise TypeError(f"load_state_dict: {name!r} must be a count, got {stored!r:.60}")
         if values.size != 1:
             raise ValueError(f"load_state_dict: {name!r} has shape {values.shape}, expected ()")
         value = values.item()
@@ -51,7 +54,7 @@ def count_of(name: str, value: Any, round_down: bool = False) -> int:
     return int(value)
 
 
-def fitted(name: str, value: Any, variable: Variable) -> Tensor:
+def fitted(name: str, value: TensorLike, variable: Variable) -> Tensor:
     """`value` as a tensor that `variable.assign` cannot refuse, or an error that names it."""
     try:
         if isinstance(value, Tensor):

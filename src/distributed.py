@@ -18,7 +18,8 @@ from .core.tensor import Tensor, Variable
 from .kernels.arrays.array import Array, empty, scalar
 from .kernels.launchers.elementwise import Formula, copy
 from .kernels.launchers.views import narrow, reshape
-from .nn._module import Module, variables_of
+from .nn._members import variables_of
+from .nn._module import Module
 from .ops.arguments import integer
 
 __all__ = ["DistributedOptimizer", "all_reduce", "broadcast", "rank", "size"]

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .. import ops
 from ..core.tensor import Tensor
+from ..core.typing import TensorLike
 from ._module import Module
 
 
 class ReLU(Module):
     """`max(x, 0)`."""
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply `relu`."""
         return ops.relu(x)
 
@@ -23,7 +22,7 @@ class LeakyReLU(Module):
     def __init__(self, negative_slope: float = 0.01) -> None:
         self.negative_slope = negative_slope
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply `leaky_relu`."""
         return ops.leaky_relu(x, self.negative_slope)
 
@@ -36,7 +35,7 @@ class GELU(Module):
             raise ValueError(f"GELU: approximate must be 'none' or 'tanh', got {approximate!r}")
         self.approximate = approximate
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply `gelu`."""
         return ops.gelu(x, approximate=self.approximate)
 
@@ -44,7 +43,7 @@ class GELU(Module):
 class Sigmoid(Module):
     """`1 / (1 + exp(-x))`."""
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply `sigmoid`."""
         return ops.sigmoid(x)
 
@@ -52,7 +51,7 @@ class Sigmoid(Module):
 class SiLU(Module):
     """`x * sigmoid(x)`."""
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply `silu`."""
         return ops.silu(x)
 
@@ -60,7 +59,7 @@ class SiLU(Module):
 class Softplus(Module):
     """`log(1 + exp(x))`."""
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply `softplus`."""
         return ops.softplus(x)
 
@@ -68,7 +67,7 @@ class Softplus(Module):
 class Tanh(Module):
     """The hyperbolic tangent."""
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply `tanh`."""
         return ops.tanh(x)
 
@@ -79,7 +78,7 @@ class Softmax(Module):
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply `softmax`."""
         return ops.softmax(x, axis=self.dim)
 
@@ -90,6 +89,6 @@ class LogSoftmax(Module):
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply `log_softmax`."""
         return ops.log_softmax(x, axis=self.dim)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from .. import ops
 from ..core.tensor import Tensor, Variable
+from ..core.typing import TensorLike
 from ._basic import Linear
 from ._common import (
     check_batch_first,
@@ -60,12 +60,12 @@ class MultiheadAttention(Module):
 
     def forward(
         self,
-        query: Any,
-        key: Any = None,
-        value: Any = None,
-        key_padding_mask: Any = None,
+        query: TensorLike,
+        key: TensorLike | None = None,
+        value: TensorLike | None = None,
+        key_padding_mask: TensorLike | None = None,
         need_weights: bool = False,
-        attn_mask: Any = None,
+        attn_mask: TensorLike | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
@@ -107,10 +107,10 @@ class MultiheadAttention(Module):
         mixed = ops.swapaxes(mixed, -3, -2)
         return self.out_proj(ops.reshape(mixed, (*mixed.shape[:-2], self.embed_dim))), weights
 
-    def _inputs(self, *given: Any) -> list[Tensor]:
+    def _inputs(self, *given: TensorLike) -> list[Tensor]:
         """The query, key and value as tensors. Those that were one object still are."""
-        tensors = {id(x): x for x in given}
-        tensors = {at: like_weights(x, self.out_proj.weight) for at, x in tensors.items()}
+        distinct = {id(x): x for x in given}
+        tensors = {key: like_weights(x, self.out_proj.weight) for key, x in distinct.items()}
         inputs = [tensors[id(x)] for x in given]
         self._check_shapes(*inputs)
         return inputs
@@ -144,7 +144,7 @@ class MultiheadAttention(Module):
             )
 
     def _masks(
-        self, padding: Any, pairs: Any, query: Tensor, key: Tensor
+        self, padding: TensorLike | None, pairs: TensorLike | None, query: Tensor, key: Tensor
     ) -> tuple[Tensor | None, Tensor | None]:
         """The padding's mask, and both as one, in the form that `attention` adds to the scores."""
         batch, queries, keys = query.shape[:-2], query.shape[-2], key.shape[-2]
@@ -179,7 +179,7 @@ def _glorot(rows: int, columns: int) -> Variable:
     return uniform_weights((rows, columns), (rows + columns) / 6)
 
 
-def _additive(name: str, given: Any, like: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
+def _additive(name: str, given: TensorLike, like: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
     mask = like_weights(given, None)
     if mask.shape not in shapes:
         expected = " or ".join(map(str, shapes))

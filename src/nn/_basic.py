@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
 from .. import ops, random
 from ..core.tensor import Tensor, Variable
+from ..core.typing import Structure, TensorLike
 from ._common import check_probability, check_sizes, like_weights, uniform_weights
 from ._module import Module
 
-_Layer = Callable[..., Any]
+_Layer = Callable[..., Structure]
+_T = TypeVar("_T")
 
 
 class Sequential(Module):
@@ -28,7 +30,7 @@ class Sequential(Module):
         self._add(str(len(self)), layer)
         return self
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Structure) -> Structure:
         """Feed each layer the output of the one before."""
         for layer in self._layers.values():
             x = layer(x)
@@ -49,16 +51,16 @@ class Sequential(Module):
     def __len__(self) -> int:
         return len(self._layers)
 
-    def _add(self, name: str, layer: Any) -> None:
+    def _add(self, name: str, layer: object) -> None:
         if isinstance(layer, type) or not callable(layer):
             raise TypeError(f"Sequential: layer {name} must be a module or function, got {layer!r}")
         if name in self._layers:
             raise ValueError(f"Sequential: there is already a layer named {name!r}")
         self._layers[name] = layer
 
-    def _holders_by_name(self) -> Mapping[str, Any]:
+    def _attributes_to_search(self) -> Mapping[str, object]:
         others = {name: value for name, value in vars(self).items() if name != "_layers"}
-        return self._layers | others
+        return {**self._layers, **others}
 
 
 class Linear(Module):
@@ -71,7 +73,7 @@ class Linear(Module):
         self.weight = uniform_weights((out_features, in_features), in_features)
         self.bias = uniform_weights((out_features,), in_features) if bias else None
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Map (..., in_features) to (..., out_features)."""
         return ops.linear(like_weights(x, self.weight), self.weight, self.bias)
 
@@ -108,7 +110,7 @@ class Embedding(Module):
             table = ops.where(ops.arange(num_embeddings)[:, None] == padding_idx, 0, table)
         self.weight = Variable(table)
 
-    def forward(self, ids: Any) -> Tensor:
+    def forward(self, ids: TensorLike) -> Tensor:
         """Map ids of any shape to (..., embedding_dim)."""
         return ops.embedding(ids, self.weight, padding_idx=self.padding_idx, sparse=self.sparse)
 
@@ -119,7 +121,7 @@ class Dropout(Module):
     def __init__(self, p: float = 0.5) -> None:
         self.p = check_probability(self, "p", p)
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Apply a fresh mask, or none in evaluation mode."""
         return ops.dropout(x, self.p, training=self.training)
 
@@ -131,7 +133,7 @@ class Flatten(Module):
         self.start_dim = start_dim
         self.end_dim = end_dim
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Reshape `x`, keeping the row-major order of its elements."""
         x = like_weights(x, None)
         shape = x.shape
@@ -147,6 +149,6 @@ class Flatten(Module):
 class Identity(Module):
     """A placeholder that returns its input."""
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: _T) -> _T:
         """Return `x`."""
         return x

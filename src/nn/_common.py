@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import cast
 
 from .. import random
 from ..core.tensor import Tensor, Variable
+from ..core.typing import Shape, TensorLike
 from ..ops.arguments import integer
 from ..ops.conversion import tensor
 from ..ops.noise import probability
 
 
-def check_sizes(layer: object, least: int = 1, /, **sizes: Any) -> None:
+def check_sizes(layer: object, least: int = 1, /, **sizes: object) -> None:
     """Raise unless every named size is an integer of at least `least`."""
     for name, size in sizes.items():
         integer(f"{type(layer).__name__}: {name}", size, least)
 
 
-def per_axis(layer: object, name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
+def per_axis(layer: object, name: str, value: Shape, axes: int, least: int = 1) -> tuple[int, ...]:
     """One size for each of `axes` axes, from an integer or a sequence."""
-    sizes = tuple(value) if isinstance(value, tuple | list) else (value,) * axes
+    sizes = tuple(value) if isinstance(value, tuple | list) else (cast(int, value),) * axes
     if len(sizes) != axes:
         raise ValueError(f"{type(layer).__name__}: {name} needs {axes} values, got {value!r}")
     for size in sizes:
@@ -48,7 +49,7 @@ def uniform_weights(shape: tuple[int, ...], fan: float) -> Variable:
     return Variable(random.uniform(shape, low=-bound, high=bound))
 
 
-def like_weights(x: Any, weight: Variable | None) -> Tensor:
+def like_weights(x: TensorLike, weight: Variable | None) -> Tensor:
     """`x` as a tensor in the dtype of `weight`, if the layer has one."""
     dtype = None if weight is None else weight.dtype
     if not isinstance(x, Tensor):

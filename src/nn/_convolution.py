@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from .. import ops
 from ..core.tensor import Tensor
+from ..core.typing import TensorLike
 from ._common import check_sizes, like_weights, per_axis, uniform_weights
 from ._module import Module
 
@@ -61,7 +61,7 @@ class _Convolution(Module):
             )
         return [gap * (size - 1) for gap, size in zip(self.dilation, self.kernel_size, strict=True)]
 
-    def _convolve(self, op: Callable[..., Tensor], x: Any) -> Tensor:
+    def _convolve(self, op: Callable[..., Tensor], x: TensorLike) -> Tensor:
         x = like_weights(x, self.weight)
         if any(self._trailing) and x.ndim > self._axes:
             leading = [(0, 0)] * (x.ndim - self._axes)
@@ -82,7 +82,7 @@ class Conv1d(_Convolution):
 
     _axes = 1
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Convolve (batch, channels, length), or one sample."""
         return self._convolve(ops.conv1d, x)
 
@@ -92,7 +92,7 @@ class Conv2d(_Convolution):
 
     _axes = 2
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Convolve (batch, channels, height, width), or one sample."""
         return self._convolve(ops.conv2d, x)
 
@@ -103,14 +103,14 @@ class _Pooling(Module):
         self.stride = self.kernel_size if stride is None else per_axis(self, "stride", stride, 2)
         self.padding = per_axis(self, "padding", padding, 2, least=0)
 
-    def _pool(self, op: Callable[..., Tensor], x: Any) -> Tensor:
+    def _pool(self, op: Callable[..., Tensor], x: TensorLike) -> Tensor:
         return op(x, self.kernel_size, stride=self.stride, padding=self.padding)
 
 
 class MaxPool2d(_Pooling):
     """The maximum of each window. The stride defaults to the window's size."""
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Pool (batch, channels, height, width), or one sample."""
         return self._pool(ops.max_pool2d, x)
 
@@ -118,6 +118,6 @@ class MaxPool2d(_Pooling):
 class AvgPool2d(_Pooling):
     """The mean of each window, padding included. The stride defaults to the window's size."""
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Pool (batch, channels, height, width), or one sample."""
         return self._pool(ops.avg_pool2d, x)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from .. import ops
 from ..core.tensor import Tensor, Variable
+from ..core.typing import TensorLike
 from ._common import check_probability, check_sizes, like_weights, per_axis
 from ._module import Module
 
@@ -25,7 +25,7 @@ class _TrailingNorm(Module):
     def _normalize(self, x: Tensor, *parameters: Tensor | None) -> Tensor:
         raise NotImplementedError
 
-    def _apply(self, x: Any, *parameters: Variable | None) -> Tensor:
+    def _apply(self, x: TensorLike, *parameters: Variable | None) -> Tensor:
         x = like_weights(x, self.weight)
         axes = len(self.normalized_shape)
         if x.shape[-axes:] != self.normalized_shape:
@@ -54,7 +54,7 @@ class LayerNorm(_TrailingNorm):
         shifted = elementwise_affine and bias
         self.bias = Variable(ops.zeros(self.normalized_shape)) if shifted else None
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Normalise (..., *normalized_shape)."""
         return self._apply(x, self.weight, self.bias)
 
@@ -74,7 +74,7 @@ class RMSNorm(_TrailingNorm):
         super().__init__(normalized_shape, elementwise_affine)
         self.eps = eps
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Normalise (..., *normalized_shape)."""
         return self._apply(x, self.weight)
 
@@ -106,11 +106,15 @@ class _BatchNorm(Module):
         zeros, ones = ops.zeros((num_features,)), ops.ones((num_features,))
         self.weight = Variable(ones) if affine else None
         self.bias = Variable(zeros) if affine else None
-        starts = {"running_mean": zeros, "running_var": ones, "num_batches_tracked": np.int64(0)}
+        starts: dict[str, TensorLike] = {
+            "running_mean": zeros,
+            "running_var": ones,
+            "num_batches_tracked": np.int64(0),
+        }
         for name, start in starts.items():
             self.register_buffer(name, start if track_running_stats else None)
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Normalise each channel by the batch's statistics, or by the running ones in `eval`."""
         x = like_weights(x, self.running_mean if self.weight is None else self.weight)
         if x.ndim not in self._ranks or x.shape[1] != self.num_features:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .. import ops
 from ..core.tensor import Tensor, Variable
+from ..core.typing import TensorLike
 from ._common import (
     check_batch_first,
     check_probability,
@@ -61,7 +60,7 @@ class _Recurrent(Module):
         """The next state, with the output first, from the two projections for the gates."""
         raise NotImplementedError
 
-    def _run(self, x: Any, given: tuple[Any, ...]) -> tuple[Tensor, _State]:
+    def _run(self, x: TensorLike, given: tuple[TensorLike | None, ...]) -> tuple[Tensor, _State]:
         x = like_weights(x, self.weight_ih_l0)
         if x.ndim not in (2, 3) or x.shape[-1] != self.input_size or x.shape[-2] == 0:
             raise ValueError(
@@ -82,7 +81,7 @@ class _Recurrent(Module):
             x = ops.concat(outputs, axis=-1) if self.bidirectional else outputs[0]
         return ops.swapaxes(x, 0, -2), tuple(ops.stack(each) for each in zip(*ends, strict=True))
 
-    def _start(self, given: Any, x: Tensor) -> Tensor:
+    def _start(self, given: TensorLike | None, x: Tensor) -> Tensor:
         shape = (self.num_layers * len(self._directions), *x.shape[:-2], self.hidden_size)
         if given is None:
             return ops.zeros(shape, dtype=x.dtype, device=self.weight_ih_l0.device)
@@ -109,7 +108,9 @@ class LSTM(_Recurrent):
 
     _gates = 4
 
-    def forward(self, x: Any, hx: Any = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    def forward(
+        self, x: TensorLike, hx: tuple[TensorLike, TensorLike] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Map (batch, length, input_size), or one sequence, to `(output, (h, c))`.
 
         `h` and `c`, here and in `hx`, are (layers * directions, batch, hidden_size).
@@ -130,7 +131,7 @@ class GRU(_Recurrent):
 
     _gates = 3
 
-    def forward(self, x: Any, hx: Any = None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: TensorLike, hx: TensorLike | None = None) -> tuple[Tensor, Tensor]:
         """Map (batch, length, input_size), or one sequence, to `(output, h)`.
 
         `h` and `hx` are (layers * directions, batch, hidden_size).
