@@ -6,6 +6,8 @@ EXTRA ?= test
 ARGS ?=
 # What to install: this folder, or a wheel.
 FROM ?= .
+# The instruction sets to build: native (the widest that this processor runs), all, or a list.
+BUILD_FOR ?= $(if $(filter fuzz benchmark,$(MAKECMDGOALS)),all,native)
 # How many cases `make fuzz` runs, and which.
 CASES ?= 20000
 SEED ?= 0
@@ -17,7 +19,7 @@ BUILD_TOOLS = import tomllib; \
     print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 
 .PHONY: demo test test-sim test-compiled test-gpu test-arm64 test-avx512 fuzz sanitize wheel lint \
-    benchmark benchmark-gpu clean
+    benchmark benchmark-gpu clean always
 
 demo: $(VENV)/.with-demo
 	$(IN_VENV) python examples/digits.py
@@ -78,9 +80,14 @@ $(VENV)/.build-tools: pyproject.toml
 	$(IN_VENV) python -m pip install --quiet ninja --requirement $(VENV)/build-tools.txt
 	touch $@
 
+# Rewritten only when the choice changes, which then counts as a changed source.
+$(VENV)/.build-for: $(VENV)/.build-tools always
+	@echo '$(BUILD_FOR)' | cmp -s - $@ || echo '$(BUILD_FOR)' > $@
+
 # Without isolation and in a folder that stays, a second build compiles only what changed.
-$(VENV)/.with-%: $(VENV)/.build-tools $(SOURCES)
-	@echo "Building hotgrad. The first time takes a few minutes."
+$(VENV)/.with-%: $(VENV)/.build-tools $(VENV)/.build-for $(SOURCES)
+	@echo "Building hotgrad (instruction sets: $(BUILD_FOR)). The first time takes a minute or more."
 	$(IN_VENV) python -m pip install --quiet --no-build-isolation \
+	    --config-settings setup-args=-Dtargets=$(filter-out all,$(BUILD_FOR)) \
 	    --config-settings build-dir=$(VENV)/build '$(FROM)[$*]'
 	touch $@

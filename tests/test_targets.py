@@ -13,6 +13,10 @@ import hotgrad as hg
 
 TESTS = Path(__file__).parent
 CONFIG = hg.get_config()
+# A processor that runs an instruction set runs the narrower ones too, whether built or not.
+NARROWER = {"neon": ["generic"], "avx2": ["generic"], "avx512": ["generic", "avx2"]}
+WIDEST = CONFIG["available_isas"][-1]
+RUNNABLE = [*NARROWER.get(WIDEST, []), WIDEST]
 # Tests that reach every family of kernels, and need no PyTorch.
 ON_EVERY_TARGET = [
     TESTS / "kernels",
@@ -34,8 +38,14 @@ def passes(*arguments, emulator=(), **variables):
     return " passed" in done.stdout
 
 
-@pytest.mark.parametrize("isa", [isa for isa in CONFIG["available_isas"] if isa != CONFIG["isa"]])
+def skip_unless_built(isa):
+    if isa not in CONFIG["available_isas"]:
+        pytest.skip(f"the {isa} kernels were not built: use make test BUILD_FOR=all")
+
+
+@pytest.mark.parametrize("isa", [isa for isa in RUNNABLE if isa != CONFIG["isa"]])
 def test_another_instruction_set(isa):
+    skip_unless_built(isa)
     asking = [sys.executable, "-c", "import hotgrad; hotgrad.show_config()"]
     assert f"set: {isa} " in subprocess.check_output(
         asking, env=os.environ | {"HOTGRAD_ISA": isa}, text=True
@@ -47,6 +57,7 @@ def test_another_instruction_set(isa):
 @pytest.mark.unsanitized
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates an older x86-64 processor")
 def test_a_processor_without_avx():
+    skip_unless_built("generic")
     if not (qemu := shutil.which("qemu-x86_64")):
         pytest.skip("qemu-user is not installed")
     chosen = "known or shape_of_tile or reused_memory or kept_rows or large_equal or lane"
