@@ -232,6 +232,32 @@ def test_threadpoolctl_reaches_the_pool(order):
     assert run(script, HOTGRAD_NUM_THREADS="3").split() == ["1", "3"]
 
 
+@pytest.mark.parametrize("order", ["hotgrad, threadpoolctl", "threadpoolctl, hotgrad"])
+def test_no_import_hook_outlasts_the_import_of_threadpoolctl(order):
+    script = f"""
+        import sys
+        before = list(sys.meta_path)
+        import {order}
+        with threadpoolctl.threadpool_limits(1, "hotgrad"):
+            print(hotgrad.get_num_threads(), sys.meta_path == before)
+    """
+    assert run(script, HOTGRAD_NUM_THREADS="3") == "1 True"
+
+
+def test_there_is_no_import_hook_without_threadpoolctl():
+    script = """
+        import importlib.util, os, sys, numpy
+        # hotgrad may share a folder with threadpoolctl, so it is found before that folder goes.
+        spec = importlib.util.find_spec("hotgrad")
+        sys.path[:] = [x for x in sys.path if not os.path.exists(f"{x}/threadpoolctl.py")]
+        before = list(sys.meta_path), dict(os.environ)
+        sys.modules["hotgrad"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["hotgrad"])
+        print((sys.meta_path, os.environ) == before)
+    """
+    assert run(script) == "True"
+
+
 @pytest.mark.parametrize("place", range(3))
 def test_no_clash_with_other_libraries(place):
     pytest.importorskip("torch")

@@ -17,6 +17,7 @@ from ..graph.passes import simplify
 from ..kernels.arrays.array import Array, empty, from_numpy
 from ..kernels.arrays.planning import Planning, alias, on_device
 from ..kernels.cuda import settings
+from ..kernels.cuda.kernels import variants  # noqa: F401 (importing registers them)
 from ..kernels.cuda.runtime.exchange import CudaArray, Shared
 from ..kernels.cuda.runtime.gpu import gpu_at
 from ..kernels.cuda.runtime.memory import Buffer, PrivatePool

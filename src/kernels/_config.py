@@ -1,19 +1,28 @@
 """What is in use, for people and for threadpoolctl."""
 
-import sys
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
-from typing import Any
+from typing import TypedDict
 
 from .arrays.buffers import memory_stats
 from .arrays.launch import ISA, available_isas
 from .system.machine import cache_sizes
-from .system.threads import get_num_threads, set_num_threads
+from .system.threadpoolctl_support import offer_pool
+from .system.threads import get_num_threads
 
 VERSION = "0.1.0"
 
 
-def get_config() -> dict[str, Any]:
+class Config(TypedDict):
+    """What `get_config` returns."""
+
+    version: str
+    isa: str
+    available_isas: list[str]
+    threads: int
+    cache_bytes: tuple[int, int, int]
+    buffer_cache_limit: int
+
+
+def get_config() -> Config:
     """The version, instruction set, thread count and cache sizes that are in use."""
     return {
         "version": VERSION,
@@ -38,39 +47,4 @@ def show_config() -> None:
     )
 
 
-def _register(threadpoolctl: Any) -> None:
-    if not hasattr(threadpoolctl, "register"):  # before version 3.2
-        return
-    members = {
-        "user_api": "hotgrad",
-        "internal_api": "hotgrad",
-        "filename_prefixes": ("threads.",),
-        "check_symbols": ("hotgrad_thread_pool",),
-        "get_num_threads": lambda self: get_num_threads(),
-        "set_num_threads": lambda self, num_threads: set_num_threads(num_threads),
-        "get_version": lambda self: VERSION,
-    }
-    threadpoolctl.register(type("HotgradController", (threadpoolctl.LibController,), members))
-
-
-class _RegisterOnImport:
-    """Waits for threadpoolctl, since importing it here would slow every start down."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "threadpoolctl" else None
-        if spec is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                _register(module)
-
-            loader.exec_module = execute_and_register
-        return spec
-
-
-if "threadpoolctl" in sys.modules:
-    _register(sys.modules["threadpoolctl"])
-else:
-    sys.meta_path.insert(0, _RegisterOnImport())
+offer_pool(VERSION)

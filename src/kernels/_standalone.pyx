@@ -6,7 +6,8 @@ from .arrays.array cimport (
     Array, address, broadcast_into, byte_span, checked_nesting, dtype_code, from_numpy, lend,
     new_array, normalize_axis, numpy_dtype, same_shape, scalar_array, shape_of, to_numpy,
 )
-from ._call cimport FLOAT64, NO_DTYPE, Layout, is_float, magnitude, promote
+from .arrays.foreign cimport is_on_gpu, is_weak, overlaps_itself
+from ._call cimport FLOAT64, NO_DTYPE, Layout, is_float, promote
 from .launchers.elementwise cimport Formula, along_axis, cast
 from .launchers.products cimport multiply_into, product_shape
 from .launchers.reductions cimport reduce_axes
@@ -33,15 +34,6 @@ cdef object as_ndarray(str name, object data):
     return ndarray
 
 
-cpdef bint is_on_gpu(object data) except -1:
-    """Whether another library's array lies in CUDA memory, by either protocol."""
-    if data is None or cnp.PyArray_CheckExact(data) or is_weak(data):
-        return False
-    if hasattr(data, "__dlpack_device__"):
-        return data.__dlpack_device__()[0] in (2, 13)  # CUDA, and its managed memory
-    return hasattr(data, "__cuda_array_interface__")
-
-
 cdef object on_gpu():
     return import_late(f"{__package__}.cuda.standalone")
 
@@ -60,10 +52,6 @@ cdef Array floats(str name, object data):
     if not is_float(dtype_code(data.dtype)):
         raise TypeError(f"{name}: expected float32 or float64, not {data.dtype}")
     return from_numpy(data)
-
-
-cpdef inline bint is_weak(object data) noexcept:
-    return type(data) is float or type(data) is int or type(data) is list
 
 
 cdef inline tuple float_pair(str name, object a, object b):
@@ -105,26 +93,6 @@ cdef bint coincide(Array a, Array b) noexcept:
     return True
 
 
-cdef bint may_overlap_itself(const Layout* layout) noexcept:
-    """False if each axis steps clear over all the axes with shorter steps."""
-    cdef int64_t reach
-    cdef int axis, other
-    for axis in range(0 if layout.contiguous else layout.ndim):
-        reach = 0
-        for other in range(layout.ndim):
-            if other != axis and (
-                magnitude(layout.strides[other]) <= magnitude(layout.strides[axis])
-            ):
-                reach += (layout.shape[other] - 1) * magnitude(layout.strides[other])
-        if layout.shape[axis] > 1 and magnitude(layout.strides[axis]) <= reach:
-            return True
-    return False
-
-
-def overlaps_itself(Array array not None):
-    return may_overlap_itself(&array.layout)
-
-
 cdef object checked_out(str name, object out, const Layout* shape, int dtype):
     """The caller's `out`, as a NumPy array of the same memory."""
     if not isinstance(out, cnp.ndarray):
@@ -144,7 +112,7 @@ cdef object checked_out(str name, object out, const Layout* shape, int dtype):
 cdef Array direct_target(object out, Array a, Array b, bint elementwise):
     """`out` as a kernel can write it while it reads `a` and `b`, or None."""
     cdef Array target = lend(out)
-    if target is None or may_overlap_itself(&target.layout):
+    if target is None or overlaps_itself(target):
         return None
     for operand in (a, b):
         if overlap(target, operand) and not (elementwise and coincide(target, operand)):

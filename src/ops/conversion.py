@@ -14,8 +14,8 @@ from ..core.placement import moved
 from ..core.promotion import convert, promote
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, wrap
-from ..kernels._standalone import is_on_gpu
 from ..kernels.arrays.array import DTYPE_NAMES
+from ..kernels.arrays.foreign import is_on_gpu
 from ..kernels.launchers.elementwise import copy
 from . import stack
 from .basic import IDENTITY, linear

@@ -166,6 +166,26 @@ def test_asking_for_cuda_says_what_is_missing(setup, says):
     assert re.match(f"RuntimeError: 'cuda' {says}", run.stderr.splitlines()[-1])
 
 
+WITHOUT_ROW_STACK = """
+import numpy as np
+import numba.np.arrayobj  # goes by NumPy's version, so it must not see the name missing
+vars(np).pop("row_stack", None)
+np.__all__ = [name for name in np.__all__ if name != "row_stack"]
+from hotgrad.kernels.cuda.language import Program
+from hotgrad.kernels.cuda.runtime.compiler import compile_ptx
+def fill(out):
+    out[0] = 1
+print(".entry" in compile_ptx(Program(fill, "*int64"), (8, 0)), hasattr(np, "row_stack"))
+"""
+
+
+@needs_numba
+def test_compiling_leaves_no_name_in_numpy():
+    variables = os.environ | {"NUMBA_ENABLE_CUDASIM": "0"}
+    said = subprocess.check_output([sys.executable, "-c", WITHOUT_ROW_STACK], env=variables)
+    assert said.split() == [b"True", b"False"]
+
+
 @needs_numba
 def test_under_the_simulator():
     command = [sys.executable, "-m", "pytest", "-q", "--cuda=simulator", "-m", "not slow"]

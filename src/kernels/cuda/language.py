@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-
-if not hasattr(np, "row_stack"):  # numba-cuda 0.30 needs this name, which NumPy 2.5 dropped
-    vars(np)["row_stack"] = np.vstack
+from numpy.typing import DTypeLike
 
 try:
     from numba import cuda as cuda
@@ -56,7 +54,7 @@ def grid_threads() -> int:
 
 
 @device_function
-def offset_of(index: int, shape: Any, steps: Any) -> int:
+def offset_of(index: int, shape: Sequence[int], steps: Sequence[int]) -> int:
     """Where the element with a row-major number lies."""
     offset = 0
     for axis in range(len(shape) - 1, 0, -1):
@@ -65,7 +63,7 @@ def offset_of(index: int, shape: Any, steps: Any) -> int:
     return int(offset + index * steps[0])
 
 
-def stored(dtype: Any) -> str:
+def stored(dtype: DTypeLike) -> str:
     """The name of the type that an array's elements have in a kernel."""
     name = np.dtype(dtype).name
     return "uint8" if name == "bool" else name
@@ -93,7 +91,7 @@ def specialised(make: Callable[..., Program]) -> Callable[..., Program]:
 
     @functools.cache
     @functools.wraps(make)
-    def variant(*arguments: Any) -> Program:
+    def variant(*arguments: Hashable) -> Program:
         program = make(*arguments)
         program.name = f"{make.__name__}{arguments}"
         return program

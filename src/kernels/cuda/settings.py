@@ -25,7 +25,7 @@ current = {name: _from_environment(name) for name in _CHOICES}
 
 def configure_cuda(
     *, matmul: str | None = None, tf32: bool | None = None, graphs: bool | None = None
-) -> dict[str, Any]:
+) -> dict[str, str | bool]:
     """Change the given settings of every GPU, and return all of them.
 
     `matmul` is "cublas", "numba", or "auto" for cuBLAS if it can be loaded. `tf32` lets cuBLAS

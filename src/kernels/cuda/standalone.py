@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from .._standalone import is_on_gpu, is_weak, overlaps_itself
 from ..arrays.array import Array, from_numpy, normalize_axis, promote_types
+from ..arrays.foreign import is_on_gpu, is_weak, overlaps_itself
 from ..launchers import products as _products
 from ..launchers import reductions as _reductions
 from ..launchers import softmax as _softmax
 from ..launchers.elementwise import Formula, add_bias, cast, copy
+from .kernels import variants  # noqa: F401 (importing registers them)
 from .runtime.exchange import CudaArray, Shared
 from .runtime.gpu import Gpu
 
@@ -22,7 +23,7 @@ _MULTIPLY = Formula("broadcast_mul", 2, "multiply")
 
 
 class _Call:
-    def __init__(self, name: str, operands: tuple[Any, ...], out: Any) -> None:
+    def __init__(self, name: str, operands: tuple[object, ...], out: object) -> None:
         if out is not None and not is_on_gpu(out):
             raise TypeError(f"{name}: with CUDA operands, out must be a CUDA array too")
         self.name, self.out = name, out
@@ -33,9 +34,9 @@ class _Call:
         self.gpu: Gpu = gpus.pop()
         self.operands = operands
 
-    def array(self, place: int, weak: Any = None) -> Array:
+    def array(self, position: int, weak: DTypeLike | None = None) -> Array:
         """Python numbers and lists get the dtype `weak`."""
-        data, shared = self.operands[place], self.shared[place]
+        data, shared = self.operands[position], self.shared[position]
         if shared is not None:
             return shared.array
         values = np.asarray(data, weak if is_weak(data) else None)
@@ -54,7 +55,7 @@ class _Call:
         with self.gpu.planned():
             return [cast(array, dtype) for array in arrays]
 
-    def finish(self, result: Array) -> Any:
+    def finish(self, result: Array) -> object:
         """Called while planning, so a bad `out` stops everything before it is launched."""
         target = self.shared[-1]
         if target is None:
@@ -74,7 +75,7 @@ class _Call:
 
 
 @contextmanager
-def _calling(name: str, *operands: Any, out: Any = None) -> Iterator[_Call]:
+def _calling(name: str, *operands: object, out: object = None) -> Iterator[_Call]:
     call = _Call(name, operands, out)
     with call.gpu:
         yield call
@@ -82,26 +83,28 @@ def _calling(name: str, *operands: Any, out: Any = None) -> Iterator[_Call]:
             shared.hand_back()
 
 
-def _of_two(name: str, function: Any, a: Any, b: Any, out: Any, *attrs: Any) -> Any:
+def _of_two(
+    name: str, function: Callable[..., Array], a: object, b: object, out: object, *attrs: int
+) -> object:
     with _calling(name, a, b, out=out) as call:
         operands = call.floats(2)
         with call.gpu.planned():
             return call.finish(function(*operands, *attrs))
 
 
-def matmul(a: Any, b: Any, out: Any) -> Any:
+def matmul(a: object, b: object, out: object) -> object:
     return _of_two("matmul", _products.matmul, a, b, out)
 
 
-def bias_add(x: Any, bias: Any, axis: int, out: Any) -> Any:
+def bias_add(x: object, bias: object, axis: int, out: object) -> object:
     return _of_two("bias_add", add_bias, x, bias, out, axis)
 
 
-def broadcast_mul(a: Any, b: Any, out: Any) -> Any:
+def broadcast_mul(a: object, b: object, out: object) -> object:
     return _of_two("broadcast_mul", _MULTIPLY, a, b, out)
 
 
-def bias_add_grad(grad: Any, axis: int) -> Any:
+def bias_add_grad(grad: object, axis: int) -> object:
     with _calling("bias_add_grad", grad) as call:
         (values,) = call.floats(1)
         kept = normalize_axis("bias_add_grad", axis, values.ndim)
@@ -110,7 +113,9 @@ def bias_add_grad(grad: Any, axis: int) -> Any:
             return call.finish(_reductions.total(values, others, False))
 
 
-def softmax_cross_entropy(logits: Any, labels: Any, ignored: int | None, smoothing: float) -> Any:
+def softmax_cross_entropy(
+    logits: object, labels: object, ignored: int | None, smoothing: float
+) -> tuple[object, ...]:
     with _calling("softmax_cross_entropy", logits, labels) as call:
         (values,), targets = call.floats(1), call.array(1)
         with call.gpu.planned():

@@ -8,10 +8,16 @@ import hashlib
 import os
 import re
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ...._imports import import_late
 from ..language import Program, cuda
+
+_lending_row_stack = threading.Lock()
 
 
 def _numba_type(parameter: str) -> Any:
@@ -22,9 +28,23 @@ def _numba_type(parameter: str) -> Any:
     return cuda.types.CPointer(kind) if parameter.startswith("*") else kind
 
 
+@functools.cache
+def _import_array_support() -> None:
+    """numba-cuda 0.30 reads `numpy.row_stack`, which NumPy 2.5 dropped, as it imports this."""
+    with _lending_row_stack:
+        if lent := not hasattr(np, "row_stack"):
+            vars(np)["row_stack"] = np.vstack
+        try:
+            import_late("numba.cuda.np.arrayobj")
+        finally:
+            if lent:
+                del vars(np)["row_stack"]
+
+
 def compile_ptx(program: Program, capability: tuple[int, int]) -> str:
     from numba.cuda.cudadrv import nvrtc
 
+    _import_array_support()
     # PTX for an older GPU runs on one that the toolkit does not know yet.
     target = max((cc for cc in nvrtc.get_supported_ccs() if cc <= capability), default=capability)
     signature = tuple(map(_numba_type, program.parameters))

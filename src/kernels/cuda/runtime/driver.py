@@ -5,13 +5,16 @@ from __future__ import annotations
 import ctypes
 import functools
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..language import SIMULATED
 
+if TYPE_CHECKING:
+    from ..simulator.driver import SimulatedDriver
+
 LIBRARY = "libcuda.so.1"
 OUT_OF_MEMORY, UNSUPPORTED_PTX = 2, 222
-PROTOTYPES: dict[str, list[Any]] = {
+PROTOTYPES: dict[str, list[type]] = {
     "cuInit": [c_uint],
     "cuGetErrorName": [c_int, c_void_p],
     "cuDeviceGetCount": [c_void_p],
@@ -62,12 +65,12 @@ class DriverError(RuntimeError):
 
 
 class Driver:
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: ctypes.CDLL | SimulatedDriver) -> None:
         self.library = library
         for name, types in PROTOTYPES.items() if isinstance(library, ctypes.CDLL) else ():
             getattr(library, name).argtypes = types
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self.library, name)(*arguments):
             text = c_char_p()
             self.library.cuGetErrorName(status, ctypes.addressof(text))
@@ -78,7 +81,9 @@ class Driver:
                 f"{name}: {(text.value or b'error').decode()} ({status}){advice}", status
             )
 
-    def ask(self, name: str, *arguments: Any, kind: Any = c_uint64) -> int:
+    def ask(
+        self, name: str, *arguments: object, kind: type[c_int] | type[c_uint64] = c_uint64
+    ) -> int:
         """Call a function whose first parameter points to its answer."""
         answer = kind()
         self.call(name, ctypes.addressof(answer), *arguments)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,11 +60,11 @@ class CudaArray:
     def __dlpack__(
         self,
         *,
-        stream: Any = None,
+        stream: int | None = None,
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> Any:
+    ) -> object:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if tuple(dl_device) != (_HOST, 0) or copy is False:
                 raise BufferError(f"__dlpack__: cannot export from a GPU to device {dl_device}")
@@ -89,6 +90,18 @@ class CudaArray:
 def _copy_of(gpu: Gpu, array: Array) -> Array:
     with gpu.planned():
         return copy(array)
+
+
+class _Description(NamedTuple):
+    """What either protocol says of an array. Strides count elements, and None means row-major."""
+
+    owner: object
+    address: int
+    shape: Sequence[int]
+    strides: Sequence[int] | None
+    dtype: np.dtype[Any]
+    gpu_index: int
+    writable: bool
 
 
 class Shared:
@@ -122,16 +135,16 @@ class Shared:
             self.gpu.order(STREAM, self.stream)
 
     @staticmethod
-    def _by_dlpack(data: Any, may_copy: bool) -> Any:
+    def _by_dlpack(data: Any, may_copy: bool) -> _Description:
         options = {} if may_copy else {"copy": False}
         try:
             capsule = data.__dlpack__(stream=STREAM, max_version=(1, 0), **options)
         except TypeError:  # a producer of the first version
             capsule = data.__dlpack__(stream=STREAM)
         owner, address, shape, steps, dtype, (_, index), writable = _dlpack.consume(capsule)
-        return owner, address, shape, steps, dtype, index, writable
+        return _Description(owner, address, shape, steps, dtype, index, writable)
 
-    def _by_interface(self, name: str, data: Any) -> Any:
+    def _by_interface(self, name: str, data: Any) -> _Description:
         given = data.__cuda_array_interface__
         (address, read_only), dtype = given["data"], np.dtype(given["typestr"])
         strides, self.stream = given.get("strides"), given.get("stream")
@@ -150,4 +163,6 @@ class Shared:
                 )
             except driver.DriverError:
                 raise ValueError(f"{name}: the CUDA array does not point to GPU memory") from None
-        return data, address or 0, given["shape"], steps or None, dtype, index, not read_only
+        return _Description(
+            data, address or 0, given["shape"], steps or None, dtype, index, not read_only
+        )

@@ -258,8 +258,6 @@ _starting = threading.Lock()
 
 
 def gpu_at(index: int) -> Gpu:
-    from ..kernels import variants  # noqa: F401
-
     with _starting:
         if index not in _gpus:
             _gpus[index] = Gpu(index)

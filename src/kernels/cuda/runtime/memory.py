@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 from .driver import OUT_OF_MEMORY, Driver, DriverError
 
@@ -19,33 +18,33 @@ def _rounded(nbytes: int) -> int:
 class Buffer:
     """Goes back to its pool's list when it is dropped."""
 
-    __slots__ = ("address", "home")
+    __slots__ = ("address", "free_list")
 
-    def __init__(self, address: int, home: list[int]) -> None:
-        self.address, self.home = address, home
+    def __init__(self, address: int, free_list: list[int]) -> None:
+        self.address, self.free_list = address, free_list
 
     def __del__(self) -> None:
-        self.home.append(self.address)
+        self.free_list.append(self.address)
 
 
 class Borrowed:
     """Another library's memory, which `owner` keeps alive."""
 
-    def __init__(self, address: int, owner: Any) -> None:
+    def __init__(self, address: int, owner: object) -> None:
         self.address, self.owner = address, owner
 
 
 class Pool:
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._spare = driver, defaultdict[int, list[int]](list)
+        self._driver, self._free_lists = driver, defaultdict[int, list[int]](list)
         self._reserved = 0
 
     def allocate(self, nbytes: int) -> Buffer:
         size = _rounded(nbytes)
-        spare = self._spare[size]
-        return Buffer(spare.pop() if spare else self._fresh(size), spare)
+        free_list = self._free_lists[size]
+        return Buffer(free_list.pop() if free_list else self._reserve(size), free_list)
 
-    def _fresh(self, size: int) -> int:
+    def _reserve(self, size: int) -> int:
         for _ in range(2):
             try:
                 address = self._driver.ask("cuMemAlloc_v2", size)
@@ -61,13 +60,13 @@ class Pool:
         )
 
     def empty(self) -> None:
-        for size, spare in list(self._spare.items()):
-            while spare:
-                self._driver.call("cuMemFree_v2", spare.pop())
+        for size, free_list in list(self._free_lists.items()):
+            while free_list:
+                self._driver.call("cuMemFree_v2", free_list.pop())
                 self._reserved -= size
 
     def stats(self) -> dict[str, int]:
-        cached = sum(size * len(spare) for size, spare in list(self._spare.items()))
+        cached = sum(size * len(free_list) for size, free_list in list(self._free_lists.items()))
         return {"in_use": self._reserved - cached, "cached": cached}
 
 
@@ -76,8 +75,8 @@ class PrivatePool(Pool):
 
     def __init__(self, source: Pool) -> None:
         super().__init__(source._driver)
-        self._source, self.kept = source, list[Any]()
+        self._source, self.kept = source, list[object]()
 
-    def _fresh(self, size: int) -> int:
+    def _reserve(self, size: int) -> int:
         self.kept.append(buffer := self._source.allocate(size))
         return buffer.address
