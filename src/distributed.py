@@ -11,7 +11,7 @@ import numpy as np
 from . import _mpi, ops
 from ._public import publish
 from .core.context import changed
-from .core.dispatch import VARIADIC, Op, apply
+from .core.dispatch import Op, apply
 from .core.promotion import as_float, as_tensor, convert
 from .core.structure import flatten, unflatten
 from .core.tensor import Tensor, Variable
@@ -68,7 +68,7 @@ def _check_lone_weight(weight: Array) -> Array:
     return scalar(_total_weight([weight.numpy().item()]), np.float64)
 
 
-_CHECK_LONE_WEIGHT = Op("check_weight", _check_lone_weight, on_host=True, can_fail=True)
+_CHECK_LONE_WEIGHT = Op("check_weight", _check_lone_weight, "weight", on_host=True, can_fail=True)
 
 
 def _exchange(*arguments: Any) -> tuple[Array, ...]:
@@ -107,19 +107,19 @@ def _exchange(*arguments: Any) -> tuple[Array, ...]:
     return tuple(results)
 
 
-def _exchange_back(needs: Any, g: Any, _out: Any, _inputs: Any, how: str, *_: Any) -> Any:
+def _exchange_back(g: Any, abstract_out: Any, how: str) -> Any:
     if how not in ("sum", "mean"):
         raise TypeError(f"all_reduce: {how!r} has no gradient; use hotgrad.stop_gradient")
     return all_reduce(
-        [ops.zeros_like(y) if x is None else x for x, y in zip(g, _out, strict=True)], how
+        [ops.zeros_like(y) if x is None else x for x, y in zip(g, abstract_out, strict=True)], how
     )
 
 
 _EXCHANGE = Op(
     "all_reduce",
     _exchange,
-    VARIADIC,
-    attributes=3,
+    "*tensors",
+    "how root absent",
     backward=_exchange_back,
     on_host=True,
     keeps_inputs=False,

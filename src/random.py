@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from .core.dispatch import Op
 from .core.placement import placed_on
 from .core.promotion import as_dtype, as_float, as_tensor, convert
 from .core.tensor import Tensor
-from .kernels.arrays.array import scalar
+from .core.typing import Shape
+from .kernels.arrays.array import Array, scalar
 from .kernels.launchers import random as _random
-from .ops.arguments import Shape, integer, integers, named, real
+from .ops.arguments import integer, integers, named, real
 from .ops.draws import ADVANCE, RESTORE, next_draw
+from .ops.host import via_cpu
 from .ops.logic import CHECK_RANGE
 from .ops.noise import probability
 
@@ -35,8 +38,14 @@ __all__ = [
     "uniform",
 ]
 
-_UNIFORM, _NORMAL = Op("uniform", _random.uniform), Op("normal", _random.normal)
-_INTEGERS = Op("randint", _random.integers)
+
+def _drawing(name: str, cpu: Callable[..., Array], attributes: str) -> Op:
+    return Op(name, cpu, "draw", attributes, decomposition=via_cpu(cpu))
+
+
+_UNIFORM = _drawing("uniform", _random.uniform, "shape dtype low high")
+_NORMAL = _drawing("normal", _random.normal, "shape dtype mean std")
+_INTEGERS = _drawing("randint", _random.integers, "shape lowest highest")
 _FLOAT64 = np.dtype(np.float64)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from .._public import user_frame
 from ..core.context import changed, context
 from ..core.dispatch import Op, Runner, peek
-from ..core.placement import values_of
+from ..core.execution import values_of
 from ..core.tensor import Tensor, Variable
 
 
@@ -55,10 +55,10 @@ class _Detector(Runner):
         made = f"made {'a NaN' if nan else 'an infinity'} from inputs of shape {shapes}"
         node = context().rule
         if node is None:
-            raise FloatingPointError(f"{op.name} {made}, at {self.origin()}")
+            raise FloatingPointError(f"{op.label} {made}, at {self.origin()}")
         raise FloatingPointError(
-            f"the gradient of {node.op.name} {made} (in {op.name}). "
-            f"{node.op.name} was called at {node.origin or 'a line outside detect_anomaly'}"
+            f"the gradient of {node.op.label} {made} (in {op.label}). "
+            f"{node.op.label} was called at {node.origin or 'a line outside detect_anomaly'}"
         )
 
 

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..core.context import changed
-from ..core.dispatch import Op, Recorder, assign
+from ..core.dispatch import IDENTITY, Op, Recorder, assign
 from ..core.tensor import Tensor, Variable, next_id
-from ..ops.basic import IDENTITY
 
 
 class Captures(Recorder):

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.context import changed, context
+from ..core.dispatch import IDENTITY
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten
 from ..core.tensor import Tensor
-from ..ops.basic import IDENTITY, filled_like
+from ..ops.basic import filled_like
 from .tape import Tape
 
 Function = Callable[..., Any]

@@ -10,12 +10,12 @@ import numpy as np
 
 from .. import ops
 from ..core.context import changed, context
-from ..core.dispatch import VARIADIC, Op, apply, is_differentiated, peek, record
+from ..core.dispatch import IDENTITY, Op, apply, is_differentiated, peek, record
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, Variable
 from ..kernels.arrays.array import Array
-from ..ops.basic import IDENTITY, filled_like
+from ..ops.basic import filled_like
 from .captures import Captures, held_by, rewound
 from .forward import MissingRule
 
@@ -87,17 +87,17 @@ def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any
     reachable = *captures.tensors.values(), *kwargs.values()
     values = {x: held_by(x) for x in reachable if isinstance(x, Variable)}
 
-    def backward(needs: list[bool], upstream: Any, _out: Any, _inputs: Any) -> list[Any]:
+    def backward(needs: list[bool], g: Any, abstract_out: Any, abstract_inputs: Any) -> list[Any]:
         if any(needs[count:]):
             raise ValueError(
                 f"{name}: a gradient is wanted for a tensor or Variable that it only captured; "
                 "pass that as a positional argument, and return its gradient too"
             )
         with rewound({x: then for x, then in values.items() if peek(x) is not peek(then)}):
-            found = rule(*(_or_zeros(upstream, _out) if materialize else upstream))
-        return _checked(name, found, _inputs[:count]) + [None] * (len(needs) - count)
+            found = rule(*(_or_zeros(g, abstract_out) if materialize else g))
+        return _checked(name, found, abstract_inputs[:count]) + [None] * (len(needs) - count)
 
-    record(Op(name, None, VARIADIC, backward=backward), (*inputs, *hidden), (), outputs)
+    record(Op(name, None, "*inputs", backward=backward), (*inputs, *hidden), (), outputs)
     return unflatten(shape, outputs)
 
 
@@ -134,8 +134,8 @@ def _numpy_op(name: str, forward: Function, rule: Function | None = None) -> Op:
     return Op(
         name,
         on_arrays,
-        VARIADIC,
-        attributes=1,
+        "*inputs",
+        "options",
         backward=rule,
         on_host=True,
         can_fail=True,
@@ -155,7 +155,7 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
     if not (gradient is None or gradient is NOT_DIFFERENTIABLE or callable(gradient)):
         raise TypeError(f"register_op: the gradient of {name} must be a function, not {gradient!r}")
 
-    def backward(needs: Any, g: Any, out: Any, inputs: Any, options: dict[str, Any]) -> Any:
+    def backward(g: Any, out: Any, inputs: Any, options: dict[str, Any]) -> Any:
         if gradient is None:
             raise MissingRule(
                 f"{name}: registered with no gradient; give it one, or NOT_DIFFERENTIABLE"

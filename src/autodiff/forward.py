@@ -6,10 +6,11 @@ from functools import reduce
 from typing import Any
 
 from ..core.context import changed, context
-from ..core.dispatch import Op, Partial, Recorder, apply, array_of, peek
-from ..core.placement import pulled_to, values_of
-from ..core.tensor import Tensor, next_id
-from ..ops.basic import ADD, BROADCAST, IDENTITY, SUM_TO, filled_like
+from ..core.dispatch import IDENTITY, Op, Partial, Recorder, apply, peek
+from ..core.execution import values_of
+from ..core.placement import pulled_to
+from ..core.tensor import Tensor, array_of, next_id
+from ..ops.basic import ADD, BROADCAST, SUM_TO, filled_like
 from .tape import Tape
 
 
@@ -109,6 +110,6 @@ def _transpose_rule(
     for gradient in pulled:
         if not tape.knows(gradient) and _is_nonzero(gradient):
             raise MissingRule(
-                f"jvp: the gradient rule of {op.name} must be written in hotgrad's ops"
+                f"jvp: the gradient rule of {op.label} must be written in hotgrad's ops"
             )
     return tape.backward(pulled, seeds, probes, False)

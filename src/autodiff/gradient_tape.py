@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from ..core.context import Recording, changed, context
-from ..core.placement import moved
+from ..core.dispatch import moved
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten, flatten_like, unflatten
 from ..core.tensor import Tensor, Variable

@@ -12,12 +12,13 @@ from ..kernels.arrays.array cimport count_references, items_of, same_shape
 from ..kernels._call cimport is_float
 from ..kernels.launchers.elementwise cimport Formula
 from ..core.context cimport Context, context
-from ..core.dispatch cimport Op, Partial, Recorder, Via, apply, apply_at, apply_pair, is_unshared
+from ..core.dispatch cimport Op, Partial, Recorder, apply, apply_at, apply_pair, is_unshared
 from .op_log cimport OpLog, restored
+from ..core.op cimport Rule, Saved
 from ..core.tensor cimport Deferred, Tensor, Variable, abstract_tensor, snapshot
 
 from ..core.promotion import ASTYPE
-from ..core.dispatch import PASS as _PASS
+from ..core.op import PASS as _PASS
 from ..core.placement import pulled_to
 from ..ops.basic import ADD as _ADD
 from ..ops.basic import SUM_TO
@@ -71,17 +72,14 @@ cdef class Node:
             return (self.first, self.second) + self.others
         return (self.first, self.second) if self.inputs == 2 else (self.first,)
 
-    cdef object call(self, object rule, object g):
-        cdef int partner
-        if type(rule) is Via:
-            partner = (<Via>rule).partner
-            saved = self.out if partner == 0 else self.first if partner == 1 else self.second
-            return (<Via>rule).pull(self.op, g, saved)
-        if self.inputs == 2 and not self.attrs:
-            return rule(g, self.out, self.first, self.second)
-        if self.inputs == 1 and len(self.attrs) == 1:
-            return rule(g, self.out, self.first, self.attrs[0])
-        return rule(*((g, self.out) + self.all_inputs() + self.attrs))
+    cdef object call(self, Rule rule, object g):
+        cdef PyObject* pair[2]
+        pair[0], pair[1] = <PyObject*>self.first, <PyObject*>self.second
+        cdef Saved saved = Saved(<PyObject*>self.out, &pair[0], self.inputs, <PyObject*>self.attrs)
+        if self.inputs > 2:
+            inputs = self.all_inputs()
+            saved.inputs = items_of(inputs)
+        return rule.call(g, None, &saved)
 
 
 cdef inline bint holds_floats(Tensor tensor) noexcept:
@@ -369,9 +367,11 @@ cdef class Tape(Recorder):
             if rule is PASS:
                 aggregate(state, totals, slot, upstream, index == last, <Tensor>like)
                 continue
-            if index == last and type(rule) is Via and not state.recorders and is_private(upstream):
+            if index == last and (<Rule>rule).may_overwrite_g and not state.recorders and (
+                is_private(upstream)
+            ):
                 (<Tensor>upstream).array.donated = True
-            gradient = node.call(rule, upstream)
+            gradient = node.call(<Rule>rule, upstream)
             (<Tensor>upstream).array.donated = False
             if index == last:
                 upstream = None

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.context import changed, context
+from ..core.dispatch import IDENTITY
 from ..core.promotion import as_tensor
 from ..core.structure import flatten, flatten_like, unflatten
 from ..core.tensor import Tensor
-from ..ops.basic import IDENTITY, filled_like
+from ..ops.basic import filled_like
 from .forward import MissingRule, Tangents
 from .gradient_tape import jacobians, seed_for, zeros_for
 from .tape import Tape

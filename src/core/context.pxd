@@ -4,6 +4,7 @@ cimport cython
 @cython.final
 cdef class Context:
     cdef public tuple recorders  # tapes and their like, the outermost first
+    cdef public object transform  # the innermost one, which rewrites ops for the tapes outside it
     cdef public object runner  # if set, it runs every op: a tracer, a profiler, an anomaly check
     cdef public object rule  # the tape's node whose rule is running
     cdef public object device  # of the innermost `with hotgrad.device` block

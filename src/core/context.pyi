@@ -1,13 +1,16 @@
 from typing import Any, final
 
+from .device import Device
 from .dispatch import Recorder, Runner
+from .transform import Transform
 
 @final
 class Context:
     recorders: tuple[Recorder, ...]
+    transform: Transform | None
     runner: Runner | None
     rule: Any
-    device: Any
+    device: Device | None
     may_read: bool
 
 def context() -> Context: ...

@@ -1,33 +1,14 @@
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport uint64_t
 
 from ..kernels.arrays.array cimport Array
+from .op cimport OpRecord
 from .tensor cimport Tensor, Variable
-
-cdef enum:
-    MAX_ARITY = 8
 
 
 @cython.final
-cdef class Op:
-    cdef readonly str name
-    cdef readonly object cpu
-    cdef readonly int arity
-    cdef readonly int attributes
-    cdef readonly tuple vjp
-    cdef readonly object backward
-    cdef readonly object jvp
-    cdef readonly object decomposition
-    cdef readonly bint differentiable
-    cdef readonly bint on_host
-    cdef readonly bint can_fail
-    cdef readonly bint overwrites
-    cdef readonly bint ignores_device_block
-    cdef readonly bint handles_devices
-    cdef readonly object recipe
-    cdef readonly bint keeps_inputs
-    cdef uint64_t saves[MAX_ARITY]  # for each input's rule: bit 0 the output, then the inputs
+cdef class Op(OpRecord):
+    pass
 
 
 @cython.final
@@ -36,14 +17,6 @@ cdef class Partial:
     cdef readonly Op op
     cdef readonly tuple inputs
     cdef readonly tuple attrs
-
-
-@cython.final
-cdef class Via:
-    cdef Op op
-    cdef int partner
-
-    cdef object pull(self, Op own, object g, object partner)
 
 
 cdef class Recorder:
@@ -66,6 +39,7 @@ cdef class Runner:
 
 cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs)
 cpdef apply(Op op, tuple inputs, tuple attrs)
+cpdef Tensor moved(Tensor tensor, device)
 cdef object rebind(Variable variable, Array array)
 cdef bint is_unshared(Tensor tensor) noexcept
 cpdef Array read(Tensor tensor, str how)

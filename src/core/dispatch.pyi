@@ -1,70 +1,25 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, final
 
 from ..kernels.arrays.array import Array
+from .device import Device
+from .op import OpRecord
 from .tensor import Tensor, Variable
 
-VARIADIC: int
-PASS: Any
+IDENTITY: Op
+COPY: Op
 
 @final
-class Op:
-    name: str
-    cpu: Any
-    arity: int
-    attributes: int
-    vjp: tuple[Any, ...] | None
-    backward: Callable[..., Any] | None
-    jvp: str | None
-    decomposition: Callable[..., Any] | None
-    differentiable: bool
-    on_host: bool
-    can_fail: bool
-    overwrites: bool
-    ignores_device_block: bool
-    handles_devices: bool
-    keeps_inputs: bool
-    recipe: Any
-    def __init__(
-        self,
-        name: str,
-        cpu: Callable[..., Any] | None,
-        arity: int = 1,
-        *,
-        attributes: int = 0,
-        vjp: Sequence[Callable[..., Any] | None] | None = None,
-        backward: Callable[..., Any] | None = None,
-        jvp: str | None = None,
-        decomposition: Callable[..., Any] | None = None,
-        on_host: bool = False,
-        can_fail: bool = False,
-        overwrites: bool = False,
-        ignores_device_block: bool = False,
-        handles_devices: bool = False,
-        keeps_inputs: bool = True,
-        recipe: tuple[Any, ...] | None = None,
-    ) -> None: ...
+class Op(OpRecord):
     # An op with several outputs gives a tuple, which unpacks as a tensor would.
-    def __call__(self, *arguments: Any) -> Tensor: ...
-    def gradients(
-        self,
-        needs: Sequence[bool],
-        g: Any,
-        out: Any,
-        inputs: tuple[Any, ...],
-        attrs: tuple[Any, ...],
-    ) -> Sequence[Any]: ...
-
-@final
-class Via:
-    def __init__(self, op: Op | None, partner: int = -1) -> None: ...
+    def __call__(self, *arguments: object, **named: object) -> Tensor: ...
 
 @final
 class Partial:
     op: Op
     inputs: tuple[Any, ...]
     attrs: tuple[Any, ...]
-    def __init__(self, op: Op, *arguments: Any) -> None: ...
+    def __init__(self, op: Op, *arguments: object, **named: object) -> None: ...
     def alone(self) -> Tensor: ...
 
 class Recorder:
@@ -93,9 +48,10 @@ class Runner:
     def origin(self) -> str | None: ...
 
 def item(self: Tensor) -> Any: ...
-def find_op(name: str, place: int) -> Op: ...
-def use_placement(module: Any) -> None: ...
-def array_of(tensor: Tensor) -> Array: ...
+def same_array(array: Array) -> Array: ...
+def transfer(array: Array, device: Device | None) -> Array: ...
+def moved(tensor: Tensor, device: Device) -> Tensor: ...
+def made_by_device(op: Op) -> Op: ...
 def give_up_shared(variables: Sequence[Variable]) -> None: ...
 def apply(op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Any: ...
 def record(op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any) -> None: ...

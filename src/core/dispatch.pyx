@@ -3,7 +3,6 @@ cimport cython
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
-from libc.stdint cimport uint64_t
 
 from ..kernels.arrays.array cimport (
     Array, address, count_references, is_sole_owner, items_of, tuple_of,
@@ -12,125 +11,34 @@ from ..kernels._call cimport FLOAT32
 from ..kernels.launchers.elementwise cimport Formula, copy
 from .claims cimport Claim, claim, claims_open, wait_for_writers
 from .context cimport Context, context
-from .tensor cimport Deferred, Tensor, Variable, next_id, wrap
+from .op cimport OpRecord
+from .tensor cimport Deferred, Tensor, Transformed, Variable, next_id, wrap
 
-VARIADIC = -1
-PASS = object()  # in place of a rule: the upstream gradient, as it is
-cdef dict ops_by_name = {}
-cdef object placement = None
+from functools import cache
 
-
-def use_placement(module):
-    """Name the module that takes over wherever a device other than the CPU is involved."""
-    global placement
-    placement = module
-
-
-def find_op(name, place):
-    return ops_by_name[name][place]
+from .context import changed
+from .device import CPU
+from .execution import copy_across, run_on
+from .op import PASS
 
 
 @cython.final
-cdef class Via:
-    """A rule that the tape runs without Python: `op(g)`, or `op(g, a saved value)`.
+cdef class Op(OpRecord):
+    """An op. Call it with its inputs, and then its attributes in order or by name."""
 
-    That value is the output if `partner` is 0, or else the input with that number, from 1. With no
-    `op`, the rule is the op that it belongs to.
-    """
+    cdef object apply_to(self, PyObject** inputs, Py_ssize_t count, tuple attrs):
+        return apply_at(self, inputs, count, attrs)
 
-    def __init__(self, Op op, int partner=-1):
-        self.op, self.partner = op, partner
-
-    cdef object pull(self, Op own, object g, object partner):
-        cdef PyObject* operands[2]
-        operands[0], operands[1] = <PyObject*>g, <PyObject*>partner
-        return apply_at(own if self.op is None else self.op, operands, 1 + (self.partner >= 0), ())
-
-
-cdef uint64_t wanted_by(rule, int skipped, int count) except? 0:
-    """A rule gets values only for those of its parameters that have no leading underscore."""
-    cdef uint64_t wanted = 0
-    cdef int place
-    if type(rule) is Via:
-        return 0 if (<Via>rule).partner < 0 else 1 << (<Via>rule).partner
-    if rule is not None and rule is not PASS:
-        for place, name in enumerate(rule.__code__.co_varnames[skipped:skipped + count]):
-            wanted |= (not name.startswith("_")) << place
-    return wanted
-
-
-@cython.final
-cdef class Op:
-    """An op: `op(*inputs, *attrs)` takes `arity` tensors or None, and then plain values.
-
-    `cpu` does the same on arrays, and gives an array or a tuple of them. It reads no values
-    unless the op is `on_host`, so that a trace can plan it. A VARIADIC op says how many
-    `attributes` follow its inputs. `can_fail` means that it checks values, such as indices, and
-    `overwrites` that it can put its result in its first input, if that is spare.
-
-    An op that `ignores_device_block` ignores a `with hotgrad.device` block. One that `handles_devices` is given
-    the arrays of any device as they are. `recipe` is how pickle remakes an op that a user made.
-    A replay copies the inputs of an op `on_host` only if it `keeps_inputs`, or might.
-
-    Derivatives come from one of:
-    - `vjp`: a rule `(g, out, *inputs, *attrs)` for each input, a Via, PASS, or None for none;
-    - `backward(needs, g, out, *inputs, *attrs)`, giving all of them. With several outputs `g` is a
-      list that may hold None. A variadic op's inputs come as one tuple;
-    - `decomposition(*inputs, *attrs)`, the op in simpler ops, which then runs in its place.
-    The tape undoes broadcasting. A parameter named with a leading underscore is not kept for the
-    rule, which can only ask it for its shape and dtype.
-
-    `jvp` says that the op is "elementwise", "linear" or "multilinear". Without that, forward mode
-    transposes the rule.
-    """
-
-    def __init__(
-        self, name, cpu, arity=1, *, attributes=0, vjp=None, backward=None, jvp=None,
-        decomposition=None, on_host=False, can_fail=False, overwrites=False, ignores_device_block=False,
-        handles_devices=False, keeps_inputs=True, recipe=None,
-    ):
-        cdef int index
-        self.name, self.cpu, self.arity, self.attributes = name, cpu, arity, attributes
-        self.vjp, self.backward, self.jvp = None if vjp is None else tuple(vjp), backward, jvp
-        self.decomposition, self.on_host, self.can_fail = decomposition, on_host, can_fail
-        self.overwrites, self.ignores_device_block, self.handles_devices = overwrites, ignores_device_block, handles_devices
-        self.keeps_inputs, self.recipe = keeps_inputs, recipe
-        if cpu is not None and recipe is None:
-            namesakes = ops_by_name.setdefault(name, [])
-            self.recipe = find_op, (name, len(namesakes))
-            namesakes.append(self)
-        self.differentiable = vjp is not None or backward is not None
-        for index in range(max(arity, 1) if self.differentiable else 0):
-            if backward is None:
-                self.saves[index] = wanted_by(vjp[index], 1, 1 + arity)
-            else:
-                self.saves[index] = wanted_by(backward, 2, 1 + max(arity, 1))
-
-    def __call__(self, *arguments):
-        cdef Py_ssize_t count = self.arity if self.arity >= 0 else len(arguments) - self.attributes
-        if count > len(arguments):
-            raise TypeError(f"{self.name}: expected {count} inputs")
-        return apply_at(self, items_of(arguments), count, arguments[count:])
-
-    def __repr__(self):
-        return f"<op {self.name}>"
-
-    def __reduce__(self):
-        return self.recipe
-
-    def gradients(self, needs, g, out, tuple inputs, tuple attrs):
-        """The rules' results, as they give them."""
-        if self.backward is not None:
-            return self.backward(needs, g, out, *((inputs,) if self.arity < 0 else inputs), *attrs)
-        cdef list found = []
-        for rule, need in zip(self.vjp, needs):
-            if rule is None or not need or rule is PASS:
-                found.append(g if need and rule is PASS else None)
-            elif type(rule) is Via:
-                found.append((<Via>rule).pull(self, g, (out, *inputs)[max((<Via>rule).partner, 0)]))
-            else:
-                found.append(rule(g, out, *inputs, *attrs))
-        return found
+    def __call__(self, *arguments, **named):
+        cdef Py_ssize_t count = self.arity
+        if count < 0:
+            count = len(arguments) + len(named) - len(self.attributes)
+        if not 0 <= count <= len(arguments):
+            raise TypeError(f"{self.name}: its inputs are {self.inputs}")
+        cdef tuple attrs = arguments[count:]
+        if named or len(attrs) != len(self.attributes):
+            attrs = self.attribute_values(attrs, named)
+        return apply_at(self, items_of(arguments), count, attrs)
 
 
 @cython.final
@@ -139,8 +47,10 @@ cdef class Op:
 cdef class Partial:
     """A gradient that can add itself into place: `op(total or None, *inputs, *attrs)`."""
 
-    def __init__(self, Op op not None, *arguments):
+    def __init__(self, Op op not None, *arguments, **named):
         self.op, self.inputs, self.attrs = op, arguments[:op.arity - 1], arguments[op.arity - 1:]
+        if named or len(self.attrs) != len(op.attributes):
+            self.attrs = op.attribute_values(self.attrs, named)
 
     def alone(self):
         return apply(self.op, (None, *self.inputs), self.attrs)
@@ -177,7 +87,7 @@ cdef class Runner:
         if self.inner is not None:
             return self.inner.run(op, inputs, attrs)
         if not op.handles_devices and is_off_cpu(inputs):
-            return placement.run(op, inputs, attrs)
+            return execute_on_device(op, inputs, attrs)
         return execute(op, items_of(inputs), len(inputs), attrs)
 
     cpdef update(self, Op op, tuple variables, tuple inputs, tuple attrs):
@@ -265,7 +175,11 @@ cdef Tensor with_values(object given):
 
 
 cdef tuple checked(tuple inputs):
-    return tuple([with_values(each) for each in inputs])
+    cdef bint transforming = context().transform is not None
+    return tuple([
+        each if transforming and isinstance(each, Transformed) else with_values(each)
+        for each in inputs
+    ])
 
 
 cdef bint tracks_any(tuple recorders, PyObject** inputs, Py_ssize_t count) except -1:
@@ -286,18 +200,20 @@ cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
     cdef bint placed = state.device is not None
     for index in range(count):
         if <object>inputs[index] is not None:
-            if (<Tensor?><object>inputs[index]).is_abstract:
+            if (<Tensor?><object>inputs[index]).is_abstract and not (
+                state.transform is not None and isinstance(<object>inputs[index], Transformed)
+            ):
                 return apply(op, checked(tuple_of(inputs, count)), attrs)
             placed |= (<Tensor>inputs[index]).array.device is not None
     if placed and not op.handles_devices:
-        result = placement.apply_after_moving(op, tuple_of(inputs, count), attrs)
+        result = apply_after_moving(op, tuple_of(inputs, count), attrs)
         if result is not None:
             return result
-    if op.decomposition is not None and not op.differentiable and (
-        tracks_any(recorders, inputs, count)
-    ):
+    if op.differentiated_by_decomposition and tracks_any(recorders, inputs, count):
         return op.decomposition(*tuple_of(inputs, count), *attrs)
-    if state.runner is not None:
+    if state.transform is not None:
+        result = state.transform.run(op, tuple_of(inputs, count), attrs)
+    elif state.runner is not None:
         result = (<Runner>state.runner).run(op, tuple_of(inputs, count), attrs)
     elif placed:
         result = Runner.__new__(Runner).run(op, tuple_of(inputs, count), attrs)
@@ -332,12 +248,12 @@ def give_up_shared(variables):
     cdef Variable variable
     for variable in variables:
         if count_references(<PyObject*>variable.array) > 1:
-            variable.array = placement.transfer(variable.array, variable.array.device)
+            variable.array = transfer(variable.array, variable.array.device)
 
 
 cdef object execute_update(Op op, tuple variables, tuple inputs, tuple attrs):
     if is_off_cpu(variables):
-        return placement.update(op, variables, inputs, attrs)
+        return update_on_device(op, variables, inputs, attrs)
     # Held first, so that a Variable that is also an input counts as shared.
     cdef tuple input_arrays = arrays_of(items_of(inputs), len(inputs), ())
     cdef Variable variable
@@ -352,11 +268,11 @@ def update(Op op not None, tuple variables, tuple inputs, *attrs):
     """Change Variables in place, by `op.cpu(their arrays, the inputs' arrays, *attrs)`."""
     cdef Context state = context()
     if is_off_cpu(variables) or is_off_cpu(inputs):
-        inputs = placement.beside_variables(op, variables, inputs)
+        inputs = beside_variables(op, variables, inputs)
     for recorder in state.recorders:
         for variable in variables:
             (<Recorder>recorder).assigning(variable)
-    inputs = checked(inputs)
+    inputs = tuple([with_values(each) for each in inputs])
     cdef Claim turn = claim(variables)
     try:
         if state.runner is None:
@@ -399,7 +315,7 @@ cpdef Array read(Tensor tensor, str how):
         (<Runner>runner).reading(tensor, how)
     if claims_open:
         wait_for_writers((tensor,))
-    return tensor.array if tensor.array.device is None else placement.transfer(tensor.array, None)
+    return tensor.array if tensor.array.device is None else transfer(tensor.array, None)
 
 
 def peek(Tensor tensor not None):
@@ -407,11 +323,90 @@ def peek(Tensor tensor not None):
     return with_values(tensor).array
 
 
-def array_of(Tensor tensor not None):
-    """The same, but it may be an abstract tensor."""
-    return tensor.array
-
-
 cpdef bint is_differentiated(Tensor tensor) except -1:
     cdef PyObject* operand = <PyObject*>tensor
     return tracks_any(context().recorders, &operand, 1)
+
+
+# What follows is the part of the dispatch that involves devices. Beside arrays, None is the CPU.
+
+
+def same_array(array):
+    return array
+
+
+def transfer(Array array not None, device):
+    """The same values on a device, behind a handle of their own."""
+    if array.device is not None and array.device is device:
+        return run_on(device, IDENTITY, (array,), ())
+    return copy_across(array, device)
+
+
+IDENTITY = Op(
+    "identity", same_array, vjp=[PASS], jvp="linear", decomposition=lambda x: x,
+    ignores_device_block=True,
+)
+# The tape brings each gradient back to its source's device.
+COPY = Op("to", transfer, "x", "device", vjp=[PASS], jvp="linear", handles_devices=True)
+
+
+cpdef Tensor moved(Tensor tensor, device):
+    return tensor if tensor.device is device else apply(COPY, (tensor,), (device,))
+
+
+@cache
+def made_by_device(op):
+    """For an op without inputs, a twin that is told where to make its result."""
+    return Op(
+        op.name, lambda device, op, attrs: run_on(device, op, (), attrs), "", "device op attrs",
+        label=op.label, handles_devices=True, recipe=(made_by_device, (op,)),
+    )
+
+
+cdef object common_device(Op op, tuple inputs):
+    found = CPU
+    for tensor in inputs:
+        if tensor is not None and tensor.device is not CPU:
+            if found is not CPU and tensor.device is not found:
+                raise ValueError(
+                    f"{op.label}: its inputs are on {found} and on {tensor.device}. Move one with "
+                    ".to(), or run the op inside `with hotgrad.device(...)`"
+                )
+            found = tensor.device
+    return found
+
+
+cdef object apply_after_moving(Op op, tuple inputs, tuple attrs):
+    """Copy the inputs to where the op must run, and apply it. None if they are all there."""
+    device = (None if op.ignores_device_block else context().device) or common_device(op, inputs)
+    if not inputs and device is not CPU:
+        return apply(made_by_device(op), (), (device, op, attrs))
+    if all([x is None or x.device is device for x in inputs]):
+        return None
+    return apply(op, tuple([x if x is None else moved(x, device) for x in inputs]), attrs)
+
+
+cdef object execute_on_device(Op op, tuple inputs, tuple attrs):
+    arrays = arrays_of(items_of(inputs), len(inputs), ())
+    made = run_on([x.device for x in arrays if x is not None][0], op, arrays, attrs)
+    return tuple([wrap(each) for each in made]) if type(made) is tuple else wrap(made)
+
+
+cdef tuple beside_variables(Op op, tuple variables, tuple inputs):
+    """The inputs of an update, on its Variables' device."""
+    device = variables[0].device
+    for variable in variables:
+        if variable.device is not device:
+            raise ValueError(f"{op.label}: its Variables are on {device} and on {variable.device}")
+    with changed(recorders=()):
+        return tuple([moved(x, device) for x in inputs])
+
+
+cdef object update_on_device(Op op, tuple variables, tuple inputs, tuple attrs):
+    # Held first, so that a Variable that is also an input counts as shared.
+    given = arrays_of(items_of(inputs), len(inputs), ())
+    give_up_shared(variables)
+    arrays = arrays_of(items_of(variables), len(variables), given)
+    made = run_on(arrays[0].device, op, arrays, attrs, len(variables))
+    for variable, array in zip(variables, made, strict=True):
+        rebind(variable, array)

@@ -17,7 +17,9 @@ def _set(reference: weakref.ref[Any], name: str, value: Any) -> Array:
 
 
 # It takes a weak reference, so that a trace keeps no model alive.
-SET_ATTRIBUTE = Op("set_attribute", _set, 0, on_host=True, can_fail=True, handles_devices=True)
+SET_ATTRIBUTE = Op(
+    "set_attribute", _set, "", "owner name value", on_host=True, can_fail=True, handles_devices=True
+)
 
 
 def set_live(owner: Any, name: str, value: Any) -> None:

@@ -22,15 +22,16 @@ import numpy as np
 
 from ..kernels.arrays.array import listed_dtypes
 from ..kernels.launchers import elementwise as _elementwise
+from .op import Primitive
 
 cnp.import_array()
 
 
-def _cast_back(g, _out, _x, dtype):
-    return ASTYPE(g, _x.dtype)
-
-
-ASTYPE = Op("astype", _elementwise.cast, vjp=[_cast_back], jvp="linear")
+ASTYPE = Op(
+    "astype", _elementwise.cast, "x", "dtype", jvp="linear",
+    vjp=[lambda g, abstract_x: ASTYPE(g, abstract_x.dtype)],
+    primitive=Primitive("astype", lambda x, dtype: {"dtype": dtype}),
+)
 
 
 cdef bint holds_tensors(str name, object data, int depth) except -1:
@@ -263,17 +264,17 @@ cdef class Promoting(Binary):
     cdef object call(self, object a, object b):
         cdef int left = dtype_if_ready(a), right = dtype_if_ready(b)
         if is_float(left) and (type(b) is float or type(b) is int):
-            b = in_dtype(self.op.name, b, left)
+            b = in_dtype(self.op.label, b, left)
         elif is_float(right) and (type(a) is float or type(a) is int):
-            a = in_dtype(self.op.name, a, right)
+            a = in_dtype(self.op.label, a, right)
         elif left != right or not is_float(left):
-            a, b = promote_to(self.op.name, (a, b), self.least, False)
+            a, b = promote_to(self.op.label, (a, b), self.least, False)
         return apply_pair(self.op, a, b, ())
 
 
 def apply_to_float(Op op not None, x):
     """An op of one operand, on anything that can be made a float tensor."""
     if not is_float(dtype_if_ready(x)):
-        x = promote_to(op.name, (x,), FLOAT32, False)[0]
+        x = promote_to(op.label, (x,), FLOAT32, False)[0]
     cdef PyObject* operand = <PyObject*>x
     return apply_at(op, &operand, 1, ())

@@ -25,6 +25,11 @@ cdef class Deferred(Tensor):
     pass
 
 
+@cython.no_gc
+cdef class Transformed(Tensor):
+    pass
+
+
 cdef class Binary:
     cdef object call(self, object a, object b)
 

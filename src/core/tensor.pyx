@@ -9,6 +9,7 @@ from ..kernels.arrays.array cimport Array, numpy_dtype, abstract_array, shape_of
 from ..kernels.system.platform cimport count_up
 from .context cimport guard_attribute
 
+from .device import CPU
 from .ragged import decoded, rank_of, size_of
 
 cdef int64_t last_id = 0
@@ -25,6 +26,11 @@ cpdef Tensor wrap(Array array):
     tensor.id = tensor.version = next_id()
     tensor.array, tensor.is_abstract = array, False
     return tensor
+
+
+def array_of(Tensor tensor not None):
+    """A tensor's array, which may be abstract."""
+    return tensor.array
 
 
 cdef Tensor snapshot(Tensor tensor):
@@ -102,6 +108,11 @@ cdef class Tensor:
     def size(self):
         """The number of elements."""
         return size_of(self.shape) if self.array.layout.size < 0 else self.array.layout.size
+
+    @property
+    def device(self):
+        """Where the values are."""
+        return CPU if self.array.device is None else self.array.device
 
     def __len__(self):
         if self.array.layout.ndim == 0:
@@ -256,6 +267,18 @@ cdef class Variable(Tensor):
 @cython.no_gc
 cdef class Deferred(Tensor):
     """A gradient in a compact form. Subclasses give `_dense()` and `_plus(other)`."""
+
+    def __init__(self, Tensor like not None):
+        self.id = self.version = next_id()
+        self.array = abstract_array(like.array)
+
+
+@cython.no_gc
+cdef class Transformed(Tensor):
+    """What a function sees inside a `Transform`: a tensor that only the transform can compute with.
+
+    It has the shape and dtype of `like`. Subclasses hold what it stands for.
+    """
 
     def __init__(self, Tensor like not None):
         self.id = self.version = next_id()

@@ -28,8 +28,15 @@ class TensorSpec(NamedTuple):
 Scalar: TypeAlias = bool | int | float
 TensorLike: TypeAlias = "Tensor | Scalar | SupportsArray | Sequence[TensorLike]"
 DeviceLike: TypeAlias = "Device | str"
-# As users give them. Once checked, both are a tuple of ints.
+# As users give them. Once checked, they are Sizes and Axes.
 Shape: TypeAlias = int | Sequence[int]
 Axis: TypeAlias = int | Sequence[int] | None
+Sizes: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = tuple[int, ...]
 # Tensors in lists, tuples, dicts and dataclasses, to any depth. No static type describes that.
 Structure: TypeAlias = Any
+
+# One call of an op: its tensors, its plain values, and what it gives.
+Inputs: TypeAlias = "tuple[Tensor | None, ...]"
+Attributes: TypeAlias = tuple[Any, ...]
+Results: TypeAlias = "Tensor | tuple[Tensor, ...]"

@@ -2,9 +2,8 @@
 
 from .._public import publish
 from ..core.device import Device, register, resolve
-from ..core.operation import Operation
+from ..core.operation import PRIMITIVES, Operation
 from ..kernels.cuda.settings import configure_cuda
-from ..ops.primitives import PRIMITIVES
 from ._logging import LogEntry, LoggingDevice
 from ._parallel import ParallelDevice
 from ._remote import RemoteDevice

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from ..core.context import context
 from ..core.device import Device, host_values, resolve
+from ..core.dispatch import transfer
+from ..core.execution import parts_of, run_on
 from ..core.operation import Operation
-from ..core.placement import parts_of, run_on, transfer
 from ..core.ragged import decoded
 from ..core.tensor import Tensor
 from ..kernels.arrays.array import Array, from_numpy

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from .. import ops
 from ..core.context import changed
 from ..core.device import CPU, Device, resolve
-from ..core.dispatch import VARIADIC, Op, apply
+from ..core.dispatch import Op, apply, moved, transfer
+from ..core.execution import run_on
 from ..core.operation import Operation
-from ..core.placement import moved, run_on, transfer
 from ..core.promotion import as_tensor, convert, promote
 from ..core.ragged import encoded, resolved
 from ..core.structure import flatten, unflatten
@@ -48,17 +48,21 @@ def _pack(*arguments: Any) -> Array:
     return on_device(device, handle, handle.shape, handle.dtype)
 
 
-def _pack_gradients(needs: Any, g: Any, _out: Any, _packed: Tensor) -> list[Tensor]:
-    parts = [filled_like(y, 0) if part is None else part for part, y in zip(g, _out, strict=True)]
-    return [_PACK(*parts, _packed.device)]
+def _pack_gradients(
+    g: Sequence[Tensor | None], abstract_out: Sequence[Tensor], abstract_x: Tensor
+) -> list[Tensor]:
+    parts = [
+        filled_like(y, 0) if part is None else part for part, y in zip(g, abstract_out, strict=True)
+    ]
+    return [_PACK(*parts, abstract_x.device)]
 
 
 _PACK: Op = Op(
     "pack",
     _pack,
-    VARIADIC,
-    attributes=1,
-    backward=lambda needs, g, _out, _parts, device: _UNPACK(g),
+    "*parts",
+    "device",
+    backward=lambda g: _UNPACK(g),
     jvp="linear",
     handles_devices=True,
 )

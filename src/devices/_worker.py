@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from .. import optim, random  # noqa: F401  (ops travel by name, and these define some)
 from ..core.dispatch import Op
-from ..core.placement import run_on
+from ..core.execution import run_on
 from ..core.tensor import wrap
 from ..kernels.arrays.array import Array, from_numpy
 from ..kernels.arrays.buffers import memory_stats

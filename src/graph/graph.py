@@ -2,32 +2,68 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..core.context import changed
-from ..core.dispatch import Op, apply, assign, update
-from ..core.placement import IDENTITY, same_array
+from ..core.device import Device
+from ..core.dispatch import IDENTITY, Op, apply, assign, same_array, update
 from ..core.tensor import Tensor, Variable
+from ..core.typing import Attributes, TensorSpec
 
 # These two stand in nodes only. They name one Variable.
-READ, ASSIGN = Op("read", same_array, 0), Op("assign", same_array)
+READ, ASSIGN = Op("read", same_array, ""), Op("assign", same_array)
 
 
 class Node(NamedTuple):
-    """One op. If it names Variables and is neither READ nor ASSIGN, it updates them in place."""
+    """One op. If it names Variables and is neither READ nor ASSIGN, it updates them in place.
+
+    An attribute may be a Graph, such as the body of a loop. The passes then work on that too.
+    """
 
     op: Op
     inputs: tuple[int | None, ...]
-    attrs: tuple[Any, ...]
+    attr_values: Attributes
     outputs: tuple[int, ...]
     variables: tuple[Variable, ...] = ()
 
+    @classmethod
+    def of(cls, op: Op, outputs: tuple[int, ...], **named: Any) -> Node:
+        """A node from its inputs and attributes by name. An input that is left out is absent."""
+        inputs = tuple([named.pop(name, None) for name in op.inputs])
+        return cls(op, inputs, op.attribute_values((), named), outputs)
+
+    @property
+    def attrs(self) -> Any:
+        """The attributes, as a named tuple."""
+        return self.op.named("attributes", self.attr_values)
+
+    @property
+    def operands(self) -> Any:
+        """The inputs, as a named tuple."""
+        return self.op.named("inputs", self.inputs)
+
+    @property
+    def output(self) -> int:
+        """The first output, which for most ops is the only one."""
+        return self.outputs[0]
+
+    def changed(self, outputs: tuple[int, ...] | None = None, /, **named: Any) -> Node:
+        """The same op with other outputs, or with some other inputs or attributes."""
+        given = self.operands._asdict() | self.attrs._asdict() | named
+        return Node.of(self.op, outputs or self.outputs, **given)
+
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [value for value in self.attr_values if type(value) is Graph]
+
     @property
     def has_effect(self) -> bool:
-        return self.op.can_fail or (bool(self.variables) and self.op is not READ)
+        if self.op.can_fail or (self.variables and self.op is not READ):
+            return True
+        return any(node.has_effect for graph in self.subgraphs for node in graph.nodes)
 
 
 @dataclass(repr=False, eq=False)
@@ -35,11 +71,26 @@ class Graph:
     """The ops of a traced function, and the shape and dtype of each value."""
 
     nodes: list[Node] = field(default_factory=list)
-    specs: list[tuple[tuple[int, ...], np.dtype[Any]]] = field(default_factory=list)
+    specs: list[TensorSpec] = field(default_factory=list)
     arguments: list[int] = field(default_factory=list)
     constants: dict[int, Tensor] = field(default_factory=dict)
     results: list[int] = field(default_factory=list)
-    devices: dict[int, Any] = field(default_factory=dict)  # of the values that are not on the CPU
+    devices: dict[int, Device] = field(
+        default_factory=dict
+    )  # of the values that are not on the CPU
+
+    def with_subgraphs(self, change: Callable[[Graph], Graph]) -> Graph:
+        """The same graph, with each of its nodes' subgraphs changed."""
+
+        def changed_node(node: Node) -> Node:
+            values = [change(x) if type(x) is Graph else x for x in node.attr_values]
+            return node._replace(attr_values=tuple(values))
+
+        return replace(self, nodes=[changed_node(x) if x.subgraphs else x for x in self.nodes])
+
+    def use_counts(self) -> Counter[int | None]:
+        """How many times each value is taken by a node, or returned."""
+        return Counter([value for node in self.nodes for value in node.inputs] + [*self.results])
 
     def last_uses(self) -> list[int]:
         """The last node that takes each value: -1 for none, and past the end for a result."""

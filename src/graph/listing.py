@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from textwrap import indent
 
 from .graph import Graph
 
@@ -32,7 +33,8 @@ class Listing:
                 yield f"constant {tensor.item():g}" if shown else "constant", (), (value,)
         for node in graph.nodes:
             names = [f" variable{numbers.setdefault(v.id, len(numbers))}" for v in node.variables]
-            yield node.op.name + "".join(names), node.inputs, node.outputs
+            bodies = [f" {{\n{indent(repr(Listing(x)), '  ')}\n}}" for x in node.subgraphs]
+            yield node.op.label + "".join(names + bodies), node.inputs, node.outputs
         yield "return", tuple(graph.results), ()
 
     def __repr__(self) -> str:

@@ -28,7 +28,7 @@ class HostCall(NamedTuple):
 
     @property
     def op_name(self) -> str:
-        return self.op.name
+        return self.op.label
 
 
 class Commit(NamedTuple):
@@ -90,7 +90,7 @@ class _Lowering:
                 self._commit(variable, copy(array))
             elif array is self.lowered.variables[variable]:
                 self.lowered.written.add(variable)
-        node.op.cpu(tuple(map(self._array_of, node.variables)), tuple(inputs), *node.attrs)
+        node.op.cpu(tuple(map(self._array_of, node.variables)), tuple(inputs), *node.attr_values)
 
     def _call(self, place: int, node: Node, inputs: list[Any]) -> Any:
         op, values = node.op, node.inputs
@@ -105,7 +105,7 @@ class _Lowering:
         ]
         for array in donors:
             array.donated = True
-        made = op.cpu(*inputs, *node.attrs)
+        made = op.cpu(*inputs, *node.attr_values)
         for array in donors:
             array.donated = False
         return made if type(made) is tuple else (made,)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..core.dispatch import Op, Via
+from ..core.dispatch import Op
+from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import apply_to_float, as_float, as_tensor
 from ..core.tensor import Tensor
 from ..kernels.arrays.array import normalize_axis
 from ..kernels.launchers import softmax as _softmax
-from ..kernels.launchers.elementwise import Formula
 from .arguments import real
 from .basic import SUM_TO, elementwise
-from .elementwise import SIGMOID, STRONG_MULTIPLY, clip, erf, exp, fused_rule, maximum
+from .elementwise import SIGMOID, STRONG_MULTIPLY, clip, erf, exp, fused_rule, log, maximum
 from .shape import moveaxis
+
+__all__ = ["gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "silu", "softmax", "softplus"]
 
 
 def _silu_slope(g: Tensor, x: Tensor) -> Tensor:
@@ -38,34 +40,53 @@ def row_sums(x: Tensor) -> Tensor:
     return SUM_TO(x, (*x.shape[:-1], 1))
 
 
-def _softmax_rule(g: Tensor, y: Tensor, _x: Tensor, logarithm: bool) -> Tensor:
+def _softmax_rule(g: Tensor, out: Tensor, logarithm: bool) -> Tensor:
     if logarithm:
-        return g - exp(y) * row_sums(g)
-    return _CENTERED_PRODUCT(g, row_sums(STRONG_MULTIPLY(g, y)), y)
+        return g - exp(out) * row_sums(g)
+    return _CENTERED_PRODUCT(g, row_sums(STRONG_MULTIPLY(g, out)), out)
 
 
-RELU_GRAD = elementwise("relu_grad", Via(None, 2), None)
-RELU = elementwise("relu", Via(RELU_GRAD, 0))
+def _softmax_in_ops(x: Tensor, logarithm: bool) -> Tensor:
+    if not x.size:
+        return x
+    shifted = x - x.max(-1, keepdims=True)
+    total = row_sums(exp(shifted))
+    return shifted - log(total) if logarithm else exp(shifted) / total
+
+
+RELU_GRAD: Op = elementwise("relu_grad", "g out", [lambda g, out: RELU_GRAD(g, out), None])
+RELU = elementwise("relu", "x", [RELU_GRAD])
 _LEAKY_GRAD: Op = elementwise(
-    "leaky_relu_grad", lambda h, _out, _g, x, slope: _LEAKY_GRAD(h, x, slope), None
+    "leaky_relu_grad",
+    "g x",
+    [lambda g, x, slope: _LEAKY_GRAD(g, x, slope), None],
+    attributes="slope",
 )
-_LEAKY_RELU = elementwise("leaky_relu", lambda g, _y, x, slope: _LEAKY_GRAD(g, x, slope))
-_SILU_GRAD = fused_rule("silu_grad", _silu_slope)
-_GELU_GRAD = fused_rule("gelu_grad", _gelu_slope)
-_GELU_TANH_GRAD = fused_rule("gelu_tanh_grad", _gelu_tanh_slope)
-_SILU = elementwise("silu", Via(_SILU_GRAD, 1))
-_SOFTPLUS = elementwise("softplus", lambda g, _y, x: g * sigmoid(x))
+_LEAKY_RELU = elementwise("leaky_relu", "x", [_LEAKY_GRAD], attributes="slope")
+_SILU = elementwise("silu", "x", [fused_rule("silu_grad", "x", _silu_slope)])
+_SOFTPLUS = elementwise("softplus", "x", [lambda g, x: g * sigmoid(x)])
 _GELUS = {
-    "none": elementwise("gelu", Via(_GELU_GRAD, 1)),
-    "tanh": elementwise("gelu", Via(_GELU_TANH_GRAD, 1), formula="gelu_tanh"),
+    "none": elementwise("gelu", "x", [fused_rule("gelu_grad", "x", _gelu_slope)]),
+    "tanh": elementwise(
+        "gelu_tanh", "x", [fused_rule("gelu_tanh_grad", "x", _gelu_tanh_slope)], label="gelu"
+    ),
 }
-_CENTERED_PRODUCT = Op(
+_CENTERED_PRODUCT = elementwise(
     "softmax_grad",
-    Formula("softmax_grad", 3, "centered_product"),
-    3,
+    "a center b",
+    BY_DECOMPOSITION,
+    formula="centered_product",
     decomposition=lambda a, center, b: STRONG_MULTIPLY(a - center, b),
 )
-_SOFTMAX = Op("softmax", _softmax.softmax, vjp=[_softmax_rule], overwrites=True)
+_SOFTMAX = Op(
+    "softmax",
+    _softmax.softmax,
+    "x",
+    "logarithm",
+    vjp=[_softmax_rule],
+    decomposition=_softmax_in_ops,
+    overwrites=True,
+)
 
 
 def relu(x: Any) -> Tensor:

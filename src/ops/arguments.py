@@ -13,8 +13,6 @@ import numpy as np
 from ..core.ragged import Ragged
 from ..kernels.arrays.array import normalize_axis
 
-Axes = int | tuple[int, ...] | list[int] | None
-Shape = int | tuple[int, ...] | list[int]
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _RENAMED = (TypeError, ValueError, IndexError, MemoryError, np.exceptions.AxisError)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.dispatch import Op, is_differentiated
+from ..core.op import BY_DECOMPOSITION
 from ..core.placement import made_on
 from ..core.promotion import as_tensor, convert, promote_floats
 from ..core.tensor import Tensor
@@ -19,8 +21,11 @@ from .creation import stop_gradient, zeros
 from .draws import next_draw
 from .logic import isfinite, where
 from .noise import DROPOUT, probability
+from .ranges import DIAGONALS
 from .reductions import all, cumulative_sum
-from .shape import DIAGONALS, concat
+from .shape import concat
+
+__all__ = ["attention"]
 
 # Below is attention in simple ops. A hidden key has a weight of zero, but zero times NaN is NaN. So
 # where anything is hidden, values that are not finite are kept out of the sums.
@@ -111,20 +116,41 @@ def _unfused_gradients(
 
 
 def _rule(
-    needs: Any, g: Any, out: Any, q: Any, k: Any, v: Any, mask: Any, draw: Any, *attrs: Any
+    needs: Sequence[bool],
+    g: Sequence[Tensor],
+    out: tuple[Tensor, Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    draw: Tensor | None,
+    causal: bool,
+    scale: float,
+    p: float,
 ) -> list[Tensor | None]:
-    if needs[3]:  # the mask's gradient is as large as the scores anyway
-        return [*_unfused_gradients(g[0], out[0], q, k, v, mask, draw, *attrs), None]
-    return [*_ATTENTION_GRAD(g[0], *out, q, k, v, mask, draw, *attrs), None, None]
+    rest = q, k, v, mask, draw, causal, scale, p
+    if needs[ATTENTION.inputs.index("mask")]:  # its gradient is as large as the scores anyway
+        return [*_unfused_gradients(g[0], out[0], *rest), None]
+    return [*_ATTENTION_GRAD(g[0], *out, *rest), None, None]
 
 
 _ATTENTION_GRAD = Op(
     "attention_grad",
     _attention.attend_grad,
-    8,
-    decomposition=lambda g, out, _statistics, *rest: _unfused_gradients(g, out, *rest)[:3],
+    "g out statistics q k v mask draw",
+    "causal scale p",
+    vjp=BY_DECOMPOSITION,
+    decomposition=lambda g, out, statistics, *rest: _unfused_gradients(g, out, *rest)[:3],
 )
-ATTENTION = Op("attention", _attention.attend, 5, backward=_rule, decomposition=_unfused)
+# It gives the result, and the statistics of each row's softmax.
+ATTENTION: Op = Op(
+    "attention",
+    _attention.attend,
+    "q k v mask draw",
+    "causal scale p",
+    backward=_rule,
+    decomposition=_unfused,
+)
 
 
 def _four_axes(x: Tensor, leading: tuple[int, ...], last: tuple[int, ...]) -> Tensor:

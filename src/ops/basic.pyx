@@ -3,24 +3,30 @@ from libc.stdint cimport int64_t
 
 from ..kernels.arrays.array cimport normalize_axis
 from ..core.context cimport context
-from ..core.dispatch cimport Op, Partial, Via, apply
-from ..core.tensor cimport Tensor
+from ..core.dispatch cimport Op, apply
+from ..core.tensor cimport Tensor, wrap
+from ..kernels.arrays.array cimport normalize_axis
 
-from ..kernels.launchers import reductions as _reductions, views as _views
-from ..kernels.arrays.array import Array
-from ..kernels.launchers.elementwise import Formula, full
-from ..core.dispatch import PASS, VARIADIC
-from ..core.placement import IDENTITY  # no-cython-lint (other modules take it from here)
+from ..core.op import PASS, Primitive, in_place
+from ..core.operation import ELEMENTWISE_PRIMITIVES
 from ..core.placement import made_on
+from ..kernels.arrays.array import Array
+from ..kernels.arrays.planning import planned
+from ..kernels.launchers import reductions as _reductions
+from ..kernels.launchers import views as _views
+from ..kernels.launchers.elementwise import Formula, full
 
 
-def elementwise(name, *rules, formula=None):
-    """An op of one formula, with a rule for each input."""
-    return Op(name, Formula(name, len(rules), formula), len(rules), vjp=rules, jvp="elementwise")
-
-
-def linear(name, cpu, rule):
-    return Op(name, cpu, vjp=[rule], jvp="linear")
+def elementwise(
+    name, inputs, vjp=None, *, attributes="", formula=None, label=None, decomposition=None
+):
+    """An op of one formula."""
+    formula, label = formula or name, label or name
+    return Op(
+        name, Formula(label, len(inputs.split()), formula), inputs, attributes, label=label,
+        vjp=vjp, jvp="elementwise", decomposition=decomposition,
+        primitive=formula if formula in ELEMENTWISE_PRIMITIVES else None,
+    )
 
 
 cpdef filled_like(Tensor tensor, value):
@@ -45,63 +51,70 @@ def split_evenly(Tensor x not None, count, axis):
     return list(apply(SPLIT, (x,), (place, bounds)))
 
 
-cdef inline bint is_bound(object bound) noexcept:
-    return bound is None or type(bound) is int
-
-
-def is_basic(tuple key):
-    """Whether a subscript is made of Python's own ints, slices, None and ellipsis alone."""
-    for part in key:
-        if type(part) is slice:
-            if not (is_bound(part.start) and is_bound(part.stop) and is_bound(part.step)):
-                return False
-        elif not (is_bound(part) or part is Ellipsis):
-            return False
-    return True
-
-
-def _unpermute(g, _out, _x, tuple axes):
+def _unpermute(g, tuple axes):
     return PERMUTE(g, tuple([axes.index(axis) for axis in range(len(axes))]))
 
 
-def _join_parts(needs, list g, tuple _out, _x, axis, bounds):
-    parts = [filled_like(y, 0) if part is None else part for part, y in zip(g, _out)]
+def _join_parts(list g, tuple abstract_out, axis):
+    parts = [filled_like(y, 0) if part is None else part for part, y in zip(g, abstract_out)]
     return [apply(CONCAT, tuple(parts), (axis,))]
 
 
-def _split_whole(needs, g, _out, _inputs, int axis):
+def _split_whole(g, abstract_parts, int axis):
     cdef list bounds = []
     start = 0
-    for x in _inputs:
-        end = start + x.shape[axis]
+    for part in abstract_parts:
+        end = start + part.shape[axis]
         bounds.append((start, end))
         start = end
     return SPLIT(g, axis, tuple(bounds))
 
 
-FULL = Op("full", full, 0)
-RESHAPE = linear("reshape", _views.reshape, lambda g, _out, _x, shape: RESHAPE(g, _x.shape))
-PERMUTE = linear("permute_dims", _views.permute, _unpermute)
-BROADCAST = linear("broadcast_to", Array.broadcast_to, PASS)
-SUM_TO = linear("sum", _reductions.sum_to, lambda g, _out, _x, shape: BROADCAST(g, _x.shape))
-SUBSCRIPT = linear(
-    "index", _views.subscript, lambda g, _out, _x, key: Partial(ADD_TO_SUBSCRIPT, g, _x.shape, key)
+def _sum_to(x, shape):
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = [axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]]
+    return RESHAPE(x.sum(axes, keepdims=True), shape)
+
+
+def _split_by_slices(x, axis, bounds):
+    return [x[(slice(None),) * axis + (slice(*pair),)] for pair in bounds]
+
+
+FULL = Op(
+    "full", full, "", "shape value dtype",
+    decomposition=lambda shape, value, dtype: BROADCAST(wrap(full((), value, dtype)), shape),
 )
-ADD_TO_SUBSCRIPT = Op(
-    "index_add",
-    _views.add_to_subscript,
-    2,
-    vjp=[PASS, lambda g, _out, _base, _values, shape, key: SUBSCRIPT(g, key)],
-    jvp="linear",
-    overwrites=True,
+RESHAPE = Op(
+    "reshape", _views.reshape, "x", "shape",
+    vjp=[lambda g, x_shape: RESHAPE(g, x_shape)], jvp="linear",
+    primitive=Primitive(
+        "reshape", lambda x, shape: {"shape": _views.reshape(planned(x.shape, bool), shape).shape}
+    ),
+)
+PERMUTE = Op(
+    "permute_dims", _views.permute, "x", "axes", vjp=[_unpermute], jvp="linear",
+    primitive=Primitive("permute_dims", lambda x, axes: {"axes": axes}),
+)
+BROADCAST = Op(
+    "broadcast_to", Array.broadcast_to, "x", "shape", vjp=[PASS], jvp="linear",
+    primitive=Primitive("broadcast_to", lambda x, shape: {"shape": shape}),
+)
+SUM_TO = Op(
+    "sum_to", _reductions.sum_to, "x", "shape", label="sum",
+    vjp=[lambda g, x_shape: BROADCAST(g, x_shape)], jvp="linear", decomposition=_sum_to,
 )
 # The bounds of the parts follow each other, and cover the axis.
-SPLIT = Op("split", _views.split, backward=_join_parts, jvp="linear")
+SPLIT = Op(
+    "split", _views.split, "x", "axis bounds", backward=_join_parts, jvp="linear",
+    decomposition=_split_by_slices,
+)
 CONCAT = Op(
-    "concat", _views.concatenate, VARIADIC, attributes=1, backward=_split_whole, jvp="linear"
+    "concat", _views.concatenate, "*parts", "axis", backward=_split_whole, jvp="linear",
+    primitive=Primitive("concat", lambda *arguments: {"axis": arguments[len(arguments) - 1]}),
 )
 
-ADD = elementwise("add", PASS, PASS)
-NEGATIVE = elementwise("negative", Via(None))
-SUBTRACT = elementwise("subtract", PASS, Via(NEGATIVE))
-MULTIPLY = elementwise("multiply", Via(None, 2), Via(None, 1))
+PRODUCT_RULE = in_place(lambda g, b: g * b), in_place(lambda g, a: g * a)
+ADD = elementwise("add", "a b", [PASS, PASS])
+NEGATIVE = elementwise("negative", "x", [in_place(lambda g: NEGATIVE(g))])
+SUBTRACT = elementwise("subtract", "a b", [PASS, in_place(lambda g: NEGATIVE(g))])
+MULTIPLY = elementwise("multiply", "a b", PRODUCT_RULE)

@@ -15,6 +15,8 @@ from .basic import BROADCAST, PERMUTE, RESHAPE
 from .matrix_products import matmul
 from .reductions import sum
 
+__all__ = ["einsum", "tensordot"]
+
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 

@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..core.context import changed, context
 from ..core.device import CPU, foreign_gpu_array, resolve
-from ..core.dispatch import PASS, Op
-from ..core.placement import moved
+from ..core.dispatch import IDENTITY, Op, moved
+from ..core.op import PASS
 from ..core.promotion import convert, promote
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, wrap
@@ -18,9 +18,8 @@ from ..kernels.arrays.array import DTYPE_NAMES
 from ..kernels.arrays.foreign import is_on_gpu
 from ..kernels.launchers.elementwise import copy
 from . import stack
-from .basic import IDENTITY, linear
 
-COPYING = linear("tensor", copy, PASS)
+COPYING = Op("tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x)
 
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:

@@ -10,20 +10,36 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core.context import context
-from ..core.dispatch import Op
-from ..core.placement import made_on, placed_on, same_array
+from ..core.dispatch import IDENTITY, Op, same_array
+from ..core.placement import made_on, placed_on
 from ..core.promotion import as_dtype, as_indices, as_tensor, convert, promote
 from ..core.structure import flatten, flatten_like, unflatten
 from ..core.tensor import Tensor
+from ..core.typing import Shape
 from ..kernels.launchers import indexing as _indexing
-from .arguments import Shape, integer, integers, named, real, sequence
-from .basic import BROADCAST, CONCAT, FULL, IDENTITY, RESHAPE
+from .arguments import integer, integers, named, real, sequence
+from .basic import BROADCAST, CONCAT, FULL, RESHAPE
 from .elementwise import floor
 from .indexing import SCATTER_ADD
+from .ranges import COUNT_UP, EYE
 
-_STOP = Op("stop_gradient", same_array, ignores_device_block=True)
-_COUNT_UP = Op("arange", _indexing.count_up, 0)
-_EYE = Op("eye", _indexing.dense_diagonals, 0)
+__all__ = [
+    "add_n",
+    "arange",
+    "eye",
+    "full",
+    "full_like",
+    "identity_n",
+    "linspace",
+    "one_hot",
+    "ones",
+    "ones_like",
+    "stop_gradient",
+    "zeros",
+    "zeros_like",
+]
+
+_STOP = Op("stop_gradient", same_array, decomposition=lambda x: x, ignores_device_block=True)
 
 
 def _filled(shape: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Tensor:
@@ -101,7 +117,7 @@ def arange(
     count = -((first - end) // spacing) if whole else math.ceil((end - first) / spacing)
     default = np.int64 if whole else np.float32
     dtype = as_dtype("arange", dtype or default)
-    return made_on(device, _COUNT_UP, max(count, 0), first, spacing, dtype)
+    return made_on(device, COUNT_UP, max(count, 0), first, spacing, dtype)
 
 
 @named
@@ -121,13 +137,13 @@ def linspace(
     with placed_on(device):
         if dtype.kind in "iu":
             # NumPy rounds down. The last bit then matters, so no multiply-add may be fused.
-            exact = _COUNT_UP(num, 0.0, step, np.dtype(np.float64)) + start
+            exact = COUNT_UP(num, 0.0, step, np.dtype(np.float64)) + start
             if endpoint and num > 1:
                 exact = CONCAT(exact[:-1], full(1, stop, np.float64), 0)
             return floor(exact).astype(dtype)
         if endpoint and num > 1 and dtype.type(start + (num - 1) * step) != dtype.type(stop):
-            return CONCAT(_COUNT_UP(num - 1, start, step, dtype), full(1, stop, dtype), 0)
-        return _COUNT_UP(num, start, step, dtype)
+            return CONCAT(COUNT_UP(num - 1, start, step, dtype), full(1, stop, dtype), 0)
+        return COUNT_UP(num, start, step, dtype)
 
 
 @named
@@ -142,7 +158,7 @@ def eye(
     """A matrix with ones on the diagonal that lies `k` above the main one."""
     rows, columns = integers("a size", (n_rows, n_rows if n_cols is None else n_cols), 0)
     k = integer("k", k)
-    return made_on(device, _EYE, rows, columns, k, k + 1, as_dtype("eye", dtype or np.float32))
+    return made_on(device, EYE, rows, columns, k, k + 1, as_dtype("eye", dtype or np.float32))
 
 
 @named

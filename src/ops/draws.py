@@ -7,8 +7,12 @@ from ..core.tensor import Tensor
 from ..kernels.launchers.random_state import advance, restore
 
 # Ops, so that a trace repeats them in their place.
-ADVANCE = Op("random_state", advance, 0, on_host=True, can_fail=True, handles_devices=True)
-RESTORE = Op("set_random_state", restore, on_host=True, can_fail=True, ignores_device_block=True)
+ADVANCE = Op(
+    "random_state", advance, "", "draws", on_host=True, can_fail=True, handles_devices=True
+)
+RESTORE = Op(
+    "set_random_state", restore, "state", on_host=True, can_fail=True, ignores_device_block=True
+)
 
 
 def next_draw() -> Tensor:

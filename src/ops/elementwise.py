@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..core.dispatch import PASS, Op, Via
+from ..core.dispatch import IDENTITY, Op
+from ..core.op import BY_DECOMPOSITION, PASS, in_place
 from ..core.promotion import (
     ASTYPE,
     Promoting,
@@ -18,24 +20,52 @@ from ..core.promotion import (
     promote,
 )
 from ..core.tensor import Tensor
-from ..kernels.launchers.elementwise import Formula
 from .arguments import named
-from .basic import ADD, IDENTITY, MULTIPLY, NEGATIVE, SUBTRACT, elementwise, filled_like
+from .basic import ADD, MULTIPLY, NEGATIVE, SUBTRACT, elementwise, filled_like
 from .logic import isinf, where
 
+__all__ = [
+    "abs",
+    "add",
+    "astype",
+    "ceil",
+    "clip",
+    "cos",
+    "div_no_nan",
+    "divide",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "floor_divide",
+    "log",
+    "log1p",
+    "logaddexp",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "pow",
+    "reciprocal",
+    "remainder",
+    "round",
+    "rsqrt",
+    "sign",
+    "sin",
+    "sqrt",
+    "square",
+    "subtract",
+    "tanh",
+]
 
-def fused_rule(name: str, decomposition: Any) -> Op:
-    """An op `(g, saved)` that is a derivative rule in one pass."""
-    return Op(name, Formula(name, 2), 2, decomposition=decomposition)
+
+def fused_rule(name: str, saved: str, decomposition: Callable[..., Tensor]) -> Op:
+    """An op of `g` and one saved tensor, which is a derivative rule in one pass."""
+    return elementwise(name, f"g {saved}", BY_DECOMPOSITION, decomposition=decomposition)
 
 
-def _flat(g: Tensor, *_: Tensor) -> Tensor:
-    return filled_like(g, 0)
-
-
-def _stepwise(name: str, arity: int = 1) -> Op:
-    rule = (lambda g, _out, _x: _flat(g)) if arity == 1 else lambda g, _out, _a, _b: _flat(g)
-    return elementwise(name, *[rule] * arity)
+def _stepwise(name: str, inputs: str = "x") -> Op:
+    return elementwise(name, inputs, [lambda g: filled_like(g, 0)] * len(inputs.split()))
 
 
 def _share_of_larger(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -50,64 +80,66 @@ def _share_of_sum(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 # A product in which zero times an infinity is zero. A probability of zero has an infinite
 # logarithm, and often an infinite gradient, neither of which counts.
-STRONG_MULTIPLY = elementwise("strong_multiply", Via(None, 2), Via(None, 1))
-_TANH_GRAD = fused_rule("tanh_grad", lambda g, y: g * (1 - y * y))
-_SIGMOID_GRAD = fused_rule("sigmoid_grad", lambda g, y: g * (y * (1 - y)))
-SIGMOID = elementwise("sigmoid", Via(_SIGMOID_GRAD, 0))
-_DIVIDE = elementwise("divide", lambda g, _y, _a, b: g / b, lambda g, y, _a, b: -(g / b) * y)
+STRONG_MULTIPLY: Op = elementwise(
+    "strong_multiply",
+    "a b",
+    [in_place(lambda g, b: STRONG_MULTIPLY(g, b)), in_place(lambda g, a: STRONG_MULTIPLY(g, a))],
+)
+_TANH_GRAD = fused_rule("tanh_grad", "out", lambda g, y: g * (1 - y * y))
+_SIGMOID_GRAD = fused_rule("sigmoid_grad", "out", lambda g, y: g * (y * (1 - y)))
+SIGMOID = elementwise("sigmoid", "x", [_SIGMOID_GRAD])
+_DIVIDE = elementwise("divide", "a b", [lambda g, b: g / b, lambda g, out, b: -(g / b) * out])
 _DIV_NO_NAN = elementwise(
-    "div_no_nan",
-    lambda g, _y, _a, b: div_no_nan(g, b),
-    lambda g, y, _a, b: -div_no_nan(g, b) * y,
+    "div_no_nan", "a b", [lambda g, b: div_no_nan(g, b), lambda g, out, b: -div_no_nan(g, b) * out]
 )
 _POW = elementwise(
     "pow",
-    lambda g, _y, a, b: g * (b * a ** where((a == 0) & (b == 0), 1, b - 1)),
-    lambda g, y, a, _b: g * (y * log(where(a == 0, 1, a))),
+    "a b",
+    [
+        lambda g, a, b: g * (b * a ** where((a == 0) & (b == 0), 1, b - 1)),
+        lambda g, out, a: g * (out * log(where(a == 0, 1, a))),
+    ],
 )
 _LOGADDEXP = elementwise(
-    "logaddexp",
-    lambda g, _y, a, b: _share_of_sum(g, a, b),
-    lambda g, _y, a, b: _share_of_sum(g, b, a),
+    "logaddexp", "a b", [_share_of_sum, lambda g, a, b: _share_of_sum(g, b, a)]
 )
 _MAXIMUM = elementwise(
-    "maximum",
-    lambda g, _y, a, b: _share_of_larger(g, a, b),
-    lambda g, _y, a, b: _share_of_larger(g, b, a),
+    "maximum", "a b", [_share_of_larger, lambda g, a, b: _share_of_larger(g, b, a)]
 )
 _MINIMUM = elementwise(
-    "minimum",
-    lambda g, _y, a, b: _share_of_larger(g, b, a),
-    lambda g, _y, a, b: _share_of_larger(g, a, b),
+    "minimum", "a b", [lambda g, a, b: _share_of_larger(g, b, a), _share_of_larger]
 )
 _CLIP = elementwise(
     "clip",
-    lambda g, _y, x, low, high: where((x < low) | (x > high), 0, g),
-    lambda g, _y, x, low, high: where((x < low) & (low <= high), g, 0),
-    lambda g, _y, x, low, high: where((x > high) | (low > high), g, 0),
+    "x low high",
+    [
+        lambda g, x, low, high: where((x < low) | (x > high), 0, g),
+        lambda g, x, low, high: where((x < low) & (low <= high), g, 0),
+        lambda g, x, low, high: where((x > high) | (low > high), g, 0),
+    ],
 )
-_REMAINDER = elementwise("remainder", PASS, lambda g, _y, a, b: -g * (a // b))
-_SQUARE = elementwise("square", lambda g, _y, x: g * (2 * x))
-_CUBE = elementwise("pow", lambda g, _y, x: g * (3 * square(x)), formula="cube")
-_SQRT = elementwise("sqrt", lambda g, y, _x: g / (2 * y))
-_RSQRT = elementwise("rsqrt", lambda g, y, _x: (-0.5 * g * y) * square(y))
-_RECIPROCAL = elementwise("reciprocal", lambda g, y, _x: -(g * y) * y)
-_EXP = elementwise("exp", Via(STRONG_MULTIPLY, 0))
-_EXPM1 = elementwise("expm1", lambda g, _y, x: g * exp(x))
-_LOG = elementwise("log", lambda g, _y, x: g / x)
-_LOG1P = elementwise("log1p", lambda g, _y, x: g / (1 + x))
-_SIN = elementwise("sin", lambda g, _y, x: g * cos(x))
-_COS = elementwise("cos", lambda g, _y, x: -g * sin(x))
-_TANH = elementwise("tanh", Via(_TANH_GRAD, 0))
-_ERF = elementwise("erf", lambda g, _y, x: g * (exp(-square(x)) * (2 / math.sqrt(math.pi))))
-_ABS = elementwise("abs", lambda g, _y, x: g * sign(x))
+_REMAINDER = elementwise("remainder", "a b", [PASS, lambda g, a, b: -g * (a // b)])
+_SQUARE = elementwise("square", "x", [lambda g, x: g * (2 * x)])
+_CUBE = elementwise("cube", "x", [lambda g, x: g * (3 * square(x))], label="pow")
+_SQRT = elementwise("sqrt", "x", [lambda g, out: g / (2 * out)])
+_RSQRT = elementwise("rsqrt", "x", [lambda g, out: (-0.5 * g * out) * square(out)])
+_RECIPROCAL = elementwise("reciprocal", "x", [lambda g, out: -(g * out) * out])
+_EXP = elementwise("exp", "x", [in_place(lambda g, out: STRONG_MULTIPLY(g, out))])
+_EXPM1 = elementwise("expm1", "x", [lambda g, x: g * exp(x)])
+_LOG = elementwise("log", "x", [lambda g, x: g / x])
+_LOG1P = elementwise("log1p", "x", [lambda g, x: g / (1 + x)])
+_SIN = elementwise("sin", "x", [lambda g, x: g * cos(x)])
+_COS = elementwise("cos", "x", [lambda g, x: -g * sin(x)])
+_TANH = elementwise("tanh", "x", [_TANH_GRAD])
+_ERF = elementwise("erf", "x", [lambda g, x: g * (exp(-square(x)) * (2 / math.sqrt(math.pi)))])
+_ABS = elementwise("abs", "x", [lambda g, x: g * sign(x)])
 _SIGN, _FLOOR, _CEIL, _ROUND = map(_stepwise, ("sign", "floor", "ceil", "round"))
 
 # Booleans count as int64 in arithmetic, unless they stand beside another dtype.
 adding, subtracting, multiplying = (Promoting(op, "int64") for op in (ADD, SUBTRACT, MULTIPLY))
 dividing = Promoting(_DIVIDE, "float32")
 _dividing_safely, _adding_logs = Promoting(_DIV_NO_NAN, "float32"), Promoting(_LOGADDEXP, "float32")
-_dividing_down = Promoting(_stepwise("floor_divide", 2), "int64")
+_dividing_down = Promoting(_stepwise("floor_divide", "a b"), "int64")
 _taking_remainder, _raising = Promoting(_REMAINDER, "int64"), Promoting(_POW, "int64")
 _taking_larger, _taking_smaller = Promoting(_MAXIMUM, bool), Promoting(_MINIMUM, bool)
 _POWERS = {1: IDENTITY, 2: _SQUARE, 3: _CUBE, -1: _RECIPROCAL}

@@ -7,18 +7,22 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..core.dispatch import Op
+from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import as_float, promote_optional
 from ..core.tensor import Tensor
+from ..core.typing import Shape
 from ..kernels.launchers import images as _images
 from ..kernels.launchers.images import Slide, Slides
 from .activations import relu
-from .arguments import Shape, integer, integers, named
-from .basic import ADD_TO_SUBSCRIPT, SUBSCRIPT
+from .arguments import integer, integers, named
 from .contractions import einsum
 from .creation import add_n, zeros
 from .logic import isnan, where
 from .reductions import SUM
 from .shape import pad, reshape, stack
+from .slicing import ADD_TO_SUBSCRIPT, SUBSCRIPT
+
+__all__ = ["avg_pool2d", "conv1d", "conv2d", "max_pool2d"]
 
 
 def _padded(x: Tensor, slides: Slides, value: float = 0) -> Tensor:
@@ -64,7 +68,7 @@ def _spread_taps(parts: Iterable[Tensor], shape: Any, slides: Slides) -> Tensor:
     return SUBSCRIPT(total, (..., slice(top, top + shape[2]), slice(side, side + shape[3])))
 
 
-def input_grad_by_taps(g: Tensor, w: Tensor, shape: Any, slides: Slides, groups: int) -> Tensor:
+def _input_grad_by_taps(g: Tensor, w: Tensor, shape: Any, slides: Slides, groups: int) -> Tensor:
     count = math.prod(w.shape[2:])
     grouped = reshape(w, (groups, w.shape[0] // groups, w.shape[1], count))
     parts = (
@@ -73,7 +77,7 @@ def input_grad_by_taps(g: Tensor, w: Tensor, shape: Any, slides: Slides, groups:
     return _spread_taps((reshape(x, (*shape[:2], *g.shape[2:])) for x in parts), shape, slides)
 
 
-def weight_grad_by_taps(x: Tensor, g: Tensor, slides: Slides, groups: int) -> Tensor:
+def _weight_grad_by_taps(x: Tensor, g: Tensor, slides: Slides, groups: int) -> Tensor:
     image, grouped = _by_groups(_padded(x, slides), groups), _by_groups(g, groups)
     taps = [einsum("ngohw,ngchw->goc", grouped, image[key]) for key in _taps(x.shape, slides)]
     window = slides[0].size, slides[1].size
@@ -106,45 +110,65 @@ def _unpool_by_taps(g: Tensor, chosen: Tensor | None, shape: Any, slides: Slides
 CONVOLVE: Op = Op(
     "conv2d",
     _images.convolve,
-    3,
+    "x weight bias",
+    "slides groups relu",
+    defaults={"relu": False},
     vjp=[
-        lambda g, _out, _x, w, _b, slides, groups, _: _BY_INPUT(g, w, _x.shape, slides, groups),
-        lambda g, _out, x, _w, _b, slides, groups, _: _BY_WEIGHT(x, g, slides, groups),
-        lambda g, _out, _x, _w, _b, *_: SUM(g, (0, 2, 3), False, 1),
+        lambda g, x_shape, weight, slides, groups: _BY_INPUT(g, weight, x_shape, slides, groups),
+        lambda g, x, slides, groups: _BY_WEIGHT(x, g, slides, groups),
+        lambda g: SUM(g, (0, 2, 3)),
     ],
     decomposition=_convolve_by_taps,
 )
 _BY_INPUT: Op = Op(
     "conv2d_input_grad",
     _images.convolve_input_grad,
-    2,
+    "upstream weight",
+    "shape slides groups",
     vjp=[
-        lambda h, _out, _g, w, shape, slides, groups: CONVOLVE(h, w, None, slides, groups, False),
-        lambda h, _out, g, _w, shape, slides, groups: _BY_WEIGHT(h, g, slides, groups),
+        lambda g, weight, slides, groups: CONVOLVE(g, weight, None, slides, groups),
+        lambda g, upstream, slides, groups: _BY_WEIGHT(g, upstream, slides, groups),
     ],
     jvp="multilinear",
+    decomposition=_input_grad_by_taps,
 )
 _BY_WEIGHT: Op = Op(
     "conv2d_weight_grad",
     _images.convolve_weight_grad,
-    2,
+    "x upstream",
+    "slides groups",
     vjp=[
-        lambda h, _out, _x, g, slides, groups: _BY_INPUT(g, h, _x.shape, slides, groups),
-        lambda h, _out, x, _g, slides, groups: CONVOLVE(x, h, None, slides, groups, False),
+        lambda g, x_shape, upstream, slides, groups: _BY_INPUT(
+            upstream, g, x_shape, slides, groups
+        ),
+        lambda g, x, slides, groups: CONVOLVE(x, g, None, slides, groups),
     ],
     jvp="multilinear",
+    decomposition=_weight_grad_by_taps,
 )
-UNPOOL = Op("pool2d_grad", _images.unpool, 2, decomposition=_unpool_by_taps)
+UNPOOL = Op(
+    "pool2d_grad",
+    _images.unpool,
+    "g chosen",
+    "shape slides",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_unpool_by_taps,
+)
+# It gives the largest elements, and which tap of its window each one is.
 MAX_POOL = Op(
     "max_pool2d",
     _images.max_pool,
-    backward=lambda needs, g, out, _x, slides: [UNPOOL(g[0], out[1], _x.shape, slides)],
+    "x",
+    "slides",
+    backward=lambda g, out, x_shape, slides: [UNPOOL(g[0], out[1], x_shape, slides)],
     decomposition=_max_pool_by_taps,
 )
 AVG_POOL = Op(
     "avg_pool2d",
     _images.avg_pool,
-    vjp=[lambda g, _out, _x, slides: UNPOOL(g, None, _x.shape, slides)],
+    "x",
+    "slides",
+    vjp=[lambda g, x_shape, slides: UNPOOL(g, None, x_shape, slides)],
     jvp="linear",
     decomposition=_avg_pool_by_taps,
 )
@@ -193,9 +217,9 @@ def _convolution(
     batched = x.ndim == axes + 2
     x = x if batched else x[None]
     if axes == 1:
-        out = CONVOLVE(x[:, :, None], weight[:, :, None], bias, slides, groups, False)[:, :, 0]
+        out = CONVOLVE(x[:, :, None], weight[:, :, None], bias, slides, groups)[:, :, 0]
     else:
-        out = CONVOLVE(x, weight, bias, slides, groups, False)
+        out = CONVOLVE(x, weight, bias, slides, groups)
     return out if batched else out[0]
 
 
@@ -230,7 +254,7 @@ def conv1d(
 
 
 def _pooling(op: Op, x: Any, size: Shape, stride: Shape | None, padding: Shape) -> Tensor:
-    x = as_float(op.name, x)
+    x = as_float(op.label, x)
     slides = _slides(x, 2, size, size if stride is None else stride, padding, 1)
     if any(2 * slide.padding > slide.size for slide in slides):
         raise ValueError(f"padding {padding} is more than half a window of {size}")

@@ -1,4 +1,4 @@
-"""Gathers, scatters and sorting."""
+"""Gathers and scatters."""
 
 from __future__ import annotations
 
@@ -6,48 +6,134 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dispatch import PASS, Op, Partial
+from ..core.dispatch import Op, Partial
+from ..core.op import PASS, Primitive
 from ..core.promotion import as_indices, as_tensor, promote
 from ..core.tensor import Tensor
+from ..core.typing import Sizes
 from ..kernels.arrays.array import normalize_axis
 from ..kernels.launchers import indexing as _indexing
-from ..kernels.launchers.indexing import FROM_THE_END
-from .arguments import integer, named
-from .basic import BROADCAST, RESHAPE
+from ..kernels.launchers.indexing import CHECKED, FROM_THE_END, REFUSED, SKIPPED
+from .arguments import named
+from .basic import BROADCAST, FULL, RESHAPE
+from .host import refuse
+from .logic import where
+
+__all__ = ["scatter_add", "take", "take_along_axis"]
 
 
-def _scatter_back(g: Tensor, _out: Tensor, _x: Tensor, indices: Tensor, *attrs: Any) -> Partial:
-    return Partial(SCATTER_ADD, indices, g, _x.shape, *attrs)
+def pick(x: Tensor, indices: Tensor, axis: int, name: str) -> Tensor:
+    """One element along an axis for each index, none of which is negative."""
+    return GATHER(x, indices, axis, per_element=True, negatives=CHECKED, name=name)
 
 
-def _gather_back(
-    g: Tensor, _out: Tensor, _base: Any, indices: Tensor, _values: Tensor, shape: Any, *attrs: Any
+def add_at(base: Tensor, indices: Tensor, values: Tensor, axis: int, name: str) -> Tensor:
+    """The transpose of `pick`, added to `base`."""
+    return SCATTER_ADD(
+        base, indices, values, base.shape, axis, per_element=True, negatives=CHECKED, name=name
+    )
+
+
+def _wrap_in_ops(indices: Tensor, length: int, negatives: int, name: str) -> Tensor:
+    lowest = {REFUSED: 0, SKIPPED: -1}.get(negatives, -length)
+    bad = (indices < lowest) | (indices >= length)
+    refuse(bad, _indexing.wrap_indices, indices, length, negatives, name)
+    return where(indices < 0, indices + length, indices)
+
+
+def _spread(shape: Sizes, indices: Tensor, axis: int, per_element: bool) -> tuple[Tensor, Sizes]:
+    """An index for each element that is picked, and the shape that the picks are given."""
+    if per_element:
+        return indices, indices.shape
+    before, after = shape[:axis], shape[axis + 1 :]
+    column = RESHAPE(indices, (indices.size, *[1] * len(after)))
+    return BROADCAST(column, (*before, indices.size, *after)), before + indices.shape + after
+
+
+def gather_in_ops(
+    x: Tensor, indices: Tensor, axis: int, per_element: bool, negatives: int, name: str
 ) -> Tensor:
-    return GATHER(g, indices, *attrs)
+    wrapped = _wrap_in_ops(indices, x.shape[axis], negatives, name)
+    places, shape = _spread(x.shape, wrapped, axis, per_element)
+    picked = pick(x, places, axis, name)
+    if negatives == SKIPPED:
+        picked = where(_spread(x.shape, indices < 0, axis, per_element)[0], False, picked)
+    return RESHAPE(picked, shape)
 
 
-GATHER = Op("take", _indexing.gather, 2, vjp=[_scatter_back, None], jvp="linear", can_fail=True)
-SCATTER_ADD = Op(
+def _scatter_in_ops(
+    base: Tensor | None,
+    indices: Tensor,
+    values: Tensor,
+    shape: Sizes,
+    axis: int,
+    per_element: bool,
+    negatives: int,
+    name: str,
+) -> Tensor:
+    wrapped = _wrap_in_ops(indices, shape[axis], negatives, name)
+    places, picked = _spread(shape, wrapped, axis, per_element)
+    base = FULL(shape, 0, values.dtype) if base is None else base
+    values = RESHAPE(BROADCAST(values, picked), places.shape)
+    if negatives == SKIPPED:
+        values = where(_spread(shape, indices < 0, axis, per_element)[0], False, values)
+    return add_at(base, places, values, axis, name) if base.size else base
+
+
+def _if_checked(axis: int, per_element: bool, negatives: int, name: str) -> dict[str, int] | None:
+    return {"axis": axis} if per_element and negatives == CHECKED else None
+
+
+# With `per_element` an index names one element, and otherwise a whole slice. `negatives` says what
+# a negative index means, and `name` is the public op's, for errors.
+GATHER: Op = Op(
+    "take",
+    _indexing.gather,
+    "x indices",
+    "axis per_element negatives name",
+    vjp=[
+        lambda g, x_shape, indices, axis, per_element, negatives, name: Partial(
+            SCATTER_ADD, indices, g, x_shape, axis, per_element, negatives, name
+        ),
+        None,
+    ],
+    jvp="linear",
+    decomposition=gather_in_ops,
+    primitive=Primitive("take_along_axis", lambda x, indices, *attrs: _if_checked(*attrs)),
+    can_fail=True,
+)
+SCATTER_ADD: Op = Op(
     "scatter_add",
     _indexing.scatter_add,
-    3,
-    vjp=[PASS, None, _gather_back],
+    "base indices values",
+    "shape axis per_element negatives name",
+    vjp=[
+        PASS,
+        None,
+        lambda g, indices, axis, per_element, negatives, name: GATHER(
+            g, indices, axis, per_element, negatives, name
+        ),
+    ],
     jvp="linear",
+    decomposition=_scatter_in_ops,
+    primitive=Primitive(
+        "scatter_add", lambda base, indices, values, shape, *attrs: base and _if_checked(*attrs)
+    ),
     can_fail=True,
     overwrites=True,
 )
-_ORDER = Op("argsort", _indexing.sorting_order, on_host=True)
-_SORT = Op(
-    "sort",
-    _indexing.sorted_values,
-    on_host=True,
-    decomposition=lambda x, axis, down: GATHER(
-        x, _ORDER(x, axis, down, None), axis, True, FROM_THE_END, "sort"
-    ),
+WRAP = Op(
+    "wrap_indices",
+    _indexing.wrap_indices,
+    "indices",
+    "length negatives name",
+    label="index",
+    decomposition=_wrap_in_ops,
+    can_fail=True,
 )
 
 
-def _on_axis(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:
+def on_axis(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:
     """None stands for the one axis of the flattened tensor."""
     x = as_tensor(name, x)
     return (RESHAPE(x, (x.size,)), 0) if axis is None else (x, normalize_axis(name, axis, x.ndim))
@@ -62,7 +148,7 @@ def _stretched(tensor: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
 @named
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
     """Pick slices along an axis, or elements of the flattened tensor."""
-    x, axis = _on_axis("take", x, axis)
+    x, axis = on_axis("take", x, axis)
     return GATHER(x, as_indices("take", indices), axis, False, FROM_THE_END, "take")
 
 
@@ -70,7 +156,7 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
 def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
     """Pick one element along an axis for each index. The other axes broadcast."""
     name = "take_along_axis"
-    (x, axis), indices = _on_axis(name, x, axis), as_indices(name, indices)
+    (x, axis), indices = on_axis(name, x, axis), as_indices(name, indices)
     pairs = list(zip(x.shape, indices.shape, strict=False))
     if indices.ndim != x.ndim or any(
         at != axis and 1 not in pair and pair[0] != pair[1] for at, pair in enumerate(pairs)
@@ -95,23 +181,3 @@ def scatter_add(x: Any, indices: Any, updates: Any, axis: int = 0) -> Tensor:
         raise TypeError("cannot add to booleans")
     indices = _stretched(indices, x.shape, axis) if each else indices
     return SCATTER_ADD(x, indices, updates, x.shape, axis, each, FROM_THE_END, name)
-
-
-def argsort(x: Any, axis: int | None = -1, descending: bool = False) -> Tensor:
-    """The indices that sort an axis. Equal elements keep their order, and NaN counts as largest."""
-    return _ORDER(*_on_axis("argsort", x, axis), bool(descending), None)
-
-
-def sort(x: Any, axis: int | None = -1, descending: bool = False) -> Tensor:
-    """Sort along an axis. NaN counts as largest."""
-    return _SORT(*_on_axis("sort", x, axis), bool(descending))
-
-
-@named
-def top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
-    """The `k` largest or smallest values along an axis, in order, and their indices."""
-    x, axis = _on_axis("top_k", x, axis)
-    if integer("k", k, 0) > x.shape[axis]:
-        raise ValueError(f"k is {k}, but axis {axis} of shape {x.shape} is shorter")
-    indices = _ORDER(x, axis, bool(largest), int(k))
-    return take_along_axis(x, indices, axis), indices

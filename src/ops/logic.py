@@ -8,28 +8,62 @@ from ..core.dispatch import Op
 from ..core.promotion import Promoting, as_tensor, convert, promote
 from ..core.tensor import Tensor
 from ..kernels.launchers.checks import check_range
-from ..kernels.launchers.elementwise import Formula
 from .basic import elementwise
+from .host import refuse
+
+__all__ = [
+    "equal",
+    "greater",
+    "greater_equal",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "not_equal",
+    "where",
+]
 
 
 def _relation(name: str, formula: str | None = None) -> Promoting:
-    return Promoting(Op(name, Formula(name, 2, formula), 2), bool)
+    return Promoting(elementwise(name, "a b", formula=formula), bool)
+
+
+def _check_range_in_ops(x: Tensor, low: float, high: float, name: str, demand: str) -> Tensor:
+    wide = x.astype("float64")
+    refuse(~((wide >= low) & (wide <= high)), check_range, x, low, high, name, demand)
+    return x
 
 
 _EQUAL, _NOT_EQUAL = _relation("equal"), _relation("not_equal")
 _LESS, _LESS_EQUAL = _relation("less"), _relation("less_equal")
 _GREATER, _GREATER_EQUAL = _relation("greater"), _relation("greater_equal")
 _AND, _OR = _relation("logical_and", "minimum"), _relation("logical_or", "maximum")
-_XOR, _NOT = _relation("logical_xor", "not_equal"), Op("logical_not", Formula("logical_not", 1))
-_ISNAN, _ISINF, _ISFINITE = (Op(name, Formula(name, 1)) for name in ("isnan", "isinf", "isfinite"))
+_XOR, _NOT = _relation("logical_xor", "not_equal"), elementwise("logical_not", "x")
+_ISNAN, _ISINF, _ISFINITE = (elementwise(name, "x") for name in ("isnan", "isinf", "isfinite"))
 _WHERE = elementwise(
     "where",
-    None,
-    lambda g, _out, condition, _a, _b: where(condition, g, 0),
-    lambda g, _out, condition, _a, _b: where(condition, 0, g),
+    "condition a b",
+    [
+        None,
+        lambda g, condition: where(condition, g, 0),
+        lambda g, condition: where(condition, 0, g),
+    ],
 )
 # An op, so that a trace repeats the check. Its result need not be used.
-CHECK_RANGE = Op("check_range", check_range, can_fail=True, ignores_device_block=True)
+CHECK_RANGE = Op(
+    "check_range",
+    check_range,
+    "x",
+    "low high name demand",
+    decomposition=_check_range_in_ops,
+    can_fail=True,
+    ignores_device_block=True,
+)
 
 
 def as_bool(name: str, x: Any) -> Tensor:

@@ -9,14 +9,21 @@ from ..core.dispatch import Op, Partial
 from ..core.promotion import as_indices, as_tensor
 from ..core.tensor import Deferred, Tensor
 from ..kernels.launchers import indexing as _indexing
-from ..kernels.launchers.indexing import SKIPPED
+from ..kernels.launchers.indexing import REFUSED, SKIPPED
 from .arguments import integer, named
 from .basic import CONCAT, RESHAPE
 from .creation import arange
-from .indexing import SCATTER_ADD
+from .indexing import SCATTER_ADD, gather_in_ops
 from .logic import where
 
-_FIRST_PLACES = Op("unique", _indexing.first_places)
+__all__ = ["embedding"]
+
+_FIRST_PLACES = Op(
+    "unique",
+    _indexing.first_places,
+    "ids",
+    decomposition=lambda ids: (ids[:, None] == ids).argmax(1) if ids.size else ids,
+)
 _ADDING_ROWS = 0, False, SKIPPED, "embedding_grad"
 
 
@@ -49,20 +56,26 @@ class RowSparse(Deferred):
 
 
 def _embedding_rule(
-    g: Tensor, _out: Tensor, _weight: Tensor, ids: Tensor, padding: int | None, sparse: bool
+    g: Tensor, abstract_weight: Tensor, ids: Tensor, padding: int | None, sparse: bool
 ) -> Partial | RowSparse:
     ids = ids if padding is None else where(ids == padding, -1, ids)
     # A tape that is recording must see how the gradient is made, and that is only when it is dense.
     if sparse and not any(recorder.tracks(g) for recorder in context().recorders):
-        return RowSparse(_weight, RESHAPE(ids, (ids.size,)), RESHAPE(g, (ids.size, g.shape[-1])))
-    return Partial(SCATTER_ADD, ids, g, _weight.shape, *_ADDING_ROWS)
+        return RowSparse(
+            abstract_weight, RESHAPE(ids, (ids.size,)), RESHAPE(g, (ids.size, g.shape[-1]))
+        )
+    return Partial(SCATTER_ADD, ids, g, abstract_weight.shape, *_ADDING_ROWS)
 
 
 _EMBEDDING = Op(
     "embedding",
     _indexing.look_up,
-    2,
+    "weight ids",
+    "padding sparse",
     vjp=[_embedding_rule, None],
+    decomposition=lambda weight, ids, *_: gather_in_ops(
+        weight, ids, 0, False, REFUSED, "embedding"
+    ),
     can_fail=True,
 )
 

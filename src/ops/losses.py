@@ -11,12 +11,15 @@ from ..kernels.launchers import softmax as _softmax
 from .activations import log_softmax, row_sums, sigmoid, softmax
 from .arguments import real
 from .basic import BROADCAST, RESHAPE, elementwise
-from .creation import add_n, arange
-from .elementwise import STRONG_MULTIPLY, clip, div_no_nan
+from .creation import add_n, arange, full
+from .elementwise import STRONG_MULTIPLY, clip, div_no_nan, exp
+from .host import refuse
 from .indexing import take
-from .logic import where
+from .logic import isinf, where
 from .matrix_products import BROADCAST_MUL
 from .reductions import SUM, sum
+
+__all__ = ["huber_loss", "mse_loss", "sigmoid_cross_entropy", "softmax_cross_entropy"]
 
 _NAME = "softmax_cross_entropy"
 
@@ -30,13 +33,13 @@ def _smoothed(targets: Tensor, smoothing: float) -> Tensor:
 
 
 def _class_rule(
-    needs: Any, g: Any, out: Any, _logits: Tensor, labels: Tensor, ignored: Any, smoothing: float
+    g: Any, out: Any, abstract_logits: Tensor, labels: Tensor, ignored: Any, smoothing: float
 ) -> list[Any]:
     by_loss = None if g[0] is None else BROADCAST_MUL(_column(g[0]), out[1])
     if g[1] is None:
         return [by_loss, None]
     # The probabilities are recovered from backprop, so that the logits need not be kept.
-    hits = (_column(labels) == arange(_logits.shape[-1])).astype(_logits.dtype)
+    hits = (_column(labels) == arange(abstract_logits.shape[-1])).astype(abstract_logits.dtype)
     chances = out[1] + _smoothed(hits, smoothing)
     if ignored is not None:
         chances = where(_column(labels) != ignored, chances, 0)
@@ -44,7 +47,7 @@ def _class_rule(
 
 
 def _probability_rule(
-    needs: Any, g: Any, out: Any, logits: Tensor, labels: Tensor, ignored: None, smoothing: float
+    needs: Any, g: Any, out: Any, logits: Tensor, labels: Tensor, smoothing: float
 ) -> list[Any]:
     by_logits, by_targets = [], []
     if g[0] is not None:
@@ -60,26 +63,60 @@ def _probability_rule(
     return [add_n(by_logits), add_n(by_targets) * (1 - smoothing) if needs[1] else None]
 
 
+def _cross_entropy_in_ops(
+    logits: Tensor, labels: Tensor, ignored: int | None, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    classes, kept = logits.shape[-1], full((), True)
+    if labels.dtype.kind != "f":
+        column = labels.astype("int64")[..., None]
+        kept = kept if ignored is None else column != ignored
+        bad = kept & ((column < 0) | (column >= classes))
+        refuse(bad, _softmax.cross_entropy, logits, labels, ignored, smoothing)
+        labels = (column == arange(classes)).astype(logits.dtype)
+    targets, logs = labels * (1 - smoothing) + smoothing / classes, log_softmax(logits)
+    losses = 0 - row_sums(where((targets == 0) & isinf(logs), 0, targets * logs))
+    return where(kept, losses, 0)[..., 0], where(kept, exp(logs) * row_sums(targets) - targets, 0)
+
+
 # Each gives the rows' losses and `backprop`, their gradient, which is differentiable too.
 _WITH_CLASSES = Op(
-    _NAME, _softmax.cross_entropy, 2, backward=_class_rule, can_fail=True, overwrites=True
+    _NAME,
+    _softmax.cross_entropy,
+    "logits labels",
+    "ignored smoothing",
+    backward=_class_rule,
+    decomposition=_cross_entropy_in_ops,
+    can_fail=True,
+    overwrites=True,
 )
-_WITH_PROBABILITIES = Op(_NAME, _softmax.cross_entropy, 2, backward=_probability_rule)
+_WITH_PROBABILITIES = Op(
+    "cross_entropy_of_probabilities",
+    _softmax.cross_entropy,
+    "logits labels",
+    "ignored smoothing",
+    label=_NAME,
+    backward=_probability_rule,
+    decomposition=_cross_entropy_in_ops,
+)
 _SIGMOID_CROSS_ENTROPY = elementwise(
     "sigmoid_cross_entropy",
-    lambda g, _y, x, t: g * (sigmoid(x) - t),
-    lambda g, _y, x, _t: STRONG_MULTIPLY(-g, x),
+    "x target",
+    [lambda g, x, target: g * (sigmoid(x) - target), lambda g, x: STRONG_MULTIPLY(-g, x)],
 )
 _SQUARED_DIFFERENCE = elementwise(
     "mse_loss",
-    lambda g, _y, a, b: (a - b) * (2 * g),
-    lambda g, _y, a, b: (b - a) * (2 * g),
+    "a b",
+    [lambda g, a, b: (a - b) * (2 * g), lambda g, a, b: (b - a) * (2 * g)],
     formula="squared_difference",
 )
 _HUBER = elementwise(
     "huber_loss",
-    lambda g, _y, a, b, delta: g * clip(a - b, -delta, delta),
-    lambda g, _y, a, b, delta: g * clip(b - a, -delta, delta),
+    "a b",
+    [
+        lambda g, a, b, delta: g * clip(a - b, -delta, delta),
+        lambda g, a, b, delta: g * clip(b - a, -delta, delta),
+    ],
+    attributes="delta",
     formula="huber",
 )
 
@@ -148,10 +185,10 @@ def softmax_cross_entropy(
 def _elementwise_loss(
     op: Op, prediction: Any, target: Any, reduction: str, *attrs: float
 ) -> Tensor:
-    prediction, target = promote_floats(op.name, prediction, target)
+    prediction, target = promote_floats(op.label, prediction, target)
     if prediction.shape != target.shape:
-        raise ValueError(f"{op.name}: shapes {prediction.shape} and {target.shape} differ")
-    return _reduced(op.name, op(prediction, target, *attrs), reduction)
+        raise ValueError(f"{op.label}: shapes {prediction.shape} and {target.shape} differ")
+    return _reduced(op.label, op(prediction, target, *attrs), reduction)
 
 
 def sigmoid_cross_entropy(logits: Any, targets: Any, *, reduction: str = "mean") -> Tensor:

@@ -3,6 +3,8 @@ from typing import Any
 from ..core.dispatch import Op
 from ..core.tensor import Tensor
 
+__all__ = ["bias_add", "broadcast_mul", "linear", "matmul"]
+
 BIAS_ADD: Op
 BROADCAST_MUL: Op
 INTEGER_MATMUL: Op

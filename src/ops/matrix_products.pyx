@@ -1,7 +1,7 @@
 """Matrix products, and the two hot kernels that go with them."""
 from ..kernels.arrays.array cimport normalize_axis
 from ..kernels._call cimport Layout, is_float
-from ..core.dispatch cimport Op, Partial, Via, apply, apply_pair
+from ..core.dispatch cimport Op, Partial, apply, apply_pair
 from ..core.tensor cimport Tensor
 
 import math
@@ -9,9 +9,14 @@ import math
 from ..kernels.launchers import products as _products
 from ..kernels.launchers.elementwise import add_bias
 from ..core.promotion import Promoting, promote, promote_floats, promote_optional
-from ..core.dispatch import PASS
-from .basic import RESHAPE, elementwise
+from ..core.op import BY_DECOMPOSITION, PASS
+from .activations import RELU, RELU_GRAD
+from .basic import PRODUCT_RULE, RESHAPE, elementwise
 from .reductions import SUM
+
+__all__ = ["bias_add", "broadcast_mul", "linear", "matmul"]
+
+MOST_TERMS = 1 << 18  # of an integer product that a device holds at once: 2 MB of int64
 
 
 cdef inline bint are_alike_floats(object a, object b) noexcept:
@@ -40,13 +45,13 @@ cdef bint has_batch_of(const Layout* layout, const Layout* other) noexcept:
     return layout.ndim == other.ndim
 
 
-cdef object gradient(Tensor like, Tensor a, Tensor b, bint flip_a, bint flip_b):
+cdef object gradient(Tensor like, Tensor a, Tensor b, bint transpose_a, bint transpose_b):
     """A product that lies in memory as `like` does, and adds itself into place if it can."""
     cdef const Layout* wanted = &like.array.layout
     cdef bint by_columns = 1 == wanted.strides[wanted.ndim - 2] < wanted.strides[wanted.ndim - 1]
     cdef Partial partial = Partial.__new__(Partial)
     partial.op, partial.inputs = PRODUCT, (a, b, None)
-    partial.attrs = flip_a, flip_b, by_columns, False
+    partial.attrs = transpose_a, transpose_b, by_columns, False
     if has_batch_of(&a.array.layout, wanted) and (
         rank(b) == 2 or has_batch_of(&b.array.layout, wanted)
     ):
@@ -54,44 +59,76 @@ cdef object gradient(Tensor like, Tensor a, Tensor b, bint flip_a, bint flip_b):
     return partial.alone()
 
 
-def _matmul_left(g, _out, _a, b):
-    return gradient(_a, g, b, False, True)
+def _matmul_left(g, abstract_a, b):
+    return gradient(abstract_a, g, b, transpose_a=False, transpose_b=True)
 
 
-def _matmul_right(g, _out, a, _b):
-    if rank(_b) == 2:
+def _matmul_right(g, a, abstract_b):
+    if rank(abstract_b) == 2:
         a, g = rows(a), rows(g)
-    return gradient(_b, a, g, True, False)
+    return gradient(abstract_b, a, g, transpose_a=True, transpose_b=False)
 
 
-def _linear_input(g, _out, _x, weight, _bias):
-    return gradient(_x, g, weight, False, False)
+def _linear_input(g, abstract_x, weight):
+    return gradient(abstract_x, g, weight, transpose_a=False, transpose_b=False)
 
 
-def _linear_weight(g, _out, x, _weight, _bias):
-    return gradient(_weight, rows(g), rows(x), True, False)
+def _linear_weight(g, x, abstract_weight):
+    return gradient(abstract_weight, rows(g), rows(x), transpose_a=True, transpose_b=False)
 
 
-def _unfused(addend, a, b, mask, flip_a, flip_b, flip_out, relu):
-    """Only a trace's plan uses the mask and relu, and nothing differentiates that."""
-    product = MATMUL(a.mT if flip_a else a, b.mT if flip_b else b)
-    return product if addend is None else addend + product
-
-
-def _bias_gradient(g, _out, _x, _bias, int axis):
+def _bias_gradient(g, int axis):
     if axis == rank(g) - 1:
         return g  # the tape sums a broadcast operand's gradient
-    return SUM(g, (*range(axis), *range(axis + 1, rank(g))), False, 1)
+    return SUM(g, (*range(axis), *range(axis + 1, rank(g))))
 
 
-# The operands of these have at least two axes.
-PRODUCT = Op("matmul", _products.fused_product, 4, decomposition=_unfused, overwrites=True)
-MATMUL = Op("matmul", _products.matmul, 2, vjp=[_matmul_left, _matmul_right], jvp="multilinear")
-INTEGER_MATMUL = Op("matmul", _products.integer_matmul, 2)
-LINEAR = Op("linear", _products.linear, 3, vjp=[_linear_input, _linear_weight, PASS])
+def _product_in_ops(addend, a, b, mask, transpose_a, transpose_b, by_columns, relu):
+    out = MATMUL(a.mT if transpose_a else a, b.mT if transpose_b else b)
+    out = out if addend is None else addend + out
+    out = RELU(out) if relu else out
+    return out if mask is None else RELU_GRAD(out, mask)
 
-BIAS_ADD = Op("bias_add", add_bias, 2, vjp=[PASS, _bias_gradient], overwrites=True)
-BROADCAST_MUL = elementwise("broadcast_mul", Via(None, 2), Via(None, 1), formula="multiply")
+
+def _linear_in_ops(x, weight, bias):
+    return x @ weight.mT if bias is None else bias + x @ weight.mT
+
+
+def _integer_matmul_in_ops(a, b):
+    """A few terms of each sum at a time, since a device's `matmul` need only take floats."""
+    total = (a[..., :0, None] * b[..., None, :0, :]).sum(-2)
+    step = max(MOST_TERMS // max(total.size, 1), 1)
+    for start in range(0, a.shape[rank(a) - 1] if total.size else 0, step):
+        part = slice(start, start + step)
+        total = total + (a[..., part, None] * b[..., None, part, :]).sum(-2)
+    return total.astype(a.dtype)
+
+
+# The operands of these have at least two axes. PRODUCT is `addend + a @ b`, through relu if asked,
+# and zero where `mask <= 0`. With `by_columns` its result is column-major.
+PRODUCT = Op(
+    "fused_product", _products.fused_product, "addend a b mask",
+    "transpose_a transpose_b by_columns relu", label="matmul",
+    defaults={"transpose_a": False, "transpose_b": False, "by_columns": False, "relu": False},
+    vjp=BY_DECOMPOSITION, decomposition=_product_in_ops, overwrites=True,
+)
+MATMUL = Op(
+    "matmul", _products.matmul, "a b", vjp=[_matmul_left, _matmul_right], jvp="multilinear",
+    primitive="matmul",
+)
+INTEGER_MATMUL = Op(
+    "integer_matmul", _products.integer_matmul, "a b", label="matmul",
+    decomposition=_integer_matmul_in_ops,
+)
+LINEAR = Op(
+    "linear", _products.linear, "x weight bias", vjp=[_linear_input, _linear_weight, PASS],
+    decomposition=_linear_in_ops,
+)
+BIAS_ADD = Op(
+    "bias_add", add_bias, "x bias", "axis", vjp=[PASS, _bias_gradient], overwrites=True,
+    decomposition=lambda x, bias, axis: x + RESHAPE(bias, (bias.size, *[1] * (x.ndim - axis - 1))),
+)
+BROADCAST_MUL = elementwise("broadcast_mul", "a b", PRODUCT_RULE, formula="multiply")
 cdef object multiplying = Promoting(BROADCAST_MUL, "int64")
 
 

@@ -15,14 +15,13 @@ from .. import ops
 from ..core.claims import Claim
 from ..core.context import changed, context
 from ..core.device import CPU, resolve
-from ..core.dispatch import array_of, assign, is_differentiated, item, peek, read
+from ..core.dispatch import IDENTITY, assign, is_differentiated, item, moved, peek, read, transfer
+from ..core.execution import parts_of
 from ..core.live import set_live
-from ..core.placement import moved, parts_of, transfer
 from ..core.promotion import convert, promote
 from ..core.tensor import Tensor, Variable, install
 from ..kernels.arrays.array import Array
 from . import protocols
-from .basic import IDENTITY
 from .conversion import COPYING, made, stack_nested
 from .elementwise import adding, dividing, multiplying, subtracting
 from .subscripts import subscript
@@ -165,7 +164,6 @@ install(
     | {
         "__module__": "hotgrad",
         "ravel": flatten,
-        "device": property(lambda self: array_of(self).device or CPU, doc="Where the values are."),
         "T": property(ops.permute_dims, doc="The tensor with its axes reversed."),
         "mT": property(lambda self: ops.swapaxes(self, -1, -2), doc="Each matrix transposed."),
         "__add__": adding,

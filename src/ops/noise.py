@@ -4,21 +4,33 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.dispatch import Op
+from ..core.dispatch import IDENTITY, Op, read
 from ..core.promotion import as_float
-from ..core.tensor import Tensor
+from ..core.tensor import Tensor, wrap
 from ..kernels.launchers import random as _random
+from ..kernels.launchers.elementwise import full
 from .arguments import real
-from .basic import IDENTITY
 from .draws import next_draw
+from .logic import where
+
+__all__ = ["dropout"]
+
+
+def _dropout_in_ops(x: Tensor, draw: Tensor, p: float) -> Tensor:
+    ones = full(x.shape, 1, x.dtype)
+    scales = wrap(_random.dropout(ones, read(draw, "dropout"), p))
+    return where(scales == 0, 0, x * scales)
+
 
 # The mask is not kept: the backward pass makes it again from the draw.
 DROPOUT: Op = Op(
     "dropout",
     _random.dropout,
-    2,
-    vjp=[lambda g, _out, _x, draw, p: DROPOUT(g, draw, p), None],
+    "x draw",
+    "p",
+    vjp=[lambda g, draw, p: DROPOUT(g, draw, p), None],
     jvp="linear",
+    decomposition=_dropout_in_ops,
 )
 
 

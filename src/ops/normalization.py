@@ -7,14 +7,19 @@ from typing import Any
 
 from ..core.context import changed
 from ..core.dispatch import Op, is_differentiated
+from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import promote_optional
 from ..core.tensor import Tensor, Variable
 from ..kernels.launchers import norms as _norms
+from ..kernels.launchers.spreads import Scaling
 from .arguments import named, real
 from .basic import RESHAPE
+from .creation import zeros
 from .elementwise import rsqrt, sqrt, square
 from .reductions import mean, sum
-from .spreads import zoomed
+from .spreads import var, zoomed
+
+__all__ = ["batch_norm", "layer_norm", "rms_norm"]
 
 
 def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -69,40 +74,73 @@ def _channels_grad(
 
 
 def _channels_rule(
-    needs: Any,
-    g: Any,
-    _out: Any,
-    x: Any,
-    center: Any,
-    variance: Any,
+    g: Tensor,
+    x: Tensor,
+    center: Tensor,
+    variance: Tensor,
     own: Tensor | None,
-    weight: Any,
-    _bias: Any,
+    weight: Tensor | None,
     eps: float,
 ) -> list[Tensor | None]:
     by_x, by_weight, by_bias = _CHANNELS_GRAD(g, x, center, variance, own, weight, eps)
     return [by_x, None, None, None, by_weight, by_bias]
 
 
+def _moments_in_ops(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The Scaling is left as zeros, since only kernels read it."""
+    axes = (0, *range(2, x.ndim))
+    values, zoom = zoomed(x, axes, False)
+    rough = mean(values, axes, True)
+    center = RESHAPE((rough + mean(values - rough, axes, True)) / zoom, x.shape[1:2])
+    return center, var(x, axes), zeros((len(Scaling._fields), x.shape[1]), x.dtype)
+
+
 def _rows_op(name: str) -> Op:
-    gradient = Op(f"{name}_grad", _norms.normalize_grad, 3, decomposition=_rows_grad)
+    gradient = Op(
+        f"{name}_grad",
+        _norms.normalize_grad,
+        "g x weight",
+        "centered eps",
+        vjp=BY_DECOMPOSITION,
+        decomposition=_rows_grad,
+    )
     return Op(
         name,
         _norms.normalize,
-        3,
-        backward=lambda needs, g, _out, x, weight, _bias, *attrs: gradient(g, x, weight, *attrs),
-        decomposition=lambda x, w, b, *attrs: _affine(
-            _standardized(x, (x.ndim - 1,), *attrs)[0], w, b
+        "x weight bias",
+        "centered eps",
+        backward=gradient,
+        decomposition=lambda x, weight, bias, centered, eps: _affine(
+            _standardized(x, (x.ndim - 1,), centered, eps)[0], weight, bias
         ),
     )
 
 
 LAYER_NORM, RMS_NORM = _rows_op("layer_norm"), _rows_op("rms_norm")
-_MOMENTS = Op("batch_norm", _norms.channel_moments)
-_CHANNELS_GRAD = Op("batch_norm_grad", _norms.batch_norm_grad, 6, decomposition=_channels_grad)
-# The fourth input is given if the moments are the input's own. The rule then goes through them.
+_MOMENTS = Op(
+    "channel_moments",
+    _norms.channel_moments,
+    "x",
+    "eps",
+    label="batch_norm",
+    decomposition=_moments_in_ops,
+)
+_CHANNELS_GRAD = Op(
+    "batch_norm_grad",
+    _norms.batch_norm_grad,
+    "g x center variance own weight",
+    "eps",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_channels_grad,
+)
+# `own` is the input's Scaling, given if the moments are its own. The rule then goes through them.
 BATCH_NORM = Op(
-    "batch_norm", _norms.batch_norm, 6, backward=_channels_rule, decomposition=_channels
+    "batch_norm",
+    _norms.batch_norm,
+    "x center variance own weight bias",
+    "eps",
+    backward=_channels_rule,
+    decomposition=_channels,
 )
 
 

@@ -3,53 +3,70 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..core.dispatch import Op
+from ..core.op import BY_DECOMPOSITION, Primitive
 from ..core.placement import made_on
 from ..core.promotion import ASTYPE, as_float, as_tensor
 from ..core.tensor import Tensor
-from ..kernels.arrays.array import normalize_axis
+from ..core.typing import Axes, Axis
+from ..kernels.arrays.array import Array, normalize_axis
 from ..kernels.launchers import reductions as _reductions
 from ..kernels.launchers import softmax as _softmax
-from .activations import softmax
-from .arguments import Axes, distinct_axes
-from .basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, linear
+from .activations import row_sums, softmax
+from .arguments import distinct_axes
+from .basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE
 from .logic import as_bool, isinf, isnan, where
+from .ranges import positions
 from .shape import flip
 
-_Chosen = tuple[int, ...]
+__all__ = [
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "cumulative_sum",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "sum",
+]
 
 
-def with_kept_axes(reduced: Tensor, x: Tensor, axes: _Chosen) -> Tensor:
+def with_kept_axes(reduced: Tensor, x: Tensor, axes: Axes) -> Tensor:
     """A result, or its gradient, in a shape that broadcasts back to the input's."""
     if reduced.ndim in (0, x.ndim):
         return reduced
     return RESHAPE(reduced, tuple([1 if at in axes else n for at, n in enumerate(x.shape)]))
 
 
-def reduced_count(x: Tensor, axes: _Chosen) -> int:
+def reduced_count(x: Tensor, axes: Axes) -> int:
     shape = x.shape
     return math.prod([shape[axis] for axis in axes])
 
 
-def _axes_last(x: Tensor, axes: _Chosen) -> Tensor:
+def _axes_last(x: Tensor, axes: Axes) -> Tensor:
     """The reduced axes, merged into a last one."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
     merged = (*(x.shape[axis] for axis in others), reduced_count(x, axes))
     return RESHAPE(PERMUTE(x, (*others, *axes)), merged)
 
 
-def _spread(g: Tensor, _out: Tensor, _x: Tensor, axes: _Chosen, keep: bool, by: float) -> Tensor:
-    return BROADCAST(with_kept_axes(g if by == 1 or not _x.size else g / by, _x, axes), _x.shape)
+def _spread(g: Tensor, abstract_x: Tensor, axes: Axes, divisor: float) -> Tensor:
+    share = g if divisor == 1 or not abstract_x.size else g / divisor
+    return BROADCAST(with_kept_axes(share, abstract_x, axes), abstract_x.shape)
 
 
-def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, axes: Axes) -> Tensor:
     chosen = (x == with_kept_axes(out, x, axes)) | isnan(x)
     return where(
-        chosen, with_kept_axes(g, x, axes) / SUM(ASTYPE(chosen, x.dtype), axes, True, 1), 0
+        chosen, with_kept_axes(g, x, axes) / SUM(ASTYPE(chosen, x.dtype), axes, keepdims=True), 0
     )
 
 
@@ -58,7 +75,7 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype.kind == "f" else ASTYPE(x, np.dtype(np.int64))
 
 
-def _multiply_in_pairs(x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+def _multiply_in_pairs(x: Tensor, axes: Axes, keep: bool) -> Tensor:
     """A product with no division in its derivatives, so that zeros are no special case."""
     rest = _axes_last(widened(x), axes)
     while (count := rest.shape[-1]) != 1:
@@ -68,7 +85,7 @@ def _multiply_in_pairs(x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
     return in_reduced_shape(rest, x, axes, keep)
 
 
-def in_reduced_shape(result: Tensor, x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+def in_reduced_shape(result: Tensor, x: Tensor, axes: Axes, keep: bool) -> Tensor:
     sizes = enumerate(x.shape)
     return RESHAPE(
         result, tuple(1 if at in axes else n for at, n in sizes if keep or at not in axes)
@@ -80,26 +97,96 @@ def _logsumexp_rule(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
     return g[..., None] * softmax(where(isinf(top), where(x == top, 0, -math.inf), x))
 
 
-SUM = linear("sum", _reductions.total, _spread)
-_MAX = Op("max", _reductions.largest, vjp=[_share_among_ties])
-_MIN = Op("min", _reductions.smallest, vjp=[_share_among_ties])
-_PROD = Op("prod", _reductions.product, decomposition=_multiply_in_pairs)
-_LOGSUMEXP = Op("logsumexp", _softmax.logsumexp, vjp=[_logsumexp_rule])
-_POSITION = Op("argmax", _reductions.position)
-_RUNNING_SUM: Op = linear(
+def _logsumexp_in_ops(x: Tensor) -> Tensor:
+    if not x.size:
+        return FULL(x.shape[:-1], -math.inf, x.dtype)
+    top = max(x, -1, keepdims=True)
+    top = where(isinf(top), 0, top)
+    return (row_sums((x - top).exp()).log() + top)[..., 0]
+
+
+def _position_in_ops(x: Tensor, axis: int, keepdims: bool, of_largest: bool) -> Tensor:
+    best = (max if of_largest else min)(x, axis, keepdims=True)
+    places = RESHAPE(positions(x.shape[axis]), (x.shape[axis], *[1] * (x.ndim - axis - 1)))
+    return min(where((x == best) | isnan(x), places, x.shape[axis]), axis, keepdims)
+
+
+def _sum_in_ops(x: Tensor, axes: Axes, keepdims: bool, divisor: float) -> Tensor:
+    total = SUM(widened(x), axes, keepdims=True)
+    return in_reduced_shape(total if divisor == 1 else total / divisor, x, axes, keepdims)
+
+
+def _is_wide(x: Array) -> bool:
+    """A device sums only floats and int64, so narrower integers are converted first."""
+    return x.dtype.kind == "f" or x.dtype == np.int64
+
+
+def _extreme(name: str, cpu: Callable[..., Array]) -> Op:
+    def with_axes_kept(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+        return in_reduced_shape(op(x, axes, keepdims=True), x, axes, keepdims)
+
+    op = Op(
+        name,
+        cpu,
+        "x",
+        "axes keepdims",
+        vjp=[_share_among_ties],
+        decomposition=with_axes_kept,
+        primitive=Primitive(name, lambda x, axes, keepdims: {"axis": axes} if keepdims else None),
+    )
+    return op
+
+
+SUM: Op = Op(
+    "sum",
+    _reductions.total,
+    "x",
+    "axes keepdims divisor",
+    defaults={"keepdims": False, "divisor": 1},
+    vjp=[_spread],
+    jvp="linear",
+    decomposition=_sum_in_ops,
+    primitive=Primitive(
+        "sum",
+        lambda x, axes, keepdims, divisor: (
+            {"axis": axes} if keepdims and divisor == 1 and _is_wide(x) else None
+        ),
+    ),
+)
+_MAX, _MIN = _extreme("max", _reductions.largest), _extreme("min", _reductions.smallest)
+_PROD = Op(
+    "prod",
+    _reductions.product,
+    "x",
+    "axes keepdims",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_multiply_in_pairs,
+)
+_LOGSUMEXP = Op(
+    "logsumexp", _softmax.logsumexp, vjp=[_logsumexp_rule], decomposition=_logsumexp_in_ops
+)
+_POSITION = Op(
+    "argmax", _reductions.position, "x", "axis keepdims of_largest", decomposition=_position_in_ops
+)
+_RUNNING_SUM: Op = Op(
     "cumulative_sum",
     _reductions.running_sum,
-    lambda g, _out, _x, axis: flip(_RUNNING_SUM(flip(g, axis), axis), axis),
+    "x",
+    "axis",
+    vjp=[lambda g, axis: flip(_RUNNING_SUM(flip(g, axis), axis), axis)],
+    jvp="linear",
+    decomposition=lambda x, axis: _RUNNING_SUM(widened(x), axis),
+    primitive=Primitive("cumulative_sum", lambda x, axis: {"axis": axis} if _is_wide(x) else None),
 )
 
 
-def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def sum(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The sum over the given axes, or over all. Integers and booleans are summed as int64."""
     x = as_tensor("sum", x)
     return SUM(x, distinct_axes("sum", axis, x.ndim), bool(keepdims), 1)
 
 
-def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def mean(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The mean. That of no elements is NaN."""
     given = as_tensor("mean", x)
     axes = distinct_axes("mean", axis, given.ndim)
@@ -110,25 +197,25 @@ def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return SUM(x, axes, bool(keepdims), reduced_count(x, axes))
 
 
-def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def max(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The largest element, or NaN if there is one. Ties share the gradient evenly."""
     x = as_tensor("max", x)
     return _MAX(x, distinct_axes("max", axis, x.ndim), bool(keepdims))
 
 
-def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def min(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The smallest element, or NaN if there is one. Ties share the gradient evenly."""
     x = as_tensor("min", x)
     return _MIN(x, distinct_axes("min", axis, x.ndim), bool(keepdims))
 
 
-def prod(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def prod(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The product. Its gradient is right at zeros too."""
     x = as_tensor("prod", x)
     return _PROD(x, distinct_axes("prod", axis, x.ndim), bool(keepdims))
 
 
-def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     x = as_float("logsumexp", x)
     axes = distinct_axes("logsumexp", axis, x.ndim)
@@ -165,7 +252,7 @@ def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
     return _position("argmin", x, axis, keepdims)
 
 
-def _truth(name: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
+def _truth(name: str, x: Any, axis: Axis, keepdims: bool) -> Tensor:
     x = as_bool(name, x)
     axes = distinct_axes(name, axis, x.ndim)
     if x.size == 0:
@@ -174,11 +261,11 @@ def _truth(name: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
     return (_MIN if name == "all" else _MAX)(x, axes, bool(keepdims))
 
 
-def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def all(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """Whether every element is true or not zero."""
     return _truth("all", x, axis, keepdims)
 
 
-def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def any(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """Whether some element is true or not zero."""
     return _truth("any", x, axis, keepdims)

@@ -3,41 +3,62 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ..core.dispatch import Op, read
+from ..core.dispatch import IDENTITY, Op, read
 from ..core.placement import made_on
 from ..core.promotion import as_tensor, convert, promote
 from ..core.tensor import Tensor
+from ..core.typing import Axis, Shape, Sizes
 from ..kernels.arrays.array import checked_nesting, normalize_axis
 from ..kernels.launchers import indexing as _indexing
-from .arguments import Axes, Shape, along, distinct_axes, integer, integers, named, sequence
-from .basic import (
-    BROADCAST,
-    CONCAT,
-    IDENTITY,
-    PERMUTE,
-    RESHAPE,
-    SPLIT,
-    SUBSCRIPT,
-    check_part_count,
-    split_evenly,
-)
+from .arguments import along, distinct_axes, integer, integers, named, sequence
+from .basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, SPLIT, check_part_count, split_evenly
 from .indexing import take
 from .logic import where
+from .ranges import DIAGONALS
+from .slicing import SUBSCRIPT
 
-DIAGONALS = Op("diagonals", _indexing.diagonals, 0)
+__all__ = [
+    "broadcast_to",
+    "concat",
+    "expand_dims",
+    "flip",
+    "moveaxis",
+    "pad",
+    "permute_dims",
+    "repeat",
+    "reshape",
+    "roll",
+    "split",
+    "squeeze",
+    "stack",
+    "swapaxes",
+    "tile",
+    "tril",
+    "triu",
+    "unstack",
+]
 
 
-def _unpad(g: Tensor, _out: Tensor, _x: Tensor, widths: Any, value: float) -> Tensor:
-    sizes = zip(widths, _x.shape, strict=True)
+def _unpad(g: Tensor, x_shape: Sizes, widths: Sequence[tuple[int, int]]) -> Tensor:
+    sizes = zip(widths, x_shape, strict=True)
     return SUBSCRIPT(g, tuple(slice(before, before + size) for (before, _), size in sizes))
 
 
-PAD = Op("pad", _indexing.pad, vjp=[_unpad])
+def _pad_in_ops(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
+    for axis, pair in enumerate(widths):
+        if any(pair):
+            shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in pair]
+            x = CONCAT(FULL(shapes[0], value, x.dtype), x, FULL(shapes[1], value, x.dtype), axis)
+    return x
+
+
+PAD = Op("pad", _indexing.pad, "x", "widths value", vjp=[_unpad], decomposition=_pad_in_ops)
 
 
 @named
@@ -46,7 +67,7 @@ def reshape(x: Any, shape: Shape) -> Tensor:
     return RESHAPE(as_tensor("reshape", x), integers("a size", shape))
 
 
-def permute_dims(x: Any, axes: Axes = None) -> Tensor:
+def permute_dims(x: Any, axes: Axis = None) -> Tensor:
     """Put the axes in the order `axes`, or reverse them."""
     x = as_tensor("permute_dims", x)
     order = distinct_axes("permute_dims", axes, x.ndim)
@@ -82,7 +103,7 @@ def expand_dims(x: Any, axis: Shape = 0) -> Tensor:
     return RESHAPE(x, tuple([1 if at in new else next(sizes) for at in range(x.ndim + count)]))
 
 
-def squeeze(x: Any, axis: Axes = None) -> Tensor:
+def squeeze(x: Any, axis: Axis = None) -> Tensor:
     """Remove the given axes of size one, or all of them."""
     x = as_tensor("squeeze", x)
     axes, shape = distinct_axes("squeeze", axis, x.ndim), x.shape
@@ -160,7 +181,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
     return IDENTITY(x)
 
 
-def flip(x: Any, axis: Axes = None) -> Tensor:
+def flip(x: Any, axis: Axis = None) -> Tensor:
     """Reverse the given axes, or all of them."""
     x = as_tensor("flip", x)
     axes = distinct_axes("flip", axis, x.ndim)
@@ -168,7 +189,7 @@ def flip(x: Any, axis: Axes = None) -> Tensor:
 
 
 @named
-def roll(x: Any, shift: Shape, axis: Axes = None) -> Tensor:
+def roll(x: Any, shift: Shape, axis: Axis = None) -> Tensor:
     """Shift elements along axes, and bring those that fall off in at the other end."""
     x = as_tensor("roll", x)
     if axis is None:

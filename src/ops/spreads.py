@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.dispatch import Op
+from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import ASTYPE, as_float
 from ..core.tensor import Tensor
+from ..core.typing import Axes, Axis
 from ..kernels.launchers import spreads as _spreads
-from ..kernels.launchers.elementwise import Formula
 from . import reductions as reduce
-from .arguments import Axes, distinct_axes, named, real
+from .arguments import distinct_axes, named, real
+from .basic import elementwise
 from .creation import ones, stop_gradient, zeros
 from .elementwise import abs, clip, div_no_nan, floor, log, maximum, sqrt, square
 from .logic import isinf, where
 from .reductions import SUM, in_reduced_shape, reduced_count, with_kept_axes
 
-_Chosen = tuple[int, ...]
+__all__ = ["norm", "std", "var"]
 
 
 class Zoomed(NamedTuple):
@@ -30,7 +32,7 @@ class Zoomed(NamedTuple):
     zoom: Tensor
 
 
-def zoomed(x: Tensor, axes: _Chosen, centered: bool, eps: float = 0) -> Zoomed:
+def zoomed(x: Tensor, axes: Axes, centered: bool, eps: float = 0) -> Zoomed:
     """What the kernels do for extreme values, in simple ops and for all values."""
     if not x.size:
         return Zoomed(x, ones((), x.dtype, device=x.device))
@@ -55,63 +57,78 @@ def _root(x: Tensor) -> Tensor:
     return where(x == 0, 0, sqrt(where(x == 0, 1, x)))
 
 
-def _unfused_norm(x: Tensor, axes: _Chosen, keep: bool) -> Tensor:
+def _unfused_norm(x: Tensor, axes: Axes, keep: bool) -> Tensor:
     distances, zoom = zoomed(x, axes, False)
-    return in_reduced_shape(_root(SUM(square(distances), axes, True, 1)) / zoom, x, axes, keep)
+    return in_reduced_shape(
+        _root(SUM(square(distances), axes, keepdims=True)) / zoom, x, axes, keep
+    )
 
 
 def _unfused_spread(
-    x: Tensor, axes: _Chosen, keep: bool, divisor: float, root: bool
+    x: Tensor, axes: Axes, keep: bool, divisor: float, root: bool
 ) -> tuple[Tensor, Tensor]:
     """The Scaling is left as zeros, since only kernels read it."""
     distances, zoom = zoomed(x, axes, True)
-    variance = SUM(square(distances), axes, True, divisor)
+    variance = SUM(square(distances), axes, keepdims=True, divisor=divisor)
     result = (_root(variance) if root else variance / zoom) / zoom
     rows = zeros((len(_spreads.Scaling._fields), result.size), x.dtype, device=x.device)
     return in_reduced_shape(result, x, axes, keep), rows
 
 
 def _unfused_spread_grad(
-    g: Tensor, x: Tensor, _rows: Tensor, axes: _Chosen, divisor: float, root: bool
+    g: Tensor, x: Tensor, _rows: Tensor, axes: Axes, divisor: float, root: bool
 ) -> Tensor:
     (distances, zoom), g = zoomed(x, axes, True), with_kept_axes(g, x, axes)
     if root:
-        return div_no_nan(distances, _root(SUM(square(distances), axes, True, divisor))) * g
+        return (
+            div_no_nan(
+                distances, _root(SUM(square(distances), axes, keepdims=True, divisor=divisor))
+            )
+            * g
+        )
     return distances * g / zoom
 
 
 def _spread_rule(
-    needs: Sequence[bool],
-    g: Sequence[Tensor],
-    out: Sequence[Tensor],
-    x: Tensor,
-    axes: _Chosen,
-    keep: bool,
-    divisor: float,
-    root: bool,
+    g: Sequence[Tensor], out: Sequence[Tensor], x: Tensor, axes: Axes, divisor: float, root: bool
 ) -> list[Tensor]:
-    return [_SPREAD_GRAD(g[0] / (divisor if root else divisor / 2), x, out[1], axes, divisor, root)]
+    _, scaling = out
+    return [
+        _SPREAD_GRAD(g[0] / (divisor if root else divisor / 2), x, scaling, axes, divisor, root)
+    ]
 
 
 _SPREAD_GRAD = Op(
     "var_grad",
-    lambda g, x, rows, axes, _divisor, root: _spreads.spread_grad(g, x, rows, axes, root),
-    3,
+    lambda g, x, scaling, axes, divisor, root: _spreads.spread_grad(g, x, scaling, axes, root),
+    "g x scaling",
+    "axes divisor root",
+    vjp=BY_DECOMPOSITION,
     decomposition=_unfused_spread_grad,
 )
-_SPREAD = Op("var", _spreads.spread, backward=_spread_rule, decomposition=_unfused_spread)
+_SPREAD = Op(
+    "var",
+    _spreads.spread,
+    "x",
+    "axes keepdims divisor root",
+    backward=_spread_rule,
+    decomposition=_unfused_spread,
+)
 # It divides first, since the upstream gradient over a huge or tiny norm may be out of range.
-_NORM_GRAD = Op(
+_NORM_GRAD = elementwise(
     "norm_grad",
-    Formula("norm_grad", 3, "scaled_ratio"),
-    3,
+    "x length g",
+    BY_DECOMPOSITION,
+    formula="scaled_ratio",
     decomposition=lambda x, length, g: div_no_nan(x, length) * g,
 )
 _NORM = Op(
     "norm",
     _spreads.norm,
+    "x",
+    "axes keepdims",
     vjp=[
-        lambda g, out, x, axes, keep: _NORM_GRAD(
+        lambda g, out, x, axes: _NORM_GRAD(
             x, with_kept_axes(out, x, axes), with_kept_axes(g, x, axes)
         )
     ],
@@ -119,7 +136,7 @@ _NORM = Op(
 )
 
 
-def _spread(name: str, x: Any, axis: Axes, keep: bool, correction: float, ddof: float) -> Tensor:
+def _spread(name: str, x: Any, axis: Axis, keep: bool, correction: float, ddof: float) -> Tensor:
     x = as_float(name, x)
     axes = distinct_axes(name, axis, x.ndim)
     if correction and ddof:
@@ -131,7 +148,7 @@ def _spread(name: str, x: Any, axis: Axes, keep: bool, correction: float, ddof: 
 
 @named
 def var(
-    x: Any, axis: Axes = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
+    x: Any, axis: Axis = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
 ) -> Tensor:
     """The variance, divided by the count less `correction` (or `ddof`, its name in NumPy)."""
     return _spread("var", x, axis, keepdims, correction, ddof)
@@ -139,13 +156,13 @@ def var(
 
 @named
 def std(
-    x: Any, axis: Axes = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
+    x: Any, axis: Axis = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
 ) -> Tensor:
     """The standard deviation, with the arguments of `var`. At zero its gradient is zero."""
     return _spread("std", x, axis, keepdims, correction, ddof)
 
 
-def _power_norm(x: Tensor, axes: _Chosen, order: float) -> Tensor:
+def _power_norm(x: Tensor, axes: Axes, order: float) -> Tensor:
     """Of any finite order but 0, with the axes kept."""
     sizes, unit = abs(x), None
     if x.size and not 0 < order < 1:  # a power between 0 and 1 is never out of range
@@ -158,14 +175,14 @@ def _power_norm(x: Tensor, axes: _Chosen, order: float) -> Tensor:
     else:  # the power's first or second derivative at zero is infinite
         absent = sizes == 0
         terms = where(absent, 0 if order > 0 else math.inf, where(absent, 1, sizes) ** order)
-    total = SUM(terms, axes, True, 1)
+    total = SUM(terms, axes, keepdims=True)
     vanishes = total == (0 if order > 0 else math.inf)
     result = where(vanishes, 0, where(vanishes, 1, total) ** (1 / order))
     return result if unit is None else result * unit
 
 
 @named
-def norm(x: Any, axis: Axes = None, keepdims: bool = False, *, ord: float = 2) -> Tensor:
+def norm(x: Any, axis: Axis = None, keepdims: bool = False, *, ord: float = 2) -> Tensor:
     """The vector norm of order `ord` over the given axes. At zero its gradient is zero."""
     x, order = as_float("norm", x), real("ord", ord)
     axes = distinct_axes("norm", axis, x.ndim)

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dispatch import Op, read
+from ..core.dispatch import read
 from ..core.promotion import as_tensor, convert
 from ..core.tensor import Tensor, wrap
 from ..kernels.launchers import indexing as _indexing
 from ..kernels.launchers.indexing import FROM_THE_END
-from .basic import PERMUTE, RESHAPE, SUBSCRIPT, is_basic
-from .indexing import GATHER
-
-WRAP = Op("index", _indexing.wrap_indices, can_fail=True)
+from .basic import PERMUTE, RESHAPE
+from .indexing import GATHER, WRAP
+from .slicing import SUBSCRIPT, is_basic
 
 
 class _Pick(NamedTuple):

@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..core.op import all_ops
 from ..core.tensor import Tensor
+from ..kernels.launchers.elementwise import Formula
 from .activations import relu, sigmoid, softplus
 from .elementwise import abs, erf, exp, floor, log1p, maximum, minimum, sqrt
 from .logic import isinf, where
@@ -76,3 +78,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "squared_difference": lambda a, b: (a - b) * (a - b),
     "huber": _huber,
 }
+
+for _op in all_ops():
+    if isinstance(_op.cpu, Formula) and _op.cpu.formula in FORMULAS:
+        _op.decomposition = FORMULAS[_op.cpu.formula]

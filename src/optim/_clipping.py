@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from ..core.dispatch import VARIADIC, Op
+from ..core.dispatch import Op
+from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import as_float
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor
@@ -20,7 +21,8 @@ _NAME = "clip_by_global_norm"
 _GLOBAL_NORM = Op(
     "global_norm",
     lambda *arrays: global_norm(arrays),
-    VARIADIC,
+    "*gradients",
+    vjp=BY_DECOMPOSITION,
     decomposition=lambda *tensors: ops.norm(ops.stack([ops.norm(each) for each in tensors])),
 )
 

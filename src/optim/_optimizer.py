@@ -14,9 +14,10 @@ from .. import ops
 from .._state import check_keys, check_type, count_of, fitted
 from ..core.context import changed, context, guard_attribute
 from ..core.device import CPU, Device
-from ..core.dispatch import VARIADIC, Op, peek, update
+from ..core.dispatch import Op, peek, update
+from ..core.execution import values_of
 from ..core.live import set_live
-from ..core.placement import rebind, values_of
+from ..core.placement import rebind
 from ..core.promotion import convert
 from ..core.tensor import Tensor, Variable
 from ..kernels.arrays.array import Array, from_numpy
@@ -30,12 +31,14 @@ Group = dict[str, Any]
 _UNKNOWN = 0, -1
 _SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}  # the moments whose roots a step takes
 
-_STEP = Op("optimizer_step", optimizer_step, VARIADIC, decomposition=step_in_ops)
+_STEP = Op("optimizer_step", optimizer_step, "*tensors", "groups", decomposition=step_in_ops)
 # An op on the host, so that a traced step calls the schedule each time. The trace does not
 # keep the optimiser alive.
 _OPTIONS = Op(
     "optimizer_options",
     lambda counts, owner: owner._options(counts),
+    "counts",
+    "owner",
     on_host=True,
     can_fail=True,
     handles_devices=True,

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.context import changed
-from ..core.dispatch import peek
-from ..core.placement import COPY, rebind
+from ..core.dispatch import COPY, peek
+from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
 from ..graph.graph import READ, Graph, Node
 from ..graph.lowering import lower
@@ -42,7 +42,7 @@ class Body:
     def without_devices(self) -> tuple[Body, list[Tensor]]:
         """The same ops for the CPU, and the constants that follow their arguments."""
         nodes = [
-            node._replace(op=node.attrs[1], attrs=node.attrs[2:])
+            node._replace(op=node.attrs.op, attr_values=node.attrs.attrs)
             if node.op.handles_devices
             else node
             for node in self.graph.nodes
@@ -61,7 +61,7 @@ class Body:
 
 def _is_on(device: Any, graph: Graph, node: Node) -> bool:
     if node.op.handles_devices:
-        return not node.inputs and bool(node.attrs) and node.attrs[0] is device
+        return not node.inputs and getattr(node.attrs, "device", None) is device
     if node.variables and not node.inputs:
         return graph.devices.get(node.outputs[0]) is device
     return any(graph.devices.get(value) is device for value in node.inputs if value is not None)
@@ -74,7 +74,7 @@ class SplitReplay:
         constants = dict(graph.constants)
         for node in outside:
             if node.op is COPY and node.inputs[0] in graph.constants:
-                constants[node.outputs[0]] = COPY(constants[node.inputs[0]], *node.attrs)
+                constants[node.outputs[0]] = COPY(constants[node.inputs[0]], node.attrs.device)
         outside = [x for x in outside if not (x.op is COPY and x.outputs[0] in constants)]
         made = {value for node in inside for value in node.outputs}
         taken = dict.fromkeys(x for node in inside for x in node.inputs if x is not None)

@@ -79,7 +79,7 @@ class Profiler(Runner):
     def run(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Any:
         start = perf_counter_ns()
         result = super().run(op, inputs, attrs)
-        self.report(op.name, start, perf_counter_ns())
+        self.report(op.label, start, perf_counter_ns())
         return result
 
     def update(
@@ -91,7 +91,7 @@ class Profiler(Runner):
     ) -> None:
         start = perf_counter_ns()
         super().update(op, variables, inputs, attrs)
-        self.report(op.name, start, perf_counter_ns())
+        self.report(op.label, start, perf_counter_ns())
 
 
 @contextmanager

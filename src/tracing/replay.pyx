@@ -198,7 +198,7 @@ cdef class Plan:
             same &= same_shape(&array.layout, &planned.layout)
         if not same:
             raise ResultsChanged(
-                f"{call.op.name} gave {[(each.shape, str(each.dtype)) for each in made]}, where a "
+                f"{call.op.label} gave {[(each.shape, str(each.dtype)) for each in made]}, where a "
                 "replay needs the shapes and dtypes that it gave while it was traced"
             )
         for array, planned in zip(made, call.outputs):

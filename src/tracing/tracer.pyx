@@ -6,6 +6,7 @@ from .watcher cimport CodeWatcher
 
 import weakref
 
+from ..core.typing import TensorSpec
 from ..graph.graph import ASSIGN, READ, Graph, Node
 
 cdef object new_tuple = tuple.__new__
@@ -38,7 +39,7 @@ cdef class Tracer(Runner):
 
     cdef object new_value(self, Tensor tensor):
         value = self.values[tensor.version] = len(self.specs)
-        self.specs.append((tensor.shape, tensor.dtype))
+        self.specs.append(new_tuple(TensorSpec, (tensor.shape, tensor.dtype)))
         if tensor.array.device is not None:
             self.graph.devices[value] = tensor.array.device
         return value
@@ -71,7 +72,7 @@ cdef class Tracer(Runner):
             # Node's own constructor is Python code, which is slow under the watcher.
             self.nodes.append(new_tuple(Node, (op, taken, attrs, tuple(made), ())))
         except Exception as error:
-            self.refuse(f"it catches the {type(error).__name__} that {op.name} raised")
+            self.refuse(f"it catches the {type(error).__name__} that {op.label} raised")
             raise
         finally:
             self.watcher.paused -= 1

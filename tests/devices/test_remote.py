@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -49,7 +50,7 @@ def test_an_op_s_name_does_not_depend_on_the_order_of_imports():
     late = hg.random, hg.distributed, hg.optim._optimizer, hg.optim._clipping, hg.devices._parallel
     ops = [x for module in late for x in vars(module).values() if type(x) is Op]
     assert len(ops) >= 9
-    assert [op.name for op in ops if op.recipe[1] != (op.name, 0)] == []
+    assert [op.name for op in ops if pickle.loads(pickle.dumps(op)) is not op] == []
 
 
 def test_operands_on_two_workers_with_fifty_copies_queued_ahead(remote, stoppable):

@@ -11,7 +11,7 @@ from hotgrad.graph import passes
 from hotgrad.graph.arena import place_by_lifetime
 from hotgrad.graph.lowering import lower
 from hotgrad.tracing.capture import Capture
-from hotgrad.tracing.reach import Call
+from hotgrad.tracing.places import Call
 from hotgrad.tracing.replay import Plan
 
 
@@ -24,7 +24,7 @@ def graph_of(function, *tensors):
 
 
 def names(graph):
-    return [node.op.name for node in passes.drop_dead_work(graph).nodes]
+    return [node.op.label for node in passes.drop_dead_work(graph).nodes]
 
 
 def steps_of(function, *tensors):

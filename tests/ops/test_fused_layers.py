@@ -115,9 +115,10 @@ def test_the_decompositions_agree(name, monkeypatch):
         for op in ops:
 
             def decomposed(*arguments, op=getattr(module, op)):  # noqa: B008
-                return op.decomposition(*arguments)
+                inputs, attrs = arguments[: op.arity], arguments[op.arity :]
+                return op.decomposition(*inputs, *op.attribute_values(attrs, {}))
 
-            decomposed.name = op
+            decomposed.label, decomposed.inputs = op, getattr(module, op).inputs
             monkeypatch.setattr(module, op, decomposed)
     for mine, other in zip(with_gradients(ours, arrays)[0], fused, strict=True):
         np.testing.assert_allclose(mine, other, 0, 1e-12 * np.abs(other).max())

@@ -1,0 +1,113 @@
+"""Running one op on a device, and copying arrays between devices. None stands for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from numpy.typing import NDArray
+
+from ..kernels.arrays.array import Array, from_numpy
+from ..kernels.arrays.planning import alias, may_change, on_device
+from ..kernels.launchers.elementwise import copy
+from .context import changed
+from .device import CPU, Device, host_values
+from .op import OpRecord
+from .operation import Operation
+from .tensor import Tensor, array_of, wrap
+from .typing import Attributes
+
+
+def _check_open(device: Device) -> None:
+    if device._closed:
+        raise RuntimeError(f"the device {device} is closed")
+
+
+def copy_across(array: Array, device: Device | None) -> Array:
+    """The same values on another device. From the CPU to itself, they are shared."""
+    device = None if device is CPU else device
+    if array.device is None and device is None:
+        return alias(array)
+    if array.device is not None and (direct := array.device._give_up(array.handle, device)):
+        return cast(Array, direct)
+    if device is None:
+        return from_numpy(host_values(array))
+    _check_open(device)
+    handle = device._adopt(array)
+    shape = handle.shape if device._checks_ops else array.shape
+    return on_device(device, handle, shape, array.dtype)
+
+
+def run_on(
+    device: Device | None,
+    op: OpRecord,
+    arrays: Sequence[Array | None],
+    attrs: Attributes,
+    updated: int = 0,
+) -> Any:
+    """Run an op on arrays that are all on the device. It gives an array or a tuple of them."""
+    call = Operation(op, arrays, attrs, updated)
+    if device is None or device is CPU:
+        return _run_on_cpu(call)
+    _check_open(device)
+    if op.on_host and op.can_fail and not device._checks_ops:
+        raise _needs_the_host(call, device)
+    expected = [] if device._checks_ops else call.results
+    handles = device.execute(call, [array and array.handle for array in arrays])
+    if handles is NotImplemented:
+        return _decomposed(device, call)
+    several = type(handles if device._checks_ops else call._planned) is tuple
+    handles = tuple(handles) if several else (handles,)
+    specs = [(x.shape, x.dtype) for x in handles] if device._checks_ops else expected
+    pairs = zip(handles, specs, strict=True)
+    results = tuple([on_device(device, handle, *spec) for handle, spec in pairs])
+    return results if several else results[0]
+
+
+def _run_on_cpu(call: Operation) -> Any:
+    arrays = list(call._arrays)
+    for place, array in enumerate(arrays[: call._updated]):
+        arrays[place] = array and (array if may_change(array) else copy(array))
+    made = call._call(arrays)
+    if call._updated:
+        return made
+    return tuple(map(alias, made)) if type(made) is tuple else alias(made)
+
+
+def _needs_the_host(call: Operation, device: Device) -> TypeError:
+    return TypeError(
+        f"{call.name} works on NumPy arrays, and cannot run on {device}. "
+        "Move its inputs with .to('cpu')"
+    )
+
+
+def _decomposed(device: Device, call: Operation) -> Any:
+    if call.primitive is not None:
+        raise NotImplementedError(f"{device} does not run the primitive op {call.primitive!r}")
+    decomposition = call._op.decomposition
+    if decomposition is None:
+        raise _needs_the_host(call, device)
+    tensors: list[Any] = [array and wrap(array) for array in call._arrays]
+    if call._updated:
+        tensors = [tensors[: call._updated], tensors[call._updated :]]
+    with changed(recorders=(), runner=None, device=device):
+        made = decomposition(*tensors, *call._attrs)
+    if isinstance(made, Tensor):
+        return _on(device, made)
+    return tuple([_on(device, each) for each in made])
+
+
+def _on(device: Device, tensor: Tensor) -> Array:
+    array = array_of(tensor)
+    return array if array.device is device else copy_across(array, device)
+
+
+def parts_of(array: Array) -> Sequence[Array] | None:
+    """The components of a parallel array."""
+    return None if array.device is None else array.device._parts(array.handle)
+
+
+def values_of(array: Array) -> list[NDArray[Any]]:
+    """An array's values, or those of each of its components."""
+    parts = parts_of(array)
+    return [host_values(array)] if parts is None else [x for p in parts for x in values_of(p)]
