@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .core.dispatch import Op, apply
 from .core.promotion import as_float, as_tensor, convert
 from .core.structure import flatten, unflatten
 from .core.tensor import Tensor, Variable
+from .core.typing import Structure, TensorLike
 from .kernels.arrays.array import Array, empty, scalar
 from .kernels.launchers.elementwise import Formula, copy
 from .kernels.launchers.views import narrow, reshape
@@ -42,15 +43,15 @@ def size() -> int:
 
 
 def _batches(arrays: Sequence[Array]) -> Iterator[list[int]]:
-    """The places of arrays that share a buffer: of one dtype, and of a bounded size together."""
+    """The indices of arrays that share a buffer: of one dtype, and of a bounded size together."""
     for dtype in dict.fromkeys(array.dtype for array in arrays):
         batch, nbytes = list[int](), 0
-        for place, array in enumerate(arrays):
+        for index, array in enumerate(arrays):
             if array.dtype == dtype:
                 if batch and nbytes + array.size * dtype.itemsize > _BUFFER_BYTES:
                     yield batch
                     batch, nbytes = [], 0
-                batch.append(place)
+                batch.append(index)
                 nbytes += array.size * dtype.itemsize
         yield batch
 
@@ -139,7 +140,7 @@ def _exchanged(tensors: Sequence[Tensor | None], how: str, root: int = 0) -> lis
     return [x if x is None else next(results).to(x.device) for x in tensors]
 
 
-def all_reduce(tensors: Any, op: str = "mean") -> Any:
+def all_reduce(tensors: Structure, op: str = "mean") -> Structure:
     """The "mean", "sum", "max" or "min" over the ranks, of a tensor or a nested structure of them.
 
     Every rank must make the call, with the same shapes and with None in the same places.
@@ -149,13 +150,13 @@ def all_reduce(tensors: Any, op: str = "mean") -> Any:
     leaves, structure = flatten("all_reduce", tensors)
     with changed(device=None):
         given = [x if x is None else as_tensor("all_reduce", x) for x in leaves]
-        for place, x in enumerate(given):
+        for index, x in enumerate(given):
             if x is not None and x.dtype.kind != "f" and op in ("mean", "sum"):
-                given[place] = convert("all_reduce", x, np.float32 if op == "mean" else np.int64)
+                given[index] = convert("all_reduce", x, np.float32 if op == "mean" else np.int64)
         return unflatten(structure, _exchanged(given, op))
 
 
-def broadcast(variables: Any, root: int = 0) -> None:
+def broadcast(variables: Module | Structure, root: int = 0) -> None:
     """Give Variables the values that they have on rank `root`.
 
     It takes a nested structure of Variables, or a module, whose buffers are sent too.
@@ -182,19 +183,28 @@ def _as_weight(weight: float | Tensor) -> Tensor:
     return given
 
 
+class SupportsStep(Protocol):
+    """What `DistributedOptimizer` needs of the optimiser that it wraps."""
+
+    @property
+    def params(self) -> Sequence[Variable]: ...
+
+    def step(self, grads: Sequence[TensorLike | None], /) -> None: ...
+
+
 class DistributedOptimizer:
     """An optimiser whose `step` first averages the gradients over the ranks.
 
     Making it gives every rank the first one's parameters. All else is the wrapped optimiser's.
     """
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: SupportsStep) -> None:
         if not (hasattr(optimizer, "step") and hasattr(optimizer, "params")):
             raise TypeError(f"DistributedOptimizer: expected an optimiser, not {optimizer!r}")
         vars(self)["optimizer"] = optimizer
         broadcast(optimizer.params)
 
-    def step(self, grads: Sequence[Any], *, weight: float | Tensor = 1) -> None:
+    def step(self, grads: Sequence[TensorLike | None], *, weight: float | Tensor = 1) -> None:
         """Update the parameters from the mean of each gradient. A sparse one becomes dense.
 
         This rank counts in proportion to `weight`. With its number of samples as the weight and
@@ -214,7 +224,7 @@ class DistributedOptimizer:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "optimizer"), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.optimizer, name, value)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,7 +17,7 @@ from .core.dispatch import Op
 from .core.placement import placed_on
 from .core.promotion import as_dtype, as_float, as_tensor, convert
 from .core.tensor import Tensor
-from .core.typing import Shape
+from .core.typing import DeviceLike, Shape, TensorLike
 from .kernels.arrays.array import Array, scalar
 from .kernels.launchers import random as _random
 from .ops.arguments import integer, integers, named, real
@@ -62,7 +62,7 @@ def get_state() -> Tensor:
     return ADVANCE(0)
 
 
-def set_state(state: Any) -> None:
+def set_state(state: TensorLike) -> None:
     """Return to a state that `get_state` gave."""
     state = as_tensor("set_state", state)
     if state.shape != (2,) or state.dtype != np.int64:
@@ -70,7 +70,7 @@ def set_state(state: Any) -> None:
     RESTORE(state.to("cpu"))
 
 
-def _sizes(shape: Shape, device: Any = None) -> tuple[int, ...]:
+def _sizes(shape: Shape, device: DeviceLike | None = None) -> tuple[int, ...]:
     """Checked before the stream moves."""
     resolve(device or "cpu")
     sizes = integers("a size", shape, 0)
@@ -84,7 +84,9 @@ def _float_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
     return chosen
 
 
-def _spread(what: str, value: Any, sizes: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+def _broadcast(
+    what: str, value: TensorLike, sizes: tuple[int, ...], dtype: np.dtype[Any]
+) -> Tensor:
     given = convert(what, value, dtype)
     try:
         return ops.broadcast_to(given, sizes)
@@ -92,13 +94,13 @@ def _spread(what: str, value: Any, sizes: tuple[int, ...], dtype: np.dtype[Any])
         raise ValueError(f"{what} of shape {given.shape} does not fit shape {sizes}") from None
 
 
-def _draw_beside(*operands: Any) -> Tensor:
+def _draw_beside(*operands: Tensor | float) -> Tensor:
     """A draw on the device that the operands are on, so that the numbers are made there."""
-    places = [x.device for x in operands if isinstance(x, Tensor) and x.device != "cpu"]
-    return next_draw().to(places[0]) if places else next_draw()
+    devices = [x.device for x in operands if isinstance(x, Tensor) and x.device != "cpu"]
+    return next_draw().to(devices[0]) if devices else next_draw()
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float | np.number)
 
 
@@ -106,10 +108,10 @@ def _is_number(value: Any) -> bool:
 def normal(
     shape: Shape = (),
     *,
-    mean: Any = 0.0,
-    std: Any = 1.0,
+    mean: TensorLike = 0.0,
+    std: TensorLike = 1.0,
     dtype: DTypeLike | None = None,
-    device: Any = None,
+    device: DeviceLike | None = None,
 ) -> Tensor:
     """Normal values. `mean` and `std` may be tensors, which then get gradients."""
     sizes, dtype = _sizes(shape, device), _float_dtype(dtype)
@@ -118,7 +120,7 @@ def normal(
     with placed_on(device):
         if _is_number(mean) and _is_number(std):
             return _NORMAL(next_draw(), sizes, dtype, float(mean), float(std))
-        center, width = _spread("mean", mean, sizes, dtype), _spread("std", std, sizes, dtype)
+        center, width = _broadcast("mean", mean, sizes, dtype), _broadcast("std", std, sizes, dtype)
         return center + width * _NORMAL(_draw_beside(center, width), sizes, dtype, 0, 1)
 
 
@@ -129,7 +131,7 @@ def uniform(
     low: float = 0.0,
     high: float = 1.0,
     dtype: DTypeLike | None = None,
-    device: Any = None,
+    device: DeviceLike | None = None,
 ) -> Tensor:
     """Values spread evenly from `low` to just short of `high`."""
     sizes, dtype = _sizes(shape, device), _float_dtype(dtype)
@@ -141,7 +143,9 @@ def uniform(
 
 
 @named
-def randint(shape: Shape = (), *, low: int = 0, high: int, device: Any = None) -> Tensor:
+def randint(
+    shape: Shape = (), *, low: int = 0, high: int, device: DeviceLike | None = None
+) -> Tensor:
     """int64 values spread evenly from `low` to `high - 1`."""
     sizes, low, high = _sizes(shape, device), integer("low", low), integer("high", high)
     if not -(2**63) <= low < high <= 2**63:
@@ -151,7 +155,9 @@ def randint(shape: Shape = (), *, low: int = 0, high: int, device: Any = None) -
 
 
 @named
-def bernoulli(shape: Shape = (), *, p: Any = 0.5, device: Any = None) -> Tensor:
+def bernoulli(
+    shape: Shape = (), *, p: TensorLike = 0.5, device: DeviceLike | None = None
+) -> Tensor:
     """Booleans that are true with probability `p`, a number or a tensor."""
     sizes = _sizes(shape, device)
     chance: float | Tensor
@@ -159,22 +165,23 @@ def bernoulli(shape: Shape = (), *, p: Any = 0.5, device: Any = None) -> Tensor:
         chance = probability("p", p)
     else:
         given = convert("p", p, _FLOAT64)
-        chance = _spread("p", given, sizes, _FLOAT64)
+        chance = _broadcast("p", given, sizes, _FLOAT64)
         CHECK_RANGE(given, 0.0, 1.0, "bernoulli", "p must be from 0 to 1")
     with placed_on(device):
         return _UNIFORM(_draw_beside(chance), sizes, _FLOAT64, 0.0, 1.0) < chance
 
 
 @named
-def permutation(x: Any) -> Tensor:
+def permutation(x: int | TensorLike) -> Tensor:
     """The numbers below `x` in random order, or the rows of `x` shuffled."""
-    if not isinstance(x, list | tuple) and not np.ndim(x):
+    rows: Any = x  # anything with a length, unless it is a count
+    if not isinstance(x, list | tuple) and not np.ndim(rows):
         return ops.argsort(randint(integer("the count", x, 0), low=-(2**63), high=2**63))
-    return ops.take(x, permutation(len(x)), 0)
+    return ops.take(x, permutation(len(rows)), 0)
 
 
 @named
-def categorical(logits: Any) -> Tensor:
+def categorical(logits: TensorLike) -> Tensor:
     """A class for each row, drawn with the probabilities `softmax(logits)`.
 
     A row that holds a NaN, or nothing but -inf, is refused. Logits of +inf share all the chance.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import as_float
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor
+from ..core.typing import Structure, TensorLike
 from ..kernels.launchers.optimizers import global_norm
 from ..ops.logic import CHECK_RANGE
 from ..ops.lookup import RowSparse
@@ -27,7 +27,7 @@ _GLOBAL_NORM = Op(
 )
 
 
-def _prepared(gradient: Any) -> Tensor:
+def _prepared(gradient: TensorLike) -> Tensor:
     return gradient._distinct() if isinstance(gradient, RowSparse) else as_float(_NAME, gradient)
 
 
@@ -48,7 +48,7 @@ def _factor(norm: Tensor, limit: Tensor | float) -> Tensor | None:
     return limit / ops.maximum(norm, max(limit, float(kind.smallest_subnormal)))
 
 
-def clip_by_global_norm(grads: Any, limit: Any) -> tuple[Any, Tensor]:
+def clip_by_global_norm(grads: Structure, limit: float | Tensor) -> tuple[Structure, Tensor]:
     """Scale nested gradients down so that their joint norm is at most `limit`.
 
     Returns them, and their norm before. None is passed over, and sparse gradients stay sparse.

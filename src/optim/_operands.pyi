@@ -2,7 +2,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.tensor import Tensor, Variable
+from ..core.typing import TensorLike
 
 def line_up(
-    optimizer: Any, grads: Sequence[Any], layout: tuple[Any, ...]
+    optimizer: object, grads: Sequence[TensorLike | None], layout: tuple[Any, ...]
 ) -> tuple[list[Variable], list[Tensor], tuple[Any, ...]]: ...

@@ -6,7 +6,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ..core.live import set_live
 from ..core.placement import rebind
 from ..core.promotion import convert
 from ..core.tensor import Tensor, Variable
+from ..core.typing import TensorLike
 from ..kernels.arrays.array import Array, from_numpy
 from ..kernels.launchers.optimizers import optimizer_step
 from ..ops.lookup import RowSparse
@@ -27,7 +28,10 @@ from ._operands import line_up
 from ._schedules import Schedule
 from ._unfused import step_in_ops
 
-Group = dict[str, Any]
+Group: TypeAlias = dict[str, Any]  # "params", and options of several types
+Params: TypeAlias = Iterable[Variable] | Iterable[Mapping[str, object]]
+# For each group, its rule's name and moments. Plain tuples, since pickles hold them.
+Layout: TypeAlias = tuple[tuple[str, tuple[str | None, ...]], ...]
 _UNKNOWN = 0, -1
 _SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}  # the moments whose roots a step takes
 
@@ -45,11 +49,11 @@ _OPTIONS = Op(
 )
 
 
-class Recipe(NamedTuple):
-    """A group's options, as the kernel takes them."""
+class UpdateRule(NamedTuple):
+    """A group's update rule and its coefficients, as the kernel takes them."""
 
-    rule: str
-    moments: tuple[str | None, ...]  # the names of those of its three that it keeps
+    name: str
+    moments: tuple[str | None, ...]  # the kernel's three, with None for one that is not kept
     rates: tuple[float, ...]
 
 
@@ -63,13 +67,13 @@ class Optimizer:
     _set_while_tracing = False  # `lr` may then change in the middle of a replay
     _replacements = 0  # of its own Variables, after which traces name ones that are out of use
 
-    def __init__(self, params: Iterable[Any], defaults: Group) -> None:
+    def __init__(self, params: Params, defaults: Group) -> None:
         self._name = type(self).__name__
         if isinstance(params, Tensor | Mapping) or not isinstance(params, Iterable):
             raise TypeError(
                 f"{self._name}: expected a list of Variables, got {type(params).__name__}"
             )
-        given = list(params)
+        given: list[Any] = list(params)
         if not (given and all(isinstance(each, Mapping) for each in given)):
             given = [{"params": given}]
         self.param_groups = [self._group(each, defaults) for each in given]
@@ -79,9 +83,9 @@ class Optimizer:
         self._counts = Variable(np.zeros(1 + len(self._params), np.int64), trainable=False)
         self._moments: list[dict[str, Variable]] = [{} for _ in self._params]
         self._table = Variable(np.zeros(0), trainable=False)  # the groups' options, kept on the CPU
-        self._settled: list[Group] = []
+        self._settled: list[Group] = []  # `param_groups`, as of the last `_refresh`
         self._expected = _UNKNOWN  # the next step's number, and the faults raised until then
-        self._settle()
+        self._refresh()
 
     @property
     def params(self) -> list[Variable]:
@@ -101,7 +105,7 @@ class Optimizer:
         set_live(self, "_rate", rate)
         if context().runner is not None:
             self._set_while_tracing = True
-            self._settle()
+            self._refresh()
 
     @property
     def _rate(self) -> float | Schedule:
@@ -113,7 +117,7 @@ class Optimizer:
         for group in self.param_groups:
             group["lr"] = rate
 
-    def step(self, grads: Sequence[Any]) -> None:
+    def step(self, grads: Sequence[TensorLike | None]) -> None:
         """Update the parameters from a gradient or None for each. A refusal changes nothing."""
         if not isinstance(grads, (list, tuple)):
             raise TypeError(f"{self._name}.step: expected a list, got {type(grads).__name__}")
@@ -153,9 +157,9 @@ class Optimizer:
                 for group in self.param_groups
             ],
             "state": {
-                place: {"step": counts[place]}
-                | {name: ops.stop_gradient(self._moment(place, name)) for name in names}
-                for place, names in enumerate(self._moment_names(self._layout))
+                index: {"step": counts[index]}
+                | {name: ops.stop_gradient(self._moment(index, name)) for name in names}
+                for index, names in enumerate(self._moment_names(self._layout))
             },
         }
 
@@ -171,9 +175,11 @@ class Optimizer:
                 f"load_state_dict: the state has {len(state['param_groups'])} groups, "
                 f"expected {len(self.param_groups)}"
             )
-        given = {f"state.{at}.{k}": x for at, own in state["state"].items() for k, x in own.items()}
+        given = {
+            f"state.{index}.{k}": x for index, own in state["state"].items() for k, x in own.items()
+        }
         names = list(enumerate(self._moment_names(self._layout)))
-        expected = [f"state.{at}.{name}" for at, own in names for name in ("step", *own)]
+        expected = [f"state.{index}.{name}" for index, own in names for name in ("step", *own)]
         check_keys(
             [key for key in expected if key not in given], sorted(given.keys() - set(expected))
         )
@@ -181,13 +187,13 @@ class Optimizer:
         for ours, theirs in zip(self.param_groups, state["param_groups"], strict=True):
             kept = {"lr": ours["lr"]} if callable(ours["lr"]) else {}
             groups.append(self._group({**theirs, **kept, "params": ours["params"]}, ours))
-            self._row(groups[-1], self._recipe(groups[-1]), None)
+            self._table_row(groups[-1], self._update_rule(groups[-1]), None)
         counts = [count_of("steps", state["steps"])]
         values = []
-        for at, own in names:
-            counts.append(count_of(f"state.{at}.step", given[f"state.{at}.step"]))
+        for index, own in names:
+            counts.append(count_of(f"state.{index}.step", given[f"state.{index}.step"]))
             for name in own:
-                key, moment = f"state.{at}.{name}", self._moment(at, name)
+                key, moment = f"state.{index}.{name}", self._moment(index, name)
                 values.append((moment, fitted(key, given[key], moment)))
                 if name in _SQUARES and ops.any(ops.less(given[key], 0)):
                     raise ValueError(f"load_state_dict: {key!r} holds squares, but is negative")
@@ -198,10 +204,10 @@ class Optimizer:
         for ours, loaded in zip(self.param_groups, groups, strict=True):
             ours.update(loaded)
 
-    def _recipe(self, group: Group) -> Recipe:
+    def _update_rule(self, group: Group) -> UpdateRule:
         raise NotImplementedError("use SGD, Adam, AdamW or RMSprop")
 
-    def _number(self, key: str, value: Any, below: float = math.inf) -> float:
+    def _number(self, key: str, value: object, below: float = math.inf) -> float:
         if not isinstance(value, int | float | np.integer | np.floating):
             raise TypeError(f"{self._name}: {key} must be a number, got {value!r}")
         if not 0 <= value < below:
@@ -224,76 +230,78 @@ class Optimizer:
         if not self._params:
             raise ValueError(f"{self._name}: there are no parameters")
         seen = set()
-        for place, param in enumerate(self._params):
+        for index, param in enumerate(self._params):
             if not isinstance(param, Variable):
                 raise TypeError(
-                    f"{self._name}: parameter {place} is a {type(param).__name__}, not a Variable"
+                    f"{self._name}: parameter {index} is a {type(param).__name__}, not a Variable"
                 )
             if param.dtype.kind != "f":
-                raise TypeError(f"{self._name}: parameter {place} is {param.dtype}, not a float")
+                raise TypeError(f"{self._name}: parameter {index} is {param.dtype}, not a float")
             if param.id in seen:
-                raise ValueError(f"{self._name}: parameter {place} is given twice")
+                raise ValueError(f"{self._name}: parameter {index} is given twice")
             seen.add(param.id)
 
-    def _settle(self) -> None:
+    def _refresh(self) -> None:
         """Check the options, and work out what follows from them."""
         if [[*map(id, each["params"])] for each in self.param_groups] != [
             [*map(id, members)] for members in self._members
         ]:
             raise ValueError(f"{self._name}: its parameters cannot change; make a new optimiser")
-        self._recipes = [self._recipe(group) for group in self.param_groups]
+        self._recipes = [self._update_rule(group) for group in self.param_groups]
         rows = [
-            self._row(*pair, None) for pair in zip(self.param_groups, self._recipes, strict=True)
+            self._table_row(*pair, None)
+            for pair in zip(self.param_groups, self._recipes, strict=True)
         ]
         scheduled = self._set_while_tracing or any(callable(x["lr"]) for x in self.param_groups)
         rebind(self._table, from_numpy(np.array(rows)))
-        self._kept, self._expected = (tuple(x[:2] for x in self._recipes), scheduled), _UNKNOWN
+        layout = tuple((rule.name, rule.moments) for rule in self._recipes)
+        self._kept, self._expected = (layout, scheduled), _UNKNOWN
         self._settled = [{**group, "params": [*group["params"]]} for group in self.param_groups]
-        for place, names in enumerate(self._moment_names(self._kept[0])):
+        for index, names in enumerate(self._moment_names(layout)):
             for name in names:
-                self._moment(place, name)
+                self._moment(index, name)
 
     def _prepare_for_tracing(self) -> None:
         """Take up changed options now, so that `step` can tell those that the function changes."""
         with contextlib.suppress(TypeError, ValueError):  # `step` will raise it
             if self.param_groups != self._settled:
-                self._settle()
+                self._refresh()
 
     @property
-    def _structure(self) -> tuple[tuple[Any, ...], bool]:
+    def _structure(self) -> tuple[Layout, bool]:
         """The layout, and whether there is a schedule. A replay's check of it updates the table."""
         if self.param_groups != self._settled:
-            self._settle()
+            self._refresh()
         return self._kept
 
     @property
-    def _layout(self) -> tuple[Any, ...]:
+    def _layout(self) -> Layout:
         """Each group's rule, and the moments that it keeps."""
         return self._structure[0]
 
-    def _moment_names(self, layout: Any) -> list[list[str]]:
+    def _moment_names(self, layout: Layout) -> list[list[str]]:
         pairs = zip(self._members, layout, strict=True)
         return [
             [x for x in names if x is not None] for members, (_, names) in pairs for _ in members
         ]
 
-    def _moment(self, place: int, name: str) -> Variable:
-        param, moment = self._params[place], self._moments[place].get(name)
+    def _moment(self, index: int, name: str) -> Variable:
+        param, moment = self._params[index], self._moments[index].get(name)
         # The model may have been cast or moved.
         if moment is None or moment.dtype != param.dtype or moment.device is not param.device:
             with changed(device=None):
                 start = ops.zeros_like(param) if moment is None else moment.astype(param.dtype)
-            moment = self._moments[place][name] = Variable(start.to(param.device), trainable=False)
+            moment = self._moments[index][name] = Variable(start.to(param.device), trainable=False)
             self._replacements += 1
         return moment
 
-    def _row(self, group: Group, recipe: Recipe, steps: int | None) -> tuple[float, ...]:
+    def _table_row(self, group: Group, rule: UpdateRule, steps: int | None) -> tuple[float, ...]:
         rate = group["lr"]
         if callable(rate):
             rate = 0 if steps is None else rate(steps)
             rate = rate.item() if isinstance(rate, Tensor) else rate
         decay = self._number("weight_decay", group["weight_decay"])
-        return self._number("lr", rate), decay, *recipe.rates
+        return self._number("lr", rate), decay, *rule.rates
 
     def _options(self, counts: Array | None) -> Array:
         (steps, faults), self._expected = self._expected, _UNKNOWN
@@ -301,20 +309,23 @@ class Optimizer:
         if counts is not None or faults != Device._faults_raised:
             steps = int(values_of(counts or peek(self._counts))[0][0])
         pairs = zip(self.param_groups, self._recipes, strict=True)
-        table = from_numpy(np.array([self._row(*pair, steps) for pair in pairs]))
+        table = from_numpy(np.array([self._table_row(*pair, steps) for pair in pairs]))
         self._expected = steps + 1, Device._faults_raised
         return table
 
-    def _fitted(self, place: int, grad: Any, param: Variable) -> Tensor:
-        name = f"{self._name}.step: gradient {place}"
-        sparse = isinstance(grad, RowSparse) and grad.dtype == param.dtype
-        tensor: Tensor = grad._distinct() if sparse else convert(name, grad, param.dtype)
+    def _fitted(self, index: int, grad: TensorLike, param: Variable) -> Tensor:
+        name = f"{self._name}.step: gradient {index}"
+        tensor: Tensor
+        if isinstance(grad, RowSparse) and grad.dtype == param.dtype:
+            tensor = grad._distinct()
+        else:
+            tensor = convert(name, grad, param.dtype)
         if tensor.shape != param.shape:
             raise ValueError(f"{name} has shape {tensor.shape}, expected {param.shape}")
         return tensor
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what `_settle` works out again, which would name private classes."""
+        """Without what `_refresh` works out again, which would name private classes."""
         return {**vars(self), "_settled": [], "_recipes": [], "_expected": _UNKNOWN}
 
 
@@ -324,8 +335,8 @@ def _check_nesting(state: Mapping[str, Any]) -> None:
     parts = ("optimizer", "steps", "param_groups", "state")
     check_keys([key for key in parts if key not in state], [x for x in state if x not in parts])
     check_type("'param_groups'", state["param_groups"], Sequence)
-    for place, group in enumerate(state["param_groups"]):
-        check_type(f"'param_groups.{place}'", group, Mapping)
+    for index, group in enumerate(state["param_groups"]):
+        check_type(f"'param_groups.{index}'", group, Mapping)
     check_type("'state'", state["state"], Mapping)
-    for place, entry in state["state"].items():
-        check_type(f"'state.{place}'", entry, Mapping)
+    for index, entry in state["state"].items():
+        check_type(f"'state.{index}'", entry, Mapping)

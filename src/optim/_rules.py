@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
-
-from ._optimizer import Group, Optimizer, Recipe
+from ._optimizer import Group, Optimizer, Params, UpdateRule
 from ._schedules import Schedule
 
 
@@ -14,7 +11,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Schedule = 1e-3,
         momentum: float = 0.0,
         dampening: float = 0.0,
@@ -24,13 +21,15 @@ class SGD(Optimizer):
         options = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **options})
 
-    def _recipe(self, group: Group) -> Recipe:
+    def _update_rule(self, group: Group) -> UpdateRule:
         momentum = self._number("momentum", group["momentum"])
         dampening = self._number("dampening", group["dampening"])
         if group["nesterov"] and (dampening or not momentum):
             raise ValueError("SGD: nesterov needs momentum, and no dampening")
         moments = ("momentum_buffer" if momentum else None, None, None)
-        return Recipe("nesterov" if group["nesterov"] else "sgd", moments, (momentum, dampening, 0))
+        return UpdateRule(
+            "nesterov" if group["nesterov"] else "sgd", moments, (momentum, dampening, 0)
+        )
 
 
 class Adam(Optimizer):
@@ -40,7 +39,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Schedule = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -50,12 +49,12 @@ class Adam(Optimizer):
         options = {"betas": tuple(betas), "eps": eps, "amsgrad": amsgrad}
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **options})
 
-    def _recipe(self, group: Group) -> Recipe:
+    def _update_rule(self, group: Group) -> UpdateRule:
         if len(group["betas"]) != 2:
             raise ValueError(f"{type(self).__name__}: betas must be a pair, got {group['betas']}")
-        first, second = (self._number("betas", beta, below=1) for beta in group["betas"])
+        beta1, beta2 = (self._number("betas", beta, below=1) for beta in group["betas"])
         moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None)
-        return Recipe(self._rule, moments, (first, second, self._number("eps", group["eps"])))
+        return UpdateRule(self._rule, moments, (beta1, beta2, self._number("eps", group["eps"])))
 
 
 class AdamW(Adam):
@@ -65,7 +64,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Schedule = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -80,7 +79,7 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float | Schedule = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -91,10 +90,10 @@ class RMSprop(Optimizer):
         options = {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": centered}
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **options})
 
-    def _recipe(self, group: Group) -> Recipe:
+    def _update_rule(self, group: Group) -> UpdateRule:
         momentum, alpha, eps = (
             self._number(key, group[key]) for key in ("momentum", "alpha", "eps")
         )
-        first = "momentum_buffer" if momentum else None
-        moments = (first, "square_avg", "grad_avg" if group["centered"] else None)
-        return Recipe("rmsprop", moments, (momentum, alpha, eps))
+        buffer = "momentum_buffer" if momentum else None
+        moments = (buffer, "square_avg", "grad_avg" if group["centered"] else None)
+        return UpdateRule("rmsprop", moments, (momentum, alpha, eps))

@@ -20,51 +20,56 @@ def _stepped(
     def rate(value: Tensor) -> Tensor:
         return value.astype(weight.dtype)
 
-    def blend(moment: Tensor, keep: Tensor, value: Tensor, take: Any) -> Tensor:
+    def blend(moment: Tensor, keep: Tensor, value: Tensor, take: Tensor | None = None) -> Tensor:
         return moment * rate(keep) + value * rate(1 - keep if take is None else take)
 
-    (lr, decay, first_rate, second_rate, eps), (first, second, third) = options, moments
+    # SGD has its dampening in place of `square_rate`. The extra moment is AMSGrad's largest mean
+    # square, or a centered RMSprop's mean gradient.
+    lr, decay, momentum_rate, square_rate, eps = options
+    momentum, mean_square, extra = moments
     if rule == "adamw":
         weight = weight * rate(1 - lr * decay)
     else:
         grad = ops.where(decay == 0, grad, grad + weight * rate(decay))
     move = grad
-    if second is not None:
-        square = second = blend(second, second_rate, grad * grad, None)
+    if mean_square is not None:
+        square = mean_square = blend(mean_square, square_rate, grad * grad)
     if rule in ("adam", "adamw"):
-        first = blend(first, first_rate, grad, None)
-        if third is not None:
-            square = third = ops.maximum(third, second)
-        move = first / (ops.sqrt(square) * rate(ops.rsqrt(1 - second_rate**count)) + rate(eps))
-        return [weight - move * rate(lr / (1 - first_rate**count)), first, second, third]
+        momentum = blend(momentum, momentum_rate, grad)
+        if extra is not None:
+            square = extra = ops.maximum(extra, mean_square)
+        move = momentum / (ops.sqrt(square) * rate(ops.rsqrt(1 - square_rate**count)) + rate(eps))
+        return [weight - move * rate(lr / (1 - momentum_rate**count)), momentum, mean_square, extra]
     if rule == "rmsprop":
-        if third is not None:
-            third = blend(third, second_rate, grad, None)
-            square = ops.maximum(square - third * third, 0)
+        if extra is not None:
+            extra = blend(extra, square_rate, grad)
+            square = ops.maximum(square - extra * extra, 0)
         move = grad / (ops.sqrt(square) + rate(eps))
-    if first is not None:
+    if momentum is not None:
         dampened = (count > 1) & (rule != "rmsprop")
-        move = first = blend(first, first_rate, move, ops.where(dampened, 1 - second_rate, 1))
-        move = move * rate(first_rate) + grad if rule == "nesterov" else move
-    return [weight - move * rate(lr), first, second, third]
+        move = momentum = blend(
+            momentum, momentum_rate, move, ops.where(dampened, 1 - square_rate, 1)
+        )
+        move = move * rate(momentum_rate) + grad if rule == "nesterov" else move
+    return [weight - move * rate(lr), momentum, mean_square, extra]
 
 
 def step_in_ops(variables: Sequence[Tensor], inputs: Sequence[Tensor], groups: Any) -> list[Tensor]:
     """The new values of the Variables that `optimizer_step` changes."""
     held, given = iter(variables[1:]), iter(inputs[1:])
     ticks = np.zeros(variables[0].size, np.int64)
-    ticks[[0, *(place for _, _, members in groups for place, _ in members)]] = 1
+    ticks[[0, *(index for _, _, members in groups for index, _ in members)]] = 1
     counts = variables[0] + ticks
     results = [counts]
     for group, (rule, names, members) in enumerate(groups):
-        for place, sparse in members:
+        for index, sparse in members:
             weight, grad = next(held), next(given)
             old = [weight, *(name and next(held) for name in names)]
             if sparse:
                 ids = next(given)
                 grad = RowSparse(weight, ids, grad)._dense()
                 touched = RowSparse(weight[:, :1], ids, ops.ones((ids.size, 1)))._dense() > 0
-            new = _stepped(rule, inputs[0][group], counts[place], weight, grad, old[1:])
+            new = _stepped(rule, inputs[0][group], counts[index], weight, grad, old[1:])
             for before, after in zip(old, new, strict=True):
                 if before is not None:
                     results.append(ops.where(touched, after, before) if sparse else after)
