@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from . import _imports, _public, kernels
 from . import ops as _ops
 from .autodiff.gradient_tape import GradientTape
+from .core.device import register_back_end as _register_back_end
 from .core.placement import device
 from .core.tensor import Tensor, Variable
 from .kernels._config import VERSION as _VERSION
@@ -16,6 +17,7 @@ from .ops import methods as _methods  # noqa: F401 (gives Tensor its operators)
 from .ops.conversion import asarray, from_dlpack, tensor
 
 __version__ = _VERSION
+_register_back_end("cuda", "hotgrad.devices._cuda")
 
 # These are imported on first use, which keeps `import hotgrad` short.
 _LATER = {

@@ -13,9 +13,10 @@ from ..core.context import changed, context
 from ..core.dispatch import Op, Runner, peek
 from ..core.execution import values_of
 from ..core.tensor import Tensor, Variable
+from ..core.typing import Attributes, Inputs
 
 
-def _faults(tensors: Any) -> tuple[bool, bool]:
+def _faults(tensors: Inputs) -> tuple[bool, bool]:
     """Whether any holds a NaN, and whether any holds an infinity."""
     floats = [peek(x) for x in tensors if x is not None and x.dtype.kind == "f"]
     values = [part for array in floats for part in values_of(array)]
@@ -27,7 +28,7 @@ class _Detector(Runner):
         frame, _ = user_frame()
         return frame and f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
-    def run(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Any:
+    def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
         before = _faults(inputs)  # first, since the op may overwrite a donated input
         result = super().run(op, inputs, attrs)
         if inputs:
@@ -38,15 +39,15 @@ class _Detector(Runner):
         self,
         op: Op,
         variables: tuple[Variable, ...],
-        inputs: tuple[Any, ...],
-        attrs: tuple[Any, ...],
+        inputs: Inputs,
+        attrs: Attributes,
     ) -> None:
         before = _faults(variables + inputs)
         super().update(op, variables, inputs, attrs)
         self._judge(op, inputs, before, variables)
 
     def _judge(
-        self, op: Op, inputs: Any, before: tuple[bool, bool], outputs: tuple[Tensor, ...]
+        self, op: Op, inputs: Inputs, before: tuple[bool, bool], outputs: tuple[Tensor, ...]
     ) -> None:
         nan, infinity = _faults(outputs)
         if before[0] or not (nan or (infinity and not before[1])):

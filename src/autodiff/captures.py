@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from ..core.context import changed
 from ..core.dispatch import IDENTITY, Op, Recorder, assign
 from ..core.tensor import Tensor, Variable, next_id
+from ..core.typing import Attributes, Inputs, Results
 
 
 class Captures(Recorder):
@@ -22,7 +22,7 @@ class Captures(Recorder):
         if tensor.id < self._start or isinstance(tensor, Variable):
             self.tensors.setdefault(tensor.id, tensor)
 
-    def record(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any) -> None:
+    def record(self, op: Op, inputs: Inputs, attrs: Attributes, result: Results) -> None:
         for tensor in inputs:
             if tensor is not None:
                 self.note(tensor)

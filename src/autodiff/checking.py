@@ -13,6 +13,7 @@ from ..core.dispatch import IDENTITY
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten
 from ..core.tensor import Tensor
+from ..core.typing import TensorLike
 from ..ops.basic import filled_like
 from .tape import Tape
 
@@ -20,7 +21,7 @@ Function = Callable[..., Any]
 _STEP = 2.0**-17  # about the cube root of epsilon, which balances rounding and curvature
 
 
-def _in_float64(name: str, inputs: Sequence[Any]) -> list[Tensor]:
+def _in_float64(name: str, inputs: Sequence[TensorLike]) -> list[Tensor]:
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"{name}: inputs must be a list or tuple, not {type(inputs).__name__}")
     floats = [as_tensor(name, each).dtype.kind == "f" for each in inputs]
@@ -59,7 +60,7 @@ def _difference(
     return slope / ((center + step) - (center - step)), 4 * noise / step
 
 
-def numerical_gradient(f: Function, inputs: Sequence[Any], index: int = 0) -> Tensor:
+def numerical_gradient(f: Function, inputs: Sequence[TensorLike], index: int = 0) -> Tensor:
     """The gradient of `sum(f(*inputs))` by one input, from central differences in float64."""
     tensors = _in_float64("numerical_gradient", inputs)
     if not -len(tensors) <= index < len(tensors):
@@ -87,7 +88,7 @@ def _gradients(f: Function, seeds: list[Tensor]) -> Function:
     return gradients
 
 
-def check_gradients(f: Function, inputs: Sequence[Any], order: int = 1) -> None:
+def check_gradients(f: Function, inputs: Sequence[TensorLike], order: int = 1) -> None:
     """Raise AssertionError unless the tape agrees with central differences, up to `order`.
 
     Float inputs are widened to float64, and the outputs are weighted at random. Each element

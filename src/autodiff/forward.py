@@ -10,6 +10,7 @@ from ..core.dispatch import IDENTITY, Op, Partial, Recorder, apply, peek
 from ..core.execution import values_of
 from ..core.placement import pulled_to
 from ..core.tensor import Tensor, array_of, next_id
+from ..core.typing import Attributes
 from ..ops.basic import ADD, BROADCAST, SUM_TO, filled_like
 from .tape import Tape
 
@@ -35,7 +36,7 @@ class Tangents(Recorder):
     def tracks(self, tensor: Tensor) -> bool:
         return self.of(tensor) is not None
 
-    def record(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any) -> None:
+    def record(self, op: Op, inputs: tuple[Any, ...], attrs: Attributes, result: Any) -> None:
         tangents = [self.of(each) for each in inputs] if op.differentiable else []
         if op.vjp is not None:
             tangents = [t if rule else None for t, rule in zip(tangents, op.vjp, strict=True)]
@@ -57,7 +58,7 @@ class Tangents(Recorder):
 
 
 def _push(
-    op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any, tangents: list[Any]
+    op: Op, inputs: tuple[Any, ...], attrs: Attributes, result: Any, tangents: list[Any]
 ) -> list[Any]:
     moved = [place for place, tangent in enumerate(tangents) if tangent is not None]
     if op.jvp == "linear":
@@ -89,7 +90,7 @@ def _is_nonzero(gradient: Tensor) -> bool:
 
 
 def _transpose_rule(
-    op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...], result: Any, tangents: list[Any]
+    op: Op, inputs: tuple[Any, ...], attrs: Attributes, result: Any, tangents: list[Any]
 ) -> list[Any]:
     """A rule is linear in its upstream gradient, so its own gradient by that is the tangent."""
     several = isinstance(result, tuple)

@@ -13,6 +13,7 @@ from ..core.dispatch import moved
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten, flatten_like, unflatten
 from ..core.tensor import Tensor, Variable
+from ..core.typing import Structure, TensorLike
 from ..ops import eye, reshape, stack, zeros
 from ..ops.basic import filled_like
 from .tape import Tape
@@ -20,7 +21,7 @@ from .tape import Tape
 Unconnected = Literal["none", "zero", "raise"]
 
 
-def seed_for(name: str, target: Tensor, given: Any) -> Tensor:
+def seed_for(name: str, target: Tensor, given: TensorLike | None) -> Tensor:
     """The upstream gradient to start from: ones, unless one is given."""
     if given is None:
         return filled_like(target, 1)
@@ -51,7 +52,7 @@ class GradientTape(Recording):
         self._recording = True
         return self
 
-    def watch(self, tensors: Any) -> None:
+    def watch(self, tensors: Structure) -> None:
         """Record the ops that use a tensor, or any in a nested structure, from here on."""
         for tensor in _tensors("watch", flatten("watch", tensors)[0]):
             self._tape.follow(tensor)
@@ -75,11 +76,11 @@ class GradientTape(Recording):
 
     def gradient(
         self,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
+        target: Structure,
+        sources: Structure,
+        output_gradients: Structure = None,
         unconnected: Unconnected = "none",
-    ) -> Any:
+    ) -> Structure:
         """The gradient of the sum of `target` by each source, in the structure of `sources`.
 
         `output_gradients` weights the target. For a source that the target does not depend on,
@@ -100,7 +101,9 @@ class GradientTape(Recording):
             found = _connected("gradient", found, leaves, (), unconnected)
         return unflatten(structure, found)
 
-    def jacobian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
+    def jacobian(
+        self, target: Tensor, sources: Structure, unconnected: Unconnected = "none"
+    ) -> Structure:
         """For each source, the derivatives of shape `target.shape + source.shape`.
 
         This takes one backward pass for each element of the target.
@@ -114,7 +117,7 @@ class GradientTape(Recording):
             structure, _connected("jacobian", found, leaves, target.shape, unconnected)
         )
 
-    def _sources(self, name: str, sources: Any, unconnected: str) -> tuple[list[Tensor], Any]:
+    def _sources(self, name: str, sources: Structure, unconnected: str) -> tuple[list[Tensor], Any]:
         if self._tape.spent:
             raise RuntimeError(
                 f"{name}: this tape has been used; make it with persistent=True to ask it again"

@@ -11,6 +11,7 @@ from ..core.dispatch import IDENTITY
 from ..core.promotion import as_tensor
 from ..core.structure import flatten, flatten_like, unflatten
 from ..core.tensor import Tensor
+from ..core.typing import Structure
 from ..ops.basic import filled_like
 from .forward import MissingRule, Tangents
 from .gradient_tape import jacobians, seed_for, zeros_for
@@ -23,13 +24,13 @@ Argnums = int | Sequence[int]
 class _Tree:
     """The tensors of a nested structure, whose Nones stay where they are."""
 
-    def __init__(self, name: str, tree: Any) -> None:
+    def __init__(self, name: str, tree: Structure) -> None:
         self._name = name
         self._leaves, self._structure = flatten(name, tree)
         self.tensors = [as_tensor(name, leaf) for leaf in self._leaves if leaf is not None]
 
     @classmethod
-    def of_inputs(cls, name: str, tree: Any) -> _Tree:
+    def of_inputs(cls, name: str, tree: Structure) -> _Tree:
         """Each gets a new id, to tell it from the same tensor used elsewhere."""
         inputs = cls(name, tree)
         for tensor in inputs.tensors:
@@ -38,15 +39,15 @@ class _Tree:
         inputs.tensors = [IDENTITY(tensor) for tensor in inputs.tensors]
         return inputs
 
-    def holding(self, values: Sequence[Any]) -> Any:
+    def holding(self, values: Sequence[Any]) -> Structure:
         rest = iter(values)
         return unflatten(self._structure, [x if x is None else next(rest) for x in self._leaves])
 
-    def or_zeros(self, values: Sequence[Tensor | None]) -> Any:
+    def or_zeros(self, values: Sequence[Tensor | None]) -> Structure:
         pairs = zip(self.tensors, values, strict=True)
         return self.holding([filled_like(x, 0) if value is None else value for x, value in pairs])
 
-    def matching(self, tree: Any, what: str) -> list[Tensor]:
+    def matching(self, tree: Structure, what: str) -> list[Tensor]:
         given = flatten_like(self._name, self._structure, tree, what)
         given = [each for each, leaf in zip(given, self._leaves, strict=True) if leaf is not None]
         return [
@@ -55,7 +56,9 @@ class _Tree:
         ]
 
 
-def _record(name: str, f: Function, argument: Any, has_aux: bool) -> tuple[Tape, _Tree, Any, Any]:
+def _record(
+    name: str, f: Function, argument: Structure, has_aux: bool
+) -> tuple[Tape, _Tree, Any, Any]:
     inputs, tape = _Tree.of_inputs(name, argument), Tape()
     for tensor in inputs.tensors:
         tape.follow(tensor)
@@ -78,7 +81,7 @@ def _of_chosen(
     ):
         raise ValueError(f"{name}: argnums {argnums} does not pick from {len(args)} arguments")
 
-    def of_chosen(chosen: Any) -> Any:
+    def of_chosen(chosen: Structure) -> Structure:
         replaced = list(args)
         for number, value in zip(numbers, [chosen] if single else chosen, strict=True):
             replaced[number] = value
@@ -131,7 +134,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     tape, inputs, result, aux = _record("vjp", lambda given: f(*given), primals, has_aux)
     outputs = _Tree("vjp", result)
 
-    def pull_back(cotangent: Any) -> Any:
+    def pull_back(cotangent: Structure) -> Structure:
         seeds = outputs.matching(cotangent, "the cotangent")
         return inputs.or_zeros(tape.backward(outputs.tensors, seeds, inputs.tensors, True))
 
@@ -140,8 +143,8 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 
 
 def _jvp(
-    name: str, f: Function, primals: Sequence[Any], tangents: Sequence[Any]
-) -> tuple[Any, Any]:
+    name: str, f: Function, primals: Sequence[Structure], tangents: Sequence[Structure]
+) -> tuple[Structure, Structure]:
     inputs, level = _Tree.of_inputs(name, primals), Tangents()
     for tensor, tangent in zip(
         inputs.tensors, inputs.matching(tangents, "the tangents"), strict=True
@@ -156,14 +159,16 @@ def _jvp(
     return outputs.holding(outputs.tensors), outputs.or_zeros(found)
 
 
-def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def jvp(
+    f: Function, primals: Sequence[Structure], tangents: Sequence[Structure]
+) -> tuple[Structure, Structure]:
     """Forward mode: `f(*primals)`, and its derivative in the direction `tangents`."""
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise TypeError("jvp: primals and tangents must each be a tuple or list of arguments")
     return _jvp("jvp", f, primals, tangents)
 
 
-def hvp(f: Function, x: Any, v: Any) -> Any:
+def hvp(f: Function, x: Structure, v: Structure) -> Structure:
     """The Hessian of the scalar function `f` at `x`, times `v`, without forming the Hessian."""
     return _jvp("hvp", grad(f), (x,), (v,))[1]
 

@@ -6,19 +6,20 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._imports import import_late
 from .._public import claim
 from ..kernels.arrays.array import Array, from_numpy
+from .typing import DeviceLike, DType, Handle, NumpyArray
 
 if TYPE_CHECKING:
     from .operation import Operation
-    from .tensor import Tensor
+    from .tensor import Tensor, Variable
 
 _CUDA_NAME = re.compile(r"cuda(?::(\d{1,4}))?")
 _numbers = itertools.count()
@@ -45,18 +46,19 @@ class Device:
     _runs_ahead = False  # `execute` returns before the work is done
     # Whether it finds bad shapes itself, and its handles have a `shape` and a `dtype`.
     _checks_ops = False
+    _dlpack_device = 1, 0  # where another library finds its tensors: by default, copied to the CPU
     _replays = False  # it has a `_replayer`
     _faults_raised: ClassVar[int] = 0  # by a read from any device
 
-    def copy_in(self, array: NDArray[Any]) -> Any:
+    def copy_in(self, array: NumpyArray) -> Handle:
         """Return a handle to the values of a NumPy array, which is read-only and never changes."""
         raise NotImplementedError(f"{self} does not define copy_in")
 
-    def copy_out(self, handle: Any) -> NDArray[Any]:
+    def copy_out(self, handle: Handle) -> NumpyArray:
         """Return a handle's values, in a NumPy array that the device will not change."""
         raise NotImplementedError(f"{self} does not define copy_out")
 
-    def execute(self, op: Operation, inputs: Sequence[Any]) -> Any:
+    def execute(self, op: Operation, inputs: Sequence[Handle]) -> Handle:
         """Run an op on handles, and return a handle to its result, or a tuple for several.
 
         Return NotImplemented to be given the op's decomposition instead. That is allowed for
@@ -100,15 +102,15 @@ class Device:
 
     # What follows is for the devices that stand on others.
 
-    def _adopt(self, array: Array) -> Any:
+    def _adopt(self, array: Array) -> Handle:
         """A handle to the values of an array from anywhere else."""
         return self.copy_in(host_values(array))
 
-    def _give_up(self, handle: Any, device: Device | None) -> Array | None:
+    def _give_up(self, handle: Handle, device: Device | None) -> Array | None:
         """A handle's values on another device, if there is a better way than through the host."""
         return None
 
-    def _parts(self, handle: Any) -> Sequence[Array] | None:
+    def _parts(self, handle: Handle) -> Sequence[Array] | None:
         """The arrays behind a handle that has no one value."""
         return None
 
@@ -116,7 +118,15 @@ class Device:
         """What adds up to a gradient that leaves this device, if it cannot leave as it is."""
         return None
 
-    def _replayer(self, body: Any) -> Any:
+    def _pack_numbers(self, numbers: Sequence[Any], beside: DType) -> Tensor:
+        """A size that differs among its components, as a tensor to meet one of dtype `beside`."""
+        raise NotImplementedError
+
+    def _view(self, handle: Handle) -> Any:
+        """An object that exports a handle's memory, if `_dlpack_device` is not the CPU."""
+        raise NotImplementedError
+
+    def _replayer(self, body: Any) -> Callable[[list[Variable], list[Tensor]], list[Tensor]]:
         """A function from Variables and arguments to results, for a traced function's ops."""
         raise NotImplementedError
 
@@ -133,6 +143,7 @@ class _Cpu(Device):
 
 CPU = _Cpu()
 _registry: dict[str, Device] = {"cpu": CPU}
+_back_ends: dict[str, str] = {}
 
 
 def register(name: str, device: Device) -> None:
@@ -147,7 +158,7 @@ def register(name: str, device: Device) -> None:
         _registry[name] = device
 
 
-def resolve(device: Any) -> Device:
+def resolve(device: DeviceLike) -> Device:
     """The device that a name stands for. A device stands for itself."""
     if isinstance(device, Device):
         return device
@@ -157,7 +168,7 @@ def resolve(device: Any) -> Device:
         if device not in _registry and (gpu := _CUDA_NAME.fullmatch(device)):
             name = f"cuda:{int(gpu[1] or 0)}"
             if name not in _registry:
-                _registry[name] = _cuda_devices().CudaDevice(int(gpu[1] or 0))
+                _registry[name] = _cuda_back_end().CudaDevice(int(gpu[1] or 0))
             _registry[device] = _registry[name]
         if device not in _registry:
             known = ", ".join(map(repr, sorted({*_registry, "cuda"})))
@@ -168,17 +179,22 @@ def resolve(device: Any) -> Device:
 claim(resolve, "hotgrad.devices")  # a device's pickle names it, even if that is not imported yet
 
 
-def _cuda_devices() -> Any:
-    return import_late("hotgrad.devices._cuda")
+def register_back_end(kind: str, module: str) -> None:
+    """Name the module that has a kind of device. It is imported when the first one is used."""
+    _back_ends[kind] = module
+
+
+def _cuda_back_end() -> ModuleType:
+    return import_late(_back_ends["cuda"])
 
 
 def foreign_gpu_array(name: str, data: Any, may_copy: bool = True) -> Array:
     """An array that shares the GPU memory of another library's."""
-    array: Array = _cuda_devices().share(name, data, may_copy)
+    array: Array = _cuda_back_end().share(name, data, may_copy)
     return array
 
 
-def host_values(array: Array) -> NDArray[Any]:
+def host_values(array: Array) -> NumpyArray:
     """An array's values, which may have to be fetched."""
     if array.device is None:
         return array.numpy()

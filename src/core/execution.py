@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, cast
 
-from numpy.typing import NDArray
-
 from ..kernels.arrays.array import Array, from_numpy
 from ..kernels.arrays.planning import alias, may_change, on_device
 from ..kernels.launchers.elementwise import copy
@@ -15,7 +13,7 @@ from .device import CPU, Device, host_values
 from .op import OpRecord
 from .operation import Operation
 from .tensor import Tensor, array_of, wrap
-from .typing import Attributes
+from .typing import Attributes, NumpyArray
 
 
 def _check_open(device: Device) -> None:
@@ -107,7 +105,7 @@ def parts_of(array: Array) -> Sequence[Array] | None:
     return None if array.device is None else array.device._parts(array.handle)
 
 
-def values_of(array: Array) -> list[NDArray[Any]]:
+def values_of(array: Array) -> list[NumpyArray]:
     """An array's values, or those of each of its components."""
     parts = parts_of(array)
     return [host_values(array)] if parts is None else [x for p in parts for x in values_of(p)]

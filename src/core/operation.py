@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from ..kernels.arrays.array import Array
 from ..kernels.arrays.planning import Planning, planned, planned_like
 from .op import OpRecord
-from .typing import Attributes, TensorSpec
+from .typing import Attributes, DType, TensorSpec
 
 ELEMENTWISE_PRIMITIVES = """
     add subtract multiply divide floor_divide remainder pow maximum minimum exp expm1 log log1p
@@ -50,7 +48,7 @@ class Operation:
         return self._as_primitive[1]
 
     @property
-    def results(self) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+    def results(self) -> list[tuple[tuple[int, ...], DType]]:
         """The shape and the dtype of each result."""
         arrays = self._planned
         return [(x.shape, x.dtype) for x in (arrays if type(arrays) is tuple else (arrays,))]

@@ -12,17 +12,21 @@ if TYPE_CHECKING:
     from .tensor import Tensor
 
 
+NumpyArray: TypeAlias = np.ndarray[Any, Any]
+DType: TypeAlias = np.dtype[Any]
+
+
 class SupportsArray(Protocol):
     """Anything that NumPy can make an array of, such as an array or a pandas column."""
 
-    def __array__(self) -> np.ndarray[Any, Any]: ...
+    def __array__(self) -> NumpyArray: ...
 
 
 class TensorSpec(NamedTuple):
     """What is known of a tensor without its values."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: DType
 
 
 Scalar: TypeAlias = bool | int | float
@@ -35,6 +39,8 @@ Sizes: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
 # Tensors in lists, tuples, dicts and dataclasses, to any depth. No static type describes that.
 Structure: TypeAlias = Any
+# What a device holds a tensor's values as. Only that device looks inside.
+Handle: TypeAlias = Any
 
 # One call of an op: its tensors, its plain values, and what it gives.
 Inputs: TypeAlias = "tuple[Tensor | None, ...]"

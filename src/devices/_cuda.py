@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from numpy.typing import NDArray
-
 from ..core.device import Device, resolve
 from ..core.dispatch import give_up_shared, peek
 from ..core.operation import Operation
 from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
+from ..core.typing import NumpyArray
 from ..graph.passes import simplify
 from ..kernels.arrays.array import Array, empty, from_numpy
 from ..kernels.arrays.planning import Planning, alias, on_device
@@ -44,11 +43,11 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self._gpu, self._name, self._dlpack_device = gpu_at(index), f"cuda:{index}", (2, index)
 
-    def copy_in(self, array: NDArray[Any]) -> Array:
+    def copy_in(self, array: NumpyArray) -> Array:
         with self._gpu as gpu:
             return gpu.upload(from_numpy(array))
 
-    def copy_out(self, handle: Array) -> NDArray[Any]:
+    def copy_out(self, handle: Array) -> NumpyArray:
         with self._gpu as gpu:
             return gpu.download(handle)
 

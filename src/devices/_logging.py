@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
-from numpy.typing import NDArray
-
 from ..core.context import context
 from ..core.device import Device, host_values, resolve
 from ..core.dispatch import transfer
@@ -14,6 +12,7 @@ from ..core.execution import parts_of, run_on
 from ..core.operation import Operation
 from ..core.ragged import decoded
 from ..core.tensor import Tensor
+from ..core.typing import DeviceLike, NumpyArray
 from ..kernels.arrays.array import Array, from_numpy
 
 
@@ -53,13 +52,13 @@ class LoggingDevice(Device):
 
     _checks_ops = True
 
-    def __init__(self, inner: Any = "cpu") -> None:
+    def __init__(self, inner: DeviceLike = "cpu") -> None:
         self.inner, self.log = resolve(inner), list[LogEntry]()
 
-    def copy_in(self, array: NDArray[Any]) -> Array:
+    def copy_in(self, array: NumpyArray) -> Array:
         return self._adopt(from_numpy(array))
 
-    def copy_out(self, handle: Array) -> NDArray[Any]:
+    def copy_out(self, handle: Array) -> NumpyArray:
         self.log.append(LogEntry("copy_out", [handle]))
         return host_values(transfer(handle, None))
 

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from numpy.typing import NDArray
-
 from .. import ops
 from ..core.context import changed
 from ..core.device import CPU, Device, resolve
@@ -20,6 +18,7 @@ from ..core.promotion import as_tensor, convert, promote
 from ..core.ragged import encoded, resolved
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor
+from ..core.typing import DeviceLike, DType, NumpyArray, Structure, TensorLike
 from ..kernels.arrays.array import Array, from_numpy
 from ..kernels.arrays.planning import on_device
 from ..ops.basic import filled_like
@@ -83,14 +82,14 @@ class ParallelDevice(Device):
 
     _checks_ops = True
 
-    def __init__(self, devices: Sequence[Any]) -> None:
+    def __init__(self, devices: Sequence[DeviceLike]) -> None:
         if isinstance(devices, str | Device) or not (found := tuple(map(resolve, devices))):
             raise ValueError(f"ParallelDevice: expected a list of devices, not {devices!r}")
         self.devices = found
         self._runs_ahead = all(device._runs_ahead for device in found)
         self._threads: tuple[int, ThreadPoolExecutor] | None = None
 
-    def pack(self, tensors: Sequence[Any]) -> Tensor:
+    def pack(self, tensors: Sequence[TensorLike]) -> Tensor:
         """One tensor from a component for each device. Their shapes may differ."""
         if not isinstance(tensors, list | tuple) or len(tensors) != len(self.devices):
             given = len(tensors) if isinstance(tensors, list | tuple) else type(tensors).__name__
@@ -99,11 +98,11 @@ class ParallelDevice(Device):
             parts = map(moved, promote("pack", *tensors), self.devices)
             return _PACK(*parts, self)
 
-    def unpack(self, tensor: Any) -> list[Tensor]:
+    def unpack(self, tensor: TensorLike) -> list[Tensor]:
         """The components of a tensor, each on its own device."""
         return list(apply(_UNPACK, (moved(as_tensor("unpack", tensor), self),), ()))
 
-    def all_reduce(self, tensors: Any, op: str = "sum") -> Any:
+    def all_reduce(self, tensors: Structure, op: str = "sum") -> Structure:
         """Give every component the "sum", "mean", "max" or "min" of all.
 
         It takes a tensor or a nested structure of them, in which None is passed over.
@@ -113,7 +112,7 @@ class ParallelDevice(Device):
         leaves, structure = flatten("all_reduce", tensors)
         return unflatten(structure, [x if x is None else self._reduced(x, op) for x in leaves])
 
-    def _reduced(self, tensor: Any, op: str) -> Tensor:
+    def _reduced(self, tensor: TensorLike, op: str) -> Tensor:
         parts = self.unpack(tensor)
         if any(part.shape != parts[0].shape for part in parts):
             raise ValueError(f"all_reduce: the components have shapes {[x.shape for x in parts]}")
@@ -121,10 +120,10 @@ class ParallelDevice(Device):
             whole = functools.reduce(_COMBINATIONS[op], parts)
             return moved(whole / len(parts) if op == "mean" else whole, self)
 
-    def copy_in(self, array: NDArray[Any]) -> _Components:
+    def copy_in(self, array: NumpyArray) -> _Components:
         return self._adopt(from_numpy(array))
 
-    def copy_out(self, handle: Any) -> NDArray[Any]:
+    def copy_out(self, handle: Any) -> NumpyArray:
         raise TypeError(
             f"a tensor on {self} has {len(self.devices)} components, and no one value to copy. "
             "Take them apart with the device's unpack()"
@@ -181,7 +180,7 @@ class ParallelDevice(Device):
     def _terms(self, gradient: Tensor) -> Sequence[Tensor]:
         return self.unpack(gradient)
 
-    def _pack_numbers(self, numbers: Sequence[Any], beside: Any) -> Tensor:
+    def _pack_numbers(self, numbers: Sequence[Any], beside: DType) -> Tensor:
         """A ragged size as a tensor, to meet one of the dtype `beside`."""
         dtype = beside if beside.kind == "f" else None
         return self.pack(

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 
-from numpy.typing import NDArray
-
 from ..core.device import Device
 from ..core.dispatch import give_up_shared, peek
 from ..core.operation import Operation
 from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
+from ..core.typing import NumpyArray
 from ..kernels.arrays.array import Array
 from ..kernels.arrays.planning import on_device
 from ..tracing.bodies import Body
@@ -57,13 +56,13 @@ class RemoteDevice(Device):
         self._channel = Channel(str(self), chosen, owned=executor is None)
         self._finalizer = weakref.finalize(self, self._channel.close)
 
-    def copy_in(self, array: NDArray[Any]) -> _Key:
+    def copy_in(self, array: NumpyArray) -> _Key:
         handle = _Key(self._channel, array.shape, array.dtype)
         self._channel.send("put", handle.key, array, nbytes=array.nbytes)
         return handle
 
-    def copy_out(self, handle: _Key) -> NDArray[Any]:
-        values: NDArray[Any] = self._channel.ask("read", handle.key).result()
+    def copy_out(self, handle: _Key) -> NumpyArray:
+        values: NumpyArray = self._channel.ask("read", handle.key).result()
         return values
 
     def execute(self, op: Operation, inputs: Sequence[Any]) -> Any:

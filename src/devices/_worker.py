@@ -10,12 +10,11 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import NDArray
-
 from .. import optim, random  # noqa: F401  (ops travel by name, and these define some)
 from ..core.dispatch import Op
 from ..core.execution import run_on
 from ..core.tensor import wrap
+from ..core.typing import Attributes, NumpyArray
 from ..kernels.arrays.array import Array, from_numpy
 from ..kernels.arrays.buffers import memory_stats
 from ..kernels.arrays.planning import alias
@@ -45,7 +44,7 @@ class Worker:
     def stats(self) -> dict[str, int]:
         return memory_stats() | {"tensors": sum(type(x) is not Body for x in self._held.values())}
 
-    def put(self, key: int, values: NDArray[Any] | Exception) -> None:
+    def put(self, key: int, values: NumpyArray | Exception) -> None:
         try:
             self._held[key] = copy(from_numpy(_unless_error(values)))
         except Exception as error:
@@ -60,7 +59,7 @@ class Worker:
         fault, self._fault = self._fault, None
         return fault or self.fetch(key)
 
-    def run(self, op: Op, keys: Sequence[Any], attrs: Any, results: Sequence[int]) -> None:
+    def run(self, op: Op, keys: Sequence[Any], attrs: Attributes, results: Sequence[int]) -> None:
         try:
             made = run_on(None, op, self._arrays(keys), attrs)
             self._held.update(zip(results, made if type(made) is tuple else [made], strict=True))
@@ -79,7 +78,7 @@ class Worker:
         self._held.update({(first, place): x for place, x in enumerate(arrays)})
         return type(made) is tuple, [(x.shape, x.dtype) for x in arrays]
 
-    def update(self, op: Op, keys: Sequence[int], attrs: Any, count: int) -> None:
+    def update(self, op: Op, keys: Sequence[int], attrs: Attributes, count: int) -> None:
         try:
             made = run_on(None, op, self._arrays(keys, changing=True), attrs, count)
             self._held.update(zip(keys, made, strict=False))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..core.dispatch import Op, peek
 from ..core.tensor import Tensor, Variable
+from ..core.typing import Attributes
 from ..kernels.arrays.array import Array, empty
 from ..kernels.arrays.buffers import Storage
 from ..kernels.arrays.planning import Planning, planned_like
@@ -23,7 +24,7 @@ class HostCall(NamedTuple):
 
     op: Op
     inputs: list[Any]
-    attrs: tuple[Any, ...]
+    attrs: Attributes
     outputs: list[Array]
 
     @property

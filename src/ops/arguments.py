@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import numpy as np
 
 from ..core.ragged import Ragged
+from ..core.typing import Axis
 from ..kernels.arrays.array import normalize_axis
 
 _Arguments = ParamSpec("_Arguments")
@@ -56,13 +57,13 @@ def integers(what: str, values: Any, least: int | None = None) -> tuple[int, ...
     )
 
 
-def real(what: str, value: Any) -> float:
+def real(what: str, value: object) -> float:
     if not isinstance(value, float | int | np.floating | np.integer):
         raise TypeError(f"{what} must be a number, not {value!r}")
     return float(value)
 
 
-def distinct_axes(name: str, axis: Any, ndim: int) -> tuple[int, ...]:
+def distinct_axes(name: str, axis: Axis, ndim: int) -> tuple[int, ...]:
     """Axes counted from the front. None means all."""
     if axis is None:
         return tuple(range(ndim))
@@ -74,7 +75,7 @@ def distinct_axes(name: str, axis: Any, ndim: int) -> tuple[int, ...]:
     return axes
 
 
-def along(axis: int, key: Any) -> tuple[Any, ...]:
+def along(axis: int, key: int | slice) -> tuple[int | slice, ...]:
     """The subscript that applies `key` to one axis."""
     return (*[slice(None)] * axis, key)
 

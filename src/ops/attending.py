@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ..core.op import BY_DECOMPOSITION
 from ..core.placement import made_on
 from ..core.promotion import as_tensor, convert, promote_floats
 from ..core.tensor import Tensor
+from ..core.typing import DType, TensorLike
 from ..kernels.launchers import attention as _attention
 from .activations import row_sums, softmax
 from .arguments import named, real
@@ -75,7 +75,14 @@ def _seen_extremes(v: Tensor, hidden: Tensor, only_causal: bool) -> Tensor:
 
 
 def _unfused(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, draw: Any, causal: bool, scale: float, p: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    draw: Tensor | None,
+    causal: bool,
+    scale: float,
+    p: float,
 ) -> tuple[Tensor, Tensor]:
     """The statistics are left as zeros, since only the backward kernel reads them."""
     statistics = zeros((*q.shape[:2], 2, q.shape[2]), q.dtype, device=q.device)
@@ -92,8 +99,8 @@ def _unfused_gradients(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Any,
-    draw: Any,
+    mask: Tensor | None,
+    draw: Tensor | None,
     causal: bool,
     scale: float,
     p: float,
@@ -160,7 +167,7 @@ def _four_axes(x: Tensor, leading: tuple[int, ...], last: tuple[int, ...]) -> Te
     return RESHAPE(x, (math.prod(leading[:-1]), math.prod(leading[-1:]), *last))
 
 
-def _additive(mask: Any, dtype: np.dtype[Any]) -> Tensor:
+def _additive(mask: TensorLike, dtype: DType) -> Tensor:
     given = as_tensor("attention", mask)
     if given.dtype.kind == "b":
         return where(given, convert("attention", 0.0, dtype), -math.inf)
@@ -171,12 +178,12 @@ def _additive(mask: Any, dtype: np.dtype[Any]) -> Tensor:
 
 @named
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: TensorLike,
+    k: TensorLike,
+    v: TensorLike,
     *,
     causal: bool = False,
-    mask: Any = None,
+    mask: TensorLike | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..core.promotion import promote
 from ..core.tensor import Tensor
+from ..core.typing import Shape, TensorLike
 from .arguments import distinct_axes, integer, named
 from .basic import BROADCAST, PERMUTE, RESHAPE
 from .matrix_products import matmul
@@ -17,29 +19,30 @@ from .reductions import sum
 
 __all__ = ["einsum", "tensordot"]
 
+_Label = str | int  # a letter, or a number for an axis that has none
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 class _Labelled(NamedTuple):
     tensor: Tensor
-    labels: list[Any]
+    labels: list[_Label]
 
-    def merged(self, *groups: list[Any]) -> Tensor:
+    def merged(self, *groups: list[_Label]) -> Tensor:
         """One axis for each group of labels."""
         sizes = dict(zip(self.labels, self.tensor.shape, strict=True))
         shape = tuple(math.prod(sizes[label] for label in group) for group in groups)
         return RESHAPE(self.ordered([label for group in groups for label in group]), shape)
 
-    def ordered(self, labels: list[Any]) -> Tensor:
+    def ordered(self, labels: list[_Label]) -> Tensor:
         return PERMUTE(self.tensor, tuple(map(self.labels.index, labels)))
 
-    def keeping(self, wanted: set[Any]) -> _Labelled:
+    def keeping(self, wanted: set[_Label]) -> _Labelled:
         axes = [axis for axis, label in enumerate(self.labels) if label not in wanted]
         kept = [label for label in self.labels if label in wanted]
         return _Labelled(sum(self.tensor, axes), kept) if axes else self
 
 
-def _contract(a: _Labelled, b: _Labelled, wanted: set[Any]) -> _Labelled:
+def _contract(a: _Labelled, b: _Labelled, wanted: set[_Label]) -> _Labelled:
     a, b = a.keeping(wanted | set(b.labels)), b.keeping(wanted | set(a.labels))
     batch = [label for label in a.labels if label in b.labels and label in wanted]
     inner = [label for label in a.labels if label not in wanted]
@@ -52,20 +55,23 @@ def _contract(a: _Labelled, b: _Labelled, wanted: set[Any]) -> _Labelled:
 
 
 @named
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+def tensordot(a: TensorLike, b: TensorLike, axes: int | Sequence[Shape] = 2) -> Tensor:
     """Sum products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
     a, b = promote("tensordot", a, b)
     if not isinstance(axes, tuple | list):
-        axes = list(range(-integer("axes", axes, 0), 0)), list(range(axes))
+        count = integer("axes", axes, 0)
+        axes = list(range(-count, 0)), list(range(count))
     ours, theirs = (distinct_axes("", each, x.ndim) for each, x in zip(axes, (a, b), strict=True))
     if [a.shape[axis] for axis in ours] != [b.shape[axis] for axis in theirs]:
         raise ValueError(f"shapes {a.shape} and {b.shape} do not match on axes {axes}")
-    labels = [ours[theirs.index(at)] if at in theirs else a.ndim + at for at in range(b.ndim)]
-    wanted = set(range(a.ndim + b.ndim)) - set(ours)
+    labels: list[_Label] = [
+        ours[theirs.index(at)] if at in theirs else a.ndim + at for at in range(b.ndim)
+    ]
+    wanted = set[_Label](range(a.ndim + b.ndim)) - set(ours)
     return _contract(_Labelled(a, list(range(a.ndim))), _Labelled(b, labels), wanted).tensor
 
 
-def _labels(term: str, ndim: int | None, spread: int = 0) -> list[Any] | None:
+def _labels(term: str, ndim: int | None, spread: int = 0) -> list[_Label] | None:
     """A letter for each axis, or for those under an ellipsis their place from its end."""
     if (match := _TERM.fullmatch(term)) is None:
         raise ValueError(f"{term!r} is not letters with at most one '...'")
@@ -74,7 +80,7 @@ def _labels(term: str, ndim: int | None, spread: int = 0) -> list[Any] | None:
     return None if count < 0 or (count and not dots) else [*before, *range(-count, 0), *after]
 
 
-def _on_diagonals(tensor: Tensor, labels: list[Any]) -> _Labelled:
+def _on_diagonals(tensor: Tensor, labels: list[_Label]) -> _Labelled:
     for label, count in Counter(labels).items():
         if count > 1:
             same = [axis for axis, each in enumerate(labels) if each == label]
@@ -88,11 +94,11 @@ def _on_diagonals(tensor: Tensor, labels: list[Any]) -> _Labelled:
     return _Labelled(tensor, labels)
 
 
-def _parse(subscripts: str, tensors: tuple[Tensor, ...]) -> tuple[list[_Labelled], list[Any]]:
+def _parse(subscripts: str, tensors: tuple[Tensor, ...]) -> tuple[list[_Labelled], list[_Label]]:
     given, arrow, result = subscripts.replace(" ", "").partition("->")
     if len(terms := given.split(",")) != len(tensors):
         raise ValueError(f"{subscripts!r} names {len(terms)} operands, not {len(tensors)}")
-    operands, uses = [], Counter[Any]()
+    operands, uses = [], Counter[_Label]()
     for term, tensor in zip(terms, tensors, strict=True):
         if (labels := _labels(term, tensor.ndim)) is None:
             raise ValueError(f"{term!r} does not fit shape {tensor.shape}")
@@ -109,12 +115,12 @@ def _parse(subscripts: str, tensors: tuple[Tensor, ...]) -> tuple[list[_Labelled
 
 
 @named
-def einsum(subscripts: str, *operands: Any) -> Tensor:
+def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
     """Einstein summation, as `numpy.einsum`. The pair with the smallest result goes first."""
     if not isinstance(subscripts, str):
         raise TypeError(f"the subscripts must be a string, not {type(subscripts).__name__}")
     parsed, output = _parse(subscripts, promote("einsum", *operands))
-    sizes: dict[Any, int] = {}
+    sizes: dict[_Label, int] = {}
     for tensor, labels in parsed:
         for label, size in zip(labels, tensor.shape, strict=True):
             if 1 not in (size, sizes.get(label, 1)) and size != sizes[label]:
@@ -124,7 +130,7 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
         _Labelled(BROADCAST(x, tuple(sizes[a] for a in labels)), labels) for x, labels in parsed
     ]
 
-    def wanted_after(pair: tuple[int, int]) -> set[Any]:
+    def wanted_after(pair: tuple[int, int]) -> set[_Label]:
         others = {label for at, each in enumerate(left) if at not in pair for label in each.labels}
         return (others | set(output)) & {label for at in pair for label in left[at].labels}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from ..core.context import changed, context
 from ..core.device import CPU, foreign_gpu_array, resolve
@@ -14,6 +14,7 @@ from ..core.op import PASS
 from ..core.promotion import convert, promote
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, wrap
+from ..core.typing import DeviceLike, NumpyArray, TensorLike
 from ..kernels.arrays.array import DTYPE_NAMES
 from ..kernels.arrays.foreign import is_on_gpu
 from ..kernels.launchers.elementwise import copy
@@ -22,7 +23,9 @@ from . import stack
 COPYING = Op("tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x)
 
 
-def tensor(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
+def tensor(
+    data: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+) -> Tensor:
     """A tensor with a copy of `data`. Made of tensors, or lists of them, it is differentiable.
 
     Arrays keep their dtype, or widen to one that tensors have. Python floats become float32.
@@ -30,12 +33,16 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Ten
     return made("tensor", data, dtype, device, COPYING)
 
 
-def asarray(data: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
+def asarray(
+    data: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+) -> Tensor:
     """Like `tensor`, but shares the memory of `data` where it can. Do not write to it later."""
     return made("asarray", data, dtype, device, None)
 
 
-def made(name: str, data: Any, dtype: DTypeLike | None, device: Any, copying: Op | None) -> Tensor:
+def made(
+    name: str, data: Any, dtype: DTypeLike | None, device: DeviceLike | None, copying: Op | None
+) -> Tensor:
     """Without an op for `copying`, the tensor shares the memory of `data` where it can."""
     if not isinstance(data, Tensor) and is_on_gpu(data):
         data = wrap(foreign_gpu_array(name, data))
@@ -48,7 +55,7 @@ def made(name: str, data: Any, dtype: DTypeLike | None, device: Any, copying: Op
     return result if type(result) is Tensor else IDENTITY(result)
 
 
-def from_dlpack(data: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
+def from_dlpack(data: Any, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
     """A tensor that shares the memory of another library's. Do not write to that afterwards.
 
     With `copy`, on another `device`, or with a dtype that must widen, it has its own.
@@ -86,7 +93,7 @@ def _shared(data: Any, to_cpu: bool, may_copy: bool) -> Tensor:
     return _from_host(np.from_dlpack(data), may_copy)
 
 
-def _from_host(values: NDArray[Any], may_copy: bool) -> Tensor:
+def _from_host(values: NumpyArray, may_copy: bool) -> Tensor:
     if not may_copy and not (values.dtype in DTYPE_NAMES and values.flags.aligned):
         what = values.dtype if values.flags.aligned else "unaligned"
         raise BufferError(f"from_dlpack: only a copy can make a tensor of {what} values")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..core.placement import made_on, placed_on
 from ..core.promotion import as_dtype, as_indices, as_tensor, convert, promote
 from ..core.structure import flatten, flatten_like, unflatten
 from ..core.tensor import Tensor
-from ..core.typing import Shape
+from ..core.typing import DeviceLike, Shape, Structure, TensorLike
 from ..kernels.launchers import indexing as _indexing
 from .arguments import integer, integers, named, real, sequence
 from .basic import BROADCAST, CONCAT, FULL, RESHAPE
@@ -42,9 +43,11 @@ __all__ = [
 _STOP = Op("stop_gradient", same_array, decomposition=lambda x: x, ignores_device_block=True)
 
 
-def _filled(shape: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Tensor:
+def _filled(
+    shape: Shape, value: TensorLike, dtype: DTypeLike | None, device: DeviceLike | None
+) -> Tensor:
     sizes = integers("a size", shape)
-    if type(value) not in (bool, int, float):
+    if not isinstance(value, int | float) or type(value) not in (bool, int, float):
         with placed_on(device):
             return BROADCAST(convert("full", value, dtype), sizes)
     dtype = as_dtype(
@@ -53,7 +56,9 @@ def _filled(shape: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Ten
     return made_on(device, FULL, sizes, int(value) if dtype.kind in "iu" else value, dtype)
 
 
-def _filled_like(x: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Tensor:
+def _filled_like(
+    x: TensorLike, value: TensorLike, dtype: DTypeLike | None, device: DeviceLike | None
+) -> Tensor:
     x = as_tensor("full", x)
     device = device or context().device or x.device
     return _filled(x.shape, value, x.dtype if dtype is None else dtype, device)
@@ -61,40 +66,56 @@ def _filled_like(x: Any, value: Any, dtype: DTypeLike | None, device: Any) -> Te
 
 @named
 def full(
-    shape: Shape, fill_value: Any, dtype: DTypeLike | None = None, *, device: Any = None
+    shape: Shape,
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike | None = None,
 ) -> Tensor:
     """A tensor whose elements are all `fill_value`."""
     return _filled(shape, fill_value, dtype, device)
 
 
 @named
-def zeros(shape: Shape, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+def zeros(
+    shape: Shape, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
+) -> Tensor:
     """A tensor of zeros, float32 by default."""
     return _filled(shape, 0.0, dtype, device)
 
 
 @named
-def ones(shape: Shape, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+def ones(
+    shape: Shape, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
+) -> Tensor:
     """A tensor of ones, float32 by default."""
     return _filled(shape, 1.0, dtype, device)
 
 
 @named
 def full_like(
-    x: Any, fill_value: Any, dtype: DTypeLike | None = None, *, device: Any = None
+    x: TensorLike,
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike | None = None,
 ) -> Tensor:
     """`full`, with the shape and dtype of `x`."""
     return _filled_like(x, fill_value, dtype, device)
 
 
 @named
-def zeros_like(x: Any, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+def zeros_like(
+    x: TensorLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
+) -> Tensor:
     """Zeros, with the shape and dtype of `x`."""
     return _filled_like(x, 0, dtype, device)
 
 
 @named
-def ones_like(x: Any, dtype: DTypeLike | None = None, *, device: Any = None) -> Tensor:
+def ones_like(
+    x: TensorLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
+) -> Tensor:
     """Ones, with the shape and dtype of `x`."""
     return _filled_like(x, 1, dtype, device)
 
@@ -106,7 +127,7 @@ def arange(
     step: float = 1,
     dtype: DTypeLike | None = None,
     *,
-    device: Any = None,
+    device: DeviceLike | None = None,
 ) -> Tensor:
     """Evenly spaced values from `start` to just short of `stop`: int64, or float32 for floats."""
     given: Any = (0, start, step) if stop is None else (start, stop, step)
@@ -128,7 +149,7 @@ def linspace(
     *,
     endpoint: bool = True,
     dtype: DTypeLike | None = None,
-    device: Any = None,
+    device: DeviceLike | None = None,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`."""
     start, stop, num = real("start", start), real("stop", stop), integer("num", num, 0)
@@ -153,7 +174,7 @@ def eye(
     k: int = 0,
     dtype: DTypeLike | None = None,
     *,
-    device: Any = None,
+    device: DeviceLike | None = None,
 ) -> Tensor:
     """A matrix with ones on the diagonal that lies `k` above the main one."""
     rows, columns = integers("a size", (n_rows, n_rows if n_cols is None else n_cols), 0)
@@ -162,7 +183,7 @@ def eye(
 
 
 @named
-def one_hot(indices: Any, num_classes: int, dtype: DTypeLike | None = None) -> Tensor:
+def one_hot(indices: TensorLike, num_classes: int, dtype: DTypeLike | None = None) -> Tensor:
     """Add an axis of `num_classes` that is one at each index, and zero elsewhere."""
     indices = as_indices("one_hot", indices)
     shape = (*indices.shape, integer("num_classes", num_classes, 0))
@@ -170,18 +191,18 @@ def one_hot(indices: Any, num_classes: int, dtype: DTypeLike | None = None) -> T
     return SCATTER_ADD(None, column, one, shape, indices.ndim, True, _indexing.REFUSED, "one_hot")
 
 
-def stop_gradient(x: Any) -> Tensor:
+def stop_gradient(x: TensorLike) -> Tensor:
     """The same values, through which no gradient flows."""
     return _STOP(as_tensor("stop_gradient", x))
 
 
-def identity_n(tensors: Any) -> Any:
+def identity_n(tensors: Structure) -> Structure:
     """New tensors with the same values, each of which passes its gradient to its own input."""
     leaves, structure = flatten("identity_n", tensors)
     return unflatten(structure, [IDENTITY(as_tensor("identity_n", leaf)) for leaf in leaves])
 
 
-def _sum_present(terms: Any) -> Tensor | None:
+def _sum_present(terms: Sequence[TensorLike | None]) -> Tensor | None:
     present = [term for term in terms if term is not None]
     if not present:
         return None
@@ -193,7 +214,7 @@ def _sum_present(terms: Any) -> Tensor | None:
 
 
 @named
-def add_n(items: Any) -> Any:
+def add_n(items: Structure) -> Structure:
     """The sum of tensors of one shape, or of nested structures of them. None is skipped."""
     present = [item for item in sequence(items) if item is not None]
     if not present:

@@ -10,7 +10,7 @@ from ..core.dispatch import Op
 from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import as_float, promote_optional
 from ..core.tensor import Tensor
-from ..core.typing import Shape
+from ..core.typing import Shape, Sizes, TensorLike
 from ..kernels.launchers import images as _images
 from ..kernels.launchers.images import Slide, Slides
 from .activations import relu
@@ -59,7 +59,7 @@ def _by_groups(x: Tensor, groups: int) -> Tensor:
     return reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
 
-def _spread_taps(parts: Iterable[Tensor], shape: Any, slides: Slides) -> Tensor:
+def _spread_taps(parts: Iterable[Tensor], shape: Sizes, slides: Slides) -> Tensor:
     """An image of `shape`, with a part added to what each tap reads."""
     (_, _, top, _), (_, _, side, _) = slides
     padded, total = (*shape[:2], shape[2] + 2 * top, shape[3] + 2 * side), None
@@ -68,7 +68,7 @@ def _spread_taps(parts: Iterable[Tensor], shape: Any, slides: Slides) -> Tensor:
     return SUBSCRIPT(total, (..., slice(top, top + shape[2]), slice(side, side + shape[3])))
 
 
-def _input_grad_by_taps(g: Tensor, w: Tensor, shape: Any, slides: Slides, groups: int) -> Tensor:
+def _input_grad_by_taps(g: Tensor, w: Tensor, shape: Sizes, slides: Slides, groups: int) -> Tensor:
     count = math.prod(w.shape[2:])
     grouped = reshape(w, (groups, w.shape[0] // groups, w.shape[1], count))
     parts = (
@@ -100,7 +100,7 @@ def _avg_pool_by_taps(x: Tensor, slides: Slides) -> Tensor:
     return total / (slides[0].size * slides[1].size)
 
 
-def _unpool_by_taps(g: Tensor, chosen: Tensor | None, shape: Any, slides: Slides) -> Tensor:
+def _unpool_by_taps(g: Tensor, chosen: Tensor | None, shape: Sizes, slides: Slides) -> Tensor:
     count = slides[0].size * slides[1].size
     parts = (g / count if chosen is None else where(chosen == tap, g, 0) for tap in range(count))
     return _spread_taps(parts, shape, slides)
@@ -182,7 +182,9 @@ def _per_axis(what: str, value: Shape, axes: int, least: int) -> tuple[int, ...]
     return (least, *given) if axes == 1 else given * (2 // len(given))
 
 
-def _slides(x: Tensor, axes: int, size: Any, stride: Any, padding: Any, dilation: Any) -> Slides:
+def _slides(
+    x: Tensor, axes: int, size: Shape, stride: Shape, padding: Shape, dilation: Shape
+) -> Slides:
     if x.ndim not in (axes + 1, axes + 2):
         raise ValueError(f"expected (batch, channels) and {axes} more axes, not shape {x.shape}")
     down, across = map(
@@ -199,7 +201,14 @@ def _slides(x: Tensor, axes: int, size: Any, stride: Any, padding: Any, dilation
 
 
 def _convolution(
-    axes: int, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+    axes: int,
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    groups: int,
 ) -> Tensor:
     x, weight, bias = promote_optional("conv", x, weight, bias)
     if weight is None or weight.ndim != axes + 2:
@@ -225,9 +234,9 @@ def _convolution(
 
 @named
 def conv2d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     *,
     stride: Shape = 1,
     padding: Shape = 0,
@@ -240,9 +249,9 @@ def conv2d(
 
 @named
 def conv1d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     *,
     stride: Shape = 1,
     padding: Shape = 0,
@@ -253,7 +262,7 @@ def conv1d(
     return _convolution(1, x, weight, bias, stride, padding, dilation, groups)
 
 
-def _pooling(op: Op, x: Any, size: Shape, stride: Shape | None, padding: Shape) -> Tensor:
+def _pooling(op: Op, x: TensorLike, size: Shape, stride: Shape | None, padding: Shape) -> Tensor:
     x = as_float(op.label, x)
     slides = _slides(x, 2, size, size if stride is None else stride, padding, 1)
     if any(2 * slide.padding > slide.size for slide in slides):
@@ -264,12 +273,16 @@ def _pooling(op: Op, x: Any, size: Shape, stride: Shape | None, padding: Shape) 
 
 
 @named
-def max_pool2d(x: Any, size: Shape, *, stride: Shape | None = None, padding: Shape = 0) -> Tensor:
+def max_pool2d(
+    x: TensorLike, size: Shape, *, stride: Shape | None = None, padding: Shape = 0
+) -> Tensor:
     """The largest of each window. The first of a tie gets all the gradient."""
     return _pooling(MAX_POOL, x, size, stride, padding)
 
 
 @named
-def avg_pool2d(x: Any, size: Shape, *, stride: Shape | None = None, padding: Shape = 0) -> Tensor:
+def avg_pool2d(
+    x: TensorLike, size: Shape, *, stride: Shape | None = None, padding: Shape = 0
+) -> Tensor:
     """The mean of each window, in which padding counts as zeros."""
     return _pooling(AVG_POOL, x, size, stride, padding)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ..core.dispatch import Op, Partial
 from ..core.op import PASS, Primitive
 from ..core.promotion import as_indices, as_tensor, promote
 from ..core.tensor import Tensor
-from ..core.typing import Sizes
+from ..core.typing import Sizes, TensorLike
 from ..kernels.arrays.array import normalize_axis
 from ..kernels.launchers import indexing as _indexing
 from ..kernels.launchers.indexing import CHECKED, FROM_THE_END, REFUSED, SKIPPED
@@ -133,7 +131,7 @@ WRAP = Op(
 )
 
 
-def on_axis(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:
+def on_axis(name: str, x: TensorLike, axis: int | None) -> tuple[Tensor, int]:
     """None stands for the one axis of the flattened tensor."""
     x = as_tensor(name, x)
     return (RESHAPE(x, (x.size,)), 0) if axis is None else (x, normalize_axis(name, axis, x.ndim))
@@ -146,14 +144,14 @@ def _stretched(tensor: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
 
 
 @named
-def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     """Pick slices along an axis, or elements of the flattened tensor."""
     x, axis = on_axis("take", x, axis)
     return GATHER(x, as_indices("take", indices), axis, False, FROM_THE_END, "take")
 
 
 @named
-def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
+def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -> Tensor:
     """Pick one element along an axis for each index. The other axes broadcast."""
     name = "take_along_axis"
     (x, axis), indices = on_axis(name, x, axis), as_indices(name, indices)
@@ -168,7 +166,7 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
 
 
 @named
-def scatter_add(x: Any, indices: Any, updates: Any, axis: int = 0) -> Tensor:
+def scatter_add(x: TensorLike, indices: TensorLike, updates: TensorLike, axis: int = 0) -> Tensor:
     """`x` with `updates` added at `indices` along an axis. Repeated indices add up.
 
     Indices with as many axes as `x` name single elements, as in `take_along_axis`. Any others

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..core.context import changed, context
 from ..core.dispatch import Op, Partial
 from ..core.promotion import as_indices, as_tensor
 from ..core.tensor import Deferred, Tensor
+from ..core.typing import TensorLike
 from ..kernels.launchers import indexing as _indexing
 from ..kernels.launchers.indexing import REFUSED, SKIPPED
 from .arguments import integer, named
@@ -82,7 +81,7 @@ _EMBEDDING = Op(
 
 @named
 def embedding(
-    ids: Any, weight: Any, *, padding_idx: int | None = None, sparse: bool = False
+    ids: TensorLike, weight: TensorLike, *, padding_idx: int | None = None, sparse: bool = False
 ) -> Tensor:
     """Look up a row of `weight` for each id. A negative or too large one raises.
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from .. import ops
 from ..core.claims import Claim
@@ -20,6 +20,7 @@ from ..core.execution import parts_of
 from ..core.live import set_live
 from ..core.promotion import convert, promote
 from ..core.tensor import Tensor, Variable, install
+from ..core.typing import DeviceLike, NumpyArray, TensorLike
 from ..kernels.arrays.array import Array
 from . import protocols
 from .conversion import COPYING, made, stack_nested
@@ -27,7 +28,7 @@ from .elementwise import adding, dividing, multiplying, subtracting
 from .subscripts import subscript
 
 
-def numpy(self: Tensor) -> NDArray[Any]:
+def numpy(self: Tensor) -> NumpyArray:
     """The values, as a read-only NumPy array (no copy on the CPU). No gradient passes through."""
     return read(self, "numpy()").numpy()
 
@@ -37,7 +38,7 @@ def tolist(self: Tensor) -> Any:
     return read(self, "tolist()").numpy().tolist()
 
 
-def to(self: Tensor, device: Any) -> Tensor:
+def to(self: Tensor, device: DeviceLike) -> Tensor:
     """The same values on a device. The gradient comes back through the copy."""
     result = moved(self, resolve(device))
     return IDENTITY(self) if result is self else result
@@ -109,7 +110,7 @@ def _repr(self: Tensor) -> str:
 
 
 def _on_booleans(symbol: str, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def apply(*operands: Any) -> Tensor:
+    def apply(*operands: TensorLike) -> Tensor:
         tensors = promote(symbol, *operands)
         if tensors[0].dtype.kind != "b":
             raise TypeError(f"{symbol} needs booleans, not {tensors[0].dtype}")
@@ -118,7 +119,7 @@ def _on_booleans(symbol: str, op: Callable[..., Tensor]) -> Callable[..., Tensor
     return apply
 
 
-def _start_variable(self: Variable, data: Any, dtype: DTypeLike | None) -> None:
+def _start_variable(self: Variable, data: TensorLike, dtype: DTypeLike | None) -> None:
     runner = context().runner
     if runner is not None:
         runner.notice("new variable")
@@ -132,7 +133,7 @@ def _start_variable(self: Variable, data: Any, dtype: DTypeLike | None) -> None:
 def _assignment(
     name: str, combine: Callable[..., Tensor] | None, doc: str
 ) -> Callable[..., Variable]:
-    def method(self: Variable, value: Any) -> Variable:
+    def method(self: Variable, value: TensorLike) -> Variable:
         with changed(recorders=(), device=None):
             given = convert(name, value, self.dtype if self.dtype.kind == "f" else None)
             if given.dtype.kind == "f" and self.dtype.kind != "f":

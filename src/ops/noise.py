@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..core.dispatch import IDENTITY, Op, read
 from ..core.promotion import as_float
 from ..core.tensor import Tensor, wrap
+from ..core.typing import TensorLike
 from ..kernels.launchers import random as _random
 from ..kernels.launchers.elementwise import full
 from .arguments import real
@@ -34,13 +33,13 @@ DROPOUT: Op = Op(
 )
 
 
-def probability(what: str, p: Any) -> float:
+def probability(what: str, p: float) -> float:
     if not 0 <= real(what, p) <= 1:
         raise ValueError(f"{what} must be from 0 to 1, not {p}")
     return float(p)
 
 
-def dropout(x: Any, p: float = 0.5, *, training: bool = True) -> Tensor:
+def dropout(x: TensorLike, p: float = 0.5, *, training: bool = True) -> Tensor:
     """In `training`, zero each element with probability `p`, and scale the rest to make up."""
     x, p = as_float("dropout", x), probability("dropout: p", p)
     return DROPOUT(x, next_draw(), p) if training and p else IDENTITY(x)

@@ -10,6 +10,7 @@ from ..core.dispatch import Op, is_differentiated
 from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import promote_optional
 from ..core.tensor import Tensor, Variable
+from ..core.typing import Axes, Axis, TensorLike
 from ..kernels.launchers import norms as _norms
 from ..kernels.launchers.spreads import Scaling
 from .arguments import named, real
@@ -27,20 +28,22 @@ def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return scaled if bias is None else scaled + bias
 
 
-def _standardized(x: Tensor, axes: Any, centered: bool, eps: float) -> tuple[Tensor, Tensor]:
+def _standardized(x: Tensor, axes: Axes, centered: bool, eps: float) -> tuple[Tensor, Tensor]:
     """The standardised elements, and one over their standard deviation."""
     distances, zoom = zoomed(x, axes, centered, eps)
     deviation = sqrt(mean(square(distances), axes, True) + square(math.sqrt(eps) * zoom))
     return distances / deviation, zoom / deviation
 
 
-def _through_moments(up: Tensor, unit: Tensor, axes: Any, centered: bool) -> Tensor:
+def _through_moments(up: Tensor, unit: Tensor, axes: Axis, centered: bool) -> Tensor:
     """A gradient less the parts that only move the mean and the variance."""
     rest = up - unit * mean(up * unit, axes, True)
     return rest - mean(up, axes, True) if centered else rest
 
 
-def _rows_grad(g: Tensor, x: Tensor, weight: Tensor | None, centered: bool, eps: float) -> Any:
+def _rows_grad(
+    g: Tensor, x: Tensor, weight: Tensor | None, centered: bool, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
     (unit, scale), rows = _standardized(x, (x.ndim - 1,), centered, eps), tuple(range(x.ndim - 1))
     by_x = _through_moments(_affine(g, weight, None), unit, -1, centered) * scale
     return by_x, sum(g * unit, rows), sum(g, rows)
@@ -50,7 +53,9 @@ def _column(vector: Tensor | None, x: Tensor) -> Any:
     return None if vector is None else RESHAPE(vector, (vector.size, *[1] * (x.ndim - 2)))
 
 
-def _channel_units(x: Tensor, center: Any, variance: Any, own: Tensor | None, eps: float) -> Any:
+def _channel_units(
+    x: Tensor, center: Tensor, variance: Tensor, own: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
     if own is not None:
         return _standardized(x, (0, *range(2, x.ndim)), True, eps)
     scale = _column(rsqrt(variance + eps), x)
@@ -58,15 +63,27 @@ def _channel_units(x: Tensor, center: Any, variance: Any, own: Tensor | None, ep
 
 
 def _channels(
-    x: Tensor, center: Any, variance: Any, own: Tensor | None, weight: Any, bias: Any, eps: float
+    x: Tensor,
+    center: Tensor,
+    variance: Tensor,
+    own: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
 ) -> Tensor:
     unit, _ = _channel_units(x, center, variance, own, eps)
     return _affine(unit, _column(weight, x), _column(bias, x))
 
 
 def _channels_grad(
-    g: Tensor, x: Tensor, center: Any, variance: Any, own: Tensor | None, weight: Any, eps: float
-) -> Any:
+    g: Tensor,
+    x: Tensor,
+    center: Tensor,
+    variance: Tensor,
+    own: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
     (unit, scale), axes = _channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
     up = _affine(g, _column(weight, x), None)
     by_x = (up if own is None else _through_moments(up, unit, axes, True)) * scale
@@ -156,14 +173,19 @@ def _check_vectors(x: Tensor, axis: int, eps: float, **vectors: Tensor | None) -
 
 
 @named
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+def layer_norm(
+    x: TensorLike,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
     """Give the last axis mean 0 and variance 1, then scale and shift each element."""
     x, weight, bias = promote_optional("layer_norm", x, weight, bias)
     return LAYER_NORM(x, weight, bias, True, _check_vectors(x, -1, eps, weight=weight, bias=bias))
 
 
 @named
-def rms_norm(x: Any, weight: Any = None, eps: float = 1e-5) -> Tensor:
+def rms_norm(x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-5) -> Tensor:
     """Divide the last axis by its root mean square, then scale each element."""
     x, weight = promote_optional("rms_norm", x, weight)
     return RMS_NORM(x, weight, None, False, _check_vectors(x, -1, eps, weight=weight))
@@ -171,11 +193,11 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-5) -> Tensor:
 
 @named
 def batch_norm(
-    x: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
+    x: TensorLike,
+    running_mean: TensorLike | None = None,
+    running_var: TensorLike | None = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -204,11 +226,10 @@ def batch_norm(
         raise TypeError("in training, running_mean and running_var must be Variables")
     own_mean, own_variance, scaling = _MOMENTS(x, eps)
     out = BATCH_NORM(x, own_mean, own_variance, scaling, weight, bias, eps)
-    if center is not None:
+    if isinstance(running_mean, Variable) and isinstance(running_var, Variable):
         with changed(recorders=()):
             center = center + momentum * (own_mean - center)
             variance = variance + momentum * (own_variance * (count / (count - 1)) - variance)
-        # Recorders must see these, since a checkpoint undoes the assignments of its second run.
         running_mean.assign(center)
         running_var.assign(variance)
     return out

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import ops
 from ..core.context import context
@@ -16,6 +15,7 @@ from ..core.device import CPU
 from ..core.dispatch import is_differentiated, peek, read
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, Variable
+from ..core.typing import Axis, NumpyArray
 from .conversion import tensor
 
 _HOST = 1, 0  # in DLPack's numbering
@@ -39,7 +39,7 @@ _OUR_KEYWORDS = {
 _REDUCTIONS = {"add": ops.sum, "multiply": ops.prod, "maximum": ops.max, "minimum": ops.min}
 
 
-def _values(x: Tensor, how: str) -> NDArray[Any]:
+def _values(x: Tensor, how: str) -> NumpyArray:
     return read(_exported(x, how), how).numpy()
 
 
@@ -55,7 +55,7 @@ def _exported(x: Tensor, how: str) -> Tensor:
     return x
 
 
-def _array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+def _array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
     if copy is False and self.device is not CPU:
         raise ValueError(f"a tensor on {self.device} can only become a NumPy array as a copy")
     return np.array(_values(self, "converting to a NumPy array"), dtype, copy=copy)
@@ -110,7 +110,7 @@ def _dot(a: Any, b: Any) -> Tensor:
     return ops.tensordot(a, b, ([-1], [max(np.ndim(b) - 2, 0)]))
 
 
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Any:
     of_vectors = np.ndim(x) == 1 if axis is None else np.size(axis) == 1
     if ord is None or (of_vectors and not isinstance(ord, str)):
         return ops.norm(x, axis, keepdims, ord=2 if ord is None else ord)
@@ -179,7 +179,7 @@ def _array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: 
 class _Writable:
     """The same memory without the read-only flag, which DLPack's first version cannot carry."""
 
-    def __init__(self, values: NDArray[Any]) -> None:
+    def __init__(self, values: NumpyArray) -> None:
         self.values = values
         self.__array_interface__ = values.__array_interface__ | {
             "data": (values.ctypes.data, False)
@@ -216,7 +216,7 @@ def _dlpack(
 
 
 def _dlpack_device(self: Tensor) -> tuple[int, int]:
-    return getattr(self.device, "_dlpack_device", _HOST)
+    return self.device._dlpack_device
 
 
 def _cuda_array_interface(self: Tensor) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ..core.op import BY_DECOMPOSITION, Primitive
 from ..core.placement import made_on
 from ..core.promotion import ASTYPE, as_float, as_tensor
 from ..core.tensor import Tensor
-from ..core.typing import Axes, Axis
+from ..core.typing import Axes, Axis, TensorLike
 from ..kernels.arrays.array import Array, normalize_axis
 from ..kernels.launchers import reductions as _reductions
 from ..kernels.launchers import softmax as _softmax
@@ -180,13 +179,13 @@ _RUNNING_SUM: Op = Op(
 )
 
 
-def sum(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def sum(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The sum over the given axes, or over all. Integers and booleans are summed as int64."""
     x = as_tensor("sum", x)
     return SUM(x, distinct_axes("sum", axis, x.ndim), bool(keepdims), 1)
 
 
-def mean(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def mean(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The mean. That of no elements is NaN."""
     given = as_tensor("mean", x)
     axes = distinct_axes("mean", axis, given.ndim)
@@ -197,32 +196,34 @@ def mean(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
     return SUM(x, axes, bool(keepdims), reduced_count(x, axes))
 
 
-def max(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def max(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The largest element, or NaN if there is one. Ties share the gradient evenly."""
     x = as_tensor("max", x)
     return _MAX(x, distinct_axes("max", axis, x.ndim), bool(keepdims))
 
 
-def min(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def min(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The smallest element, or NaN if there is one. Ties share the gradient evenly."""
     x = as_tensor("min", x)
     return _MIN(x, distinct_axes("min", axis, x.ndim), bool(keepdims))
 
 
-def prod(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def prod(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The product. Its gradient is right at zeros too."""
     x = as_tensor("prod", x)
     return _PROD(x, distinct_axes("prod", axis, x.ndim), bool(keepdims))
 
 
-def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def logsumexp(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     x = as_float("logsumexp", x)
     axes = distinct_axes("logsumexp", axis, x.ndim)
     return in_reduced_shape(_LOGSUMEXP(_axes_last(x, axes)), x, axes, keepdims)
 
 
-def cumulative_sum(x: Any, axis: int | None = None, *, include_initial: bool = False) -> Tensor:
+def cumulative_sum(
+    x: TensorLike, axis: int | None = None, *, include_initial: bool = False
+) -> Tensor:
     """Running sums along an axis, which only a vector may leave unnamed."""
     x = as_tensor("cumulative_sum", x)
     if axis is None and x.ndim > 1:
@@ -234,7 +235,7 @@ def cumulative_sum(x: Any, axis: int | None = None, *, include_initial: bool = F
     return _RUNNING_SUM(x, axis)
 
 
-def _position(name: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+def _position(name: str, x: TensorLike, axis: int | None, keepdims: bool) -> Tensor:
     x, of_largest = as_tensor(name, x), name == "argmax"
     if axis is not None:
         return _POSITION(x, normalize_axis(name, axis, x.ndim), bool(keepdims), of_largest)
@@ -242,17 +243,17 @@ def _position(name: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
     return RESHAPE(found, (1,) * x.ndim) if keepdims else found
 
 
-def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def argmax(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first largest element, or of the first NaN."""
     return _position("argmax", x, axis, keepdims)
 
 
-def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first smallest element, or of the first NaN."""
     return _position("argmin", x, axis, keepdims)
 
 
-def _truth(name: str, x: Any, axis: Axis, keepdims: bool) -> Tensor:
+def _truth(name: str, x: TensorLike, axis: Axis, keepdims: bool) -> Tensor:
     x = as_bool(name, x)
     axes = distinct_axes(name, axis, x.ndim)
     if x.size == 0:
@@ -261,11 +262,11 @@ def _truth(name: str, x: Any, axis: Axis, keepdims: bool) -> Tensor:
     return (_MIN if name == "all" else _MAX)(x, axes, bool(keepdims))
 
 
-def all(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def all(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """Whether every element is true or not zero."""
     return _truth("all", x, axis, keepdims)
 
 
-def any(x: Any, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def any(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """Whether some element is true or not zero."""
     return _truth("any", x, axis, keepdims)

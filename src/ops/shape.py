@@ -13,7 +13,7 @@ from ..core.dispatch import IDENTITY, Op, read
 from ..core.placement import made_on
 from ..core.promotion import as_tensor, convert, promote
 from ..core.tensor import Tensor
-from ..core.typing import Axis, Shape, Sizes
+from ..core.typing import Axis, Scalar, Shape, Sizes, TensorLike
 from ..kernels.arrays.array import checked_nesting, normalize_axis
 from ..kernels.launchers import indexing as _indexing
 from .arguments import along, distinct_axes, integer, integers, named, sequence
@@ -62,19 +62,19 @@ PAD = Op("pad", _indexing.pad, "x", "widths value", vjp=[_unpad], decomposition=
 
 
 @named
-def reshape(x: Any, shape: Shape) -> Tensor:
+def reshape(x: TensorLike, shape: Shape) -> Tensor:
     """The same elements in row-major order, in another shape. One size may be -1."""
     return RESHAPE(as_tensor("reshape", x), integers("a size", shape))
 
 
-def permute_dims(x: Any, axes: Axis = None) -> Tensor:
+def permute_dims(x: TensorLike, axes: Axis = None) -> Tensor:
     """Put the axes in the order `axes`, or reverse them."""
     x = as_tensor("permute_dims", x)
     order = distinct_axes("permute_dims", axes, x.ndim)
     return PERMUTE(x, order[::-1] if axes is None else order)
 
 
-def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
     """Exchange two axes."""
     x = as_tensor("swapaxes", x)
     order = list(range(x.ndim))
@@ -83,7 +83,7 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
     return PERMUTE(x, tuple(order))
 
 
-def moveaxis(x: Any, source: Shape, destination: Shape) -> Tensor:
+def moveaxis(x: TensorLike, source: Shape, destination: Shape) -> Tensor:
     """Move axes to new places, and keep the others in order."""
     x = as_tensor("moveaxis", x)
     sources, places = (distinct_axes("moveaxis", each, x.ndim) for each in (source, destination))
@@ -96,14 +96,14 @@ def moveaxis(x: Any, source: Shape, destination: Shape) -> Tensor:
 
 
 @named
-def expand_dims(x: Any, axis: Shape = 0) -> Tensor:
+def expand_dims(x: TensorLike, axis: Shape = 0) -> Tensor:
     """Insert axes of size one."""
     x, count = as_tensor("expand_dims", x), len(integers("axis", axis))
     new, sizes = distinct_axes("expand_dims", axis, x.ndim + count), iter(x.shape)
     return RESHAPE(x, tuple([1 if at in new else next(sizes) for at in range(x.ndim + count)]))
 
 
-def squeeze(x: Any, axis: Axis = None) -> Tensor:
+def squeeze(x: TensorLike, axis: Axis = None) -> Tensor:
     """Remove the given axes of size one, or all of them."""
     x = as_tensor("squeeze", x)
     axes, shape = distinct_axes("squeeze", axis, x.ndim), x.shape
@@ -113,13 +113,13 @@ def squeeze(x: Any, axis: Axis = None) -> Tensor:
 
 
 @named
-def broadcast_to(x: Any, shape: Shape) -> Tensor:
+def broadcast_to(x: TensorLike, shape: Shape) -> Tensor:
     """Repeat `x` to a shape, without copying it."""
     return BROADCAST(as_tensor("broadcast_to", x), integers("a size", shape))
 
 
 @named
-def concat(tensors: Any, axis: int | None = 0) -> Tensor:
+def concat(tensors: Sequence[TensorLike] | Tensor, axis: int | None = 0) -> Tensor:
     """Join tensors along an axis that they have. With `axis=None` they are flattened first."""
     parts = promote("concat", *sequence(tensors))
     if axis is None:
@@ -128,7 +128,7 @@ def concat(tensors: Any, axis: int | None = 0) -> Tensor:
 
 
 @named
-def stack(tensors: Any, axis: int = 0) -> Tensor:
+def stack(tensors: Sequence[TensorLike] | Tensor, axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     parts = promote("stack", *sequence(tensors))
     shape = parts[0].shape
@@ -139,7 +139,7 @@ def stack(tensors: Any, axis: int = 0) -> Tensor:
     return CONCAT(*[RESHAPE(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
 
 
-def unstack(x: Any, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: TensorLike, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis, each without that axis."""
     x = as_tensor("unstack", x)
     axis = normalize_axis("unstack", axis, x.ndim)
@@ -147,7 +147,7 @@ def unstack(x: Any, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple([SUBSCRIPT(x, along(axis, place)) for place in range(x.shape[axis])])
 
 
-def split(x: Any, indices_or_sections: Shape, axis: int = 0) -> list[Tensor]:
+def split(x: TensorLike, indices_or_sections: Shape, axis: int = 0) -> list[Tensor]:
     """Cut an axis into that many equal parts, or at the given indices."""
     x = as_tensor("split", x)
     if type(indices_or_sections) is int:
@@ -162,7 +162,13 @@ def split(x: Any, indices_or_sections: Shape, axis: int = 0) -> list[Tensor]:
 
 
 @named
-def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+def pad(
+    x: TensorLike,
+    pad_width: Shape | Sequence[Shape],
+    mode: str = "constant",
+    *,
+    constant_values: Scalar = 0,
+) -> Tensor:
     """Add elements before and after each axis, as `numpy.pad` does.
 
     The modes are "constant", "edge", "reflect", "symmetric" and "wrap".
@@ -181,7 +187,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
     return IDENTITY(x)
 
 
-def flip(x: Any, axis: Axis = None) -> Tensor:
+def flip(x: TensorLike, axis: Axis = None) -> Tensor:
     """Reverse the given axes, or all of them."""
     x = as_tensor("flip", x)
     axes = distinct_axes("flip", axis, x.ndim)
@@ -189,7 +195,7 @@ def flip(x: Any, axis: Axis = None) -> Tensor:
 
 
 @named
-def roll(x: Any, shift: Shape, axis: Axis = None) -> Tensor:
+def roll(x: TensorLike, shift: Shape, axis: Axis = None) -> Tensor:
     """Shift elements along axes, and bring those that fall off in at the other end."""
     x = as_tensor("roll", x)
     if axis is None:
@@ -213,7 +219,7 @@ def _repeated(x: Tensor, axis: int, count: int, whole: bool) -> Tensor:
 
 
 @named
-def tile(x: Any, repetitions: Shape) -> Tensor:
+def tile(x: TensorLike, repetitions: Shape) -> Tensor:
     """Repeat the whole tensor along each axis."""
     x, counts = as_tensor("tile", x), integers("a count", repetitions, 0)
     x = RESHAPE(x, (1,) * (len(counts) - x.ndim) + x.shape)
@@ -223,7 +229,7 @@ def tile(x: Any, repetitions: Shape) -> Tensor:
 
 
 @named
-def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
+def repeat(x: TensorLike, repeats: Shape, axis: int | None = None) -> Tensor:
     """Repeat each element along an axis, or of the flattened tensor. Counts may differ."""
     x, counts = as_tensor("repeat", x), integers("a count", repeats, 0)
     if axis is None:
@@ -236,7 +242,7 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
     return take(x, np.repeat(np.arange(len(counts)), np.array(counts, np.int64)), axis)
 
 
-def _band(x: Any, low: int | None, high: int | None) -> Tensor:
+def _band(x: TensorLike, low: int | None, high: int | None) -> Tensor:
     x = as_tensor("tril", x)
     if x.ndim < 2:
         raise ValueError(f"expected at least two axes, not shape {x.shape}")
@@ -246,12 +252,12 @@ def _band(x: Any, low: int | None, high: int | None) -> Tensor:
 
 
 @named
-def tril(x: Any, k: int = 0) -> Tensor:
+def tril(x: TensorLike, k: int = 0) -> Tensor:
     """Zero what lies above diagonal `k` of each matrix."""
     return _band(x, None, integer("k", k) + 1)
 
 
 @named
-def triu(x: Any, k: int = 0) -> Tensor:
+def triu(x: TensorLike, k: int = 0) -> Tensor:
     """Zero what lies below diagonal `k` of each matrix."""
     return _band(x, integer("k", k), None)

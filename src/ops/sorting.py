@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ..core.dispatch import Op
 from ..core.op import BY_DECOMPOSITION
 from ..core.tensor import Tensor
-from ..core.typing import TensorSpec
+from ..core.typing import TensorLike, TensorSpec
 from ..kernels.arrays.array import Array
 from ..kernels.launchers import indexing as _indexing
 from .arguments import integer, named
@@ -73,18 +71,18 @@ _SORT = Op(
 )
 
 
-def argsort(x: Any, axis: int | None = -1, descending: bool = False) -> Tensor:
+def argsort(x: TensorLike, axis: int | None = -1, descending: bool = False) -> Tensor:
     """The indices that sort an axis. Equal elements keep their order, and NaN counts as largest."""
     return _ORDER(*on_axis("argsort", x, axis), bool(descending))
 
 
-def sort(x: Any, axis: int | None = -1, descending: bool = False) -> Tensor:
+def sort(x: TensorLike, axis: int | None = -1, descending: bool = False) -> Tensor:
     """Sort along an axis. NaN counts as largest."""
     return _SORT(*on_axis("sort", x, axis), bool(descending))
 
 
 @named
-def top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+def top_k(x: TensorLike, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest or smallest values along an axis, in order, and their indices."""
     x, axis = on_axis("top_k", x, axis)
     if integer("k", k, 0) > x.shape[axis]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ..core.dispatch import Op
 from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import ASTYPE, as_float
 from ..core.tensor import Tensor
-from ..core.typing import Axes, Axis
+from ..core.typing import Axes, Axis, TensorLike
 from ..kernels.launchers import spreads as _spreads
 from . import reductions as reduce
 from .arguments import distinct_axes, named, real
@@ -136,7 +136,9 @@ _NORM = Op(
 )
 
 
-def _spread(name: str, x: Any, axis: Axis, keep: bool, correction: float, ddof: float) -> Tensor:
+def _spread(
+    name: str, x: TensorLike, axis: Axis, keep: bool, correction: float, ddof: float
+) -> Tensor:
     x = as_float(name, x)
     axes = distinct_axes(name, axis, x.ndim)
     if correction and ddof:
@@ -148,7 +150,12 @@ def _spread(name: str, x: Any, axis: Axis, keep: bool, correction: float, ddof: 
 
 @named
 def var(
-    x: Any, axis: Axis = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
+    x: TensorLike,
+    axis: Axis = None,
+    keepdims: bool = False,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
 ) -> Tensor:
     """The variance, divided by the count less `correction` (or `ddof`, its name in NumPy)."""
     return _spread("var", x, axis, keepdims, correction, ddof)
@@ -156,7 +163,12 @@ def var(
 
 @named
 def std(
-    x: Any, axis: Axis = None, keepdims: bool = False, *, correction: float = 0, ddof: float = 0
+    x: TensorLike,
+    axis: Axis = None,
+    keepdims: bool = False,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
 ) -> Tensor:
     """The standard deviation, with the arguments of `var`. At zero its gradient is zero."""
     return _spread("std", x, axis, keepdims, correction, ddof)
@@ -182,7 +194,7 @@ def _power_norm(x: Tensor, axes: Axes, order: float) -> Tensor:
 
 
 @named
-def norm(x: Any, axis: Axis = None, keepdims: bool = False, *, ord: float = 2) -> Tensor:
+def norm(x: TensorLike, axis: Axis = None, keepdims: bool = False, *, ord: float = 2) -> Tensor:
     """The vector norm of order `ord` over the given axes. At zero its gradient is zero."""
     x, order = as_float("norm", x), real("ord", ord)
     axes = distinct_axes("norm", axis, x.ndim)

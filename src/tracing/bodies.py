@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ..core.context import changed
+from ..core.device import Device
 from ..core.dispatch import COPY, peek
 from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
@@ -59,7 +59,7 @@ class Body:
         return [peek(tensor) for tensor in results or ()]
 
 
-def _is_on(device: Any, graph: Graph, node: Node) -> bool:
+def _is_on(device: Device, graph: Graph, node: Node) -> bool:
     if node.op.handles_devices:
         return not node.inputs and getattr(node.attrs, "device", None) is device
     if node.variables and not node.inputs:
@@ -70,7 +70,9 @@ def _is_on(device: Any, graph: Graph, node: Node) -> bool:
 class SplitReplay:
     """Runs the rest of the graph op by op, and then the device's share in one call."""
 
-    def __init__(self, graph: Graph, device: Any, inside: list[Node], outside: list[Node]) -> None:
+    def __init__(
+        self, graph: Graph, device: Device, inside: list[Node], outside: list[Node]
+    ) -> None:
         constants = dict(graph.constants)
         for node in outside:
             if node.op is COPY and node.inputs[0] in graph.constants:
@@ -104,7 +106,7 @@ class SplitReplay:
         return [next(inner if from_body else outer) for from_body in self._from_body]
 
 
-def replay_across_devices(graph: Graph) -> Any:
+def replay_across_devices(graph: Graph) -> Callable[[list[Tensor]], list[Tensor]]:
     """A function from the graph's arguments to its results."""
     device, *others = dict.fromkeys(graph.devices.values())
     if others or not device._replays:

@@ -2,9 +2,8 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, final
 
-from numpy.typing import NDArray
-
 from ..core.tensor import Tensor
+from ..core.typing import NumpyArray
 
 def is_same(a: object, b: object) -> bool: ...
 
@@ -54,4 +53,4 @@ class Both(Check):
 
 @final
 class SameArray(OfType):
-    def __init__(self, example: NDArray[Any], compares: bool) -> None: ...
+    def __init__(self, example: NumpyArray, compares: bool) -> None: ...

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ..core.context import changed
 from ..core.dispatch import Op, Runner
 from ..core.tensor import Variable
+from ..core.typing import Attributes, Inputs
 
 
 class OpTime(NamedTuple):
@@ -76,7 +77,7 @@ class Profiler(Runner):
     def report(self, name: str, start: int, end: int) -> None:
         self._events.append((name, start, end))
 
-    def run(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Any:
+    def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
         start = perf_counter_ns()
         result = super().run(op, inputs, attrs)
         self.report(op.label, start, perf_counter_ns())
@@ -86,8 +87,8 @@ class Profiler(Runner):
         self,
         op: Op,
         variables: tuple[Variable, ...],
-        inputs: tuple[Any, ...],
-        attrs: tuple[Any, ...],
+        inputs: Inputs,
+        attrs: Attributes,
     ) -> None:
         start = perf_counter_ns()
         super().update(op, variables, inputs, attrs)

@@ -14,6 +14,7 @@ from ..core.dispatch import Op, Runner, peek
 from ..core.live import SET_ATTRIBUTE
 from ..core.placement import rebind
 from ..core.tensor import Variable, wrap
+from ..core.typing import Attributes, Inputs
 from ..graph.graph import ASSIGN, READ, Graph, Node
 from ..kernels.arrays.array import Array
 from .outputs import Unrepeatable
@@ -31,7 +32,7 @@ class _Repeating(Runner):
         super().__init__()
         self._results = deque(x for x in results if x[0].can_fail and x[0] is not SET_ATTRIBUTE)
 
-    def run(self, op: Op, inputs: tuple[Any, ...], attrs: tuple[Any, ...]) -> Any:
+    def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
         if not self._results or self._results[0][0] is not op:
             return super().run(op, inputs, attrs)
         made = self._results.popleft()[1]
