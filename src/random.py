@@ -40,7 +40,7 @@ __all__ = [
 
 
 def _drawing(name: str, cpu: Callable[..., Array], attributes: str) -> Op:
-    return Op(name, cpu, "draw", attributes, decomposition=via_cpu(cpu))
+    return Op(name, cpu, "draw", attributes, decomposition=via_cpu(cpu), module=__name__)
 
 
 _UNIFORM = _drawing("uniform", _random.uniform, "shape dtype low high")

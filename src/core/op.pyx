@@ -7,6 +7,8 @@ from ..kernels.arrays.array cimport items_of, tuple_of
 
 from collections import namedtuple
 
+from .._imports import import_late
+
 
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
@@ -29,7 +31,9 @@ decomposed all the same.
 cdef dict ops_by_name = {}
 
 
-def find_op(name):
+def find_op(name, module=None):
+    if module is not None:
+        import_late(module)
     return ops_by_name[name]
 
 
@@ -157,6 +161,8 @@ cdef class OpRecord:
     Devices
     - `ignores_device_block`: it runs where its inputs are, even inside `with hotgrad.device`.
     - `handles_devices`: `cpu` is given the arrays of any device as they are.
+    - An op travels to a remote device by name. `module` is where it is defined, if
+      `import hotgrad` does not load that.
     - `recipe` is how pickle remakes an op that was made at run time, and so has no unique name.
     """
 
@@ -164,7 +170,7 @@ cdef class OpRecord:
         self, name, cpu, inputs="x", attributes="", *, label=None, defaults=None, vjp=None,
         backward=None, jvp=None, batch=None, decomposition=None, primitive=None, result_specs=None,
         on_host=False, can_fail=False, overwrites=False, ignores_device_block=False,
-        handles_devices=False, keeps_inputs=True, recipe=None,
+        handles_devices=False, keeps_inputs=True, module=None, recipe=None,
     ):
         self.name, self.label, self.cpu = name, label or name, cpu
         self.inputs, self.attributes = tuple(inputs.lstrip("*").split()), tuple(attributes.split())
@@ -183,7 +189,7 @@ cdef class OpRecord:
         if cpu is not None and recipe is None:
             if ops_by_name.setdefault(name, self) is not self:
                 raise ValueError(f"there is already an op named {name!r}")
-            self.recipe = find_op, (name,)
+            self.recipe = find_op, (name, module)
 
     cdef object apply_to(self, PyObject** inputs, Py_ssize_t count, tuple attrs):
         raise NotImplementedError

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from .. import optim, random  # noqa: F401  (ops travel by name, and these define some)
 from ..core.dispatch import Op
 from ..core.execution import run_on
 from ..core.tensor import wrap

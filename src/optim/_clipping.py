@@ -22,6 +22,7 @@ _GLOBAL_NORM = Op(
     "global_norm",
     lambda *arrays: global_norm(arrays),
     "*gradients",
+    module=__name__,
     vjp=BY_DECOMPOSITION,
     decomposition=lambda *tensors: ops.norm(ops.stack([ops.norm(each) for each in tensors])),
 )

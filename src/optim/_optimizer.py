@@ -35,7 +35,14 @@ Layout: TypeAlias = tuple[tuple[str, tuple[str | None, ...]], ...]
 _UNKNOWN = 0, -1
 _SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}  # the moments whose roots a step takes
 
-_STEP = Op("optimizer_step", optimizer_step, "*tensors", "groups", decomposition=step_in_ops)
+_STEP = Op(
+    "optimizer_step",
+    optimizer_step,
+    "*tensors",
+    "groups",
+    decomposition=step_in_ops,
+    module=__name__,
+)
 # An op on the host, so that a traced step calls the schedule each time. The trace does not
 # keep the optimiser alive.
 _OPTIONS = Op(
