@@ -12,9 +12,13 @@ sources = run_command(py, '-c', list_sources, meson.current_source_dir(), check:
 
 modules = []
 families = []
+op_sources = []
 foreach source : sources.stdout().split()
   if not source.endswith('.pyx')
     py.install_sources(source, subdir: 'hotgrad' / fs.parent(source))
+    if source.startswith('ops/') and source.endswith('.py')
+      op_sources += source
+    endif
   elif fs.parent(source) == 'kernels/cpu'
     families += fs.stem(source)
   else
@@ -24,6 +28,20 @@ endforeach
 
 # The one .pxd that is public.
 py.install_sources('kernels/v1.pxd', subdir: 'hotgrad/kernels')
+
+# Each elementwise function is defined once, in ops/. Its CPU loop and GPU function are made here.
+generated_folder = meson.current_build_dir()
+generated_formulas = custom_target(
+  input: ['../tools/generate_formulas.py', 'kernels/cpu/hand_written.pxi', op_sources],
+  output: [
+    'generated.py', 'generated_vectors.pxi', 'generated_cheap_loops.pxi',
+    'generated_costly_loops.pxi',
+  ],
+  command: [py, '@INPUT@', '@OUTDIR@'],
+  install: true,
+  install_dir: [py.get_install_dir() / 'hotgrad/kernels/cuda/kernels', false, false, false],
+  install_tag: 'python-runtime',
+)
 
 subdir('kernels/cpu')
 

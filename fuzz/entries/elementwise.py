@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 import hotgrad as hg
+from tests.op_table.elementwise import ROWS
 
 from ..cases import Case, entry
 from ..operands import Operand, booleans, grid, integers, nonzero, positive, real
@@ -51,6 +52,17 @@ OPERANDS = {
         lambda shape: grid(shape, 1 / 64, 0.5),
     ),
 }
+
+
+def as_in_row(row):
+    return lambda shape: Operand(lambda rng: row.samples[0].operands[0].draw(rng, shape))
+
+
+# Any other `float_function` gets operands like those of its row in the op table.
+for row in ROWS:
+    if hasattr(row.function, "op"):
+        OPERANDS.setdefault(row.name, (as_in_row(row),))
+
 # Where PyTorch has no function of the same name and meaning.
 REFERENCES = {
     "stop_gradient": torch.detach,

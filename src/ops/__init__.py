@@ -19,8 +19,8 @@ from . import (
     shape,
     sorting,
     spreads,
+    transcendental,
 )
-from . import unfused_formulas as unfused_formulas
 from .activations import *
 from .attending import *
 from .contractions import *
@@ -38,6 +38,7 @@ from .reductions import *
 from .shape import *
 from .sorting import *
 from .spreads import *
+from .transcendental import *
 
 __all__: list[str] = []
 __all__ += activations.__all__
@@ -57,3 +58,4 @@ __all__ += reductions.__all__
 __all__ += shape.__all__
 __all__ += sorting.__all__
 __all__ += spreads.__all__
+__all__ += transcendental.__all__

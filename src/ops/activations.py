@@ -3,37 +3,121 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ..core.dispatch import Op
-from ..core.op import BY_DECOMPOSITION
-from ..core.promotion import apply_to_float, as_float, as_tensor
+from ..core.op import BY_DECOMPOSITION, in_place
+from ..core.promotion import as_float, as_tensor
 from ..core.tensor import Tensor
+from ..core.typing import TensorLike
 from ..kernels.arrays.array import normalize_axis
 from ..kernels.launchers import softmax as _softmax
 from .arguments import real
-from .basic import SUM_TO, elementwise
-from .elementwise import SIGMOID, STRONG_MULTIPLY, clip, erf, exp, fused_rule, log, maximum
+from .basic import SUM_TO
+from .elementwise import STRONG_MULTIPLY, abs, clip, log, maximum
+from .formulas import float_function, fma, formula, inlined
+from .logic import where
 from .shape import moveaxis
+from .transcendental import erf, exp, exp_nonpositive, log1p, sigmoid
 
-__all__ = ["gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "silu", "softmax", "softplus"]
+__all__ = ["gelu", "leaky_relu", "log_softmax", "relu", "silu", "softmax", "softplus"]
+
+# Beyond these, a gate is fully open or shut even in float64. Holding `x` to them keeps its powers
+# from overflowing, and an infinite `x` from meeting a gate of zero.
+_GELU_LIMIT = 40
+_SILU_LIMIT = 800
+# GELU's tanh formula has the gate sigmoid(_LINEAR * x + _CUBIC * x**3).
+_LINEAR = math.sqrt(8 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
 
 
-def _silu_slope(g: Tensor, x: Tensor) -> Tensor:
+@inlined
+def _at_least(x: Tensor, low: float) -> Tensor:
+    """`maximum`, for a limit that is not NaN, which takes the CPU one instruction."""
+    return maximum(x, low)
+
+
+@inlined
+def _bounded(x: Tensor, limit: float) -> Tensor:
+    return clip(x, -limit, limit)
+
+
+@formula(cost=1, vjp=[in_place(lambda g, out: RELU_GRAD(g, out)), None])
+def RELU_GRAD(g: Tensor, out: Tensor) -> Tensor:
+    return where(out <= 0, 0, g)
+
+
+@formula(cost=1, vjp=[RELU_GRAD])
+def RELU(x: Tensor) -> Tensor:
+    return _at_least(x, 0)
+
+
+@formula(cost=1, vjp=[lambda g, x, slope: _LEAKY_RELU_GRAD(g, x, slope), None])
+def _LEAKY_RELU_GRAD(g: Tensor, x: Tensor, slope: float) -> Tensor:
+    return where(x > 0, g, g * slope)
+
+
+@formula(cost=1, vjp=[_LEAKY_RELU_GRAD])
+def _LEAKY_RELU(x: Tensor, slope: float) -> Tensor:
+    return where(x > 0, x, x * slope)
+
+
+@formula(cost=7, vjp=BY_DECOMPOSITION)
+def _SILU_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x, _SILU_LIMIT)
     gate = sigmoid(x)
-    return g * gate * (1 + clip(x, -800, 800) * (1 - gate))
+    return g * gate * fma(x, 1 - gate, 1)
 
 
-def _gelu_slope(g: Tensor, x: Tensor) -> Tensor:
-    x = clip(x, -40, 40)
-    return g * (0.5 + 0.5 * erf(x / math.sqrt(2)) + x * exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+@float_function(cost=6, vjp=[_SILU_GRAD])
+def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return _at_least(x, -_SILU_LIMIT) * sigmoid(x)
 
 
-def _gelu_tanh_slope(g: Tensor, x: Tensor) -> Tensor:
-    x = clip(x, -40, 40)
-    scaled, cubic = x * math.sqrt(8 / math.pi), 0.044715 * x * x
-    gate = sigmoid(scaled * (1 + cubic))
-    return g * gate * (1 + scaled * (1 + 3 * cubic) * (1 - gate))
+@float_function(cost=12, vjp=[lambda g, x: g * sigmoid(x)])
+def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return _at_least(x, 0) + log1p(exp_nonpositive(-abs(x)))
+
+
+@inlined
+def _normal_cdf(x: Tensor) -> Tensor:
+    """For a finite `x`. The CPU and the GPU have their own, which stay accurate far below zero."""
+    return 0.5 + 0.5 * erf(x / math.sqrt(2))
+
+
+@formula(cost=10, vjp=BY_DECOMPOSITION)
+def _GELU_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x, _GELU_LIMIT)
+    bell = exp_nonpositive(x * x * -0.5)
+    return g * fma(x * (1 / math.sqrt(2 * math.pi)), bell, _normal_cdf(x))
+
+
+@formula(cost=9, vjp=[_GELU_GRAD])
+def _GELU(x: Tensor) -> Tensor:
+    return _at_least(x, -_GELU_LIMIT) * _normal_cdf(_bounded(x, _GELU_LIMIT))
+
+
+@inlined
+def _tanh_gate(x: Tensor) -> Tensor:
+    return sigmoid(x * fma(x * x, _CUBIC, _LINEAR))
+
+
+@formula(cost=8, vjp=BY_DECOMPOSITION)
+def _GELU_TANH_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x, _GELU_LIMIT)
+    gate = _tanh_gate(x)
+    return g * gate * fma(x * fma(x * x, 3 * _CUBIC, _LINEAR), 1 - gate, 1)
+
+
+@formula(cost=7, label="gelu", vjp=[_GELU_TANH_GRAD])
+def _GELU_TANH(x: Tensor) -> Tensor:
+    return _at_least(x, -_GELU_LIMIT) * _tanh_gate(x)
+
+
+@formula(cost=1, label="softmax_grad", vjp=BY_DECOMPOSITION)
+def _CENTERED_PRODUCT(a: Tensor, center: Tensor, b: Tensor) -> Tensor:
+    return STRONG_MULTIPLY(a - center, b)
 
 
 def row_sums(x: Tensor) -> Tensor:
@@ -54,30 +138,7 @@ def _softmax_in_ops(x: Tensor, logarithm: bool) -> Tensor:
     return shifted - log(total) if logarithm else exp(shifted) / total
 
 
-RELU_GRAD: Op = elementwise("relu_grad", "g out", [lambda g, out: RELU_GRAD(g, out), None])
-RELU = elementwise("relu", "x", [RELU_GRAD])
-_LEAKY_GRAD: Op = elementwise(
-    "leaky_relu_grad",
-    "g x",
-    [lambda g, x, slope: _LEAKY_GRAD(g, x, slope), None],
-    attributes="slope",
-)
-_LEAKY_RELU = elementwise("leaky_relu", "x", [_LEAKY_GRAD], attributes="slope")
-_SILU = elementwise("silu", "x", [fused_rule("silu_grad", "x", _silu_slope)])
-_SOFTPLUS = elementwise("softplus", "x", [lambda g, x: g * sigmoid(x)])
-_GELUS = {
-    "none": elementwise("gelu", "x", [fused_rule("gelu_grad", "x", _gelu_slope)]),
-    "tanh": elementwise(
-        "gelu_tanh", "x", [fused_rule("gelu_tanh_grad", "x", _gelu_tanh_slope)], label="gelu"
-    ),
-}
-_CENTERED_PRODUCT = elementwise(
-    "softmax_grad",
-    "a center b",
-    BY_DECOMPOSITION,
-    formula="centered_product",
-    decomposition=lambda a, center, b: STRONG_MULTIPLY(a - center, b),
-)
+_GELUS = {"none": _GELU, "tanh": _GELU_TANH}
 _SOFTMAX = Op(
     "softmax",
     _softmax.softmax,
@@ -89,51 +150,36 @@ _SOFTMAX = Op(
 )
 
 
-def relu(x: Any) -> Tensor:
+def relu(x: TensorLike) -> Tensor:
     """`maximum(x, 0)`, with a gradient of zero at zero."""
     x = as_tensor("relu", x)
     return RELU(x) if x.dtype.kind == "f" else maximum(x, 0)
 
 
-def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     return _LEAKY_RELU(as_float("leaky_relu", x), real("leaky_relu: the slope", negative_slope))
 
 
-def sigmoid(x: Any) -> Tensor:
-    """`1 / (1 + exp(-x))`."""
-    return apply_to_float(SIGMOID, x)
-
-
-def silu(x: Any) -> Tensor:
-    """`x * sigmoid(x)`."""
-    return apply_to_float(_SILU, x)
-
-
-def softplus(x: Any) -> Tensor:
-    """`log(1 + exp(x))`, without overflow."""
-    return apply_to_float(_SOFTPLUS, x)
-
-
-def gelu(x: Any, approximate: str = "none") -> Tensor:
+def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution's CDF at `x`, exactly or by the "tanh" formula."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return _GELUS[approximate](as_float("gelu", x))
 
 
-def _normalized(name: str, x: Any, axis: int, logarithm: bool) -> Tensor:
+def _normalized(name: str, x: TensorLike, axis: int, logarithm: bool) -> Tensor:
     x = as_float(name, x)
     if normalize_axis(name, axis, x.ndim) == x.ndim - 1:
         return _SOFTMAX(x, logarithm)
     return moveaxis(_SOFTMAX(moveaxis(x, axis, -1), logarithm), -1, axis)
 
 
-def softmax(x: Any, axis: int = -1) -> Tensor:
+def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """`exp(x)`, scaled to sum to one along an axis."""
     return _normalized("softmax", x, axis, False)
 
 
-def log_softmax(x: Any, axis: int = -1) -> Tensor:
+def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """`log(softmax(x))`, without underflow."""
     return _normalized("log_softmax", x, axis, True)

@@ -115,6 +115,8 @@ CONCAT = Op(
 
 PRODUCT_RULE = in_place(lambda g, b: g * b), in_place(lambda g, a: g * a)
 ADD = elementwise("add", "a b", [PASS, PASS])
-NEGATIVE = elementwise("negative", "x", [in_place(lambda g: NEGATIVE(g))])
+NEGATIVE = elementwise(
+    "negative", "x", [in_place(lambda g: NEGATIVE(g))], decomposition=lambda x: x * -1
+)
 SUBTRACT = elementwise("subtract", "a b", [PASS, in_place(lambda g: NEGATIVE(g))])
 MULTIPLY = elementwise("multiply", "a b", PRODUCT_RULE)

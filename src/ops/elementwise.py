@@ -1,28 +1,20 @@
-"""Elementwise arithmetic and functions."""
+"""Elementwise arithmetic, rounding, powers, and the logarithm that their derivatives need."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 from numpy.typing import DTypeLike
 
 from ..core.dispatch import IDENTITY, Op
-from ..core.op import BY_DECOMPOSITION, PASS, in_place
-from ..core.promotion import (
-    ASTYPE,
-    Promoting,
-    apply_to_float,
-    as_dtype,
-    as_tensor,
-    convert,
-    promote,
-)
+from ..core.op import PASS, in_place
+from ..core.promotion import ASTYPE, Promoting, as_dtype, as_tensor, convert, promote
 from ..core.tensor import Tensor
+from ..core.typing import TensorLike
 from .arguments import named
-from .basic import ADD, MULTIPLY, NEGATIVE, SUBTRACT, elementwise, filled_like
-from .logic import isinf, where
+from .basic import ADD, MULTIPLY, NEGATIVE, SUBTRACT, filled_like
+from .formulas import float_function, formula, hand_written, inlined
+from .logic import where
 
 __all__ = [
     "abs",
@@ -30,17 +22,11 @@ __all__ = [
     "astype",
     "ceil",
     "clip",
-    "cos",
     "div_no_nan",
     "divide",
-    "erf",
-    "exp",
-    "expm1",
     "floor",
     "floor_divide",
     "log",
-    "log1p",
-    "logaddexp",
     "maximum",
     "minimum",
     "multiply",
@@ -51,101 +37,179 @@ __all__ = [
     "round",
     "rsqrt",
     "sign",
-    "sin",
     "sqrt",
     "square",
     "subtract",
-    "tanh",
 ]
 
 
-def fused_rule(name: str, saved: str, decomposition: Callable[..., Tensor]) -> Op:
-    """An op of `g` and one saved tensor, which is a derivative rule in one pass."""
-    return elementwise(name, f"g {saved}", BY_DECOMPOSITION, decomposition=decomposition)
-
-
-def _stepwise(name: str, inputs: str = "x") -> Op:
-    return elementwise(name, inputs, [lambda g: filled_like(g, 0)] * len(inputs.split()))
+def _flat(g: Tensor) -> Tensor:
+    return filled_like(g, 0)
 
 
 def _share_of_larger(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return where(a < b, 0, where(a == b, g * 0.5, g))
 
 
-def _share_of_sum(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """exp(a) / (exp(a) + exp(b)) of `g`, which is half for equal infinities too."""
-    tied = isinf(a) & (a == b)
-    return g * SIGMOID(where(tied, 0, a) - where(tied, 0, b))
+@formula(
+    cost=1,
+    vjp=[
+        in_place(lambda g, b: STRONG_MULTIPLY(g, b)),
+        in_place(lambda g, a: STRONG_MULTIPLY(g, a)),
+    ],
+)
+def STRONG_MULTIPLY(a: Tensor, b: Tensor) -> Tensor:
+    """A product in which zero times an infinity is zero. A NaN still spreads.
+
+    A probability of zero has an infinite logarithm, and often an infinite gradient, neither of
+    which counts.
+    """
+    product = a * b
+    total = a + b
+    return where((product != product) & (total == total), 0, product)
 
 
-# A product in which zero times an infinity is zero. A probability of zero has an infinite
-# logarithm, and often an infinite gradient, neither of which counts.
-STRONG_MULTIPLY: Op = elementwise(
-    "strong_multiply",
-    "a b",
-    [in_place(lambda g, b: STRONG_MULTIPLY(g, b)), in_place(lambda g, a: STRONG_MULTIPLY(g, a))],
-)
-_TANH_GRAD = fused_rule("tanh_grad", "out", lambda g, y: g * (1 - y * y))
-_SIGMOID_GRAD = fused_rule("sigmoid_grad", "out", lambda g, y: g * (y * (1 - y)))
-SIGMOID = elementwise("sigmoid", "x", [_SIGMOID_GRAD])
-_DIVIDE = elementwise("divide", "a b", [lambda g, b: g / b, lambda g, out, b: -(g / b) * out])
-_DIV_NO_NAN = elementwise(
-    "div_no_nan", "a b", [lambda g, b: div_no_nan(g, b), lambda g, out, b: -div_no_nan(g, b) * out]
-)
-_POW = elementwise(
-    "pow",
-    "a b",
-    [
+@formula(cost=2, vjp=[lambda g, b: g / b, lambda g, out, b: -(g / b) * out])
+def _DIVIDE(a: Tensor, b: Tensor) -> Tensor:
+    return a / b
+
+
+@formula(cost=2, vjp=[lambda g, b: div_no_nan(g, b), lambda g, out, b: -div_no_nan(g, b) * out])
+def _DIV_NO_NAN(a: Tensor, b: Tensor) -> Tensor:
+    return where(b == 0, 0, a / b)
+
+
+@formula(cost=1, vjp=[lambda g, x: g * (2 * x)])
+def _SQUARE(x: Tensor) -> Tensor:
+    return x * x
+
+
+@formula(cost=1, label="pow", vjp=[lambda g, x: g * (3 * square(x))])
+def _CUBE(x: Tensor) -> Tensor:
+    return x * x * x
+
+
+@formula(
+    cost=20,
+    vjp=[
         lambda g, a, b: g * (b * a ** where((a == 0) & (b == 0), 1, b - 1)),
         lambda g, out, a: g * (out * log(where(a == 0, 1, a))),
     ],
 )
-_LOGADDEXP = elementwise(
-    "logaddexp", "a b", [_share_of_sum, lambda g, a, b: _share_of_sum(g, b, a)]
-)
-_MAXIMUM = elementwise(
-    "maximum", "a b", [_share_of_larger, lambda g, a, b: _share_of_larger(g, b, a)]
-)
-_MINIMUM = elementwise(
-    "minimum", "a b", [lambda g, a, b: _share_of_larger(g, b, a), _share_of_larger]
-)
-_CLIP = elementwise(
-    "clip",
-    "x low high",
-    [
+def _POW(a: Tensor, b: Tensor) -> Tensor:
+    return hand_written()
+
+
+@formula(cost=1, vjp=[_share_of_larger, lambda g, a, b: _share_of_larger(g, b, a)])
+def _MAXIMUM(a: Tensor, b: Tensor) -> Tensor:
+    return hand_written()
+
+
+@formula(cost=1, vjp=[lambda g, a, b: _share_of_larger(g, b, a), _share_of_larger])
+def _MINIMUM(a: Tensor, b: Tensor) -> Tensor:
+    return hand_written()
+
+
+@formula(
+    cost=1,
+    vjp=[
         lambda g, x, low, high: where((x < low) | (x > high), 0, g),
         lambda g, x, low, high: where((x < low) & (low <= high), g, 0),
         lambda g, x, low, high: where((x > high) | (low > high), g, 0),
     ],
 )
-_REMAINDER = elementwise("remainder", "a b", [PASS, lambda g, a, b: -g * (a // b)])
-_SQUARE = elementwise("square", "x", [lambda g, x: g * (2 * x)])
-_CUBE = elementwise("cube", "x", [lambda g, x: g * (3 * square(x))], label="pow")
-_SQRT = elementwise("sqrt", "x", [lambda g, out: g / (2 * out)])
-_RSQRT = elementwise("rsqrt", "x", [lambda g, out: (-0.5 * g * out) * square(out)])
-_RECIPROCAL = elementwise("reciprocal", "x", [lambda g, out: -(g * out) * out])
-_EXP = elementwise("exp", "x", [in_place(lambda g, out: STRONG_MULTIPLY(g, out))])
-_EXPM1 = elementwise("expm1", "x", [lambda g, x: g * exp(x)])
-_LOG = elementwise("log", "x", [lambda g, x: g / x])
-_LOG1P = elementwise("log1p", "x", [lambda g, x: g / (1 + x)])
-_SIN = elementwise("sin", "x", [lambda g, x: g * cos(x)])
-_COS = elementwise("cos", "x", [lambda g, x: -g * sin(x)])
-_TANH = elementwise("tanh", "x", [_TANH_GRAD])
-_ERF = elementwise("erf", "x", [lambda g, x: g * (exp(-square(x)) * (2 / math.sqrt(math.pi)))])
-_ABS = elementwise("abs", "x", [lambda g, x: g * sign(x)])
-_SIGN, _FLOOR, _CEIL, _ROUND = map(_stepwise, ("sign", "floor", "ceil", "round"))
+def _CLIP(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return minimum(maximum(x, low), high)
+
+
+@formula(cost=1, vjp=[lambda g, x: g * sign(x)])
+def _ABS(x: Tensor) -> Tensor:
+    return where(x < 0, -x, x + 0)  # adding zero turns -0.0 into 0.0
+
+
+@formula(cost=1, vjp=[_flat])
+def _SIGN(x: Tensor) -> Tensor:
+    return where(x < 0, -1, where(x > 0, 1, x + 0))
+
+
+@formula(cost=1, vjp=[_flat])
+def _FLOOR(x: Tensor) -> Tensor:
+    return hand_written()
+
+
+@formula(cost=1, vjp=[_flat])
+def _CEIL(x: Tensor) -> Tensor:
+    return -floor(-x)
+
+
+@formula(cost=1, vjp=[_flat])
+def _ROUND(x: Tensor) -> Tensor:
+    down = floor(x)
+    rest = x - down
+    odd = down != 2 * floor(down / 2)
+    return where((rest > 0.5) | ((rest == 0.5) & odd), -(-down - 1), down)  # -0.3 gives -0.0
+
+
+@inlined
+def copy_sign(size: Tensor | float, sign: Tensor) -> Tensor:
+    """The magnitude of `size` with the sign of `sign`, which may be that of -0.0."""
+    return where((sign < 0) | (1 / sign < 0), -abs(size), abs(size))
+
+
+@inlined
+def _fmod(a: Tensor, b: Tensor) -> Tensor:
+    """The exact remainder of `a / b`, with the sign of `a`."""
+    return hand_written()
+
+
+@formula(cost=4, vjp=[PASS, lambda g, a, b: -g * (a // b)])
+def _REMAINDER(a: Tensor, b: Tensor) -> Tensor:
+    rest = _fmod(a, b)
+    return copy_sign(where(rest * copy_sign(1, b) < 0, rest + b, rest), b)
+
+
+@formula(cost=6, vjp=[_flat, _flat])
+def _FLOOR_DIVIDE(a: Tensor, b: Tensor) -> Tensor:
+    rest = _fmod(a, b)
+    whole = round((a - rest) / b) - where(rest * copy_sign(1, b) < 0, 1, 0)
+    return where(b == 0, a / b, copy_sign(whole, a / b))
+
+
+@float_function(cost=2, vjp=[lambda g, out: g / (2 * out)])
+def sqrt(x: Tensor) -> Tensor:
+    """The square root."""
+    return hand_written()
+
+
+@float_function(cost=3, vjp=[lambda g, out: (-0.5 * g * out) * square(out)])
+def rsqrt(x: Tensor) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+@float_function(cost=2, vjp=[lambda g, out: -(g * out) * out])
+def reciprocal(x: Tensor) -> Tensor:
+    """`1 / x`."""
+    return 1 / x
+
+
+@float_function(cost=6, vjp=[lambda g, x: g / x])
+def log(x: Tensor) -> Tensor:
+    """The natural logarithm."""
+    return hand_written()
+
 
 # Booleans count as int64 in arithmetic, unless they stand beside another dtype.
 adding, subtracting, multiplying = (Promoting(op, "int64") for op in (ADD, SUBTRACT, MULTIPLY))
 dividing = Promoting(_DIVIDE, "float32")
-_dividing_safely, _adding_logs = Promoting(_DIV_NO_NAN, "float32"), Promoting(_LOGADDEXP, "float32")
-_dividing_down = Promoting(_stepwise("floor_divide", "a b"), "int64")
+_dividing_safely = Promoting(_DIV_NO_NAN, "float32")
+_dividing_down = Promoting(_FLOOR_DIVIDE, "int64")
 _taking_remainder, _raising = Promoting(_REMAINDER, "int64"), Promoting(_POW, "int64")
 _taking_larger, _taking_smaller = Promoting(_MAXIMUM, bool), Promoting(_MINIMUM, bool)
-_POWERS = {1: IDENTITY, 2: _SQUARE, 3: _CUBE, -1: _RECIPROCAL}
+_POWERS: dict[object, Op] = {1: IDENTITY, 2: _SQUARE, 3: _CUBE, -1: reciprocal.op}
 
 
-def pow(a: Any, b: Any) -> Tensor:
+def pow(a: TensorLike, b: TensorLike) -> Tensor:
     """`a ** b`. A negative power of an integer has its fraction dropped."""
     if type(b) in (int, float) and b in _POWERS and isinstance(a, Tensor) and a.dtype.kind == "f":
         return _POWERS[b](a)
@@ -153,7 +217,7 @@ def pow(a: Any, b: Any) -> Tensor:
 
 
 @named
-def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """Limit `x` to a range. At a limit itself, the gradient goes to `x`."""
     x, *limits = promote("clip", x, *(limit for limit in (min, max) if limit is not None))
     if x.dtype.kind == "f":
@@ -163,154 +227,94 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
     return x if max is None else minimum(x, limits[-1])
 
 
-def astype(x: Any, dtype: DTypeLike) -> Tensor:
+def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:
     """Convert to another dtype as NumPy does. Gradients pass between the two float types."""
     dtype = as_dtype("astype", dtype)
     return ASTYPE(convert("astype", x, dtype if dtype.kind == "f" else None), dtype)
 
 
-def negative(x: Any) -> Tensor:
+def negative(x: TensorLike) -> Tensor:
     """`-x`."""
     x = as_tensor("negative", x)
     return NEGATIVE(x) if x.dtype.kind == "f" else 0 - x
 
 
-def square(x: Any) -> Tensor:
+def square(x: TensorLike) -> Tensor:
     """`x * x`."""
     x = as_tensor("square", x)
     return _SQUARE(x) if x.dtype.kind == "f" else x * x
 
 
-def abs(x: Any) -> Tensor:
+def abs(x: TensorLike) -> Tensor:
     """The absolute value. Its gradient at zero is zero."""
     x = as_tensor("abs", x)
     return _ABS(x) if x.dtype.kind == "f" else maximum(x, 0 - x) if x.dtype.kind == "i" else +x
 
 
-def sign(x: Any) -> Tensor:
+def sign(x: TensorLike) -> Tensor:
     """-1, 0 or 1, and NaN for NaN."""
     x = as_tensor("sign", x)
     return _SIGN(x) if x.dtype.kind == "f" else clip(x, -1 if x.dtype.kind == "i" else 0, 1)
 
 
-def floor(x: Any) -> Tensor:
+def floor(x: TensorLike) -> Tensor:
     """Round down."""
     x = as_tensor("floor", x)
     return _FLOOR(x) if x.dtype.kind == "f" else +x
 
 
-def ceil(x: Any) -> Tensor:
+def ceil(x: TensorLike) -> Tensor:
     """Round up."""
     x = as_tensor("ceil", x)
     return _CEIL(x) if x.dtype.kind == "f" else +x
 
 
-def round(x: Any) -> Tensor:
+def round(x: TensorLike) -> Tensor:
     """Round to the nearest whole number, and halves to the even one."""
     x = as_tensor("round", x)
     return _ROUND(x) if x.dtype.kind == "f" else +x
 
 
-def add(a: Any, b: Any) -> Tensor:
+def add(a: TensorLike, b: TensorLike) -> Tensor:
     """`a + b`, with broadcasting."""
     return adding(a, b)
 
 
-def subtract(a: Any, b: Any) -> Tensor:
+def subtract(a: TensorLike, b: TensorLike) -> Tensor:
     """`a - b`, with broadcasting."""
     return subtracting(a, b)
 
 
-def multiply(a: Any, b: Any) -> Tensor:
+def multiply(a: TensorLike, b: TensorLike) -> Tensor:
     """`a * b`, with broadcasting."""
     return multiplying(a, b)
 
 
-def divide(a: Any, b: Any) -> Tensor:
+def divide(a: TensorLike, b: TensorLike) -> Tensor:
     """`a / b`. Integers give float32."""
     return dividing(a, b)
 
 
-def div_no_nan(a: Any, b: Any) -> Tensor:
+def div_no_nan(a: TensorLike, b: TensorLike) -> Tensor:
     """`a / b`, but zero, with zero gradients, where `b` is zero."""
     return _dividing_safely(a, b)
 
 
-def floor_divide(a: Any, b: Any) -> Tensor:
+def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
     """`a // b`."""
     return _dividing_down(a, b)
 
 
-def remainder(a: Any, b: Any) -> Tensor:
+def remainder(a: TensorLike, b: TensorLike) -> Tensor:
     """`a % b`, which has the sign of `b`."""
     return _taking_remainder(a, b)
 
 
-def logaddexp(a: Any, b: Any) -> Tensor:
-    """`log(exp(a) + exp(b))`, without overflow."""
-    return _adding_logs(a, b)
-
-
-def maximum(a: Any, b: Any) -> Tensor:
+def maximum(a: TensorLike, b: TensorLike) -> Tensor:
     """The larger of two, or NaN if either is. A tie shares the gradient evenly."""
     return _taking_larger(a, b)
 
 
-def minimum(a: Any, b: Any) -> Tensor:
+def minimum(a: TensorLike, b: TensorLike) -> Tensor:
     """The smaller of two, or NaN if either is. A tie shares the gradient evenly."""
     return _taking_smaller(a, b)
-
-
-def sqrt(x: Any) -> Tensor:
-    """The square root."""
-    return apply_to_float(_SQRT, x)
-
-
-def rsqrt(x: Any) -> Tensor:
-    """`1 / sqrt(x)`."""
-    return apply_to_float(_RSQRT, x)
-
-
-def reciprocal(x: Any) -> Tensor:
-    """`1 / x`."""
-    return apply_to_float(_RECIPROCAL, x)
-
-
-def exp(x: Any) -> Tensor:
-    """e to the power `x`."""
-    return apply_to_float(_EXP, x)
-
-
-def expm1(x: Any) -> Tensor:
-    """`exp(x) - 1`, accurate near zero."""
-    return apply_to_float(_EXPM1, x)
-
-
-def log(x: Any) -> Tensor:
-    """The natural logarithm."""
-    return apply_to_float(_LOG, x)
-
-
-def log1p(x: Any) -> Tensor:
-    """`log(1 + x)`, accurate near zero."""
-    return apply_to_float(_LOG1P, x)
-
-
-def sin(x: Any) -> Tensor:
-    """The sine of an angle in radians."""
-    return apply_to_float(_SIN, x)
-
-
-def cos(x: Any) -> Tensor:
-    """The cosine of an angle in radians."""
-    return apply_to_float(_COS, x)
-
-
-def tanh(x: Any) -> Tensor:
-    """The hyperbolic tangent."""
-    return apply_to_float(_TANH, x)
-
-
-def erf(x: Any) -> Tensor:
-    """The error function."""
-    return apply_to_float(_ERF, x)

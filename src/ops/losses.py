@@ -7,17 +7,20 @@ from typing import Any
 from ..core.dispatch import Op
 from ..core.promotion import as_float, as_tensor, promote_floats, promote_optional
 from ..core.tensor import Tensor
+from ..core.typing import TensorLike
 from ..kernels.launchers import softmax as _softmax
-from .activations import log_softmax, row_sums, sigmoid, softmax
+from .activations import log_softmax, row_sums, softmax
 from .arguments import real
-from .basic import BROADCAST, RESHAPE, elementwise
+from .basic import BROADCAST, RESHAPE
 from .creation import add_n, arange, full
-from .elementwise import STRONG_MULTIPLY, clip, div_no_nan, exp
+from .elementwise import STRONG_MULTIPLY, abs, clip, div_no_nan, minimum
+from .formulas import fma, formula
 from .host import refuse
 from .indexing import take
 from .logic import isinf, where
 from .matrix_products import BROADCAST_MUL
 from .reductions import SUM, sum
+from .transcendental import exp, exp_nonpositive, log1p, sigmoid
 
 __all__ = ["huber_loss", "mse_loss", "sigmoid_cross_entropy", "softmax_cross_entropy"]
 
@@ -98,27 +101,39 @@ _WITH_PROBABILITIES = Op(
     backward=_probability_rule,
     decomposition=_cross_entropy_in_ops,
 )
-_SIGMOID_CROSS_ENTROPY = elementwise(
-    "sigmoid_cross_entropy",
-    "x target",
-    [lambda g, x, target: g * (sigmoid(x) - target), lambda g, x: STRONG_MULTIPLY(-g, x)],
+
+
+@formula(
+    cost=12,
+    vjp=[lambda g, x, target: g * (sigmoid(x) - target), lambda g, x: STRONG_MULTIPLY(-g, x)],
 )
-_SQUARED_DIFFERENCE = elementwise(
-    "mse_loss",
-    "a b",
-    [lambda g, a, b: (a - b) * (2 * g), lambda g, a, b: (b - a) * (2 * g)],
-    formula="squared_difference",
+def _SIGMOID_CROSS_ENTROPY(x: Tensor, target: Tensor) -> Tensor:
+    miss = where(x > 0, 1 - target, 0 - target)
+    return STRONG_MULTIPLY(x, miss) + log1p(exp_nonpositive(-abs(x)))
+
+
+@formula(
+    cost=1,
+    label="mse_loss",
+    vjp=[lambda g, a, b: (a - b) * (2 * g), lambda g, a, b: (b - a) * (2 * g)],
 )
-_HUBER = elementwise(
-    "huber_loss",
-    "a b",
-    [
+def _SQUARED_DIFFERENCE(a: Tensor, b: Tensor) -> Tensor:
+    difference = a - b
+    return difference * difference
+
+
+@formula(
+    cost=1,
+    label="huber_loss",
+    vjp=[
         lambda g, a, b, delta: g * clip(a - b, -delta, delta),
         lambda g, a, b, delta: g * clip(b - a, -delta, delta),
     ],
-    attributes="delta",
-    formula="huber",
 )
+def _HUBER(a: Tensor, b: Tensor, delta: float) -> Tensor:
+    size = abs(a - b)
+    near = minimum(size, delta)
+    return near * fma(near, -0.5, size)
 
 
 def _reduced(name: str, losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
@@ -133,13 +148,13 @@ def _reduced(name: str, losses: Tensor, reduction: str, weights: Tensor | None =
 
 
 def softmax_cross_entropy(
-    logits: Any,
-    labels: Any,
+    logits: TensorLike,
+    labels: TensorLike,
     *,
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    weight: Any = None,
+    weight: TensorLike | None = None,
 ) -> Tensor:
     """Cross-entropy over the last axis. Labels are integers, or probabilities shaped like logits.
 
@@ -183,7 +198,7 @@ def softmax_cross_entropy(
 
 
 def _elementwise_loss(
-    op: Op, prediction: Any, target: Any, reduction: str, *attrs: float
+    op: Op, prediction: TensorLike, target: TensorLike, reduction: str, *attrs: float
 ) -> Tensor:
     prediction, target = promote_floats(op.label, prediction, target)
     if prediction.shape != target.shape:
@@ -191,18 +206,20 @@ def _elementwise_loss(
     return _reduced(op.label, op(prediction, target, *attrs), reduction)
 
 
-def sigmoid_cross_entropy(logits: Any, targets: Any, *, reduction: str = "mean") -> Tensor:
+def sigmoid_cross_entropy(
+    logits: TensorLike, targets: TensorLike, *, reduction: str = "mean"
+) -> Tensor:
     """Binary cross-entropy of `sigmoid(logits)`, without overflow."""
     return _elementwise_loss(_SIGMOID_CROSS_ENTROPY, logits, targets, reduction)
 
 
-def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+def mse_loss(prediction: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
     return _elementwise_loss(_SQUARED_DIFFERENCE, prediction, target, reduction)
 
 
 def huber_loss(
-    prediction: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0
+    prediction: TensorLike, target: TensorLike, *, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
     """Half the squared error up to `delta`, and linear beyond it."""
     if not real("huber_loss: delta", delta) > 0:

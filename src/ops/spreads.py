@@ -16,9 +16,9 @@ from ..core.typing import Axes, Axis, TensorLike
 from ..kernels.launchers import spreads as _spreads
 from . import reductions as reduce
 from .arguments import distinct_axes, named, real
-from .basic import elementwise
 from .creation import ones, stop_gradient, zeros
 from .elementwise import abs, clip, div_no_nan, floor, log, maximum, sqrt, square
+from .formulas import formula
 from .logic import isinf, where
 from .reductions import SUM, in_reduced_shape, reduced_count, with_kept_axes
 
@@ -114,21 +114,21 @@ _SPREAD = Op(
     backward=_spread_rule,
     decomposition=_unfused_spread,
 )
-# It divides first, since the upstream gradient over a huge or tiny norm may be out of range.
-_NORM_GRAD = elementwise(
-    "norm_grad",
-    "x length g",
-    BY_DECOMPOSITION,
-    formula="scaled_ratio",
-    decomposition=lambda x, length, g: div_no_nan(x, length) * g,
-)
+
+
+@formula(cost=2, label="norm_grad", vjp=BY_DECOMPOSITION)
+def _SCALED_RATIO(x: Tensor, length: Tensor, g: Tensor) -> Tensor:
+    """It divides first, since `g` over a huge or tiny norm may be out of range."""
+    return div_no_nan(x, length) * g
+
+
 _NORM = Op(
     "norm",
     _spreads.norm,
     "x",
     "axes keepdims",
     vjp=[
-        lambda g, out, x, axes: _NORM_GRAD(
+        lambda g, out, x, axes: _SCALED_RATIO(
             x, with_kept_axes(out, x, axes), with_kept_axes(g, x, axes)
         )
     ],

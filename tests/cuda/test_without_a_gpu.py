@@ -14,7 +14,7 @@ import pytest
 needs_numba = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the cuda-checks extra")
 # Kernels that work in float64 on purpose, for running sums, counts and a step's rates, and those
 # in which NVIDIA's sine does, for huge angles.
-WIDE_ON_PURPOSE = r"running_sum|count_up|within|optimizer_step|.*'(sin|cos|normal)'"
+WIDE_ON_PURPOSE = r"running_sum|count_up|within|optimizer_step"
 
 
 def toolkit_file(package, name):
@@ -43,12 +43,14 @@ def check_compiles(program, capability, architectures, folder):
         "32" if code == "f" else "64" for count, code in counted for _ in range(int(count or 1))
     ]
     assert declared == packed, program.name
-    if "float64" not in program.name and not re.match(WIDE_ON_PURPOSE, program.name):
+    # NVIDIA's sine and cosine reduce a huge angle on the stack, in float64, by a table of 2 / pi.
+    has_sine = "__cudart_i2opi" in ptx
+    if not ("float64" in program.name or has_sine or re.match(WIDE_ON_PURPOSE, program.name)):
         assert ".f64" not in ptx, program.name
     for architecture in architectures:
         report = assembled(ptx, architecture, folder)
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, program.name
-        if not re.search("'(sin|cos|normal)'", program.name):
+        if not has_sine:
             assert set(re.findall(r"(\d+) bytes stack", report)) == {"0"}, program.name
     return ptx
 

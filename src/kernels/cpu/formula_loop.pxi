@@ -7,12 +7,6 @@ cdef enum:
 ctypedef vec (*Formula)(vec a, vec b, vec c) noexcept nogil
 
 
-cdef inline vec strong_product(vec a, vec b) noexcept nogil:
-    """`a * b`, where zero times an infinity is zero. A NaN still spreads."""
-    cdef vec product = a * b, total = a + b
-    return select(not_equal(product, product) & equal(total, total), splat(0), product)
-
-
 cdef inline vec evaluate(
     Formula formula, int arity, vec* values, const real** inputs, const int64_t* steps, int64_t at
 ) noexcept nogil:

@@ -111,11 +111,6 @@ cdef inline vec vtanh(vec x) noexcept nogil:
     return copy_sign(grown / (grown + splat(2)), x)
 
 
-cdef inline vec vsigmoid(vec x) noexcept nogil:
-    cdef vec decay = vexp_nonpositive(-vabs(x))
-    return select(less(x, splat(0)), decay, splat(1)) / (splat(1) + decay)
-
-
 cdef inline vec split_exponent(vec x, vec* exponent) noexcept nogil:
     """The f of x = 2**exponent * (1 + f), with 1 + f within a factor of sqrt(2) of one."""
     cdef ivec lowest = to_bits(splat(0.7071067811865476))
@@ -250,6 +245,43 @@ cdef inline vec cos_series(vec z) noexcept nogil:
     )
 
 
+cdef inline vec sin_or_cos_of_parts(vec rounded, vec r, bint cosine) noexcept nogil:
+    """For the angle n pi / 2 + r, given n + rounder()."""
+    cdef vec z = r * r
+    cdef vec sine = fma(r * z, sin_series(z), r)
+    cdef vec other = fma(fma(cos_series(z), z, splat(-0.5)), z, splat(1))
+    cdef ivec quadrant = to_bits(rounded) + splat_int(1 + cosine)  # the bias is 3 modulo 4
+    cdef mask even = equal(from_bits(shift_left(quadrant & splat_int(1), BITS - 2)), splat(0))
+    cdef ivec sign = shift_left(quadrant & splat_int(2), BITS - 2)
+    return from_bits(to_bits(select(even, sine, other)) ^ sign)
+
+
+cdef vec sin_or_cos_of_large(vec x, bint cosine) noexcept nogil:
+    """A slower way, for angles of any size. It is not inlined, since few calls come here."""
+    cdef vec inverse = splat(0.6366197723675814)
+    cdef vec rounded = fma(x, inverse, rounder())
+    # 2 / pi is rounded, which may have put n off by one.
+    cdef vec missed = fma(x, inverse, rounder() - rounded)
+    rounded = rounded + fma(x, by_width(2.5682552973194106e-08, -3.935735335036497e-17), missed)
+    cdef vec n = rounded - rounder()
+    # Four whole pieces of pi / 2. A fused multiply-add does not round their products.
+    cdef vec r = fma(n, splat(-1.5707963267948966), x)
+    r = fma(n, by_width(4.371138828673793e-08, -6.123233995736766e-17), r)
+    r = fma(n, by_width(1.7151245100058819e-15, 1.4973849048591698e-33), r)
+    r = fma(n, by_width(-1.056299898220315e-23, -5.562271104316826e-50), r)
+    cdef vec result = sin_or_cos_of_parts(rounded, r, cosine)
+    # Beyond this, n no longer fits in the low bits of rounder().
+    cdef mask huge = less(by_width(6.5e6, 3.5e15) if HAS_FMA else splat(0), vabs(x))
+    if not any_lane(huge):
+        return result
+    cdef real angles[LANES]
+    cdef int i
+    store(angles, x)
+    for i in range(LANES):
+        angles[i] = libm.cos(angles[i]) if cosine else libm.sin(angles[i])
+    return select(huge, load(angles), result)
+
+
 cdef inline vec sin_or_cos(vec x, bint cosine) noexcept nogil:
     cdef vec rounded = fma(x, splat(0.6366197723675814), rounder())
     cdef vec n = rounded - rounder()
@@ -258,21 +290,10 @@ cdef inline vec sin_or_cos(vec x, bint cosine) noexcept nogil:
     r = fma(n, by_width(4.453584551811218e-06, 8.705515692000731e-10), r)
     r = fma(n, by_width(8.706138032721356e-10, 3.503434396954818e-19), r)
     r = fma(n, by_width(-6.223372171896613e-14, 1.1351118607522202e-28), r)
-    cdef vec z = r * r
-    cdef vec sine = fma(r * z, sin_series(z), r)
-    cdef vec other = fma(fma(cos_series(z), z, splat(-0.5)), z, splat(1))
-    cdef ivec quadrant = to_bits(rounded) + splat_int(1 + cosine)  # the bias is 3 modulo 4
-    cdef mask even = equal(from_bits(shift_left(quadrant & splat_int(1), BITS - 2)), splat(0))
-    cdef ivec sign = shift_left(quadrant & splat_int(2), BITS - 2)
-    cdef vec result = from_bits(to_bits(select(even, sine, other)) ^ sign)
-    cdef mask huge = less(by_width(1e5 if HAS_FMA else 6e3, 1e7), vabs(x))
-    cdef real angles[LANES]
-    cdef int i
-    if any_lane(huge):
-        store(angles, x)
-        for i in range(LANES):
-            angles[i] = libm.cos(angles[i]) if cosine else libm.sin(angles[i])
-        return select(huge, load(angles), result)
+    cdef vec result = sin_or_cos_of_parts(rounded, r, cosine)
+    cdef mask large = less(by_width(1e5 if HAS_FMA else 6e3, 1e7), vabs(x))
+    if any_lane(large):
+        return select(large, sin_or_cos_of_large(x, cosine), result)
     return result
 
 
@@ -347,3 +368,24 @@ cdef inline vec vpow(vec x, vec y) noexcept nogil:
     result = select(equal(x, splat(1)), splat(1), select(odd, copy_sign(result, x), result))
     cdef mask negative = less(x, splat(0)) & less(size, splat(libm.INFINITY))
     return select(negative & ~whole, splat(libm.NAN), result)
+
+
+cdef vec fmod_by_lanes(vec a, vec b) noexcept nogil:
+    cdef real rests[LANES]
+    cdef int i
+    for i in range(LANES):
+        rests[i] = libm.fmod(lane(a, i), lane(b, i))
+    return load(rests)
+
+
+cdef inline vec vfmod(vec a, vec b) noexcept nogil:
+    """C's fmod: the exact remainder, with the sign of `a`."""
+    cdef vec size = vabs(a), step = vabs(b)
+    cdef vec whole = vfloor(size / step)
+    # While whole numbers are exact, the rounded quotient is right or one too large. The rest is
+    # then a float, which a fused multiply-add gives exactly.
+    cdef mask exact = less(whole, by_width(2.0 ** 24, 2.0 ** 53)) & less(step, splat(libm.INFINITY))
+    if not (HAS_FMA and all_lanes(exact)):
+        return fmod_by_lanes(a, b)
+    cdef vec rest = fma(-whole, step, size)
+    return copy_sign(select(less(rest, splat(0)), rest + step, rest), a)

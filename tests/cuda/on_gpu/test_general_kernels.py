@@ -9,9 +9,9 @@ import hotgrad as hg
 
 SPECIAL = [0.0, -0.0, 0.5, -1.5, 2.5, 30, -30, 1e3, -1e3, np.inf, -np.inf, np.nan]
 UNARY = """
-    negative square sqrt rsqrt reciprocal exp expm1 log log1p sin cos tanh erf abs sign floor ceil
-    round isnan isfinite relu leaky_relu sigmoid silu softplus gelu
+    negative square abs sign floor ceil round isnan isfinite relu leaky_relu gelu
 """
+FLOAT_FUNCTIONS = [name for name in hg.ops.__all__ if hasattr(getattr(hg, name), "op")]
 BINARY = """
     add subtract multiply divide div_no_nan pow logaddexp maximum minimum equal less greater_equal
     floor_divide remainder
@@ -34,7 +34,7 @@ def with_gradients(function):
 @each_float
 def test_formulas_on_special_values(dtype):
     x = np.array(SPECIAL, dtype)
-    for name in UNARY.split():
+    for name in UNARY.split() + FLOAT_FUNCTIONS:
         assert_as_on_cpu(getattr(hg, name), x)
     for name in BINARY.split():
         assert_as_on_cpu(getattr(hg, name), x[:, None], x)

@@ -24,8 +24,7 @@ from ..language import (
 from ..runtime.gpu import Gpu, variant
 from .axes import Axis, columns, merged, steps_in
 from .formulas import formulas_for
-
-_TAKE_A_PARAMETER = "leaky_relu", "leaky_relu_grad", "huber"
+from .generated import TAKE_A_PARAMETER
 
 
 @device_function
@@ -156,5 +155,5 @@ def apply_formula(
 @variant("plain_mapping", "map")
 def _map(gpu: Gpu, launch: Launch) -> None:
     out, *inputs = launch.operands
-    parameter = launch.reals[0] if launch.formula in _TAKE_A_PARAMETER else 0
+    parameter = launch.reals[0] if launch.formula in TAKE_A_PARAMETER else 0
     apply_formula(gpu, launch.formula, out, inputs, parameter)

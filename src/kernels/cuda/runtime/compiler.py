@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ...._imports import import_late
+from ..kernels import generated
 from ..language import Program, cuda
 
 _lending_row_stack = threading.Lock()
@@ -62,7 +63,9 @@ def _cache_folder() -> Path:
     """One for each version of the kernels and of the compiler."""
     from numba.cuda.cudadrv import nvrtc
 
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    # An editable install keeps the generated module apart from the others.
+    paths = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(generated.__file__)]
+    sources = [path.read_bytes() for path in paths]
     versions = getattr(cuda, "__version__", ""), nvrtc._get_nvrtc_version()
     digest = hashlib.sha256(repr((sources, versions)).encode()).hexdigest()[:16]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

@@ -1,0 +1,95 @@
+# The formulas that the CPU does in its own way. A function `NAME_of` here takes the place of the
+# body that src/ops gives NAME. Include this after vector_math.pxi.
+
+
+cdef inline vec abs_of(vec x) noexcept nogil:
+    return vabs(x)
+
+
+cdef inline vec floor_of(vec x) noexcept nogil:
+    return vfloor(x)
+
+
+cdef inline vec ceil_of(vec x) noexcept nogil:
+    return vceil(x)
+
+
+cdef inline vec round_of(vec x) noexcept nogil:
+    return vround(x)
+
+
+cdef inline vec sqrt_of(vec x) noexcept nogil:
+    return vsqrt(x)
+
+
+cdef inline vec exp_of(vec x) noexcept nogil:
+    return vexp(x)
+
+
+cdef inline vec expm1_of(vec x) noexcept nogil:
+    return vexpm1(x)
+
+
+cdef inline vec log_of(vec x) noexcept nogil:
+    return vlog(x)
+
+
+cdef inline vec log1p_of(vec x) noexcept nogil:
+    return vlog1p(x)
+
+
+cdef inline vec sin_of(vec x) noexcept nogil:
+    return vsin(x)
+
+
+cdef inline vec cos_of(vec x) noexcept nogil:
+    return vcos(x)
+
+
+cdef inline vec tanh_of(vec x) noexcept nogil:
+    return vtanh(x)
+
+
+cdef inline vec erf_of(vec x) noexcept nogil:
+    return verf(x)
+
+
+cdef inline vec pow_of(vec a, vec b) noexcept nogil:
+    return vpow(a, b)
+
+
+cdef inline vec fmod_of(vec a, vec b) noexcept nogil:
+    return vfmod(a, b)
+
+
+cdef inline vec fma_of(vec a, vec b, vec c) noexcept nogil:
+    return fma(a, b, c)
+
+
+cdef inline vec copy_sign_of(vec size, vec sign) noexcept nogil:
+    return copy_sign(size, sign)
+
+
+cdef inline vec maximum_of(vec a, vec b) noexcept nogil:
+    return select(not_equal(a, a), a, larger(a, b))
+
+
+cdef inline vec minimum_of(vec a, vec b) noexcept nogil:
+    return select(not_equal(a, a), a, smaller(a, b))
+
+
+cdef inline vec at_least_of(vec x, vec low) noexcept nogil:
+    return larger(low, x)
+
+
+cdef inline vec bounded_of(vec x, vec limit) noexcept nogil:
+    return smaller(limit, larger(-limit, x))
+
+
+cdef inline vec exp_nonpositive_of(vec x) noexcept nogil:
+    return vexp_nonpositive(x)
+
+
+cdef inline vec normal_cdf_of(vec x) noexcept nogil:
+    cdef vec tail = normal_tail(vabs(x), vexp_nonpositive(x * x * splat(-0.5)))
+    return select(less(x, splat(0)), tail, splat(1) - tail)
