@@ -8,11 +8,24 @@ from ..core.op import BY_DECOMPOSITION, in_place
 from ..core.promotion import Promoting
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
-from .elementwise import STRONG_MULTIPLY, abs, maximum, square
+from .elementwise import STRONG_MULTIPLY, abs, copy_sign, maximum, square
 from .formulas import float_function, fma, formula, hand_written, inlined
 from .logic import isinf, where
 
-__all__ = ["cos", "erf", "exp", "expm1", "log1p", "logaddexp", "sigmoid", "sin", "tanh"]
+__all__ = [
+    "cos",
+    "cosh",
+    "erf",
+    "exp",
+    "expm1",
+    "log1p",
+    "logaddexp",
+    "sigmoid",
+    "sin",
+    "sinh",
+    "tan",
+    "tanh",
+]
 
 
 @float_function(cost=4, vjp=[in_place(lambda g, out: STRONG_MULTIPLY(g, out))])
@@ -86,6 +99,29 @@ def sin(x: Tensor) -> Tensor:
 def cos(x: Tensor) -> Tensor:
     """The cosine of an angle in radians."""
     return hand_written()
+
+
+@float_function(cost=9, vjp=[lambda g, out: g * (1 + square(out))])
+def tan(x: Tensor) -> Tensor:
+    """The tangent of an angle in radians."""
+    return sin(x) / cos(x)
+
+
+@float_function(cost=7, vjp=[lambda g, x: g * cosh(x)])
+def sinh(x: Tensor) -> Tensor:
+    """The hyperbolic sine."""
+    # exp(|x|) overflows before its half does, so far out it is taken as a square. There, exp(-|x|)
+    # and the one that expm1 takes away are both lost in rounding.
+    near = abs(x) < 80
+    grown = expm1(where(near, abs(x), 0.5 * abs(x)))
+    return copy_sign(where(near, 0.5 * (grown + grown / (grown + 1)), 0.5 * grown * grown), x)
+
+
+@float_function(cost=6, vjp=[lambda g, x: g * sinh(x)])
+def cosh(x: Tensor) -> Tensor:
+    """The hyperbolic cosine."""
+    root = exp(0.5 * abs(x))  # exp(|x|) itself overflows before its half does
+    return 0.5 * root * root + 0.5 / (root * root)
 
 
 @formula(cost=1, vjp=BY_DECOMPOSITION)

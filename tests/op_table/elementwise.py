@@ -114,6 +114,9 @@ ROWS = [
     unary("log1p", np.log1p, positive, more=edges),
     unary("sin", np.sin, wide, more=edges),
     unary("cos", np.cos, wide, more=edges),
+    unary("tan", np.tan, between(-1.3, 1.3), more=edges),
+    unary("sinh", np.sinh, more=edges),
+    unary("cosh", np.cosh, more=edges),
     unary("tanh", np.tanh, more=edges),
     unary("erf", special.erf, more=edges),
     Row(
