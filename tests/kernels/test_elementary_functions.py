@@ -18,7 +18,10 @@ def spread_over_all_floats(dtype, count=60_000):
 @pytest.mark.parametrize("dtype", WIDER)
 @pytest.mark.parametrize(
     ("name", "limit"),
-    [("exp", 2), ("log", 2), ("expm1", 3), ("log1p", 3), ("tanh", 4), ("sin", 3), ("cos", 3)],
+    [
+        *[("exp", 2), ("log", 2), ("expm1", 3), ("log1p", 3)],
+        *[("sin", 3), ("cos", 3), ("tan", 4), ("sinh", 4), ("cosh", 4), ("tanh", 4)],
+    ],
 )
 def test_error_over_the_whole_range(name, limit, dtype):
     if np.finfo(WIDER[dtype]).eps == np.finfo(dtype).eps:
