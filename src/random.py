@@ -18,7 +18,7 @@ from .core.placement import placed_on
 from .core.promotion import as_dtype, as_float, as_tensor, convert
 from .core.tensor import Tensor
 from .core.typing import DeviceLike, Shape, TensorLike
-from .kernels.arrays.array import Array, scalar
+from .kernels.arrays.array import FLOAT_NAMES, Array, scalar
 from .kernels.launchers import random as _random
 from .ops.arguments import integer, integers, named, real
 from .ops.draws import ADVANCE, RESTORE, next_draw
@@ -80,7 +80,7 @@ def _sizes(shape: Shape, device: DeviceLike | None = None) -> tuple[int, ...]:
 
 def _float_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
     if (chosen := as_dtype("random", dtype or np.float32)).kind != "f":
-        raise TypeError(f"dtype must be float32 or float64, not {chosen}")
+        raise TypeError(f"dtype must be {' or '.join(FLOAT_NAMES)}, not {chosen}")
     return chosen
 
 

@@ -6,7 +6,7 @@ from ..kernels.arrays.array cimport Array, broadcast_view, same_shape
 from ..kernels._call cimport Call, Layout, ceil_div, item_size
 from ..kernels.arrays.launch cimport Launch
 from ..kernels.launchers.views cimport merged_rows
-from ..kernels.cpu.block cimport MAP_COST, MAP_FORMULA, MAP_TAKES_SCALARS, Block, BlockFunction
+from ..kernels.cpu.block cimport Block, BlockFunction
 from ..kernels.cpu.sharing cimport for_shares
 
 from ..kernels.launchers.elementwise import MAP
@@ -22,7 +22,7 @@ cdef inline int64_t tile_rows(const Links* chain) noexcept nogil:
 
 
 cdef void run_tiles(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    cdef const Links* chain = <Links*>call.settings.ints[0]
+    cdef const Links* chain = <Links*>call.settings.chain.links
     cdef int64_t across = ceil_div(chain.columns, TILE), size = chain.item_size
     cdef int64_t tile, row, column, rows, columns, step
     cdef const Link* link
@@ -54,7 +54,7 @@ cdef void run_tiles(const Call* call, int64_t first, int64_t end, char* scratch)
 
 cdef int run_chain(Call* call) noexcept nogil:
     """Operands: those of each link in turn. Setting: the address of the links."""
-    cdef const Links* chain = <Links*>call.settings.ints[0]
+    cdef const Links* chain = <Links*>call.settings.chain.links
     cdef int64_t tiles = ceil_div(chain.rows, tile_rows(chain)) * ceil_div(chain.columns, TILE)
     for_shares(call, run_tiles, tiles, chain.rows * chain.columns * chain.cost)
     return 0
@@ -62,7 +62,7 @@ cdef int run_chain(Call* call) noexcept nogil:
 
 cdef bint as_link(Launch launch, Link* link) except -1:
     """False if the launch is not a float formula on matrices whose rows are dense or one value."""
-    if launch.kernel is not MAP or not launch.settings.ints[<int>MAP_TAKES_SCALARS]:
+    if launch.kernel is not MAP or not launch.packed_settings.map.takes_scalars:
         return False
     cdef Array out = launch.operands[0], operand
     cdef const Layout* shape = &out.layout
@@ -70,10 +70,10 @@ cdef bint as_link(Launch launch, Link* link) except -1:
     cdef int i
     if shape.size == 0 or shape.ndim == 0:
         return False
-    link.function = <BlockFunction>launch.settings.ints[<int>MAP_FORMULA]
+    link.function = <BlockFunction>launch.packed_settings.map.formula
     link.operands = len(launch.operands)
     for i in range(3):
-        link.parameters[i] = launch.settings.reals[i]
+        link.parameters[i] = launch.packed_settings.map.parameters[i]
     for i in range(link.operands):
         operand, link.tiles[i] = launch.operands[i], -1
         if operand.layout.size == shape.size and operand.layout.contiguous:
@@ -156,7 +156,7 @@ def chain_elementwise(list steps):
                 seen[operand.storage] = None
         chain.links.links[chain.links.count] = link
         chain.links.count += 1
-        chain.links.cost += launch.settings.ints[<int>MAP_COST]
+        chain.links.cost += launch.packed_settings.map.cost
         chain.launches.append(launch)
         chain.operands += launch.operands
     # Alone, a large launch is better off in the map kernel, which can write past the cache.

@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t
 
 include "_dtypes.pxi"
+include "_settings.pxi"
 
 cdef enum:
     MAX_RANK = 16
@@ -16,11 +17,6 @@ cdef struct Layout:
     int64_t size
     int64_t shape[MAX_RANK]
     int64_t strides[MAX_RANK]  # in elements; may be zero or negative
-
-# Scalars whose meaning each kernel defines.
-cdef struct Settings:
-    int64_t ints[16]
-    double reals[8]
 
 ctypedef void (*Task)(void* context, int64_t index, char* scratch) noexcept nogil
 

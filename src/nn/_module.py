@@ -14,6 +14,7 @@ from ..core.dispatch import assign
 from ..core.live import set_live
 from ..core.tensor import Tensor, Variable
 from ..core.typing import DeviceLike, TensorLike
+from ..kernels.arrays.array import FLOAT_NAMES
 from ..ops import stop_gradient
 from ._members import Parent, direct_members, parameters_among, variables_of, walk, walk_and_warn
 
@@ -183,6 +184,6 @@ def _float_dtype_or_none(target: object) -> np.dtype[Any] | None:
         dtype = np.dtype(target)
     except TypeError:
         return None
-    if dtype not in (np.float32, np.float64):
-        raise TypeError(f"Module.to: the dtype must be float32 or float64, got {dtype}")
+    if dtype not in FLOAT_NAMES:
+        raise TypeError(f"Module.to: the dtype must be {' or '.join(FLOAT_NAMES)}, got {dtype}")
     return dtype

@@ -149,10 +149,11 @@ cdef class Plan:
         for number, call in enumerate(self.calls):
             step = &self.steps[number]
             if type(call) is Launch:
-                step.function, step.settings = (<Launch>call).function, &(<Launch>call).settings
+                step.function = (<Launch>call).function
+                step.settings = &(<Launch>call).packed_settings
             elif type(call) is Chain:
                 step.function, step.settings = run_chain, &self.chain_settings[number]
-                step.settings.ints[0] = <int64_t>&(<Chain>call).links
+                step.settings.chain.links = <int64_t>&(<Chain>call).links
             step.first = at
             for array in operands_of(call):
                 if array is not None:

@@ -12,7 +12,7 @@ def export(
     device: tuple[int, int],
     versioned: bool,
     copied: bool,
-) -> Any: ...
+) -> object: ...
 def consume(
-    capsule: Any,
+    capsule: object,
 ) -> tuple[object, int, list[int], list[int] | None, np.dtype[Any], tuple[int, int], bool]: ...

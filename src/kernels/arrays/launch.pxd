@@ -10,6 +10,7 @@ cdef class Kernel:
     cdef KernelFunction functions[DTYPE_COUNT]
     cdef readonly str family
     cdef readonly object explain
+    cdef tuple fields  # of its settings
 
     cdef KernelFunction load(self, str op_name, int dtype) except NULL
     cdef object error(self, str op_name, const int64_t* fault)
@@ -22,7 +23,7 @@ cdef class Launch:
     cdef readonly tuple operands
     cdef readonly str formula  # of a map
     cdef KernelFunction function
-    cdef Settings settings
+    cdef Settings packed_settings
 
 
 cdef int launch(

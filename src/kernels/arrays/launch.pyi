@@ -1,5 +1,5 @@
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
 from typing import Any, final
 
 from numpy.typing import DTypeLike
@@ -9,7 +9,8 @@ from .array import Array
 ISA: str
 
 def available_isas() -> list[str]: ...
-def load_family(family: str, suffix: str = "") -> ModuleType: ...
+def has_feature(name: str) -> bool: ...
+def load_family(family: str, dtype: str | None = None) -> ModuleType: ...
 
 @final
 class Kernel:
@@ -29,10 +30,9 @@ class Kernel:
     def __call__(
         self,
         *operands: Array | None,
-        ints: Sequence[int] = (),
-        reals: Sequence[float] = (),
         op_name: str | None = None,
         dtype: DTypeLike | None = None,
+        **settings: float,
     ) -> None: ...
 
 @final
@@ -46,6 +46,6 @@ class Launch:
     @property
     def formula(self) -> str: ...
     @property
-    def ints(self) -> list[int]: ...
+    def settings(self) -> SimpleNamespace: ...
     @property
-    def reals(self) -> list[float]: ...
+    def parameters(self) -> list[float]: ...

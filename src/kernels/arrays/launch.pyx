@@ -1,87 +1,145 @@
-"""Choosing the instruction set, finding a kernel in it, and calling the kernel on arrays."""
+"""Finding a kernel for this processor, giving it its settings, and calling it on arrays."""
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from .array cimport Array, address, checked_dtype, current_plan, numpy_dtype
-from .._call cimport FLOAT32, FLOAT64, Call, KernelFunction, Layout, Settings
-from ..system.platform cimport has_avx2, has_avx512
+from .._call cimport Call, KernelFunction, Layout, Settings
+from .._tuning cimport TINY_ELEMENTS
 from ..system.threads cimport this_machine, thread_scratch
 
 import os
+from types import SimpleNamespace
 
 from ..._imports import import_late
+from ..targets import TARGETS, candidates, choose_isa, runnable
+from .array import DTYPE_NAMES
 
 
-cdef extern from *:
-    const char* HG_BUILT_TARGETS
+cdef extern from "cpu_features.h":
+    const char* HG_BUILT_TARGETS  # defined by the build
+    int hg_has_feature(const char* name)
 
 cdef enum:
     FEW_OPERANDS = 16
-    TINY_ELEMENTS = 4096  # a call this small is over before another thread could take the GIL
 
-SUFFIXES = {FLOAT32: "_f32", FLOAT64: "_f64"}
-cdef dict WIDTHS = {"generic": 0, "neon": 1, "avx2": 1, "avx512": 2}
+# Every field of the settings is one of these.
+cdef union Word:
+    int64_t integer
+    double real
+
+cdef dict SUFFIXES = {None: "", "float32": "_f32", "float64": "_f64"}
+
+
+def has_feature(str name):
+    """Whether this processor has a feature that the table of targets names."""
+    cdef int answer = hg_has_feature(name.encode())
+    if answer < 0:
+        raise ValueError(f"{name!r} is not a known feature of this architecture")
+    return answer > 0
+
+
+cdef list usable = runnable(
+    [target for target in TARGETS if target.name in HG_BUILT_TARGETS.decode().split()], has_feature
+)
+ISA = choose_isa(usable, os.environ.get("HOTGRAD_ISA", ""))
 
 
 def available_isas():
     """The instruction sets that were built and that this processor runs, widest last."""
-    runs = {"avx2": has_avx2(), "avx512": has_avx512()}
-    return [isa for isa in HG_BUILT_TARGETS.decode().split() if runs.get(isa, True)]
+    return [target.name for target in usable if target.name == target.isa]
 
 
-cdef str choose_isa():
-    ceiling = os.environ.get("HOTGRAD_ISA", "").strip().lower() or "avx512"
-    if ceiling not in WIDTHS:
-        raise ValueError(f"HOTGRAD_ISA must be one of {', '.join(WIDTHS)}, not {ceiling!r}")
-    allowed = [isa for isa in available_isas() if WIDTHS[isa] <= WIDTHS[ceiling]]
-    if not allowed:
-        raise ImportError(f"this build has no kernels for this processor at or below {ceiling}")
-    return allowed.pop()
+cdef object module_of(str family, object target, str dtype):
+    return import_late(f"hotgrad.kernels.cpu._{family}_{target.name}{SUFFIXES[dtype]}")
 
 
-ISA = choose_isa()
+def load_family(family, dtype=None):
+    """A family's best module for this processor and a dtype's name. A wider one could crash."""
+    return module_of(family, candidates(usable, ISA, family, dtype)[0], dtype)
 
 
-def load_family(family, suffix=""):
-    """Import a family's module for the chosen instruction set. A wider one could crash."""
-    return import_late(f"hotgrad.kernels.cpu._{family}_{ISA}{suffix}")
+cdef dict find_fields():
+    """For each kernel's name, `(name, word, is real)` of each of its settings that is one number.
+
+    Cython can turn a union into a dict of dicts. So each word is filled with its own number, and
+    the value that a field then has tells where it lies.
+    """
+    cdef Settings probe
+    cdef Word word
+    cdef int64_t index, mark = <int64_t>1 << 62  # which a field of half a word would lose
+    for index in range(sizeof(Settings) // sizeof(Word)):
+        (<Word*>&probe)[index].integer = mark + index
+    cdef dict members = probe, found = {}
+    for kernel, values in members.items():
+        fields = []
+        for name, value in values.items():
+            if type(value) is list:
+                continue
+            if type(value) is float:
+                word.real = value
+            else:
+                word.integer = value
+            if word.integer < mark:
+                raise TypeError(f"{kernel}: the setting {name} is neither int64_t nor double")
+            fields.append((name, word.integer - mark, type(value) is float))
+        found[kernel] = tuple(fields)
+    return found
+
+
+cdef dict FIELDS = find_fields()
+
+
+cdef int pack(Kernel kernel, dict given, Settings* settings) except -1:
+    """Fill in a kernel's settings from keywords, which must be exactly its fields."""
+    cdef Py_ssize_t index, taken = 0
+    memset(settings, 0, sizeof(Settings))
+    for name, index, is_real in kernel.fields:
+        value = given.get(name)
+        if value is None:
+            continue
+        if is_real:
+            (<Word*>settings)[index].real = value
+        else:
+            (<Word*>settings)[index].integer = value
+        taken += 1
+    if not taken == len(given) == len(kernel.fields):
+        expected = sorted([field[0] for field in kernel.fields])
+        raise TypeError(f"{kernel.name}: the settings are {expected}, not {sorted(given)}")
+    return 0
 
 
 @cython.final
 cdef class Kernel:
     """The entry `name` of a family's KERNELS table.
 
-    A family named plain_* has one module for all dtypes. If the kernel can fail,
+    Its settings are the member `name` of the union in `_settings.pxi`. A family named any_dtype_*
+    has one module for all dtypes. If the kernel can fail,
     `explain(op_name, *fault)` makes the exception from the four numbers that it leaves.
     """
 
     def __init__(self, family, name, *, explain=None):
         self.family, self.name, self.explain = family, name, explain
+        self.fields = FIELDS.get(name, ())
 
     cdef KernelFunction load(self, str op_name, int dtype) except NULL:
         """Families are imported on first use, which keeps `import hotgrad` short."""
-        suffix = "" if self.family.startswith("plain_") else SUFFIXES.get(dtype)
-        if suffix is None:
+        name = None if self.family.startswith("any_dtype_") else DTYPE_NAMES[dtype]
+        targets = candidates(usable, ISA, self.family, name)
+        if not targets:
             raise TypeError(f"{op_name}: expected float32 or float64, not {numpy_dtype(dtype)}")
-        entry = load_family(self.family, suffix).KERNELS[self.name]
-        self.functions[dtype] = <KernelFunction><size_t>entry
-        return self.functions[dtype]
+        for target in targets:  # a variant need not have every kernel of its family
+            entry = module_of(self.family, target, name).KERNELS.get(self.name)
+            if entry is not None:
+                self.functions[dtype] = <KernelFunction><size_t>entry
+                return self.functions[dtype]
+        raise LookupError(f"the family {self.family} has no kernel {self.name}")
 
-    def __call__(self, *operands, ints=(), reals=(), op_name=None, dtype=None):
+    def __call__(self, *operands, op_name=None, dtype=None, **given):
         """Run on arrays (or None for an absent one), for `dtype` or else the first operand's."""
         cdef Settings settings
-        cdef Py_ssize_t index
-        memset(&settings, 0, sizeof(Settings))
-        if len(ints) * sizeof(int64_t) > sizeof(settings.ints) or (
-            len(reals) * sizeof(double) > sizeof(settings.reals)
-        ):
-            raise ValueError(f"{self.name}: too many settings")
-        for index in range(len(ints)):
-            settings.ints[index] = ints[index]
-        for index in range(len(reals)):
-            settings.reals[index] = reals[index]
+        pack(self, given, &settings)
         for operand in operands:
             if operand is not None and type(operand) is not Array:
                 raise TypeError(f"{self.name}: kernels take arrays, not {type(operand).__name__}")
@@ -97,12 +155,22 @@ cdef class Launch:
     """A kernel call that was planned instead of run."""
 
     @property
-    def ints(self):
-        return self.settings.ints
+    def settings(self):
+        """The kernel's settings, as attributes."""
+        cdef const Word* words = <Word*>&self.packed_settings
+        cdef Py_ssize_t index
+        values = {}
+        for name, index, is_real in self.kernel.fields:
+            if is_real:
+                values[name] = words[index].real
+            else:
+                values[name] = words[index].integer
+        return SimpleNamespace(**values)
 
     @property
-    def reals(self):
-        return self.settings.reals
+    def parameters(self):
+        """Those of a map's formula."""
+        return self.packed_settings.map.parameters
 
 
 cdef int launch(
@@ -119,7 +187,7 @@ cdef int launch(
         planned.kernel, planned.op_name, planned.operands = kernel, op_name, operands
         planned.function = function
         if settings != NULL:
-            planned.settings = settings[0]
+            planned.packed_settings = settings[0]
         plan.append(planned)
         return 0
 

@@ -2,7 +2,6 @@
 
 A tile holds a row for each key and a lane for each query, so softmax needs no sum across lanes.
 Arrays are (batch, heads, length, features), and those that are written have dense rows.
-Settings: whether it is causal; the scale, and the chance of dropout.
 
 A hidden key has a weight of zero, but zero times NaN is NaN. So where a mask hides anything and a
 result is not finite, the work is done again carefully, with the hidden pairs left out.
@@ -18,7 +17,7 @@ include "matrices.pxi"
 include "vector_math.pxi"
 include "random_words.pxi"
 
-cdef Multiply multiply = <Multiply><size_t>load_family("products", f"_f{<int>BITS}").MULTIPLY
+cdef Multiply multiply = <Multiply><size_t>load_family("products", f"float{<int>BITS}").MULTIPLY
 
 cdef enum:
     OUT = 0
@@ -81,7 +80,7 @@ cdef void product_into(
     const Tile* tile, Matrix out, bint adding, Matrix a, Matrix b, int64_t rows, int64_t depth,
     int64_t columns,
 ) noexcept nogil:
-    cdef Product p = plain_product(rows, columns, depth, a, b, out)
+    cdef Product p = bare_product(rows, columns, depth, a, b, out)
     if adding:
         p.addend = out
     multiply(&p, tile.scratch)
@@ -99,7 +98,8 @@ cdef void turn_queries(const Tile* tile, real* target, int operand, real scale) 
 
 cdef inline int64_t query_block(const Call* call) noexcept nogil:
     """Narrow blocks leave out more of a short causal triangle."""
-    return QUERIES // 2 if call.settings.ints[0] and call.layouts[Q].shape[2] <= 256 else QUERIES
+    cdef bint causal = call.settings.attend.causal
+    return QUERIES // 2 if causal and call.layouts[Q].shape[2] <= 256 else QUERIES
 
 
 cdef int64_t start_queries(Tile* tile, int64_t query) noexcept nogil:
@@ -107,8 +107,8 @@ cdef int64_t start_queries(Tile* tile, int64_t query) noexcept nogil:
     cdef const Call* call = tile.call
     tile.query, tile.queries = query, min(query_block(call), call.layouts[Q].shape[2] - query)
     tile.width = round_up(tile.queries, LANES)
-    turn_queries(tile, tile.space.q, Q, call.settings.reals[0])
-    if call.settings.ints[0]:
+    turn_queries(tile, tile.space.q, Q, call.settings.attend.scale)
+    if call.settings.attend.causal:
         return min(call.layouts[K].shape[2], query + tile.queries)
     return call.layouts[K].shape[2]
 
@@ -145,7 +145,9 @@ cdef bint score(const Tile* tile) noexcept nogil:
             scores + i * LANES,
             select(equal(added, hidden), hidden, load(scores + i * LANES) + added),
         )
-    for i in range(max(tile.query - tile.key, 0), tile.keys if tile.call.settings.ints[0] else 0):
+    for i in range(
+        max(tile.query - tile.key, 0), tile.keys if tile.call.settings.attend.causal else 0
+    ):
         count, at = min(tile.key + i - tile.query, tile.width), i * tile.width
         while count > 0:
             store(scores + at, keep_some(hidden, load(scores + at), count))
@@ -164,7 +166,8 @@ cdef void drop(const Tile* tile, real* out, const real* values) noexcept nogil:
     for i in range(tile.keys):
         drop_run(
             out + i * tile.width, values + i * tile.width, key,
-            (row + i) * call.layouts[Q].shape[2] + tile.query, tile.queries, call.settings.reals[1],
+            (row + i) * call.layouts[Q].shape[2] + tile.query, tile.queries,
+            call.settings.attend.dropout,
         )
 
 
@@ -271,7 +274,7 @@ cdef inline void sum_over_queries(
 
 cdef bint may_have_leaked(const Tile* tile, int operand, int64_t first, int64_t end) noexcept nogil:
     """Whether something is hidden, and these rows of a result are not all finite."""
-    if not (tile.call.data[MASK] or tile.call.settings.ints[0]):
+    if not (tile.call.data[MASK] or tile.call.settings.attend.causal):
         return False
     cdef Matrix result = rows_of(tile, operand, 0)
     cdef int64_t columns = features(tile, operand), row, at
@@ -331,7 +334,7 @@ cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nog
     cdef int64_t seen = start_queries(&tile, index % blocks * query_block(call))
     if blocks > 1:
         count_path("attention: several blocks of queries")
-    if call.settings.ints[0]:
+    if call.settings.attend.causal:
         count_path("attention: causal" if query_block(call) < QUERIES else "attention: long causal")
     attend_queries(tile, seen)
     if may_have_leaked(&tile, OUT, tile.query, tile.query + tile.queries):
@@ -382,7 +385,7 @@ cdef void pull_lanes_back(const Tile* tile, int64_t at) noexcept nogil:
     """Turn scores into weights, and the weights' gradients into those of the scaled products."""
     cdef Space* space = tile.space
     cdef vec shift = load(space.shifts + at), share = load(space.totals + at), weight
-    cdef vec center = load(space.factors + at), scale = splat(tile.call.settings.reals[0])
+    cdef vec center = load(space.factors + at), scale = splat(tile.call.settings.attend.scale)
     cdef int64_t width = tile.width, i, _key
     for i in range(tile.keys // 4):
         exponentiate(space.scores + at + 4 * i * width, width, shift, share, 4)

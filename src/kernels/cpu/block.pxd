@@ -4,12 +4,6 @@ from libc.stdint cimport int64_t
 cdef enum:
     MAP_OPERANDS = 4  # the output, then up to three inputs
 
-# The map kernel's integer settings.
-cdef enum:
-    MAP_FORMULA = 0
-    MAP_COST = 1  # of an element, in additions
-    MAP_TAKES_SCALARS = 2
-
 cdef struct Block:
     int64_t rows
     int64_t columns

@@ -29,7 +29,7 @@ cdef inline Matrix submatrix(Matrix m, int64_t row, int64_t column) noexcept nog
     return matrix(element(m, row, column), m.row_step, m.column_step)
 
 
-cdef inline Product plain_product(
+cdef inline Product bare_product(
     int64_t rows, int64_t columns, int64_t depth, Matrix a, Matrix b, Matrix out
 ) noexcept nogil:
     cdef Product p

@@ -1,23 +1,25 @@
-# Each .pyx here is a family of kernels: written once, and compiled for each instruction set, for
-# float32 and for float64. A family named plain_* serves every dtype, and is compiled once for each set.
-instruction_sets = {'generic': []}
-if host_machine.cpu_family() == 'x86_64'
-  instruction_sets += {
-    'avx2': ['-mavx2', '-mfma'],
-    'avx512': [
-      '-mavx512f', '-mavx512dq', '-mavx512bw', '-mavx512vl', '-mfma', '-mprefer-vector-width=512',
-    ],
-  }
-elif host_machine.cpu_family() == 'aarch64'
-  instruction_sets += {'neon': []}
-endif
+# Each .pyx here is a family of kernels: written once, and compiled for each target of targets.py and
+# each of its dtypes. A family named any_dtype_* serves every dtype, and is compiled once per target.
+targets = {}
+foreach row : run_command(py, '-I', files('../targets.py'), check: true).stdout().strip().split('\n')
+  fields = row.split('|')
+  if fields[2] in ['any', host_machine.cpu_family()]
+    targets += {
+      fields[0]: {
+        'isa': fields[1], 'features': fields[3].split(), 'flags': fields[4].split(),
+        'families': fields[5].split(), 'dtypes': fields[6].split(),
+      },
+    }
+  endif
+endforeach
+bits_of = {'any': 32, 'float32': 32, 'float64': 64}
+suffix_of = {'any': '', 'float32': '_f32', 'float64': '_f64'}
 
 # Little optimised, since they only run tests, and take far longer to compile otherwise.
 emulating = get_option('emulate_avx512')
 if emulating
-  instruction_sets = {
-    'avx512': ['-DHG_EMULATED', '-march=native', '-mno-avx512f', '-Wno-psabi', '-O1'],
-  }
+  flags = ['-DHG_EMULATED', '-march=native', '-mno-avx512f', '-Wno-psabi', '-O1']
+  targets = {'avx512': targets['avx512'] + {'flags': flags}}
 endif
 
 # Tiles stay in registers only if their loops are unrolled whole.
@@ -32,23 +34,28 @@ interleaving = meson.get_compiler('c').get_supported_arguments(
 )
 
 # Integer ops wrap around, and so does arithmetic on the bits of a NaN.
-wrapping = interleaved + ['plain_formulas', 'plain_indexing', 'plain_reductions', 'random']
+wrapping = interleaved + ['any_dtype_formulas', 'any_dtype_indexing', 'any_dtype_reductions', 'random']
 
 wanted = get_option('targets')
 if wanted == ['native']
   # The widest set that this machine runs, which is all that a build for its own use needs.
-  wanted = [instruction_sets.keys().contains('neon') ? 'neon' : 'generic']
-  foreach isa, feature : {'avx2': 'fma', 'avx512': 'avx512vl'}
-    probe = f'int main(void) { return !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("@feature@"); }'
-    if isa in instruction_sets and meson.get_compiler('c').run(probe).returncode() == 0
-      wanted = [isa]
+  foreach _, target : targets
+    tests = ['1']
+    foreach feature : target['features']
+      tests += f'hg_has_feature("@feature@") > 0'
+    endforeach
+    probe = '#include "cpu_features.h"\nint main(void) { return !(@0@); }'.format(' && '.join(tests))
+    if target['features'] == [] or meson.get_compiler('c').run(
+      probe, include_directories: include_directories('../system'),
+    ).returncode() == 0
+      wanted = [target['isa']]
     endif
   endforeach
 endif
 built = []
-foreach isa, _ : instruction_sets
-  if wanted == [] or isa in wanted
-    built += isa
+foreach target_name, target : targets
+  if wanted == [] or target['isa'] in wanted
+    built += target_name
   endif
 endforeach
 
@@ -66,13 +73,19 @@ foreach family : families
       '--module-name', 'hotgrad.kernels.cpu._' + family, '@INPUT@', '-o', '@OUTPUT@',
     ],
   )
-  foreach isa : built
-    foreach suffix, bits : family.startswith('plain_') ? {'': 32} : {'_f32': 32, '_f64': 64}
-      name = f'_@family@_@isa@@suffix@'
+  foreach target_name : built
+    target = targets[target_name]
+    if target_name != target['isa'] and family not in target['families']
+      continue
+    endif
+    foreach dtype : family.startswith('any_dtype_') ? ['any'] : target['dtypes']
+      isa = target['isa']
+      bits = bits_of[dtype]
+      name = f'_@family@_@target_name@' + suffix_of[dtype]
       kernel_modules += py.extension_module(
         name,
         translated,
-        c_args: instruction_sets[isa] + shared_flags
+        c_args: target['flags'] + shared_flags
           + (family in interleaved and not emulating ? interleaving : [])
           + (family in wrapping ? ['-fwrapv'] : [])
           + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@', f'-DPyInit__@family@=PyInit_@name@'],

@@ -53,8 +53,6 @@ cdef inline Moments moments_at(
     const Call* call, int operand, Moments* batch, int64_t row, int64_t first, int64_t end
 ) noexcept nogil:
     """The moments of the next row. They are found for a few at a time, which overlaps their waits.
-
-    Settings: whether to take the mean off, and epsilon.
     """
     cdef int64_t count = call.layouts[operand].shape[1], i
     cdef int64_t size = ROWS if count <= RUN else 1, place = (row - first) & (size - 1)
@@ -62,12 +60,12 @@ cdef inline Moments moments_at(
     cdef double share = 1.0 / count if rows else 0, variance
     for i in range(rows):
         x, batch[i].mean = row_of(call, operand, row + i), 0
-        if call.settings.ints[0]:
+        if call.settings.normalize.centered:
             batch[i].mean = <real>(x[0] + row_sum(x, count, x[0], False) * share)
     for i in range(rows):
         batch[i].scale = row_sum(row_of(call, operand, row + i), count, batch[i].mean, True)
     for i in range(rows):
-        variance = batch[i].scale * share + call.settings.reals[0]
+        variance = batch[i].scale * share + call.settings.normalize.eps
         batch[i].scale = 1 / sqrt(variance)
         batch[i].trusted = 1 / largest_trusted() < variance < largest_trusted() and (
             batch[i].mean * batch[i].mean < variance * off_center()
@@ -81,7 +79,9 @@ cdef void standardize_carefully(const Call* call, Row* row, real* out) noexcept 
     cdef Axes axes
     cdef int64_t count = call.layouts[0].shape[1], i
     gather_axes(&axes, call.layouts[0], 2, False)
-    if find_scaling(&scaling, row.x, &axes, call.settings.ints[0], count, call.settings.reals[0]):
+    if find_scaling(
+        &scaling, row.x, &axes, call.settings.normalize.centered, count, call.settings.normalize.eps
+    ):
         for i in range(count):
             out[i] = (
                 (row.x[i] * scaling.zoom - scaling.center - scaling.residual) / scaling.deviation
@@ -144,10 +144,10 @@ cdef inline void pull_row_back(
     cdef const real* weight = <real*>call.data[4]
     cdef int64_t count = call.layouts[3].shape[1], at = 0, end, left
     out, g, x = <real*>row_of(call, 0, row), row_of(call, 2, row), source.x
-    cdef vec mean = splat(source.mean), scale = splat(source.scale), unit, up, plain, aligned
-    cdef double plain_total = 0, aligned_total = 0
+    cdef vec mean = splat(source.mean), scale = splat(source.scale), unit, up, unweighted, aligned
+    cdef double unweighted_total = 0, aligned_total = 0
     while at < count:
-        plain, aligned, end = splat(0), splat(0), min(at + RUN, count)
+        unweighted, aligned, end = splat(0), splat(0), min(at + RUN, count)
         while at < end:
             left = end - at
             unit = keep_some((load_some(x + at, left) - mean) * scale, splat(0), left)
@@ -156,12 +156,12 @@ cdef inline void pull_row_back(
             add_to(sums + count + at, up, left)
             if weight:
                 up *= load_some(weight + at, left)
-            plain += up
+            unweighted += up
             aligned = fma(up, unit, aligned)
             at += LANES
-        plain_total += sum_lanes(plain)
+        unweighted_total += sum_lanes(unweighted)
         aligned_total += sum_lanes(aligned)
-    plain = splat(plain_total / count if call.settings.ints[0] else 0)
+    unweighted = splat(unweighted_total / count if call.settings.normalize.centered else 0)
     aligned, at = splat(-aligned_total / count), 0
     while at < count:
         left = count - at
@@ -169,7 +169,7 @@ cdef inline void pull_row_back(
         if weight:
             up *= load_some(weight + at, left)
         unit = (load_some(x + at, left) - mean) * scale
-        store_some(out + at, fma(unit, aligned, up - plain) * splat(source.slope), left)
+        store_some(out + at, fma(unit, aligned, up - unweighted) * splat(source.slope), left)
         at += LANES
 
 
@@ -277,12 +277,12 @@ cdef void sum_chunks(const Call* call, int64_t first, int64_t end, char* scratch
     cdef int64_t runs = run_count(call), chunks = call.layouts[0].shape[0], chunk, run, at, left
     cdef bint along = inner == 1
     cdef int64_t count = channels if along else inner, channel
-    cdef vec up, term, plain, aligned
+    cdef vec up, term, unweighted, aligned
     for chunk in range(first, end):
         sums = cleared_sums(call, 0, chunk)
         for run in range(share_start(runs, chunks, chunk), share_start(runs, chunks, chunk + 1)):
             x, g = <real*>call.data[1] + run * count, <real*>call.data[2] + run * count
-            at, channel, plain, aligned = 0, 0 if along else run % channels, splat(0), splat(0)
+            at, channel, unweighted, aligned = 0, 0 if along else run % channels, splat(0), splat(0)
             while at < count:
                 left = count - at
                 up = load_some(g + at, left)
@@ -291,12 +291,12 @@ cdef void sum_chunks(const Call* call, int64_t first, int64_t end, char* scratch
                     add_to(sums + at, term, left)
                     add_to(sums + channels + at, up, left)
                 else:
-                    aligned, plain = aligned + term, plain + up
+                    aligned, unweighted = aligned + term, unweighted + up
                 at += LANES
                 if not along and (at >= count or at % RUN == 0):
                     sums[channel] += sum_lanes(aligned)
-                    sums[channels + channel] += sum_lanes(plain)
-                    plain = aligned = splat(0)
+                    sums[channels + channel] += sum_lanes(unweighted)
+                    unweighted = aligned = splat(0)
 
 
 cdef int sum_channels(Call* call) noexcept nogil:

@@ -16,27 +16,21 @@ cdef enum:
     PER_PARAMETER = 6
 
 cdef enum:
-    FIRST = 0  # momentum, or Adam's mean
-    SECOND = 1  # the mean square
-    THIRD = 2  # AMSGrad's largest mean square, or centred RMSprop's mean
+    MOMENTUM = 0  # or Adam's mean
+    MEAN_SQUARE = 1
+    PEAK_OR_MEAN = 2  # AMSGrad's largest mean square, or centred RMSprop's mean
     MOMENTS = 3
 
 # The columns of the options.
 cdef enum:
     LR = 0
     WEIGHT_DECAY = 1
-    FIRST_RATE = 2  # momentum or beta1
-    SECOND_RATE = 3  # dampening, beta2 or alpha
+    MOMENTUM_RATE = 2  # or beta1
+    SQUARE_RATE = 3  # beta2 or alpha. SGD keeps no squares, and has its dampening here
     EPS = 4
     OPTION_COUNT = 5
 
-# Integer settings.
-cdef enum:
-    RULE = 0
-    GROUP = 1
-    FIRST_COUNT = 2  # where the first parameter's count is
-    TICK = 3  # 1 in the one launch of a step that counts it
-
+# The rules.
 cdef enum:
     SGD = 0
     NESTEROV = 1

@@ -32,8 +32,8 @@ cdef struct Rates:
     double step  # the learning rate, with Adam's first bias correction
     double decay
     double shrink
-    double first_keep, first_take
-    double second_keep, second_take
+    double momentum_keep, momentum_take
+    double square_keep, square_take
     double root_scale
     double eps
     bint nesterov
@@ -50,22 +50,22 @@ cdef struct Job:
 
 
 cdef Rates rates_at(const Call* call, int64_t step) noexcept nogil:
-    cdef const int64_t* ints = call.settings.ints
-    cdef const double* options = <double*>call.data[OPTIONS] + ints[GROUP] * OPTION_COUNT
+    cdef int64_t rule = call.settings.step.rule, group = call.settings.step.group
+    cdef const double* options = <double*>call.data[OPTIONS] + group * OPTION_COUNT
     cdef Rates rates
     rates.step, rates.decay, rates.eps = options[LR], options[WEIGHT_DECAY], options[EPS]
-    rates.shrink = rates.root_scale = rates.first_take = 1
-    rates.first_keep = options[FIRST_RATE]
-    rates.second_keep, rates.second_take = options[SECOND_RATE], 1 - options[SECOND_RATE]
-    rates.nesterov = ints[RULE] == NESTEROV
-    if ints[RULE] == ADAM or ints[RULE] == ADAMW:
-        rates.first_take = 1 - rates.first_keep
-        rates.step /= 1 - pow(rates.first_keep, step)
-        rates.root_scale = 1 / sqrt(1 - pow(rates.second_keep, step))
-        if ints[RULE] == ADAMW:
+    rates.shrink = rates.root_scale = rates.momentum_take = 1
+    rates.momentum_keep = options[MOMENTUM_RATE]
+    rates.square_keep, rates.square_take = options[SQUARE_RATE], 1 - options[SQUARE_RATE]
+    rates.nesterov = rule == NESTEROV
+    if rule == ADAM or rule == ADAMW:
+        rates.momentum_take = 1 - rates.momentum_keep
+        rates.step /= 1 - pow(rates.momentum_keep, step)
+        rates.root_scale = 1 / sqrt(1 - pow(rates.square_keep, step))
+        if rule == ADAMW:
             rates.shrink, rates.decay = 1 - options[LR] * options[WEIGHT_DECAY], 0
-    elif ints[RULE] != RMSPROP and step > 1:
-        rates.first_take = rates.second_take  # SGD dampens all but its first gradient
+    elif rule != RMSPROP and step > 1:
+        rates.momentum_take = rates.square_take  # SGD dampens all but its first gradient
     return rates
 
 
@@ -84,33 +84,34 @@ cdef inline void update_vector(
     int rule, const Rates* rates, const Run* run, int64_t at, int64_t count
 ) noexcept nogil:
     cdef vec weight = load_some(run.weight + at, count), grad = load_some(run.grad + at, count)
-    cdef vec move, square, other
-    cdef real* first = run.moments[FIRST]
-    cdef real* third = run.moments[THIRD]
+    cdef vec move, square, mean
+    cdef real* momentum = run.moments[MOMENTUM]
+    cdef real* peak_or_mean = run.moments[PEAK_OR_MEAN]
     if rates.decay != 0:
         grad = fma(weight, splat(rates.decay), grad)
     move = grad
     if rule != SGD:
         square = blend(
-            run.moments[SECOND] + at, rates.second_keep, grad * grad, rates.second_take, count
+            run.moments[MEAN_SQUARE] + at, rates.square_keep, grad * grad, rates.square_take, count
         )
     if rule == ADAM:
         weight = weight * splat(rates.shrink)
-        move = blend(first + at, rates.first_keep, grad, rates.first_take, count)
-        if third != NULL:
-            square = write(third + at, larger(load_some(third + at, count), square), count)
+        move = blend(momentum + at, rates.momentum_keep, grad, rates.momentum_take, count)
+        if peak_or_mean != NULL:
+            square = larger(load_some(peak_or_mean + at, count), square)
+            write(peak_or_mean + at, square, count)
         move = move / fma(vsqrt(square), splat(rates.root_scale), splat(rates.eps))
     else:
         if rule == RMSPROP:
-            if third != NULL:
-                other = blend(third + at, rates.second_keep, grad, rates.second_take, count)
+            if peak_or_mean != NULL:
+                mean = blend(peak_or_mean + at, rates.square_keep, grad, rates.square_take, count)
                 # Rounding can take the variance of a steady gradient below zero.
-                square = larger(splat(0), fma(-other, other, square))
+                square = larger(splat(0), fma(-mean, mean, square))
             move = grad / (vsqrt(square) + splat(rates.eps))
-        if first != NULL:
-            move = blend(first + at, rates.first_keep, move, rates.first_take, count)
+        if momentum != NULL:
+            move = blend(momentum + at, rates.momentum_keep, move, rates.momentum_take, count)
             if rates.nesterov:
-                move = fma(move, splat(rates.first_keep), grad)
+                move = fma(move, splat(rates.momentum_keep), grad)
     write(run.weight + at, fma(move, splat(-rates.step), weight), count)
 
 
@@ -161,7 +162,9 @@ cdef void update_rows(
         if i + ROWS_AHEAD < last and 0 <= ids[i + ROWS_AHEAD] < rows:
             prefetch_row(data, ids[i + ROWS_AHEAD] * width, width)
         if 0 <= ids[i] < rows:
-            update_elements(call.settings.ints[RULE], rates, data, ids[i] * width, i * width, width)
+            update_elements(
+                call.settings.step.rule, rates, data, ids[i] * width, i * width, width
+            )
 
 
 cdef inline int64_t size_of(const Call* call, int operand) noexcept nogil:
@@ -171,7 +174,7 @@ cdef inline int64_t size_of(const Call* call, int operand) noexcept nogil:
 cdef void step_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef const Call* call = job.call
-    cdef const int64_t* steps = <int64_t*>call.data[COUNTS] + call.settings.ints[FIRST_COUNT]
+    cdef const int64_t* steps = <int64_t*>call.data[COUNTS] + call.settings.step.first_count
     cdef int64_t start = LINE * share_start(job.lines, job.tasks, index)
     cdef int64_t end = LINE * share_start(job.lines, job.tasks, index + 1)
     cdef int64_t size, low, high, rated_step = -1
@@ -189,7 +192,7 @@ cdef void step_task(void* context, int64_t index, char* scratch) noexcept nogil:
                 update_rows(call, &rates, slot, low, high)
             else:
                 update_elements(
-                    call.settings.ints[RULE], &rates, call.data + slot, low, low, high - low
+                    call.settings.step.rule, &rates, call.data + slot, low, low, high - low
                 )
         start -= round_up(size, LINE)
         end -= round_up(size, LINE)
@@ -202,10 +205,10 @@ cdef int step(Call* call) noexcept nogil:
     cdef int64_t mode = float_mode()
     cdef Job job = Job(call, 0, 0)
     cdef int i, slot
-    counts[0] += call.settings.ints[TICK]
+    counts[0] += call.settings.step.tick
     for i in range((call.count - PARAMETERS) // PER_PARAMETER):
         slot = PARAMETERS + i * PER_PARAMETER
-        counts[call.settings.ints[FIRST_COUNT] + i] += call.layouts[slot + GRAD] != NULL
+        counts[call.settings.step.first_count + i] += call.layouts[slot + GRAD] != NULL
         job.lines += ceil_div(size_of(call, slot + GRAD), LINE)
     job.tasks = max(
         1, min(job.lines * LINE // TASK_ELEMENTS, TASKS_PER_THREAD * thread_count(call))

@@ -1,12 +1,9 @@
 # Moving a product's blocks: operands into the order that the tiles read, and finished sums out.
 
-cdef enum:
-    TURNED_COLUMNS = 128
-
 
 cdef inline Product flipped(const Product* p) noexcept nogil:
     """The same product, as its transpose."""
-    cdef Product q = plain_product(
+    cdef Product q = bare_product(
         p.columns, p.rows, p.depth, transposed(p.b), transposed(p.a), transposed(p.out)
     )
     q.addend, q.mask, q.relu = transposed(p.addend), transposed(p.mask), p.relu
@@ -17,7 +14,7 @@ cdef inline Product part_of(
     const Product* p, int64_t row, int64_t rows, int64_t column, int64_t columns
 ) noexcept nogil:
     """The product that gives a block of the output, cut short at its edges."""
-    cdef Product q = plain_product(
+    cdef Product q = bare_product(
         min(rows, p.rows - row), min(columns, p.columns - column), p.depth,
         submatrix(p.a, row, 0), submatrix(p.b, 0, column), submatrix(p.out, row, column),
     )

@@ -1,13 +1,7 @@
 # A product on one thread: choosing its method, and the loops over its blocks.
 
+# Places in the scratch space. Packed b comes first.
 cdef enum:
-    DEPTH_BLOCK = 512  # fixed, since it decides the order of the sums
-    FEW_ROWS_DEPTH = 48  # b is then read once, nearly in the order that it lies in
-    FEW_ROWS = 12
-    ROW_GROUP = 48  # rows of a that are packed at a time
-    DOT_BYTES = 8192  # of the depth, at a time
-    DOT_GROUP = 48
-    # Places in the scratch space. Packed b comes first.
     PACKED_A = 1048576
     SUMS = 1572864
     SUMS_BYTES = 524288
@@ -29,7 +23,7 @@ cdef int64_t l2_bytes = cache_sizes()[1]
 
 cdef inline int64_t columns_in_cache(int64_t depth) noexcept nogil:
     """How many columns of b, packed, leave room in L2 for what streams past them."""
-    cdef int64_t room = min(l2_bytes * 9 // 16, PACKED_A)
+    cdef int64_t room = min(l2_bytes * L2_SIXTEENTHS // 16, PACKED_A)
     return max(room // (depth * PANEL * <int64_t>sizeof(real)), 1) * PANEL
 
 
@@ -38,28 +32,35 @@ cdef inline double packing_cycles(Matrix m, int64_t rows, int64_t columns) noexc
     if m.column_step == 1 or columns == 1:
         return 0
     if m.column_step == 2 and columns >= LANES:
-        return 2.0 * rows * columns / LANES
+        return COPY_VECTOR_CYCLES * rows * columns / LANES
     if m.row_step == 1:
-        return min(1.0 * rows * columns, 3.0 * round_up(rows, LANES) * ceil_div(columns, LANES))
-    return 1.0 * rows * columns
+        return min(
+            COPY_ELEMENT_CYCLES * rows * columns,
+            TRANSPOSE_VECTOR_CYCLES * round_up(rows, LANES) * ceil_div(columns, LANES),
+        )
+    return COPY_ELEMENT_CYCLES * rows * columns
 
 
 cdef double outer_cycles(const Product* p) noexcept nogil:
     cdef int64_t vectors = ceil_div(p.columns, LANES), panels = ceil_div(p.columns, PANEL)
-    cdef double step = max(0.5 * p.rows * vectors, 4.0 * ceil_div(p.rows, TILE_ROWS) * panels)
+    cdef double step = max(
+        FMA_CYCLES * p.rows * vectors, FMA_LATENCY * ceil_div(p.rows, TILE_ROWS) * panels
+    )
     cdef double cycles = step * p.depth + p.rows * vectors + packing_cycles(p.b, p.depth, p.columns)
     if magnitude(p.a.column_step) > LANES:
-        cycles += 0.3 * p.rows * p.depth
+        cycles += STRIDED_A_CYCLES * p.rows * p.depth
     if p.out.column_step != 1 and p.columns > 1:
-        cycles += 100 + 0.7 * p.rows * p.columns
+        cycles += SCRATCH_SUMS_CYCLES + STRIDED_OUT_CYCLES * p.rows * p.columns
     return cycles
 
 
 cdef double dot_cycles(const Product* p) noexcept nogil:
-    cdef double steps = ceil_div(p.depth, LANES) * max(2.3 * p.rows, 4.0 * ceil_div(p.rows, 3))
+    cdef double steps = ceil_div(p.depth, LANES) * max(
+        DOT_ROW_CYCLES * p.rows, FMA_LATENCY * ceil_div(p.rows, 3)  # a tile of dots is 3 by 4
+    )
     return (
-        100 + ceil_div(p.columns, 4) * (steps + 12.0 * p.rows)
-        + packing_cycles(p.a, p.rows, p.depth) * ceil_div(p.columns, 1024)
+        SCRATCH_SUMS_CYCLES + ceil_div(p.columns, 4) * (steps + DOT_FINISH_CYCLES * p.rows)
+        + packing_cycles(p.a, p.rows, p.depth) * ceil_div(p.columns, DOT_COLUMNS)
         + packing_cycles(transposed(p.b), p.columns, p.depth)
     )
 
@@ -70,21 +71,21 @@ cdef Method choose_method(const Product* product) noexcept nogil:
     cdef const Product* p = product
     cdef double straight = 0, flipping = 1
     cdef int64_t limit = DEPTH_BLOCK
-    if p.b.column_step != 1 or p.out.column_step != 1 or p.columns < 4 * PANEL:
+    if p.b.column_step != 1 or p.out.column_step != 1 or p.columns < OBVIOUS_PANELS * PANEL:
         straight, flipping = outer_cycles(p), outer_cycles(&turned)
         if min(p.rows, p.columns) <= DOT_GROUP and (
             dot_cycles(p if p.rows <= p.columns else &turned) < min(straight, flipping)
         ):
             method.kind = DOTS
-    method.flip = p.rows > p.columns if method.kind == DOTS else flipping < 0.95 * straight
+    method.flip = p.rows > p.columns if method.kind == DOTS else flipping < FLIP_GAIN * straight
     if method.flip:
         p = &turned
     if method.kind == DOTS:
         limit = DOT_BYTES // sizeof(real)
-    elif p.rows <= FEW_ROWS and p.b.column_step == 1 and p.columns >= 8 * PANEL:
-        if p.depth * p.columns * sizeof(real) > 65536:
+    elif p.rows <= FEW_ROWS and p.b.column_step == 1 and p.columns >= FEW_ROWS_PANELS * PANEL:
+        if p.depth * p.columns * sizeof(real) > FEW_ROWS_BYTES:
             count_path("product: few rows by a large b")
-            method.kind, limit = STREAMED if p.rows <= 2 else OUTER, FEW_ROWS_DEPTH
+            method.kind, limit = STREAMED if p.rows <= STREAMED_ROWS else OUTER, FEW_ROWS_DEPTH
     elif magnitude(p.a.column_step) > LANES:
         count_path("product: strided a")
         limit = DEPTH_BLOCK // 2  # a is packed again for each block of columns, so keep them wide
@@ -99,7 +100,9 @@ cdef inline bint reads_in_place(const Product* p, int64_t depth) noexcept nogil:
     """Whether packing b would cost more than it saves."""
     return (p.b.column_step == 1 or p.columns == 1) and (
         p.rows <= FEW_ROWS or magnitude(p.b.row_step) <= PANEL
-        or depth * magnitude(p.b.row_step) * sizeof(real) <= (16384 if p.rows > 64 else 49152)
+        or depth * magnitude(p.b.row_step) * sizeof(real) <= (
+            REREAD_B_BYTES if p.rows > REREAD_ROWS else IN_PLACE_B_BYTES
+        )
     )
 
 
@@ -151,7 +154,7 @@ cdef void multiply_rows(
     cdef Matrix a = submatrix(p.a, 0, k), rest
     cdef bint packs = (
         magnitude(a.column_step) > LANES and p.rows > 1
-        and depth * magnitude(a.column_step) * sizeof(real) > 32768
+        and depth * magnitude(a.column_step) * sizeof(real) > IN_PLACE_A_BYTES
     )
     cdef int64_t row = 0, end, height, start = 0, r
     cdef real* packed
@@ -280,7 +283,7 @@ cdef void multiply_by(const Product* p, const Method* method, char* scratch) noe
         multiply_outer(p, method, scratch)
         return
     cdef real* sums = <real*>(scratch + <int>SUMS)
-    cdef int64_t width = min(p.columns, 1024 if p.rows <= DOT_GROUP else 256)
+    cdef int64_t width = min(p.columns, DOT_COLUMNS if p.rows <= DOT_GROUP else SUMS_COLUMNS)
     cdef int64_t step = round_up(width, LANES) + max(LANES, 4)
     cdef int64_t height = SUMS_BYTES // (step * sizeof(real)), row = 0, column
     cdef Product piece, bare
@@ -294,7 +297,7 @@ cdef void multiply_by(const Product* p, const Method* method, char* scratch) noe
         column = 0
         while column < p.columns:
             piece = part_of(p, row, height, column, width)
-            bare = plain_product(
+            bare = bare_product(
                 piece.rows, piece.columns, p.depth, piece.a, piece.b, matrix(sums, step, 1)
             )
             if method.kind == DOTS:

@@ -4,6 +4,7 @@ from libc.string cimport memcpy
 from .._call cimport (
     SCRATCH_BYTES, Call, Layout, ceil_div, round_up, run_tasks, share_start, thread_count,
 )
+from .._tuning cimport *
 from ..system.debug cimport count_path, counting
 from .product cimport PRODUCT_SCRATCH
 from .simd cimport *
@@ -22,13 +23,6 @@ cdef enum:
     ADDEND = 3
     MASK = 4
     OPERANDS = 5
-
-cdef enum:
-    THREAD_CYCLES = 4500  # less work is not worth a thread
-    TASK_CYCLES = 1500000  # more is worth cutting again, in case a thread is held up
-    TASK_ROWS = 512  # over which packing b pays well
-    SPLIT_DEPTH = 1024
-    MAX_SPLITS = 64
 
 cdef struct Job:
     const Call* call
@@ -93,7 +87,7 @@ cdef Product share_of(const Job* job, int64_t index, int64_t* row, int64_t* colu
     cdef real* sums
     if job.depth_tasks > 1:
         sums = job.partial + index // (job.row_tasks * job.column_tasks) * partial_size(whole)
-        p = plain_product(
+        p = bare_product(
             p.rows, p.columns, p.depth, p.a, p.b,
             submatrix(matrix(sums, whole.columns, 1), row[0], column[0]),
         )
@@ -146,10 +140,10 @@ cdef void split_depth(Job* job) noexcept nogil:
     job.depth_tasks, job.partial = 1, <real*>(job.call.scratch + <int>PRODUCT_SCRATCH)
     # For a few rows, this also lets each thread read its part of b from end to end.
     cdef bint few = p.rows <= FEW_ROWS and job.method.kind != DOTS and p.b.column_step == 1
-    if job.matrices == 1 and (few or p.depth > 4 * max(p.rows, p.columns)):
+    if job.matrices == 1 and (few or p.depth > LONG_DEPTH_RATIO * max(p.rows, p.columns)):
         job.depth_tasks = min(
-            p.depth // (SPLIT_DEPTH // 4 if few else SPLIT_DEPTH), MAX_SPLITS,
-            p.depth * size // 65536, p.depth // job.depth_unit,
+            p.depth // (FEW_ROWS_SPLIT_DEPTH if few else SPLIT_DEPTH), MAX_SPLITS,
+            p.depth * size // SPLIT_WORK, p.depth // job.depth_unit,
             (SCRATCH_BYTES - PRODUCT_SCRATCH) // (size * <int64_t>sizeof(real)),
         )
         # A power of two shares out evenly among the usual numbers of threads.
@@ -166,11 +160,13 @@ cdef int64_t share_out(Job* job) noexcept nogil:
     cdef int64_t threads = thread_count(job.call), wanted, factor = 2, rows, columns
     # A strided a is packed again for each block of columns.
     cdef int64_t narrowest = job.method.block_columns // (1 if p.a.column_step > LANES else 2)
-    cdef bint has_enough, by_rows, by_columns
+    cdef bint has_enough, by_rows, by_columns, shallow, cuts_evenly
     cdef int64_t panels = ceil_div(p.columns, PANEL), strips = ceil_div(p.rows, TILE_ROWS)
     cdef double cycles = job.matrices * (
-        60 + (p.depth * (0.5 * p.rows + 2) * round_up(p.columns, LANES)
-              + 2.0 * p.rows * (p.depth + p.columns)) / LANES
+        MATRIX_CYCLES + (
+            p.depth * (FMA_CYCLES * p.rows + COPY_VECTOR_CYCLES) * round_up(p.columns, LANES)
+            + COPY_VECTOR_CYCLES * p.rows * (p.depth + p.columns)
+        ) / LANES
     )
     job.batch_tasks = job.row_tasks = job.column_tasks = 1
     split_depth(job)
@@ -179,7 +175,7 @@ cdef int64_t share_out(Job* job) noexcept nogil:
         return job.depth_tasks
     wanted = <int64_t>min(cycles / THREAD_CYCLES, threads)
     cdef int64_t needed = wanted
-    while wanted < 16 * threads and cycles > 2.0 * wanted * TASK_CYCLES:
+    while wanted < MAX_TASKS_PER_THREAD * threads and cycles > 2.0 * wanted * TASK_CYCLES:
         count_path("product: more tasks than threads")
         wanted *= 2
     job.batch_tasks = min(job.matrices, wanted)
@@ -200,9 +196,11 @@ cdef int64_t share_out(Job* job) noexcept nogil:
         )
         # Every task reads its rows of a, but packs its columns of b, which costs more.
         # A shallow product mostly writes, which goes best along whole rows.
-        if by_columns and not (by_rows and p.depth < 32 and rows >= 32 * factor) and (
+        shallow = p.depth < SHALLOW_DEPTH and rows >= SHALLOW_ROWS * factor
+        cuts_evenly = columns % (factor * PANEL) == 0 or columns > WIDE_PANELS * PANEL
+        if by_columns and not (by_rows and shallow) and (
             not by_rows or columns > job.method.block_columns
-            or (2 * columns > rows and (columns % (factor * PANEL) == 0 or columns > 16 * PANEL))
+            or (2 * columns > rows and cuts_evenly)
         ):
             count_path("product: split columns")
             job.column_tasks *= factor
@@ -225,7 +223,7 @@ cdef void join_partial_sums(const Job* job) noexcept nogil:
 
 
 cdef int product(Call* call) noexcept nogil:
-    """Operands: out, a, b, then an addend and a mask that may be absent. Setting: relu.
+    """Operands: out, a, b, then an addend and a mask that may be absent.
 
     The first three have at least two axes. All broadcast to the output, whose addend may be itself.
     """
@@ -235,12 +233,12 @@ cdef int product(Call* call) noexcept nogil:
     cdef Product p
     if out.size == 0:
         return 0
-    p = plain_product(
+    p = bare_product(
         out.shape[out.ndim - 2], out.shape[out.ndim - 1], a.shape[a.ndim - 1],
         matrix_of(call, LEFT), matrix_of(call, RIGHT), matrix_of(call, OUT),
     )
     p.addend, p.mask = matrix_of(call, ADDEND), matrix_of(call, MASK)
-    p.relu = call.settings.ints[0]
+    p.relu = call.settings.product.relu
     job.call, job.method, job.depth_unit = call, choose_method(&p), LANES
     job.matrices = 1 if out.ndim == 2 else out.size // (p.rows * p.columns)
     job.product = flipped(&p) if job.method.flip else p

@@ -46,9 +46,8 @@ cdef inline int64_t fractions(
 cdef void uniform_batches(
     const Call* call, int64_t first, int64_t end, char* scratch
 ) noexcept nogil:
-    """Settings: the low end, the width, and the largest value allowed."""
-    cdef real low = call.settings.reals[0], width = call.settings.reals[1]
-    cdef real most = call.settings.reals[2]
+    cdef real low = call.settings.uniform.low, width = call.settings.uniform.width
+    cdef real most = call.settings.uniform.largest
     cdef uint64_t key = key_of(call.data[1])
     cdef real values[BATCH]
     cdef int64_t number, i
@@ -61,8 +60,8 @@ cdef void uniform_batches(
 cdef void normal_batches(
     const Call* call, int64_t first, int64_t end, char* scratch
 ) noexcept nogil:
-    """Box and Muller's method, on the two halves of a batch. Settings: mean and deviation."""
-    cdef real mean = call.settings.reals[0], deviation = call.settings.reals[1]
+    """Box and Muller's method, on the two halves of a batch."""
+    cdef real mean = call.settings.normal.mean, deviation = call.settings.normal.std
     cdef uint64_t key = key_of(call.data[1])
     cdef real values[BATCH]
     cdef int64_t number, count, i
@@ -82,8 +81,9 @@ cdef void normal_batches(
 cdef void integer_batches(
     const Call* call, int64_t first, int64_t end, char* scratch
 ) noexcept nogil:
-    """Into int64. Settings: the lowest value and the highest."""
-    cdef uint64_t low = call.settings.ints[0], span = <uint64_t>call.settings.ints[1] - low + 1
+    """Into int64."""
+    cdef uint64_t low = call.settings.integers.lowest
+    cdef uint64_t span = <uint64_t>call.settings.integers.highest - low + 1
     cdef uint64_t key = key_of(call.data[1]), bits
     cdef uint32_t batch[4 * BATCH]
     cdef int64_t number, i
@@ -103,7 +103,7 @@ cdef void dropout_batches(
     first, end = first * BATCH, min(end * BATCH, call.layouts[0].size)
     drop_run(
         <real*>call.data[0] + first, <real*>call.data[2] + first, key_of(call.data[1]), first,
-        end - first, call.settings.reals[0],
+        end - first, call.settings.dropout.p,
     )
 
 

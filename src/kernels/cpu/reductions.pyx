@@ -221,16 +221,14 @@ cdef inline void join_splits(int kind, const Job* job) noexcept nogil:
 
 cdef int reduce(Call* call) noexcept nogil:
     """Operands: a row-major output, the input, and for SQUARES a row-major center or none.
-
-    Settings: the kind, a bit for each reduced axis, and a real that divides the result.
     """
     cdef const Layout* x = call.layouts[1]
-    cdef int64_t axes = call.settings.ints[1], i, work = x.size // TASK_ELEMENTS
+    cdef int64_t axes = call.settings.reduce.axes, i, work = x.size // TASK_ELEMENTS
     cdef Job job
     if call.layouts[0].size == 0:
         return 0
     job.out, job.x, job.center = <real*>call.data[0], <real*>call.data[1], <real*>call.data[2]
-    job.kind, job.divisor = call.settings.ints[0], call.settings.reals[0]
+    job.kind, job.divisor = call.settings.reduce.kind, call.settings.reduce.divisor
     gather_axes(&job.kept, x, ~axes, True)
     gather_axes(&job.reduced, x, axes, False)
     cdef int64_t width = job.kept.shape[job.kept.count - 1]

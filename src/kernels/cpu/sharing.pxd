@@ -2,10 +2,8 @@
 from libc.stdint cimport int64_t
 
 from .._call cimport Call, run_tasks, share_start, thread_count
+from .._tuning cimport MANY_SHARES, SHARE_WORK, SHARES_PER_THREAD
 from ..system.debug cimport count_path
-
-cdef enum:
-    SHARE_WORK = 12288  # additions of two floats that are worth a thread
 
 ctypedef void (*Share)(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil
 
@@ -34,9 +32,9 @@ cdef inline void for_shares(
         count_path("sharing: one thread")
         share(call, 0, units, call.scratch)
         return
-    if work > 16 * threads * SHARE_WORK:
+    if work > MANY_SHARES * threads * SHARE_WORK:
         count_path("sharing: several tasks for each thread")
-        sharing.tasks = min(units, 8 * threads)
+        sharing.tasks = min(units, SHARES_PER_THREAD * threads)
     else:
         count_path("sharing: one task for each thread")
     run_tasks(call, run_share, &sharing, sharing.tasks)

@@ -5,9 +5,10 @@ Lanes run along the channels, which lie last and dense.
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from .._call cimport Call, Layout, ceil_div, thread_count
+from .._call cimport Call, Layout, PoolSettings, ceil_div, thread_count
+from .._tuning cimport SHARE_WORK
 from ..system.debug cimport count_path
-from .sharing cimport SHARE_WORK, for_shares
+from .sharing cimport for_shares
 from .simd cimport *
 
 # Pooling's operands, row-major (batch, height, width, channels). The chosen taps are integers as
@@ -17,11 +18,21 @@ cdef enum:
     POOLED = 1
     CHOSEN = 2
 
-# Its settings, for the height and then for the width.
+# How the window moves along one axis.
 cdef struct Slide:
     int64_t size
     int64_t stride
     int64_t padding
+
+
+cdef inline Slide slide_down(const Call* call) noexcept nogil:
+    cdef const PoolSettings* window = &call.settings.pool
+    return Slide(window.height, window.stride_down, window.padding_down)
+
+
+cdef inline Slide slide_across(const Call* call) noexcept nogil:
+    cdef const PoolSettings* window = &call.settings.pool
+    return Slide(window.width, window.stride_across, window.padding_across)
 
 
 cdef inline vec tap_number(int64_t tap) noexcept nogil:
@@ -33,10 +44,10 @@ cdef inline void pool_lanes(
     bint largest,
 ) noexcept nogil:
     """`taps`: the first and the end of the window's rows and columns that lie in the image."""
-    cdef const Slide* slides = <Slide*>call.settings.ints
+    cdef Slide down = slide_down(call), across = slide_across(call)
     cdef int64_t channels = call.layouts[IMAGE].shape[3], width = call.layouts[IMAGE].shape[2], i, j
     cdef vec best = splat(-INFINITY if largest else 0), value
-    cdef vec chosen = tap_number(taps[0] * slides[1].size + taps[2])
+    cdef vec chosen = tap_number(taps[0] * across.size + taps[2])
     cdef mask better
     for i in range(taps[0], taps[1]):
         for j in range(taps[2], taps[3]):
@@ -44,29 +55,29 @@ cdef inline void pool_lanes(
             if largest:
                 better = less(best, value) | not_equal(value, value)
                 best = select(better, value, best)
-                chosen = select(better, tap_number(i * slides[1].size + j), chosen)
+                chosen = select(better, tap_number(i * across.size + j), chosen)
             else:
                 best += value
     if largest:
         store_some(<real*>call.data[CHOSEN] + place, chosen, left)
     else:
-        best /= splat(slides[0].size * slides[1].size)
+        best /= splat(down.size * across.size)
     store_some(<real*>call.data[POOLED] + place, best, left)
 
 
 cdef void pool_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    cdef const Slide* slides = <Slide*>call.settings.ints
+    cdef Slide down = slide_down(call), across = slide_across(call)
     cdef const int64_t* image = call.layouts[IMAGE].shape
     cdef const int64_t* pooled = call.layouts[POOLED].shape
     cdef int64_t channels = image[3], row, column, top, side, at, place
     cdef int64_t taps[4]
     for row in range(first, end):
-        top = row % pooled[1] * slides[0].stride - slides[0].padding
-        taps[0], taps[1] = max(-top, 0), min(slides[0].size, image[1] - top)
+        top = row % pooled[1] * down.stride - down.padding
+        taps[0], taps[1] = max(-top, 0), min(down.size, image[1] - top)
         start = <real*>call.data[IMAGE] + (row // pooled[1] * image[1] + top) * image[2] * channels
         for column in range(pooled[2]):
-            side, at = column * slides[1].stride - slides[1].padding, 0
-            taps[2], taps[3] = max(-side, 0), min(slides[1].size, image[2] - side)
+            side, at = column * across.stride - across.padding, 0
+            taps[2], taps[3] = max(-side, 0), min(across.size, image[2] - side)
             corner, place = start + side * channels, (row * pooled[2] + column) * channels
             while at + LANES <= channels and call.data[CHOSEN]:
                 pool_lanes(call, corner + at, place + at, LANES, taps, True)
@@ -110,7 +121,7 @@ cdef inline vec routed(
 
 
 cdef void unpool_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    cdef Slide down = (<Slide*>call.settings.ints)[0], across = (<Slide*>call.settings.ints)[1]
+    cdef Slide down = slide_down(call), across = slide_across(call)
     cdef const int64_t* pooled = call.layouts[POOLED].shape
     cdef const real* g = <real*>call.data[POOLED]
     cdef const real* chosen = <real*>call.data[CHOSEN]
@@ -148,7 +159,7 @@ cdef void unpool_rows(const Call* call, int64_t first, int64_t end, char* scratc
 cdef int unpool(Call* call) noexcept nogil:
     """Pooling's transpose. Each pixel gathers from its windows, so it is written by one thread."""
     cdef const Layout* out = call.layouts[IMAGE]
-    cdef const Slide* across = <Slide*>call.settings.ints + 1
+    cdef Slide across = slide_across(call)
     if out.size:
         count_path("unpool: largest" if call.data[CHOSEN] else "unpool: average")
         count_path(
@@ -235,7 +246,7 @@ cdef void depthwise_line(
     patch.a += line // shape[1] * windows.strides[0] + line % shape[1] * windows.strides[1]
     patch.b = <real*>call.data[2] + step * shape[4] * shape[5] * channels
     patch.start_step = channels if step else 0
-    patch.relu = call.settings.ints[0] and step == shape[3] - 1
+    patch.relu = call.settings.depthwise.relu and step == shape[3] - 1
     while left:
         rows = left if left <= NEIGHBOURS else 3 if left == 6 else 4
         count_path(
@@ -284,7 +295,7 @@ cdef int depthwise(Call* call) noexcept nogil:
     )
     if shape[3] > 1:
         count_path("depthwise: depth in steps")
-    if call.settings.ints[0]:
+    if call.settings.depthwise.relu:
         count_path("depthwise: relu")
     for_shares(call, depthwise_lines, units, work)
     return 0

@@ -41,7 +41,7 @@ cdef inline int64_t label_at(const Call* call, int64_t row) noexcept nogil:
 cdef inline int64_t class_of(const Call* call, int64_t row) noexcept nogil:
     """The row's class, or -1 if it is ignored or not valid."""
     cdef int64_t label = label_at(call, row)
-    if call.settings.ints[IGNORES] and label == call.settings.ints[IGNORED]:
+    if call.settings.softmax.has_ignore_index and label == call.settings.softmax.ignore_index:
         return -1
     return label if 0 <= label < call.layouts[LOGITS].shape[1] else -1
 
@@ -109,11 +109,11 @@ cdef inline Summary exponentiate(
 
 cdef Summary summarize(const Call* call, real* out, const real* x, int64_t count) noexcept nogil:
     """Leaves the exponentials in `out`, for the kinds that need them."""
-    cdef int kind = call.settings.ints[KIND]
+    cdef int kind = call.settings.softmax.kind
     cdef real top = top_of(x, count)
     if kind == LOG_SOFTMAX or kind == LOGSUMEXP:
         return exponentiate(out, x, count, top, False, False)
-    if call.settings.reals[SMOOTHING] != 0:
+    if call.settings.softmax.label_smoothing != 0:
         count_path("softmax: smoothed long row")
         return exponentiate(out, x, count, top, True, True)
     return exponentiate(out, x, count, top, True, False)
@@ -138,8 +138,8 @@ cdef inline void finish_stretch(
     const Call* call, real* out, const real* x, int64_t count, Summary row, double share
 ) noexcept nogil:
     """`share` is the stretch's top over the row's, exponentiated."""
-    cdef int kind = call.settings.ints[KIND]
-    cdef double smoothing = call.settings.reals[SMOOTHING] / call.layouts[LOGITS].shape[1]
+    cdef int kind = call.settings.softmax.kind
+    cdef double smoothing = call.settings.softmax.label_smoothing / call.layouts[LOGITS].shape[1]
     if kind == LOG_SOFTMAX:
         rescale(out, x, count, row.top, 1, -libm.log(row.total))
     elif kind != LOGSUMEXP:
@@ -150,13 +150,13 @@ cdef inline void finish_row(
     const Call* call, int64_t row, Summary summary, int64_t label, real picked
 ) noexcept nogil:
     cdef int64_t classes = call.layouts[LOGITS].shape[1]
-    cdef double smoothing = call.settings.reals[SMOOTHING], loss
+    cdef double smoothing = call.settings.softmax.label_smoothing, loss
     cdef real* values = <real*>call.data[VALUES]
-    if call.settings.ints[KIND] == LOGSUMEXP:
+    if call.settings.softmax.kind == LOGSUMEXP:
         values[row] = summary.top + libm.log(summary.total)
         if summary.top == libm.INFINITY and not has_nan(logits_of(call, row), classes):
             values[row] = summary.top
-    elif call.settings.ints[KIND] == CLASSES:
+    elif call.settings.softmax.kind == CLASSES:
         loss = libm.log(summary.total)
         if smoothing != 1:
             loss += (1 - smoothing) * (summary.top - picked)
@@ -186,7 +186,7 @@ cdef void long_rows(const Call* call, int64_t first, int64_t end, char* scratch)
     cdef real picked
     for row in range(first, end):
         x, out = logits_of(call, row), <real*>call.data[OUTPUT] + row * classes
-        if call.settings.ints[KIND] == CLASSES:
+        if call.settings.softmax.kind == CLASSES:
             label = class_of(call, row)
             if label < 0:
                 ignore_row(call, row)
@@ -223,7 +223,7 @@ cdef void finish_segment(void* context, int64_t index, char* scratch) noexcept n
 
 cdef void huge_row(const Call* call, int64_t number) noexcept nogil:
     cdef int64_t classes = call.layouts[LOGITS].shape[1], i
-    cdef int64_t label = class_of(call, number) if call.settings.ints[KIND] == CLASSES else 0
+    cdef int64_t label = class_of(call, number) if call.settings.softmax.kind == CLASSES else 0
     cdef HugeRow row
     cdef double drop
     if label < 0:
@@ -241,7 +241,7 @@ cdef void huge_row(const Call* call, int64_t number) noexcept nogil:
     for i in range(segments):
         drop = 0 if row.parts[i].top == row.whole.top else row.parts[i].top - row.whole.top
         row.whole.total += row.parts[i].total * libm.exp(drop)
-        if call.settings.reals[SMOOTHING] != 0:
+        if call.settings.softmax.label_smoothing != 0:
             row.whole.spread += row.parts[i].spread + drop * min(
                 row.length, classes - i * row.length
             )
@@ -254,7 +254,7 @@ cdef inline void short_lanes(
 ) noexcept nogil:
     """A row in each lane: class c of them all is at tile + c * GROUP, and is replaced there."""
     cdef int64_t classes = call.layouts[LOGITS].shape[1], c
-    cdef real smoothing = call.settings.reals[SMOOTHING]
+    cdef real smoothing = call.settings.softmax.label_smoothing
     cdef vec zero = splat(0), top = splat(-libm.INFINITY), total = zero, spread = zero
     cdef vec picked = zero, number = zero, shifted, factor, offset
     for c in range(classes):
@@ -295,7 +295,7 @@ cdef inline void short_lanes(
 
 cdef void short_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
     cdef int64_t classes = call.layouts[LOGITS].shape[1], group, row, rows, i
-    cdef int kind = call.settings.ints[KIND]
+    cdef int kind = call.settings.softmax.kind
     cdef real tile[SHORT_ROW * GROUP]
     cdef real labels[GROUP]
     cdef real values[GROUP]
@@ -328,7 +328,7 @@ cdef inline vec targets_at(
     const Call* call, int64_t row, int64_t at, int64_t count
 ) noexcept nogil:
     cdef const int64_t* steps = call.layouts[LABELS].strides
-    cdef double smoothing = call.settings.reals[SMOOTHING]
+    cdef double smoothing = call.settings.softmax.label_smoothing
     cdef vec given = read_lanes(
         <real*>call.data[LABELS] + row * steps[0] + at * steps[1], steps[1], min(count, LANES)
     )
@@ -370,7 +370,7 @@ cdef int check_labels(Call* call) noexcept nogil:
     for row in range(call.layouts[LOGITS].shape[0]):
         label = label_at(call, row)
         if <size_t>label >= <size_t>classes and not (
-            call.settings.ints[IGNORES] and label == call.settings.ints[IGNORED]
+            call.settings.softmax.has_ignore_index and label == call.settings.softmax.ignore_index
         ):
             call.fault[0], call.fault[1], call.fault[2] = label, row, classes
             return 1
@@ -380,7 +380,7 @@ cdef int check_labels(Call* call) noexcept nogil:
 cdef int softmax(Call* call) noexcept nogil:
     cdef int64_t rows = call.layouts[LOGITS].shape[0], classes = call.layouts[LOGITS].shape[1], row
     cdef int64_t work = rows * (classes * 6 + 40)
-    cdef int kind = call.settings.ints[KIND]
+    cdef int kind = call.settings.softmax.kind
     if kind == CLASSES and check_labels(call):
         return 1
     if rows == 0 or classes == 0:

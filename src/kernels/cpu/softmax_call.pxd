@@ -7,13 +7,7 @@ cdef enum:
     VALUES = 2
     LABELS = 3
 
-# Integer settings, and the one real.
-cdef enum:
-    KIND = 0
-    IGNORES = 1
-    IGNORED = 2
-    SMOOTHING = 0
-
+# The kinds, of which a launch asks for one.
 cdef enum:
     SOFTMAX = 0
     LOG_SOFTMAX = 1

@@ -19,20 +19,13 @@ cdef enum:
     VARIANCES = 3
     MEANS = 4  # absent for a norm
 
-# The integer settings, and then the real ones.
-cdef enum:
-    REDUCED = 0  # a bit for each reduced axis
-    TAKES_ROOT = 1
-    DIVISOR = 0
-    EPS = 1
-
 
 cdef inline vec read(const Call* call, int operand, int64_t at, int64_t left) noexcept nogil:
     return load_some(<real*>call.data[operand] + at, left) if call.data[operand] else splat(0)
 
 
 cdef inline mask doubtful(const Call* call, int64_t at, int64_t left) noexcept nogil:
-    cdef vec variance = read(call, VARIANCES, at, left) + splat(call.settings.reals[EPS])
+    cdef vec variance = read(call, VARIANCES, at, left) + splat(call.settings.finish.eps)
     cdef vec mean = read(call, MEANS, at, left)
     variance = keep_some(variance, splat(1), left)
     return ~(
@@ -55,19 +48,19 @@ cdef inline void write_scalings(
 cdef void redo(const Call* call, const Axes* reduced, int64_t at) noexcept nogil:
     cdef const Layout* layout = call.layouts[X]
     cdef const real* x = <real*>call.data[X]
-    cdef const double* reals = call.settings.reals
+    cdef double divisor = call.settings.finish.divisor, eps = call.settings.finish.eps
     cdef int64_t rest = at
     cdef Scaling scaling
     cdef int axis
     count_path("spread: careful")
     for axis in range(layout.ndim - 1, -1, -1):
-        if not call.settings.ints[REDUCED] >> axis & 1:
+        if not call.settings.finish.axes >> axis & 1:
             x += rest % layout.shape[axis] * layout.strides[axis]
             rest //= layout.shape[axis]
-    if not find_scaling(&scaling, x, reduced, call.data[MEANS] != NULL, reals[DIVISOR], reals[EPS]):
+    if not find_scaling(&scaling, x, reduced, call.data[MEANS] != NULL, divisor, eps):
         return
     (<real*>call.data[OUT])[at] = (
-        sqrt(scaling.variance) if call.settings.ints[TAKES_ROOT]
+        sqrt(scaling.variance) if call.settings.finish.takes_root
         else scaling.variance / scaling.zoom
     ) / scaling.zoom
     if call.data[SCALINGS]:
@@ -82,18 +75,18 @@ cdef void finish_share(const Call* call, int64_t first, int64_t end, char* scrat
     cdef real doubts[LANES]
     cdef vec variance
     cdef Axes reduced
-    gather_axes(&reduced, call.layouts[X], call.settings.ints[REDUCED], False)
+    gather_axes(&reduced, call.layouts[X], call.settings.finish.axes, False)
     while at < end:
         left = end - at
         variance = read(call, VARIANCES, at, left)
         store_some(
             <real*>call.data[OUT] + at,
-            vsqrt(variance) if call.settings.ints[TAKES_ROOT] else variance, left,
+            vsqrt(variance) if call.settings.finish.takes_root else variance, left,
         )
         if call.data[SCALINGS]:
             write_scalings(
                 call, at, left, splat(1), read(call, MEANS, at, left), splat(0),
-                vsqrt(variance + splat(call.settings.reals[EPS])),
+                vsqrt(variance + splat(call.settings.finish.eps)),
             )
         if any_lane(doubtful(call, at, left)):
             store(doubts, select(doubtful(call, at, left), splat(1), splat(0)))

@@ -1,9 +1,6 @@
 # The product behind convolution. Its left matrix is a view of overlapping windows, never a copy:
 # three axes number its rows, and three more its depth.
 
-cdef enum:
-    WINDOW_ROWS = 384  # at a time, so that their sums stay in cache between depth blocks
-
 
 cdef inline int64_t offset_of(
     const int64_t* shape, const int64_t* strides, int64_t* position, int count, int64_t index
@@ -111,11 +108,12 @@ cdef int windows(Call* call) noexcept nogil:
     cdef int64_t run = call.layouts[LEFT].shape[5]
     cdef Job job
     job.call, job.matrices, job.depth_unit = call, 1, run if run <= DEPTH_BLOCK else 1
-    job.product = plain_product(
+    job.product = bare_product(
         out.shape[0], out.shape[1], call.layouts[RIGHT].shape[0],
         matrix(<real*>call.data[LEFT], 0, 0), matrix_of(call, RIGHT), matrix_of(call, OUT),
     )
-    job.product.addend, job.product.relu = matrix_of(call, ADDEND), call.settings.ints[0]
+    job.product.addend = matrix_of(call, ADDEND)
+    job.product.relu = call.settings.windows.relu
     job.method = Method(False, OUTER, DEPTH_BLOCK, columns_in_cache(DEPTH_BLOCK))
     run_tasks(call, windows_task, &job, share_out(&job))
     join_partial_sums(&job)

@@ -39,7 +39,7 @@ def attend(
         return out, _zeros(shape, q)
     statistics = empty(shape, q.dtype)
     operands = out, statistics, q, k, v, mask, draw
-    _ATTEND(*operands, ints=(causal,), reals=(scale, dropout), op_name="attention")
+    _ATTEND(*operands, causal=causal, scale=scale, dropout=dropout, op_name="attention")
     return out, statistics
 
 
@@ -60,5 +60,5 @@ def attend_grad(
         return tuple(_zeros(x.shape, x) for x in (q, k, v))
     gradients = tuple(_empty_as(x, x.shape[3]) for x in (q, k, v))
     operands = out, statistics, q, k, v, mask, draw, g, *gradients
-    _ATTEND_GRAD(*operands, ints=(causal,), reals=(scale, dropout), op_name="attention_grad")
+    _ATTEND_GRAD(*operands, causal=causal, scale=scale, dropout=dropout, op_name="attention_grad")
     return gradients

@@ -16,10 +16,10 @@ def _kernel(demand: str) -> Kernel:
         (value,) = struct.unpack("d", struct.pack("q", bits))
         return ValueError(f"{name}: {demand}, not {value}")
 
-    return Kernel("plain_checks", "within", explain=explain)
+    return Kernel("any_dtype_checks", "within", explain=explain)
 
 
 def check_range(x: Array, low: float, high: float, name: str, demand: str) -> Array:
     """`x` itself. If an element is NaN or not from `low` to `high`, the error states the demand."""
-    _kernel(demand)(contiguous(cast(x, np.float64)), reals=(low, high), op_name=name)
+    _kernel(demand)(contiguous(cast(x, np.float64)), low=low, high=high, op_name=name)
     return x

@@ -10,9 +10,9 @@ from ..arrays.array cimport (
 )
 from .._call cimport BOOL, MAX_RANK, Layout, Settings, is_float, item_size
 from ..arrays.launch cimport Kernel, Launch, launch
-from ..cpu.block cimport MAP_COST, MAP_FORMULA, MAP_TAKES_SCALARS, Block, BlockFunction
+from ..cpu.block cimport Block, BlockFunction
 
-from ..arrays.launch import SUFFIXES, load_family
+from ..arrays.launch import load_family
 
 
 cdef enum:
@@ -20,7 +20,7 @@ cdef enum:
     FLAT = 1
     ROWS = 2
 
-MAP = Kernel("plain_mapping", "map")
+MAP = Kernel("any_dtype_mapping", "map")
 cdef Kernel map_kernel = MAP
 
 
@@ -127,13 +127,13 @@ cdef class Formula:
     cdef int load(self, int dtype) except -1:
         cdef Entry entry = Entry(0, self.arity, 2, False, False, 0)
         for family in ("formulas", "functions") if is_float(dtype) else ():
-            found = load_family(family, SUFFIXES[dtype]).FORMULAS.get(self.formula)
+            found = load_family(family, numpy_dtype(dtype).name).FORMULAS.get(self.formula)
             if found is not None:
                 entry.function, entry.arity, entry.cost = found
                 entry.vectors = True
                 break
         else:
-            plain = load_family("plain_formulas")
+            plain = load_family("any_dtype_formulas")
             found = (plain.WHOLE | plain.PREDICATES | plain.ANY_DTYPE).get(self.formula)
             if found is None:
                 raise TypeError(f"{self.name}: not defined for {numpy_dtype(dtype)}")
@@ -157,14 +157,14 @@ cdef class Formula:
             out = broadcast_result(
                 self.name, arrays, self.arity, BOOL if entry.predicate else dtype
             )
-        settings.reals[0] = out.layout.dtype if self is CAST else entry.code
-        settings.reals[1] = dtype
+        settings.map.parameters[0] = out.layout.dtype if self is CAST else entry.code
+        settings.map.parameters[1] = dtype
         for index in range(len(parameters)):
-            settings.reals[index] = parameters[index]
-        if not run_small(entry, out, arrays, settings.reals):
-            settings.ints[<int>MAP_FORMULA] = entry.function
-            settings.ints[<int>MAP_COST] = entry.cost
-            settings.ints[<int>MAP_TAKES_SCALARS] = entry.vectors
+            settings.map.parameters[index] = parameters[index]
+        if not run_small(entry, out, arrays, settings.map.parameters):
+            settings.map.formula = entry.function
+            settings.map.cost = entry.cost
+            settings.map.takes_scalars = entry.vectors
             if self.arity == 1:
                 operands = (out, <object>arrays[0])
             elif self.arity == 2:

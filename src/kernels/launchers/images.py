@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -76,10 +76,10 @@ def _multiply_windows(
     elif channels == columns == 1 < groups:
         count_python_path("convolution: depthwise")
         windows = image.view((*shape, groups), (*steps, 1), start)
-        _DEPTHWISE(out, windows, b, bias, ints=(relu,), op_name=name)
+        _DEPTHWISE(out, windows, b, bias, relu=relu, op_name=name)
     elif groups == 1:
         count_python_path("convolution: one group")
-        _WINDOWS(out, image.view(shape, steps, start), b, bias, ints=(relu,), op_name=name)
+        _WINDOWS(out, image.view(shape, steps, start), b, bias, relu=relu, op_name=name)
     else:
         count_python_path("convolution: group by group")
         for group in range(groups):
@@ -87,7 +87,7 @@ def _multiply_windows(
             windows = image.view(shape, steps, start + group * channels)
             shift = None if bias is None else narrow(bias, 0, *own)
             operands = narrow(out, 1, *own), windows, narrow(b, 1, *own), shift
-            _WINDOWS(*operands, ints=(relu,), op_name=name)
+            _WINDOWS(*operands, relu=relu, op_name=name)
     return out
 
 
@@ -198,12 +198,35 @@ def convolve_input_grad(
     return _channels_first(whole)
 
 
+class _Window(TypedDict):
+    """The settings of the pooling kernels."""
+
+    height: int
+    width: int
+    stride_down: int
+    stride_across: int
+    padding_down: int
+    padding_across: int
+
+
+def _window(slides: Slides) -> _Window:
+    down, across = slides
+    return {
+        "height": down.size,
+        "width": across.size,
+        "stride_down": down.stride,
+        "stride_across": across.stride,
+        "padding_down": down.padding,
+        "padding_across": across.padding,
+    }
+
+
 def _pooled(x: Array, slides: Slides, largest: bool) -> tuple[Array, Array | None]:
     batch, channels, height, width = x.shape
     out = empty((batch, slides[0].positions(height), slides[1].positions(width), channels), x.dtype)
     chosen = empty(out.shape, np.dtype(f"i{x.dtype.itemsize}")) if largest else None
     name = "max_pool2d" if largest else "avg_pool2d"
-    _POOL(_channels_last(x), out, chosen, ints=slides[0][:3] + slides[1][:3], op_name=name)
+    _POOL(_channels_last(x), out, chosen, op_name=name, **_window(slides))
     return _channels_first(out), chosen and _channels_first(chosen)
 
 
@@ -220,5 +243,5 @@ def unpool(g: Array, chosen: Array | None, shape: tuple[int, ...], slides: Slide
     """The gradient of max pooling, or with no chosen taps that of average pooling."""
     out = empty((shape[0], *shape[2:], shape[1]), g.dtype)
     operands = out, _channels_last(g), chosen and _channels_last(chosen)
-    _UNPOOL(*operands, ints=slides[0][:3] + slides[1][:3], op_name="pool2d_grad")
+    _UNPOOL(*operands, op_name="pool2d_grad", **_window(slides))
     return _channels_first(out)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -21,12 +20,12 @@ def _out_of_range(name: str, index: int, length: int, *_: int) -> Exception:
     return IndexError(f"{name}: index {index} is out of range for an axis of size {length}")
 
 
-_GATHER = Kernel("plain_indexing", "gather", explain=_out_of_range)
-_SCATTER_ADD = Kernel("plain_indexing", "scatter_add", explain=_out_of_range)
-_WRAP = Kernel("plain_indexing", "wrap_indices", explain=_out_of_range)
-_TRUE_PLACES = Kernel("plain_indexing", "true_places")
-_FIRST_PLACES = Kernel("plain_indexing", "first_places")
-_COUNT_UP = Kernel("plain_indexing", "count_up")
+_GATHER = Kernel("any_dtype_indexing", "gather", explain=_out_of_range)
+_SCATTER_ADD = Kernel("any_dtype_indexing", "scatter_add", explain=_out_of_range)
+_WRAP = Kernel("any_dtype_indexing", "wrap_indices", explain=_out_of_range)
+_TRUE_PLACES = Kernel("any_dtype_indexing", "true_places")
+_FIRST_PLACES = Kernel("any_dtype_indexing", "first_places")
+_COUNT_UP = Kernel("any_dtype_indexing", "count_up")
 
 
 def _three_axes(array: Array, first: int, count: int = 1) -> Array:
@@ -56,11 +55,11 @@ def gather(x: Array, indices: Array, axis: int, each: bool, negatives: int, name
     out = empty(shape, x.dtype)
     picked = reshape(out, spread.shape)
     if indices.size:  # an empty shape's other sizes may be too large to loop over
-        _GATHER(picked, _three_axes(x, axis), spread, ints=(negatives,), op_name=name)
+        _GATHER(picked, _three_axes(x, axis), spread, negatives=negatives, op_name=name)
     return out
 
 
-def look_up(weight: Array, ids: Array, *_: Any) -> Array:
+def look_up(weight: Array, ids: Array, *_: object) -> Array:
     return gather(weight, ids, 0, False, REFUSED, "embedding")
 
 
@@ -79,7 +78,7 @@ def scatter_add(
     picked = reshape(values.broadcast_to(picked_shape, name), spread.shape)
     out = full(shape, 0, values.dtype) if base is None else writable(base)
     if indices.size:
-        _SCATTER_ADD(picked, _three_axes(out, axis), spread, ints=(negatives,), op_name=name)
+        _SCATTER_ADD(picked, _three_axes(out, axis), spread, negatives=negatives, op_name=name)
     return out
 
 
@@ -87,7 +86,7 @@ def wrap_indices(indices: Array, length: int, negatives: int, name: str) -> Arra
     """Checked indices into an axis, none of them negative."""
     out = empty(indices.shape, np.int64)
     flat = reshape(contiguous(indices), (1, 1, indices.size))
-    _WRAP(out, flat, ints=(negatives, length), op_name=name)
+    _WRAP(out, flat, negatives=negatives, length=length, op_name=name)
     return out
 
 
@@ -110,10 +109,10 @@ def count_up(count: int, start: float, step: float, dtype: DTypeLike) -> Array:
     """`count` evenly spaced values, worked out in int64 if `start` and `step` are ints."""
     if isinstance(start, int) and isinstance(step, int) and np.dtype(dtype).kind != "f":
         out = empty((count,), np.int64)
-        _COUNT_UP(out, ints=(start, step))
+        _COUNT_UP(out, integer_start=start, integer_step=step, start=0, step=0)
     else:
         out = empty((count,), np.float32 if dtype == np.float32 else np.float64)
-        _COUNT_UP(out, reals=(start, step))
+        _COUNT_UP(out, integer_start=0, integer_step=0, start=start, step=step)
     return cast(out, dtype)
 
 
@@ -164,14 +163,14 @@ def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> A
     return from_numpy(np.ascontiguousarray(np.moveaxis(order, -1, axis), np.int64))
 
 
-def _stable_order(values: NDArray[Any], descending: bool) -> NDArray[Any]:
+def _stable_order(values: NDArray[np.number], descending: bool) -> NDArray[np.intp]:
     if not descending:
         return np.argsort(values, kind="stable")
-    backwards: NDArray[Any] = np.argsort(values[..., ::-1], kind="stable")[..., ::-1]
+    backwards: NDArray[np.intp] = np.argsort(values[..., ::-1], kind="stable")[..., ::-1]
     return np.asarray(values.shape[-1] - 1 - backwards)
 
 
-def _first_in_order(values: NDArray[Any], descending: bool, count: int) -> NDArray[Any]:
+def _first_in_order(values: NDArray[np.number], descending: bool, count: int) -> NDArray[np.intp]:
     """Partition first. Only a tie across the cut needs the whole sort."""
     cut = values.shape[-1] - count if descending else count - 1
     parted = np.argpartition(values, cut)

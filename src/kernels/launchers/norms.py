@@ -44,7 +44,7 @@ def normalize(
     """Over the last axis: layer normalisation, or RMS normalisation if not `centered`."""
     out, operands = empty(x.shape, x.dtype), (_dense_rows(x), _dense(weight), _dense(bias))
     name = "layer_norm" if centered else "rms_norm"
-    _NORMALIZE(_dense_rows(out), *operands, ints=(centered,), reals=(eps,), op_name=name)
+    _NORMALIZE(_dense_rows(out), *operands, centered=centered, eps=eps, op_name=name)
     return out
 
 
@@ -56,7 +56,7 @@ def normalize_grad(
     partial = _partial_sums(x, *rows.shape)
     operands = _dense_rows(out), partial, _dense_rows(g), rows, _dense(weight)
     name = "layer_norm_grad" if centered else "rms_norm_grad"
-    _NORMALIZE_GRAD(*operands, ints=(centered,), reals=(eps,), op_name=name)
+    _NORMALIZE_GRAD(*operands, centered=centered, eps=eps, op_name=name)
     return out, *_joined(partial)
 
 
@@ -138,18 +138,18 @@ def batch_norm_grad(
     out, planes, upstream = _empty_as(x), _by_channels(x, x), _by_channels(g, x)
     outer, channels, inner = planes.shape
     if own is None:
-        aligned, plain = _channel_sums(planes, upstream, contiguous(mean), None)
+        aligned, unweighted = _channel_sums(planes, upstream, contiguous(mean), None)
         inverse = _inverse_deviation(variance, eps)
         scale = reshape(_weighted(inverse, weight), (channels, 1))
         _MULTIPLY(upstream, scale, out=_by_channels(out, x))
-        return out, _MULTIPLY(aligned, inverse), plain
+        return out, _MULTIPLY(aligned, inverse), unweighted
     zoom, center, residual, deviation = scaling_from(own)
-    aligned, plain = _channel_sums(planes, upstream, center, zoom)
-    by_weight = _DIVIDE(_SUBTRACT(aligned, _MULTIPLY(residual, plain)), deviation)
+    aligned, unweighted = _channel_sums(planes, upstream, center, zoom)
+    by_weight = _DIVIDE(_SUBTRACT(aligned, _MULTIPLY(residual, unweighted)), deviation)
     scale = _weighted(_DIVIDE(zoom, deviation), weight)
     pull = _MULTIPLY(scale, scalar(-1 / max(outer * inner, 1), x.dtype))
     slope = _MULTIPLY(_DIVIDE(by_weight, deviation), pull)
-    shift = _SUBTRACT(_MULTIPLY(plain, pull), _MULTIPLY(residual, slope))
+    shift = _SUBTRACT(_MULTIPLY(unweighted, pull), _MULTIPLY(residual, slope))
     operands = planes, center, slope, shift, upstream, scale, zoom
     _MIX(_by_channels(out, x), *operands, op_name="batch_norm_grad")
-    return out, by_weight, plain
+    return out, by_weight, unweighted

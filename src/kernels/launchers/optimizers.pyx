@@ -1,8 +1,6 @@
 """Optimiser steps and the joint norm of gradients, on arrays."""
-from libc.string cimport memset
-
 from ..arrays.array cimport Array, is_dense, new_array, new_array_like, same_shape
-from .._call cimport FLOAT32, FLOAT64, INT64, Layout, Settings, is_float, promote
+from .._call cimport FLOAT32, FLOAT64, INT64, NO_DTYPE, Layout, Settings, is_float, promote
 from ..arrays.launch cimport Kernel, launch
 from ..cpu.optimizer_call cimport *
 
@@ -77,7 +75,7 @@ def optimizer_step(tuple variables, tuple inputs, tuple groups):
         raise ValueError("optimiser step: the options or the counts are damaged")
     for group in range(len(groups)):
         rule, moments, members = <tuple>groups[group]
-        dtype = -1
+        dtype = NO_DTYPE
         for place, sparse in members:
             if not last_place < place < counts.layout.size:
                 raise ValueError(f"optimiser step: parameter {place - 1} has no count")
@@ -107,12 +105,11 @@ def optimizer_step(tuple variables, tuple inputs, tuple groups):
                     next_variable += 1
                 else:
                     operands.append(None)
-    memset(&settings, 0, sizeof(Settings))
-    settings.ints[TICK] = 1
+    settings.step.tick = 1
     for dtype, rule, group, place, operands in launches:
-        settings.ints[RULE], settings.ints[GROUP], settings.ints[FIRST_COUNT] = rule, group, place
+        settings.step.rule, settings.step.group, settings.step.first_count = rule, group, place
         launch(STEP, "optimiser step", dtype, tuple(operands), &settings)
-        settings.ints[TICK] = 0
+        settings.step.tick = 0
     for twin, array in staged:
         copy(twin, array)
 

@@ -8,7 +8,7 @@ from ..arrays.launch cimport Kernel, launch
 from .views cimport merged_rows, with_new_axis
 
 cdef Kernel PRODUCT = Kernel("products", "product")
-cdef Kernel INTEGER_PRODUCT = Kernel("plain_products", "product")
+cdef Kernel INTEGER_PRODUCT = Kernel("any_dtype_products", "product")
 cdef Formula OUTER_PRODUCT = Formula("matmul", 2, "multiply")
 
 
@@ -61,7 +61,7 @@ cdef int multiply_into(
         )
         if tall.count(None) == operands.count(None):
             operands = tall
-    settings.ints[0] = relu
+    settings.product.relu = relu
     return launch(PRODUCT, name, out.layout.dtype, operands, &settings)
 
 

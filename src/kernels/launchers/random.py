@@ -1,7 +1,5 @@
 """Random arrays. A draw is two int64: the seed, and the number of draws before it."""
 
-from typing import Any
-
 import numpy as np
 
 from ..arrays.array import Array, empty
@@ -13,28 +11,28 @@ _INTEGERS, _DROPOUT = Kernel("random", "integers"), Kernel("random", "dropout")
 
 
 def uniform(
-    draw: Array, shape: tuple[int, ...], dtype: np.dtype[Any], low: float, high: float
+    draw: Array, shape: tuple[int, ...], dtype: np.dtype[np.floating], low: float, high: float
 ) -> Array:
     out, below_high = empty(shape, dtype), np.nextafter(dtype.type(high), dtype.type(low))
-    _UNIFORM(out, draw, reals=(low, high - low, float(below_high)))
+    _UNIFORM(out, draw, low=low, width=high - low, largest=float(below_high))
     return out
 
 
 def normal(
-    draw: Array, shape: tuple[int, ...], dtype: np.dtype[Any], mean: float, std: float
+    draw: Array, shape: tuple[int, ...], dtype: np.dtype[np.floating], mean: float, std: float
 ) -> Array:
     out = empty(shape, dtype)
-    _NORMAL(out, draw, reals=(mean, std))
+    _NORMAL(out, draw, mean=mean, std=std)
     return out
 
 
 def integers(draw: Array, shape: tuple[int, ...], lowest: int, highest: int) -> Array:
     out = empty(shape, np.int64)
-    _INTEGERS(out, draw, ints=(lowest, highest), dtype=np.float32, op_name="randint")
+    _INTEGERS(out, draw, lowest=lowest, highest=highest, dtype=np.float32, op_name="randint")
     return out
 
 
 def dropout(x: Array, draw: Array, p: float) -> Array:
     out = empty(x.shape, x.dtype)
-    _DROPOUT(out, draw, contiguous(x), reals=(p,))
+    _DROPOUT(out, draw, contiguous(x), p=p)
     return out

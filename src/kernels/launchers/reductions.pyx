@@ -2,15 +2,15 @@
 from libc.stdint cimport int64_t
 
 from ..arrays.array cimport Array, new_array, read_shape
-from .._call cimport INT64, Layout, Settings, is_float, promote
+from .._call cimport INT64, Layout, ReduceSettings, Settings, is_float, promote
 from .elementwise cimport contiguous, filled
 from ..arrays.launch cimport Kernel, launch
 from .views cimport reshape_to
 from ..cpu.reducing cimport *
 
 cdef Kernel REDUCE = Kernel("reductions", "reduce"), FIND = Kernel("reductions", "find")
-cdef Kernel REDUCE_PLAIN = Kernel("plain_reductions", "reduce")
-cdef Kernel WIDEN = Kernel("plain_reductions", "widen")
+cdef Kernel REDUCE_MIDDLE = Kernel("any_dtype_reductions", "reduce")
+cdef Kernel WIDEN = Kernel("any_dtype_reductions", "widen")
 cdef tuple NAMES = ("sum", "max", "min", "prod", "var", "argmax", "argmin", "cumulative_sum")
 
 
@@ -40,13 +40,13 @@ cdef Array three_axes(Array x, int first, int last):
     return reshape_to(contiguous(x), 3, shape)
 
 
-cdef Array run_plain(int kind, Array x, int first, int last, int dtype):
+cdef Array reduce_middle(int kind, Array x, int first, int last, int dtype):
     cdef Layout shape
     cdef Settings settings
-    settings.ints[0] = kind
+    settings.reduce = ReduceSettings(kind=kind, axes=0, divisor=1)
     reduced_shape(&x.layout, 0 if kind == RUNNING_SUM else (2 << last) - (1 << first), True, &shape)
     cdef Array out = new_array(dtype, shape.ndim, shape.shape)
-    launch(REDUCE_PLAIN, NAMES[kind], dtype, (out, three_axes(x, first, last)), &settings)
+    launch(REDUCE_MIDDLE, NAMES[kind], dtype, (out, three_axes(x, first, last)), &settings)
     return out
 
 
@@ -61,7 +61,7 @@ cdef Array reduce_integers(int kind, Array x, long axes, const Layout* shape):
         )
     if widens:
         out = new_array(INT64, shape.ndim, shape.shape)
-        settings.ints[0], settings.ints[1] = kind, axes
+        settings.widen = ReduceSettings(kind=kind, axes=axes, divisor=1)
         launch(WIDEN, NAMES[kind], INT64, (out, x), &settings)
         return out
     while last >= 0:
@@ -69,7 +69,7 @@ cdef Array reduce_integers(int kind, Array x, long axes, const Layout* shape):
         while first and axes >> (first - 1) & 1:
             first -= 1
         if first <= last:
-            x = run_plain(kind, x, first, last, x.layout.dtype)
+            x = reduce_middle(kind, x, first, last, x.layout.dtype)
         last = min(first, last) - 1
     return reshape_to(x, shape.ndim, shape.shape)
 
@@ -85,7 +85,7 @@ cdef Array reduce_axes(int kind, Array x, long axes, bint keepdims, double divis
     if not is_float(x.layout.dtype):
         return reduce_integers(kind, x, axes, &shape)
     cdef Array out = new_array(x.layout.dtype, shape.ndim, shape.shape)
-    settings.ints[0], settings.ints[1], settings.reals[0] = kind, axes, divisor
+    settings.reduce = ReduceSettings(kind=kind, axes=axes, divisor=divisor)
     launch(REDUCE, NAMES[kind], x.layout.dtype, (out, x, center), &settings)
     return out
 
@@ -138,7 +138,7 @@ def position(Array x not None, int axis, bint keepdims, bint of_largest):
         raise ValueError(f"{NAMES[kind]}: axis {axis} of shape {x.shape} is empty")
     reduced_shape(&x.layout, 1 << axis, keepdims, &shape)
     if not is_float(x.layout.dtype):
-        return reshape_to(run_plain(kind, x, axis, axis, INT64), shape.ndim, shape.shape)
+        return reshape_to(reduce_middle(kind, x, axis, axis, INT64), shape.ndim, shape.shape)
     out, x = new_array(INT64, shape.ndim, shape.shape), three_axes(x, axis, axis)
     wanted = reduce_axes(MAX if of_largest else MIN, x, 2, False, 1, None)
     launch(FIND, NAMES[kind], x.layout.dtype, (out, x, wanted), NULL)
@@ -146,4 +146,4 @@ def position(Array x not None, int axis, bint keepdims, bint of_largest):
 
 
 def running_sum(Array x not None, int axis):
-    return run_plain(RUNNING_SUM, x, axis, axis, promote(x.layout.dtype, INT64))
+    return reduce_middle(RUNNING_SUM, x, axis, axis, promote(x.layout.dtype, INT64))

@@ -35,7 +35,7 @@ cdef Array output_for(Array x):
 
 cdef int run(str name, int kind, Array out, Array x, Array values) except -1:
     cdef Settings settings
-    settings.ints[<int>KIND], settings.reals[<int>SMOOTHING] = kind, 0
+    settings.softmax.kind, settings.softmax.label_smoothing = kind, 0
     return launch(KERNEL, name, x.layout.dtype, (out, dense_rows(x, out), values, None), &settings)
 
 
@@ -91,10 +91,10 @@ cpdef tuple cross_entropy(Array logits, Array labels, object ignore_index, doubl
         )
     if soft and ignore_index is not None:
         raise ValueError(f"{NAME}: ignore_index needs integer labels, not {labels.dtype}")
-    settings.ints[<int>KIND] = PROBABILITIES if soft else CLASSES
-    settings.ints[<int>IGNORES] = ignore_index is not None
-    settings.ints[<int>IGNORED] = 0 if ignore_index is None else ignore_index
-    settings.reals[<int>SMOOTHING] = smoothing
+    settings.softmax.kind = PROBABILITIES if soft else CLASSES
+    settings.softmax.has_ignore_index = ignore_index is not None
+    settings.softmax.ignore_index = 0 if ignore_index is None else ignore_index
+    settings.softmax.label_smoothing = smoothing
     cdef Array flat = merged_rows(labels, soft)
     if flat is None:
         flat = merged_rows(contiguous(labels), soft)

@@ -40,7 +40,18 @@ def norm(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     """The Euclidean norm."""
     quick = squares(x, None, axes, keepdims, 1)
     out = empty(quick.shape, x.dtype)
-    _FINISH(out, None, x, quick, None, ints=(_bits(axes), True), reals=(1,), op_name="norm")
+    _FINISH(
+        out,
+        None,
+        x,
+        quick,
+        None,
+        axes=_bits(axes),
+        takes_root=True,
+        divisor=1,
+        eps=0,
+        op_name="norm",
+    )
     return out
 
 
@@ -52,9 +63,8 @@ def spread(
     mean = total(x, axes, False, math.prod([shape[axis] for axis in axes]))
     quick = squares(x, mean, axes, keepdims, divisor)
     out, rows = empty(quick.shape, x.dtype), empty((len(Scaling._fields), quick.size), x.dtype)
-    _FINISH(
-        out, rows, x, quick, mean, ints=(_bits(axes), root), reals=(divisor, eps), op_name="var"
-    )
+    operands = out, rows, x, quick, mean
+    _FINISH(*operands, axes=_bits(axes), takes_root=root, divisor=divisor, eps=eps, op_name="var")
     return out, rows
 
 

@@ -32,19 +32,7 @@ __attribute__((constructor)) static void hg_watch_forks(void) { pthread_atfork(0
 #define hg_relax() _mm_pause()
 #define hg_float_mode() ((int64_t)(_mm_getcsr() & ~0x3fu))
 #define hg_set_float_mode(mode) _mm_setcsr((unsigned)(mode))
-/* These builtins also check that the system saves the wide registers. */
-#define hg_has_avx2() (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-#ifdef HG_EMULATED
-#define hg_has_avx512() 1
 #else
-#define hg_has_avx512()                                                             \
-    (hg_has_avx2() && __builtin_cpu_supports("avx512f") &&                          \
-     __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&    \
-     __builtin_cpu_supports("avx512vl"))
-#endif
-#else
-#define hg_has_avx2() 0
-#define hg_has_avx512() 0
 #if defined(__aarch64__)
 #define hg_relax() __asm__ volatile("isb")
 #define hg_float_mode() ({ int64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); mode; })

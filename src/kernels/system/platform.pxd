@@ -16,8 +16,6 @@ cdef extern from "platform.h" nogil:
     void relax "hg_relax"()
     int64_t float_mode "hg_float_mode"()
     void set_float_mode "hg_set_float_mode"(int64_t mode)
-    bint has_avx2 "hg_has_avx2"()
-    bint has_avx512 "hg_has_avx512"()
     void ask_for_huge_pages "hg_ask_for_huge_pages"(void* start, size_t size)
     int leading_zeros "__builtin_clzll"(unsigned long long value)
     bint multiply_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)

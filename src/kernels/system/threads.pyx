@@ -15,6 +15,7 @@ from .._call cimport (
     HUGE_PAGE, SCRATCH_BYTES, Machine, Task, ceil_div, relaxed_load, relaxed_store, round_up,
     share_start,
 )
+from .._tuning cimport CALLER_SPIN_NS, SPIN_NS, SPINS_PER_CLOCK, SPINS_PER_YIELD, YIELD_NS
 from .debug cimport poison_scratch
 from .platform cimport atomic_add, atomic_load, atomic_publish, atomic_store, relax, swap_if
 
@@ -29,10 +30,6 @@ cdef extern from "<signal.h>" nogil:
 cdef enum:
     LANE_COUNT = 1024
     MAX_CLAIMS = 1073741824  # so that two claim numbers fit in one word
-    # Waking a sleeper takes tens of microseconds, longer than most gaps between two ops.
-    SPIN_NS = 30000
-    YIELD_NS = 250000
-    CALLER_SPIN_NS = 100000
 
 # Padded so that two of them never share a cache line.
 cdef struct Counter:
@@ -142,7 +139,7 @@ cdef void wait_for_job(int64_t last_seen) noexcept nogil:
     cdef int64_t start = now_ns(), waited = 0
     cdef int _spin
     while waited < YIELD_NS:
-        for _spin in range(16):
+        for _spin in range(SPINS_PER_YIELD):
             if atomic_load(&job.number) != last_seen:
                 return
             relax()
@@ -203,9 +200,9 @@ cdef void wait_for_workers() noexcept nogil:
     while atomic_load(&unfinished.value):
         relax()
         spins += 1
-        if spins == 32:
+        if spins == SPINS_PER_CLOCK:
             start = now_ns()
-        elif spins % 32 == 0 and now_ns() - start > CALLER_SPIN_NS:
+        elif spins % SPINS_PER_CLOCK == 0 and now_ns() - start > CALLER_SPIN_NS:
             # A worker may have lost its core to another process. Sleeping offers it ours.
             system.pthread_mutex_lock(&mutex)
             atomic_store(&caller_asleep.value, 1)

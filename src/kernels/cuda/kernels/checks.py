@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...arrays.launch import Launch
 from ..language import Program, atomic_add, grid_thread, grid_threads, specialised
 from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, variant
+from .aliases import Pointer
 
 
 @specialised
@@ -14,7 +13,13 @@ def within() -> Program:
     """`bits` is the values' own memory."""
 
     def kernel(
-        values: Any, bits: Any, status: Any, low: float, high: float, count: int, code: int
+        values: Pointer,
+        bits: Pointer,
+        status: Pointer,
+        low: float,
+        high: float,
+        count: int,
+        code: int,
     ) -> None:
         for at in range(grid_thread(), count, grid_threads()):
             if not low <= values[at] <= high and atomic_add(status, FAULTS, 1) == 0:
@@ -23,8 +28,8 @@ def within() -> Program:
     return Program(kernel, "*float64 *int64 *int64 float64 float64 int64 int64")
 
 
-@variant("plain_checks", "within")
+@variant("any_dtype_checks", "within")
 def _within(gpu: Gpu, launch: Launch) -> None:
-    (values,), (low, high, *_) = launch.operands, launch.reals
+    (values,), low, high = launch.operands, launch.settings.low, launch.settings.high
     arguments = values, values, gpu.status, low, high, values.size, gpu.fault_code(launch)
     gpu.launch_over(within(), values.size, *arguments)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ...arrays.array import Array
@@ -21,10 +19,13 @@ from ..language import (
     stored,
 )
 from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, variant
+from .aliases import Element, Pointer, Sizes, Strides
 
 
 @device_function
-def _report_first_bad_index(status: Any, indices: Any, shape: Any, steps: Any, limits: Any) -> None:
+def _report_first_bad_index(
+    status: Pointer, indices: Pointer, shape: Sizes, steps: Strides, limits: Sizes
+) -> None:
     lowest, length, _, code = limits
     if atomic_add(status, FAULTS, 1) != 0:
         return
@@ -43,28 +44,28 @@ def indexed(action: str, dtype: str) -> Program:
     """Operands have three axes: (outer, indexed, inner). "wrap" only makes indices positive."""
     zero = np.dtype(dtype).type(0) if dtype.startswith("float") else 0
 
-    def gather(picked: Any, at: int, table: Any, place: int, index: int) -> None:
+    def gather(picked: Pointer, at: int, table: Pointer, place: int, index: int) -> None:
         picked[at] = table[place] if index >= 0 else zero
 
-    def scatter(picked: Any, at: int, table: Any, place: int, index: int) -> None:
+    def scatter(picked: Pointer, at: int, table: Pointer, place: int, index: int) -> None:
         if index >= 0:
             atomic_add(table, place, picked[at])
 
-    def wrap(picked: Any, at: int, table: Any, place: int, index: int) -> None:
+    def wrap(picked: Pointer, at: int, table: Pointer, place: int, index: int) -> None:
         picked[at] = max(index, 0)
 
     act = device_function({"gather": gather, "scatter": scatter, "wrap": wrap}[action])
 
     def kernel(
-        picked: Any,
-        table: Any,
-        indices: Any,
-        status: Any,
-        shape: Any,
-        p: Any,
-        t: Any,
-        i: Any,
-        limits: Any,
+        picked: Pointer,
+        table: Pointer,
+        indices: Pointer,
+        status: Pointer,
+        shape: Sizes,
+        p: Strides,
+        t: Strides,
+        i: Strides,
+        limits: Sizes,
     ) -> None:
         lowest, length, skips, _ = limits
         for number in range(grid_thread(), shape[0] * shape[1] * shape[2], grid_threads()):
@@ -84,7 +85,7 @@ def indexed(action: str, dtype: str) -> Program:
 
 @specialised
 def first_places() -> Program:
-    def kernel(out: Any, ids: Any, count: int) -> None:
+    def kernel(out: Pointer, ids: Pointer, count: int) -> None:
         for at in range(grid_thread(), count, grid_threads()):
             first = 0
             while ids[first] != ids[at]:
@@ -96,7 +97,7 @@ def first_places() -> Program:
 
 @specialised
 def count_up(dtype: str) -> Program:
-    def kernel(out: Any, count: int, start: Any, step: Any) -> None:
+    def kernel(out: Pointer, count: int, start: Element, step: Element) -> None:
         for at in range(grid_thread(), count, grid_threads()):
             out[at] = start + at * step
 
@@ -108,7 +109,8 @@ def count_up(dtype: str) -> Program:
 def _launch(
     gpu: Gpu, action: str, launch: Launch, picked: Array, table: Array, indices: Array
 ) -> None:
-    negatives, length = launch.ints[0], launch.ints[1] if action == "wrap" else table.shape[1]
+    negatives = launch.settings.negatives
+    length = launch.settings.length if action == "wrap" else table.shape[1]
     lowest = {REFUSED: 0, SKIPPED: -1}.get(negatives, -length)
     limits = lowest, length, negatives == SKIPPED, gpu.fault_code(launch)
     steps = [(0, 0, 1)] * 2 if action == "wrap" else [picked.strides, table.strides]
@@ -116,12 +118,12 @@ def _launch(
     gpu.launch_over(indexed(action, stored(picked.dtype)), indices.size, *operands)
 
 
-@variant("plain_indexing", "gather")
+@variant("any_dtype_indexing", "gather")
 def _gather(gpu: Gpu, launch: Launch) -> None:
     _launch(gpu, "gather", launch, *launch.operands)
 
 
-@variant("plain_indexing", "scatter_add")
+@variant("any_dtype_indexing", "scatter_add")
 def _scatter_add(gpu: Gpu, launch: Launch) -> None:
     picked, table, indices = launch.operands
     if table.dtype.itemsize > 1:
@@ -133,20 +135,24 @@ def _scatter_add(gpu: Gpu, launch: Launch) -> None:
         copy(wide, table)
 
 
-@variant("plain_indexing", "wrap_indices")
+@variant("any_dtype_indexing", "wrap_indices")
 def _wrap(gpu: Gpu, launch: Launch) -> None:
     out, indices = launch.operands
     _launch(gpu, "wrap", launch, out, out, indices)
 
 
-@variant("plain_indexing", "first_places")
+@variant("any_dtype_indexing", "first_places")
 def _first_places(gpu: Gpu, launch: Launch) -> None:
     out, ids, _ = launch.operands
     gpu.launch_over(first_places(), ids.size, out, ids, ids.size)
 
 
-@variant("plain_indexing", "count_up")
+@variant("any_dtype_indexing", "count_up")
 def _count_up(gpu: Gpu, launch: Launch) -> None:
     (out,) = launch.operands
-    start, step, *_ = launch.reals if out.dtype.kind == "f" else launch.ints
+    settings = launch.settings
+    if out.dtype.kind == "f":
+        start, step = settings.start, settings.step
+    else:
+        start, step = settings.integer_start, settings.integer_step
     gpu.launch_over(count_up(out.dtype.name), out.size, out, out.size, start, step)

@@ -152,8 +152,8 @@ def apply_formula(
         launch([(length % 4, inner)], False)
 
 
-@variant("plain_mapping", "map")
+@variant("any_dtype_mapping", "map")
 def _map(gpu: Gpu, launch: Launch) -> None:
     out, *inputs = launch.operands
-    parameter = launch.reals[0] if launch.formula in TAKE_A_PARAMETER else 0
+    parameter = launch.parameters[0] if launch.formula in TAKE_A_PARAMETER else 0
     apply_formula(gpu, launch.formula, out, inputs, parameter)

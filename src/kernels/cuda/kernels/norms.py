@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ...arrays.array import scalar
@@ -24,12 +22,13 @@ from ..language import (
     specialised,
 )
 from ..runtime.gpu import Gpu, variant
+from .aliases import Pointer, Real, Sizes
 from .rows import MOST_WARPS, is_long, launch_rows, team
 from .spreads import rescaling, trust
 
 
 @device_function
-def _standardized(value: Any, moments: Any) -> Any:
+def _standardized(value: Real, moments: tuple[Real, ...]) -> Real:
     zoom, center, residual, scale = moments
     return (value * zoom - center - residual) * scale
 
@@ -42,7 +41,9 @@ def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
     trusted, find_scaling = trust(dtype), rescaling(dtype, whole_block)
 
     @device_function
-    def moments(x: Any, first: int, count: int, centered: int, eps: Any, scratch: Any) -> Any:
+    def moments(
+        x: Pointer, first: int, count: int, centered: int, eps: Real, scratch: Pointer
+    ) -> tuple[Real, ...]:
         _, _, member, size = place()
         mean = squares = zero
         if centered:
@@ -59,7 +60,15 @@ def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
                 variance = found[3] / real(count)
         return zoom, mean, residual, one / maths.sqrt(variance + eps * zoom * zoom)
 
-    def forward(out: Any, x: Any, g: Any, weight: Any, extra: Any, eps: Any, sizes: Any) -> None:
+    def forward(
+        out: Pointer,
+        x: Pointer,
+        g: Pointer,
+        weight: Pointer,
+        extra: Pointer,
+        eps: Real,
+        sizes: Sizes,
+    ) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, count, x_step, _, centered, weighted, biased = sizes
         for row in range(start, rows, stride):
@@ -69,22 +78,30 @@ def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
                 value = value * weight[column] if weighted else value
                 out[row * count + column] = value + extra[column] if biased else value
 
-    def pull_back(out: Any, x: Any, g: Any, weight: Any, extra: Any, eps: Any, sizes: Any) -> None:
+    def pull_back(
+        out: Pointer,
+        x: Pointer,
+        g: Pointer,
+        weight: Pointer,
+        extra: Pointer,
+        eps: Real,
+        sizes: Sizes,
+    ) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, count, x_step, g_step, centered, weighted, _ = sizes
         for row in range(start, rows, stride):
             own = moments(x, row * x_step, count, centered, eps, scratch)
-            plain = aligned = zero
+            unweighted = aligned = zero
             for column in range(member, count, size):
                 up = g[row * g_step + column] * (weight[column] if weighted else one)
-                plain += up
+                unweighted += up
                 aligned += up * _standardized(x[row * x_step + column], own)
-            plain = total(plain, scratch) / real(count) if centered else zero
+            unweighted = total(unweighted, scratch) / real(count) if centered else zero
             aligned = total(aligned, scratch) / real(count)
             for column in range(member, count, size):
                 up = g[row * g_step + column] * (weight[column] if weighted else one)
                 unit = _standardized(x[row * x_step + column], own)
-                out[row * count + column] = (up - plain - unit * aligned) * own[3] * own[0]
+                out[row * count + column] = (up - unweighted - unit * aligned) * own[3] * own[0]
             if member == 0:
                 extra[4 * row], extra[4 * row + 1] = own[0], own[1]
                 extra[4 * row + 2], extra[4 * row + 3] = own[2], own[3]
@@ -97,7 +114,7 @@ def parameter_sums(dtype: str) -> Program:
     """The weight's and the bias's gradients over each chunk of the rows, as (chunks, 2, count)."""
     zero = np.dtype(dtype).type(0)
 
-    def kernel(partial: Any, x: Any, g: Any, moments: Any, sizes: Any) -> None:
+    def kernel(partial: Pointer, x: Pointer, g: Pointer, moments: Pointer, sizes: Sizes) -> None:
         rows, count, x_step, g_step, chunks = sizes
         for index in range(grid_thread(), chunks * count, grid_threads()):
             chunk, column = divide(index, count)
@@ -115,7 +132,15 @@ def parameter_sums(dtype: str) -> Program:
 @specialised
 def channel_mix(dtype: str) -> Program:
     def kernel(
-        out: Any, x: Any, mean: Any, a: Any, b: Any, g: Any, c: Any, zoom: Any, sizes: Any
+        out: Pointer,
+        x: Pointer,
+        mean: Pointer,
+        a: Pointer,
+        b: Pointer,
+        g: Pointer,
+        c: Pointer,
+        zoom: Pointer,
+        sizes: Sizes,
     ) -> None:
         count, channels, inner, with_g, zooms = sizes
         for index in range(grid_thread(), count, grid_threads()):
@@ -128,7 +153,9 @@ def channel_mix(dtype: str) -> Program:
 
 @specialised
 def channel_terms(dtype: str) -> Program:
-    def kernel(out: Any, x: Any, g: Any, mean: Any, zoom: Any, sizes: Any) -> None:
+    def kernel(
+        out: Pointer, x: Pointer, g: Pointer, mean: Pointer, zoom: Pointer, sizes: Sizes
+    ) -> None:
         count, channels, inner, zooms = sizes
         for index in range(grid_thread(), count, grid_threads()):
             at = divide(divide(index, inner)[0], channels)[1]
@@ -140,9 +167,16 @@ def channel_terms(dtype: str) -> Program:
 @variant("norms", "normalize")
 def _normalize(gpu: Gpu, launch: Launch) -> None:
     out, x, weight, bias = launch.operands
-    sizes = *x.shape, x.strides[0], 0, launch.ints[0], weight is not None, bias is not None
+    sizes = (
+        *x.shape,
+        x.strides[0],
+        0,
+        launch.settings.centered,
+        weight is not None,
+        bias is not None,
+    )
     program = normalization(x.dtype.name, False, is_long(x.shape[1]))
-    launch_rows(gpu, program, *x.shape, out, x, None, weight, bias, launch.reals[0], sizes)
+    launch_rows(gpu, program, *x.shape, out, x, None, weight, bias, launch.settings.eps, sizes)
 
 
 @variant("norms", "normalize_grad")
@@ -150,8 +184,8 @@ def _normalize_grad(gpu: Gpu, launch: Launch) -> None:
     out, partial, g, x, weight = launch.operands
     moments, steps = planned((x.shape[0], 4), x.dtype), (*x.shape, x.strides[0], g.strides[0])
     program = normalization(x.dtype.name, True, is_long(x.shape[1]))
-    sizes = *steps, launch.ints[0], weight is not None, 0
-    launch_rows(gpu, program, *x.shape, out, x, g, weight, moments, launch.reals[0], sizes)
+    sizes = *steps, launch.settings.centered, weight is not None, 0
+    launch_rows(gpu, program, *x.shape, out, x, g, weight, moments, launch.settings.eps, sizes)
     operands = partial, x, g, moments, (*steps, partial.shape[0])
     gpu.launch_over(parameter_sums(x.dtype.name), partial.size // 2, *operands)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ...arrays.array import from_numpy
@@ -25,10 +23,14 @@ from ..language import (
     threads,
 )
 from ..runtime.gpu import ARRIVALS, FAULTS, Gpu, variant
+from .aliases import Pointer, Real, Sizes
 
 # As the CPU numbers them.
 _RULES = "sgd", "nesterov", "adam", "adamw", "rmsprop"
-_OPTION_COUNT = 5
+_LR, _WEIGHT_DECAY, _MOMENTUM_RATE, _SQUARE_RATE, _EPS, _OPTION_COUNT = range(6)
+# The rates of one step. A moment keeps a share of itself, and takes a share of the new value.
+_STEP, _DECAY, _SHRINK, _KEEP, _TAKE = range(5)
+_SQUARE_KEEP, _SQUARE_TAKE, _ROOT_SCALE, _ROOT_EPS, _RATE_COUNT = range(5, 10)
 # A row of the table: six addresses as the CPU orders its operands, and then these.
 _WEIGHT, _GRAD, _IDS, _MOMENT = 0, 1, 2, 3
 _SIZE, _WIDTH, _HEIGHT, _COUNT, _FIRST_BLOCK, _BLOCKS, _ROW = range(6, 13)
@@ -43,65 +45,62 @@ def optimizer_step(rule: str, dtype: str) -> Program:
     rmsprop, nesterov = rule == "rmsprop", rule == "nesterov"
 
     @device_function
-    def set_rates(rates: Any, options: Any, at: int, step: int) -> None:
+    def set_rates(rates: Pointer, options: Pointer, at: int, step: int) -> None:
         """Worked out in float64, by one thread of each block."""
-        lr, decay, keep, second_keep = (
-            options[at],
-            options[at + 1],
-            options[at + 2],
-            options[at + 3],
-        )
+        lr, decay = options[at + _LR], options[at + _WEIGHT_DECAY]
+        keep, square_keep = options[at + _MOMENTUM_RATE], options[at + _SQUARE_RATE]
         shrink = root_scale = take = 1.0
         if decoupled:
             shrink, decay = 1 - lr * decay, 0.0
         if adam:
             take, lr = 1 - keep, lr / (1 - maths.pow(keep, float(step)))
-            root_scale = 1 / maths.sqrt(1 - maths.pow(second_keep, float(step)))
+            root_scale = 1 / maths.sqrt(1 - maths.pow(square_keep, float(step)))
         elif step > 1 and not rmsprop:
-            take = 1 - second_keep  # SGD dampens all but its first gradient
-        rates[0], rates[1], rates[2], rates[3], rates[4] = lr, decay, shrink, keep, take
-        rates[5], rates[6], rates[7], rates[8] = (
-            second_keep,
-            1 - second_keep,
-            root_scale,
-            options[at + 4],
-        )
+            take = 1 - square_keep  # SGD dampens all but its first gradient
+        rates[_STEP], rates[_DECAY], rates[_SHRINK] = lr, decay, shrink
+        rates[_KEEP], rates[_TAKE] = keep, take
+        rates[_SQUARE_KEEP], rates[_SQUARE_TAKE] = square_keep, 1 - square_keep
+        rates[_ROOT_SCALE], rates[_ROOT_EPS] = root_scale, options[at + _EPS]
 
     @device_function
-    def blend(address: int, at: int, keep: Any, value: Any, take: Any) -> Any:
+    def blend(address: int, at: int, keep: Real, value: Real, take: Real) -> Real:
         moment = pointer_at(real, address)
         blended = moment[at] * keep + value * take
         moment[at] = blended
         return blended
 
     @device_function
-    def moved(weight: Any, grad: Any, at: int, moments: Any, rates: Any) -> Any:
-        first, second, third = moments
-        grad = grad if rates[1] == zero else grad + weight * rates[1]
+    def moved(
+        weight: Real, grad: Real, at: int, moments: tuple[int, int, int], rates: Pointer
+    ) -> Real:
+        momentum, mean_square, peak_or_mean = moments
+        grad = grad if rates[_DECAY] == zero else grad + weight * rates[_DECAY]
         move, square = grad, zero
         if adam or rmsprop:
-            square = blend(second, at, rates[5], grad * grad, rates[6])
+            square = blend(mean_square, at, rates[_SQUARE_KEEP], grad * grad, rates[_SQUARE_TAKE])
         if adam:
-            if third:
-                square = max(square, pointer_at(real, third)[at])
-                pointer_at(real, third)[at] = square
-            move = blend(first, at, rates[3], grad, rates[4]) / (
-                maths.sqrt(square) * rates[7] + rates[8]
+            if peak_or_mean:
+                square = max(square, pointer_at(real, peak_or_mean)[at])
+                pointer_at(real, peak_or_mean)[at] = square
+            move = blend(momentum, at, rates[_KEEP], grad, rates[_TAKE]) / (
+                maths.sqrt(square) * rates[_ROOT_SCALE] + rates[_ROOT_EPS]
             )
         else:
             if rmsprop:
-                if third:
-                    mean = blend(third, at, rates[5], grad, rates[6])
+                if peak_or_mean:
+                    mean = blend(peak_or_mean, at, rates[_SQUARE_KEEP], grad, rates[_SQUARE_TAKE])
                     square = max(square - mean * mean, zero)
-                move = grad / (maths.sqrt(square) + rates[8])
-            if first:
-                move = blend(first, at, rates[3], move, rates[4])
-                move = move * rates[3] + grad if nesterov else move
-        return weight * rates[2] - move * rates[0]
+                move = grad / (maths.sqrt(square) + rates[_ROOT_EPS])
+            if momentum:
+                move = blend(momentum, at, rates[_KEEP], move, rates[_TAKE])
+                move = move * rates[_KEEP] + grad if nesterov else move
+        return weight * rates[_SHRINK] - move * rates[_STEP]
 
-    def kernel(table: Any, options: Any, counts: Any, status: Any, sizes: Any) -> None:
+    def kernel(
+        table: Pointer, options: Pointer, counts: Pointer, status: Pointer, sizes: Sizes
+    ) -> None:
         parameters, group, tick = sizes
-        rates, low, high = shared(real, 9), 0, parameters
+        rates, low, high = shared(real, _RATE_COUNT), 0, parameters
         if status[FAULTS]:
             return
         while high - low > 1:
@@ -138,22 +137,17 @@ def optimizer_step(rule: str, dtype: str) -> Program:
 
 @variant("optimizers", "step")
 def _step(gpu: Gpu, launch: Launch) -> None:
-    (options, counts, *operands), (rule, group, first_count, tick, *_) = (
-        launch.operands,
-        launch.ints,
-    )
+    (options, counts, *operands), settings = launch.operands, launch.settings
     rows, grid = [], 0
     for place in range(len(operands) // 6):
         weight, grad, ids, *_ = own = operands[6 * place : 6 * place + 6]
         if weight is not None:
             share = min(-(-grad.size // (_ELEMENTS_PER_THREAD * gpu.block)) or 1, gpu.most_blocks)
             height, width = weight.shape if ids is not None else (0, 0)
-            rows.append(
-                [*map(gpu.address, own), grad.size, width, height, first_count + place, grid, share]
-            )
+            count = settings.first_count + place
+            rows.append([*map(gpu.address, own), grad.size, width, height, count, grid, share])
             grid += share
     table = from_numpy(np.array(rows, np.int64))
-    program = optimizer_step(_RULES[rule], operands[0].dtype.name)
-    gpu.launch(
-        program, grid, gpu.block, table, options, counts, gpu.status, (len(rows), group, tick)
-    )
+    program = optimizer_step(_RULES[settings.rule], operands[0].dtype.name)
+    sizes = len(rows), settings.group, settings.tick
+    gpu.launch(program, grid, gpu.block, table, options, counts, gpu.status, sizes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ...arrays.array import Array, scalar
 from ...arrays.launch import Launch
@@ -14,6 +13,7 @@ from .. import settings
 from ..language import Program, grid_thread, grid_threads, offset_of, specialised, stored
 from ..runtime import cublas
 from ..runtime.gpu import Gpu, variant
+from .aliases import Pointer, Sizes, Strides
 from .axes import Axis, columns, merged, steps_in
 from .mapping import apply_formula
 from .tiles import TILES, tiled_product
@@ -95,7 +95,7 @@ def multiply(
 @variant("products", "product")
 def _product(gpu: Gpu, launch: Launch) -> None:
     out, a, b, addend, mask = launch.operands
-    multiply(gpu, out, a, b, addend, mask, bool(launch.ints[0]))
+    multiply(gpu, out, a, b, addend, mask, bool(launch.settings.relu))
 
 
 @specialised
@@ -103,7 +103,9 @@ def integer_product(dtype: str, rank: int) -> Program:
     """A thread takes each element of the output. Booleans give whether any term is true."""
     truths = dtype == "bool"
 
-    def kernel(out: Any, a: Any, b: Any, sizes: Any, shape: Any, sa: Any, sb: Any) -> None:
+    def kernel(
+        out: Pointer, a: Pointer, b: Pointer, sizes: Sizes, shape: Sizes, sa: Strides, sb: Strides
+    ) -> None:
         count, depth, a_step, b_step = sizes
         for index in range(grid_thread(), count, grid_threads()):
             i, j, total = offset_of(index, shape, sa), offset_of(index, shape, sb), 0
@@ -114,7 +116,7 @@ def integer_product(dtype: str, rank: int) -> Program:
     return Program(kernel, f"*{stored(dtype)} " * 3, "int64[4]", f"int64[{rank}] " * 3)
 
 
-@variant("plain_products", "product")
+@variant("any_dtype_products", "product")
 def _integer_product(gpu: Gpu, launch: Launch) -> None:
     out, a, b = launch.operands  # b is transposed
     a_steps, b_steps = (*a.strides[:-1], 0), (*b.strides[:-2], 0, b.strides[-2])
@@ -130,4 +132,4 @@ def _windows(gpu: Gpu, launch: Launch) -> None:
     out, windows, b, bias = launch.operands
     with gpu.planned():
         unfolded = reshape(windows, (out.shape[0], b.shape[0]))
-    multiply(gpu, out, unfolded, b, bias, None, bool(launch.ints[0]))
+    multiply(gpu, out, unfolded, b, bias, None, bool(launch.settings.relu))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from ..language import (
     specialised,
 )
 from ..runtime.gpu import Gpu, variant
+from .aliases import Pointer, Real
 
 _WORD = 0xFFFFFFFF
 
@@ -44,12 +44,12 @@ def _threefry(low: int, high: int, counter: int) -> tuple[int, int]:
 
 
 @device_function
-def _key_of(draw: Any) -> tuple[int, int]:
+def _key_of(draw: Pointer) -> tuple[int, int]:
     return _threefry(draw[0] & _WORD, draw[0] >> 32 & _WORD, 16 * draw[1])
 
 
 @device_function
-def _word(key: Any, number: int) -> int:
+def _word(key: tuple[int, int], number: int) -> int:
     x, y = _threefry(key[0], key[1], (number >> 5 << 4) + (number & 15))
     return y if number & 16 else x
 
@@ -64,29 +64,37 @@ def random_reals(kind: str, dtype: str) -> Program:
         real(2.0 ** -(np.finfo(real).nmant + 1)),
     )
 
-    def narrow(key: Any, index: int) -> Any:
+    def narrow(key: tuple[int, int], index: int) -> Real:
         return real(_word(key, index) >> 8) * unit
 
-    def wide(key: Any, index: int) -> Any:
+    def wide(key: tuple[int, int], index: int) -> Real:
         return real(_word(key, 2 * index) << 21 | _word(key, 2 * index + 1) >> 11) * unit
 
     fraction = device_function(narrow if dtype == "float32" else wide)
 
-    def uniform(key: Any, index: int, x: Any, low: Any, width: Any, most: Any) -> Any:
+    def uniform(
+        key: tuple[int, int], index: int, x: Pointer, low: Real, width: Real, most: Real
+    ) -> Real:
         return min(low + width * fraction(key, index), most)
 
-    def normal(key: Any, index: int, x: Any, mean: Any, deviation: Any, _: Any) -> Any:
+    def normal(
+        key: tuple[int, int], index: int, x: Pointer, mean: Real, deviation: Real, _: Real
+    ) -> Real:
         """Box and Muller's method, on the two halves of each 256 elements."""
         radius = maths.sqrt(real(-2) * maths.log(one - fraction(key, index & ~128)))
         angle = fraction(key, index | 128) * turn
         return mean + deviation * (radius * (maths.sin(angle) if index & 128 else maths.cos(angle)))
 
-    def dropout(key: Any, index: int, x: Any, threshold: Any, scale: Any, _: Any) -> Any:
+    def dropout(
+        key: tuple[int, int], index: int, x: Pointer, threshold: Real, scale: Real, _: Real
+    ) -> Real:
         return x[index] * scale if real(_word(key, index) >> 8) >= threshold else zero
 
     value = device_function({"uniform": uniform, "normal": normal, "dropout": dropout}[kind])
 
-    def kernel(out: Any, draw: Any, x: Any, count: int, a: Any, b: Any, c: Any) -> None:
+    def kernel(
+        out: Pointer, draw: Pointer, x: Pointer, count: int, a: Real, b: Real, c: Real
+    ) -> None:
         key = _key_of(draw)
         for index in range(grid_thread(), count, grid_threads()):
             out[index] = value(key, index, x, a, b, c)
@@ -96,7 +104,7 @@ def random_reals(kind: str, dtype: str) -> Program:
 
 @specialised
 def random_integers() -> Program:
-    def kernel(out: Any, draw: Any, count: int, lowest: int, span: int) -> None:
+    def kernel(out: Pointer, draw: Pointer, count: int, lowest: int, span: int) -> None:
         key = _key_of(draw)
         for index in range(grid_thread(), count, grid_threads()):
             high = _word(key, 4 * index) << 32 | _word(key, 4 * index + 1)
@@ -108,15 +116,19 @@ def random_integers() -> Program:
 
 @variant("random", "uniform", "normal", "dropout")
 def _reals(gpu: Gpu, launch: Launch) -> None:
-    (out, draw, x, *_), (a, b, c, *_) = (*launch.operands, None), launch.reals
+    (out, draw, x, *_), settings = (*launch.operands, None), launch.settings
     if launch.kernel.name == "dropout":
-        a, b = math.ceil(a * 2**24), 1 / (1 - a) if a < 1 else 0
+        a, b, c = math.ceil(settings.p * 2**24), 1 / (1 - settings.p) if settings.p < 1 else 0, 0
+    elif launch.kernel.name == "normal":
+        a, b, c = settings.mean, settings.std, 0
+    else:
+        a, b, c = settings.low, settings.width, settings.largest
     program = random_reals(launch.kernel.name, out.dtype.name)
     gpu.launch_over(program, out.size, out, draw, x, out.size, a, b, c)
 
 
 @variant("random", "integers")
 def _integers(gpu: Gpu, launch: Launch) -> None:
-    (out, draw), (lowest, highest, *_) = launch.operands, launch.ints
+    (out, draw), lowest, highest = launch.operands, launch.settings.lowest, launch.settings.highest
     span = (highest - lowest + 1 + 2**63) % 2**64 - 2**63
     gpu.launch_over(random_integers(), out.size, out, draw, out.size, lowest, span)

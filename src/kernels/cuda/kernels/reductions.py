@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -28,6 +27,7 @@ from ..language import (
     threads,
 )
 from ..runtime.gpu import Gpu, variant
+from .aliases import DeviceFunction, Element, Pointer, Real, Sizes, Strides
 from .axes import columns, kept_and_reduced
 from .formulas import larger, smaller
 
@@ -35,7 +35,7 @@ from .formulas import larger, smaller
 _KINDS = "sum", "max", "min", "prod", "squares", "argmax", "argmin", "running_sum"
 _LARGEST_BLOCK = 256
 _NOWHERE = 2**63 - 1
-_TERMS: dict[str, Any] = {
+_TERMS: dict[str, DeviceFunction] = {
     "real": device_function(lambda x, center, place: x),
     "whole": device_function(lambda x, center, place: int(x) + 0),
     "squares": device_function(lambda x, center, place: (x - center) * (x - center)),
@@ -43,7 +43,7 @@ _TERMS: dict[str, Any] = {
 }
 
 
-def _folding(kind: str, total: Any) -> tuple[Any, Any]:
+def _folding(kind: str, total: type[Element]) -> tuple[Element, DeviceFunction]:
     """The value to start from, and how two are combined."""
     high = total(math.inf) if total is not np.int64 else _NOWHERE
     zero, one = (0, 1) if total is np.int64 else (total(0), total(1))
@@ -66,20 +66,20 @@ def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int) -> Progr
     total = np.dtype(result).type if result.startswith("float") else np.int64
     start, combine = _folding(kind, total)
     term = _TERMS.get(kind, _TERMS["whole" if total is np.int64 else "real"])
-    divided: Any = device_function(
+    divided: DeviceFunction = device_function(
         (lambda value, by: value) if total is np.int64 else lambda value, by: value / by
     )
 
     def kernel(
-        out: Any,
-        x: Any,
-        centers: Any,
-        divisor: Any,
-        sizes: Any,
-        kept: Any,
-        kept_steps: Any,
-        reduced: Any,
-        reduced_steps: Any,
+        out: Pointer,
+        x: Pointer,
+        centers: Pointer,
+        divisor: Real,
+        sizes: Sizes,
+        kept: Sizes,
+        kept_steps: Strides,
+        reduced: Sizes,
+        reduced_steps: Strides,
     ) -> None:
         results, length, splits, across, along_rows, center_step = sizes
         totals = shared(total, _LARGEST_BLOCK)
@@ -156,7 +156,7 @@ def running_sum(dtype: str) -> Program:
     floats = dtype.startswith("float")
     zero = np.float64(-0.0) if floats else 0  # adding to -0.0 keeps the sign of a zero
 
-    def kernel(out: Any, x: Any, lines: int, length: int, inner: int) -> None:
+    def kernel(out: Pointer, x: Pointer, lines: int, length: int, inner: int) -> None:
         lane = thread() & (WARP - 1)
         for line in range(grid_thread() >> 5, lines, grid_threads() >> 5):
             outer, column = divide(line, inner)
@@ -176,14 +176,14 @@ def running_sum(dtype: str) -> Program:
 
 @variant("reductions", "reduce")
 def _reduce(gpu: Gpu, launch: Launch) -> None:
-    (out, x, center), (kind, axes, *_) = launch.operands, launch.ints
-    reduce_into(gpu, _KINDS[kind], out, x, axes, center, launch.reals[0])
+    (out, x, center), settings = launch.operands, launch.settings
+    reduce_into(gpu, _KINDS[settings.kind], out, x, settings.axes, center, settings.divisor)
 
 
-@variant("plain_reductions", "widen")
+@variant("any_dtype_reductions", "widen")
 def _widen(gpu: Gpu, launch: Launch) -> None:
-    (out, x), (kind, axes, *_) = launch.operands, launch.ints
-    reduce_into(gpu, _KINDS[kind], out, x, axes)
+    (out, x), settings = launch.operands, launch.settings
+    reduce_into(gpu, _KINDS[settings.kind], out, x, settings.axes)
 
 
 @variant("reductions", "find")
@@ -192,9 +192,9 @@ def _find(gpu: Gpu, launch: Launch) -> None:
     reduce_into(gpu, "find", out, x, 2, wanted)
 
 
-@variant("plain_reductions", "reduce")
+@variant("any_dtype_reductions", "reduce")
 def _reduce_middle(gpu: Gpu, launch: Launch) -> None:
-    (out, x), kind = launch.operands, _KINDS[launch.ints[0]]
+    (out, x), kind = launch.operands, _KINDS[launch.settings.kind]
     outer, length, inner = x.shape
     if kind == "running_sum" and x.size:
         blocks = min(-(-outer * inner * WARP // gpu.block), gpu.most_blocks)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..language import (
     WARP,
@@ -19,6 +19,7 @@ from ..language import (
     threads,
 )
 from ..runtime.gpu import Gpu
+from .aliases import DeviceFunction, Pointer, Real
 from .formulas import larger
 
 LONGEST_FOR_A_WARP = 1024
@@ -28,9 +29,10 @@ MOST_WARPS = 32  # a kernel gives `total` and `largest` this much shared memory
 class Team(NamedTuple):
     """Device functions. The last two give every member the result, and all must call them."""
 
-    place: Any  # () -> the first row, the step between rows, the member's number, the team's size
-    total: Any  # (value, scratch)
-    largest: Any
+    # () -> the first row, the step between rows, the member's number, the team's size
+    place: DeviceFunction
+    total: DeviceFunction  # (value, scratch)
+    largest: DeviceFunction
 
 
 @functools.cache
@@ -41,15 +43,15 @@ def team(whole_block: bool) -> Team:
     def of_block() -> tuple[int, ...]:
         return block(), blocks(), thread(), threads()
 
-    def folding(combine: Any) -> Any:
+    def folding(combine: DeviceFunction) -> DeviceFunction:
         @device_function
-        def in_warp(value: Any, scratch: Any) -> Any:
+        def in_warp(value: Real, scratch: Pointer) -> Real:
             for shift in range(5):
                 value = combine(value, shuffle(value, (thread() & (WARP - 1)) ^ (1 << shift)))
             return value
 
         @device_function
-        def in_block(value: Any, scratch: Any) -> Any:
+        def in_block(value: Real, scratch: Pointer) -> Real:
             own = in_warp(value, scratch)
             if thread() & (WARP - 1) == 0:
                 scratch[thread() >> 5] = own
@@ -70,7 +72,7 @@ def is_long(count: int) -> bool:
     return count > LONGEST_FOR_A_WARP
 
 
-def launch_rows(gpu: Gpu, program: Program, rows: int, count: int, *arguments: Any) -> None:
+def launch_rows(gpu: Gpu, program: Program, rows: int, count: int, *arguments: object) -> None:
     if not (rows and count):
         return
     if is_long(count):

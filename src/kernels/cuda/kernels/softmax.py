@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ...arrays.launch import Launch
 from ..language import Program, atomic_add, device_function, maths, shared, specialised, stored
 from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, variant
+from .aliases import Pointer, Real, Sizes
 from .rows import MOST_WARPS, is_long, launch_rows, team
 
 # As the CPU numbers them.
@@ -17,7 +17,7 @@ _KINDS = "softmax", "log_softmax", "logsumexp", "classes", "probabilities"
 
 
 @device_function
-def _report_first_bad_label(status: Any, labels: Any, sizes: Any, options: Any) -> None:
+def _report_first_bad_label(status: Pointer, labels: Pointer, sizes: Sizes, options: Sizes) -> None:
     rows, classes, _, step, _ = sizes
     ignores, ignored, code = options
     if atomic_add(status, FAULTS, 1) == 0:
@@ -40,7 +40,7 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
     logarithm, values_only = kind == "log_softmax", kind == "logsumexp"
 
     @device_function
-    def scan(x: Any, first: int, classes: int, scratch: Any) -> tuple[Any, Any]:
+    def scan(x: Pointer, first: int, classes: int, scratch: Pointer) -> tuple[Real, Real]:
         """A row's largest logit, and its sum of exponentials below that, in one reading."""
         _, _, member, size = place()
         own_top, own_sum = lowest, zero
@@ -54,15 +54,15 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
         own_sum = own_sum if own_top == top else own_sum * maths.exp(own_top - top)
         return top, total(own_sum, scratch)
 
-    def plain(
-        out: Any,
-        x: Any,
-        values: Any,
-        labels: Any,
-        status: Any,
-        smoothing: Any,
-        sizes: Any,
-        options: Any,
+    def without_labels(
+        out: Pointer,
+        x: Pointer,
+        values: Pointer,
+        labels: Pointer,
+        status: Pointer,
+        smoothing: Real,
+        sizes: Sizes,
+        options: Sizes,
     ) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, classes, row_step, _, _ = sizes
@@ -81,14 +81,14 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
                 out[row * classes + column] = result
 
     def with_classes(
-        out: Any,
-        x: Any,
-        values: Any,
-        labels: Any,
-        status: Any,
-        smoothing: Any,
-        sizes: Any,
-        options: Any,
+        out: Pointer,
+        x: Pointer,
+        values: Pointer,
+        labels: Pointer,
+        status: Pointer,
+        smoothing: Real,
+        sizes: Sizes,
+        options: Sizes,
     ) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, classes, row_step, label_step, _ = sizes
@@ -121,14 +121,14 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
                 values[row] = maths.log(mass) - expected + (top - top)
 
     def with_probabilities(
-        out: Any,
-        x: Any,
-        values: Any,
-        labels: Any,
-        status: Any,
-        smoothing: Any,
-        sizes: Any,
-        options: Any,
+        out: Pointer,
+        x: Pointer,
+        values: Pointer,
+        labels: Pointer,
+        status: Pointer,
+        smoothing: Real,
+        sizes: Sizes,
+        options: Sizes,
     ) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
         rows, classes, row_step, label_step, column_step = sizes
@@ -152,16 +152,20 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
             if member == 0:
                 values[row] = weight * maths.log(mass) - expected + (top - top)
 
-    kernel = {"classes": with_classes, "probabilities": with_probabilities}.get(kind, plain)
+    kernel = {"classes": with_classes, "probabilities": with_probabilities}.get(
+        kind, without_labels
+    )
     return Program(kernel, f"*{dtype} " * 3, f"*{label_dtype} *int64 {dtype} int64[5] int64[3]")
 
 
 @variant("softmax", "softmax")
 def _softmax(gpu: Gpu, launch: Launch) -> None:
-    (out, x, values, labels), (number, ignores, ignored, *_) = launch.operands, launch.ints
-    kind, (rows, classes) = _KINDS[number], x.shape
-    options = (ignores, ignored, gpu.fault_code(launch)) if kind == "classes" else (0, 0, 0)
+    (out, x, values, labels), settings = launch.operands, launch.settings
+    kind, (rows, classes) = _KINDS[settings.kind], x.shape
+    options = 0, 0, 0
+    if kind == "classes":
+        options = settings.has_ignore_index, settings.ignore_index, gpu.fault_code(launch)
     sizes = rows, classes, x.strides[0], *(*(labels.strides if labels else ()), 0, 0)[:2]
     program = softmax(kind, x.dtype.name, stored((labels or x).dtype), is_long(classes))
     operands = out, x, values, labels, gpu.status
-    launch_rows(gpu, program, rows, classes, *operands, launch.reals[0], sizes, options)
+    launch_rows(gpu, program, rows, classes, *operands, settings.label_smoothing, sizes, options)

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from ...arrays.launch import Launch
 from ..language import Program, device_function, maths, offset_of, shared, specialised
 from ..runtime.gpu import Gpu, variant
+from .aliases import DeviceFunction, Pointer, Real, Sizes, Strides
 from .axes import columns, kept_and_reduced
 from .formulas import larger
 from .rows import MOST_WARPS, is_long, launch_rows, team
 
+# A run of elements: the first one's place, their count, and the shape and strides of their axes.
+Line = tuple[int, int, Sizes, Strides]
+
 
 @device_function
-def _kahan_add(total: Any, error: Any, term: Any) -> Any:
+def _kahan_add(total: Real, error: Real, term: Real) -> tuple[Real, Real]:
     """A long sum stays accurate this way without float64, which is slow on most GPUs."""
     corrected = term - error
     new_total = total + corrected
@@ -25,7 +28,7 @@ def _kahan_add(total: Any, error: Any, term: Any) -> Any:
 
 
 @functools.cache
-def trust(dtype: str) -> Any:
+def trust(dtype: str) -> DeviceFunction:
     """A device function that says whether a quick mean and variance are right, as on the CPU."""
     real, exponent = np.dtype(dtype).type, 80 if dtype == "float32" else 800
     least, most, off_center = real(2.0**-exponent), real(2.0**exponent), real(65536)
@@ -35,7 +38,7 @@ def trust(dtype: str) -> Any:
 
 
 @functools.cache
-def rescaling(dtype: str, whole_block: bool) -> Any:
+def rescaling(dtype: str, whole_block: bool) -> DeviceFunction:
     """A device function that a whole team calls. It gives the zoom, the center, the residual and
     the zoomed sum of squares. The zoom is zero if the elements are all zero or not all finite.
     """
@@ -45,17 +48,21 @@ def rescaling(dtype: str, whole_block: bool) -> Any:
     most = one / least
 
     @device_function
-    def sums(x: Any, line: Any, zoom: Any, center: Any, scratch: Any) -> Any:
+    def sums(
+        x: Pointer, line: Line, zoom: Real, center: Real, scratch: Pointer
+    ) -> tuple[Real, ...]:
         (first, count, shape, steps), (_, _, member, size) = line, place()
-        plain = squares = plain_error = squares_error = zero
+        distances = squares = distances_error = squares_error = zero
         for at in range(member, count, size):
             distance = x[first + offset_of(at, shape, steps)] * zoom - center
-            plain, plain_error = _kahan_add(plain, plain_error, distance)
+            distances, distances_error = _kahan_add(distances, distances_error, distance)
             squares, squares_error = _kahan_add(squares, squares_error, distance * distance)
-        return total(plain, scratch), total(squares, scratch)
+        return total(distances, scratch), total(squares, scratch)
 
     @device_function
-    def find_scaling(x: Any, line: Any, centered: int, eps: Any, scratch: Any) -> Any:
+    def find_scaling(
+        x: Pointer, line: Line, centered: int, eps: Real, scratch: Pointer
+    ) -> tuple[Real, ...]:
         (first, count, shape, steps), (_, _, member, size) = line, place()
         top = zoom = center = residual = squares = zero
         for at in range(member, count, size):
@@ -67,12 +74,12 @@ def rescaling(dtype: str, whole_block: bool) -> Any:
                 zoom *= half
             while top * zoom < half and zoom < most:
                 zoom *= two
-            plain = zero
+            distances = zero
             for _ in range(3 if centered else 1):  # each round mends the last one's rounding
-                center += plain / real(count)
-                plain, squares = sums(x, line, zoom, center, scratch)
-            residual = plain / real(count) if centered else zero
-            squares = larger(squares - residual * plain, zero)
+                center += distances / real(count)
+                distances, squares = sums(x, line, zoom, center, scratch)
+            residual = distances / real(count) if centered else zero
+            squares = larger(squares - residual * distances, zero)
             if squares == zero:  # epsilon is all there is, so it must not be zoomed away
                 center, residual, zoom = center / zoom, residual / zoom, one
         return zoom, center, residual, squares
@@ -87,18 +94,18 @@ def finish(dtype: str, kept_rank: int, reduced_rank: int, whole_block: bool) -> 
     trusted, find_scaling = trust(dtype), rescaling(dtype, whole_block)
 
     def kernel(
-        out: Any,
-        scalings: Any,
-        x: Any,
-        variances: Any,
-        means: Any,
-        divisor: Any,
-        eps: Any,
-        sizes: Any,
-        kept: Any,
-        kept_steps: Any,
-        reduced: Any,
-        reduced_steps: Any,
+        out: Pointer,
+        scalings: Pointer,
+        x: Pointer,
+        variances: Pointer,
+        means: Pointer,
+        divisor: Real,
+        eps: Real,
+        sizes: Sizes,
+        kept: Sizes,
+        kept_steps: Strides,
+        reduced: Sizes,
+        reduced_steps: Strides,
     ) -> None:
         scratch, (start, stride, member, _) = shared(real, MOST_WARPS), place()
         results, count, centered, root = sizes
@@ -125,10 +132,12 @@ def finish(dtype: str, kept_rank: int, reduced_rank: int, whole_block: bool) -> 
 @variant("spreads", "finish")
 def _finish(gpu: Gpu, launch: Launch) -> None:
     out, _, x, _, means = launch.operands
-    (axes, root, *_), (divisor, eps, *_) = launch.ints, launch.reals
-    kept, reduced = kept_and_reduced(x, axes)
+    settings = launch.settings
+    kept, reduced = kept_and_reduced(x, settings.axes)
     count = math.prod(size for size, _ in reduced)
     program = finish(x.dtype.name, len(kept), len(reduced), is_long(count))
-    sizes = out.size, count, means is not None, root
-    arguments = *launch.operands, divisor, eps, sizes, *columns(kept), *columns(reduced)
-    launch_rows(gpu, program, out.size, max(count, 1), *arguments)
+    sizes = out.size, count, means is not None, settings.takes_root
+    arguments = *launch.operands, settings.divisor, settings.eps, sizes
+    launch_rows(
+        gpu, program, out.size, max(count, 1), *arguments, *columns(kept), *columns(reduced)
+    )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ..language import (
@@ -18,6 +16,7 @@ from ..language import (
     sync_block,
     thread,
 )
+from .aliases import DeviceFunction, Pointer, Sizes, Strides
 
 _DEPTH = 8  # of a tile
 # A block's side, and that of a thread's square.
@@ -35,7 +34,7 @@ def tiled_product(dtype: str, side: int, span: int, a_by_depth: bool, b_by_depth
     loads, stage, quads = side * _DEPTH // count, _DEPTH * pitch, span // 4
     both_stages, square, apart = 2 * stage, span * span, side // quads
 
-    def loader(by_depth: bool) -> tuple[Any, Any]:
+    def loader(by_depth: bool) -> tuple[DeviceFunction, DeviceFunction]:
         @device_function
         def place(number: int) -> tuple[int, int]:
             """Neighbouring threads read neighbouring elements."""
@@ -43,14 +42,16 @@ def tiled_product(dtype: str, side: int, span: int, a_by_depth: bool, b_by_depth
             return (quotient, rest) if by_depth else (rest, quotient)
 
         @device_function
-        def fetch(held: Any, x: Any, first: int, steps: Any, lines: int, depth: int) -> None:
+        def fetch(
+            held: Pointer, x: Pointer, first: int, steps: Strides, lines: int, depth: int
+        ) -> None:
             for number in range(loads):
                 line, k = place(number)
                 inside = line < lines and k < depth
                 held[number] = x[first + line * steps[0] + k * steps[1]] if inside else zero
 
         @device_function
-        def put(tile: Any, start: int, held: Any) -> None:
+        def put(tile: Pointer, start: int, held: Pointer) -> None:
             for number in range(loads):
                 line, k = place(number)
                 tile[start + k * pitch + line] = held[number]
@@ -60,13 +61,15 @@ def tiled_product(dtype: str, side: int, span: int, a_by_depth: bool, b_by_depth
     (fetch_a, put_a), (fetch_b, put_b) = loader(a_by_depth), loader(b_by_depth)
 
     @device_function
-    def read_line(line: Any, tile: Any, start: int) -> None:
+    def read_line(line: Pointer, tile: Pointer, start: int) -> None:
         for quad in range(quads):
             four = load4(tile, start + quad * apart)
             line[4 * quad], line[4 * quad + 1] = four[0], four[1]
             line[4 * quad + 2], line[4 * quad + 3] = four[2], four[3]
 
-    def kernel(out: Any, a: Any, b: Any, sizes: Any, to: Any, sa: Any, sb: Any) -> None:
+    def kernel(
+        out: Pointer, a: Pointer, b: Pointer, sizes: Sizes, to: Strides, sa: Strides, sb: Strides
+    ) -> None:
         rows, columns, depth, inner_batch, adding = sizes
         a_tiles, b_tiles = shared(real, both_stages), shared(real, both_stages)
         next_a, next_b = registers(real, loads), registers(real, loads)

@@ -27,7 +27,7 @@ cdef enum:
     INDICES = 2
     BLOCK = 4096  # picks in a unit of work
 
-# Integer settings: what a negative index means.
+# What a negative index means.
 cdef enum:
     FROM_THE_END = 0
     REFUSED = 1
@@ -41,12 +41,12 @@ cdef inline int64_t wrapped(int64_t index, int64_t length) noexcept nogil:
 cdef int find_fault(Call* call, int operand, int64_t length) noexcept nogil:
     """Indices of three axes. A broadcast axis is looked at once."""
     cdef const Layout* layout = call.layouts[operand]
-    cdef int64_t lowest = 0 if call.settings.ints[0] == REFUSED else -length, i, j, k
+    cdef int64_t lowest = 0 if call.settings.gather.negatives == REFUSED else -length, i, j, k
     cdef int64_t counts[3]
     cdef int64_t steps[3]
     cdef uint64_t faults, span = length - lowest
     cdef const int64_t* run
-    if call.settings.ints[0] == SKIPPED:
+    if call.settings.gather.negatives == SKIPPED:
         lowest, span = -1, length + 1
     for i in range(3):
         steps[i] = layout.strides[i]
@@ -99,7 +99,7 @@ cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scrat
     cdef const int64_t* by = call.layouts[TABLE].strides
     cdef const int64_t* at = call.layouts[INDICES].strides
     cdef int64_t size = item_size(call.layouts[TABLE].dtype), length = call.layouts[TABLE].shape[1]
-    cdef int64_t wrap = length if call.settings.ints[0] == FROM_THE_END else 0
+    cdef int64_t wrap = length if call.settings.gather.negatives == FROM_THE_END else 0
     cdef bint single = shape[2] == 1, fine
     cdef int64_t per_outer = ceil_div(shape[1], BLOCK) if single else shape[1], count = shape[2]
     cdef int64_t[3] steps = [at[1] if single else at[2], 0 if single else by[2], by[1]]
@@ -147,7 +147,7 @@ cdef int gather(Call* call) noexcept nogil:
     call.fault[0] = out.size == 0
     if out.size:
         for_shares(call, gather_units, out.shape[0] * per_outer, 2 * out.size)
-        if call.fault[0] and call.settings.ints[0] == SKIPPED:
+        if call.fault[0] and call.settings.gather.negatives == SKIPPED:
             count_path("gather: skipped indices")
     # The first bad index is looked for on one thread, so that it is always the one named.
     return find_fault(call, INDICES, call.layouts[TABLE].shape[1]) if call.fault[0] else 0
@@ -162,7 +162,8 @@ cdef inline void scatter_into(
     cdef const summand* values = <summand*>call.data[PICKED] + outer * by[0]
     cdef const int64_t* indices = <int64_t*>call.data[INDICES] + outer * at[0]
     cdef int64_t length = call.layouts[TABLE].shape[1], inner = call.layouts[TABLE].shape[2]
-    cdef int64_t wrap = length if call.settings.ints[0] == FROM_THE_END else 0, row, j, _i
+    cdef int64_t wrap = length if call.settings.gather.negatives == FROM_THE_END else 0
+    cdef int64_t row, j, _i
     table += outer * length * inner
     for _i in range(call.layouts[PICKED].shape[1]):
         if at[2] == 0 and by[2] == 1:
@@ -221,8 +222,8 @@ cdef int scatter_add(Call* call) noexcept nogil:
 
 
 cdef int wrap_indices(Call* call) noexcept nogil:
-    """Operands: row-major output and indices (1, 1, count). Second setting: the axis's length."""
-    cdef int64_t length = call.settings.ints[1], i
+    """Operands: row-major output and indices (1, 1, count)."""
+    cdef int64_t length = call.settings.wrap_indices.length, i
     if find_fault(call, 1, length):
         return 1
     for i in range(call.layouts[0].size):
@@ -264,8 +265,9 @@ cdef int first_places(Call* call) noexcept nogil:
 
 
 cdef void count_units(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    cdef uint64_t start = call.settings.ints[0], step = call.settings.ints[1]
-    cdef double origin = call.settings.reals[0], spacing = call.settings.reals[1], base
+    cdef uint64_t start = call.settings.count_up.integer_start
+    cdef uint64_t step = call.settings.count_up.integer_step
+    cdef double origin = call.settings.count_up.start, spacing = call.settings.count_up.step, base
     cdef int dtype = call.layouts[0].dtype
     cdef int64_t unit, at
     cdef int32_t i, count
@@ -285,7 +287,7 @@ cdef void count_units(const Call* call, int64_t first, int64_t end, char* scratc
 
 
 cdef int count_up(Call* call) noexcept nogil:
-    """Evenly spaced int64 or floats. Their start and step are the integer or the real settings."""
+    """Evenly spaced int64 or floats."""
     count_path("counting: in blocks" if call.layouts[0].size > BLOCK else "counting: one block")
     for_shares(call, count_units, ceil_div(call.layouts[0].size, BLOCK), call.layouts[0].size)
     return 0

@@ -6,7 +6,7 @@ from .._call cimport (
     share_start, thread_count,
 )
 from ..system.debug cimport count_path
-from .block cimport MAP_COST, MAP_FORMULA, MAP_OPERANDS, MAP_TAKES_SCALARS, Block, BlockFunction
+from .block cimport MAP_OPERANDS, Block, BlockFunction
 from .simd cimport *
 
 include "matrices.pxi"
@@ -266,15 +266,14 @@ cdef void choose_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
 
 cdef int map_elements(Call* call) noexcept nogil:
     """Operands: the output, then inputs that broadcast to it. An input may be the output."""
-    cdef const int64_t* ints = call.settings.ints
     cdef int64_t size = call.layouts[0].size, threads = thread_count(call), work, widest = 1
-    cdef bint flat = True, takes_scalars = ints[<int>MAP_TAKES_SCALARS]
+    cdef bint flat = True, takes_scalars = call.settings.map.takes_scalars
     cdef int operand
     cdef Walk walk
     if size == 0:
         return 0
-    walk.function, walk.operands = <BlockFunction>ints[MAP_FORMULA], call.count
-    walk.block.parameters = call.settings.reals
+    walk.function, walk.operands = <BlockFunction>call.settings.map.formula, call.count
+    walk.block.parameters = call.settings.map.parameters
     walk.block.streaming = False
     for operand in range(call.count):
         walk.items[operand] = item_size(call.layouts[operand].dtype)
@@ -285,7 +284,7 @@ cdef int map_elements(Call* call) noexcept nogil:
             flat &= call.layouts[operand].size == 1 and takes_scalars
         else:
             flat &= call.layouts[operand].contiguous
-    work = size * widest // 64 * ints[MAP_COST] // (TASK_BYTES // 64)
+    work = size * widest // 64 * call.settings.map.cost // (TASK_BYTES // 64)
     if flat and work < 2:
         count_path("map: one flat block")
         walk.block.rows, walk.block.columns = 1, size

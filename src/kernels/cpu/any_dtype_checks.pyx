@@ -13,7 +13,7 @@ cdef int within(Call* call) noexcept nogil:
     cdef const double* values = <double*>call.data[0]
     cdef int64_t at
     for at in range(call.layouts[0].size):
-        if not call.settings.reals[0] <= values[at] <= call.settings.reals[1]:
+        if not call.settings.within.low <= values[at] <= call.settings.within.high:
             memcpy(call.fault, values + at, sizeof(double))
             return 1
     return 0

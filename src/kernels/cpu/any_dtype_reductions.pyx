@@ -97,7 +97,7 @@ cdef inline void running_sum(floating* out, const floating* x, Piece piece) noex
 
 
 cdef void reduce_pieces(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    cdef int kind = call.settings.ints[0], dtype = call.layouts[1].dtype
+    cdef int kind = call.settings.reduce.kind, dtype = call.layouts[1].dtype
     cdef Piece piece = Piece(call.layouts[1].shape[1], 0, call.layouts[1].shape[2])
     cdef int64_t blocks = ceil_div(piece.step, COLUMNS), unit, column, start, out_start
     for unit in range(first, end):
@@ -183,7 +183,7 @@ cdef void widen_units(
         column = unit % blocks * job.columns
         columns = min(job.columns, width - column)
         start = locate(&job.kept, last + 1, unit // blocks * width + column, &at)
-        if call.settings.ints[0] == PROD:
+        if call.settings.widen.kind == PROD:
             accumulate_unit(PROD, job, totals, x + start, columns)
         else:
             accumulate_unit(SUM, job, totals, x + start, columns)
@@ -193,8 +193,8 @@ cdef void widen_units(
 
 cdef int64_t plan_widening(const Call* call, Widening* job) noexcept nogil:
     """Fill in the job, and count its units."""
-    gather_axes(&job.kept, call.layouts[1], ~call.settings.ints[1], True)
-    gather_axes(&job.reduced, call.layouts[1], call.settings.ints[1], False)
+    gather_axes(&job.kept, call.layouts[1], ~call.settings.widen.axes, True)
+    gather_axes(&job.reduced, call.layouts[1], call.settings.widen.axes, False)
     cdef int64_t width = job.kept.shape[job.kept.count - 1]
     cdef bint across = job.reduced.size <= SHORT_RUN or (
         magnitude(job.kept.steps[job.kept.count - 1])
@@ -223,7 +223,7 @@ cdef void widen_share(const Call* call, int64_t first, int64_t end, char* scratc
 cdef int widen(Call* call) noexcept nogil:
     """Operands: a row-major int64 output, and an input that is not empty.
 
-    Settings: SUM or PROD, and a bit for each reduced axis.
+    The kind is SUM or PROD.
     """
     cdef Widening job
     for_shares(call, widen_share, plan_widening(call, &job), call.layouts[1].size)

@@ -1,0 +1,94 @@
+# The block sizes and costs of products, of sharing out work, and of the thread pool.
+#
+# Each says what it is and where its value comes from. "Derived" follows from the stated facts.
+# "By hand" was picked while tuning, and no measurement of it was kept: before changing one, compare
+# `pytest --benchmark` on both sides. Those marked "bits" decide the order of a product's sums.
+
+# The thread pool. All by hand, from one fact: waking a sleeper takes tens of microseconds, which is
+# longer than most gaps between two ops.
+cdef enum:
+    SPIN_NS = 30000  # an idle worker spins this long, and then yields its core between looks
+    YIELD_NS = 250000  # after this long it sleeps
+    CALLER_SPIN_NS = 100000  # the caller spins this long for the workers, and then sleeps
+    SPINS_PER_YIELD = 16  # a worker's looks for a job between two readings of the clock
+    SPINS_PER_CLOCK = 32  # the same for the caller
+
+# Sharing out any kernel's work. All by hand.
+cdef enum:
+    TINY_ELEMENTS = 4096  # smaller operands keep the GIL: the call ends before another could use it
+    SHARE_WORK = 12288  # the additions of two floats that are worth a thread
+    MANY_SHARES = 16  # with this many times that for each thread, the work is cut finer
+    SHARES_PER_THREAD = 8  # into this many tasks for each, in case a thread is held up
+
+# Sharing out a product. All by hand.
+cdef enum:
+    THREAD_CYCLES = 4500  # less work is not worth a thread
+    TASK_CYCLES = 1500000  # more is worth cutting again, in case a thread is held up
+    MAX_TASKS_PER_THREAD = 16  # where that cutting stops
+    TASK_ROWS = 512  # the rows over which packing b pays well
+    SHALLOW_DEPTH = 32  # a product with less depth mostly writes, so it is cut by rows
+    SHALLOW_ROWS = 32  # if each task then has this many
+    WIDE_PANELS = 16  # with more panels, uneven shares of the columns matter little
+    LONG_DEPTH_RATIO = 4  # a depth this many times the longer side is split too (bits)
+    SPLIT_DEPTH = 1024  # the least depth of such a part (bits)
+    FEW_ROWS_SPLIT_DEPTH = 256  # the same, for a product of few rows (bits)
+    SPLIT_WORK = 65536  # the least multiply-adds of such a part (bits)
+    MAX_SPLITS = 64  # the most parts (bits)
+
+# The blocks of a product on one thread. By hand, unless they say otherwise.
+cdef enum:
+    DEPTH_BLOCK = 512  # the depth that is summed in registers at a time (bits)
+    L2_SIXTEENTHS = 9  # the share of L2 that packed b fills, leaving room for what streams past
+    ROW_GROUP = 48  # the rows of a that are packed at a time
+    FEW_ROWS = 12  # up to so many rows, b is not worth packing (bits)
+    FEW_ROWS_PANELS = 8  # if it also has this many panels (bits)
+    FEW_ROWS_BYTES = 65536  # and more than this many bytes (bits)
+    FEW_ROWS_DEPTH = 48  # it is read at this depth, nearly in the order that it lies in (bits)
+    STREAMED_ROWS = 2  # up to so many rows, b is streamed without tiles (bits)
+    OBVIOUS_PANELS = 4  # a dense product this wide takes tiles without weighing the costs (bits)
+    DOT_BYTES = 8192  # the depth of a block of dot products (bits)
+    DOT_GROUP = 48  # the most rows for which dot products are considered (bits)
+    DOT_COLUMNS = 1024  # the columns of sums held in scratch space, for up to DOT_GROUP rows (bits)
+    SUMS_COLUMNS = 256  # the same, for more rows
+    TURNED_COLUMNS = 128  # the columns that are transposed at a time
+    WINDOW_ROWS = 384  # a convolution's rows at a time, so that their sums stay in cache
+    # An operand is read where it lies if it spans little enough to stay in L1. These are half of
+    # and all of the two usual sizes of L1, 32 kB and 48 kB.
+    IN_PLACE_A_BYTES = 32768
+    IN_PLACE_B_BYTES = 49152
+    REREAD_B_BYTES = 16384  # for a b that is read again for more than REREAD_ROWS rows
+    REREAD_ROWS = 64
+
+# The model of a product's cycles, which chooses its method (bits) and its number of tasks.
+cdef extern from *:
+    """
+    #define HG_FMA_CYCLES 0.5
+    #define HG_FMA_LATENCY 4.0
+    #define HG_DOT_ROW_CYCLES 2.3
+    #define HG_DOT_FINISH_CYCLES 12.0
+    #define HG_COPY_VECTOR_CYCLES 2.0
+    #define HG_TRANSPOSE_VECTOR_CYCLES 3.0
+    #define HG_COPY_ELEMENT_CYCLES 1.0
+    #define HG_STRIDED_A_CYCLES 0.3
+    #define HG_STRIDED_OUT_CYCLES 0.7
+    #define HG_FLIP_GAIN 0.95
+    """
+    # Derived: recent x86 cores start two vector multiply-adds in a cycle, and each takes four.
+    const double FMA_CYCLES "HG_FMA_CYCLES"
+    const double FMA_LATENCY "HG_FMA_LATENCY"
+    # The rest are by hand. A row's step of four dot products, and the adding up of their lanes:
+    const double DOT_ROW_CYCLES "HG_DOT_ROW_CYCLES"
+    const double DOT_FINISH_CYCLES "HG_DOT_FINISH_CYCLES"
+    # Moving a vector, a vector of a transposed block, and a lone element:
+    const double COPY_VECTOR_CYCLES "HG_COPY_VECTOR_CYCLES"
+    const double TRANSPOSE_VECTOR_CYCLES "HG_TRANSPOSE_VECTOR_CYCLES"
+    const double COPY_ELEMENT_CYCLES "HG_COPY_ELEMENT_CYCLES"
+    # What an element of a, or of the output, costs more if its rows are not dense:
+    const double STRIDED_A_CYCLES "HG_STRIDED_A_CYCLES"
+    const double STRIDED_OUT_CYCLES "HG_STRIDED_OUT_CYCLES"
+    # The transposed product is taken if it costs less than this share of the straight one:
+    const double FLIP_GAIN "HG_FLIP_GAIN"
+
+cdef enum:
+    MATRIX_CYCLES = 60  # starting on one matrix of a batch; by hand
+    SCRATCH_SUMS_CYCLES = 100  # starting to collect sums in scratch space; by hand

@@ -1,0 +1,79 @@
+"""The table of targets that kernels are compiled for, and the choice among them.
+
+The build runs this file to read the table, so it imports nothing from hotgrad.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    """One way to compile kernels.
+
+    A target named after its instruction set builds every family. Any other is a variant: it builds
+    the listed families again with more features, and its kernels are taken in preference.
+    """
+
+    name: str
+    isa: str  # as HOTGRAD_ISA spells it
+    architecture: str  # as Meson spells it, or "any"
+    features: tuple[str, ...] = ()  # that the processor needs, from system/cpu_features.h
+    flags: tuple[str, ...] = ()  # for the C compiler
+    families: tuple[str, ...] = ()  # of a variant
+    dtypes: tuple[str, ...] = ("float32", "float64")  # for families with a module for each
+
+
+# From the least preferred to the most.
+TARGETS = (
+    Target("generic", "generic", "any"),
+    Target("neon", "neon", "aarch64"),
+    Target("avx2", "avx2", "x86_64", features=("avx2", "fma"), flags=("-mavx2", "-mfma")),
+    Target(
+        "avx512",
+        "avx512",
+        "x86_64",
+        features=("avx2", "fma", "avx512f", "avx512dq", "avx512bw", "avx512vl"),
+        flags=(
+            *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
+            "-mprefer-vector-width=512",
+        ),
+    ),
+)
+
+# HOTGRAD_ISA allows every instruction set that ranks no higher, on any architecture.
+_RANKS = {"generic": 0, "neon": 1, "avx2": 1, "avx512": 2}
+
+
+def runnable(targets: Iterable[Target], has_feature: Callable[[str], bool]) -> list[Target]:
+    """The targets whose every feature the processor has."""
+    return [target for target in targets if all(map(has_feature, target.features))]
+
+
+def choose_isa(targets: Iterable[Target], ceiling: str) -> str:
+    """The widest instruction set of these targets that a value of HOTGRAD_ISA allows."""
+    ceiling = ceiling.strip().lower() or max(_RANKS, key=_RANKS.__getitem__)
+    if ceiling not in _RANKS:
+        raise ValueError(f"HOTGRAD_ISA must be one of {', '.join(_RANKS)}, not {ceiling!r}")
+    allowed = [target.isa for target in targets if _RANKS[target.isa] <= _RANKS[ceiling]]
+    if not allowed:
+        raise ImportError(f"this build has no kernels for this processor at or below {ceiling}")
+    return allowed[-1]
+
+
+def candidates(targets: Iterable[Target], isa: str, family: str, dtype: str | None) -> list[Target]:
+    """The targets of one instruction set that build a family for a dtype, the best first.
+
+    The dtype is None for a family whose one module serves them all.
+    """
+    return [
+        target
+        for target in reversed(list(targets))
+        if target.isa == isa
+        and (target.name == isa or family in target.families)
+        and (dtype is None or dtype in target.dtypes)
+    ]
+
+
+if __name__ == "__main__":
+    for row in TARGETS:
+        print("|".join(field if isinstance(field, str) else " ".join(field) for field in row))

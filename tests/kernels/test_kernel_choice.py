@@ -1,0 +1,59 @@
+"""How a kernel is chosen for a processor, and how it is given its settings."""
+
+import numpy as np
+import pytest
+
+from hotgrad.kernels.arrays.array import empty
+from hotgrad.kernels.arrays.launch import Kernel, has_feature
+from hotgrad.kernels.arrays.planning import Planning
+from hotgrad.kernels.targets import TARGETS, candidates, choose_isa, runnable
+
+X86 = [target for target in TARGETS if target.architecture in ("any", "x86_64")]
+AVX512 = X86[-1]
+VARIANT = AVX512._replace(
+    name="avx512_more",
+    features=(*AVX512.features, "more"),
+    families=("products",),
+    dtypes=("float32",),
+)
+
+
+@pytest.mark.parametrize(
+    ("features", "ceiling", "family", "dtype", "expected"),
+    [
+        (VARIANT.features, "", "products", "float32", ["avx512_more", "avx512"]),
+        (VARIANT.features, "", "products", "float64", ["avx512"]),
+        (VARIANT.features, "", "softmax", "float32", ["avx512"]),
+        (VARIANT.features, " AVX2 ", "products", "float32", ["avx2"]),
+        (VARIANT.features, "neon", "products", "float32", ["avx2"]),
+        (AVX512.features, "", "products", "float32", ["avx512"]),
+        (("avx2",), "", "products", None, ["generic"]),
+    ],
+)
+def test_the_choice_of_target(features, ceiling, family, dtype, expected):
+    targets = runnable([*X86, VARIANT], features.__contains__)
+    chosen = candidates(targets, choose_isa(targets, ceiling), family, dtype)
+    assert [target.name for target in chosen] == expected
+
+
+def test_a_misspelt_feature_is_not_taken_for_a_missing_one():
+    with pytest.raises(ValueError, match="avx513"):
+        has_feature("avx513")
+
+
+def test_settings_arrive_by_name():
+    given = {"step": 0.25, "integer_step": -(2**63), "start": 1.5, "integer_start": 7}
+    out, count_up = empty((3,), np.float64), Kernel("any_dtype_indexing", "count_up")
+    count_up(out, **given)
+    assert out.numpy().tolist() == [1.5, 1.75, 2.0]
+    with Planning() as launches:
+        count_up(out, **given)
+    assert vars(launches[0].settings) == given
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {"low": 0}, {"low": 0, "hihg": 1}, {"low": 0, "high": 1, "eps": 2}]
+)
+def test_a_missing_or_unknown_setting_is_refused(given):
+    with pytest.raises(TypeError, match=r"within: the settings are \['high', 'low'\]"):
+        Kernel("any_dtype_checks", "within")(empty((0,), np.float64), **given)
