@@ -31,6 +31,8 @@ class _NotDifferentiable:
 
 NOT_DIFFERENTIABLE = _NotDifferentiable()
 _registered: dict[str, Op] = {}
+# Programs registered ops of these names before hotgrad had its own, and they still may.
+_ADDED_SINCE_FIRST_RELEASE = frozenset("cosh sinh tan".split())
 
 
 def _checked(name: str, returned: Any, inputs: Sequence[Any]) -> list[Tensor | None]:
@@ -165,7 +167,8 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
 
     rule = None if gradient is NOT_DIFFERENTIABLE else backward
     op = _numpy_op(name, forward, rule)
-    if name in ops.__all__ or _registered.setdefault(name, op) is not op:
+    is_built_in = name in ops.__all__ and name not in _ADDED_SINCE_FIRST_RELEASE
+    if is_built_in or _registered.setdefault(name, op) is not op:
         raise ValueError(f"register_op: there is already an op named {name!r}")
 
     def call(*inputs: Any, **options: Any) -> Any:

@@ -1,11 +1,14 @@
 """A call that a released version took is still taken, and means the same."""
 
 import inspect
+import re
 from inspect import Parameter
 from pathlib import Path
 
 import pytest
 from interface import interface
+
+import hotgrad as hg
 
 RELEASES = sorted(Path(__file__).parent.glob("*.txt"))
 VARIADIC = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
@@ -66,3 +69,12 @@ def test_every_released_name_keeps_its_parameters(release):
 )
 def test_a_break_is_told_from_an_addition(present, count):
     assert len([*breaks("(x, axis=0, *, keep=False)", present)]) == count
+
+
+def test_a_name_that_was_free_can_still_be_registered(monkeypatch):
+    monkeypatch.setattr("hotgrad.autodiff.custom._registered", {})
+    released = (Path(__file__).parent / "0.1.0.txt").read_text()
+    new = [name for name in hg.__all__ if not re.search(rf"^hotgrad\.{name}\b", released, re.M)]
+    assert "sinh" in new
+    for name in new:
+        assert hg.register_op(name, lambda x: x + 1)([1.0]).tolist() == [2]

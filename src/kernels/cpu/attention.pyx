@@ -11,13 +11,16 @@ from ..system.debug cimport count_path
 from .product cimport PRODUCT_SCRATCH, Multiply
 from .simd cimport *
 
-from ..arrays.launch import load_family
+from ..._imports import import_late
 
 include "matrices.pxi"
 include "vector_math.pxi"
 include "random_words.pxi"
 
-cdef Multiply multiply = <Multiply><size_t>load_family("products", f"float{<int>BITS}").MULTIPLY
+# The products' module for the same target and dtype.
+cdef Multiply multiply = <Multiply><size_t>import_late(
+    __name__.replace("attention", "products")
+).MULTIPLY
 
 cdef enum:
     OUT = 0
