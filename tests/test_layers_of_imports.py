@@ -38,7 +38,8 @@ def imports_by_module():
             base = [*name.split(".")[: -len(dots)], *filter(None, target.split("."))]
             for member in re.findall(r"(?:^|[(,])\s*(\w+|\*)", names):
                 candidates = [*base, member], [*base, member, "__init__"], base, [*base, "__init__"]
-                graph[name].add(next(x for x in map(".".join, candidates) if x in sources))
+                found = [x for x in map(".".join, candidates) if x in sources]
+                graph[name].update(found[:1])  # none for a module that the build generates
     return graph
 
 

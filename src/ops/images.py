@@ -11,6 +11,7 @@ from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import as_float, promote_optional
 from ..core.tensor import Tensor
 from ..core.typing import Shape, Sizes, TensorLike
+from ..kernels.launchers import convolution as _convolution
 from ..kernels.launchers import images as _images
 from ..kernels.launchers.images import Slide, Slides
 from .activations import relu
@@ -109,7 +110,7 @@ def _unpool_by_taps(g: Tensor, chosen: Tensor | None, shape: Sizes, slides: Slid
 # The three convolutions are each other's derivatives. Only a trace's plan asks for the relu.
 CONVOLVE: Op = Op(
     "conv2d",
-    _images.convolve,
+    _convolution.convolve,
     "x weight bias",
     "slides groups relu",
     defaults={"relu": False},
@@ -122,7 +123,7 @@ CONVOLVE: Op = Op(
 )
 _BY_INPUT: Op = Op(
     "conv2d_input_grad",
-    _images.convolve_input_grad,
+    _convolution.convolve_input_grad,
     "upstream weight",
     "shape slides groups",
     vjp=[
@@ -134,7 +135,7 @@ _BY_INPUT: Op = Op(
 )
 _BY_WEIGHT: Op = Op(
     "conv2d_weight_grad",
-    _images.convolve_weight_grad,
+    _convolution.convolve_weight_grad,
     "x upstream",
     "slides groups",
     vjp=[
@@ -200,7 +201,7 @@ def _slides(
     return down, across
 
 
-def _convolution(
+def _convolve(
     axes: int,
     x: TensorLike,
     weight: TensorLike,
@@ -244,7 +245,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """Correlate (batch, channels, height, width) with (out, in / groups, rows, columns)."""
-    return _convolution(2, x, weight, bias, stride, padding, dilation, groups)
+    return _convolve(2, x, weight, bias, stride, padding, dilation, groups)
 
 
 @named
@@ -259,7 +260,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """Correlate (batch, channels, length) with a weight of (out, in / groups, taps)."""
-    return _convolution(1, x, weight, bias, stride, padding, dilation, groups)
+    return _convolve(1, x, weight, bias, stride, padding, dilation, groups)
 
 
 def _pooling(op: Op, x: TensorLike, size: Shape, stride: Shape | None, padding: Shape) -> Tensor:
