@@ -11,6 +11,7 @@ from .core.tensor import Tensor, Variable
 from .kernels._config import VERSION as _VERSION
 from .kernels._config import get_config, show_config
 from .kernels.arrays.buffers import empty_cache, memory_stats
+from .kernels.launchers.convolution import set_convolution
 from .kernels.system.threads import get_num_threads, set_num_threads
 from .ops import *  # noqa: F403
 from .ops import methods as _methods  # noqa: F401 (gives Tensor its operators)
@@ -91,6 +92,7 @@ __all__ = [
     "register_op",
     "register_structure",
     "save",
+    "set_convolution",
     "set_num_threads",
     "show_config",
     "tensor",

@@ -2,12 +2,13 @@
 
 import math
 
+import numpy as np
 from torch.nn import functional
 
 import hotgrad as hg
 
 from ..cases import Case, entry
-from ..operands import distinct, grid, real
+from ..operands import constant, distinct, grid, positive, real
 
 
 def convolution_shapes(draw, axes):
@@ -17,6 +18,8 @@ def convolution_shapes(draw, axes):
     padding = tuple(draw.pick(0, 0, 1, 2, 4) for _ in taps)
     groups = 1
     kind = draw.pick("any", "any", "any", "grouped", "depthwise", "few outputs", "many places")
+    kind = "huge window" if draw.chance(0.02) else kind
+    kind = "wide" if draw.chance(0.005) else kind
     kind = "deep and many" if draw.chance(0.01) else kind
     if kind == "depthwise":
         groups, inputs, outputs = draw.size(70, 2), 1, 1
@@ -28,6 +31,12 @@ def convolution_shapes(draw, axes):
     elif kind == "deep and many":  # the rows are then taken in blocks
         taps, stride = (3,) * axes, (1,) * axes
         inputs, outputs, places, draw.budget = 520 // 3**axes + 1, draw.size(8), 2000, 200_000
+    elif kind == "huge window":  # its taps are then taken in blocks
+        taps = (700,) if axes == 1 else (25, draw.integer(24, 28))
+        inputs, outputs, places = draw.integer(1, 3), draw.size(20), 12
+    elif kind == "wide":  # the packed filters then outgrow the scratch space
+        taps, stride, dilation, padding = (5,) * axes, (1,) * axes, (1,) * axes, (2,) * axes
+        inputs, outputs, places, draw.budget = 8400 // 5**axes, 2, 1700, 1_500_000
     elif kind == "many places":  # the weight's gradient is then deep
         inputs, outputs, places = draw.integer(1, 4), draw.size(24), draw.budget // 24
     else:
@@ -60,6 +69,8 @@ def convolution(draw, name):
 def fused_convolution(draw, name):
     """A trace does relu inside the convolution, and its gradient before unpooling."""
     x, weight, options = convolution_shapes(draw, 2)
+    if weight[2:] == (3, 3):  # Winograd's sums are not exact, so they would blur relu's kink
+        options["stride"] = options["stride"][0], 2
     pools = draw.chance()
 
     def network(ops):
@@ -72,6 +83,60 @@ def fused_convolution(draw, name):
     return Case(
         network(hg), network(functional), [grid(x), grid(weight), grid(weight[:1])], options
     )
+
+
+def transform_shapes(draw):
+    """The shapes of an input and a weight that mostly suit the transform, and the options."""
+    inputs, outputs = draw.size(150, 16), draw.size(150, 16)
+    tiles = draw.size(600 if draw.chance(0.3) else 40) * 32 // max(inputs, outputs, 32)
+    batch, *counts = draw.sizes(3, max(tiles, 1))
+    padding = draw.pick(1, 1, 0, 2)
+    image = [max(4 * count - draw.pick(0, 0, 1) + 2 - 2 * padding, 1) for count in counts]
+    return (batch, inputs, *image), (outputs, inputs, 3, 3), {"padding": padding}
+
+
+@entry("winograd", weight=6)
+def winograd(draw, name):
+    x, weight, options = transform_shapes(draw)
+    operands = [real(x, -1, 1), real(weight, -1, 1), draw.maybe(real(weight[:1]))]
+    return Case(hg.conv2d, functional.conv2d, operands, options)
+
+
+@entry("winograd_with_infinity", weight=1)
+def winograd_with_infinity(draw, name):
+    """It lies in one more image, whose results are dropped. Only the first channel has it."""
+    x, weight, options = transform_shapes(draw)
+
+    def ours(x, weight, **options):
+        spoiled = np.zeros((1, *x.shape[1:]), x.dtype)
+        spoiled[0, 0, 0, 0] = np.inf
+        padded = hg.pad(weight, [(0, 0), (1, 0), (0, 0), (0, 0)])
+        images = hg.concat([x, hg.zeros_like(spoiled)])
+        images = hg.concat([hg.concat([x[:, :1] * 0, spoiled[:, :1]]), images], 1)
+        return hg.conv2d(images, padded, **options)[:-1]
+
+    return Case(ours, functional.conv2d, [constant(real(x, -1, 1)), real(weight, -1, 1)], options)
+
+
+@entry("folded_batch_norm", weight=4)
+def folded_batch_norm(draw, name):
+    """A trace does an eval-mode norm, a residual and relu inside the convolution."""
+    x, weight, options = transform_shapes(draw) if draw.chance() else convolution_shapes(draw, 2)
+    residual, rectified, vector = draw.chance(), draw.chance(), weight[:1]
+
+    def network(ops):
+        def run(x, weight, offset, *statistics, **options):
+            y = ops.batch_norm(ops.conv2d(x, weight, offset, **options), *statistics)
+            y = y + ops.conv2d(x, weight, **options) if residual else y
+            return ops.relu(y) if rectified else y
+
+        return run
+
+    optional = [draw.maybe(constant(real(vector))) for _ in range(3)]
+    given = real(x, -1, 1), real(weight, -1, 1), real(vector), positive(vector)
+    x, weight, center, variance = map(constant, given)
+    operands = [x, weight, optional[0], center, variance, *optional[1:]]
+    return Case(network(hg), network(functional), operands, options)
 
 
 def pooling_shape(draw):

@@ -136,7 +136,8 @@ def softmax(draw, name):
     axis = draw.pick(-1, -1, draw.axis(shape))
     return Case(
         getattr(hg, name),
-        lambda x, axis: getattr(torch, name)(x, axis),
+        # The backward pass of PyTorch's log_softmax adds up a long row with a growing error.
+        lambda x, axis: x.softmax(axis) if name == "softmax" else x - x.logsumexp(axis, True),
         [real(shape, -4, 4)],
         {"axis": axis},
         unit=min(8 / shape[axis], 1) if name == "softmax" else 1,  # about the largest probability

@@ -17,6 +17,15 @@ cdef struct ChainSettings:
 cdef struct ProductSettings:
     int64_t relu
 
+cdef struct ConvolutionSettings:
+    int64_t stride_down
+    int64_t stride_across
+    int64_t top  # the padding, which may be negative
+    int64_t left
+    int64_t dilation_down  # likewise
+    int64_t dilation_across
+    int64_t relu
+
 cdef struct PoolSettings:
     int64_t height  # of a window
     int64_t width
@@ -95,7 +104,8 @@ cdef struct StepSettings:
 cdef union Settings:
     MapSettings map
     ChainSettings chain
-    ProductSettings product, windows, depthwise
+    ProductSettings product, depthwise
+    ConvolutionSettings convolve, weight_gradient
     PoolSettings pool, unpool
     AttentionSettings attend, attend_grad
     NormalizeSettings normalize, normalize_grad

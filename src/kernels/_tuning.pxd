@@ -51,13 +51,24 @@ cdef enum:
     DOT_COLUMNS = 1024  # the columns of sums held in scratch space, for up to DOT_GROUP rows (bits)
     SUMS_COLUMNS = 256  # the same, for more rows
     TURNED_COLUMNS = 128  # the columns that are transposed at a time
-    WINDOW_ROWS = 384  # a convolution's rows at a time, so that their sums stay in cache
     # An operand is read where it lies if it spans little enough to stay in L1. These are half of
     # and all of the two usual sizes of L1, 32 kB and 48 kB.
     IN_PLACE_A_BYTES = 32768
     IN_PLACE_B_BYTES = 49152
     REREAD_B_BYTES = 16384  # for a b that is read again for more than REREAD_ROWS rows
     REREAD_ROWS = 64
+
+# Convolution. The last five were swept on ResNet-18's layers on Zen 5. Halving or doubling one of
+# them there costs at most a tenth.
+cdef enum:
+    WINDOW_ROWS = 384  # the pixels that are worked on at a time, so that their sums stay in cache
+    WINDOW_DEPTH = 576  # the depth that is summed in registers at a time: 3x3 of 64 channels (bits)
+    GRADIENT_OUTPUT_BLOCKS = 8  # the most blocks of outputs that share one gathering of windows
+    GRADIENT_ROWS = 576  # the taps times inputs that one task of a weight's gradient makes
+    GRADIENT_PIXELS = 128  # the pixels that it sums in registers at a time (bits)
+    GRADIENT_TILES = 32  # the same for Winograd's tiles (bits)
+    STREAMED_TILES = 24  # a block of tiles that a stored, transformed weight streams past
+    MOST_TILES = 64  # a block for which each task transforms the filters, and all that fit
 
 # The model of a product's cycles, which chooses its method (bits) and its number of tasks.
 cdef extern from *:

@@ -56,6 +56,34 @@ def _convolve_by_taps(
     return relu(out) if rectified else out
 
 
+def _fused_in_ops(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    addend: Tensor | None,
+    slides: Slides,
+    groups: int,
+    rectified: bool,
+) -> Tensor:
+    out = CONVOLVE(x, weight, None, slides, groups) * scale[:, None, None] + bias[:, None, None]
+    out = out if addend is None else out + addend
+    return relu(out) if rectified else out
+
+
+def _fold_in_ops(
+    offset: Tensor | None,
+    center: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    scale = (1 if weight is None else weight) / (variance + eps).sqrt()
+    shift = ((0 if offset is None else offset) - center) * scale
+    return scale, shift if bias is None else shift + bias
+
+
 def _by_groups(x: Tensor, groups: int) -> Tensor:
     return reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
@@ -120,6 +148,26 @@ CONVOLVE: Op = Op(
         lambda g: SUM(g, (0, 2, 3)),
     ],
     decomposition=_convolve_by_taps,
+)
+# `relu(convolution * scale + bias + addend)`, which only a trace's plan makes.
+FUSED_CONVOLVE = Op(
+    "fused_conv2d",
+    lambda x, weight, scale, bias, addend, slides, groups, relu: _convolution.convolve_and_finish(
+        x, weight, slides, groups, _convolution.Epilogue(scale, bias, addend, relu)
+    ),
+    "x weight scale bias addend",
+    "slides groups relu",
+    label="conv2d",
+    decomposition=_fused_in_ops,
+)
+# Its scale and bias, for a convolution whose own bias is `offset`, and then a batch norm.
+FOLD_NORM = Op(
+    "fold_batch_norm",
+    _convolution.fold_norm,
+    "offset center variance weight bias",
+    "eps",
+    label="batch_norm",
+    decomposition=_fold_in_ops,
 )
 _BY_INPUT: Op = Op(
     "conv2d_input_grad",

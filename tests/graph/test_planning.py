@@ -198,3 +198,16 @@ def test_training_gives_the_same_weights_traced_as_not(name):
 
     for traced, plain in zip(train(hg.function), train(lambda f: f), strict=True):
         np.testing.assert_allclose(traced.numpy(), plain.numpy(), 1e-11, 1e-13)
+
+
+@pytest.mark.parametrize(("size", "groups"), [(3, 1), (1, 1), (3, 2), (3, 16)])
+def test_an_eval_norm_a_residual_and_relu_are_folded_into_a_convolution(size, groups):
+    def block(x, weight, offset, center, variance):
+        y = hg.conv2d(x, weight, offset, padding=size // 2, groups=groups)
+        return hg.relu(x + hg.batch_norm(y, center, variance, offset, center))
+
+    vectors = normal(16, seed=1), normal(16, seed=2), hg.exp(normal(16))
+    tensors = normal(2, 16, 8, 8), normal(16, 16 // groups, size, size), *vectors
+    nodes = passes.simplify(graph_of(block, *tensors)).nodes
+    assert [node.op.name for node in nodes] == ["fold_batch_norm", "fused_conv2d"]
+    steps_of(block, *tensors)

@@ -1,10 +1,17 @@
-"""Convolutions whose output is small and whose depth is shared among tasks."""
+"""Direct convolutions whose output is small and whose depth is long."""
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import hotgrad as hg
+
+
+@pytest.fixture
+def directly():
+    hg.set_convolution("direct")
+    yield
+    hg.set_convolution("auto")
 
 
 def whole_numbers(seed, *shape):
@@ -22,16 +29,16 @@ def test_what_an_earlier_product_left_behind_is_not_added():
 @pytest.mark.parametrize(
     ("image", "weight", "dilation"),
     [
-        ((1, 128, 4, 4), (128, 128, 3, 3), 1),  # three runs of depth, forward and by the input
+        ((1, 128, 4, 4), (128, 128, 3, 3), 1),
         ((1, 160, 3, 5), (120, 160, 3, 3), 1),
-        ((1, 512, 1, 4), (200, 512, 1, 2), 2),  # two runs of the longest length
-        ((1, 512, 1, 2), (300, 512, 1, 1), 1),  # one
-        ((1, 600, 3, 3), (70, 600, 3, 3), 1),  # runs that are cut
-        ((3, 1, 1, 500), (150, 1, 1, 3), 1),  # by the weight, whose runs are the image's rows
+        ((1, 512, 1, 4), (200, 512, 1, 2), 2),
+        ((1, 512, 1, 2), (300, 512, 1, 1), 1),
+        ((1, 600, 3, 3), (70, 600, 3, 3), 1),
+        ((3, 1, 1, 500), (150, 1, 1, 3), 1),
         ((1, 2, 2, 512), (130, 2, 2, 1), 1),
     ],
 )
-def test_few_outputs_and_their_gradients(image, weight, dilation, dtype, thread_counts):
+def test_few_outputs_and_their_gradients(image, weight, dilation, dtype, thread_counts, directly):
     x, w = whole_numbers(0, *image), whole_numbers(1, *weight)
     reach = [(size - 1) * dilation + 1 for size in weight[2:]]
     windows = sliding_window_view(x, reach, (2, 3))[..., ::dilation, ::dilation]

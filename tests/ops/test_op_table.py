@@ -75,5 +75,5 @@ NOT_OPS = {
         "check_gradients",
     ),
     *("detect_anomaly", "device", "function", "profile", "empty_cache", "memory_stats"),
-    *("get_num_threads", "set_num_threads", "get_config", "show_config"),
+    *("get_num_threads", "set_convolution", "set_num_threads", "get_config", "show_config"),
 }

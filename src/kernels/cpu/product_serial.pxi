@@ -271,14 +271,15 @@ cdef void multiply_streamed(const Product* p) noexcept nogil:
             block.out.data[i] = 0
 
 
-cdef inline bint has_dense_rows(Matrix m, int64_t columns) noexcept nogil:
-    return m.column_step == 1 or columns == 1 or m.data == NULL
+cdef inline bint has_dense_rows(Matrix m) noexcept nogil:
+    """The same for every share of a product, even one column wide, since it orders the sums."""
+    return m.column_step == 1 or m.data == NULL
 
 
 cdef void multiply_by(const Product* p, const Method* method, char* scratch) noexcept nogil:
     """Run a product that has been flipped already if its method says so."""
-    if method.kind == OUTER and has_dense_rows(p.out, p.columns) and (
-        has_dense_rows(p.addend, p.columns) and has_dense_rows(p.mask, p.columns)
+    if method.kind == OUTER and has_dense_rows(p.out) and (
+        has_dense_rows(p.addend) and has_dense_rows(p.mask)
     ):
         multiply_outer(p, method, scratch)
         return

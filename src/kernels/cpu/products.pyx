@@ -36,8 +36,6 @@ cdef struct Job:
     int64_t depth_unit  # the depth is cut only at multiples of this
     real* partial
 
-include "windows.pxi"
-
 
 cdef inline Matrix matrix_of(const Call* call, int operand) noexcept nogil:
     """An operand's last two axes, which may be missing or broadcast."""
@@ -242,6 +240,9 @@ cdef int product(Call* call) noexcept nogil:
     job.call, job.method, job.depth_unit = call, choose_method(&p), LANES
     job.matrices = 1 if out.ndim == 2 else out.size // (p.rows * p.columns)
     job.product = flipped(&p) if job.method.flip else p
+    if job.product.columns == 1:
+        job.product.out.column_step = job.product.addend.column_step = 1
+        job.product.mask.column_step = 1
     if job.method.flip:
         count_path("product: flipped")
     if p.depth == 0:
@@ -255,5 +256,5 @@ cdef int product(Call* call) noexcept nogil:
     return 0
 
 
-KERNELS = {"product": <size_t>product, "windows": <size_t>windows}
+KERNELS = {"product": <size_t>product}
 MULTIPLY = <size_t>multiply  # for other families, which run it inside their own tasks

@@ -4,14 +4,14 @@ import math
 from itertools import product
 from typing import NamedTuple
 
-from ..arrays.array import Array, empty, scalar
+from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
 from ..system.debug import count_python_path
 from .elementwise import contiguous, copy, full
 from .images import Slide, Slides, channels_first, channels_last
-from .views import narrow, permute, reshape, subscript
+from .views import permute, reshape, subscript
 
-_WINDOWS, _DEPTHWISE = Kernel("products", "windows"), Kernel("sliding", "depthwise")
+_DEPTHWISE = Kernel("sliding", "depthwise")
 
 
 def _multiply_windows(
@@ -30,36 +30,12 @@ def _multiply_windows(
 
     The taps, which are the rows or the depth, lack their last axis: a group's channels.
     """
-    channels, columns = image.shape[3] // groups, b.shape[1] // groups
-    taps = rows if taps_are_rows else depth
-    if channels == columns == 1 < groups:
-        taps.insert(0, (1, 0))
-    elif taps[1][1] == channels:  # a row of the window is one run of memory
-        count_python_path("convolution: a run for each row of taps")
-        taps[:] = (1, 0), taps[0], (taps[1][0] * channels, 1)
-    else:
-        count_python_path("convolution: a run for each tap")
-        taps.append((channels, 1))
+    (rows if taps_are_rows else depth).insert(0, (1, 0))
     shape, steps = zip(*rows, *depth, strict=True)
     out = empty((math.prod(shape[:3]), b.shape[1]), b.dtype)
-    if not (out.size and b.size):
-        count_python_path("convolution: empty")
-        copy(scalar(0, b.dtype) if bias is None else bias, out)
-    elif channels == columns == 1 < groups:
-        count_python_path("convolution: depthwise")
-        windows = image.view((*shape, groups), (*steps, 1), start)
-        _DEPTHWISE(out, windows, b, bias, relu=relu, op_name=name)
-    elif groups == 1:
-        count_python_path("convolution: one group")
-        _WINDOWS(out, image.view(shape, steps, start), b, bias, relu=relu, op_name=name)
-    else:
-        count_python_path("convolution: group by group")
-        for group in range(groups):
-            own = group * columns, (group + 1) * columns
-            windows = image.view(shape, steps, start + group * channels)
-            shift = None if bias is None else narrow(bias, 0, *own)
-            operands = narrow(out, 1, *own), windows, narrow(b, 1, *own), shift
-            _WINDOWS(*operands, relu=relu, op_name=name)
+    count_python_path("convolution: depthwise")
+    windows = image.view((*shape, groups), (*steps, 1), start)
+    _DEPTHWISE(out, windows, b, bias, relu=relu, op_name=name)
     return out
 
 

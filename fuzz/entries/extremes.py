@@ -1,0 +1,72 @@
+"""Huge, equal and hidden values, which take the kernels' careful paths. PyTorch gets tame ones."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import hotgrad as hg
+
+from ..cases import Case, entry
+from ..operands import constant, integers, nonzero, real, spread
+
+
+@entry("huge_norm", weight=3)
+def huge_norm(draw, name):
+    """A power of two scales exactly, and drops out of each of these."""
+    shape = draw.size(4), draw.size(max(draw.budget // 4, 4), 4)
+    huge = 2.0 ** (42 if draw.dtype == "float32" else 402)
+    ours, theirs = draw.pick(
+        (
+            lambda x: hg.layer_norm(x * huge, eps=0),
+            lambda x: functional.layer_norm(x, shape[1:], eps=0),
+        ),
+        (lambda x: hg.std(x * huge, 1) / huge, lambda x: x.std(1, correction=0)),
+    )
+    return Case(ours, theirs, [constant(spread(shape))])
+
+
+@entry("constant_rows")
+def constant_rows(draw, name):
+    shape, level = (draw.size(4), draw.size(300)), draw.pick(0, 2.0**30)
+    return Case(
+        lambda bias: (
+            hg.layer_norm(hg.full(shape, level, bias.dtype), None, bias)
+            + hg.norm(hg.zeros(3, bias.dtype))
+        ),
+        lambda bias: bias.expand(shape),
+        [real(shape[1:])],
+    )
+
+
+@entry("huge_global_norm")
+def huge_global_norm(draw, name):
+    huge = 2.0 ** (60 if draw.dtype == "float32" else 600)
+    return Case(
+        lambda g: hg.optim.clip_by_global_norm([g * huge], 1.0)[0][0],
+        lambda g: g / g.norm(),
+        [constant(nonzero(draw.shape(may_be_empty=False)))],
+    )
+
+
+@entry("attention_hiding_nan", weight=2)
+def attention_hiding_nan(draw, name):
+    queries, keys, features = draw.size(40), draw.size(90), draw.size(24)
+    spoiled = np.full((1, 2, 1, features), np.nan, draw.dtype)
+
+    def ours(q, k, v):
+        k, v = (hg.concat([x, spoiled], 2) for x in (k, v))
+        return hg.attention(q, k, v, mask=np.arange(keys + 1) < keys)
+
+    shapes = [(1, 2, length, features) for length in (queries, keys, keys)]
+    return Case(
+        ours,
+        lambda q, k, v: torch.softmax(q @ k.mT / features**0.5, -1) @ v,
+        [real(shape, -1, 1) for shape in shapes],
+    )
+
+
+@entry("integer_matmul", weight=3)
+def integer_matmul(draw, name):
+    batch, (rows, depth, columns) = draw.pick((), (2,)), (draw.size(600) for _ in range(3))
+    shapes = (*batch, rows, depth), (depth, min(columns, 200))
+    return Case(hg.matmul, torch.matmul, [integers(shape, -99, 99) for shape in shapes])

@@ -1,0 +1,119 @@
+# What the convolution kernels share: images, filters, and finishing an output pixel.
+
+cdef enum:
+    # The output channels that are worked on at a time: 256 bytes, or one panel of the widest tile.
+    CHANNEL_BLOCK = 2048 // BITS
+
+# A batch of channels-last images, whose channels are dense.
+cdef struct Image:
+    real* data
+    int64_t batch, height, width, channels
+    int64_t image_step, line_step, pixel_step
+
+# A weight of shape (outputs, inputs, height, width), or its gradient.
+cdef struct Filters:
+    real* data
+    int64_t outputs, inputs, height, width
+    int64_t output_step, input_step, line_step, tap_step
+
+# Output pixel (y, x) reads the input from (y * stride_down - top, x * stride_across - left). Taps
+# lie `dilation` apart, which may be negative. What falls outside the image is zero.
+cdef struct Convolution:
+    Image out
+    Image x
+    Filters weight
+    ConvolutionSettings slide
+    # out = sums * scale + bias + addend, where each of the three may be absent.
+    const real* scale
+    const real* bias
+    Image addend
+
+cdef struct Pixel:
+    int64_t image, y, x
+
+
+cdef inline Image image_of(const Call* call, int operand) noexcept nogil:
+    cdef const Layout* layout = call.layouts[operand]
+    if layout == NULL:
+        return Image(NULL, 0, 0, 0, 0, 0, 0, 0)
+    return Image(
+        <real*>call.data[operand], layout.shape[0], layout.shape[1], layout.shape[2],
+        layout.shape[3], layout.strides[0], layout.strides[1], layout.strides[2],
+    )
+
+
+cdef inline Filters filters_of(const Call* call, int operand) noexcept nogil:
+    """From the operand's last four axes."""
+    cdef const Layout* layout = call.layouts[operand]
+    cdef const int64_t* shape = &layout.shape[layout.ndim - 4]
+    cdef const int64_t* steps = &layout.strides[layout.ndim - 4]
+    return Filters(
+        <real*>call.data[operand], shape[0], shape[1], shape[2], shape[3],
+        steps[0], steps[1], steps[2], steps[3],
+    )
+
+
+cdef inline real* pixel_of(const Image* image, int64_t n, int64_t y, int64_t x) noexcept nogil:
+    return image.data + n * image.image_step + y * image.line_step + x * image.pixel_step
+
+
+cdef inline Pixel numbered_pixel(int64_t number, int64_t height, int64_t width) noexcept nogil:
+    return Pixel(number // (height * width), number // width % height, number % width)
+
+
+cdef inline void next_pixel(Pixel* at, int64_t height, int64_t width) noexcept nogil:
+    at.x += 1
+    if at.x == width:
+        at.x, at.y = 0, at.y + 1
+        if at.y == height:
+            at.y, at.image = 0, at.image + 1
+
+
+cdef inline bint has_epilogue(const Convolution* c) noexcept nogil:
+    return c.scale != NULL or c.bias != NULL or c.addend.data != NULL or c.slide.relu
+
+
+cdef inline vec finished(
+    const Convolution* c, vec sums, int64_t n, int64_t y, int64_t x, int64_t channel, int64_t count
+) noexcept nogil:
+    """The output's values from the sums of products, for `count` or all of a vector's lanes."""
+    if c.scale:
+        sums = sums * load_some(c.scale + channel, count)
+    if c.bias:
+        sums = sums + load_some(c.bias + channel, count)
+    if c.addend.data:
+        sums = sums + load_some(pixel_of(&c.addend, n, y, x) + channel, count)
+    return larger(splat(0), sums) if c.slide.relu else sums
+
+
+cdef inline int64_t even_block(int64_t total, int64_t limit, int64_t unit) noexcept nogil:
+    """The size of the fewest equal blocks of about `limit` that cover `total`, in whole units."""
+    return round_up(ceil_div(total, ceil_div(total, max(limit, 1))), unit)
+
+
+cdef inline void start_strip(
+    Strip* strip, const real* b, int64_t columns, real* sums, bint adding
+) noexcept nogil:
+    """`b` and `sums` have rows of CHANNEL_BLOCK, and the lanes of `b` past `columns` are zero."""
+    strip.b, strip.b_step, strip.panel_step = b, CHANNEL_BLOCK, PANEL
+    strip.tail, strip.tail_step = b + columns // PANEL * PANEL, CHANNEL_BLOCK
+    strip.columns, strip.out, strip.adding = columns, matrix(sums, CHANNEL_BLOCK, 1), adding
+    strip.addend = strip.mask = matrix(NULL, 0, 0)
+    strip.relu, strip.a_step = False, 1
+
+
+cdef void multiply_block(
+    real* sums, Matrix a, const real* b, int64_t rows, int64_t depth, int64_t columns, bint adding
+) noexcept nogil:
+    """`sums = a @ b`, or `+=`, for `b` and `sums` as in `start_strip`."""
+    cdef int64_t start = 0, row = 0, height, r
+    cdef Strip strip
+    start_strip(&strip, b, columns, sums, adding)
+    strip.run_offsets, strip.runs, strip.run_length = &start, 1, depth
+    strip.a_step = a.column_step
+    while row < rows:
+        height = strip_height(rows - row)
+        for r in range(TILE_ROWS):
+            strip.a[r] = element(a, row + r, 0)
+        multiply_strip(&strip, height)
+        row += height
