@@ -10,6 +10,7 @@ from .core.placement import device
 from .core.tensor import Tensor, Variable
 from .kernels._config import VERSION as _VERSION
 from .kernels._config import get_config, show_config
+from .kernels.arrays.array import dtype_named as _dtype_named
 from .kernels.arrays.buffers import empty_cache, memory_stats
 from .kernels.launchers.convolution import set_convolution
 from .kernels.system.threads import get_num_threads, set_num_threads
@@ -47,9 +48,14 @@ if _TYPE_CHECKING:
     from .autodiff.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
     from .core.containers import register_structure
     from .tracing import function, profile
+
+    # Not in `__all__`, since `from hotgrad import *` must not need ml_dtypes.
+    bfloat16 = _dtype_named("bfloat16")
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "bfloat16":
+            return _dtype_named(name)
         if name not in _LATER:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = _imports.import_late(f"{__name__}.{_LATER[name]}")

@@ -42,7 +42,7 @@ def count_of(name: str, stored: TensorLike, round_down: bool = False) -> int:
         value = stored
     else:
         values = stored.numpy() if isinstance(stored, Tensor) else np.asarray(stored)
-        if values.dtype.kind not in "iuf":
+        if values.dtype.kind not in "iuf" and values.dtype.name != "bfloat16":
             raise TypeError(f"load_state_dict: {name!r} must be a count, got {stored!r:.60}")
         if values.size != 1:
             raise ValueError(f"load_state_dict: {name!r} has shape {values.shape}, expected ()")
@@ -60,13 +60,13 @@ def fitted(name: str, value: TensorLike, variable: Variable) -> Tensor:
         if isinstance(value, Tensor):
             given = stop_gradient(value)
         else:
-            given = tensor(value, dtype=variable.dtype if variable.dtype.kind == "f" else None)
+            given = tensor(value, dtype=variable.dtype if variable._is_float else None)
     except (TypeError, ValueError) as error:
         raise TypeError(f"load_state_dict: {name!r} is not a tensor: {error}") from error
     if given.shape != variable.shape:
         raise ValueError(
             f"load_state_dict: {name!r} has shape {given.shape}, expected {variable.shape}"
         )
-    if given.dtype.kind == "f" and variable.dtype.kind != "f":
+    if given._is_float and not variable._is_float:
         raise TypeError(f"load_state_dict: {name!r} is {given.dtype}, expected {variable.dtype}")
     return given.astype(variable.dtype).to(variable.device)

@@ -151,7 +151,7 @@ def all_reduce(tensors: Structure, op: str = "mean") -> Structure:
     with changed(device=None):
         given = [x if x is None else as_tensor("all_reduce", x) for x in leaves]
         for index, x in enumerate(given):
-            if x is not None and x.dtype.kind != "f" and op in ("mean", "sum"):
+            if x is not None and not x._is_float and op in ("mean", "sum"):
                 given[index] = convert("all_reduce", x, np.float32 if op == "mean" else np.int64)
         return unflatten(structure, _exchanged(given, op))
 

@@ -18,7 +18,7 @@ from .core.placement import placed_on
 from .core.promotion import as_dtype, as_float, as_tensor, convert
 from .core.tensor import Tensor
 from .core.typing import DeviceLike, Shape, TensorLike
-from .kernels.arrays.array import FLOAT_NAMES, Array, scalar
+from .kernels.arrays.array import FLOAT_NAMES, Array, float_info, is_float_dtype, scalar
 from .kernels.launchers import random as _random
 from .ops.arguments import integer, integers, named, real
 from .ops.draws import ADVANCE, RESTORE, next_draw
@@ -79,7 +79,7 @@ def _sizes(shape: Shape, device: DeviceLike | None = None) -> tuple[int, ...]:
 
 
 def _float_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
-    if (chosen := as_dtype("random", dtype or np.float32)).kind != "f":
+    if not is_float_dtype(chosen := as_dtype("random", dtype or np.float32)):
         raise TypeError(f"dtype must be {' or '.join(FLOAT_NAMES)}, not {chosen}")
     return chosen
 
@@ -136,7 +136,7 @@ def uniform(
     """Values spread evenly from `low` to just short of `high`."""
     sizes, dtype = _sizes(shape, device), _float_dtype(dtype)
     low, high = real("low", low), real("high", high)
-    if not 0 <= high - low <= float(np.finfo(dtype).max):
+    if not 0 <= high - low <= float(float_info(dtype).max):
         raise ValueError(f"{low} to {high} is not a finite range")
     with placed_on(device):
         return _UNIFORM(next_draw(), sizes, dtype, low, high)

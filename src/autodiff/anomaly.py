@@ -18,7 +18,7 @@ from ..core.typing import Attributes, Inputs
 
 def _faults(tensors: Inputs) -> tuple[bool, bool]:
     """Whether any holds a NaN, and whether any holds an infinity."""
-    floats = [peek(x) for x in tensors if x is not None and x.dtype.kind == "f"]
+    floats = [peek(x) for x in tensors if x is not None and x._is_float]
     values = [part for array in floats for part in values_of(array)]
     return any(np.isnan(v).any() for v in values), any(np.isinf(v).any() for v in values)
 

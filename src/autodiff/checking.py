@@ -12,6 +12,7 @@ from ..core.context import changed, context
 from ..core.dispatch import IDENTITY
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten
+from ..kernels.arrays.array import float_info
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
 from ..ops.basic import filled_like
@@ -24,7 +25,7 @@ _STEP = 2.0**-17  # about the cube root of epsilon, which balances rounding and 
 def _in_float64(name: str, inputs: Sequence[TensorLike]) -> list[Tensor]:
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"{name}: inputs must be a list or tuple, not {type(inputs).__name__}")
-    floats = [as_tensor(name, each).dtype.kind == "f" for each in inputs]
+    floats = [as_tensor(name, each)._is_float for each in inputs]
     with changed(recorders=()):
         pairs = zip(inputs, floats, strict=True)
         return [
@@ -35,7 +36,7 @@ def _in_float64(name: str, inputs: Sequence[TensorLike]) -> list[Tensor]:
 def _float_outputs(f: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
     leaves = flatten("check_gradients", f(*inputs))[0]
     outputs = [as_tensor("check_gradients", leaf) for leaf in leaves if leaf is not None]
-    return [output for output in outputs if output.dtype.kind == "f"]
+    return [output for output in outputs if output._is_float]
 
 
 def _difference(
@@ -56,7 +57,7 @@ def _difference(
         moves = up != down
         slope += np.sum(np.where(moves, weight * np.subtract(up, down, where=moves, out=None), 0))
         size = np.where(np.isfinite(up), np.abs(weight * up), 0)
-        noise += np.finfo(up.dtype).eps * (np.sum(size * moves) + np.max(size, initial=0))
+        noise += float_info(up.dtype).eps * (np.sum(size * moves) + np.max(size, initial=0))
     return slope / ((center + step) - (center - step)), 4 * noise / step
 
 
@@ -97,7 +98,7 @@ def check_gradients(f: Function, inputs: Sequence[TensorLike], order: int = 1) -
     if not isinstance(order, int) or not 1 <= order <= 8:  # each multiplies the work
         raise ValueError(f"check_gradients: order must be from 1 to 8, not {order!r}")
     tensors, rng = _in_float64("check_gradients", inputs), np.random.default_rng(0)
-    checked = [index for index, x in enumerate(tensors) if x.dtype.kind == "f"]
+    checked = [index for index, x in enumerate(tensors) if x._is_float]
     if not checked or not _float_outputs(f, tensors):
         raise TypeError("check_gradients: there is no float input or no float output to check")
     for level in range(1, order + 1):

@@ -43,7 +43,7 @@ def _checked(name: str, returned: Any, inputs: Sequence[Any]) -> list[Tensor | N
             f"{name}: the rule gave {len(gradients)} gradients for {len(inputs)} inputs"
         )
     for place, (gradient, given) in enumerate(zip(gradients, inputs, strict=True)):
-        if gradient is None or given is None or given.dtype.kind != "f":
+        if gradient is None or given is None or not given._is_float:
             gradients[place] = None
             continue
         gradients[place] = gradient = convert(name, gradient, given.dtype)

@@ -41,7 +41,7 @@ class Tangents(Recorder):
         if op.vjp is not None:
             tangents = [t if rule else None for t, rule in zip(tangents, op.vjp, strict=True)]
         outputs = result if isinstance(result, tuple) else (result,)
-        if all(t is None for t in tangents) or all(y.dtype.kind != "f" for y in outputs):
+        if all(t is None for t in tangents) or all(not y._is_float for y in outputs):
             return
         recorders = context().recorders
         try:
@@ -53,7 +53,7 @@ class Tangents(Recorder):
         except MissingRule as missing:
             found = [MissingRule(*missing.args)] * len(outputs)
         for output, tangent in zip(outputs, found, strict=True):
-            if tangent is not None and output.dtype.kind == "f":
+            if tangent is not None and output._is_float:
                 self.give(output, tangent)
 
 
@@ -62,7 +62,7 @@ def _push(
 ) -> list[Any]:
     moved = [place for place, tangent in enumerate(tangents) if tangent is not None]
     if op.jvp == "linear":
-        still = [x if x is None or x.dtype.kind != "f" else None for x in inputs]
+        still = [x if x is None or not x._is_float else None for x in inputs]
         for place, x in enumerate(inputs):
             if still[place] is None and x is not None:
                 still[place] = tangents[place] if place in moved else filled_like(x, 0)

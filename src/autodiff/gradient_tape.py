@@ -142,7 +142,7 @@ def jacobians(tape: Tape, target: Tensor, sources: list[Tensor]) -> list[Tensor 
     """The target's Jacobian by each source that it depends on. The tape is kept."""
     if target.size == 0:
         return [zeros_for(target.shape, source) for source in sources]
-    dtype = target.dtype if target.dtype.kind == "f" else np.dtype("float32")
+    dtype = target.dtype if target._is_float else np.dtype("float32")
     with changed(device=None):
         seeds = (eye(1, target.size, k, dtype, device=target.device) for k in range(target.size))
         rows = [tape.backward([target], [reshape(g, target.shape)], sources, True) for g in seeds]

@@ -34,7 +34,7 @@ class _Tree:
         """Each gets a new id, to tell it from the same tensor used elsewhere."""
         inputs = cls(name, tree)
         for tensor in inputs.tensors:
-            if tensor.dtype.kind != "f":
+            if not tensor._is_float:
                 raise TypeError(f"{name}: can only differentiate by floats, not {tensor.dtype}")
         inputs.tensors = [IDENTITY(tensor) for tensor in inputs.tensors]
         return inputs
@@ -99,7 +99,7 @@ def _value_and_grad(name: str, f: Function, argnums: Argnums, has_aux: bool) -> 
         if value is None or isinstance(value, tuple | list | dict):
             raise TypeError(f"{name}: the result must be a scalar, not {type(value).__name__}")
         value = as_tensor(name, value)
-        if value.shape or value.dtype.kind != "f":
+        if value.shape or not value._is_float:
             raise TypeError(
                 f"{name}: the result must be a float scalar, not {value.dtype} {value.shape}"
             )

@@ -14,7 +14,7 @@ cdef object ndarray = np.ndarray, not_arrays = (np.generic, type)
 
 cdef bint is_array(object value) except -1:
     if type(value) is ndarray:
-        return value.dtype.kind in "biuf"
+        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
     return hasattr(type(value), "__array__") and not isinstance(value, not_arrays)
 
 

@@ -8,6 +8,7 @@ cdef class Context:
     cdef public object runner  # if set, it runs every op: a tracer, a profiler, an anomaly check
     cdef public object rule  # the tape's node whose rule is running
     cdef public object device  # of the innermost `with hotgrad.device` block
+    cdef public bint autocast  # products may round their operands to bfloat16
     cdef public bint may_read  # values may leave for NumPy although they are differentiated
 
 

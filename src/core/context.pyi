@@ -11,6 +11,7 @@ class Context:
     runner: Runner | None
     rule: Any
     device: Device | None
+    autocast: bool
     may_read: bool
 
 def context() -> Context: ...

@@ -7,6 +7,7 @@ from .op import OpRecord
 from .tensor import Tensor, Variable
 from .typing import Attributes, Inputs
 
+ASTYPE: Op
 IDENTITY: Op
 COPY: Op
 

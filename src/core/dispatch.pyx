@@ -5,9 +5,9 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
 from ..kernels.arrays.array cimport (
-    Array, address, count_references, is_sole_owner, items_of, tuple_of,
+    Array, address, count_references, is_sole_owner, items_of, numpy_dtype, tuple_of,
 )
-from ..kernels._call cimport FLOAT32
+from ..kernels._call cimport BFLOAT16, FLOAT32, FLOAT64
 from ..kernels.launchers.elementwise cimport Formula, copy
 from .claims cimport Claim, claim, claims_open, wait_for_writers
 from .context cimport Context, context
@@ -16,10 +16,11 @@ from .tensor cimport Deferred, Tensor, Transformed, Variable, next_id, wrap
 
 from functools import cache
 
+from ..kernels.launchers.elementwise import cast
 from .context import changed
 from .device import CPU
 from .execution import copy_across, run_on
-from .op import PASS
+from .op import PASS, Primitive
 
 
 @cython.final
@@ -197,7 +198,7 @@ cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
     cdef Context state = context()
     cdef tuple recorders = state.recorders
     cdef Py_ssize_t index
-    cdef bint placed = state.device is not None
+    cdef bint placed = state.device is not None, narrow = False
     for index in range(count):
         if <object>inputs[index] is not None:
             if (<Tensor?><object>inputs[index]).is_abstract and not (
@@ -205,6 +206,11 @@ cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
             ):
                 return apply(op, checked(tuple_of(inputs, count)), attrs)
             placed |= (<Tensor>inputs[index]).array.device is not None
+            narrow |= (<Tensor>inputs[index]).array.layout.dtype == BFLOAT16
+    if narrow and not op.takes_bfloat16:
+        result = apply_widened(op, tuple_of(inputs, count), attrs, placed)
+        if result is not None:
+            return result
     if placed and not op.handles_devices:
         result = apply_after_moving(op, tuple_of(inputs, count), attrs)
         if result is not None:
@@ -222,6 +228,38 @@ cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
     for index in range(len(recorders)):
         (<Recorder>recorders[index]).record_at(op, inputs, count, attrs, result)
     return result
+
+
+cdef object recast(object tensor, int source, int target):
+    if tensor is None or (<Tensor>tensor).array.layout.dtype != source:
+        return tensor
+    return apply(<Op>ASTYPE, (tensor,), (numpy_dtype(target),))
+
+
+cdef object apply_widened(Op op, tuple inputs, tuple attrs, bint placed):
+    """Apply an op in float32 in place of bfloat16. None if the map kernel will see to that.
+
+    Tapes, traces and devices see the casts and a float32 op, so they need know nothing more.
+    """
+    cdef bint mixed = False
+    for tensor in inputs:
+        if tensor is not None:
+            mixed |= (<Tensor>tensor).array.layout.dtype in (FLOAT32, FLOAT64)
+    if type(op.cpu) is Formula and not (placed or mixed):
+        return None
+    result = apply(op, tuple([recast(each, BFLOAT16, FLOAT32) for each in inputs]), attrs)
+    if mixed:
+        return result
+    if type(result) is tuple:
+        return tuple([recast(each, FLOAT32, BFLOAT16) for each in result])
+    return recast(result, FLOAT32, BFLOAT16)
+
+
+ASTYPE = Op(
+    "astype", cast, "x", "dtype", jvp="linear", takes_bfloat16=True,
+    vjp=[lambda g, abstract_x: ASTYPE(g, abstract_x.dtype)],
+    primitive=Primitive("astype", lambda x, dtype: {"dtype": dtype}),
+)
 
 
 cpdef apply(Op op, tuple inputs, tuple attrs):
@@ -344,7 +382,7 @@ def transfer(Array array not None, device):
 
 IDENTITY = Op(
     "identity", same_array, vjp=[PASS], jvp="linear", decomposition=lambda x: x,
-    ignores_device_block=True,
+    takes_bfloat16=True, ignores_device_block=True,
 )
 # The tape brings each gradient back to its source's device.
 COPY = Op("to", transfer, "x", "device", vjp=[PASS], jvp="linear", handles_devices=True)

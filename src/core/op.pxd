@@ -54,6 +54,7 @@ cdef class OpRecord:
     cdef readonly bint on_host
     cdef readonly bint can_fail
     cdef readonly bint overwrites
+    cdef readonly bint takes_bfloat16
     cdef readonly bint ignores_device_block
     cdef readonly bint handles_devices
     cdef readonly bint keeps_inputs

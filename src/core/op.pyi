@@ -44,6 +44,7 @@ class OpRecord:
     on_host: bool
     can_fail: bool
     overwrites: bool
+    takes_bfloat16: bool
     ignores_device_block: bool
     handles_devices: bool
     keeps_inputs: bool
@@ -67,6 +68,7 @@ class OpRecord:
         on_host: bool = False,
         can_fail: bool = False,
         overwrites: bool = False,
+        takes_bfloat16: bool = False,
         ignores_device_block: bool = False,
         handles_devices: bool = False,
         keeps_inputs: bool = True,

@@ -147,6 +147,8 @@ cdef class OpRecord:
       if it `keeps_inputs`, or might.
     - `can_fail` says that it checks values, such as indices, so it is never dead work.
     - `overwrites` says that it can put its result in its first input, if that is donated.
+    - `takes_bfloat16` says that its code works on that dtype, as an elementwise formula's does.
+      For any other op the dispatch widens the inputs to float32, and rounds the results.
 
     Rules, which are written in ops
     - `vjp` has a `Rule` for each input's gradient, or PASS, or None for none. The tape undoes
@@ -169,8 +171,9 @@ cdef class OpRecord:
     def __init__(
         self, name, cpu, inputs="x", attributes="", *, label=None, defaults=None, vjp=None,
         backward=None, jvp=None, batch=None, decomposition=None, primitive=None, result_specs=None,
-        on_host=False, can_fail=False, overwrites=False, ignores_device_block=False,
-        handles_devices=False, keeps_inputs=True, module=None, recipe=None,
+        on_host=False, can_fail=False, overwrites=False, takes_bfloat16=False,
+        ignores_device_block=False, handles_devices=False, keeps_inputs=True, module=None,
+        recipe=None,
     ):
         self.name, self.label, self.cpu = name, label or name, cpu
         self.inputs, self.attributes = tuple(inputs.lstrip("*").split()), tuple(attributes.split())
@@ -181,6 +184,7 @@ cdef class OpRecord:
         self.result_specs, self.on_host, self.can_fail = result_specs, on_host, can_fail
         self.overwrites, self.ignores_device_block = overwrites, ignores_device_block
         self.handles_devices, self.keeps_inputs = handles_devices, keeps_inputs
+        self.takes_bfloat16 = takes_bfloat16 or handles_devices
         if self.arity > MAX_INPUTS:
             raise TypeError(f"{name}: an op has at most {<int>MAX_INPUTS} inputs")
         self.differentiated_by_decomposition = vjp is BY_DECOMPOSITION

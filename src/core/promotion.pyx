@@ -10,9 +10,10 @@ from cpython.object cimport PyObject
 from ..kernels.arrays.array cimport (
     Array, checked_nesting, dtype_code, from_numpy, lend, numpy_dtype, scalar_array,
 )
+from ..kernels._bfloat16 cimport from_bfloat16, to_bfloat16
 from ..kernels._call cimport (
-    BOOL, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, NO_DTYPE, is_float, is_integer, promote_weak,
-    promote as promote_dtypes,
+    BFLOAT16, BOOL, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, NO_DTYPE, is_float, is_integer,
+    promote_weak, promote as promote_dtypes,
 )
 from ..kernels.launchers.elementwise cimport copy
 from .dispatch cimport Op, apply, apply_at, apply_pair
@@ -21,17 +22,9 @@ from .tensor cimport Binary, Deferred, Tensor, installed, wrap
 import numpy as np
 
 from ..kernels.arrays.array import listed_dtypes
-from ..kernels.launchers import elementwise as _elementwise
-from .op import Primitive
+from .dispatch import ASTYPE
 
 cnp.import_array()
-
-
-ASTYPE = Op(
-    "astype", _elementwise.cast, "x", "dtype", jvp="linear",
-    vjp=[lambda g, abstract_x: ASTYPE(g, abstract_x.dtype)],
-    primitive=Primitive("astype", lambda x, dtype: {"dtype": dtype}),
-)
 
 
 cdef bint holds_tensors(str name, object data, int depth) except -1:
@@ -52,7 +45,7 @@ cdef object as_ndarray(str name, object data):
         ndarray = np.asarray(data)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-    if ndarray.dtype.kind not in "biuf":
+    if ndarray.dtype.kind not in "biuf" and dtype_code(ndarray.dtype) != BFLOAT16:
         what = ndarray.dtype if hasattr(data, "dtype") else f"{type(data).__name__} {data!r:.60}"
         raise TypeError(f"{name}: expected booleans, int64 integers or real numbers, not {what}")
     if ndarray.ndim > MAX_RANK:
@@ -131,7 +124,7 @@ cdef object settle(str name, object data):
 
 cdef inline int weak_kind(object data) except -1:
     if isinstance(data, cnp.ndarray):
-        return FLOAT32 if data.dtype.kind == "f" else BOOL if data.dtype.kind == "b" else INT64
+        return INT64 if data.dtype.kind in "iu" else BOOL if data.dtype.kind == "b" else FLOAT32
     return FLOAT32 if type(data) is float else BOOL if type(data) is bool else INT64
 
 
@@ -251,6 +244,13 @@ cdef inline int dtype_if_ready(object operand) noexcept:
     return NO_DTYPE
 
 
+cdef inline bint would_round(object operand) except -1:
+    """Whether this is a Python number that bfloat16 cannot hold."""
+    if type(operand) is not float and type(operand) is not int:
+        return False
+    return not -1e38 < operand < 1e38 or from_bfloat16(to_bfloat16(operand)) != operand
+
+
 @cython.final
 cdef class Promoting(Binary):
     """An op of two operands, called on anything that can be promoted to its dtype."""
@@ -263,6 +263,8 @@ cdef class Promoting(Binary):
 
     cdef object call(self, object a, object b):
         cdef int left = dtype_if_ready(a), right = dtype_if_ready(b)
+        if (left == BFLOAT16 and would_round(b)) or (right == BFLOAT16 and would_round(a)):
+            return self.call_in_float32(a, b)
         if is_float(left) and (type(b) is float or type(b) is int):
             b = in_dtype(self.op.label, b, left)
         elif is_float(right) and (type(a) is float or type(a) is int):
@@ -270,6 +272,12 @@ cdef class Promoting(Binary):
         elif left != right or not is_float(left):
             a, b = promote_to(self.op.label, (a, b), self.least, False)
         return apply_pair(self.op, a, b, ())
+
+    cdef object call_in_float32(self, object a, object b):
+        """So that `x / 1001` is rounded once, and does not become `x / 1000`."""
+        label = self.op.label
+        result = apply_pair(self.op, in_dtype(label, a, FLOAT32), in_dtype(label, b, FLOAT32), ())
+        return in_dtype(label, result, BFLOAT16)
 
 
 def apply_to_float(Op op not None, x):

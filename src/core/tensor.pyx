@@ -5,6 +5,7 @@ from cpython.object cimport PyTypeObject
 from cpython.type cimport PyType_Modified
 from libc.stdint cimport int64_t
 
+from ..kernels._call cimport is_float
 from ..kernels.arrays.array cimport Array, numpy_dtype, abstract_array, shape_of
 from ..kernels.system.platform cimport count_up
 from .context cimport guard_attribute
@@ -98,6 +99,11 @@ cdef class Tensor:
     def dtype(self):
         """The NumPy dtype of the elements."""
         return numpy_dtype(self.array.layout.dtype)
+
+    @property
+    def _is_float(self):
+        """Ask this, and not `dtype.kind`, which is "V" for bfloat16."""
+        return is_float(self.array.layout.dtype)
 
     @property
     def ndim(self):

@@ -35,6 +35,11 @@ def _changeable(array: Array) -> Array:
     )
 
 
+def _refuse_bfloat16(arrays: Sequence[Array | NumpyArray]) -> None:
+    if any(array.dtype.kind == "V" for array in arrays):
+        raise TypeError("a GPU cannot hold bfloat16 tensors. Use float32 there")
+
+
 class CudaDevice(Device):
     """A GPU. A handle is an array whose storage is there."""
 
@@ -44,6 +49,7 @@ class CudaDevice(Device):
         self._gpu, self._name, self._dlpack_device = gpu_at(index), f"cuda:{index}", (2, index)
 
     def copy_in(self, array: NumpyArray) -> Array:
+        _refuse_bfloat16([array])
         with self._gpu as gpu:
             return gpu.upload(from_numpy(array))
 
@@ -57,6 +63,7 @@ class CudaDevice(Device):
         with Planning() as launches:
             changed = map(_changeable, inputs[: op._updated])
             made = op._call([*changed, *inputs[op._updated :]])
+        _refuse_bfloat16(made if type(made) is tuple else [made])
         if not self._gpu.can_run(launches):
             return NotImplemented
         with self._gpu as gpu:

@@ -17,6 +17,7 @@ from ..core.operation import Operation
 from ..core.promotion import as_tensor, convert, promote
 from ..core.ragged import encoded, resolved
 from ..core.structure import flatten, unflatten
+from ..kernels.arrays.array import is_float_dtype
 from ..core.tensor import Tensor
 from ..core.typing import DeviceLike, DType, NumpyArray, Structure, TensorLike
 from ..kernels.arrays.array import Array, from_numpy
@@ -182,7 +183,7 @@ class ParallelDevice(Device):
 
     def _pack_numbers(self, numbers: Sequence[Any], beside: DType) -> Tensor:
         """A ragged size as a tensor, to meet one of the dtype `beside`."""
-        dtype = beside if beside.kind == "f" else None
+        dtype = beside if is_float_dtype(beside) else None
         return self.pack(
             [
                 x.device._pack_numbers(x.values, beside)

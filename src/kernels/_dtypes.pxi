@@ -4,7 +4,9 @@
 
 cdef extern from * nogil:
     """
-    enum { HG_BOOL, HG_UINT8, HG_INT32, HG_INT64, HG_FLOAT32, HG_FLOAT64, HG_DTYPE_COUNT };
+    enum {
+        HG_BOOL, HG_UINT8, HG_INT32, HG_INT64, HG_FLOAT32, HG_FLOAT64, HG_BFLOAT16, HG_DTYPE_COUNT
+    };
     enum { HG_BOOLEAN, HG_INTEGER, HG_FLOATING };  /* each kind holds the values of those before */
 
     typedef struct {
@@ -20,17 +22,27 @@ cdef extern from * nogil:
         [HG_INT64]   = {"int64",   "numpy", HG_INTEGER,  8,    HG_INT64},
         [HG_FLOAT32] = {"float32", "numpy", HG_FLOATING, 4,    HG_FLOAT32},
         [HG_FLOAT64] = {"float64", "numpy", HG_FLOATING, 8,    HG_FLOAT64},
+        [HG_BFLOAT16] = {"bfloat16", "ml_dtypes", HG_FLOATING, 2, HG_FLOAT32},
     };
 
-    /* What two tensors combine to. As in PyTorch, an integer never widens a float. */
+    /* What two tensors combine to, with the columns in the order of the rows. As in PyTorch, an
+       integer never widens a float. */
     static const signed char hg_promotions[][HG_DTYPE_COUNT] = {
-        /*              bool        uint8       int32       int64       float32     float64 */
-        [HG_BOOL]    = {HG_BOOL,    HG_UINT8,   HG_INT32,   HG_INT64,   HG_FLOAT32, HG_FLOAT64},
-        [HG_UINT8]   = {HG_UINT8,   HG_UINT8,   HG_INT32,   HG_INT64,   HG_FLOAT32, HG_FLOAT64},
-        [HG_INT32]   = {HG_INT32,   HG_INT32,   HG_INT32,   HG_INT64,   HG_FLOAT32, HG_FLOAT64},
-        [HG_INT64]   = {HG_INT64,   HG_INT64,   HG_INT64,   HG_INT64,   HG_FLOAT32, HG_FLOAT64},
-        [HG_FLOAT32] = {HG_FLOAT32, HG_FLOAT32, HG_FLOAT32, HG_FLOAT32, HG_FLOAT32, HG_FLOAT64},
-        [HG_FLOAT64] = {HG_FLOAT64, HG_FLOAT64, HG_FLOAT64, HG_FLOAT64, HG_FLOAT64, HG_FLOAT64},
+        [HG_BOOL] =
+            {HG_BOOL,    HG_UINT8,   HG_INT32,   HG_INT64,   HG_FLOAT32, HG_FLOAT64, HG_BFLOAT16},
+        [HG_UINT8] =
+            {HG_UINT8,   HG_UINT8,   HG_INT32,   HG_INT64,   HG_FLOAT32, HG_FLOAT64, HG_BFLOAT16},
+        [HG_INT32] =
+            {HG_INT32,   HG_INT32,   HG_INT32,   HG_INT64,   HG_FLOAT32, HG_FLOAT64, HG_BFLOAT16},
+        [HG_INT64] =
+            {HG_INT64,   HG_INT64,   HG_INT64,   HG_INT64,   HG_FLOAT32, HG_FLOAT64, HG_BFLOAT16},
+        [HG_FLOAT32] =
+            {HG_FLOAT32, HG_FLOAT32, HG_FLOAT32, HG_FLOAT32, HG_FLOAT32, HG_FLOAT64, HG_FLOAT32},
+        [HG_FLOAT64] =
+            {HG_FLOAT64, HG_FLOAT64, HG_FLOAT64, HG_FLOAT64, HG_FLOAT64, HG_FLOAT64, HG_FLOAT64},
+        [HG_BFLOAT16] =
+            {HG_BFLOAT16, HG_BFLOAT16, HG_BFLOAT16, HG_BFLOAT16, HG_FLOAT32, HG_FLOAT64,
+             HG_BFLOAT16},
     };
 
     _Static_assert(sizeof hg_dtypes / sizeof *hg_dtypes == HG_DTYPE_COUNT, "a dtype has no row");
@@ -51,6 +63,7 @@ cdef extern from * nogil:
         INT64 "HG_INT64"
         FLOAT32 "HG_FLOAT32"
         FLOAT64 "HG_FLOAT64"
+        BFLOAT16 "HG_BFLOAT16"
         DTYPE_COUNT "HG_DTYPE_COUNT"
 
     enum:

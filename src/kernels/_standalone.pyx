@@ -7,7 +7,7 @@ from .arrays.array cimport (
     new_array, normalize_axis, numpy_dtype, same_shape, scalar_array, shape_of, to_numpy,
 )
 from .arrays.foreign cimport is_on_gpu, is_weak, overlaps_itself
-from ._call cimport FLOAT64, NO_DTYPE, Layout, is_float, promote
+from ._call cimport BFLOAT16, FLOAT32, FLOAT64, NO_DTYPE, Layout, is_float, promote
 from .launchers.elementwise cimport Formula, along_axis, cast
 from .launchers.products cimport multiply_into, product_shape
 from .launchers.reductions cimport reduce_axes

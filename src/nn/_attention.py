@@ -184,7 +184,7 @@ def _additive(name: str, given: TensorLike, like: Tensor, shapes: list[tuple[int
     if mask.shape not in shapes:
         expected = " or ".join(map(str, shapes))
         raise ValueError(f"MultiheadAttention: {name} has shape {mask.shape}, expected {expected}")
-    if mask.dtype.kind not in "bf":
+    if mask.dtype.kind in "iu":
         raise TypeError(f"MultiheadAttention: {name} must be boolean or float, got {mask.dtype}")
     if mask.dtype.kind == "b":
         mask = ops.where(mask, -math.inf, 0.0)

@@ -14,7 +14,7 @@ from ..core.dispatch import assign
 from ..core.live import set_live
 from ..core.tensor import Tensor, Variable
 from ..core.typing import DeviceLike, TensorLike
-from ..kernels.arrays.array import FLOAT_NAMES
+from ..kernels.arrays.array import FLOAT_NAMES, dtype_named, is_float_dtype
 from ..ops import stop_gradient
 from ._members import Parent, direct_members, parameters_among, variables_of, walk, walk_and_warn
 
@@ -139,7 +139,7 @@ class Module(Parent):
             device = cast(DeviceLike, target)
             values = [stop_gradient(variable).to(device) for variable in variables]
         else:
-            variables = [variable for variable in variables if variable.dtype.kind == "f"]
+            variables = [variable for variable in variables if variable._is_float]
             values = [ops.astype(stop_gradient(variable), dtype) for variable in variables]
         for variable, value in zip(variables, values, strict=True):
             assign(variable, value)
@@ -166,7 +166,7 @@ def _summary(module: Module) -> str:
 
 def _as_count(name: str, value: TensorLike) -> TensorLike:
     """Casting or averaging a whole state makes its counts floats, and not always whole ones."""
-    fits = isinstance(value, Tensor) and value.dtype.kind != "f" and not value.ndim
+    fits = isinstance(value, Tensor) and not value._is_float and not value.ndim
     return value if fits else count_of(name, value, round_down=True)
 
 
@@ -181,9 +181,9 @@ def _float_dtype_or_none(target: object) -> np.dtype[Any] | None:
     if not isinstance(target, str | type | np.dtype):
         return None
     try:
-        dtype = np.dtype(target)
+        dtype = dtype_named(target) if target == "bfloat16" and isinstance(target, str) else np.dtype(target)
     except TypeError:
         return None
-    if dtype not in FLOAT_NAMES:
+    if not is_float_dtype(dtype):
         raise TypeError(f"Module.to: the dtype must be {' or '.join(FLOAT_NAMES)}, got {dtype}")
     return dtype

@@ -153,7 +153,7 @@ _SOFTMAX = Op(
 def relu(x: TensorLike) -> Tensor:
     """`maximum(x, 0)`, with a gradient of zero at zero."""
     x = as_tensor("relu", x)
-    return RELU(x) if x.dtype.kind == "f" else maximum(x, 0)
+    return RELU(x) if x._is_float else maximum(x, 0)
 
 
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:

@@ -171,7 +171,7 @@ def _additive(mask: TensorLike, dtype: DType) -> Tensor:
     given = as_tensor("attention", mask)
     if given.dtype.kind == "b":
         return where(given, convert("attention", 0.0, dtype), -math.inf)
-    if given.dtype.kind != "f":
+    if not given._is_float:
         raise TypeError(f"the mask must be boolean or float, not {given.dtype}")
     return convert("attention", given if given.dtype == dtype else mask, dtype)
 

@@ -85,7 +85,7 @@ FULL = Op(
     decomposition=lambda shape, value, dtype: BROADCAST(wrap(full((), value, dtype)), shape),
 )
 RESHAPE = Op(
-    "reshape", _views.reshape, "x", "shape",
+    "reshape", _views.reshape, "x", "shape", takes_bfloat16=True,
     vjp=[lambda g, x_shape: RESHAPE(g, x_shape)], jvp="linear",
     primitive=Primitive(
         "reshape", lambda x, shape: {"shape": _views.reshape(planned(x.shape, bool), shape).shape}
@@ -93,11 +93,11 @@ RESHAPE = Op(
 )
 PERMUTE = Op(
     "permute_dims", _views.permute, "x", "axes", vjp=[_unpermute], jvp="linear",
-    primitive=Primitive("permute_dims", lambda x, axes: {"axes": axes}),
+    primitive=Primitive("permute_dims", lambda x, axes: {"axes": axes}), takes_bfloat16=True,
 )
 BROADCAST = Op(
     "broadcast_to", Array.broadcast_to, "x", "shape", vjp=[PASS], jvp="linear",
-    primitive=Primitive("broadcast_to", lambda x, shape: {"shape": shape}),
+    primitive=Primitive("broadcast_to", lambda x, shape: {"shape": shape}), takes_bfloat16=True,
 )
 SUM_TO = Op(
     "sum_to", _reductions.sum_to, "x", "shape", label="sum",
@@ -106,11 +106,12 @@ SUM_TO = Op(
 # The bounds of the parts follow each other, and cover the axis.
 SPLIT = Op(
     "split", _views.split, "x", "axis bounds", backward=_join_parts, jvp="linear",
-    decomposition=_split_by_slices,
+    decomposition=_split_by_slices, takes_bfloat16=True,
 )
 CONCAT = Op(
     "concat", _views.concatenate, "*parts", "axis", backward=_split_whole, jvp="linear",
     primitive=Primitive("concat", lambda *arguments: {"axis": arguments[len(arguments) - 1]}),
+    takes_bfloat16=True,
 )
 
 PRODUCT_RULE = in_place(lambda g, b: g * b), in_place(lambda g, a: g * a)

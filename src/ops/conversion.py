@@ -20,7 +20,7 @@ from ..kernels.arrays.foreign import is_on_gpu
 from ..kernels.launchers.elementwise import copy
 from . import stack
 
-COPYING = Op("tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x)
+COPYING = Op("tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x, takes_bfloat16=True)
 
 
 def tensor(
@@ -94,7 +94,7 @@ def _shared(data: Any, to_cpu: bool, may_copy: bool) -> Tensor:
 
 
 def _from_host(values: NumpyArray, may_copy: bool) -> Tensor:
-    if not may_copy and not (values.dtype in DTYPE_NAMES and values.flags.aligned):
+    if not may_copy and not (values.dtype.name in DTYPE_NAMES and values.flags.aligned):
         what = values.dtype if values.flags.aligned else "unaligned"
         raise BufferError(f"from_dlpack: only a copy can make a tensor of {what} values")
     return convert("from_dlpack", values, share=True)

@@ -40,7 +40,7 @@ __all__ = [
     "zeros_like",
 ]
 
-_STOP = Op("stop_gradient", same_array, decomposition=lambda x: x, ignores_device_block=True)
+_STOP = Op("stop_gradient", same_array, decomposition=lambda x: x, takes_bfloat16=True, ignores_device_block=True)
 
 
 def _filled(

@@ -10,6 +10,7 @@ from ..core.dispatch import IDENTITY, Op
 from ..core.op import PASS, in_place
 from ..core.promotion import ASTYPE, Promoting, as_dtype, as_tensor, convert, promote
 from ..core.tensor import Tensor
+from ..kernels.arrays.array import is_float_dtype
 from ..core.typing import TensorLike
 from .arguments import named
 from .basic import ADD, MULTIPLY, NEGATIVE, SUBTRACT, filled_like
@@ -211,7 +212,7 @@ _POWERS: dict[object, Op] = {1: IDENTITY, 2: _SQUARE, 3: _CUBE, -1: reciprocal.o
 
 def pow(a: TensorLike, b: TensorLike) -> Tensor:
     """`a ** b`. A negative power of an integer has its fraction dropped."""
-    if type(b) in (int, float) and b in _POWERS and isinstance(a, Tensor) and a.dtype.kind == "f":
+    if type(b) in (int, float) and b in _POWERS and isinstance(a, Tensor) and a._is_float:
         return _POWERS[b](a)
     return _raising(a, b)
 
@@ -220,7 +221,7 @@ def pow(a: TensorLike, b: TensorLike) -> Tensor:
 def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """Limit `x` to a range. At a limit itself, the gradient goes to `x`."""
     x, *limits = promote("clip", x, *(limit for limit in (min, max) if limit is not None))
-    if x.dtype.kind == "f":
+    if x._is_float:
         low, high = -math.inf if min is None else limits[0], math.inf if max is None else limits[-1]
         return _CLIP(*promote("clip", x, low, high))
     x = IDENTITY(x) if min is None else maximum(x, limits[0])
@@ -228,51 +229,51 @@ def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = 
 
 
 def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:
-    """Convert to another dtype as NumPy does. Gradients pass between the two float types."""
+    """Convert to another dtype as NumPy does. Gradients pass between float types."""
     dtype = as_dtype("astype", dtype)
-    return ASTYPE(convert("astype", x, dtype if dtype.kind == "f" else None), dtype)
+    return ASTYPE(convert("astype", x, dtype if is_float_dtype(dtype) else None), dtype)
 
 
 def negative(x: TensorLike) -> Tensor:
     """`-x`."""
     x = as_tensor("negative", x)
-    return NEGATIVE(x) if x.dtype.kind == "f" else 0 - x
+    return NEGATIVE(x) if x._is_float else 0 - x
 
 
 def square(x: TensorLike) -> Tensor:
     """`x * x`."""
     x = as_tensor("square", x)
-    return _SQUARE(x) if x.dtype.kind == "f" else x * x
+    return _SQUARE(x) if x._is_float else x * x
 
 
 def abs(x: TensorLike) -> Tensor:
     """The absolute value. Its gradient at zero is zero."""
     x = as_tensor("abs", x)
-    return _ABS(x) if x.dtype.kind == "f" else maximum(x, 0 - x) if x.dtype.kind == "i" else +x
+    return _ABS(x) if x._is_float else maximum(x, 0 - x) if x.dtype.kind == "i" else +x
 
 
 def sign(x: TensorLike) -> Tensor:
     """-1, 0 or 1, and NaN for NaN."""
     x = as_tensor("sign", x)
-    return _SIGN(x) if x.dtype.kind == "f" else clip(x, -1 if x.dtype.kind == "i" else 0, 1)
+    return _SIGN(x) if x._is_float else clip(x, -1 if x.dtype.kind == "i" else 0, 1)
 
 
 def floor(x: TensorLike) -> Tensor:
     """Round down."""
     x = as_tensor("floor", x)
-    return _FLOOR(x) if x.dtype.kind == "f" else +x
+    return _FLOOR(x) if x._is_float else +x
 
 
 def ceil(x: TensorLike) -> Tensor:
     """Round up."""
     x = as_tensor("ceil", x)
-    return _CEIL(x) if x.dtype.kind == "f" else +x
+    return _CEIL(x) if x._is_float else +x
 
 
 def round(x: TensorLike) -> Tensor:
     """Round to the nearest whole number, and halves to the even one."""
     x = as_tensor("round", x)
-    return _ROUND(x) if x.dtype.kind == "f" else +x
+    return _ROUND(x) if x._is_float else +x
 
 
 def add(a: TensorLike, b: TensorLike) -> Tensor:

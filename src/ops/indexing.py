@@ -99,6 +99,7 @@ GATHER: Op = Op(
     decomposition=gather_in_ops,
     primitive=Primitive("take_along_axis", lambda x, indices, *attrs: _if_checked(*attrs)),
     can_fail=True,
+    takes_bfloat16=True,
 )
 SCATTER_ADD: Op = Op(
     "scatter_add",

@@ -76,6 +76,7 @@ _EMBEDDING = Op(
         weight, ids, 0, False, REFUSED, "embedding"
     ),
     can_fail=True,
+    takes_bfloat16=True,
 )
 
 

@@ -70,7 +70,7 @@ def _cross_entropy_in_ops(
     logits: Tensor, labels: Tensor, ignored: int | None, smoothing: float
 ) -> tuple[Tensor, Tensor]:
     classes, kept = logits.shape[-1], full((), True)
-    if labels.dtype.kind != "f":
+    if not labels._is_float:
         column = labels.astype("int64")[..., None]
         kept = kept if ignored is None else column != ignored
         bad = kept & ((column < 0) | (column >= classes))
@@ -171,7 +171,7 @@ def softmax_cross_entropy(
             raise ValueError(
                 f"{_NAME}: a weight of shape {weight.shape} does not fit shape {logits.shape}"
             )
-    if targets.dtype.kind == "f":
+    if targets._is_float:
         logits, targets = promote_floats(_NAME, logits, labels)
         if weight is not None and targets.shape == logits.shape:
             targets, smoothing = (

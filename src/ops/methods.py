@@ -135,8 +135,8 @@ def _assignment(
 ) -> Callable[..., Variable]:
     def method(self: Variable, value: TensorLike) -> Variable:
         with changed(recorders=(), device=None):
-            given = convert(name, value, self.dtype if self.dtype.kind == "f" else None)
-            if given.dtype.kind == "f" and self.dtype.kind != "f":
+            given = convert(name, value, self.dtype if self._is_float else None)
+            if given._is_float and not self._is_float:
                 raise TypeError(f"{name}: cannot put {given.dtype} in a {self.dtype} Variable")
             if given.shape != self.shape and (combine is None or given.ndim):
                 raise ValueError(f"{name}: shape {given.shape} is not the Variable's {self.shape}")

@@ -71,7 +71,7 @@ def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, axes: Axes) -> Tensor:
 
 def widened(x: Tensor) -> Tensor:
     """Integers and booleans as the int64 that they are summed in."""
-    return x if x.dtype.kind == "f" else ASTYPE(x, np.dtype(np.int64))
+    return x if x._is_float else ASTYPE(x, np.dtype(np.int64))
 
 
 def _multiply_in_pairs(x: Tensor, axes: Axes, keep: bool) -> Tensor:
@@ -117,7 +117,7 @@ def _sum_in_ops(x: Tensor, axes: Axes, keepdims: bool, divisor: float) -> Tensor
 
 def _is_wide(x: Array) -> bool:
     """A device sums only floats and int64, so narrower integers are converted first."""
-    return x.dtype.kind == "f" or x.dtype == np.int64
+    return x._is_float or x.dtype == np.int64
 
 
 def _extreme(name: str, cpu: Callable[..., Array]) -> Op:
@@ -189,10 +189,10 @@ def mean(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The mean. That of no elements is NaN."""
     given = as_tensor("mean", x)
     axes = distinct_axes("mean", axis, given.ndim)
-    if given.dtype.kind != "f" and given.dtype != np.int64:  # their sum is exact, and needs no copy
+    if not given._is_float and given.dtype != np.int64:  # their sum is exact, and needs no copy
         exact = ASTYPE(SUM(given, axes, bool(keepdims), 1), np.dtype(np.float64))
         return ASTYPE(exact / reduced_count(given, axes), np.dtype(np.float32))
-    x = given if given.dtype.kind == "f" else as_float("mean", x)
+    x = given if given._is_float else as_float("mean", x)
     return SUM(x, axes, bool(keepdims), reduced_count(x, axes))
 
 

@@ -36,10 +36,10 @@ def _add_by_scatter(base, values, shape, key):
 SUBSCRIPT = Op(
     "index", _views.subscript, "x", "key",
     vjp=[lambda g, x_shape, key: Partial(ADD_TO_SUBSCRIPT, g, x_shape, key)], jvp="linear",
-    primitive=Primitive("index", lambda x, key: {"key": key}),
+    primitive=Primitive("index", lambda x, key: {"key": key}), takes_bfloat16=True,
 )
 ADD_TO_SUBSCRIPT = Op(
     "index_add", _views.add_to_subscript, "base values", "shape key",
     vjp=[PASS, lambda g, key: SUBSCRIPT(g, key)], jvp="linear", decomposition=_add_by_scatter,
-    overwrites=True,
+    overwrites=True, takes_bfloat16=True,
 )

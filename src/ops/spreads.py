@@ -13,6 +13,7 @@ from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import ASTYPE, as_float
 from ..core.tensor import Tensor
 from ..core.typing import Axes, Axis, TensorLike
+from ..kernels.arrays.array import float_info
 from ..kernels.launchers import spreads as _spreads
 from . import reductions as reduce
 from .arguments import distinct_axes, named, real
@@ -40,7 +41,7 @@ def zoomed(x: Tensor, axes: Axes, centered: bool, eps: float = 0) -> Zoomed:
     high, low = reduce.max(fixed, axes, True), reduce.min(fixed, axes, True)
     size = maximum(maximum(high, -low), math.sqrt(eps))
     # The limit leaves room for gradients, which are divided by the zoom.
-    limit = np.finfo(x.dtype).maxexp * 3 // 4
+    limit = float_info(x.dtype).maxexp * 3 // 4
     exponent = clip(floor(log(where(size > 0, size, 1)) / math.log(2)), -limit, limit)
     if not centered:
         zoom = 2.0**-exponent

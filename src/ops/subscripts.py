@@ -43,7 +43,7 @@ def _parse(part: Any) -> Any:
     if isinstance(part, np.integer):
         return int(part)
     tensor = as_tensor("index", part)
-    if tensor.dtype.kind == "f" and not (isinstance(part, list | tuple) and tensor.size == 0):
+    if tensor._is_float and not (isinstance(part, list | tuple) and tensor.size == 0):
         raise IndexError(f"index: indices must be integers or booleans, not {tensor.dtype}")
     return tensor if tensor.dtype.kind == "b" else convert("index", tensor, np.int64)
 

@@ -13,6 +13,7 @@ from ..core.promotion import as_float
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor
 from ..core.typing import Structure, TensorLike
+from ..kernels.arrays.array import float_info
 from ..kernels.launchers.optimizers import global_norm
 from ..ops.logic import CHECK_RANGE
 from ..ops.lookup import RowSparse
@@ -43,7 +44,7 @@ def _factor(norm: Tensor, limit: Tensor | float) -> Tensor | None:
     if isinstance(limit, Tensor):
         within = (norm <= limit) | ops.isinf(limit)
         return ops.where(within, 1, limit) / ops.where(within, 1, norm)
-    kind = np.finfo(norm.dtype)
+    kind = float_info(norm.dtype)
     if limit > float(kind.max):
         return None
     return limit / ops.maximum(norm, max(limit, float(kind.smallest_subnormal)))

@@ -242,7 +242,7 @@ class Optimizer:
                 raise TypeError(
                     f"{self._name}: parameter {index} is a {type(param).__name__}, not a Variable"
                 )
-            if param.dtype.kind != "f":
+            if not param._is_float:
                 raise TypeError(f"{self._name}: parameter {index} is {param.dtype}, not a float")
             if param.id in seen:
                 raise ValueError(f"{self._name}: parameter {index} is given twice")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hotgrad as hg
-from hotgrad.kernels.arrays.array import DTYPE_NAMES, empty, promote_types
+from hotgrad.kernels.arrays.array import DTYPE_NAMES, dtype_named, empty, promote_types
 
 SOURCE = Path(__file__).parents[2] / "src"
 CODE = "(?:<int>)?(?:" + "|".join(name.upper() for name in DTYPE_NAMES) + r")\b"
@@ -39,8 +39,8 @@ def test_no_source_compares_dtypes_by_order():
 
 @pytest.mark.parametrize(("a", "b"), list(itertools.product(DTYPE_NAMES, repeat=2)))
 def test_promotion_is_numpys_except_that_integers_never_widen_floats(a, b):
-    floats = [name for name in (a, b) if np.dtype(name).kind == "f"]
-    assert promote_types(a, b) == np.result_type(*(floats or (a, b)))
+    floats = [name for name in (a, b) if "float" in name]
+    assert promote_types(a, b) == np.result_type(*map(dtype_named, floats or (a, b)))
 
 
 @pytest.mark.parametrize("name", DTYPE_NAMES)
@@ -48,7 +48,7 @@ def test_sizes_and_weak_numbers(name):
     assert empty((3,), name).numpy().strides == (np.dtype(name).itemsize,)
     x = hg.ones(2, dtype=name)
     assert (x * 2).dtype == ("int64" if name == "bool" else name)
-    assert (x * 0.5).dtype == (name if x.dtype.kind == "f" else "float32")
+    assert (x * 0.5).dtype == (name if "float" in name else "float32")
 
 
 @pytest.mark.parametrize("name", ["float16", "uint32", "complex64", "U1"])

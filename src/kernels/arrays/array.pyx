@@ -3,12 +3,13 @@ cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.ref cimport Py_INCREF, PyTypeObject
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t
 
 from .buffers cimport Storage, allocate, foreign_storage, planned_storage, release
+from .._bfloat16 cimport to_bfloat16
 from .._call cimport (
-    BOOL, DTYPE_COUNT, DTYPE_TABLE, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, NO_DTYPE, UINT8,
-    Layout, is_float, item_size, known_dtype, magnitude, promote,
+    BFLOAT16, BOOL, DTYPE_COUNT, DTYPE_TABLE, FLOAT32, FLOAT64, INT32, INT64, MAX_RANK, NO_DTYPE,
+    UINT8, Layout, is_float, item_size, known_dtype, magnitude, promote,
 )
 from ..system.platform cimport count_up, multiply_overflows
 
@@ -48,8 +49,12 @@ def listed_dtypes():
 cdef object numpy_dtype(int dtype):
     loaded = loaded_dtypes[known_dtype(dtype)]
     if loaded is None:
-        module = import_late(DTYPE_TABLE[dtype].module.decode())
-        loaded = loaded_dtypes[dtype] = np.dtype(getattr(module, DTYPE_NAMES[dtype]))
+        name, package = DTYPE_NAMES[dtype], DTYPE_TABLE[dtype].module.decode()
+        try:
+            module = import_late(package)
+        except ImportError as error:
+            raise ImportError(f"{name} needs {package}: pip install 'hotgrad[{name}]'") from error
+        loaded = loaded_dtypes[dtype] = np.dtype(getattr(module, name))
     return loaded
 
 
@@ -65,12 +70,31 @@ cdef int dtype_code(object dtype) except -2:
     """The code of a NumPy dtype in either byte order, or NO_DTYPE if arrays cannot have it."""
     cdef int code = code_if_loaded(dtype)
     if code == NO_DTYPE:
+        # NumPy knows another library's name only once that library is imported.
+        dtype = numpy_dtype(BFLOAT16) if type(dtype) is str and dtype == "bfloat16" else dtype
         dtype = np.dtype(dtype)
         code = code_if_loaded(dtype)
     if code == NO_DTYPE and dtype.name in DTYPE_NAMES:
         code = DTYPE_NAMES.index(dtype.name)
         numpy_dtype(code)  # NumPy is slow to spell a name, so be quicker the next time
     return code
+
+
+def dtype_named(str name):
+    """The NumPy dtype of one of DTYPE_NAMES."""
+    return numpy_dtype(checked_dtype(name))
+
+
+def is_float_dtype(dtype):
+    """Whether arrays can have this dtype, and it is a float. NumPy's `kind` of bfloat16 is "V"."""
+    return is_float(dtype_code(dtype))
+
+
+def float_info(dtype):
+    """`numpy.finfo`, which does not itself know bfloat16."""
+    if checked_dtype(dtype) == BFLOAT16:
+        return import_late("ml_dtypes").finfo(dtype)
+    return np.finfo(dtype)
 
 
 def promote_types(a, b):
@@ -266,6 +290,8 @@ cdef Array scalar_array(int dtype, object value):
             (<float*>place)[0] = <float><double>value
         elif dtype == FLOAT64:
             (<double*>place)[0] = value
+        elif dtype == BFLOAT16:
+            (<uint16_t*>place)[0] = to_bfloat16(<float><double>value)
         elif dtype == INT64:
             (<int64_t*>place)[0] = value
         elif dtype == INT32:
@@ -350,6 +376,8 @@ cdef Array lend(object ndarray):
         dtype = INT32 if cnp.PyArray_ITEMSIZE(source) == 4 else INT64
     elif number == cnp.NPY_BOOL or number == cnp.NPY_UBYTE:
         dtype = BOOL if number == cnp.NPY_BOOL else UINT8
+    elif cnp.PyTypeNum_ISUSERDEF(number) and dtype_code(ndarray.dtype) == BFLOAT16:
+        dtype = BFLOAT16
     else:
         return None
     if not cnp.PyArray_ISBEHAVED_RO(source):

@@ -10,6 +10,7 @@ cdef class Kernel:
     cdef KernelFunction functions[DTYPE_COUNT]
     cdef readonly str family
     cdef readonly object explain
+    cdef bint takes_bfloat16
     cdef tuple fields  # of its settings
 
     cdef KernelFunction load(self, str op_name, int dtype) except NULL

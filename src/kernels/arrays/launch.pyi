@@ -19,7 +19,7 @@ class Kernel:
         family: str,
         name: str,
         *,
-        explain: Callable[[str, int, int, int, int], Exception] | None = None,
+        takes_bfloat16: bool = False, explain: Callable[[str, int, int, int, int], Exception] | None = None,
     ) -> None: ...
     @property
     def name(self) -> str: ...

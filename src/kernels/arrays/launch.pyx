@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from .array cimport Array, address, checked_dtype, current_plan, numpy_dtype
-from .._call cimport Call, KernelFunction, Layout, Settings
+from .._call cimport BFLOAT16, Call, KernelFunction, Layout, Settings
 from .._tuning cimport TINY_ELEMENTS
 from ..system.threads cimport this_machine, thread_scratch
 
@@ -116,18 +116,20 @@ cdef class Kernel:
 
     Its settings are the member `name` of the union in `_settings.pxi`. A family named any_dtype_*
     has one module for all dtypes. If the kernel can fail,
-    `explain(op_name, *fault)` makes the exception from the four numbers that it leaves.
+    `explain(op_name, *fault)` makes the exception from the four numbers that it leaves. Only a
+    kernel that `takes_bfloat16` is ever launched for that dtype.
     """
 
-    def __init__(self, family, name, *, explain=None):
+    def __init__(self, family, name, *, explain=None, takes_bfloat16=False):
         self.family, self.name, self.explain = family, name, explain
+        self.takes_bfloat16 = takes_bfloat16
         self.fields = FIELDS.get(name, ())
 
     cdef KernelFunction load(self, str op_name, int dtype) except NULL:
         """Families are imported on first use, which keeps `import hotgrad` short."""
         name = None if self.family.startswith("any_dtype_") else DTYPE_NAMES[dtype]
         targets = candidates(usable, ISA, self.family, name)
-        if not targets:
+        if not targets or (dtype == BFLOAT16 and not self.takes_bfloat16):
             raise TypeError(f"{op_name}: expected float32 or float64, not {numpy_dtype(dtype)}")
         for target in targets:  # a variant need not have every kernel of its family
             entry = module_of(self.family, target, name).KERNELS.get(self.name)

@@ -1,5 +1,5 @@
 """Gathers, scatters and counting. Indices are int64, and each is checked before it is used."""
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from .._call cimport (
@@ -10,6 +10,7 @@ from .sharing cimport for_shares
 
 ctypedef fused item:
     uint8_t
+    uint16_t
     uint32_t
     uint64_t
 
@@ -126,6 +127,8 @@ cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scrat
                 memset(out, 0, count * size)
         elif size == 4:
             fine = gather_run(<uint32_t*>out, <uint32_t*>table, indices, count, steps, length, wrap)
+        elif size == 2:
+            fine = gather_run(<uint16_t*>out, <uint16_t*>table, indices, count, steps, length, wrap)
         elif size == 8:
             fine = gather_run(<uint64_t*>out, <uint64_t*>table, indices, count, steps, length, wrap)
         else:

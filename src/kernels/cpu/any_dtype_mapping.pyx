@@ -1,8 +1,13 @@
-"""The loop behind every elementwise op: it cuts operands of any layout into dense blocks."""
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+"""The loop behind every elementwise op: it cuts operands of any layout into dense blocks.
 
+A formula sees bfloat16 operands as float32: their blocks are widened on the way in, and rounded on
+the way out.
+"""
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+
+from .._bfloat16 cimport from_bfloat16, to_bfloat16
 from .._call cimport (
-    MAX_RANK, Call, Layout, ceil_div, relaxed_load, item_size, relaxed_store, run_tasks,
+    BFLOAT16, MAX_RANK, Call, Layout, ceil_div, relaxed_load, item_size, relaxed_store, run_tasks,
     share_start, thread_count,
 )
 from ..system.debug cimport count_path
@@ -31,6 +36,7 @@ cdef struct Walk:
     int64_t shape[MAX_RANK + 2]
     int64_t strides[MAX_RANK + 2][MAP_OPERANDS]  # in bytes
     int64_t items[MAP_OPERANDS]
+    bint widened[MAP_OPERANDS]  # from bfloat16, so that its tile holds float32
     bint staged[MAP_OPERANDS]  # copied through a dense tile
     int64_t block_count
     int64_t tasks
@@ -81,6 +87,39 @@ cdef inline void copy_items(
         source += by_row
 
 
+cdef void widen_block(
+    float* tile, const uint16_t* source, const int64_t* steps, int64_t rows, int64_t columns
+) noexcept nogil:
+    cdef int64_t step = steps[1], row, column
+    count_path("staging: bfloat16 widened")
+    for row in range(rows):
+        if step == 1:
+            for column in range(columns):
+                tile[row * columns + column] = from_bfloat16(source[row * steps[0] + column])
+        else:
+            for column in range(columns):
+                tile[row * columns + column] = from_bfloat16(source[row * steps[0] + column * step])
+
+
+cdef void round_block(
+    uint16_t* target, const int64_t* steps, const float* tile, int64_t rows, int64_t columns
+) noexcept nogil:
+    cdef int64_t step = steps[1], row, column
+    count_path("staging: rounded to bfloat16")
+    for row in range(rows):
+        if step == 1:
+            for column in range(columns):
+                target[row * steps[0] + column] = to_bfloat16(tile[row * columns + column])
+        else:
+            for column in range(columns):
+                target[row * steps[0] + column * step] = to_bfloat16(tile[row * columns + column])
+
+
+cdef inline int64_t block_item(const Walk* walk, int operand) noexcept nogil:
+    """The size of an element as the formula sees it."""
+    return sizeof(float) if walk.widened[operand] else walk.items[operand]
+
+
 cdef void stage(
     const Walk* walk, int operand, char* place, char* tile, int64_t rows, int64_t columns
 ) noexcept nogil:
@@ -95,7 +134,11 @@ cdef void stage(
     cdef int64_t* to = &dense[0] if operand else &strided[0]
     cdef int64_t* by = &strided[0] if operand else &dense[0]
     cdef Matrix across = matrix(<real*>source, by[0], by[1])
-    if size == sizeof(real) and to[1] == 1 and by[0] == 1 and by[1] > 2:
+    if walk.widened[operand] and operand:
+        widen_block(<float*>tile, <uint16_t*>place, strided, rows, columns)
+    elif walk.widened[operand]:
+        round_block(<uint16_t*>place, strided, <float*>tile, rows, columns)
+    elif size == sizeof(real) and to[1] == 1 and by[0] == 1 and by[1] > 2:
         count_path("staging: transposed")
         copy_block(<real*>target, to[0], &across, rows, columns)
     elif size == 4:
@@ -137,7 +180,7 @@ cdef void map_blocks(void* context, int64_t task, char* scratch) noexcept nogil:
             block.data[operand] = places[operand]
             if walk.staged[operand]:
                 block.data[operand] = scratch + operand * (TILE * 8 + 64)
-                block.row_bytes[operand] = columns * walk.items[operand]
+                block.row_bytes[operand] = columns * block_item(walk, operand)
                 # A broadcast input is often the same for block after block.
                 if operand and (
                     rows > tile_rows or columns != tile_columns
@@ -146,7 +189,7 @@ cdef void map_blocks(void* context, int64_t task, char* scratch) noexcept nogil:
                     stage(walk, operand, places[operand], block.data[operand], rows, columns)
                     in_tile[operand] = places[operand]
             flat &= block.row_bytes[operand] == (
-                0 if block.repeats[operand] else columns * walk.items[operand]
+                0 if block.repeats[operand] else columns * block_item(walk, operand)
             )
         tile_rows, tile_columns = rows, columns
         block.rows = 1 if flat else rows
@@ -244,7 +287,7 @@ cdef void choose_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
             operand > 0 and step == 0 and takes_scalars and not (joined and row_step)
         )
         walk.staged[operand] = not walk.block.repeats[operand] and (
-            step != walk.items[operand] or (joined and row_step == 0)
+            step != walk.items[operand] or (joined and row_step == 0) or walk.widened[operand]
         )
         staging |= walk.staged[operand]
     limit = TILE if staging else DIRECT_BLOCK
@@ -277,7 +320,9 @@ cdef int map_elements(Call* call) noexcept nogil:
     walk.block.streaming = False
     for operand in range(call.count):
         walk.items[operand] = item_size(call.layouts[operand].dtype)
-        widest = max(widest, walk.items[operand])
+        walk.widened[operand] = call.layouts[operand].dtype == BFLOAT16
+        flat &= not walk.widened[operand]
+        widest = max(widest, block_item(&walk, operand))
         walk.block.data[operand], walk.block.row_bytes[operand] = call.data[operand], 0
         walk.block.repeats[operand] = call.layouts[operand].size != size
         if walk.block.repeats[operand]:

@@ -8,7 +8,7 @@ from ..arrays.array cimport (
     new_array_like, new_view, normalize_axis, numpy_dtype, plans_open, read_shape, same_shape,
     scalar_array, tuple_of,
 )
-from .._call cimport BOOL, MAX_RANK, Layout, Settings, is_float, item_size
+from .._call cimport BOOL, MAX_RANK, Layout, Settings, compute_dtype, is_float, item_size
 from ..arrays.launch cimport Kernel, Launch, launch
 from ..cpu.block cimport Block, BlockFunction
 
@@ -20,7 +20,7 @@ cdef enum:
     FLAT = 1
     ROWS = 2
 
-MAP = Kernel("any_dtype_mapping", "map")
+MAP = Kernel("any_dtype_mapping", "map", takes_bfloat16=True)
 cdef Kernel map_kernel = MAP
 
 
@@ -126,11 +126,12 @@ cdef class Formula:
 
     cdef int load(self, int dtype) except -1:
         cdef Entry entry = Entry(0, self.arity, 2, False, False, 0)
+        computed = numpy_dtype(compute_dtype(dtype))
         for family in ("formulas", "functions") if is_float(dtype) else ():
-            found = load_family(family, numpy_dtype(dtype).name).FORMULAS.get(self.formula)
+            found = load_family(family, computed.name).FORMULAS.get(self.formula)
             if found is not None:
                 entry.function, entry.arity, entry.cost = found
-                entry.vectors = True
+                entry.vectors = dtype == compute_dtype(dtype)  # or the map kernel must widen
                 break
         else:
             plain = load_family("any_dtype_formulas")
@@ -157,8 +158,8 @@ cdef class Formula:
             out = broadcast_result(
                 self.name, arrays, self.arity, BOOL if entry.predicate else dtype
             )
-        settings.map.parameters[0] = out.layout.dtype if self is CAST else entry.code
-        settings.map.parameters[1] = dtype
+        settings.map.parameters[0] = compute_dtype(out.layout.dtype) if self is CAST else entry.code
+        settings.map.parameters[1] = compute_dtype(dtype)
         for index in range(len(parameters)):
             settings.map.parameters[index] = parameters[index]
         if not run_small(entry, out, arrays, settings.map.parameters):

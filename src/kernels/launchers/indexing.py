@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..arrays.array import Array, empty, from_numpy, scalar
+from ..arrays.array import Array, empty, from_numpy, is_float_dtype, scalar
 from ..arrays.launch import Kernel
 from .elementwise import cast, contiguous, copy, full, writable
 from .reductions import total
@@ -20,7 +20,7 @@ def _out_of_range(name: str, index: int, length: int, *_: int) -> Exception:
     return IndexError(f"{name}: index {index} is out of range for an axis of size {length}")
 
 
-_GATHER = Kernel("any_dtype_indexing", "gather", explain=_out_of_range)
+_GATHER = Kernel("any_dtype_indexing", "gather", explain=_out_of_range, takes_bfloat16=True)
 _SCATTER_ADD = Kernel("any_dtype_indexing", "scatter_add", explain=_out_of_range)
 _WRAP = Kernel("any_dtype_indexing", "wrap_indices", explain=_out_of_range)
 _TRUE_PLACES = Kernel("any_dtype_indexing", "true_places")
@@ -107,7 +107,7 @@ def first_places(ids: Array) -> Array:
 
 def count_up(count: int, start: float, step: float, dtype: DTypeLike) -> Array:
     """`count` evenly spaced values, worked out in int64 if `start` and `step` are ints."""
-    if isinstance(start, int) and isinstance(step, int) and np.dtype(dtype).kind != "f":
+    if isinstance(start, int) and isinstance(step, int) and not is_float_dtype(dtype):
         out = empty((count,), np.int64)
         _COUNT_UP(out, integer_start=start, integer_step=step, start=0, step=0)
     else:

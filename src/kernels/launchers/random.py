@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..arrays.array import Array, empty
+from ..arrays.array import Array, empty, promote_types
 from ..arrays.launch import Kernel
-from .elementwise import contiguous
+from .elementwise import cast, contiguous
 
 _UNIFORM, _NORMAL = Kernel("random", "uniform"), Kernel("random", "normal")
 _INTEGERS, _DROPOUT = Kernel("random", "integers"), Kernel("random", "dropout")
@@ -13,17 +13,18 @@ _INTEGERS, _DROPOUT = Kernel("random", "integers"), Kernel("random", "dropout")
 def uniform(
     draw: Array, shape: tuple[int, ...], dtype: np.dtype[np.floating], low: float, high: float
 ) -> Array:
-    out, below_high = empty(shape, dtype), np.nextafter(dtype.type(high), dtype.type(low))
+    out = empty(shape, promote_types(dtype, np.float32))
+    below_high = np.nextafter(dtype.type(high), dtype.type(low))
     _UNIFORM(out, draw, low=low, width=high - low, largest=float(below_high))
-    return out
+    return cast(out, dtype)
 
 
 def normal(
     draw: Array, shape: tuple[int, ...], dtype: np.dtype[np.floating], mean: float, std: float
 ) -> Array:
-    out = empty(shape, dtype)
+    out = empty(shape, promote_types(dtype, np.float32))
     _NORMAL(out, draw, mean=mean, std=std)
-    return out
+    return cast(out, dtype)
 
 
 def integers(draw: Array, shape: tuple[int, ...], lowest: int, highest: int) -> Array:

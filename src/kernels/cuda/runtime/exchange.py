@@ -117,7 +117,7 @@ class Shared:
             if hasattr(data, "__dlpack__")
             else self._by_interface(name, data)
         )
-        if dtype.name not in DTYPE_NAMES or not dtype.isnative:
+        if dtype.name not in DTYPE_NAMES or dtype.name == "bfloat16" or not dtype.isnative:
             raise TypeError(
                 f"{name}: a CUDA array of {dtype} must first be converted by its library"
             )
