@@ -43,6 +43,8 @@ _DTYPES = {
     "U32": ("<u4", "int64"),
     "I64": ("<i8", "int64"),
     "U64": ("<u8", "int64"),
+    "F8_E4M3": ("u1", "float32"),
+    "F8_E5M2": ("u1", "float32"),
     "F16": ("<f2", "float32"),
     "BF16": ("<u2", "float32"),
     "F32": ("<f4", "float32"),
@@ -76,18 +78,42 @@ def save(path: str | os.PathLike[str], state: Mapping[Any, Structure]) -> None:
         raise OSError(f"save: could not write {os.fspath(path)!r}: {error}") from error
 
 
-def load(path: str | os.PathLike[str]) -> dict[Any, Structure]:
+def load(path: str | os.PathLike[str], *, widen: bool = True) -> dict[Any, Structure]:
     """Read what `save` wrote, or another library's safetensors file as a flat dict.
 
-    Tensors arrive on the CPU, with float16 and bfloat16 widened to float32.
+    Tensors arrive on the CPU. float16 and float8 are widened to float32, and so is bfloat16 unless
+    `widen` is false. `path` may be the `*.index.json` of a model that is split into several files.
     """
     name = os.fspath(path)
+    if name.endswith(".index.json"):
+        return _load_shards(name, widen)
+    return _load_file(name, widen)
+
+
+def _load_shards(index: str, widen: bool) -> dict[Any, Structure]:
+    with open(index, "rb") as file:
+        try:
+            places = dict(json.load(file)["weight_map"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"load: {index!r} is not an index with a 'weight_map'") from error
+    for shard in places.values():
+        if not isinstance(shard, str) or os.path.basename(shard) != shard:
+            raise ValueError(f"load: {index!r} names {shard!r}, which is not a file beside it")
+    folder = os.path.dirname(index)
+    shards = {x: _load_file(os.path.join(folder, x), widen) for x in dict.fromkeys(places.values())}
+    for key, shard in places.items():
+        if key not in shards[shard]:
+            raise ValueError(f"load: {shard!r} lacks {key!r}, which {index!r} says that it holds")
+    return {key: shards[shard][key] for key, shard in places.items()}
+
+
+def _load_file(name: str, widen: bool) -> dict[Any, Structure]:
     with open(name, "rb") as file:
         _check_format(name, file.read(len(_LFS_START)))
         file.seek(0)
         entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
         header = (entries.pop(_RESERVED_NAME, None) or {}).get(_ENTRY)
-        tensors = _read_tensors(file, entries, name)
+        tensors = _read_tensors(file, entries, name, widen)
     return tensors if header is None else _rebuild(header, tensors, name)
 
 
@@ -179,14 +205,14 @@ def _check_format(name: str, start: bytes) -> None:
         raise MemoryError(f"load: {name!r} does not fit in memory") from error
 
 
-def _read_tensors(file: BufferedReader, entries: dict[str, Any], name: str) -> dict[str, Tensor]:
+def _read_tensors(file: BufferedReader, entries: dict[str, Any], name: str, widen: bool) -> dict[str, Tensor]:
     """The library's reader would keep the whole file in memory too, and panics if that runs out."""
     data_start, tensors = file.tell(), {}
     for key, entry in sorted(entries.items()):
         what = f"{key!r} ({entry['dtype']}) in {name!r}"
         file.seek(data_start + entry["data_offsets"][0])
         try:
-            tensors[key] = _read_tensor(file, entry["dtype"], entry["shape"])
+            tensors[key] = _read_tensor(file, entry["dtype"], entry["shape"], widen)
         except ValueError as error:
             raise ValueError(f"load: cannot read {what}: {error}") from error
         except MemoryError as error:
@@ -195,23 +221,38 @@ def _read_tensors(file: BufferedReader, entries: dict[str, Any], name: str) -> d
     return tensors
 
 
-def _read_tensor(file: BufferedReader, kind: str, shape: list[int]) -> Tensor:
+def _read_tensor(file: BufferedReader, kind: str, shape: list[int], widen: bool) -> Tensor:
     """Straight into the tensor's memory, unless the dtype has to widen."""
     if kind not in _DTYPES:
         raise ValueError("tensors cannot have this dtype")
     stored_dtype, dtype = _DTYPES[kind]
-    array = empty(tuple(shape), dtype)
+    stays_narrow = kind == "BF16" and not widen
+    array = empty(tuple(shape), "bfloat16" if stays_narrow else dtype)
     values = array.numpy(writable=True).reshape(-1)
+    values = values.view(np.uint16) if stays_narrow else values
     stored = values if values.dtype == stored_dtype else np.empty(values.size, stored_dtype)
     if file.readinto(stored.data) != stored.nbytes:
         raise ValueError("the file is truncated")
-    if kind == "BF16":  # the upper halves of float32 values
+    if kind.startswith("F8"):
+        np.take(_float8_values(kind), stored, out=values, mode="clip")
+    elif kind == "BF16" and widen:  # the upper halves of float32 values
         np.left_shift(stored, 16, out=values.view(np.uint32), dtype=np.uint32)
     elif kind == "U64" and stored.max(initial=0) >= 2**63:
         raise ValueError(f"{stored.max()} does not fit in int64")
     elif stored is not values:
         values[:] = stored
     return asarray(wrap(array))
+
+
+def _float8_values(kind: str) -> NDArray[np.float32]:
+    """What each of the 256 bytes stands for. Both kinds lie within float16."""
+    codes = np.arange(256, dtype=np.uint16)
+    if kind == "F8_E5M2":  # the upper half of a float16
+        return (codes << 8).view(np.float16).astype(np.float32)
+    # Its exponent is one bit shorter than float16's, with a bias of 7 in place of 15.
+    values = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16).astype(np.float32) * 2**8
+    values[codes & 0x7F == 0x7F] = np.nan
+    return values
 
 
 def _diagnosis(start: bytes) -> str:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
 from .core.tensor import Tensor, Variable
-from .core.typing import TensorLike
+from .core.typing import NumpyArray, TensorLike
 from .ops import stop_gradient
 from .ops.conversion import tensor
 
@@ -35,13 +36,18 @@ def check_type(what: str, value: object, kind: type) -> None:
         )
 
 
+def _as_ndarray(value: object) -> NumpyArray:
+    is_bfloat16 = "bfloat16" in str(getattr(value, "dtype", ""))  # which PyTorch hides from NumPy
+    return tensor(cast(TensorLike, value), np.float32).numpy() if is_bfloat16 else np.asarray(value)
+
+
 def count_of(name: str, stored: TensorLike, round_down: bool = False) -> int:
     """A count from a state. Others store one as a float, or as a tensor of one element."""
     value: float
     if isinstance(stored, int):
         value = stored
     else:
-        values = stored.numpy() if isinstance(stored, Tensor) else np.asarray(stored)
+        values = stored.numpy() if isinstance(stored, Tensor) else _as_ndarray(stored)
         if values.dtype.kind not in "iuf" and values.dtype.name != "bfloat16":
             raise TypeError(f"load_state_dict: {name!r} must be a count, got {stored!r:.60}")
         if values.size != 1:

@@ -22,6 +22,7 @@ from .tensor cimport Binary, Deferred, Tensor, installed, wrap
 import numpy as np
 
 from ..kernels.arrays.array import listed_dtypes
+from ..kernels.arrays.dlpack import to_ndarray
 from .dispatch import ASTYPE
 
 cnp.import_array()
@@ -45,6 +46,10 @@ cdef object as_ndarray(str name, object data):
         ndarray = np.asarray(data)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+    except TypeError:  # PyTorch gives its bfloat16 to NumPy only by DLPack
+        if not (hasattr(data, "__dlpack__") and "bfloat16" in str(getattr(data, "dtype", ""))):
+            raise
+        ndarray = to_ndarray(data)
     if ndarray.dtype.kind not in "biuf" and dtype_code(ndarray.dtype) != BFLOAT16:
         what = ndarray.dtype if hasattr(data, "dtype") else f"{type(data).__name__} {data!r:.60}"
         raise TypeError(f"{name}: expected booleans, int64 integers or real numbers, not {what}")

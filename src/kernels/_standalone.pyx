@@ -54,6 +54,17 @@ cdef Array floats(str name, object data):
     return from_numpy(data)
 
 
+cdef inline Array widened(Array array):
+    return cast(array, numpy_dtype(FLOAT32)) if array.layout.dtype == BFLOAT16 else array
+
+
+cdef inline object rounded_as(Array operand, Array result):
+    """What was worked out from a `widened` operand, as a NumPy array of that operand's dtype."""
+    if operand.layout.dtype == BFLOAT16:
+        result = cast(result, numpy_dtype(BFLOAT16))
+    return to_numpy(result, True)
+
+
 cdef inline tuple float_pair(str name, object a, object b):
     """Both in the wider dtype. A Python number or list takes its partner's."""
     cdef Array left = None if is_weak(a) else floats(name, a)
@@ -173,7 +184,7 @@ def bias_add_grad(grad, *, axis=-1):
     cdef Array values = floats("bias_add_grad", grad)
     cdef int kept = normalize_axis("bias_add_grad", axis, values.layout.ndim)
     cdef long others = (1 << values.layout.ndim) - 1 - (1 << kept)
-    return to_numpy(reduce_axes(SUM, values, others, False, 1, None), True)
+    return rounded_as(values, reduce_axes(SUM, widened(values), others, False, 1, None))
 
 
 def broadcast_mul(a, b, *, out=None):
@@ -189,7 +200,7 @@ cdef Array labels_of(str name, object labels, int dtype):
     cdef Array array = lend_quickly(labels)
     if array is None:
         labels = as_ndarray(name, labels)
-        if labels.dtype.kind not in "biuf":
+        if labels.dtype.kind not in "biuf" and dtype_code(labels.dtype) != BFLOAT16:
             raise TypeError(f"{name}: labels must be integers or probabilities, not {labels.dtype}")
         if labels.dtype.kind == "u" and labels.size and labels.max() >= 2**63:
             raise ValueError(f"{name}: label {labels.max()} in row {labels.argmax()} is too large")
@@ -209,8 +220,9 @@ def softmax_cross_entropy(logits, labels, *, ignore_index=None, label_smoothing=
     if is_on_gpu(logits) or is_on_gpu(labels):
         return on_gpu().softmax_cross_entropy(logits, labels, ignore_index, label_smoothing)
     cdef Array values = floats("softmax_cross_entropy", logits), loss, backprop
+    cdef Array wide = widened(values)
     loss, backprop = cross_entropy(
-        values, labels_of("softmax_cross_entropy", labels, values.layout.dtype), ignore_index,
+        wide, labels_of("softmax_cross_entropy", labels, wide.layout.dtype), ignore_index,
         label_smoothing,
     )
-    return to_numpy(loss, True), to_numpy(backprop, True)
+    return rounded_as(values, loss), rounded_as(values, backprop)

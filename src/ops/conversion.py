@@ -16,6 +16,7 @@ from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, wrap
 from ..core.typing import DeviceLike, NumpyArray, TensorLike
 from ..kernels.arrays.array import DTYPE_NAMES
+from ..kernels.arrays.dlpack import to_ndarray
 from ..kernels.arrays.foreign import is_on_gpu
 from ..kernels.launchers.elementwise import copy
 from . import stack
@@ -73,12 +74,14 @@ def from_dlpack(data: Any, *, device: DeviceLike | None = None, copy: bool | Non
 def _shared(data: Any, to_cpu: bool, may_copy: bool) -> Tensor:
     if isinstance(data, Tensor):
         return asarray(data, device=None if may_copy else data.device)
+    if isinstance(data, np.ndarray) and data.dtype.name == "bfloat16":  # NumPy exports none
+        return _from_host(data, may_copy)
     if not hasattr(data, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(data).__name__} has no __dlpack__ method")
     on_gpu = is_on_gpu(data)
     if to_cpu or not (on_gpu or may_copy):
         try:
-            values = np.from_dlpack(
+            values = to_ndarray(
                 data, device="cpu" if to_cpu else None, copy=None if may_copy else False
             )
         except TypeError:  # a producer of DLPack's first version, which takes no such requests
@@ -90,7 +93,7 @@ def _shared(data: Any, to_cpu: bool, may_copy: bool) -> Tensor:
             return _from_host(values, may_copy)
     if on_gpu:
         return wrap(foreign_gpu_array("from_dlpack", data, may_copy))
-    return _from_host(np.from_dlpack(data), may_copy)
+    return _from_host(to_ndarray(data), may_copy)
 
 
 def _from_host(values: NumpyArray, may_copy: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """Lining up a step's parameters, gradients and moments. A small model's step is mostly this."""
 from ..core.tensor cimport Tensor, Variable
+from ..kernels._call cimport BFLOAT16
 from ..kernels.arrays.array cimport same_shape
 
 from ..ops.lookup import RowSparse
@@ -14,8 +15,12 @@ cdef inline bint fits(object given, Variable param) noexcept:
 
 
 def line_up(optimizer, grads, tuple layout):
-    """The Variables, gradients and groups that the step op takes, after the counts and options."""
-    cdef list variables = [], inputs = [], groups = [], stepping, moments = optimizer._moments
+    """The Variables, gradients and groups that the step op takes, after the counts and options.
+
+    A bfloat16 parameter's float32 master stands in for it. The places of those come last.
+    """
+    cdef list variables = [], inputs = [], groups = [], narrow = [], stepping
+    cdef list moments = optimizer._moments
     cdef Py_ssize_t place = 0
     cdef Variable param
     cdef bint sparse
@@ -25,6 +30,9 @@ def line_up(optimizer, grads, tuple layout):
             grad = grads[place]
             if grad is not None and param.trainable:
                 sparse = False
+                if param.array.layout.dtype == BFLOAT16:
+                    param = optimizer._moment(place, "master")
+                    narrow.append(place)
                 if not fits(grad, param):
                     grad = optimizer._fitted(place, grad, param)
                     sparse = type(grad) is RowSparse
@@ -39,4 +47,4 @@ def line_up(optimizer, grads, tuple layout):
                 stepping.append((place + 1, sparse))
             place += 1
         groups.append((rule, names, tuple(stepping)))
-    return variables, inputs, tuple(groups)
+    return variables, inputs, tuple(groups), narrow

@@ -21,7 +21,7 @@ from ..core.placement import rebind
 from ..core.promotion import convert
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
-from ..kernels.arrays.array import Array, from_numpy
+from ..kernels.arrays.array import Array, from_numpy, promote_types
 from ..kernels.launchers.optimizers import optimizer_step
 from ..ops.lookup import RowSparse
 from ._operands import line_up
@@ -34,6 +34,9 @@ Params: TypeAlias = Iterable[Variable] | Iterable[Mapping[str, object]]
 Layout: TypeAlias = tuple[tuple[str, tuple[str | None, ...]], ...]
 _UNKNOWN = 0, -1
 _SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}  # the moments whose roots a step takes
+# A bfloat16 parameter has a float32 copy among its moments. Steps are taken on that, so that those
+# too small to change the parameter still add up.
+_MASTER = "master"
 
 _STEP = Op(
     "optimizer_step",
@@ -139,7 +142,7 @@ class Optimizer:
             runner.refuse("it changes an optimiser's param_groups. Set its `lr` instead")
         guard_attribute(self, "_structure")
         layout, scheduled = self._structure
-        variables, inputs, groups = line_up(self, grads, layout)
+        variables, inputs, groups, narrow = line_up(self, grads, layout)
         if not inputs:
             raise ValueError(
                 f"{self._name}.step: every gradient is None, or is for a frozen parameter"
@@ -151,7 +154,11 @@ class Optimizer:
         guard_attribute(self, "_replacements")
         counts = self._counts if device is CPU else None
         options = _OPTIONS(counts, weakref.proxy(self)) if scheduled else self._table
+        for index in narrow:
+            self._moments[index][_MASTER].assign(self._master_value(index))
         update(_STEP, (self._counts, *variables), (options, *inputs), groups)
+        for index in narrow:
+            self._params[index].assign(self._moments[index][_MASTER])
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the counts, the moments and the options. A schedule is not part of it."""
@@ -186,6 +193,10 @@ class Optimizer:
             f"state.{index}.{k}": x for index, own in state["state"].items() for k, x in own.items()
         }
         names = list(enumerate(self._moment_names(self._layout)))
+        for index, own in names:  # the model may have been cast since the state was made
+            master = given.pop(f"state.{index}.{_MASTER}", self._params[index])
+            if _MASTER in own:
+                given[f"state.{index}.{_MASTER}"] = master
         expected = [f"state.{index}.{name}" for index, own in names for name in ("step", *own)]
         check_keys(
             [key for key in expected if key not in given], sorted(given.keys() - set(expected))
@@ -289,18 +300,27 @@ class Optimizer:
     def _moment_names(self, layout: Layout) -> list[list[str]]:
         pairs = zip(self._members, layout, strict=True)
         return [
-            [x for x in names if x is not None] for members, (_, names) in pairs for _ in members
+            [x for x in names if x is not None] + [_MASTER] * (param.dtype.itemsize == 2)
+            for members, (_, names) in pairs
+            for param in members
         ]
 
     def _moment(self, index: int, name: str) -> Variable:
         param, moment = self._params[index], self._moments[index].get(name)
+        dtype = promote_types(param.dtype, np.float32)
         # The model may have been cast or moved.
-        if moment is None or moment.dtype != param.dtype or moment.device is not param.device:
+        if moment is None or moment.dtype != dtype or moment.device is not param.device:
             with changed(device=None):
-                start = ops.zeros_like(param) if moment is None else moment.astype(param.dtype)
+                start = ops.zeros_like(param, dtype) if moment is None else moment.astype(dtype)
             moment = self._moments[index][name] = Variable(start.to(param.device), trainable=False)
             self._replacements += 1
         return moment
+
+    def _master_value(self, index: int) -> Tensor:
+        """The master, but the parameter itself wherever something else has changed that."""
+        param, master = self._params[index], self._moments[index][_MASTER]
+        with changed(recorders=()):
+            return ops.where(master.astype(param.dtype) == param, master, param)
 
     def _table_row(self, group: Group, rule: UpdateRule, steps: int | None) -> tuple[float, ...]:
         rate = group["lr"]
@@ -323,6 +343,8 @@ class Optimizer:
     def _fitted(self, index: int, grad: TensorLike, param: Variable) -> Tensor:
         name = f"{self._name}.step: gradient {index}"
         tensor: Tensor
+        if isinstance(grad, RowSparse) and grad.dtype.itemsize == 2:
+            grad = RowSparse(param, grad.ids, grad.rows.astype(param.dtype))
         if isinstance(grad, RowSparse) and grad.dtype == param.dtype:
             tensor = grad._distinct()
         else:

@@ -84,6 +84,12 @@ def _reference(row, call):
     return evaluate
 
 
+def assert_rounded_once(actual, exact):
+    """Each bfloat16 is within half a unit in its last place, and float32's own error."""
+    scale = np.abs(exact[np.isfinite(exact)]).max(initial=0.1)
+    np.testing.assert_allclose(actual.astype(float), exact, rtol=2**-8 + 2e-5, atol=2e-6 * scale)
+
+
 def _assert_close(actual, expected, dtype):
     assert actual.shape == expected.shape
     if expected.dtype.kind != "f":
@@ -91,6 +97,9 @@ def _assert_close(actual, expected, dtype):
         np.testing.assert_array_equal(actual, expected)
         return
     assert actual.dtype == dtype
+    if dtype == "bfloat16":
+        assert_rounded_once(actual, expected)
+        return
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0.1)
     tolerance = TOLERANCE[dtype]
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale / 10)
@@ -107,14 +116,14 @@ def check_values(row, dtype, layout="contiguous", wrap=plain, calls=None):
             ]
             expected = _reference(row, call)(*exact)
             actual = _run(call.bind(row.function), arrays, wrap)
-            inherits = dtype in FLOATS and any(not operand.dtype for operand in call.operands)
+            inherits = "float" in dtype and any(not operand.dtype for operand in call.operands)
             result_dtype = call.arguments[1].get("dtype", dtype if inherits else "float32")
             for ours, theirs in zip(actual, expected, strict=True):
                 _assert_close(ours, theirs, result_dtype)
 
 
 def _floats(outputs):
-    return [output for output in outputs if output.dtype.kind == "f"]
+    return [output for output in outputs if "float" in output.dtype.name]
 
 
 def _pullback(function, count, sources):
@@ -207,6 +216,17 @@ class _Problem:
             scale = np.abs(theirs).max(initial=1)
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * scale)
 
+    def check_bfloat16(self, wrap):
+        """A rule of several ops rounds after each, so this allows a few roundings."""
+        wide = [*self.arrays, *self.seeds]
+        narrow = [a.astype(hg.bfloat16) if a.dtype == np.float64 else a for a in wide]
+        rounded = [a.astype(np.float64) if a.dtype == hg.bfloat16 else a for a in narrow]
+        expected = _run(self.pullback, rounded, plain)
+        for ours, theirs in zip(_run(self.pullback, narrow, wrap), expected, strict=True):
+            assert (ours.shape, ours.dtype) == (theirs.shape, hg.bfloat16)
+            scale = np.abs(theirs).max(initial=1)
+            np.testing.assert_allclose(ours.astype(float), theirs, rtol=2**-6, atol=2**-7 * scale)
+
 
 def _walk(row, check, order, wrap):
     checked = 0
@@ -243,6 +263,11 @@ def check_forward(row, order=1, wrap=plain):
 def check_float32_gradients(row, wrap=plain):
     """float32 operands get float32 gradients, close to the float64 ones."""
     _walk(row, _Problem.check_float32, 1, wrap)
+
+
+def check_bfloat16_gradients(row, wrap=plain):
+    """The same for bfloat16, against float64 on the rounded operands."""
+    _walk(row, _Problem.check_bfloat16, 1, wrap)
 
 
 def check_bad_inputs(row, wrap=plain):

@@ -26,6 +26,8 @@ class Operand:
         values = np.asarray(self.draw(rng, self.shape))
         if self.dtype is not None or dtype in FLOATS:
             return values.astype(self.dtype or dtype)
+        if dtype == "bfloat16":
+            return values.astype(hg.bfloat16)
         if dtype == "bool":
             return np.asarray(values > 0)
         whole = np.asarray(np.ceil(2 * np.nan_to_num(values, posinf=9, neginf=-9)))

@@ -25,6 +25,16 @@ def test_values_on_large_operands(row):
     checks.check_values(row, "float64", "fortran", calls=row.large)
 
 
+@every_row
+def test_bfloat16(row):
+    for layout in checks.LAYOUTS:
+        checks.check_values(row, "bfloat16", layout)
+    checks.check_values(row, "bfloat16", calls=row.large)
+    checks.check_values(row, "bfloat16", wrap=checks.replayed)
+    if row.differentiable:
+        checks.check_bfloat16_gradients(row)
+
+
 @differentiable_rows
 def test_first_derivatives(row):
     checks.check_reverse(row)

@@ -1,4 +1,4 @@
-"""DLPack capsules for memory that NumPy cannot describe, because it is on a GPU."""
+"""DLPack capsules that NumPy cannot handle: those of a GPU's memory, and those of bfloat16."""
 from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
 from cpython.pycapsule cimport (
     PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New, PyCapsule_SetName,
@@ -10,6 +10,8 @@ from .._call cimport MAX_RANK
 
 import numpy as np
 
+from .array import dtype_named
+
 
 cdef extern from "Python.h":
     int Py_IsInitialized() nogil
@@ -17,6 +19,10 @@ cdef extern from "Python.h":
 cdef enum:
     READ_ONLY = 1
     IS_COPIED = 2
+
+cdef enum:
+    UNSIGNED = 1
+    BFLOAT = 4
 
 cdef struct Description:
     void* data
@@ -95,6 +101,50 @@ def export(owner, size_t address, shape, strides, dtype, device, bint versioned,
         return PyCapsule_New(exported, "dltensor_versioned", drop_unconsumed)
     exported.managed.plain = Plain(tensor, <void*>owner, delete_exported)
     return PyCapsule_New(exported, "dltensor", drop_unconsumed)
+
+
+cdef bint relabel(object capsule, int old, int new) noexcept:
+    """Change the type code of a capsule of 16-bit elements. False if it is no such capsule."""
+    cdef Description* tensor = NULL
+    cdef Versioned* versioned
+    if PyCapsule_IsValid(capsule, "dltensor"):
+        tensor = &(<Plain*>PyCapsule_GetPointer(capsule, "dltensor")).tensor
+    elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        versioned = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        tensor = &versioned.tensor if versioned.major == 1 else NULL
+    if tensor == NULL or tensor.code != old or tensor.bits != 16:
+        return False
+    tensor.code = new
+    return True
+
+
+def as_bfloat16(capsule):
+    """NumPy's capsule of uint16, now saying that they are bfloat16."""
+    relabel(capsule, UNSIGNED, BFLOAT)
+    return capsule
+
+
+cdef class Disguise:
+    """A producer whose bfloat16 capsules say uint16, so that NumPy takes them."""
+
+    cdef object producer
+    cdef bint was_bfloat16
+
+    def __dlpack__(self, **requests):
+        capsule = self.producer.__dlpack__(**requests)
+        self.was_bfloat16 = relabel(capsule, BFLOAT, UNSIGNED)
+        return capsule
+
+    def __dlpack_device__(self):
+        return self.producer.__dlpack_device__()
+
+
+def to_ndarray(producer, **requests):
+    """`numpy.from_dlpack`, for bfloat16 too."""
+    cdef Disguise disguise = Disguise()
+    disguise.producer = producer
+    values = np.from_dlpack(disguise, **requests)
+    return values.view(dtype_named("bfloat16")) if disguise.was_bfloat16 else values
 
 
 cdef class Lease:
