@@ -205,7 +205,9 @@ def _check_format(name: str, start: bytes) -> None:
         raise MemoryError(f"load: {name!r} does not fit in memory") from error
 
 
-def _read_tensors(file: BufferedReader, entries: dict[str, Any], name: str, widen: bool) -> dict[str, Tensor]:
+def _read_tensors(
+    file: BufferedReader, entries: dict[str, Any], name: str, widen: bool
+) -> dict[str, Tensor]:
     """The library's reader would keep the whole file in memory too, and panics if that runs out."""
     data_start, tensors = file.tell(), {}
     for key, entry in sorted(entries.items()):

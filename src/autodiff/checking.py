@@ -12,9 +12,9 @@ from ..core.context import changed, context
 from ..core.dispatch import IDENTITY
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten
-from ..kernels.arrays.array import float_info
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
+from ..kernels.arrays.array import float_info
 from ..ops.basic import filled_like
 from .tape import Tape
 

@@ -199,6 +199,29 @@ def promote_optional(str name, first, *others):
     )
 
 
+cdef bint is_bfloat16(object data) except -1:
+    if isinstance(data, Tensor):
+        return (<Tensor>data).array.layout.dtype == BFLOAT16
+    if type(data) is list or type(data) is tuple:
+        first = data[0] if data else None
+        return isinstance(first, (Tensor, cnp.ndarray)) and is_bfloat16(first)
+    return isinstance(data, cnp.ndarray) and (
+        cnp.PyTypeNum_ISUSERDEF(cnp.PyArray_TYPE(<cnp.ndarray>data))
+        and dtype_code(data.dtype) == BFLOAT16
+    )
+
+
+def holds_bfloat16(tuple args, dict kwargs):
+    """Whether an argument is a bfloat16 tensor or array, or a list that starts with one."""
+    for each in args:
+        if is_bfloat16(each):
+            return True
+    for each in kwargs.values():
+        if is_bfloat16(each):
+            return True
+    return False
+
+
 def as_tensor(str name, data):
     if type(data) is Tensor:
         return data
@@ -268,7 +291,9 @@ cdef class Promoting(Binary):
 
     cdef object call(self, object a, object b):
         cdef int left = dtype_if_ready(a), right = dtype_if_ready(b)
-        if (left == BFLOAT16 and would_round(b)) or (right == BFLOAT16 and would_round(a)):
+        if (
+            (left == BFLOAT16 and would_round(b)) or (right == BFLOAT16 and would_round(a))
+        ) and self.op.differentiable:
             return self.call_in_float32(a, b)
         if is_float(left) and (type(b) is float or type(b) is int):
             b = in_dtype(self.op.label, b, left)

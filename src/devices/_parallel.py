@@ -17,10 +17,9 @@ from ..core.operation import Operation
 from ..core.promotion import as_tensor, convert, promote
 from ..core.ragged import encoded, resolved
 from ..core.structure import flatten, unflatten
-from ..kernels.arrays.array import is_float_dtype
 from ..core.tensor import Tensor
 from ..core.typing import DeviceLike, DType, NumpyArray, Structure, TensorLike
-from ..kernels.arrays.array import Array, from_numpy
+from ..kernels.arrays.array import Array, from_numpy, is_float_dtype
 from ..kernels.arrays.planning import on_device
 from ..ops.basic import filled_like
 

@@ -181,7 +181,11 @@ def _float_dtype_or_none(target: object) -> np.dtype[Any] | None:
     if not isinstance(target, str | type | np.dtype):
         return None
     try:
-        dtype = dtype_named(target) if target == "bfloat16" and isinstance(target, str) else np.dtype(target)
+        dtype = (
+            dtype_named(target)
+            if target == "bfloat16" and isinstance(target, str)
+            else np.dtype(target)
+        )
     except TypeError:
         return None
     if not is_float_dtype(dtype):

@@ -15,6 +15,7 @@ from ..core.typing import Shape, TensorLike
 from .arguments import distinct_axes, integer, named
 from .basic import BROADCAST, PERMUTE, RESHAPE
 from .matrix_products import matmul
+from .precision import rounded_once
 from .reductions import sum
 
 __all__ = ["einsum", "tensordot"]
@@ -115,6 +116,7 @@ def _parse(subscripts: str, tensors: tuple[Tensor, ...]) -> tuple[list[_Labelled
 
 
 @named
+@rounded_once
 def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
     """Einstein summation, as `numpy.einsum`. The pair with the smallest result goes first."""
     if not isinstance(subscripts, str):

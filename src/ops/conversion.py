@@ -21,7 +21,9 @@ from ..kernels.arrays.foreign import is_on_gpu
 from ..kernels.launchers.elementwise import copy
 from . import stack
 
-COPYING = Op("tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x, takes_bfloat16=True)
+COPYING = Op(
+    "tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x, takes_bfloat16=True
+)
 
 
 def tensor(

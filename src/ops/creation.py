@@ -22,6 +22,7 @@ from .arguments import integer, integers, named, real, sequence
 from .basic import BROADCAST, CONCAT, FULL, RESHAPE
 from .elementwise import floor
 from .indexing import SCATTER_ADD
+from .precision import rounded_once
 from .ranges import COUNT_UP, EYE
 
 __all__ = [
@@ -40,7 +41,13 @@ __all__ = [
     "zeros_like",
 ]
 
-_STOP = Op("stop_gradient", same_array, decomposition=lambda x: x, takes_bfloat16=True, ignores_device_block=True)
+_STOP = Op(
+    "stop_gradient",
+    same_array,
+    decomposition=lambda x: x,
+    takes_bfloat16=True,
+    ignores_device_block=True,
+)
 
 
 def _filled(
@@ -214,6 +221,7 @@ def _sum_present(terms: Sequence[TensorLike | None]) -> Tensor | None:
 
 
 @named
+@rounded_once
 def add_n(items: Structure) -> Structure:
     """The sum of tensors of one shape, or of nested structures of them. None is skipped."""
     present = [item for item in sequence(items) if item is not None]

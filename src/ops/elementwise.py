@@ -10,8 +10,8 @@ from ..core.dispatch import IDENTITY, Op
 from ..core.op import PASS, in_place
 from ..core.promotion import ASTYPE, Promoting, as_dtype, as_tensor, convert, promote
 from ..core.tensor import Tensor
-from ..kernels.arrays.array import is_float_dtype
 from ..core.typing import TensorLike
+from ..kernels.arrays.array import is_float_dtype
 from .arguments import named
 from .basic import ADD, MULTIPLY, NEGATIVE, SUBTRACT, filled_like
 from .formulas import float_function, formula, hand_written, inlined

@@ -19,6 +19,7 @@ from .host import refuse
 from .indexing import take
 from .logic import isinf, where
 from .matrix_products import BROADCAST_MUL
+from .precision import rounded_once
 from .reductions import SUM, sum
 from .transcendental import exp, exp_nonpositive, log1p, sigmoid
 
@@ -147,6 +148,7 @@ def _reduced(name: str, losses: Tensor, reduction: str, weights: Tensor | None =
     return SUM(losses, tuple(range(losses.ndim)), False, count)
 
 
+@rounded_once
 def softmax_cross_entropy(
     logits: TensorLike,
     labels: TensorLike,
@@ -206,6 +208,7 @@ def _elementwise_loss(
     return _reduced(op.label, op(prediction, target, *attrs), reduction)
 
 
+@rounded_once
 def sigmoid_cross_entropy(
     logits: TensorLike, targets: TensorLike, *, reduction: str = "mean"
 ) -> Tensor:
@@ -213,11 +216,13 @@ def sigmoid_cross_entropy(
     return _elementwise_loss(_SIGMOID_CROSS_ENTROPY, logits, targets, reduction)
 
 
+@rounded_once
 def mse_loss(prediction: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
     return _elementwise_loss(_SQUARED_DIFFERENCE, prediction, target, reduction)
 
 
+@rounded_once
 def huber_loss(
     prediction: TensorLike, target: TensorLike, *, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:

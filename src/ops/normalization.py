@@ -17,6 +17,7 @@ from .arguments import named, real
 from .basic import RESHAPE
 from .creation import zeros
 from .elementwise import rsqrt, sqrt, square
+from .precision import rounded_once
 from .reductions import mean, sum
 from .spreads import var, zoomed
 
@@ -192,6 +193,7 @@ def rms_norm(x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-5)
 
 
 @named
+@rounded_once
 def batch_norm(
     x: TensorLike,
     running_mean: TensorLike | None = None,

@@ -117,7 +117,7 @@ def _sum_in_ops(x: Tensor, axes: Axes, keepdims: bool, divisor: float) -> Tensor
 
 def _is_wide(x: Array) -> bool:
     """A device sums only floats and int64, so narrower integers are converted first."""
-    return x._is_float or x.dtype == np.int64
+    return x.dtype.name in ("float32", "float64", "int64")
 
 
 def _extreme(name: str, cpu: Callable[..., Array]) -> Op:

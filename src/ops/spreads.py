@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..core.dispatch import Op
 from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import ASTYPE, as_float
@@ -21,6 +19,7 @@ from .creation import ones, stop_gradient, zeros
 from .elementwise import abs, clip, div_no_nan, floor, log, maximum, sqrt, square
 from .formulas import formula
 from .logic import isinf, where
+from .precision import rounded_once
 from .reductions import SUM, in_reduced_shape, reduced_count, with_kept_axes
 
 __all__ = ["norm", "std", "var"]
@@ -163,6 +162,7 @@ def var(
 
 
 @named
+@rounded_once
 def std(
     x: TensorLike,
     axis: Axis = None,
@@ -195,6 +195,7 @@ def _power_norm(x: Tensor, axes: Axes, order: float) -> Tensor:
 
 
 @named
+@rounded_once
 def norm(x: TensorLike, axis: Axis = None, keepdims: bool = False, *, ord: float = 2) -> Tensor:
     """The vector norm of order `ord` over the given axes. At zero its gradient is zero."""
     x, order = as_float("norm", x), real("ord", ord)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from .. import ops
 from ..core.dispatch import Op
 from ..core.op import BY_DECOMPOSITION

@@ -37,6 +37,18 @@ def test_no_source_compares_dtypes_by_order():
     assert found == []
 
 
+def test_no_source_asks_numpy_whether_a_tensor_is_a_float():
+    """NumPy's `kind` of bfloat16 is "V". A tensor has `_is_float` for this."""
+    found = [
+        f"{path.relative_to(SOURCE)}: {line.strip()}"
+        for path in SOURCE.rglob("*.py")
+        if "kernels" not in path.relative_to(SOURCE).parts
+        for line in path.read_text().splitlines()
+        if re.search(r'dtype\.kind [!=]= "f"', line)
+    ]
+    assert found == []
+
+
 @pytest.mark.parametrize(("a", "b"), list(itertools.product(DTYPE_NAMES, repeat=2)))
 def test_promotion_is_numpys_except_that_integers_never_widen_floats(a, b):
     floats = [name for name in (a, b) if "float" in name]

@@ -8,8 +8,6 @@ import pytest
 
 import hotgrad as hg
 
-from .record import FLOATS
-
 TOLERANCE = {"float32": 2e-5, "float64": 1e-12}
 STEP = 1e-6
 
@@ -85,7 +83,10 @@ def _reference(row, call):
 
 
 def assert_rounded_once(actual, exact):
-    """Each bfloat16 is within half a unit in its last place, and float32's own error."""
+    """Each bfloat16 is within half a unit in its last place, and float32's own error.
+
+    A function of several ops needs the decorator `rounded_once` for that.
+    """
     scale = np.abs(exact[np.isfinite(exact)]).max(initial=0.1)
     np.testing.assert_allclose(actual.astype(float), exact, rtol=2**-8 + 2e-5, atol=2e-6 * scale)
 

@@ -19,7 +19,8 @@ class Kernel:
         family: str,
         name: str,
         *,
-        takes_bfloat16: bool = False, explain: Callable[[str, int, int, int, int], Exception] | None = None,
+        takes_bfloat16: bool = False,
+        explain: Callable[[str, int, int, int, int], Exception] | None = None,
     ) -> None: ...
     @property
     def name(self) -> str: ...

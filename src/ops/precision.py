@@ -1,0 +1,63 @@
+"""Working in bfloat16: functions that round once, and the permission to round products."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from ..core.dispatch import ASTYPE
+from ..core.promotion import as_tensor, holds_bfloat16
+from ..core.tensor import Tensor
+from ..kernels.arrays.array import dtype_named
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_FLOAT32 = np.dtype(np.float32)
+_ASSIGNED = "running_mean", "running_var"  # arguments that must stay the Variables that they are
+
+
+def rounded_once(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make a function of several ops work on bfloat16 in float32, and round only its results."""
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if holds_bfloat16(args, kwargs):
+            return cast(_Result, _in_float32(function, args, kwargs))
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _in_float32(
+    function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    dtypes = set()
+
+    def widened(value: object, name: str = "") -> object:
+        if type(value) in (list, tuple):
+            return type(value)(map(widened, cast(list[object], value)))  # type: ignore[call-arg]
+        dtypes.add(dtype := str(getattr(value, "dtype", "")).removeprefix("torch."))
+        if dtype != "bfloat16" or name in _ASSIGNED:
+            return value
+        return ASTYPE(as_tensor(function.__name__, cast(Tensor, value)), _FLOAT32)
+
+    names = [*_parameters(function), *[""] * len(args)]
+    result = function(*map(widened, args, names), **{k: widened(x, k) for k, x in kwargs.items()})
+    return result if dtypes & {"float16", "float32", "float64"} else _rounded(result)
+
+
+@functools.cache
+def _parameters(function: Callable[..., object]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _rounded(result: object) -> object:
+    if type(result) in (list, tuple):
+        return type(result)(map(_rounded, cast(list[object], result)))  # type: ignore[call-arg]
+    if isinstance(result, Tensor) and result.dtype == _FLOAT32:
+        return ASTYPE(result, dtype_named("bfloat16"))
+    return result
