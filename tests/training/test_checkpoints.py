@@ -67,8 +67,8 @@ def test_narrow_types_from_pytorch_widen_exactly(path):
     loaded = hg.load(path)
     assert loaded.pop("short").numpy().tolist() == [-300]
     assert plain(loaded) == plain({key: value.float().numpy() for key, value in state.items()})
-    save_file({"tiny": values.to(torch.float8_e5m2)}, path)
-    with pytest.raises(ValueError, match=r"'tiny' \(F8_E5M2\)"):
+    save_file({"pairs": values.to(torch.complex64)}, path)
+    with pytest.raises(ValueError, match=r"'pairs' \(C64\)"):
         hg.load(path)
     torch.save(state, path)
     with pytest.raises(ValueError, match=r"torch\.save"):
