@@ -8,7 +8,7 @@ from .tensor cimport Tensor, Variable
 
 @cython.final
 cdef class Op(OpRecord):
-    pass
+    cdef void* vectorcall
 
 
 @cython.final

@@ -23,23 +23,48 @@ from .execution import copy_across, run_on
 from .op import PASS, Primitive
 
 
+cdef extern from *:
+    """
+    static void hg_enable_vectorcall(PyObject *self, void **field) {
+        Py_TYPE(self)->tp_vectorcall_offset = (char *)field - (char *)self;
+        Py_TYPE(self)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+    }
+    """
+    void enable_vectorcall "hg_enable_vectorcall"(PyObject* self, void** field)
+    Py_ssize_t PyVectorcall_NARGS(size_t flags)
+
+
 @cython.final
 cdef class Op(OpRecord):
     """An op. Call it with its inputs, and then its attributes in order or by name."""
+
+    def __cinit__(self):
+        self.vectorcall = <void*>call_op
+        enable_vectorcall(<PyObject*>self, &self.vectorcall)
 
     cdef object apply_to(self, PyObject** inputs, Py_ssize_t count, tuple attrs):
         return apply_at(self, inputs, count, attrs)
 
     def __call__(self, *arguments, **named):
-        cdef Py_ssize_t count = self.arity
-        if count < 0:
-            count = len(arguments) + len(named) - len(self.attributes)
-        if not 0 <= count <= len(arguments):
-            raise TypeError(f"{self.name}: its inputs are {self.inputs}")
-        cdef tuple attrs = arguments[count:]
-        if named or len(attrs) != len(self.attributes):
-            attrs = self.attribute_values(attrs, named)
-        return apply_at(self, items_of(arguments), count, attrs)
+        values = (*arguments, *named.values())
+        names = tuple(named)
+        return call_op(self, items_of(values), len(arguments), <PyObject*>names)
+
+
+cdef object call_op(Op op, PyObject** values, size_t flags, PyObject* keywords):
+    """By Python's vectorcall protocol, which spares each op a tuple and a dict."""
+    cdef Py_ssize_t given = PyVectorcall_NARGS(flags), count = op.arity, index
+    cdef tuple names = () if keywords == NULL else <tuple>keywords
+    if count < 0:
+        count = given + len(names) - len(op.attributes)
+    if not 0 <= count <= given:
+        raise TypeError(f"{op.name}: its inputs are {op.inputs}")
+    cdef tuple attrs = PyTuple_New(given - count)
+    for index in range(count, given):
+        put(attrs, index - count, <object>values[index])
+    if names or len(attrs) != len(op.attributes):
+        attrs = op.attribute_values(attrs, dict(zip(names, tuple_of(values + given, len(names)))))
+    return apply_at(op, values, count, attrs)
 
 
 @cython.final

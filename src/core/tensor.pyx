@@ -15,7 +15,16 @@ from .ragged import decoded, rank_of, size_of
 
 cdef int64_t last_id = 0
 installed = {}
-cdef tuple COMPARISONS = ("__lt__", "__le__", "__eq__", "__ne__", "__gt__", "__ge__")
+
+# The binary operators' functions are kept by number, since finding one by name would be a tenth of
+# a small op's time. The comparisons come first, in the order that Python numbers them.
+cdef enum:
+    ADD = 6, SUB, MUL, TRUEDIV, FLOORDIV, MOD, MATMUL, POW, AND, OR, XOR
+cdef list OPERATOR_NAMES = [
+    f"__{name}__"
+    for name in "lt le eq ne gt ge add sub mul truediv floordiv mod matmul pow and or xor".split()
+]
+cdef list operators = [None] * len(OPERATOR_NAMES)
 
 
 cpdef int64_t next_id() noexcept:
@@ -68,10 +77,10 @@ cdef inline bint is_operand(object operand) except -1:
     return isinstance(operand, (Tensor, float, int, list, tuple)) or hasattr(operand, "__array__")
 
 
-cdef inline object operate(str name, object a, object b):
+cdef inline object operate(int operator, object a, object b):
     if not (is_operand(a) and is_operand(b)):
         return NotImplemented
-    function = installed[name]
+    function = operators[operator]
     return (<Binary>function).call(a, b) if isinstance(function, Binary) else function(a, b)
 
 
@@ -145,7 +154,7 @@ cdef class Tensor:
         PyBuffer_Release(&lent)
 
     def __richcmp__(self, other, int comparison):
-        return operate(COMPARISONS[comparison], self, other)
+        return operate(comparison, self, other)
 
     def __getitem__(self, key):
         return installed["__getitem__"](self, key)
@@ -181,70 +190,70 @@ cdef class Tensor:
         return installed["__invert__"](self)
 
     def __add__(self, other):
-        return operate("__add__", self, other)
+        return operate(ADD, self, other)
 
     def __radd__(self, other):
-        return operate("__add__", other, self)
+        return operate(ADD, other, self)
 
     def __sub__(self, other):
-        return operate("__sub__", self, other)
+        return operate(SUB, self, other)
 
     def __rsub__(self, other):
-        return operate("__sub__", other, self)
+        return operate(SUB, other, self)
 
     def __mul__(self, other):
-        return operate("__mul__", self, other)
+        return operate(MUL, self, other)
 
     def __rmul__(self, other):
-        return operate("__mul__", other, self)
+        return operate(MUL, other, self)
 
     def __truediv__(self, other):
-        return operate("__truediv__", self, other)
+        return operate(TRUEDIV, self, other)
 
     def __rtruediv__(self, other):
-        return operate("__truediv__", other, self)
+        return operate(TRUEDIV, other, self)
 
     def __floordiv__(self, other):
-        return operate("__floordiv__", self, other)
+        return operate(FLOORDIV, self, other)
 
     def __rfloordiv__(self, other):
-        return operate("__floordiv__", other, self)
+        return operate(FLOORDIV, other, self)
 
     def __mod__(self, other):
-        return operate("__mod__", self, other)
+        return operate(MOD, self, other)
 
     def __rmod__(self, other):
-        return operate("__mod__", other, self)
+        return operate(MOD, other, self)
 
     def __matmul__(self, other):
-        return operate("__matmul__", self, other)
+        return operate(MATMUL, self, other)
 
     def __rmatmul__(self, other):
-        return operate("__matmul__", other, self)
+        return operate(MATMUL, other, self)
 
     def __pow__(self, other, modulus):
-        return operate("__pow__", self, other)
+        return operate(POW, self, other)
 
     def __rpow__(self, other, modulus):
-        return operate("__pow__", other, self)
+        return operate(POW, other, self)
 
     def __and__(self, other):
-        return operate("__and__", self, other)
+        return operate(AND, self, other)
 
     def __rand__(self, other):
-        return operate("__and__", other, self)
+        return operate(AND, other, self)
 
     def __or__(self, other):
-        return operate("__or__", self, other)
+        return operate(OR, self, other)
 
     def __ror__(self, other):
-        return operate("__or__", other, self)
+        return operate(OR, other, self)
 
     def __xor__(self, other):
-        return operate("__xor__", self, other)
+        return operate(XOR, self, other)
 
     def __rxor__(self, other):
-        return operate("__xor__", other, self)
+        return operate(XOR, other, self)
 
 
 @cython.no_gc
@@ -297,10 +306,12 @@ cdef class Transformed(Tensor):
 
 
 def install(owner, members):
-    """Give Tensor or Variable its methods. Its operators find theirs in `installed`."""
+    """Give Tensor or Variable its methods. Its operators find theirs in the lists above."""
     cdef dict namespace = <dict>(<PyTypeObject*>owner).tp_dict
     for name, member in members.items():
         installed[name] = member
+        if name in OPERATOR_NAMES:
+            operators[OPERATOR_NAMES.index(name)] = member
         if name not in namespace:
             namespace[name] = member
     PyType_Modified(owner)
