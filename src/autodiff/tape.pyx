@@ -110,6 +110,18 @@ cdef inline bint is_private(object tensor) noexcept:
     return count_references(<PyObject*>tensor) == 1 and is_unshared(<Tensor>tensor)
 
 
+cdef int donate_results(Node node) except -1:
+    """Offer for overwriting those of an op's results that will die with its node."""
+    cdef PyObject* result
+    cdef Py_ssize_t index
+    if type(node.out) is tuple and count_references(<PyObject*>node.out) == 1:
+        for index in range(node.outputs):
+            result = items_of(<tuple>node.out)[index]
+            if is_private(<object>result):
+                (<Tensor>result).array.donated = True
+    return 0
+
+
 cdef int add_partial(list totals, int64_t slot, Partial partial) except -1:
     cdef PyObject* operands[4]
     cdef Py_ssize_t index
@@ -394,6 +406,10 @@ cdef class Tape(Recorder):
             return 0
         if node.checkpointed:
             node = node.with_tensors()
+        if self.spent and not state.recorders and (
+            node.op.backward is not None and node.op.backward.may_overwrite_g
+        ):
+            donate_results(node)
         cdef list gradients = list(node.op.gradients(
             needs, upstreams if type(node.out) is tuple else upstreams[0], node.out,
             node.all_inputs(), node.attrs,

@@ -17,7 +17,7 @@ def all_ops() -> list[OpRecord]: ...
 
 @final
 class in_place:
-    def __init__(self, function: Callable[..., Tensor]) -> None: ...
+    def __init__(self, function: Callable[..., object]) -> None: ...
 
 @final
 class Rule:
@@ -59,7 +59,7 @@ class OpRecord:
         label: str | None = None,
         defaults: dict[str, object] | None = None,
         vjp: Sequence[Callable[..., Any] | in_place | None] | None = None,
-        backward: Callable[..., Any] | None = None,
+        backward: Callable[..., Any] | in_place | None = None,
         jvp: Literal["elementwise", "linear", "multilinear"] | None = None,
         batch: Callable[..., Any] | None = None,
         decomposition: Callable[..., Any] | None = None,

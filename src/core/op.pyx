@@ -44,7 +44,11 @@ def all_ops():
 
 @cython.final
 cdef class in_place:
-    """Marks a rule that uses `g` once, in an elementwise op, which may then write over it."""
+    """Marks a rule that uses `g` once, in an elementwise op, which may then write over it.
+
+    On a `backward` rule it is about the op's several results instead: each is used once, and an op
+    that `overwrites` may write over it.
+    """
 
     cdef object function
 
