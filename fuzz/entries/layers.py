@@ -4,6 +4,7 @@ import copy
 import math
 
 import torch
+from torch.nn.utils import rnn
 
 import hotgrad as hg
 
@@ -119,19 +120,28 @@ def batch_norm(draw, name):
     return Case(ours, theirs, [spread(shape)], stateful=True)
 
 
-@entry("nn.LSTM nn.GRU", weight=2)
+@entry("nn.LSTM nn.GRU", weight=4)
 def recurrent(draw, name):
     batch, inputs, hidden = (draw.size(20 if draw.budget < 10_000 else 70) for _ in range(3))
+    hidden = draw.size(300, least=65) if draw.budget > 100_000 else hidden  # several blocks
     layers, bidirectional = draw.pick(1, 1, 2), draw.chance(0.3)
-    x = real((batch, draw.integer(1, 6 // (layers + bidirectional)), inputs))
+    length = draw.integer(1, 6 // (layers + bidirectional))
+    x, lengths = real((batch, length, inputs)), draw.maybe(integers((batch,), 1, length + 1))
     state = real((layers * (1 + bidirectional), batch, hidden), -1, 1)
     states = [state] * (2 if name == "nn.LSTM" else 1) * draw.chance()
 
-    def call(layer, x, *states):
-        return layer(x, states if len(states) == 2 else states[0] if states else None)
+    def call(layer, x, lengths, *states):
+        first = states if len(states) == 2 else states[0] if states else None
+        if lengths is None:
+            return layer(x, first)
+        if not isinstance(x, torch.Tensor):
+            return layer(x, first, lengths=lengths)
+        out, last = layer(rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False), first)
+        return rnn.pad_packed_sequence(out, True, total_length=length)[0], last
 
     options = {"bias": draw.chance(0.7), "batch_first": True, "bidirectional": bidirectional}
-    return layer_case(draw, name, [x, *states], inputs, hidden, layers, call=call, **options)
+    operands = [x, lengths, *states]
+    return layer_case(draw, name, operands, inputs, hidden, layers, call=call, **options)
 
 
 @entry("nn.MultiheadAttention", weight=3)

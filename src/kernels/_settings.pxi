@@ -39,6 +39,14 @@ cdef struct AttentionSettings:
     double scale
     double dropout  # the chance of dropping a weight
 
+cdef struct RecurrentSettings:
+    int64_t reverse  # whether the forward pass starts at the end of each sequence
+
+cdef struct LinearLossSettings:
+    int64_t has_ignore_index
+    int64_t ignore_index
+    double label_smoothing
+
 cdef struct NormalizeSettings:
     int64_t centered  # whether to take the mean off
     double eps
@@ -110,6 +118,8 @@ cdef union Settings:
     AttentionSettings attend, attend_grad
     NormalizeSettings normalize, normalize_grad
     SoftmaxSettings softmax
+    LinearLossSettings linear_loss
+    RecurrentSettings recur, recur_grad
     ReduceSettings reduce, widen
     SpreadSettings finish
     IndexSettings gather, scatter_add

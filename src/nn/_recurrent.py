@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from .. import ops
+from ..core.promotion import as_tensor
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
+from ..ops.logic import CHECK_RANGE
+from ..ops.recurrent import Inputs, State, recur
 from ._common import (
     check_batch_first,
     check_probability,
@@ -14,7 +17,7 @@ from ._common import (
 )
 from ._module import Module
 
-_State = tuple[Tensor, ...]
+_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
 class _Recurrent(Module):
@@ -56,30 +59,54 @@ class _Recurrent(Module):
                         self, f"{name}_l{layer}{direction}", uniform_weights(shape, hidden_size)
                     )
 
-    def _cell(self, from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
-        """The next state, with the output first, from the two projections for the gates."""
-        raise NotImplementedError
-
-    def _run(self, x: TensorLike, given: tuple[TensorLike | None, ...]) -> tuple[Tensor, _State]:
+    def _run(
+        self, x: TensorLike, given: tuple[TensorLike | None, ...], lengths: TensorLike | None
+    ) -> tuple[Tensor, State]:
         x = like_weights(x, self.weight_ih_l0)
         if x.ndim not in (2, 3) or x.shape[-1] != self.input_size or x.shape[-2] == 0:
             raise ValueError(
                 f"{type(self).__name__}: expected (batch, length, {self.input_size}) with at "
                 f"least one step, got shape {x.shape}"
             )
-        starts = zip(*(ops.unstack(self._start(each, x)) for each in given), strict=True)
-        ends = []
-        x = ops.swapaxes(x, 0, -2)  # time first, so that each step reads one block of memory
+        first = [self._start(each, x) for each in given]
+        counts = None if lengths is None else self._checked_lengths(lengths, x)
+        if x.ndim == 3:
+            return self._run_batch(x, first, counts)
+        output, last = self._run_batch(x[None], [each[:, None] for each in first], counts)
+        return output[0], tuple(each[:, 0] for each in last)
+
+    def _run_batch(
+        self, x: Tensor, first: list[Tensor], lengths: Tensor | None
+    ) -> tuple[Tensor, State]:
+        if lengths is not None:  # a NaN in the padding must not reach the weights' gradients
+            steps = ops.arange(x.shape[1], device=lengths.device)
+            x = ops.where((steps < lengths[:, None])[..., None], x, 0)
+        starts, ends = zip(*map(ops.unstack, first), strict=True), []
         for layer in range(self.num_layers):
             if layer:
                 x = ops.dropout(x, self.dropout, training=self.training)
             outputs = []
             for direction in self._directions:
-                output, end = self._scan(x, next(starts), f"_l{layer}{direction}", bool(direction))
+                weights = [getattr(self, f"{name}_l{layer}{direction}", None) for name in _WEIGHTS]
+                hidden, cell = (*next(starts), None)[:2]
+                inputs = Inputs._make([x, *weights, hidden, cell, lengths])
+                output, end = recur(type(self).__name__, inputs, reverse=bool(direction))
                 outputs.append(output)
                 ends.append(end)
             x = ops.concat(outputs, axis=-1) if self.bidirectional else outputs[0]
-        return ops.swapaxes(x, 0, -2), tuple(ops.stack(each) for each in zip(*ends, strict=True))
+        return x, tuple(ops.stack(each) for each in zip(*ends, strict=True))
+
+    def _checked_lengths(self, given: TensorLike, x: Tensor) -> Tensor:
+        name, lengths = type(self).__name__, as_tensor(type(self).__name__, given)
+        if lengths.dtype.kind not in "iu" and lengths.size:
+            raise TypeError(f"{name}: lengths must be integers, not {lengths.dtype}")
+        if lengths.shape != x.shape[:-2]:
+            raise ValueError(
+                f"{name}: lengths of shape {lengths.shape} do not fit sequences of shape {x.shape}"
+            )
+        CHECK_RANGE(lengths, 1, x.shape[-2], name, f"each length must be from 1 to {x.shape[-2]}")
+        lengths = lengths.astype("int64")
+        return lengths if lengths.ndim else lengths[None]
 
     def _start(self, given: TensorLike | None, x: Tensor) -> Tensor:
         shape = (self.num_layers * len(self._directions), *x.shape[:-2], self.hidden_size)
@@ -92,16 +119,6 @@ class _Recurrent(Module):
             )
         return state
 
-    def _scan(self, x: Tensor, state: _State, suffix: str, reverse: bool) -> tuple[Tensor, _State]:
-        weight_ih, weight_hh = (getattr(self, f"weight_{part}{suffix}") for part in ("ih", "hh"))
-        bias_ih, bias_hh = (getattr(self, f"bias_{part}{suffix}", None) for part in ("ih", "hh"))
-        order = -1 if reverse else 1
-        outputs = []
-        for from_input in ops.unstack(ops.linear(x, weight_ih, bias_ih))[::order]:
-            state = self._cell(from_input, ops.linear(state[0], weight_hh, bias_hh), state)
-            outputs.append(state[0])
-        return ops.stack(outputs[::order]), state
-
 
 class LSTM(_Recurrent):
     """Long short-term memory. Weights hold the input, forget, cell and output gates in turn."""
@@ -109,21 +126,21 @@ class LSTM(_Recurrent):
     _gates = 4
 
     def forward(
-        self, x: TensorLike, hx: tuple[TensorLike, TensorLike] | None = None
+        self,
+        x: TensorLike,
+        hx: tuple[TensorLike, TensorLike] | None = None,
+        *,
+        lengths: TensorLike | None = None,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Map (batch, length, input_size), or one sequence, to `(output, (h, c))`.
 
-        `h` and `c`, here and in `hx`, are (layers * directions, batch, hidden_size).
+        `h` and `c`, here and in `hx`, are (layers * directions, batch, hidden_size). With
+        `lengths`, each sequence stops after its own number of steps, and later outputs are zero.
         """
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise TypeError(f"LSTM: the state must be a pair (h, c), got {type(hx).__name__}")
-        output, (hidden, cell) = self._run(x, (None, None) if hx is None else tuple(hx))
+        output, (hidden, cell) = self._run(x, (None, None) if hx is None else tuple(hx), lengths)
         return output, (hidden, cell)
-
-    def _cell(self, from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
-        admit, forget, candidate, emit = ops.split(from_input + from_hidden, 4, axis=-1)
-        cell = ops.sigmoid(forget) * state[1] + ops.sigmoid(admit) * ops.tanh(candidate)
-        return ops.sigmoid(emit) * ops.tanh(cell), cell
 
 
 class GRU(_Recurrent):
@@ -131,16 +148,13 @@ class GRU(_Recurrent):
 
     _gates = 3
 
-    def forward(self, x: TensorLike, hx: TensorLike | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: TensorLike, hx: TensorLike | None = None, *, lengths: TensorLike | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Map (batch, length, input_size), or one sequence, to `(output, h)`.
 
-        `h` and `hx` are (layers * directions, batch, hidden_size).
+        `h` and `hx` are (layers * directions, batch, hidden_size). With `lengths`, each sequence
+        stops after its own number of steps, and later outputs are zero.
         """
-        output, (hidden,) = self._run(x, (hx,))
+        output, (hidden,) = self._run(x, (hx,), lengths)
         return output, hidden
-
-    def _cell(self, from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
-        reset_x, update_x, candidate_x = ops.split(from_input, 3, axis=-1)
-        reset_h, update_h, candidate_h = ops.split(from_hidden, 3, axis=-1)
-        candidate = ops.tanh(candidate_x + ops.sigmoid(reset_x + reset_h) * candidate_h)
-        return (candidate + ops.sigmoid(update_x + update_h) * (state[0] - candidate),)
