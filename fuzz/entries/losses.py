@@ -60,6 +60,34 @@ def softmax_cross_entropy(draw, name):
     )
 
 
+@entry("linear_cross_entropy", weight=4)
+def linear_cross_entropy(draw, name):
+    def reference(x, weight, labels, bias, ignore_index, **options):
+        logits = functional.linear(x, weight, bias).reshape(-1, classes)
+        ignored = -100 if ignore_index is None else ignore_index
+        losses = functional.cross_entropy(logits, labels.flatten(), ignore_index=ignored, **options)
+        return losses.reshape(rows) if options["reduction"] == "none" else losses
+
+    def class_numbers(rng):
+        labels = rng.integers(0, classes, math.prod(rows))
+        labels[1:][rng.random(labels.size - 1) < (0.3 if ignored else 0)] = -1
+        return labels.reshape(rows)
+
+    classes = draw.size(3000, least=512) if draw.chance(0.85) else draw.size(511)
+    *rows, features = draw.sizes(draw.integer(2, 3), draw.budget // 40)
+    ignored, reach = draw.maybe(-1), features**-0.5
+    labels = Operand(class_numbers, differentiable=False)
+    operands = [real((*rows, features)), real((classes, features), -reach, reach), labels]
+    options = {
+        "reduction": draw.pick(*REDUCTIONS),
+        "ignore_index": ignored,
+        "label_smoothing": draw.pick(0.0, 0.0, 0.2),
+    }
+    unit = 4 / math.prod(rows) if options["reduction"] == "mean" else 4
+    bias = draw.maybe(real((classes,)))
+    return Case(hg.linear_cross_entropy, reference, [*operands, bias], options, unit=unit)
+
+
 @entry("sigmoid_cross_entropy mse_loss huber_loss")
 def elementwise_loss(draw, name):
     shape, options = draw.shape(may_be_empty=False), {"reduction": draw.pick(*REDUCTIONS)}

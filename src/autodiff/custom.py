@@ -32,7 +32,7 @@ class _NotDifferentiable:
 NOT_DIFFERENTIABLE = _NotDifferentiable()
 _registered: dict[str, Op] = {}
 # Programs registered ops of these names before hotgrad had its own, and they still may.
-_ADDED_SINCE_FIRST_RELEASE = frozenset("cosh sinh tan".split())
+_ADDED_SINCE_FIRST_RELEASE = frozenset("cosh linear_cross_entropy sinh tan".split())
 
 
 def _checked(name: str, returned: Any, inputs: Sequence[Any]) -> list[Tensor | None]:

@@ -1,7 +1,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, final
 
-from .tensor import Tensor
 from .typing import Attributes, Inputs, TensorSpec
 
 VARIADIC: int

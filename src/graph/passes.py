@@ -10,6 +10,7 @@ from ..core.dispatch import IDENTITY, apply
 from .convolution_fusion import fuse_into_convolutions
 from .fusion import fuse_into_products, rectify_after_pooling, stack_shallow_products
 from .graph import Graph
+from .linear_losses import fuse_linear_losses
 
 # A larger constant would hold its memory for good, where an intermediate shares the arena's.
 LARGEST_FOLDED = 1 << 14
@@ -18,6 +19,7 @@ LARGEST_FOLDED = 1 << 14
 def simplify(graph: Graph) -> Graph:
     graph = fold_constants(drop_dead_work(graph).with_subgraphs(simplify))
     graph = drop_dead_work(fuse_into_convolutions(drop_dead_work(graph)))
+    graph = fuse_linear_losses(graph)
     graph = fuse_into_products(drop_dead_work(rectify_after_pooling(graph)))
     return drop_dead_work(stack_shallow_products(drop_dead_work(graph)))
 

@@ -9,6 +9,7 @@ from . import (
     elementwise,
     images,
     indexing,
+    linear_loss,
     logic,
     lookup,
     losses,
@@ -28,6 +29,7 @@ from .creation import *
 from .elementwise import *
 from .images import *
 from .indexing import *
+from .linear_loss import *
 from .logic import *
 from .lookup import *
 from .losses import *
@@ -48,6 +50,7 @@ __all__ += creation.__all__
 __all__ += elementwise.__all__
 __all__ += images.__all__
 __all__ += indexing.__all__
+__all__ += linear_loss.__all__
 __all__ += logic.__all__
 __all__ += lookup.__all__
 __all__ += losses.__all__

@@ -83,7 +83,7 @@ def _cross_entropy_in_ops(
 
 
 # Each gives the rows' losses and `backprop`, their gradient, which is differentiable too.
-_WITH_CLASSES = Op(
+CROSS_ENTROPY = Op(
     _NAME,
     _softmax.cross_entropy,
     "logits labels",
@@ -183,7 +183,7 @@ def softmax_cross_entropy(
         return _reduced(
             _NAME, _WITH_PROBABILITIES(logits, targets, ignored, smoothing)[0], reduction
         )
-    losses = _WITH_CLASSES(logits, targets, ignored, smoothing if weight is None else 0.0)[0]
+    losses = CROSS_ENTROPY(logits, targets, ignored, smoothing if weight is None else 0.0)[0]
     if weight is None and ignored is None:
         return _reduced(_NAME, losses, reduction)
     targets = targets.astype("int64")

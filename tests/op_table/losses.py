@@ -25,6 +25,15 @@ def softmax_cross_entropy(
     return rows.sum() / (total or 1) if reduction == "mean" else REDUCE[reduction](rows)
 
 
+def linear_cross_entropy(x, weight, labels, bias=0, **options):
+    return softmax_cross_entropy(x @ weight.T + bias, labels, **options)
+
+
+def head(classes, features):
+    """A weight that keeps the logits near 1."""
+    return between(-(features**-0.5), features**-0.5)(classes, features)
+
+
 def probabilities(*shape):
     return Operand(shape, lambda rng, shape: rng.dirichlet(np.ones(shape[-1]), shape[:-1]))
 
@@ -70,6 +79,36 @@ ROWS = [
             Bad(Call(real(2, 3), index(3, 2), weight=real(2)), ValueError, r"\(2,\)"),
         ],
         large=[Call(real(301, 257), index(257, 301))],
+    ),
+    Row(
+        "linear_cross_entropy",
+        linear_cross_entropy,
+        [  # the kernel takes over from 512 classes
+            *(
+                Call(real(4, 3), head(515, 3), index(515, 4), real(515), reduction=reduction)
+                for reduction in REDUCE
+            ),
+            Call(real(2, 3, 2), head(512, 2), index(512, 2, 3, dtype="int32"), reduction="none"),
+            Call(real(3), head(513, 3), index(200, dtype="uint8")),
+            Call(
+                real(9, 2), head(520, 2), index(2, 9, low=-1), ignore_index=-1, label_smoothing=0.2
+            ),
+            Call(real(2, 3), head(512, 3), fixed([1, 1], "int64"), real(512), ignore_index=1),
+            Call(real(0, 3), head(512, 3), index(3, 0)),
+            Call(real(6, 3), head(5, 3), index(5, 6), real(5), ignore_index=2),
+        ],
+        [
+            Bad(Call(real(2, 3), real(512, 3), fixed([0, 512], "int64")), ValueError, "512"),
+            Bad(Call(real(2, 3), real(512, 3), fixed([-1, 0], "int64")), ValueError, "-1"),
+            Bad(Call(real(2, 3), real(512, 4), index(3, 2)), ValueError, r"\(512, 4\)"),
+            Bad(Call(real(2, 3), real(0, 3), index(3, 2)), ValueError, "no classes"),
+            Bad(Call(real(2, 3), real(5, 3), index(3, 3)), ValueError, r"\(3,\)"),
+            Bad(Call(real(2, 3), real(5, 3), real(2)), TypeError, "integers"),
+            Bad(Call(real(2, 3), real(5, 3), index(3, 2), real(4)), ValueError, r"\(4,\)"),
+            Bad(Call(real(2, 3), real(5, 3), index(3, 2), reduction="all"), ValueError, "all"),
+            Bad(Call(real(2, 3), real(5, 3), index(3, 2), label_smoothing=2), ValueError, "2"),
+        ],
+        large=[Call(real(530, 37), head(2100, 37), index(2100, 530), real(2100))],
     ),
     elementwise_loss(
         "sigmoid_cross_entropy",
