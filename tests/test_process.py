@@ -197,6 +197,16 @@ def test_a_cgroup_s_quota_limits_the_threads(tmp_path, monkeypatch, group, files
     assert _machine.usable_cpus(str(tmp_path)) == expected
 
 
+@pytest.mark.parametrize(("mask", "cores"), [(range(8), 4), ([0, 4], 1), ([0, 5, 6], 3)])
+def test_the_hardware_threads_of_a_core_count_once(tmp_path, monkeypatch, mask, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(mask), raising=False)
+    for cpu in range(8):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        folder.mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+    assert _machine.usable_cpus(str(tmp_path)) == cores
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [

@@ -12,6 +12,7 @@ cdef enum:
     CALLER_SPIN_NS = 100000  # the caller spins this long for the workers, and then sleeps
     SPINS_PER_YIELD = 16  # a worker's looks for a job between two readings of the clock
     SPINS_PER_CLOCK = 32  # the same for the caller
+    FEW_LANES = 4  # looking into each of so few costs less than keeping a list of those with tasks
 
 # Sharing out any kernel's work. All by hand.
 cdef enum:
@@ -34,6 +35,11 @@ cdef enum:
     FEW_ROWS_SPLIT_DEPTH = 256  # the same, for a product of few rows (bits)
     SPLIT_WORK = 65536  # the least multiply-adds of such a part (bits)
     MAX_SPLITS = 64  # the most parts (bits)
+    JOIN_ELEMENTS = 32768  # the partial sums that are worth a thread to add up
+    SHARED_B_TASKS = 4  # so many tasks that would each pack the same columns of b share one copy
+    PAIRS_UNIT = 32  # a batch of inner products is cut only at multiples of this
+    PAIRS_DEPTH = 128  # the depth of theirs that one lane sums at a time (bits)
+    TINY_PRODUCT = 32768  # up to so many multiply-adds, dense matrices go straight to tiles (bits)
 
 # The blocks of a product on one thread. By hand, unless they say otherwise.
 cdef enum:
@@ -57,6 +63,8 @@ cdef enum:
     IN_PLACE_B_BYTES = 49152
     REREAD_B_BYTES = 16384  # for a b that is read again for more than REREAD_ROWS rows
     REREAD_ROWS = 64
+    PACKING_AHEAD = 4  # packing b fetches the row so many further on
+    FETCHED_BYTES = 131072  # a larger a is fetched ahead of its use
 
 # Convolution. The last five were swept on ResNet-18's layers on Zen 5. Halving or doubling one of
 # them there costs at most a tenth.

@@ -1,6 +1,7 @@
 """What the system grants this process: processors and cache sizes."""
 
 import os
+from collections.abc import Collection
 
 MAX_THREADS = 1024
 
@@ -43,14 +44,23 @@ def cgroup_cpus(root: str = "/") -> float | None:
     return min((quota for quota in quotas if quota is not None), default=None)
 
 
+def count_cores(cpus: Collection[int], root: str = "/") -> int:
+    """Hardware threads of one core count once, since they share its vector units and caches."""
+    folder = os.path.join(root, "sys/devices/system/cpu")
+    if _read(folder, "smt/active") == "0":
+        return len(cpus)
+    return len({_read(folder, f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
 def usable_cpus(root: str = "/") -> int:
-    """How many threads can run at once, within the affinity mask and the cgroup's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    """How many cores there are within the affinity mask and the cgroup's quota."""
+    has_mask = hasattr(os, "sched_getaffinity")
+    cpus = count_cores(os.sched_getaffinity(0), root) if has_mask else os.cpu_count()
     return max(1, min(cpus or 1, int(cgroup_cpus(root) or MAX_THREADS), MAX_THREADS))
 
 
 def default_threads() -> int:
-    """The thread count that the environment asks for, or else one for each usable processor."""
+    """The thread count that the environment asks for, or else one for each usable core."""
     if ours := os.environ.get("HOTGRAD_NUM_THREADS", "").strip():
         if not ours.isdecimal() or not 1 <= int(ours) <= MAX_THREADS:
             raise ValueError(

@@ -18,6 +18,7 @@ cdef extern from "platform.h" nogil:
     void set_float_mode "hg_set_float_mode"(int64_t mode)
     void ask_for_huge_pages "hg_ask_for_huge_pages"(void* start, size_t size)
     int leading_zeros "__builtin_clzll"(unsigned long long value)
+    int trailing_zeros "__builtin_ctzll"(unsigned long long value)
     bint multiply_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)
 
     ctypedef struct pthread_t:

@@ -2,10 +2,12 @@
 
 A job's tasks are dealt into one lane for each thread. A thread empties its own lane and then the
 others', so data stays in the same core's cache from call to call, and a worker that starts late
-delays nobody. The caller works too, and runs the whole job itself if the pool is busy.
+delays nobody. Where there are many lanes, a bit for each says whether it is worth a look. The
+caller works too, and runs the whole job itself if the pool is busy.
 """
 cimport hotgrad.kernels.system.platform as system
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
@@ -15,7 +17,9 @@ from .._call cimport (
     HUGE_PAGE, SCRATCH_BYTES, Machine, Task, ceil_div, relaxed_load, relaxed_store, round_up,
     share_start,
 )
-from .._tuning cimport CALLER_SPIN_NS, SPIN_NS, SPINS_PER_CLOCK, SPINS_PER_YIELD, YIELD_NS
+from .._tuning cimport (
+    CALLER_SPIN_NS, FEW_LANES, SPIN_NS, SPINS_PER_CLOCK, SPINS_PER_YIELD, YIELD_NS,
+)
 from .debug cimport poison_scratch
 from .platform cimport atomic_add, atomic_load, atomic_publish, atomic_store, relax, swap_if
 
@@ -29,6 +33,9 @@ cdef extern from "<signal.h>" nogil:
 
 cdef enum:
     LANE_COUNT = 1024
+    GROUP = 32  # lanes that share a word of `open_lanes`
+    GROUP_COUNT = 32
+    LOG_LENGTH = 4194304
     MAX_CLAIMS = 1073741824  # so that two claim numbers fit in one word
 
 # Padded so that two of them never share a cache line.
@@ -54,12 +61,15 @@ cdef:
     Machine machine
     Job job
     Counter lanes[LANE_COUNT]  # (end << 32) | next
+    Counter open_lanes[GROUP_COUNT]  # a bit for each lane that still has tasks
     Counter busy, unfinished, sleepers, caller_asleep, stopping
     Worker workers[LANE_COUNT]
     int worker_count = 0
     system.pthread_mutex_t mutex
     system.pthread_cond_t job_posted, job_finished
     system.pthread_key_t scratch_key
+    int64_t* task_log  # for each timed job, the number of its tasks and then their nanoseconds
+    int64_t logged
 
 
 cdef inline int64_t now_ns() noexcept nogil:
@@ -105,21 +115,39 @@ cdef void wake(system.pthread_cond_t* condition) noexcept nogil:
     system.pthread_cond_broadcast(condition)
 
 
-cdef inline int64_t claim(int64_t* lane) noexcept nogil:
+cdef inline int64_t claim(int64_t index) noexcept nogil:
+    cdef int64_t* lane = &lanes[index].value
     cdef int64_t state
     while True:
         state = atomic_load(lane)
         if <unsigned int>state >= state >> 32:
             return -1
         if swap_if(lane, state, state + 1):
+            # Only the last claim closes a lane, so no latecomer can close one of the next job.
+            if <unsigned int>state + 1 == state >> 32 and atomic_load(&job.lanes) > FEW_LANES:
+                atomic_add(&open_lanes[index // GROUP].value, -(<int64_t>1 << index % GROUP))
             return <unsigned int>state
 
 
+cdef inline int64_t next_step(int64_t own_lane, int64_t step, int64_t lane_count) noexcept nogil:
+    """How far round from a thread's own lane the next one lies that may have tasks."""
+    cdef int64_t lane
+    cdef uint64_t bits
+    step += 1
+    while step < lane_count and lane_count > FEW_LANES:
+        lane = (own_lane + step) % lane_count
+        bits = atomic_load(&open_lanes[lane // GROUP].value) >> lane % GROUP
+        if bits:
+            return step + system.trailing_zeros(bits)
+        step += min(GROUP - lane % GROUP, lane_count - lane)
+    return step
+
+
 cdef void work(int64_t own_lane, char* scratch) noexcept nogil:
-    cdef int64_t lane_count = atomic_load(&job.lanes), done = 0, step, claimed, first, index
-    for step in range(lane_count):
+    cdef int64_t lane_count = atomic_load(&job.lanes), done = 0, step = 0, claimed, first, index
+    while step < lane_count and own_lane < lane_count:
         while True:
-            claimed = claim(&lanes[(own_lane + step) % lane_count].value)
+            claimed = claim((own_lane + step) % lane_count)
             if claimed < 0:
                 break
             # Only a claim keeps the job alive, so its fields are read after it.
@@ -131,6 +159,7 @@ cdef void work(int64_t own_lane, char* scratch) noexcept nogil:
             for index in range(first, min(first + job.tasks_per_claim, job.count)):
                 job.task(job.context, index, scratch)
             done += 1
+        step = next_step(own_lane, step, lane_count)
     if done and atomic_add(&unfinished.value, -done) == 0 and atomic_load(&caller_asleep.value):
         wake(&job_finished)
 
@@ -227,6 +256,10 @@ cdef void run_tasks(Task task, void* context, int64_t count, char* scratch) noex
     claims = ceil_div(count, job.tasks_per_claim)
     atomic_publish(&job.lanes, lane_count)
     atomic_publish(&unfinished.value, claims)
+    for index in range(ceil_div(lane_count, GROUP) if lane_count > FEW_LANES else 0):
+        atomic_publish(
+            &open_lanes[index].value, (<int64_t>1 << min(lane_count - index * GROUP, GROUP)) - 1
+        )
     for index in range(lane_count):
         atomic_publish(
             &lanes[index].value,
@@ -239,6 +272,23 @@ cdef void run_tasks(Task task, void* context, int64_t count, char* scratch) noex
     work(0, scratch)
     wait_for_workers()
     atomic_publish(&busy.value, 0)
+
+
+cdef void run_timed_tasks(Task task, void* context, int64_t count, char* scratch) noexcept nogil:
+    global logged
+    cdef bint logs = swap_if(&busy.value, 0, 1), fits = logged + count < LOG_LENGTH
+    cdef int64_t index, start
+    if logs and fits:
+        task_log[logged] = count
+    for index in range(count):
+        start = now_ns()
+        task(context, index, scratch)
+        if logs and fits:
+            task_log[logged + 1 + index] = now_ns() - start
+    if logs:
+        logged += 1 + count
+        relaxed_store(&machine.jobs, machine.jobs + 1)
+        atomic_publish(&busy.value, 0)
 
 
 cdef void reset_pool() noexcept nogil:
@@ -282,6 +332,32 @@ def set_num_threads(n) -> None:
             stop_workers()
         relaxed_store(&machine.threads, count)
         atomic_publish(&busy.value, 0)
+
+
+def time_tasks(function) -> tuple:
+    """For benchmarks: call `function` with every task on this thread, and time each one.
+
+    The result is the call's nanoseconds, and for each job a list of its tasks'. No other thread
+    may be running kernels.
+    """
+    global task_log, logged
+    cdef int64_t at = 0, start, elapsed, i
+    task_log, logged = <int64_t*>malloc(LOG_LENGTH * sizeof(int64_t)), 0
+    if task_log == NULL:
+        raise MemoryError
+    try:
+        machine.run_tasks, start = run_timed_tasks, now_ns()
+        function()
+        elapsed, jobs = now_ns() - start, []
+        if logged > LOG_LENGTH:
+            raise ValueError(f"time_tasks: {logged} jobs and tasks are too many to log")
+        while at < logged:
+            jobs.append([task_log[at + 1 + i] for i in range(task_log[at])])
+            at += 1 + task_log[at]
+        return elapsed, jobs
+    finally:
+        machine.run_tasks = run_tasks
+        free(task_log)
 
 
 def set_l3_bytes(int64_t nbytes) -> None:
