@@ -28,10 +28,12 @@ def any_mask(draw, shape):
 @entry("attention", weight=12)
 def attention(draw, name):
     queries, keys = (draw.size(min(draw.budget // 4, 400)) for _ in range(2))
+    if draw.chance(0.05):  # long enough to share a head's backward pass among threads
+        queries, keys = draw.integer(70, 200), draw.integer(130, 300)
     widest = 1100 if queries * keys < 300 else 80
     features, values = draw.size(widest), draw.size(widest)
     room = draw.budget // max(queries * keys, (queries + keys) * max(features, values))
-    batch, heads = draw.sizes(2, min(max(room, 1), 12))
+    leading = draw.sizes(draw.pick(2, 2, 3), min(max(room, 1), 12))
     causal, scale = draw.chance(0.4), draw.maybe(draw.pick(0.5, 2.0) / math.sqrt(features))
     seed, dropout = draw.integer(0, 2**40), draw.pick(0, 0, 0, 0.25)
 
@@ -49,11 +51,11 @@ def attention(draw, name):
             )
         weights = scores.masked_fill(~seen, -1e30).softmax(-1) * seen
         if dropout:
-            weights = weights * dropout_factors(seed, (batch, heads, keys, queries), dropout).mT
+            weights = weights * dropout_factors(seed, (*leading, keys, queries), dropout).mT
         return weights @ v
 
-    shared = batch, draw.pick(heads, heads, 1)
-    shapes = (batch, heads, queries, features), (*shared, keys, features), (*shared, keys, values)
-    mask = any_mask(draw, (batch, heads, queries, keys))
+    shared = *leading[:-1], draw.pick(leading[-1], 1)
+    shapes = (*leading, queries, features), (*shared, keys, features), (*shared, keys, values)
+    mask = any_mask(draw, (*leading, queries, keys))
     # The gradient of a weight is a sum over the values' features.
     return Case(ours, theirs, [*(real(s, -1, 1) for s in shapes), mask], unit=math.sqrt(values))

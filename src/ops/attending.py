@@ -22,7 +22,7 @@ from .draws import next_draw
 from .logic import isfinite, where
 from .noise import DROPOUT, probability
 from .ranges import DIAGONALS
-from .reductions import all, cumulative_sum
+from .reductions import all, cumulative_sum, sum
 from .shape import concat
 
 __all__ = ["attention"]
@@ -38,6 +38,22 @@ def _hidden(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor |
     if mask is None:
         return later
     return mask == -math.inf if later is None else (mask == -math.inf) | later
+
+
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values, with each head repeated for the queries' heads that it serves."""
+    if x.shape[:2] == q.shape[:2]:
+        return x
+    batch, key_heads, *rest = x.shape
+    repeated = BROADCAST(x[:, :, None], (batch, key_heads, q.shape[1] // key_heads, *rest))
+    return RESHAPE(repeated, (*q.shape[:2], *rest))
+
+
+def _sum_groups(gradient: Tensor, key_heads: int) -> Tensor:
+    batch, heads, *rest = gradient.shape
+    if heads == key_heads:
+        return gradient
+    return sum(RESHAPE(gradient, (batch, key_heads, heads // key_heads, *rest)), 2)
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -86,6 +102,7 @@ def _unfused(
 ) -> tuple[Tensor, Tensor]:
     """The statistics are left as zeros, since only the backward kernel reads them."""
     statistics = zeros((*q.shape[:2], 2, q.shape[2]), q.dtype, device=q.device)
+    k, v = _for_each_head(k, q), _for_each_head(v, q)
     hidden = _hidden(q, k, mask, causal)
     weights = _dropped(_weights(q, k, mask, hidden, scale), draw, p)
     if hidden is None:
@@ -105,6 +122,7 @@ def _unfused_gradients(
     scale: float,
     p: float,
 ) -> tuple[Tensor, ...]:
+    key_heads, k, v = k.shape[1], _for_each_head(k, q), _for_each_head(v, q)
     hidden = _hidden(q, k, mask, causal)
     if hidden is not None:
         # A query whose upstream gradient is zero adds nothing, even if its output is NaN.
@@ -119,7 +137,8 @@ def _unfused_gradients(
         by_scores = where(hidden, 0, by_scores)
     if mask is not None and hidden is not None:
         by_values = where(all(hidden, -2)[..., None], 0, by_values)
-    return by_scores @ k * scale, by_scores.mT @ q * scale, by_values, by_scores
+    by_keys = _sum_groups(by_scores.mT @ q * scale, key_heads)
+    return by_scores @ k * scale, by_keys, _sum_groups(by_values, key_heads), by_scores
 
 
 def _rule(
@@ -160,11 +179,14 @@ ATTENTION: Op = Op(
 )
 
 
-def _four_axes(x: Tensor, leading: tuple[int, ...], last: tuple[int, ...]) -> Tensor:
+def _four_axes(
+    x: Tensor, leading: tuple[int, ...], last: tuple[int, ...], head_axes: int
+) -> Tensor:
+    """The last `head_axes` of the leading axes become the heads, and the others the batch."""
     x = x if x.shape == leading + last else BROADCAST(x, leading + last)
     if len(leading) == 2:
         return x
-    return RESHAPE(x, (math.prod(leading[:-1]), math.prod(leading[-1:]), *last))
+    return RESHAPE(x, (math.prod(leading[:-head_axes]), math.prod(leading[-head_axes:]), *last))
 
 
 def _additive(mask: TensorLike, dtype: DType) -> Tensor:
@@ -201,9 +223,14 @@ def attention(
         leading = np.broadcast_shapes(leading, k.shape[:-2], v.shape[:-2])
     scale = 1 / math.sqrt(max(features, 1)) if scale is None else real("scale", scale)
     p = probability("dropout", dropout)
+    # Keys and values that are broadcast along the last leading axis are read where they lie.
+    grouped = k.shape[-3:-2] == v.shape[-3:-2] == (1,) and leading[-1] > 1
+    key_leading = (*leading[:-1], 1) if grouped else leading
+    head_axes = 2 if grouped and len(leading) > 2 else 1
     if mask is not None:
-        mask = _four_axes(_additive(mask, q.dtype), leading, (queries, k.shape[-2]))
-    q, k, v = (_four_axes(x, leading, x.shape[-2:]) for x in (q, k, v))
+        mask = _four_axes(_additive(mask, q.dtype), leading, (queries, k.shape[-2]), head_axes)
+    q = _four_axes(q, leading, (queries, features), head_axes)
+    k, v = (_four_axes(x, key_leading, x.shape[-2:], head_axes) for x in (k, v))
     fits = max(features, v.shape[3]) <= _attention.MAX_FEATURES
     out, _ = (ATTENTION if fits else _unfused)(
         q, k, v, mask, next_draw() if p else None, bool(causal), scale, p

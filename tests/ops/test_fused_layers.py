@@ -56,6 +56,11 @@ CASES = {
         lambda *a: hg.attention(*a, causal=True),
         lambda *a: functional.scaled_dot_product_attention(*a, is_causal=True),
     ),
+    "attention with shared key heads": (
+        [(2, 2, 3, 150, 20), (2, 2, 1, 150, 20), (2, 2, 1, 150, 7)],
+        lambda *a: hg.attention(*a, causal=True),
+        lambda *a: functional.scaled_dot_product_attention(*a, is_causal=True),
+    ),
     "masked attention": (
         [(1, 2, 77, 33), (1, 2, 270, 33), (1, 2, 270, 9)],
         lambda *a: hg.attention(*a, mask=KEYS[::-1]),

@@ -1,12 +1,13 @@
 """Attention, a tile of scores at a time, so that its memory is linear in the length.
 
 A tile holds a row for each key and a lane for each query, so softmax needs no sum across lanes.
-Arrays are (batch, heads, length, features), and those that are written have dense rows.
+Arrays are (batch, heads, length, features), and those that are written have dense rows. Keys and
+values may have fewer heads, each serving a run of the queries' heads. Their gradients do not.
 
 A hidden key has a weight of zero, but zero times NaN is NaN. So where a mask hides anything and a
 result is not finite, the work is done again carefully, with the hidden pairs left out.
 """
-from .._call cimport Call, Task, ceil_div, round_up, run_tasks
+from .._call cimport Call, Task, ceil_div, round_up, run_tasks, thread_count
 from ..system.debug cimport count_path
 from .product cimport PRODUCT_SCRATCH, Multiply
 from .simd cimport *
@@ -55,19 +56,24 @@ cdef struct Tile:
     const Call* call
     char* scratch
     Space* space
-    int64_t head
+    int64_t head  # counted through the whole batch
+    int64_t sample
+    int64_t query_head
+    int64_t key_head
     int64_t query
     int64_t queries
     int64_t width  # the queries, rounded up to whole vectors
     int64_t key
     int64_t keys
     bint careful
+    bint for_queries  # whether a backward pass makes the queries' gradient
+    bint for_keys  # and those of the keys and values
 
 
 cdef inline Matrix rows_of(const Tile* tile, int operand, int64_t row) noexcept nogil:
     cdef const int64_t* steps = tile.call.layouts[operand].strides
-    cdef int64_t heads = tile.call.layouts[Q].shape[1]
-    cdef int64_t offset = tile.head // heads * steps[0] + tile.head % heads * steps[1]
+    cdef int64_t head = tile.key_head if operand == K or operand == V else tile.query_head
+    cdef int64_t offset = tile.sample * steps[0] + head * steps[1]
     return matrix(<real*>tile.call.data[operand] + offset + row * steps[2], steps[2], steps[3])
 
 
@@ -103,6 +109,10 @@ cdef inline int64_t query_block(const Call* call) noexcept nogil:
     """Narrow blocks leave out more of a short causal triangle."""
     cdef bint causal = call.settings.attend.causal
     return QUERIES // 2 if causal and call.layouts[Q].shape[2] <= 256 else QUERIES
+
+
+cdef inline int64_t query_blocks(const Call* call) noexcept nogil:
+    return ceil_div(call.layouts[Q].shape[2], query_block(call))
 
 
 cdef int64_t start_queries(Tile* tile, int64_t query) noexcept nogil:
@@ -293,9 +303,12 @@ cdef bint may_have_leaked(const Tile* tile, int operand, int64_t first, int64_t 
 
 
 cdef inline Tile tile_of(void* context, int64_t head, char* scratch) noexcept nogil:
+    cdef const Call* call = <Call*>context
+    cdef int64_t heads = call.layouts[Q].shape[1], group = heads // call.layouts[K].shape[1]
     return Tile(
-        <Call*>context, scratch, <Space*>(scratch + <int>PRODUCT_SCRATCH), head, 0, 0, 0, 0, 0,
-        False,
+        call=call, scratch=scratch, space=<Space*>(scratch + <int>PRODUCT_SCRATCH), head=head,
+        sample=head // heads, query_head=head % heads, key_head=head % heads // group, query=0,
+        queries=0, width=0, key=0, keys=0, careful=False, for_queries=True, for_keys=True,
     )
 
 
@@ -332,7 +345,7 @@ cdef void attend_queries(Tile tile, int64_t seen) noexcept nogil:
 
 cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Call* call = <Call*>context
-    cdef int64_t blocks = ceil_div(call.layouts[Q].shape[2], query_block(call))
+    cdef int64_t blocks = query_blocks(call)
     cdef Tile tile = tile_of(context, index // blocks, scratch)
     cdef int64_t seen = start_queries(&tile, index % blocks * query_block(call))
     if blocks > 1:
@@ -359,118 +372,9 @@ cdef int run_heads(Call* call, Task task, int64_t tasks_per_head) noexcept nogil
 
 
 cdef int attend(Call* call) noexcept nogil:
-    return run_heads(call, attend_block, ceil_div(call.layouts[Q].shape[2], query_block(call)))
+    return run_heads(call, attend_block, query_blocks(call))
 
 
-cdef void recall_statistics(const Tile* tile) noexcept nogil:
-    """`factors` gets each query's upstream gradient times its output."""
-    cdef Matrix statistics = submatrix(rows_of(tile, STATISTICS, 0), 0, tile.query)
-    cdef Matrix out = rows_of(tile, OUT, tile.query), up = rows_of(tile, UPSTREAM, tile.query)
-    cdef Space* space = tile.space
-    cdef int64_t i, at, left
-    cdef vec total
-    for i in range(tile.queries, tile.width):
-        space.shifts[i], space.totals[i], space.factors[i] = 0, 0, 0
-    for i in range(tile.queries):
-        total, at = splat(0), 0
-        while at < features(tile, V):
-            left = min(features(tile, V) - at, LANES)
-            total = fma(
-                load_some(element(out, i, at), left),
-                read_lanes(element(up, i, at), up.column_step, left), total,
-            )
-            at += LANES
-        space.shifts[i], space.totals[i] = statistics.data[i], element(statistics, 1, i)[0]
-        space.factors[i] = sum_lanes(total)
-
-
-cdef void pull_lanes_back(const Tile* tile, int64_t at) noexcept nogil:
-    """Turn scores into weights, and the weights' gradients into those of the scaled products."""
-    cdef Space* space = tile.space
-    cdef vec shift = load(space.shifts + at), share = load(space.totals + at), weight
-    cdef vec center = load(space.factors + at), scale = splat(tile.call.settings.attend.scale)
-    cdef int64_t width = tile.width, i, _key
-    for i in range(tile.keys // 4):
-        exponentiate(space.scores + at + 4 * i * width, width, shift, share, 4)
-    for i in range(tile.keys // 4 * 4, tile.keys):
-        exponentiate(space.scores + at + i * width, width, shift, share, 1)
-    for _key in range(tile.keys):
-        weight = load(space.scores + at)
-        store(space.slopes + at, weight * (load(space.slopes + at) - center) * scale)
-        at += width
-
-
-cdef void hide_unused_queries(const Tile* tile) noexcept nogil:
-    """A query whose upstream gradient is zero adds nothing, even if its output is NaN."""
-    cdef int64_t query, i
-    for query in range(tile.queries):
-        for i in range(features(tile, V)):
-            if tile.space.upstream[i * tile.width + query] != 0:
-                break
-        else:
-            for i in range(tile.keys):
-                tile.space.hidden[i * tile.width + query] = True
-
-
-cdef void pull_tile_back(const Tile* tile) noexcept nogil:
-    cdef Space* space = tile.space
-    cdef Matrix slopes = by_keys(tile, space.slopes)
-    cdef int64_t i
-    product_into(
-        tile, slopes, False, rows_of(tile, V, tile.key), by_keys(tile, space.upstream), tile.keys,
-        features(tile, V), tile.width,
-    )
-    if tile.call.data[DRAW]:
-        for i in range(tile.keys * tile.width):
-            space.extra[i] = 1
-        drop(tile, space.extra, space.extra)
-        for i in range(tile.keys * tile.width):
-            space.slopes[i] *= space.extra[i]
-    for i in range(tile.width // LANES):
-        pull_lanes_back(tile, i * LANES)
-    for i in range(tile.keys * tile.width if tile.call.data[DRAW] else 0):
-        space.scores[i] *= space.extra[i]
-    if tile.careful:
-        hide_unused_queries(tile)
-    sum_over_queries(tile, V_GRAD, space.scores, UPSTREAM)
-    sum_over_queries(tile, K_GRAD, space.slopes, Q)
-    sum_over_keys(tile, Q_GRAD, True, space.slopes, K)
-
-
-cdef void pull_tiles_back(Tile tile) noexcept nogil:
-    cdef int64_t query = 0, seen
-    cdef int operand
-    for operand in range(Q_GRAD, V_GRAD + 1):
-        scale_rows(
-            rows_of(&tile, operand, 0), NULL, tile.call.layouts[operand].shape[2],
-            features(&tile, operand),
-        )
-    while query < tile.call.layouts[Q].shape[2]:
-        seen, tile.key = start_queries(&tile, query), 0
-        turn_queries(&tile, tile.space.upstream, UPSTREAM, 1)
-        recall_statistics(&tile)
-        while tile.key < seen:
-            tile.keys = min(KEYS, seen - tile.key)
-            if score(&tile):
-                pull_tile_back(&tile)
-            tile.key += KEYS
-        query += tile.queries
-
-
-cdef void pull_head_back(void* context, int64_t head, char* scratch) noexcept nogil:
-    cdef Tile tile = tile_of(context, head, scratch)
-    cdef int operand
-    pull_tiles_back(tile)
-    for operand in range(Q_GRAD, V_GRAD + 1):
-        if may_have_leaked(&tile, operand, 0, tile.call.layouts[operand].shape[2]):
-            count_path("attention: careful backward")
-            tile.careful = True
-            pull_tiles_back(tile)
-            break
-
-
-cdef int attend_grad(Call* call) noexcept nogil:
-    return run_heads(call, pull_head_back, 1)
-
+include "attention_backward.pxi"
 
 KERNELS = {"attend": <size_t>attend, "attend_grad": <size_t>attend_grad}

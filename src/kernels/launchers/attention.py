@@ -1,21 +1,32 @@
-"""Attention on arrays of (batch, heads, length, features)."""
+"""Attention on arrays of (batch, heads, length, features).
+
+Keys and values may have fewer heads than the queries. Each then serves a run of the queries' heads.
+"""
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
 from .elementwise import full
-from .views import permute
+from .reductions import total
+from .views import permute, reshape
 
 MAX_FEATURES = 1024  # what the kernel's scratch space holds
 
 _ATTEND, _ATTEND_GRAD = Kernel("attention", "attend"), Kernel("attention", "attend_grad")
 
 
-def _empty_as(x: Array, features: int) -> Array:
-    """With heads inside positions if `x` has them so, which makes merging the heads free."""
-    batch, heads, length, _ = x.shape
-    if 0 < x.strides[1] < x.strides[2]:
-        return permute(empty((batch, length, heads, features), x.dtype), (0, 2, 1, 3))
-    return empty((batch, heads, length, features), x.dtype)
+def _empty_as(shape: tuple[int, ...], *models: Array) -> Array:
+    """With heads inside positions if a model has them so, which makes merging the heads free."""
+    batch, heads, length, features = shape
+    if any(0 < x.strides[1] < x.strides[2] for x in models):
+        return permute(empty((batch, length, heads, features), models[0].dtype), (0, 2, 1, 3))
+    return empty(shape, models[0].dtype)
+
+
+def _sum_groups(gradient: Array, key_heads: int) -> Array:
+    batch, heads, *rest = gradient.shape
+    if heads == key_heads:
+        return gradient
+    return total(reshape(gradient, (batch, key_heads, heads // key_heads, *rest)), (2,), False)
 
 
 def _zeros(shape: tuple[int, ...], like: Array) -> Array:
@@ -34,7 +45,7 @@ def attend(
     dropout: float,
 ) -> tuple[Array, Array]:
     """The result, and the statistics of each softmax, from which the backward pass remakes it."""
-    out, shape = _empty_as(q, v.shape[3]), (*q.shape[:2], 2, q.shape[2])
+    out, shape = _empty_as((*q.shape[:3], v.shape[3]), q, v), (*q.shape[:2], 2, q.shape[2])
     if not out.size:
         return out, _zeros(shape, q)
     statistics = empty(shape, q.dtype)
@@ -58,7 +69,12 @@ def attend_grad(
 ) -> tuple[Array, ...]:
     if not out.size:
         return tuple(_zeros(x.shape, x) for x in (q, k, v))
-    gradients = tuple(_empty_as(x, x.shape[3]) for x in (q, k, v))
+    gradients = [
+        _empty_as(x.shape, x)
+        if x.shape[1] == q.shape[1]
+        else empty(q.shape[:2] + x.shape[2:], x.dtype)
+        for x in (q, k, v)
+    ]
     operands = out, statistics, q, k, v, mask, draw, g, *gradients
     _ATTEND_GRAD(*operands, causal=causal, scale=scale, dropout=dropout, op_name="attention_grad")
-    return gradients
+    return gradients[0], *(_sum_groups(each, k.shape[1]) for each in gradients[1:])

@@ -1,0 +1,152 @@
+# Attention's backward pass, which remakes each tile of scores.
+#
+# A task is usually a whole head. Where that would leave threads idle, each block of queries and
+# each tile of keys is a task, and makes only its own gradient. Every tile is then remade twice, but
+# each sum has the same terms in the same order, so the bits are the same.
+
+
+cdef void recall_statistics(const Tile* tile) noexcept nogil:
+    """`factors` gets each query's upstream gradient times its output."""
+    cdef Matrix statistics = submatrix(rows_of(tile, STATISTICS, 0), 0, tile.query)
+    cdef Matrix out = rows_of(tile, OUT, tile.query), up = rows_of(tile, UPSTREAM, tile.query)
+    cdef Space* space = tile.space
+    cdef int64_t i, at, left
+    cdef vec total
+    for i in range(tile.queries, tile.width):
+        space.shifts[i], space.totals[i], space.factors[i] = 0, 0, 0
+    for i in range(tile.queries):
+        total, at = splat(0), 0
+        while at < features(tile, V):
+            left = min(features(tile, V) - at, LANES)
+            total = fma(
+                load_some(element(out, i, at), left),
+                read_lanes(element(up, i, at), up.column_step, left), total,
+            )
+            at += LANES
+        space.shifts[i], space.totals[i] = statistics.data[i], element(statistics, 1, i)[0]
+        space.factors[i] = sum_lanes(total)
+
+
+cdef void pull_lanes_back(const Tile* tile, int64_t at) noexcept nogil:
+    """Turn scores into weights, and the weights' gradients into those of the scaled products."""
+    cdef Space* space = tile.space
+    cdef vec shift = load(space.shifts + at), share = load(space.totals + at), weight
+    cdef vec center = load(space.factors + at), scale = splat(tile.call.settings.attend.scale)
+    cdef int64_t width = tile.width, i, _key
+    for i in range(tile.keys // 4):
+        exponentiate(space.scores + at + 4 * i * width, width, shift, share, 4)
+    for i in range(tile.keys // 4 * 4, tile.keys):
+        exponentiate(space.scores + at + i * width, width, shift, share, 1)
+    for _key in range(tile.keys):
+        weight = load(space.scores + at)
+        store(space.slopes + at, weight * (load(space.slopes + at) - center) * scale)
+        at += width
+
+
+cdef void hide_unused_queries(const Tile* tile) noexcept nogil:
+    """A query whose upstream gradient is zero adds nothing, even if its output is NaN."""
+    cdef int64_t query, i
+    for query in range(tile.queries):
+        for i in range(features(tile, V)):
+            if tile.space.upstream[i * tile.width + query] != 0:
+                break
+        else:
+            for i in range(tile.keys):
+                tile.space.hidden[i * tile.width + query] = True
+
+
+cdef void pull_tile_back(const Tile* tile) noexcept nogil:
+    cdef Space* space = tile.space
+    cdef Matrix slopes = by_keys(tile, space.slopes)
+    cdef int64_t i
+    product_into(
+        tile, slopes, False, rows_of(tile, V, tile.key), by_keys(tile, space.upstream), tile.keys,
+        features(tile, V), tile.width,
+    )
+    if tile.call.data[DRAW]:
+        for i in range(tile.keys * tile.width):
+            space.extra[i] = 1
+        drop(tile, space.extra, space.extra)
+        for i in range(tile.keys * tile.width):
+            space.slopes[i] *= space.extra[i]
+    for i in range(tile.width // LANES):
+        pull_lanes_back(tile, i * LANES)
+    for i in range(tile.keys * tile.width if tile.call.data[DRAW] else 0):
+        space.scores[i] *= space.extra[i]
+    if tile.careful:
+        hide_unused_queries(tile)
+    if tile.for_keys:
+        sum_over_queries(tile, V_GRAD, space.scores, UPSTREAM)
+        sum_over_queries(tile, K_GRAD, space.slopes, Q)
+    if tile.for_queries:
+        sum_over_keys(tile, Q_GRAD, True, space.slopes, K)
+
+
+cdef void clear_rows(const Tile* tile, int operand, int64_t first, int64_t end) noexcept nogil:
+    scale_rows(rows_of(tile, operand, first), NULL, end - first, features(tile, operand))
+
+
+cdef void pull_tiles_back(
+    Tile tile, int64_t query, int64_t query_end, int64_t first_key, int64_t key_end
+) noexcept nogil:
+    cdef int64_t seen
+    if tile.for_queries:
+        clear_rows(&tile, Q_GRAD, query, query_end)
+    if tile.for_keys:
+        clear_rows(&tile, K_GRAD, first_key, key_end)
+        clear_rows(&tile, V_GRAD, first_key, key_end)
+    if tile.call.settings.attend.causal:
+        query = max(query, first_key)  # a tile of keys begins where a block of queries does
+    while query < query_end:
+        seen, tile.key = min(start_queries(&tile, query), key_end), first_key
+        turn_queries(&tile, tile.space.upstream, UPSTREAM, 1)
+        recall_statistics(&tile)
+        while tile.key < seen:
+            tile.keys = min(KEYS, seen - tile.key)
+            if score(&tile):
+                pull_tile_back(&tile)
+            tile.key += KEYS
+        query += tile.queries
+
+
+cdef void redo_head_if_leaked(void* context, int64_t head, char* scratch) noexcept nogil:
+    cdef Tile tile = tile_of(context, head, scratch)
+    cdef const Call* call = tile.call
+    cdef int operand
+    for operand in range(Q_GRAD, V_GRAD + 1):
+        if may_have_leaked(&tile, operand, 0, call.layouts[operand].shape[2]):
+            count_path("attention: careful backward")
+            tile.careful = True
+            pull_tiles_back(tile, 0, call.layouts[Q].shape[2], 0, call.layouts[K].shape[2])
+            break
+
+
+cdef void pull_head_back(void* context, int64_t head, char* scratch) noexcept nogil:
+    cdef Tile tile = tile_of(context, head, scratch)
+    pull_tiles_back(tile, 0, tile.call.layouts[Q].shape[2], 0, tile.call.layouts[K].shape[2])
+    redo_head_if_leaked(context, head, scratch)
+
+
+cdef void pull_part_back(void* context, int64_t index, char* scratch) noexcept nogil:
+    """A head's parts are its tiles of keys, and then its blocks of queries."""
+    cdef const Call* call = <Call*>context
+    cdef int64_t queries = call.layouts[Q].shape[2], keys = call.layouts[K].shape[2]
+    cdef int64_t key_tiles = ceil_div(keys, KEYS), parts = key_tiles + query_blocks(call)
+    cdef int64_t part = index % parts, query = (part - key_tiles) * query_block(call)
+    cdef Tile tile = tile_of(context, index // parts, scratch)
+    tile.for_keys, tile.for_queries = part < key_tiles, part >= key_tiles
+    if tile.for_keys:
+        pull_tiles_back(tile, 0, queries, part * KEYS, min((part + 1) * KEYS, keys))
+    else:
+        pull_tiles_back(tile, query, min(query + query_block(call), queries), 0, keys)
+
+
+cdef int attend_grad(Call* call) noexcept nogil:
+    cdef int64_t heads = call.layouts[Q].shape[0] * call.layouts[Q].shape[1]
+    cdef int64_t key_tiles = ceil_div(call.layouts[K].shape[2], KEYS), blocks = query_blocks(call)
+    # Parts take seven products for a head's five, which twice the threads repay.
+    if thread_count(call) < 2 * heads or key_tiles < 2 or blocks < 2:
+        return run_heads(call, pull_head_back, 1)
+    count_path("attention: backward in parts of heads")
+    run_heads(call, pull_part_back, key_tiles + blocks)
+    return run_heads(call, redo_head_if_leaked, 1)
