@@ -94,7 +94,10 @@ STRIDED = [
 
 
 def sweep(count=300, seed=0):
-    """Random cases with log-uniform dimensions: half are products, the rest the other three."""
+    """Random cases with log-uniform dimensions: half are products, the rest the other three.
+
+    Kinds that such dimensions seldom give follow, a few of each.
+    """
     rng = np.random.default_rng(seed)
     for index in range(count):
         m, k, n = (round(LARGEST_DIMENSION**power) for power in rng.random(3).tolist())
@@ -107,3 +110,10 @@ def sweep(count=300, seed=0):
             broadcast_mul((m, n), factor, a, dtype=dtype),
             cross_entropy(m, n, a, dtype=dtype),
         ][index % 6]
+    for _ in range(count // 50):
+        few, (m, k, n) = rng.integers(1, 33).item(), rng.integers(700, 2500, 3).tolist()
+        a, b = rng.choice(["plain", T], 2).tolist()
+        yield product(few, k, n, b=b)
+        yield product(m, k, n, a, b)
+        yield product(1, few, 1, batch=(20 * m,))
+        yield broadcast_mul((few, 8, 64, n // 16), (few, 1, 1, n // 16))

@@ -21,6 +21,8 @@ def product_sizes(draw):
         return draw.size(70, 4), draw.size(9000, 2000), draw.size(70, 4)
     if draw.chance(0.01):  # more work than is one task for each thread
         return tuple(draw.size(600, 330) for _ in range(3))
+    if draw.chance(0.01):  # tall, so that several tasks need the same columns
+        return draw.integer(600, 900), draw.integer(70, 120), draw.pick(200, 230, 270)
     while True:
         sizes = draw.sizes(3, 30 * draw.budget)
         if math.prod(sizes) // min(sizes) <= 2 * draw.budget:
@@ -63,6 +65,19 @@ def fused_product(draw, name):
 
     shapes = (rows, depth), (depth, columns), draw.broadcastable((rows, columns))
     return Case(network(hg.relu), network(torch.relu), list(map(grid, shapes)))
+
+
+@entry("inner_products", weight=3)
+def inner_products(draw, name):
+    """A batch of them, along any one axis."""
+    shape = draw.sizes(draw.integer(2, 3), draw.budget)
+    letters = "ijk"[: len(shape)]
+    subscripts = f"{letters},{letters}->{letters.replace(draw.pick(*letters), '')}"
+    return Case(
+        lambda a, b: hg.einsum(subscripts, a, b),
+        lambda a, b: torch.einsum(subscripts, a, b),
+        [real(shape, -1, 1), real(shape, -1, 1)],
+    )
 
 
 @entry("tensordot")

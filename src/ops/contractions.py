@@ -21,6 +21,7 @@ from .reductions import sum
 __all__ = ["einsum", "tensordot"]
 
 _Label = str | int  # a letter, or a number for an axis that has none
+_MOST_BATCH_AXES = 4
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
@@ -50,7 +51,9 @@ def _contract(a: _Labelled, b: _Labelled, wanted: set[_Label]) -> _Labelled:
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     sizes = dict(zip(a.labels + b.labels, a.tensor.shape + b.tensor.shape, strict=True))
-    left, right = a.merged(batch, rows, inner), b.merged(batch, inner, columns)
+    # Merging the batch's axes could take a copy, so they stay apart if there is room for them.
+    apart = [[label] for label in batch] if len(batch) <= _MOST_BATCH_AXES else [batch]
+    left, right = a.merged(*apart, rows, inner), b.merged(*apart, inner, columns)
     product, labels = matmul(left, right) if inner else left * right, batch + rows + columns
     return _Labelled(RESHAPE(product, tuple(sizes[label] for label in labels)), labels)
 

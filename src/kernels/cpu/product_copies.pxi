@@ -41,6 +41,7 @@ cdef void pack_panels(
         for panel in range(whole):
             if b.column_step == 1:
                 for v in range(TILE_VECTORS):
+                    prefetch(source + <int>PACKING_AHEAD * b.row_step + v * LANES)
                     store(place + v * LANES, load(source + v * LANES))
             else:
                 for v in range(TILE_VECTORS):

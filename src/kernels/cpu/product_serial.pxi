@@ -17,6 +17,8 @@ cdef struct Method:
     int kind
     int64_t depth_block
     int64_t block_columns
+    const real* packed_b  # panels over the whole depth, if the tasks share them
+    bint fetches_b  # a block ahead, for a few rows by a b that is not in any cache
 
 cdef int64_t l2_bytes = cache_sizes()[1]
 
@@ -65,8 +67,8 @@ cdef double dot_cycles(const Product* p) noexcept nogil:
     )
 
 
-cdef Method choose_method(const Product* product) noexcept nogil:
-    cdef Method method = Method(False, OUTER, max(product.depth, 1), PANEL)
+cdef Method choose_method(const Product* product, int64_t l3_bytes) noexcept nogil:
+    cdef Method method = Method(False, OUTER, max(product.depth, 1), PANEL, NULL, False)
     cdef Product turned = flipped(product)
     cdef const Product* p = product
     cdef double straight = 0, flipping = 1
@@ -86,6 +88,7 @@ cdef Method choose_method(const Product* product) noexcept nogil:
         if p.depth * p.columns * sizeof(real) > FEW_ROWS_BYTES:
             count_path("product: few rows by a large b")
             method.kind, limit = STREAMED if p.rows <= STREAMED_ROWS else OUTER, FEW_ROWS_DEPTH
+            method.fetches_b = p.depth * p.columns * <int64_t>sizeof(real) > l3_bytes // 2
     elif magnitude(p.a.column_step) > LANES:
         count_path("product: strided a")
         limit = DEPTH_BLOCK // 2  # a is packed again for each block of columns, so keep them wide
@@ -122,13 +125,16 @@ cdef void count_tile_paths(const Strip* strip, bint accumulating) noexcept nogil
 
 
 cdef void aim_strip(
-    Strip* strip, const Product* p, int64_t k, int64_t depth, char* scratch
+    Strip* strip, const Product* p, int64_t k, int64_t depth, const real* packed_b, char* scratch
 ) noexcept nogil:
     """Point a strip at the top of the output and at a block of b, packed if that pays."""
     cdef Matrix b = submatrix(p.b, k, 0), absent = matrix(NULL, 0, 0)
     cdef bint last = k + depth == p.depth, accumulating = p.addend.data == p.out.data
     cdef int64_t whole = p.columns - p.columns % PANEL
-    if reads_in_place(p, depth):
+    if packed_b:
+        strip.b, strip.b_step, strip.panel_step = packed_b + k * PANEL, PANEL, p.depth * PANEL
+        strip.tail, strip.tail_step = strip.b + whole * p.depth, PANEL
+    elif reads_in_place(p, depth):
         count_path("product: b in place, ragged" if p.columns % LANES else "product: b in place")
         strip.b, strip.b_step, strip.panel_step = b.data, b.row_step, PANEL
         strip.tail, strip.tail_step = b.data + whole, b.row_step
@@ -148,8 +154,19 @@ cdef void aim_strip(
         count_tile_paths(strip, accumulating)
 
 
+cdef inline void look_ahead(
+    Lookahead* ahead, Matrix m, int64_t rows, int64_t columns, int64_t tiles
+) noexcept nogil:
+    """Fetch a block with dense rows, in the course of so many tiles."""
+    cdef int64_t skew = <size_t>m.data % LINE_BYTES
+    ahead.run, ahead.runs, ahead.at = <char*>m.data - skew, rows, 0
+    ahead.run_bytes = columns * <int64_t>sizeof(real) + skew
+    ahead.run_step = m.row_step * <int64_t>sizeof(real)
+    ahead.lines_per_tile = ceil_div(rows * ceil_div(ahead.run_bytes, LINE_BYTES), tiles)
+
+
 cdef void multiply_rows(
-    Strip* strip, const Product* p, int64_t k, int64_t depth, char* scratch
+    Strip* strip, const Product* p, int64_t k, int64_t depth, bint fetches_b, char* scratch
 ) noexcept nogil:
     cdef Matrix a = submatrix(p.a, 0, k), rest
     cdef bint packs = (
@@ -157,7 +174,17 @@ cdef void multiply_rows(
         and depth * magnitude(a.column_step) * sizeof(real) > IN_PLACE_A_BYTES
     )
     cdef int64_t row = 0, end, height, start = 0, r
+    cdef int64_t panels = p.columns // PANEL
+    cdef bint fetches_a = panels and p.rows * p.depth * sizeof(real) > FETCHED_BYTES
+    cdef Lookahead ahead
     cdef real* packed
+    ahead.runs = 0
+    if fetches_b and panels and k + depth < p.depth:
+        count_path("product: next rows of b fetched ahead")
+        look_ahead(
+            &ahead, submatrix(p.b, k + depth, 0), min(depth, p.depth - k - depth), p.columns,
+            panels * ceil_div(p.rows, TILE_ROWS),
+        )
     strip.run_offsets, strip.runs, strip.run_length = &start, 1, depth
     strip.a_step = TILE_ROWS if packs else a.column_step
     while row < p.rows:
@@ -167,11 +194,22 @@ cdef void multiply_rows(
             count_path("product: a packed in groups" if row else "product: a packed")
             rest = submatrix(a, row, 0)
             pack_strips(packed, &rest, end - row, depth)
+            if fetches_a and a.row_step == 1 and end < p.rows:
+                count_path("product: next columns of a fetched ahead")
+                look_ahead(
+                    &ahead, transposed(submatrix(a, end, 0)), depth, min(ROW_GROUP, p.rows - end),
+                    panels * (ROW_GROUP // TILE_ROWS),
+                )
         while row < end:
             height = strip_height(end - row)
             for r in range(TILE_ROWS):
                 strip.a[r] = packed + r if packs else element(a, row + r, 0)
-            multiply_strip(strip, height)
+            if fetches_a and a.column_step == 1:
+                look_ahead(
+                    &ahead, submatrix(a, row + height, 0), min(TILE_ROWS, p.rows - row - height),
+                    depth, panels,
+                )
+            multiply_strip_fetching(strip, height, &ahead if ahead.runs else NULL)
             packed += depth * TILE_ROWS
             row += height
 
@@ -181,15 +219,18 @@ cdef void multiply_outer(const Product* whole, const Method* method, char* scrat
     cdef int64_t width = whole.columns, column = 0, k, depth
     cdef Product p
     cdef Strip strip
+    cdef const real* packed_b = NULL
     if width > method.block_columns:
         count_path("product: columns in blocks")
         width = round_up(ceil_div(width, ceil_div(width, method.block_columns)), PANEL)
     while column < whole.columns:
         p, k = part_of(whole, 0, whole.rows, column, width), 0
+        if method.packed_b:
+            packed_b = method.packed_b + column * p.depth
         while True:
             depth = min(method.depth_block, p.depth - k)
-            aim_strip(&strip, &p, k, depth, scratch)
-            multiply_rows(&strip, &p, k, depth, scratch)
+            aim_strip(&strip, &p, k, depth, packed_b, scratch)
+            multiply_rows(&strip, &p, k, depth, method.fetches_b, scratch)
             k += depth
             if k == p.depth:
                 break
@@ -276,11 +317,14 @@ cdef inline bint has_dense_rows(Matrix m) noexcept nogil:
     return m.column_step == 1 or m.data == NULL
 
 
+cdef inline bint has_dense_results(const Product* p) noexcept nogil:
+    """Whether tiles can finish their sums themselves."""
+    return has_dense_rows(p.out) and has_dense_rows(p.addend) and has_dense_rows(p.mask)
+
+
 cdef void multiply_by(const Product* p, const Method* method, char* scratch) noexcept nogil:
     """Run a product that has been flipped already if its method says so."""
-    if method.kind == OUTER and has_dense_rows(p.out) and (
-        has_dense_rows(p.addend) and has_dense_rows(p.mask)
-    ):
+    if method.kind == OUTER and has_dense_results(p):
         multiply_outer(p, method, scratch)
         return
     cdef real* sums = <real*>(scratch + <int>SUMS)
@@ -314,5 +358,7 @@ cdef void multiply_by(const Product* p, const Method* method, char* scratch) noe
 
 cdef void multiply(const Product* product, char* scratch) noexcept nogil:
     """By outer products, for a caller that has laid its operands out to suit them."""
-    cdef Method method = Method(False, OUTER, min(max(product.depth, 1), DEPTH_BLOCK), 4 * PANEL)
+    cdef Method method = Method(
+        False, OUTER, min(max(product.depth, 1), DEPTH_BLOCK), 4 * PANEL, NULL, False
+    )
     multiply_by(product, &method, scratch)

@@ -7,6 +7,7 @@ from .._call cimport (
 from .._tuning cimport *
 from ..system.debug cimport count_path, counting
 from .product cimport PRODUCT_SCRATCH
+from .sharing cimport for_shares
 from .simd cimport *
 
 from ..system.machine import cache_sizes
@@ -35,6 +36,8 @@ cdef struct Job:
     int64_t depth_tasks  # if more than one, each leaves its sums in `partial`
     int64_t depth_unit  # the depth is cut only at multiples of this
     real* partial
+
+include "product_pairs.pxi"
 
 
 cdef inline Matrix matrix_of(const Call* call, int operand) noexcept nogil:
@@ -72,16 +75,22 @@ cdef inline int64_t cut(int64_t total, int64_t unit, int64_t parts, int64_t inde
     return min(share_start(ceil_div(total, unit), parts, index) * unit, total)
 
 
-cdef Product share_of(const Job* job, int64_t index, int64_t* row, int64_t* column) noexcept nogil:
-    """The block of the output, or of the partial sums, that a task makes."""
+cdef Product block_of(const Job* job, int64_t index, int64_t* row, int64_t* column) noexcept nogil:
+    """The product that gives a task's block of the output, and where that begins."""
     cdef const Product* whole = &job.product
     cdef int64_t down = index % job.row_tasks, across = index // job.row_tasks % job.column_tasks
     row[0] = cut(whole.rows, 2, job.row_tasks, down)
     column[0] = cut(whole.columns, PANEL, job.column_tasks, across)
-    cdef Product p = part_of(
+    return part_of(
         whole, row[0], cut(whole.rows, 2, job.row_tasks, down + 1) - row[0],
         column[0], cut(whole.columns, PANEL, job.column_tasks, across + 1) - column[0],
     )
+
+
+cdef Product share_of(const Job* job, int64_t index, int64_t* row, int64_t* column) noexcept nogil:
+    """The block of the output, or of the partial sums, that a task makes."""
+    cdef const Product* whole = &job.product
+    cdef Product p = block_of(job, index, row, column)
     cdef real* sums
     if job.depth_tasks > 1:
         sums = job.partial + index // (job.row_tasks * job.column_tasks) * partial_size(whole)
@@ -101,6 +110,7 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
     cdef const Layout* out = job.call.layouts[OUT]
     cdef int64_t row, column, k, number, rest, outer = index // (job.row_tasks * job.column_tasks)
     cdef Product share = share_of(job, index, &row, &column), p
+    cdef Method method = job.method
     cdef int axis, last = out.ndim - 3
     if share.rows == 0 or share.columns == 0:
         return
@@ -108,8 +118,10 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
         k = cut(share.depth, job.depth_unit, job.depth_tasks, outer)
         share.depth = cut(share.depth, job.depth_unit, job.depth_tasks, outer + 1) - k
         share.a, share.b = submatrix(share.a, 0, k), submatrix(share.b, k, 0)
+    if method.packed_b:
+        method.packed_b += column * share.depth
     if job.matrices == 1:
-        multiply_by(&share, &job.method, scratch)
+        multiply_by(&share, &method, scratch)
         return
     count_path("product: batch along one axis" if last == 0 else "product: batch along several")
     k = 0  # matrices left along the last axis of the batch
@@ -208,16 +220,69 @@ cdef int64_t share_out(Job* job) noexcept nogil:
     return job.batch_tasks * job.depth_tasks * job.row_tasks * job.column_tasks
 
 
-cdef void join_partial_sums(const Job* job) noexcept nogil:
-    """Add them up in pairs, and finish the product."""
-    cdef int64_t size = partial_size(&job.product), count = job.depth_tasks, i
-    cdef real* sums = job.partial
+cdef void pack_panel_task(void* context, int64_t panel, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef const Product* p = &job.product
+    cdef Matrix b = submatrix(p.b, 0, panel * PANEL)
+    cdef real* target = <real*>job.method.packed_b + panel * PANEL * p.depth
+    pack_panels(target, 0, &b, p.depth, min(PANEL, p.columns - panel * PANEL))
+
+
+cdef void share_packed_b(Job* job) noexcept nogil:
+    """Pack b once, where many tasks of few rows would each pack the same columns."""
+    cdef const Product* p = &job.product
+    cdef int64_t panels = ceil_div(p.columns, PANEL)
+    if (
+        job.row_tasks >= SHARED_B_TASKS and p.rows < job.row_tasks * TASK_ROWS
+        and job.matrices == 1 and job.depth_tasks == 1 and job.method.kind == OUTER
+        and has_dense_results(p) and not reads_in_place(p, job.method.depth_block)
+        and panels * PANEL * p.depth * sizeof(real) <= SCRATCH_BYTES - PRODUCT_SCRATCH
+        and panels >= SHARED_B_TASKS  # or else too few threads would do the packing
+    ):
+        count_path("product: packed b shared")
+        job.method.packed_b = <real*>(job.call.scratch + <int>PRODUCT_SCRATCH)
+        run_tasks(job.call, pack_panel_task, job, panels)
+
+
+cdef void join_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    """Add up a block of the partial sums in pairs, and finish that block of the product."""
+    cdef const Job* job = <Job*>context
+    cdef const Product* whole = &job.product
+    cdef int64_t size = partial_size(whole), count = job.depth_tasks, row, column, part, r, i
+    cdef Product block = block_of(job, index, &row, &column)
+    cdef real* sums = job.partial + row * whole.columns + column
+    cdef int64_t runs = block.rows, length = block.columns
+    cdef real* run
+    if block.columns == whole.columns:
+        runs, length = 1, block.rows * block.columns
     while count > 1:
         count //= 2
-        for i in range(count * size):
-            sums[i] += sums[count * size + i]
-    if job.depth_tasks > 1:
-        finish_block(&job.product, sums, job.product.columns)
+        for part in range(count):
+            for r in range(runs):
+                run = sums + part * size + r * whole.columns
+                for i in range(length):
+                    run[i] += run[count * size + i]
+    finish_block(&block, sums, whole.columns)
+
+
+cdef void join_partial_sums(Job* job) noexcept nogil:
+    cdef const Product* p = &job.product
+    cdef int64_t work = job.depth_tasks * p.rows * p.columns // JOIN_ELEMENTS
+    cdef int64_t tasks = max(min(work, thread_count(job.call)), 1)
+    job.row_tasks = min(tasks, ceil_div(p.rows, 2))
+    job.column_tasks = min(tasks // job.row_tasks, ceil_div(p.columns, PANEL))
+    if tasks > 1:
+        count_path("product: partial sums joined on threads")
+    run_tasks(job.call, join_task, job, job.row_tasks * job.column_tasks)
+
+
+cdef inline bint is_tiny_and_dense(const Product* p) noexcept nogil:
+    """Whether weighing the methods would take a good part of the time that tiles take."""
+    return (
+        p.columns >= LANES and p.rows >= TILE_ROWS and p.rows * p.columns <= TINY_PRODUCT
+        and p.rows * p.columns * max(p.depth, LANES) <= TINY_PRODUCT and p.b.column_step == 1
+        and p.out.column_step == 1
+    )
 
 
 cdef int product(Call* call) noexcept nogil:
@@ -237,7 +302,13 @@ cdef int product(Call* call) noexcept nogil:
     )
     p.addend, p.mask = matrix_of(call, ADDEND), matrix_of(call, MASK)
     p.relu = call.settings.product.relu
-    job.call, job.method, job.depth_unit = call, choose_method(&p), LANES
+    if out.ndim == 2 and is_tiny_and_dense(&p):
+        count_path("product: tiny and dense")
+        multiply(&p, call.scratch)
+        return 0
+    if p.rows == 1 and p.columns == 1 and out.size > 1 and multiply_pairs(call, &p):
+        return 0
+    job.call, job.method, job.depth_unit = call, choose_method(&p, call.machine.l3_bytes), LANES
     job.matrices = 1 if out.ndim == 2 else out.size // (p.rows * p.columns)
     job.product = flipped(&p) if job.method.flip else p
     if job.product.columns == 1:
@@ -251,7 +322,9 @@ cdef int product(Call* call) noexcept nogil:
     if tasks == 1 and job.matrices == 1:
         multiply_by(&job.product, &job.method, call.scratch)
     else:
+        share_packed_b(&job)
         run_tasks(call, product_task, &job, tasks)
+    if job.depth_tasks > 1:
         join_partial_sums(&job)
     return 0
 

@@ -33,6 +33,27 @@ cdef struct Strip:
     Matrix addend
     Matrix mask
 
+# Runs of memory that will be wanted next. Each tile asks for a few of their cache lines, which then
+# arrive while it computes.
+cdef struct Lookahead:
+    const char* run
+    int64_t runs
+    int64_t run_bytes
+    int64_t run_step  # in bytes
+    int64_t at  # bytes into the run
+    int64_t lines_per_tile
+
+
+cdef inline void fetch_ahead(Lookahead* ahead) noexcept nogil:
+    cdef const char* run = ahead.run
+    cdef int64_t at = ahead.at, runs = ahead.runs, left = ahead.lines_per_tile
+    while left and runs:
+        prefetch(run + at)
+        at, left = at + LINE_BYTES, left - 1
+        if at >= ahead.run_bytes:
+            run, at, runs = run + ahead.run_step, 0, runs - 1
+    ahead.run, ahead.at, ahead.runs = run, at, runs
+
 
 cdef inline int64_t strip_height(int64_t rows_left) noexcept nogil:
     """A strip of one or two rows would wait on its own sums, so the last two share evenly."""
@@ -137,12 +158,14 @@ cdef inline void prefetch_tile(const Strip* strip, int64_t panel, int rows) noex
             prefetch(end + r * strip.out.row_step * sizeof(real) - line * LINE_BYTES)
 
 
-cdef inline void strip_of_height(const Strip* strip, int rows) noexcept nogil:
+cdef inline void strip_of_height(const Strip* strip, int rows, Lookahead* ahead) noexcept nogil:
     cdef int64_t panels = <size_t>strip.columns // PANEL, panel
     cdef int64_t rest = strip.columns - panels * PANEL, lanes = <size_t>(rest - 1) % LANES + 1
     cdef int vectors
     for panel in range(panels):
-        if strip.adding and strip.run_length > 64:
+        if ahead:
+            fetch_ahead(ahead)
+        if strip.run_length > 64:
             prefetch_tile(strip, panel, rows)
         elif strip.runs * strip.run_length <= 16 and panel + 4 < panels:
             prefetch_tile(strip, panel + 4, rows)  # so shallow a tile waits for its stores
@@ -160,25 +183,29 @@ cdef inline void strip_of_height(const Strip* strip, int rows) noexcept nogil:
         multiply_tile(strip, panels, rows, TILE_VECTORS, True, lanes)
 
 
-cdef void multiply_strip(Strip* strip, int64_t rows) noexcept nogil:
+cdef inline void multiply_strip(Strip* strip, int64_t rows) noexcept nogil:
     """Multiply one to six rows, and move the strip's output down past them."""
+    multiply_strip_fetching(strip, rows, NULL)
+
+
+cdef void multiply_strip_fetching(Strip* strip, int64_t rows, Lookahead* ahead) noexcept nogil:
     count_path(
         "tile: 6 rows" if rows == 6 else "tile: 5 rows" if rows == 5
         else "tile: 4 rows" if rows == 4 else "tile: 3 rows" if rows == 3
         else "tile: 2 rows" if rows == 2 else "tile: 1 row"
     )
     if rows == 6:
-        strip_of_height(strip, 6)
+        strip_of_height(strip, 6, ahead)
     elif rows == 5:
-        strip_of_height(strip, 5)
+        strip_of_height(strip, 5, ahead)
     elif rows == 4:
-        strip_of_height(strip, 4)
+        strip_of_height(strip, 4, ahead)
     elif rows == 3:
-        strip_of_height(strip, 3)
+        strip_of_height(strip, 3, ahead)
     elif rows == 2:
-        strip_of_height(strip, 2)
+        strip_of_height(strip, 2, ahead)
     else:
-        strip_of_height(strip, 1)
+        strip_of_height(strip, 1, ahead)
     strip.out.data += rows * strip.out.row_step
     strip.addend.data += rows * strip.addend.row_step
     strip.mask.data += rows * strip.mask.row_step
