@@ -25,6 +25,7 @@ from .ops.draws import ADVANCE, RESTORE, next_draw
 from .ops.host import via_cpu
 from .ops.logic import CHECK_RANGE
 from .ops.noise import probability
+from .ops.sorting import order_random_keys
 
 __all__ = [
     "bernoulli",
@@ -176,7 +177,7 @@ def permutation(x: int | TensorLike) -> Tensor:
     """The numbers below `x` in random order, or the rows of `x` shuffled."""
     rows: Any = x  # anything with a length, unless it is a count
     if not isinstance(x, list | tuple) and not np.ndim(rows):
-        return ops.argsort(randint(integer("the count", x, 0), low=-(2**63), high=2**63))
+        return order_random_keys(randint(integer("the count", x, 0), low=-(2**63), high=2**63))
     return ops.take(x, permutation(len(rows)), 0)
 
 

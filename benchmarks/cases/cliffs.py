@@ -52,6 +52,12 @@ MILLION = 1000, 1000
 cliff("float_remainder", lambda: [100 * normal(MILLION, 1)], lambda m, x: x % 2.5)
 cliff("integer_floor_divide", _positive_integers(MILLION), lambda m, a, b: a // b)
 cliff("integer_floor_divide_scalar", _positive_integers(MILLION), lambda m, a, _: a // 7)
+cliff(
+    "integer_remainder_of_hashes",
+    lambda: [integers(MILLION, 1, 2**62)],
+    lambda m, x: x % 1_000_003,
+)
+cliff("einsum_middle_dots", _normals((64, 128, 100), (64, 128, 100)), _einsum("bij,bij->bj"))
 cliff("einsum_row_dots", _normals((100_000, 16), (100_000, 16)), _einsum("bi,bi->b"))
 cliff("einsum_column_dots", _normals(MILLION, MILLION), _einsum("ij,ij->j"))
 cliff("int64_matmul", _positive_integers((256, 256)), lambda m, a, b: a @ b)
@@ -68,6 +74,23 @@ cliff(
     lambda m, x: m.top_k(x, 5),
     numpy=_numpy_top_k,
     torch=lambda m, x: x.topk(5),
+)
+cliff(
+    "top_k_short_rows",
+    _normals((20_000, 16)),
+    lambda m, x: m.top_k(x, 5),
+    numpy=_numpy_top_k,
+    torch=lambda m, x: x.topk(5),
+)
+cliff("sum_short_rows", _normals((500_000, 4)), _along("sum", 1))
+cliff("sum_few_columns", _normals((500_000, 4)), _along("sum", 0))
+cliff("argmax_short_axis", _normals((64, 3, 10_000)), _along("argmax", 1))
+cliff("argmax_short_rows", _normals((500_000, 4)), _along("argmax", 1))
+cliff(
+    "cumulative_sum_few_columns",
+    _normals((500_000, 4)),
+    _along("cumulative_sum", 0),
+    torch=_along("cumsum", 0),
 )
 cliff("max_short_axis", _normals((64, 3, 10_000)), _along("max", 1), torch=_along("amax", 1))
 cliff("sum_short_axis", _normals((64, 3, 10_000)), _along("sum", 1))

@@ -65,6 +65,22 @@ def random_values(draw, name):
     return Case(ours, start_of_a_longer_draw, [])
 
 
+@entry("random.permutation")
+def permutation(draw, name):
+    count, seed = draw.size(draw.budget), draw.integer(0, 2**40)
+
+    def ours():
+        hg.random.seed(seed)
+        return hg.random.permutation(count)
+
+    def order_of_the_same_draw():
+        hg.random.seed(seed)
+        keys = hg.random.randint(count, low=-(2**63), high=2**63)
+        return torch.tensor(keys.numpy()).argsort(stable=True)
+
+    return Case(ours, order_of_the_same_draw, [])
+
+
 def dropout_factors(seed, shape, p):
     """An element stays if the same draw's uniform number for it is at least `p`."""
     hg.random.seed(seed)

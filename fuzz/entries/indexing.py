@@ -98,5 +98,9 @@ def top_k(draw, name):
         hg.top_k,
         lambda x, k, axis, largest: tuple(x.topk(k, axis, largest)),
         [distinct(shape)],
-        {"k": draw.size(shape[axis]), "axis": axis, "largest": draw.chance()},
+        {
+            "k": draw.size(draw.pick(shape[axis], min(shape[axis], 8))),
+            "axis": axis,
+            "largest": draw.chance(),
+        },
     )

@@ -15,6 +15,8 @@ def reduction(draw, theirs, may_be_empty=False):
     """A shape, how many of its elements go into each result, the options, and the reference."""
     shape = draw.shape(1, may_be_empty=may_be_empty)
     axes = draw.pick(None, draw.axes(shape), draw.axes(shape))
+    if draw.chance(0.05):  # down a tall and narrow matrix
+        shape, axes = (draw.integer(1000, 5000), draw.integer(2, 20)), (0,)
     dims = axes or tuple(range(len(shape)))
 
     def reference(x, axis, keepdims, **more):

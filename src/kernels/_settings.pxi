@@ -75,6 +75,9 @@ cdef struct WrapSettings:
     int64_t negatives  # first, as above, since the kernels share their check of the indices
     int64_t length  # of the indexed axis
 
+cdef struct SelectSettings:
+    int64_t descending
+
 cdef struct CountSettings:
     int64_t integer_start  # for an int64 output
     int64_t integer_step
@@ -124,6 +127,7 @@ cdef union Settings:
     SpreadSettings finish
     IndexSettings gather, scatter_add
     WrapSettings wrap_indices
+    SelectSettings select_first
     CountSettings count_up
     UniformSettings uniform
     NormalSettings normal

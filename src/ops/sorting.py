@@ -69,6 +69,17 @@ _SORT = Op(
     result_specs=lambda x, axis, descending: TensorSpec(x.shape, x.dtype),
     on_host=True,
 )
+_ORDER_EVEN_KEYS = Op(
+    "order_even_keys",
+    _indexing.order_even_keys,
+    "keys",
+    decomposition=lambda keys: _ORDER(keys, 0, False),
+)
+
+
+def order_random_keys(keys: Tensor) -> Tensor:
+    """`argsort` of a vector that was drawn evenly from all int64, which buckets sort faster."""
+    return _ORDER_EVEN_KEYS(keys) if keys.size <= _indexing.MOST_EVEN_KEYS else argsort(keys)
 
 
 def argsort(x: TensorLike, axis: int | None = -1, descending: bool = False) -> Tensor:

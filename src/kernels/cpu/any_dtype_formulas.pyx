@@ -5,6 +5,7 @@ A boolean is a byte, and true unless zero.
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 from .._call cimport BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, item_size
+from ..system.debug cimport count_path
 from .block cimport Block
 
 ctypedef fused integer:
@@ -31,6 +32,9 @@ cdef enum:
     ADD, SUBTRACT, MULTIPLY, MAXIMUM, MINIMUM, POW, FLOOR_DIVIDE, REMAINDER, COPY
     EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, IS_NAN, IS_INF, IS_FINITE, IS_ZERO
 
+cdef enum:
+    DIVISION_RUN = 512
+
 
 cdef inline void* row_of(const Block* block, int operand, int64_t row) noexcept nogil:
     return block.data[operand] + row * block.row_bytes[operand]
@@ -55,6 +59,42 @@ cdef inline int64_t divide_whole(int64_t a, int64_t b, bint remainder) noexcept 
     cdef int64_t rest = a % b
     cdef bint rounded_up = rest != 0 and (rest < 0) != (b < 0)
     return rest + b * rounded_up if remainder else a // b - rounded_up
+
+
+cdef inline int64_t divide_by_doubles(
+    int64_t a, int64_t b, bint remainder, bint large
+) noexcept nogil:
+    """The same in steps that vectorise, for a divisor from 1 to 2**51 in size.
+
+    Below 2**53, a rounded quotient never crosses a whole number. A `large` dividend is first
+    brought down to there, by an estimate that is a little too small so that it cannot overflow.
+    """
+    cdef int64_t estimate = <int64_t>(<double>a / <double>b * (1 - 2.0 ** -50)) if large else 0
+    a -= estimate * b
+    cdef int64_t quotient = <int64_t>(<double>a / <double>b), rest = a - quotient * b
+    cdef int64_t rounded_up = (rest != 0) & ((rest ^ b) < 0)
+    return rest + (b & -rounded_up) if remainder else estimate + quotient - rounded_up
+
+
+cdef inline void divide_row(
+    integer* out, const integer* a, const integer* b, int64_t count, bint remainder
+) noexcept nogil:
+    cdef uint64_t limit = <uint64_t>1 << 51, dividends = 0, divisors = 0
+    cdef int64_t i
+    for i in range(count):
+        dividends |= <uint64_t>a[i] + limit
+        divisors |= <uint64_t>b[i] + limit | <uint64_t>(b[i] == 0) << 63
+    if divisors >= 2 * limit:
+        count_path("integer division: one by one")
+        for i in range(count):
+            out[i] = <integer>divide_whole(a[i], b[i], remainder)
+    elif dividends >= 2 * limit:
+        count_path("integer division: large dividends")
+        for i in range(count):
+            out[i] = <integer>divide_by_doubles(a[i], b[i], remainder, True)
+    else:
+        for i in range(count):
+            out[i] = <integer>divide_by_doubles(a[i], b[i], remainder, False)
 
 
 cdef inline void combine_row(
@@ -84,8 +124,13 @@ cdef inline void combine_row(
         for i in range(count):
             out[i] = <integer>power(a[i], b[i])
     else:
-        for i in range(count):
-            out[i] = <integer>divide_whole(a[i], b[i], formula == REMAINDER)
+        while count > 0:  # in runs that stay in L1 between being checked and being divided
+            if formula == REMAINDER:
+                divide_row(out, a, b, min(count, DIVISION_RUN), True)
+            else:
+                divide_row(out, a, b, min(count, DIVISION_RUN), False)
+            out, a, b = out + <int>DIVISION_RUN, a + <int>DIVISION_RUN, b + <int>DIVISION_RUN
+            count -= DIVISION_RUN
 
 
 cdef inline void compare_row(

@@ -3,10 +3,12 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from .._call cimport (
-    FLOAT32, FLOAT64, INT32, INT64, Call, Layout, ceil_div, item_size, relaxed_store,
+    FLOAT32, FLOAT64, INT32, INT64, Call, Layout, ceil_div, item_size, relaxed_store, thread_count,
 )
+from .._tuning cimport MANY_SHARES, SHARE_WORK
 from ..system.debug cimport count_path
 from .sharing cimport for_shares
+from .simd cimport prefetch
 
 ctypedef fused item:
     uint8_t
@@ -27,6 +29,9 @@ cdef enum:
     TABLE = 1
     INDICES = 2
     BLOCK = 4096  # picks in a unit of work
+    LISTED = 1024  # picks that a scatter sorts through at a time
+    ROWS_AHEAD = 8  # it fetches the start of the row so many picks later
+    LINES_AHEAD = 8
 
 # What a negative index means.
 cdef enum:
@@ -156,6 +161,33 @@ cdef int gather(Call* call) noexcept nogil:
     return find_fault(call, INDICES, call.layouts[TABLE].shape[1]) if call.fault[0] else 0
 
 
+cdef inline void scatter_rows(
+    summand* table, const summand* values, const int64_t* indices, const Call* call, int64_t wrap,
+    int64_t low, int64_t high,
+) noexcept nogil:
+    """The picks in range are listed first, since a branch on each would be mispredicted."""
+    cdef int64_t picks = call.layouts[PICKED].shape[1], inner = call.layouts[TABLE].shape[2]
+    cdef int64_t value_step = call.layouts[PICKED].strides[1]
+    cdef int64_t index_step = call.layouts[INDICES].strides[1]
+    cdef int64_t mine[LISTED]
+    cdef int64_t first = 0, count, pick, row, i, j
+    cdef const summand* source
+    while first < picks:
+        count = 0
+        for pick in range(first, min(first + LISTED, picks)):
+            mine[count], row = pick, wrapped(indices[pick * index_step], wrap)
+            count += (low <= row) & (row < high)
+        for i in range(count):
+            source = values + mine[min(i + ROWS_AHEAD, count - 1)] * value_step
+            for j in range(min(ceil_div(inner * sizeof(summand), 64), LINES_AHEAD)):
+                prefetch(<char*>source + 64 * j)
+            source = values + mine[i] * value_step
+            row = wrapped(indices[mine[i] * index_step], wrap)
+            for j in range(inner):
+                table[row * inner + j] += source[j]
+        first += LISTED
+
+
 cdef inline void scatter_into(
     summand* table, const Call* call, int64_t outer, int64_t low, int64_t high
 ) noexcept nogil:
@@ -168,6 +200,10 @@ cdef inline void scatter_into(
     cdef int64_t wrap = length if call.settings.gather.negatives == FROM_THE_END else 0
     cdef int64_t row, j, _i
     table += outer * length * inner
+    if at[2] == 0 and by[2] == 1 and high - low < length:
+        count_path("scatter: some rows of the table")
+        scatter_rows(table, values, indices, call, wrap, low, high)
+        return
     for _i in range(call.layouts[PICKED].shape[1]):
         if at[2] == 0 and by[2] == 1:
             row = wrapped(indices[0], wrap)
@@ -211,6 +247,7 @@ cdef int scatter_add(Call* call) noexcept nogil:
     """table[o, indices[o, i, j], j] += picked[o, i, j], into a row-major table."""
     cdef const Layout* table = call.layouts[TABLE]
     cdef int64_t units = table.shape[0] * (table.shape[1] if shares_rows(call) else 1)
+    cdef int64_t work = call.layouts[PICKED].size
     if find_fault(call, INDICES, table.shape[1]):
         return 1
     if table.size:
@@ -220,7 +257,9 @@ cdef int scatter_add(Call* call) noexcept nogil:
             if call.layouts[INDICES].strides[2] == 0 and call.layouts[PICKED].strides[2] == 1
             else "scatter: strided"
         )
-        for_shares(call, scatter_units, units, call.layouts[PICKED].size)
+        if shares_rows(call):  # every task reads all the indices, so one for each thread
+            work = min(work, MANY_SHARES * SHARE_WORK * thread_count(call))
+        for_shares(call, scatter_units, units, work)
     return 0
 
 

@@ -33,35 +33,49 @@ cdef inline void pack(
     word* target, const integer* source, const Layout* layout, int64_t lines, int64_t depth
 ) noexcept nogil:
     cdef int64_t line_step = layout.strides[layout.ndim - 2], step = layout.strides[layout.ndim - 1]
-    cdef int64_t line, k
-    for line in range(lines):
+    cdef int64_t turned = lines - lines % 8 if line_step == 1 else 0, group, line, k
+    for group in range(turned // 8):  # so that each cache line of a transposed source is read once
+        for k in range(depth):
+            for line in range(8):
+                target[(8 * group + line) * depth + k] = <word>source[8 * group + line + k * step]
+    for line in range(turned, lines):
         for k in range(depth):
             target[line * depth + k] = <word>source[line * line_step + k * step]
 
 
-cdef inline void add_row(
-    uint64_t* sums, const word* a, const word* b, int64_t columns, int64_t depth
+cdef inline void add_four_columns(
+    uint64_t* sums, const word* a, const word* b, int64_t depth
 ) noexcept nogil:
-    """Four columns at a time share each load of the row."""
-    cdef word first, second, third, fourth
-    cdef int64_t column = 0, k
+    """They share each load of the row."""
+    cdef word first = 0, second = 0, third = 0, fourth = 0
+    cdef int64_t k
+    for k in range(depth):
+        first += a[k] * b[k]
+        second += a[k] * b[depth + k]
+        third += a[k] * b[2 * depth + k]
+        fourth += a[k] * b[3 * depth + k]
+    sums[0] += first
+    sums[1] += second
+    sums[2] += third
+    sums[3] += fourth
+
+
+cdef inline void add_products(
+    uint64_t* sums, const word* a, const word* b, int64_t rows, int64_t columns, int64_t depth
+) noexcept nogil:
+    """A few columns stay in L1 while the rows pass."""
+    cdef word total
+    cdef int64_t column = 0, row, k
     while column + 4 <= columns:
-        first = second = third = fourth = 0
-        for k in range(depth):
-            first += a[k] * b[k]
-            second += a[k] * b[depth + k]
-            third += a[k] * b[2 * depth + k]
-            fourth += a[k] * b[3 * depth + k]
-        sums[column] += first
-        sums[column + 1] += second
-        sums[column + 2] += third
-        sums[column + 3] += fourth
+        for row in range(rows):
+            add_four_columns(sums + row * columns + column, a + row * depth, b, depth)
         column, b = column + 4, b + 4 * depth
     while column < columns:
-        first = 0
-        for k in range(depth):
-            first += a[k] * b[k]
-        sums[column] += first
+        for row in range(rows):
+            total = 0
+            for k in range(depth):
+                total += a[row * depth + k] * b[k]
+            sums[row * columns + column] += total
         column, b = column + 1, b + depth
 
 
@@ -92,8 +106,7 @@ cdef void multiply_block(const Call* call, integer* out, int64_t block, word* sp
         depth = min(DEPTH, left)
         pack(space, a, call.layouts[A], rows, depth)
         pack(packed_b, b, call.layouts[B], columns, depth)
-        for row in range(rows):
-            add_row(sums + row * columns, space + row * depth, packed_b, columns, depth)
+        add_products(sums, space, packed_b, rows, columns, depth)
         a += depth * call.layouts[A].strides[last]
         b += depth * call.layouts[B].strides[last]
         left -= depth

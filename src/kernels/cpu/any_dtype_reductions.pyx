@@ -19,6 +19,7 @@ ctypedef fused floating:
 
 cdef enum:
     COLUMNS = 512
+    SHORT_ROW = 32  # a running sum so short overlaps with the next row's
     SHORT_RUN = 8  # so few terms are not worth a loop for each output
 
 # Some columns of one matrix of the input.
@@ -96,17 +97,56 @@ cdef inline void running_sum(floating* out, const floating* x, Piece piece) noex
             out[row * piece.step + c] = totals[c]
 
 
+cdef inline void sum_rows(
+    floating* out, const floating* x, int64_t rows, int length
+) noexcept nogil:
+    cdef double total
+    cdef int64_t row
+    cdef int i
+    for row in range(rows):
+        total = -0.0
+        for i in range(length):
+            total += x[row * length + i]
+            out[row * length + i] = total
+
+
+cdef void sum_short_rows(
+    floating* out, const floating* x, int64_t rows, int length
+) noexcept nogil:
+    """The shortest lengths get loops of their own, which the compiler runs across rows."""
+    if length == 2:
+        sum_rows(out, x, rows, 2)
+    elif length == 3:
+        sum_rows(out, x, rows, 3)
+    elif length == 4:
+        sum_rows(out, x, rows, 4)
+    else:
+        sum_rows(out, x, rows, length)
+
+
 cdef void reduce_pieces(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
     cdef int kind = call.settings.reduce.kind, dtype = call.layouts[1].dtype
     cdef Piece piece = Piece(call.layouts[1].shape[1], 0, call.layouts[1].shape[2])
-    cdef int64_t blocks = ceil_div(piece.step, COLUMNS), unit, column, start, out_start
-    for unit in range(first, end):
-        column = unit % blocks * COLUMNS
+    cdef int64_t blocks = ceil_div(piece.step, COLUMNS), _unit, start, out_start
+    cdef int64_t outer = first // blocks, column = first % blocks * COLUMNS
+    cdef int64_t size = item_size(dtype), out_size = item_size(call.layouts[0].dtype)
+    if piece.step == 1 and piece.length <= SHORT_ROW and (dtype == FLOAT32 or dtype == FLOAT64):
+        count_path("plain reduce: running sums of short rows")
+        start = first * piece.length * size
+        out, x = call.data[0] + start, call.data[1] + start
+        if dtype == FLOAT32:
+            sum_short_rows(<float*>out, <float*>x, end - first, piece.length)
+        else:
+            sum_short_rows(<double*>out, <double*>x, end - first, piece.length)
+        return
+    for _unit in range(first, end):
         piece.columns = min(COLUMNS, piece.step - column)
-        start = unit // blocks * piece.length * piece.step + column
-        out_start = start if kind == RUNNING_SUM else unit // blocks * piece.step + column
-        x = call.data[1] + start * item_size(dtype)
-        out = call.data[0] + out_start * item_size(call.layouts[0].dtype)
+        start = outer * piece.length * piece.step + column
+        out_start = start if kind == RUNNING_SUM else outer * piece.step + column
+        x, out = call.data[1] + start * size, call.data[0] + out_start * out_size
+        column += COLUMNS
+        if column >= piece.step:
+            outer, column = outer + 1, 0
         if dtype == FLOAT32:
             running_sum(<float*>out, <float*>x, piece)
         elif dtype == FLOAT64:

@@ -3,7 +3,7 @@
 Short blocks are summed in the array's own precision and those sums in double. Where the work is
 cut depends on the shape and layout alone, so the thread count changes no bit.
 """
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, NAN
 
 from .._call cimport Call, Layout, ceil_div, run_tasks, share_start, thread_count
 from ..system.debug cimport count_path
@@ -17,6 +17,10 @@ cdef enum:
     RUN = 1024  # elements of a row, between two additions in double
     ROWS = 64  # rows, likewise
     COLUMNS = 1024  # kept columns that one pass covers
+    FEW_ROWS = 8  # so few are merged in registers, and go straight to the output
+    SHORT_ROW = 16  # dense rows so short are transposed, to be merged in the same way
+    NARROW = 32  # dense rows of up to so many columns are read as fewer, wider ones
+    FOLDED_COLUMNS = 512  # of at most this width
     TASK_ELEMENTS = 32768
     PARTIAL_AT = 65536  # bytes into the caller's scratch space
     PARTIAL_COUNT = 262144
@@ -30,6 +34,8 @@ cdef struct Job:
     Axes kept
     Axes reduced
     bint across  # vectors lie along the last kept axis, not along the last reduced one
+    bint few_rows
+    int64_t fold  # how many rows are read as one
     int64_t units  # outputs, or blocks of them if `across`
     int64_t unit_tasks
     int64_t splits  # of the reduced elements. If more than one, each fills a row of `partial`
@@ -162,6 +168,61 @@ cdef inline void reduce_across(
         first += count
 
 
+cdef inline void write_totals(
+    real* out, int64_t step, const double* totals, int64_t count, double divisor
+) noexcept nogil:
+    cdef int64_t i
+    if divisor == 1:
+        for i in range(count):
+            out[i * step] = totals[i]
+    else:
+        for i in range(count):
+            out[i * step] = totals[i] / divisor
+
+
+cdef inline void reduce_few_rows(
+    int kind, const Job* job, real* out, const real* x, int64_t columns, const real* center,
+    real* space,
+) noexcept nogil:
+    cdef int64_t rows = job.reduced.size, step = job.reduced.steps[0], at = 0, row
+    cdef Matrix source = matrix(x, step, job.kept.steps[job.kept.count - 1])
+    cdef vec divisor = splat(job.divisor), middle = splat(0), total
+    cdef bint divides = job.divisor != 1
+    if source.column_step != 1:
+        x, step = space, <int>COLUMNS + LANES
+        copy_block(space, step, &source, rows, columns)
+    while at < columns:
+        if kind == SQUARES:
+            middle = load_some(center + at, columns - at)
+        total = splat(neutral(kind))
+        for row in range(rows):
+            total = merge(
+                kind, total, term(kind, load_some(x + row * step + at, columns - at), middle)
+            )
+        store_some(out + at, total / divisor if divides else total, columns - at)
+        at += LANES
+
+
+cdef inline void reduce_folded(
+    int kind, const Job* job, double* totals, const real* x, int64_t width, real* center,
+    int64_t count, real* block,
+) noexcept nogil:
+    """Reduce `count` narrow rows as wide ones, and then each wide column into its narrow one."""
+    cdef Job wide = job[0]
+    cdef int64_t rows = count // job.fold, columns = job.fold * width, c
+    wide.reduced.shape[0], wide.reduced.steps[0] = rows, columns
+    for c in range(width, columns):
+        center[c] = center[c - width] if kind == SQUARES else 0
+    reduce_across(kind, &wide, totals, x, columns, center, 0, rows, block)
+    x += rows * columns
+    for c in range(count % job.fold * width):
+        totals[c] = merge_scalars(
+            kind, totals[c], (x[c] - center[c]) * (x[c] - center[c]) if kind == SQUARES else x[c]
+        )
+    for c in range(columns - 1, width - 1, -1):
+        totals[c - width] = merge_scalars(kind, totals[c - width], totals[c])
+
+
 cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scratch) noexcept nogil:
     cdef int64_t split = task % job.splits, share = task // job.splits
     cdef int64_t first = share_start(job.reduced.size, job.splits, split)
@@ -184,17 +245,22 @@ cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scra
         x = job.x + locate(&job.kept, last + 1, index, &at)
         for c in range(columns if kind == SQUARES else 0):
             center[c] = job.center[at + c * out_step] if job.center else 0
-        if job.across:
+        if job.few_rows:
+            reduce_few_rows(kind, job, job.out + at, x, columns, center, center + <int>COLUMNS)
+            continue
+        if job.fold > 1:
+            reduce_folded(kind, job, totals, x + first * width, width, center, end - first, block)
+        elif job.across:
             reduce_across(kind, job, totals, x, columns, center, first, end, block)
         else:
             totals[0] = reduce_along(kind, job, x, splat(center[0]), first, end, block)
-        for c in range(columns):
-            if job.splits > 1:
+        if job.splits > 1:
+            for c in range(columns):
                 job.partial[split * job.kept.size + at + c * out_step] = totals[c]
-            else:
-                job.out[at + c * out_step] = (
-                    totals[c] if job.divisor == 1 else totals[c] / job.divisor
-                )
+        elif out_step == 1:
+            write_totals(job.out + at, 1, totals, columns, job.divisor)
+        else:
+            write_totals(job.out + at, out_step, totals, columns, job.divisor)
 
 
 cdef void reduce_task(void* context, int64_t task, char* scratch) noexcept nogil:
@@ -211,19 +277,58 @@ cdef void reduce_task(void* context, int64_t task, char* scratch) noexcept nogil
         reduce_share(PROD, job, task, scratch)
 
 
-cdef inline void join_splits(int kind, const Job* job) noexcept nogil:
+cdef inline void join_splits(int kind, const Job* job, int64_t first, int64_t end) noexcept nogil:
     cdef int64_t size = job.kept.size, split, i
     cdef double* totals = job.partial
     for split in range(1, job.splits):
-        for i in range(size):
+        for i in range(first, end):
             totals[i] = merge_scalars(kind, totals[i], totals[split * size + i])
+
+
+cdef void join_task(void* context, int64_t task, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef int64_t first = share_start(job.kept.size, job.unit_tasks, task)
+    cdef int64_t end = share_start(job.kept.size, job.unit_tasks, task + 1)
+    if job.kind == MAX:
+        join_splits(MAX, job, first, end)
+    elif job.kind == MIN:
+        join_splits(MIN, job, first, end)
+    elif job.kind == PROD:
+        join_splits(PROD, job, first, end)
+    else:
+        join_splits(SUM, job, first, end)
+    write_totals(job.out + first, 1, job.partial + first, end - first, job.divisor)
+
+
+cdef void choose_shortcut(Job* job) noexcept nogil:
+    """Over one reduced axis, where it or the last kept axis is short."""
+    cdef int last = job.kept.count - 1
+    cdef int64_t width = job.kept.shape[last]
+    job.few_rows, job.fold = False, 1
+    if job.reduced.count > 1:
+        return
+    if job.reduced.steps[0] == 1 and job.reduced.size <= SHORT_ROW and width >= LANES and (
+        job.kept.out_steps[last] == 1
+    ):
+        count_path("reduce: short rows transposed")
+        job.across = job.few_rows = True
+    elif not job.across or job.kept.steps[last] != 1:
+        return
+    elif job.reduced.size <= FEW_ROWS and job.kept.out_steps[last] == 1:
+        count_path("reduce: across, few rows")
+        job.few_rows = True
+    elif width <= NARROW and job.reduced.steps[0] == width and (
+        job.reduced.size * width >= 16 * FOLDED_COLUMNS
+    ):
+        count_path("reduce: across, narrow rows folded")
+        job.fold = FOLDED_COLUMNS // (width * LANES) * LANES
 
 
 cdef int reduce(Call* call) noexcept nogil:
     """Operands: a row-major output, the input, and for SQUARES a row-major center or none.
     """
     cdef const Layout* x = call.layouts[1]
-    cdef int64_t axes = call.settings.reduce.axes, i, work = x.size // TASK_ELEMENTS
+    cdef int64_t axes = call.settings.reduce.axes, work = x.size // TASK_ELEMENTS
     cdef Job job
     if call.layouts[0].size == 0:
         return 0
@@ -238,6 +343,7 @@ cdef int reduce(Call* call) noexcept nogil:
         0 < kept_step < reduced_step or reduced_step == 0
         or (job.reduced.size <= 4 and width >= LANES)
     )
+    choose_shortcut(&job)
     job.units = job.kept.size // width * ceil_div(width, COLUMNS) if job.across else job.kept.size
     job.splits, job.unit_tasks = 1, max(min(job.units, work, 4 * thread_count(call)), 1)
     while 2 * job.splits * job.units <= min(work, 64) and (
@@ -262,96 +368,12 @@ cdef int reduce(Call* call) noexcept nogil:
     run_tasks(call, reduce_task, &job, job.unit_tasks * job.splits)
     if job.splits > 1:
         count_path("reduce: split rows" if job.across else "reduce: split runs")
-        if job.kind == MAX:
-            join_splits(MAX, &job)
-        elif job.kind == MIN:
-            join_splits(MIN, &job)
-        elif job.kind == PROD:
-            join_splits(PROD, &job)
-        else:
-            join_splits(SUM, &job)
-        for i in range(job.kept.size):
-            job.out[i] = job.partial[i] / job.divisor
+        work = job.splits * job.kept.size // (TASK_ELEMENTS // 2)
+        job.unit_tasks = max(min(work, thread_count(call)), 1)
+        run_tasks(call, join_task, &job, job.unit_tasks)
     return 0
 
 
-cdef struct Search:
-    const Call* call
-    int64_t units
-    int64_t tasks
-
-
-cdef inline mask matches(vec value, vec wanted) noexcept nogil:
-    return equal(value, wanted) | not_equal(value, value)
-
-
-cdef int64_t find_in_row(const real* x, real wanted, int64_t length) noexcept nogil:
-    cdef vec target = splat(wanted)
-    cdef int64_t at = 0
-    cdef mask found
-    cdef int i
-    while at + 4 * LANES < length and wanted == wanted:
-        found = equal(load(x + at), target)
-        for i in range(1, 4):
-            found = found | equal(load(x + at + i * LANES), target)
-        if any_lane(found):
-            break
-        at += 4 * LANES
-    while at + LANES < length and not any_lane(matches(load(x + at), target)):
-        at += LANES
-    while at + 1 < length and x[at] != wanted and x[at] == x[at]:
-        at += 1
-    return at
-
-
-cdef void find_task(void* context, int64_t task, char* scratch) noexcept nogil:
-    cdef const Search* search = <Search*>context
-    cdef const Call* call = search.call
-    cdef int64_t length = call.layouts[1].shape[1], inner = call.layouts[1].shape[2]
-    cdef int64_t blocks = ceil_div(inner, 256), unit, first, columns, row, at, c
-    cdef const real* wanted = <real*>call.data[2]
-    cdef int64_t* out = <int64_t*>call.data[0]
-    cdef const real* x
-    cdef mask found
-    for unit in range(
-        share_start(search.units, search.tasks, task),
-        share_start(search.units, search.tasks, task + 1),
-    ):
-        if inner == 1:
-            out[unit] = find_in_row(<real*>call.data[1] + unit * length, wanted[unit], length)
-            continue
-        first = unit // blocks * inner + unit % blocks * 256
-        columns = min(256, inner - unit % blocks * 256)
-        for c in range(columns):
-            out[first + c] = 0
-        for row in range(length - 1, -1, -1):
-            x, at = <real*>call.data[1] + (unit // blocks * (length - 1) + row) * inner + first, 0
-            while at < columns:
-                found = matches(
-                    load_some(x + at, columns - at), load_some(wanted + first + at, columns - at)
-                )
-                if any_lane(found):
-                    for c in range(at, min(at + LANES, columns)):
-                        if x[c] == wanted[first + c] or x[c] != x[c]:
-                            out[first + c] = row
-                at += LANES
-
-
-cdef int find(Call* call) noexcept nogil:
-    """The first place along the middle axis that holds a NaN or the wanted value.
-
-    Operands, all row-major: int64 (outer, inner), the input (outer, length, inner), the values.
-    """
-    cdef const Layout* x = call.layouts[1]
-    cdef Search search = Search(call, x.shape[0] * ceil_div(x.shape[2], 256), 0)
-    search.tasks = max(min(search.units, x.size // TASK_ELEMENTS, 4 * thread_count(call)), 1)
-    count_path("find: in rows" if x.shape[2] == 1 else "find: in columns")
-    if x.shape[2] > 256:
-        count_path("find: columns in blocks")
-    if search.tasks > 1:
-        count_path("find: split")
-    run_tasks(call, find_task, &search, search.tasks)
-    return 0
-
+include "finding.pxi"
 
 KERNELS = {"reduce": <size_t>reduce, "find": <size_t>find}

@@ -10,7 +10,7 @@ from ..arrays.array import Array, empty, from_numpy, is_float_dtype, scalar
 from ..arrays.launch import Kernel
 from .elementwise import cast, contiguous, copy, full, writable
 from .reductions import total
-from .views import narrow, reshape
+from .views import narrow, permute, reshape
 
 # What a negative index means. CHECKED says that all are in range, and none negative.
 FROM_THE_END, REFUSED, SKIPPED, CHECKED = range(4)
@@ -26,6 +26,12 @@ _WRAP = Kernel("any_dtype_indexing", "wrap_indices", explain=_out_of_range)
 _TRUE_PLACES = Kernel("any_dtype_indexing", "true_places")
 _FIRST_PLACES = Kernel("any_dtype_indexing", "first_places")
 _COUNT_UP = Kernel("any_dtype_indexing", "count_up")
+_SELECT_FIRST = Kernel("any_dtype_sorting", "select_first")
+_ORDER_EVEN_KEYS = Kernel("any_dtype_sorting", "order_even_keys")
+
+MOST_EVEN_KEYS = 1 << 29  # with more, a bucket of them could outgrow the kernel's scratch space
+_HEAP_SHARE = 32  # a heap selects up to one in so many of a row, and NumPy partitions for more
+_SMALL_HEAP = 8  # or up to so many of any row
 
 
 def _three_axes(array: Array, first: int, count: int = 1) -> Array:
@@ -153,6 +159,8 @@ def sorted_values(x: Array, axis: int, descending: bool) -> Array:
 
 def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> Array:
     """The first `count` places of a stable sort. NaN counts as the largest value."""
+    if x.size and count and count <= max(x.shape[axis] // _HEAP_SHARE, _SMALL_HEAP):
+        return _select_first(x, axis, descending, count)
     values = np.moveaxis(x.numpy(), axis, -1)
     if not x.size:
         order = np.empty(values.shape, np.int64)[..., :count]
@@ -161,6 +169,22 @@ def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> A
     else:
         order = _stable_order(values, descending)[..., :count]
     return from_numpy(np.ascontiguousarray(np.moveaxis(order, -1, axis), np.int64))
+
+
+def _select_first(x: Array, axis: int, descending: bool, count: int) -> Array:
+    axes = (*range(axis), *range(axis + 1, x.ndim), axis)
+    rows = x.size // x.shape[axis]
+    moved, out = contiguous(permute(x, axes)), empty((rows, count), np.int64)
+    _SELECT_FIRST(out, reshape(moved, (rows, x.shape[axis])), descending=descending)
+    out = reshape(out, (*moved.shape[:-1], count))
+    return contiguous(permute(out, tuple(map(axes.index, range(x.ndim)))))
+
+
+def order_even_keys(keys: Array) -> Array:
+    """The places of a stable sort, for a vector of int64 that are spread evenly over all int64."""
+    out = empty(keys.shape, np.int64)
+    _ORDER_EVEN_KEYS(out, contiguous(keys))
+    return out
 
 
 def _stable_order(values: NDArray[np.number], descending: bool) -> NDArray[np.intp]:
