@@ -17,7 +17,7 @@ from ..ops.losses import CROSS_ENTROPY
 from ..ops.matrix_products import BROADCAST_MUL, LINEAR, PRODUCT
 from .graph import Graph, Node
 
-# Smaller logits stay in the last cache, where the separate ops were measured to be as fast.
+# At this size the one op was measured to be a few percent faster, and at 12 MB it was level.
 LARGE_LOGITS_BYTES = 16 << 20
 _GRADIENTS = "x", "weight", "bias"
 

@@ -23,6 +23,10 @@ from .transcendental import sigmoid, tanh
 
 State = tuple[Tensor, ...]
 
+# A step or two, as in generating text, does not repay packing a large weight. At this many units,
+# packing was measured to cost about as much as the simple ops of one step.
+_PACKED_UNITS, _SHORT_STEPS = 256, 2
+
 
 class Inputs(NamedTuple):
     """What `RECUR` takes. A GRU has no `cell`, and `lengths` are int64."""
@@ -242,5 +246,6 @@ def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
         if (given := getattr(inputs, field)) is not None and given.shape != shape:
             raise ValueError(f"{name}: {field} has shape {given.shape}, expected {shape}")
     inputs = Inputs._make([*promote_optional(name, *inputs[:-1]), inputs.lengths])
-    outputs, _, _, *state = RECUR(*inputs, reverse)
+    is_short = inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
+    outputs, _, _, *state = (_in_steps if is_short else RECUR)(*inputs, reverse)
     return outputs, tuple(state)

@@ -50,7 +50,7 @@ def as_tensors(x, states, lengths, seeds, device="cpu"):
 @both_layers
 @pytest.mark.parametrize(
     ("batch", "length", "hidden"),
-    [(1, 1, 1), (5, 6, 4), (3, 5, 150), (61, 4, 19), (57, 3, 345)],  # the last is deep in blocks
+    [(1, 1, 1), (2, 1, 256), (5, 6, 4), (3, 5, 150), (61, 4, 19), (57, 3, 345)],
 )
 def test_lengths_give_what_packed_sequences_do(name, batch, length, hidden):
     layers = 2 if hidden < 300 else 1

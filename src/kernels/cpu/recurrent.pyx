@@ -41,7 +41,7 @@ cdef enum:
     BLOCK_VECTORS = 4  # of units. Their columns then fill whole tiles, for any number of gates
     DEPTH_BLOCK = 1024  # the depth that is summed in registers at a time (bits); by hand
     ROW_GROUP = 48  # the sequences whose sums wait for the next block of the depth; by hand
-    # The vector multiply-adds that are worth a thread: about a microsecond, the cost of a job.
+    # The vector multiply-adds that are worth a thread: about a microsecond of them; by hand.
     TASK_WORK = 6144
 
 cdef struct Job:
@@ -184,12 +184,16 @@ cdef inline void finish_units(
     int gates,
 ) noexcept nogil:
     cdef int64_t at = position(job, row, step), unit = block.first, end = unit + block.units
-    while unit < end:
+    while unit + LANES <= end:  # with no test of the lanes, the gates' polynomials overlap
         if backward:
-            backward_lanes(job, row, step, at, unit, sums, end - unit, gates)
+            backward_lanes(job, row, step, at, unit, sums, LANES, gates)
         else:
-            forward_lanes(job, row, step, at, unit, sums, end - unit, gates)
+            forward_lanes(job, row, step, at, unit, sums, LANES, gates)
         unit, sums = unit + LANES, sums + (LANES if backward else gates * LANES)
+    if unit < end and backward:
+        backward_lanes(job, row, step, at, unit, sums, end - unit, gates)
+    elif unit < end:
+        forward_lanes(job, row, step, at, unit, sums, end - unit, gates)
 
 
 cdef void finish_row(
@@ -217,9 +221,15 @@ cdef inline void prefetch_row(
 ) noexcept nogil:
     """Ask for what the gates will touch, which then arrives during the multiplication."""
     cdef int64_t at = position(job, row, step), here = at * job.hidden + block.first, gate
+    cdef int64_t in_state = row * job.hidden + block.first
     cdef Cell cell = cell_at(job, at, block.first, block.units)
     for gate in range(job.gates):
         prefetch_units(cell.gates + gate * job.hidden, block.units)
+    prefetch_units(operand(job, HIDDEN_STATE) + in_state, block.units)
+    if operand(job, CELL_STATE):
+        prefetch_units(operand(job, CELL_STATE) + in_state, block.units)
+    for gate in range(job.gates if job.backward else 1):
+        prefetch_units(factors(job, row, step + 1) + gate * job.hidden + block.first, block.units)
     if job.backward:
         prefetch_units(operand(job, PREVIOUS) + here, block.units)
         if operand(job, UPSTREAM):
@@ -297,9 +307,11 @@ cdef void share_out(Job* job) noexcept nogil:
     # A lone row waits for the weights to load, and takes as long as two.
     cdef int64_t per_step = max(per_row * max(job.batch, 2) // TASK_WORK, 1)
     cdef int64_t in_all = max(per_row * job.batch * job.length // TASK_WORK, 1)
-    cdef bint cached = per_row * VECTOR_BYTES <= job.call.machine.l2_bytes // 2
+    # With two strips for each thread, a weight that spills from L2 was measured to cost no more
+    # than sharing out every step.
+    cdef int64_t room = job.call.machine.l2_bytes * min(strips // threads, 2) // 2
     job.blocks = ceil_div(vectors, BLOCK_VECTORS)
-    job.block_tasks = 1 if cached and strips >= threads else min(threads, job.blocks, per_step)
+    job.block_tasks = 1 if per_row * VECTOR_BYTES <= room else min(threads, job.blocks, per_step)
     job.blocks = min(round_up(job.blocks, job.block_tasks), vectors)
     job.row_tasks = min(
         min(threads, in_all if job.block_tasks == 1 else per_step) // job.block_tasks, strips
