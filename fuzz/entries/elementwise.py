@@ -128,11 +128,11 @@ def integer_arithmetic(draw, name):
     def formula(a, b):
         return a * b - a // b + a % b, a < b
 
-    shape, dtype = draw.shape(), draw.pick("uint8", "int32", "int64")
+    shape, dtype = draw.shape(), draw.pick("uint8", "int32", "int64", "int64")
     a = integers(shape, 0 if dtype == "uint8" else -99, 99, dtype)
     most = 9
     if dtype == "int64" and draw.chance(0.7):  # beyond what a double holds exactly
-        a, most = integers(shape, -(2**62), 2**62), draw.pick(9, 2**60)
+        a, most = integers(shape, -(2**62), 2**62), draw.pick(9, 2**60, 2**60)
     return Case(formula, formula, [a, integers(draw.broadcastable(shape), 1, most, dtype)])
 
 

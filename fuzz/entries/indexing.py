@@ -50,6 +50,8 @@ def scatter_add(draw, name):
         return add(axis, indices % x.shape[axis], updates)
 
     shape, axis, count = picking(draw)
+    if draw.chance(0.1):  # enough wide rows to share the table's among threads
+        shape, axis, count = (draw.integer(2, 50), draw.integer(64, 99)), 0, draw.integer(400, 1200)
     updates = resized(shape, axis, count)
     indices = integers(draw.pick(updates, (count,)), -shape[axis], shape[axis])
     return Case(hg.scatter_add, reference, [real(shape), indices, real(updates)], {"axis": axis})

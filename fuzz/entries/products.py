@@ -21,6 +21,8 @@ def product_sizes(draw):
         return draw.size(70, 4), draw.size(9000, 2000), draw.size(70, 4)
     if draw.chance(0.01):  # more work than is one task for each thread
         return tuple(draw.size(600, 330) for _ in range(3))
+    if draw.chance(0.01):  # the same, with enough partial sums to join them on threads
+        return draw.integer(128, 140), draw.integer(4100, 4300), draw.integer(128, 140)
     if draw.chance(0.01):  # tall, so that several tasks need the same columns
         return draw.integer(600, 900), draw.integer(70, 120), draw.pick(200, 230, 270)
     while True:

@@ -117,7 +117,7 @@ def cumulative_sum(draw, name):
         sums = x.cumsum(axis).movedim(axis, -1)
         return torch.nn.functional.pad(sums, (int(include_initial), 0)).movedim(-1, axis)
 
-    shape = draw.shape(1)
+    shape = draw.pick(draw.shape(1), draw.shape(1), (draw.size(500), draw.integer(2, 6)))
     x = draw.pick(real(shape), real(shape), any_integers(draw, shape))
     options = {"axis": draw.axis(shape), "include_initial": draw.chance()}
     return Case(hg.cumulative_sum, reference, [x], options)

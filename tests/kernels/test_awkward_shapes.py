@@ -35,6 +35,15 @@ def test_batches_of_inner_products(thread_counts, subscripts, a, b, dtype):
     assert len({result.tobytes() for result in results}) == 1
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("columns", [2, 8, 15, 16, 17, 32, 66])
+@pytest.mark.parametrize(("rows", "depth"), [(4, 2), (7, 16), (20_001, 3)])
+def test_thin_products(thread_counts, rows, depth, columns, dtype):
+    a, b = (np.round(9 * normal(shape, dtype)) for shape in [(rows, depth), (depth, columns)])
+    for _ in thread_counts:
+        np.testing.assert_array_equal(hg.kernels.matmul(a, b), a @ b)
+
+
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "prod", "var", "argmax", "argmin"])
 @pytest.mark.parametrize(
     "shape",
@@ -71,7 +80,9 @@ def test_integer_division_is_exact(dividend_bits, divisor_bits):
 
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.int32, np.uint8, bool])
-@pytest.mark.parametrize(("length", "k"), [(1, 1), (8, 8), (70, 3), (3001, 5), (3001, 90)])
+@pytest.mark.parametrize(
+    ("length", "k"), [(1, 1), (8, 8), (32, 5), (33, 5), (70, 3), (3001, 5), (3001, 90)]
+)
 def test_top_k_keeps_ties_in_order_and_nan_largest(length, k, dtype, largest):
     ranks = np.random.default_rng(0).integers(0, 2 if dtype is bool else 200, (3, length, 2))
     x = ranks.astype(dtype)

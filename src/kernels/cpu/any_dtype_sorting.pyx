@@ -17,6 +17,7 @@ ctypedef fused number:
 
 cdef enum:
     SIEVE = 64  # elements that are tested at once for whether any can be among the first
+    SHORT_ROW = 32  # comparing all pairs of so few is faster than a heap's mispredicted branches
 
 
 cdef inline bint precedes(number a, number b, bint descending) noexcept nogil:
@@ -68,6 +69,36 @@ cdef inline void select_in_row(
         sift_down(heap, i, 0, place, x, descending)
 
 
+cdef inline void select_by_rank(
+    int64_t* out, int64_t count, const number* x, int length, bint descending
+) noexcept nogil:
+    """An element's rank is how many come before it, which is counted without a branch."""
+    cdef number values[SHORT_ROW]
+    cdef int ranks[SHORT_ROW]
+    cdef int places[SHORT_ROW]
+    cdef int i, j
+    for i in range(SHORT_ROW):
+        values[i], ranks[i] = x[i] if i < length else 0, 0
+    for j in range(length):
+        for i in range(SHORT_ROW):
+            ranks[i] += precedes(values[j], values[i], descending) | (
+                (j < i) & (not precedes(values[i], values[j], descending))
+            )
+    for i in range(length):
+        places[ranks[i]] = i
+    for i in range(count):
+        out[i] = places[i]
+
+
+cdef inline void select_by_length(
+    int64_t* out, int64_t count, const number* x, int64_t length, bint descending
+) noexcept nogil:
+    if length <= SHORT_ROW:
+        select_by_rank(out, count, x, length, descending)
+    else:
+        select_in_row(out, count, x, length, descending)
+
+
 cdef void select_in_rows(
     const Call* call, const number* x, int64_t first, int64_t end
 ) noexcept nogil:
@@ -75,9 +106,9 @@ cdef void select_in_rows(
     cdef int64_t* out = <int64_t*>call.data[0]
     for row in range(first, end):
         if call.settings.select_first.descending:
-            select_in_row(out + row * count, count, x + row * length, length, True)
+            select_by_length(out + row * count, count, x + row * length, length, True)
         else:
-            select_in_row(out + row * count, count, x + row * length, length, False)
+            select_by_length(out + row * count, count, x + row * length, length, False)
 
 
 cdef void select_share(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
@@ -97,9 +128,8 @@ cdef void select_share(const Call* call, int64_t first, int64_t end, char* scrat
 cdef int select_first(Call* call) noexcept nogil:
     """The first places of each row's stable sort. Operands: row-major matrices, not empty."""
     cdef const int64_t* shape = call.layouts[1].shape
-    cdef bint sieves = shape[1] >= call.layouts[0].shape[1] + SIEVE
-    count_path("select: sieved" if sieves else "select: short")
-    for_shares(call, select_share, shape[0], call.layouts[1].size)
+    count_path("select: by rank" if shape[1] <= SHORT_ROW else "select: by a heap")
+    for_shares(call, select_share, shape[0], 4 * call.layouts[1].size)
     return 0
 
 

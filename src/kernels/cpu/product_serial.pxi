@@ -11,6 +11,9 @@ cdef enum:
     DOTS = 1
     STREAMED = 2  # one or two rows
 
+cdef enum:
+    THIN_DEPTH = 16  # see `multiply_thin`
+
 # Chosen from the whole product, so that its bits do not depend on how it is shared out.
 cdef struct Method:
     bint flip  # work on the transpose
@@ -165,6 +168,43 @@ cdef inline void look_ahead(
     ahead.lines_per_tile = ceil_div(rows * ceil_div(ahead.run_bytes, LINE_BYTES), tiles)
 
 
+cdef inline void multiply_thin(
+    const Strip* strip, Matrix a, int64_t rows, int64_t depth, int vectors
+) noexcept nogil:
+    """The sums of tiles, in their order, for tiles so small that starting them would cost more."""
+    cdef Matrix out = strip.out
+    cdef const real* b = strip.tail
+    cdef int64_t b_step = strip.tail_step, lanes = strip.columns - (vectors - 1) * LANES
+    cdef int64_t row = 0, k
+    cdef vec sums[4][2]
+    cdef int r, v
+    while row < rows:
+        row = min(row, rows - 4)  # the last four may overlap those before
+        for r in range(4):
+            sums[r][0] = sums[r][1] = splat(0)
+        for k in range(depth):
+            for r in range(4):
+                for v in range(vectors):
+                    sums[r][v] = fma(
+                        splat(element(a, row + r, k)[0]), load(b + k * b_step + v * LANES),
+                        sums[r][v],
+                    )
+        for r in range(4):
+            if vectors == 2:
+                store(element(out, row + r, 0), sums[r][0])
+            store_first(
+                element(out, row + r, 0) + (vectors - 1) * LANES, sums[r][vectors - 1], lanes
+            )
+        row += 4
+
+
+cdef inline bint is_thin(const Strip* strip, int64_t rows, int64_t depth) noexcept nogil:
+    return (
+        depth <= THIN_DEPTH and rows >= 4 and strip.columns < PANEL and strip.columns <= 2 * LANES
+        and not (strip.adding or strip.relu or strip.addend.data or strip.mask.data)
+    )
+
+
 cdef void multiply_rows(
     Strip* strip, const Product* p, int64_t k, int64_t depth, bint fetches_b, char* scratch
 ) noexcept nogil:
@@ -230,7 +270,14 @@ cdef void multiply_outer(const Product* whole, const Method* method, char* scrat
         while True:
             depth = min(method.depth_block, p.depth - k)
             aim_strip(&strip, &p, k, depth, packed_b, scratch)
-            multiply_rows(&strip, &p, k, depth, method.fetches_b, scratch)
+            if not is_thin(&strip, p.rows, depth):
+                multiply_rows(&strip, &p, k, depth, method.fetches_b, scratch)
+            elif p.columns <= LANES:
+                count_path("product: thin, one vector")
+                multiply_thin(&strip, p.a, p.rows, depth, 1)
+            else:
+                count_path("product: thin, two vectors")
+                multiply_thin(&strip, p.a, p.rows, depth, 2)
             k += depth
             if k == p.depth:
                 break
