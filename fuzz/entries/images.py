@@ -24,6 +24,9 @@ def convolution_shapes(draw, axes):
     if kind == "depthwise":
         groups, inputs, outputs = draw.size(70, 2), 1, 1
         places = draw.budget // (4 * groups)
+        if draw.chance(0.7):  # the filters that have loops of their own
+            taps, dilation = (*taps[:-1], draw.pick(3, 5, 7)), (*dilation[:-1], 1)
+            stride, groups = (*stride[:-1], draw.pick(1, 2)), max(groups, draw.integer(16, 40))
     elif kind == "few outputs":  # the depth is then shared among tasks
         taps = tuple(min(size, 3) for size in taps)
         inputs = draw.size(700, 64)

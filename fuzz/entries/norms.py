@@ -7,7 +7,7 @@ from torch.nn import functional
 import hotgrad as hg
 
 from ..cases import Case, entry
-from ..operands import constant, positive, real, spread
+from ..operands import constant, grid, positive, real, spread
 
 
 def epsilon(draw, count):
@@ -50,3 +50,31 @@ def batch_norm(draw, name):
     operands = [spread(shape), *running, draw.maybe(real(channels)), draw.maybe(real(channels))]
     options = {"training": training, "eps": draw.pick(1e-5, 0.1)}
     return Case(hg.batch_norm, reference, operands, options)
+
+
+@entry("fused_batch_norm", weight=6)
+def fused_batch_norm(draw, name):
+    """A trace does a residual sum, an activation and a gate's gradient in the norm's passes."""
+    shape, kind = batch_shape(draw, 4), draw.pick("relu", "residual", "gated", "gated")
+    if kind == "gated" and draw.chance(0.3):  # a large image is then summed in pieces
+        shape = 1, draw.integer(2, 6), draw.integer(23, 30), draw.integer(23, 30)
+
+    def network(ops):
+        def run(x, other, weight, bias):
+            if kind == "gated":
+                y = ops.silu(ops.batch_norm(x, None, None, weight, bias, training=True))
+                return y * ops.sigmoid(y.mean((2, 3)) + other[:, :, 0, 0])[:, :, None, None]
+            # On a grid and with a variance of one, both libraries agree on where relu bends.
+            y = ops.batch_norm(x, *statistics(ops, x), weight, bias, eps=0.25)
+            return ops.relu(y + other) if kind == "residual" else ops.relu(y) * other
+
+        return run
+
+    def statistics(ops, x):
+        if ops is hg:
+            return hg.zeros(shape[1], x.dtype), hg.full(shape[1:2], 0.75, x.dtype)
+        return x.new_zeros(shape[1]), x.new_full(shape[1:2], 0.75)
+
+    x = spread(shape) if kind == "gated" else grid(shape)
+    operands = [x, grid(shape), grid(shape[1:2]), grid(shape[1:2])]
+    return Case(network(hg), network(functional), operands)

@@ -51,6 +51,13 @@ cdef struct NormalizeSettings:
     int64_t centered  # whether to take the mean off
     double eps
 
+cdef struct BatchNormSettings:
+    int64_t activation  # none, relu or silu
+    double eps
+
+cdef struct MomentsSettings:
+    double eps
+
 cdef struct SoftmaxSettings:
     int64_t kind  # from softmax_call.pxd
     int64_t has_ignore_index
@@ -115,11 +122,14 @@ cdef struct StepSettings:
 cdef union Settings:
     MapSettings map
     ChainSettings chain
-    ProductSettings product, depthwise
+    ProductSettings product
     ConvolutionSettings convolve, weight_gradient
+    ConvolutionSettings depthwise, depthwise_input_grad, depthwise_weight_grad
     PoolSettings pool, unpool
     AttentionSettings attend, attend_grad
     NormalizeSettings normalize, normalize_grad
+    BatchNormSettings batch_norm, batch_norm_sums, batch_norm_input_grad
+    MomentsSettings channel_moments
     SoftmaxSettings softmax
     LinearLossSettings linear_loss
     RecurrentSettings recur, recur_grad

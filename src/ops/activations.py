@@ -62,16 +62,19 @@ def _LEAKY_RELU(x: Tensor, slope: float) -> Tensor:
 
 
 @formula(cost=7, vjp=BY_DECOMPOSITION)
-def _SILU_GRAD(g: Tensor, x: Tensor) -> Tensor:
+def SILU_GRAD(g: Tensor, x: Tensor) -> Tensor:
     x = _bounded(x, _SILU_LIMIT)
     gate = sigmoid(x)
     return g * gate * fma(x, 1 - gate, 1)
 
 
-@float_function(cost=6, vjp=[_SILU_GRAD])
+@float_function(cost=6, vjp=[SILU_GRAD])
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`."""
     return _at_least(x, -_SILU_LIMIT) * sigmoid(x)
+
+
+SILU: Op = vars(silu)["op"]
 
 
 @float_function(cost=12, vjp=[lambda g, x: g * sigmoid(x)])

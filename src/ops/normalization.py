@@ -11,6 +11,7 @@ from ..core.op import BY_DECOMPOSITION
 from ..core.promotion import promote_optional
 from ..core.tensor import Tensor, Variable
 from ..core.typing import Axes, Axis, TensorLike
+from ..kernels.launchers import batch_norm as _batch_norm
 from ..kernels.launchers import norms as _norms
 from ..kernels.launchers.spreads import Scaling
 from .arguments import named, real
@@ -50,17 +51,17 @@ def _rows_grad(
     return by_x, sum(g * unit, rows), sum(g, rows)
 
 
-def _column(vector: Tensor | None, x: Tensor) -> Any:
+def column(vector: Tensor | None, x: Tensor) -> Any:
     return None if vector is None else RESHAPE(vector, (vector.size, *[1] * (x.ndim - 2)))
 
 
-def _channel_units(
+def channel_units(
     x: Tensor, center: Tensor, variance: Tensor, own: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
     if own is not None:
         return _standardized(x, (0, *range(2, x.ndim)), True, eps)
-    scale = _column(rsqrt(variance + eps), x)
-    return (x - _column(center, x)) * scale, scale
+    scale = column(rsqrt(variance + eps), x)
+    return (x - column(center, x)) * scale, scale
 
 
 def _channels(
@@ -72,8 +73,8 @@ def _channels(
     bias: Tensor | None,
     eps: float,
 ) -> Tensor:
-    unit, _ = _channel_units(x, center, variance, own, eps)
-    return _affine(unit, _column(weight, x), _column(bias, x))
+    unit, _ = channel_units(x, center, variance, own, eps)
+    return _affine(unit, column(weight, x), column(bias, x))
 
 
 def _channels_grad(
@@ -85,8 +86,8 @@ def _channels_grad(
     weight: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (unit, scale), axes = _channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
-    up = _affine(g, _column(weight, x), None)
+    (unit, scale), axes = channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
+    up = _affine(g, column(weight, x), None)
     by_x = (up if own is None else _through_moments(up, unit, axes, True)) * scale
     return by_x, sum(g * unit, axes), sum(g, axes)
 
@@ -100,7 +101,7 @@ def _channels_rule(
     weight: Tensor | None,
     eps: float,
 ) -> list[Tensor | None]:
-    by_x, by_weight, by_bias = _CHANNELS_GRAD(g, x, center, variance, own, weight, eps)
+    by_x, by_weight, by_bias = BATCH_NORM_GRAD(g, x, center, variance, own, weight, eps)
     return [by_x, None, None, None, by_weight, by_bias]
 
 
@@ -137,24 +138,25 @@ def _rows_op(name: str) -> Op:
 LAYER_NORM, RMS_NORM = _rows_op("layer_norm"), _rows_op("rms_norm")
 _MOMENTS = Op(
     "channel_moments",
-    _norms.channel_moments,
+    _batch_norm.channel_moments,
     "x",
     "eps",
     label="batch_norm",
     decomposition=_moments_in_ops,
 )
-_CHANNELS_GRAD = Op(
+BATCH_NORM_GRAD = Op(
     "batch_norm_grad",
-    _norms.batch_norm_grad,
+    _batch_norm.batch_norm_grad,
     "g x center variance own weight",
     "eps",
     vjp=BY_DECOMPOSITION,
     decomposition=_channels_grad,
+    overwrites=True,
 )
 # `own` is the input's Scaling, given if the moments are its own. The rule then goes through them.
 BATCH_NORM = Op(
     "batch_norm",
-    _norms.batch_norm,
+    _batch_norm.batch_norm,
     "x center variance own weight bias",
     "eps",
     backward=_channels_rule,

@@ -57,3 +57,13 @@ def test_attention_over_many_tiles(thread_counts, dropout):
     results = same_on_any_threads(thread_counts, function, seed, q, np.asfortranarray(k), v)
     for ours, theirs in zip(results, expected, strict=True):
         assert_near(ours, theirs.numpy())
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_batch_s_variance_wherever_its_outlier_lies(order):
+    """The one pass sums distances from a few samples' mean, which an outlier may drag away."""
+    x = np.asarray(draw(600, 600) + 100 + 1e4 * np.eye(600), np.float32, order)
+    mean, variance = hg.Variable(hg.zeros(600)), hg.Variable(hg.zeros(600))
+    hg.batch_norm(x, mean, variance, training=True, momentum=1.0)
+    np.testing.assert_allclose(mean.numpy(), x.mean(0, np.float64), 3e-7)
+    np.testing.assert_allclose(variance.numpy(), x.var(0, np.float64, ddof=1), 1e-6)

@@ -26,6 +26,25 @@ CASES = {
     "depthwise, many lines": convolution((9, 19, 8, 6), (19, 1, 5, 5), groups=19, padding=2),
     "depthwise, strided": convolution((2, 40, 9, 13), (40, 1, 2, 7), groups=40, stride=2),
     "depthwise": convolution((4, 75, 12, 11), (75, 1, 3, 3), groups=75, padding=1),
+    "depthwise, 3 by 2": convolution((2, 35, 9, 22), (35, 1, 3, 3), groups=35, stride=2, padding=1),
+    "depthwise, 5 by 2": convolution((2, 17, 9, 21), (17, 1, 5, 5), groups=17, stride=2, padding=2),
+    "depthwise, 7": convolution((2, 16, 5, 19), (16, 1, 7, 7), groups=16, padding=(3, 9)),
+    "depthwise, long rows": convolution(
+        (1, 18, 3, 1100), (18, 1, 2, 3), groups=18, stride=(1, 2), padding=1
+    ),
+    "depthwise, dilated": convolution(
+        (2, 3, 14, 600), (3, 1, 4, 3), groups=3, stride=(2, 3), dilation=(3, 2), padding=2
+    ),
+    "max pool, planes": (
+        [(3, 3, 9, 171)],
+        lambda x: hg.max_pool2d(x, 3, stride=2, padding=1),
+        lambda x: functional.max_pool2d(x, 3, 2, 1),
+    ),
+    "average pool, one channel": (
+        [(3, 1, 9, 71)],
+        lambda x: hg.avg_pool2d(x, 4, stride=(1, 3), padding=2),
+        lambda x: functional.avg_pool2d(x, 4, (1, 3), 2),
+    ),
     "max pool": (
         [(5, 37, 21, 20)],
         lambda x: hg.max_pool2d(x, 3, stride=2, padding=1),

@@ -67,7 +67,7 @@ foreach family : families
     input: family + '.pyx',
     output: family + '.c',
     depfile: family + '.c.dep',
-    depends: family in ['formulas', 'functions'] ? [generated_formulas] : [],
+    depends: family in ['batch_norm', 'formulas', 'functions'] ? [generated_formulas] : [],
     command: [
       cython, '-3', '--fast-fail', '--depfile', cython_flags, '-I', generated_folder,
       '--module-name', 'hotgrad.kernels.cpu._' + family, '@INPUT@', '-o', '@OUTPUT@',

@@ -1,4 +1,4 @@
-"""Layer, RMS and batch normalisation, forward and backward."""
+"""Layer and RMS normalisation, forward and backward."""
 from libc.stdint cimport int64_t
 
 from .._call cimport Call, share_start
@@ -204,117 +204,7 @@ cdef int normalize_grad(Call* call) noexcept nogil:
     return 0
 
 
-# The batch norm's arrays are row-major (outer, channels, inner), and its vectors have one
-# element for each channel. Lanes run along the inner axis, or along the channels if it is 1.
-
-cdef inline vec per_channel(
-    const Call* call, int operand, int64_t channel, int64_t at, int64_t left, bint along
-) noexcept nogil:
-    cdef const real* values = <real*>call.data[operand]
-    return load_some(values + at, left) if along else splat(values[channel])
-
-
-cdef inline vec centered(
-    const Call* call, vec x, int centers, int zooms, int64_t channel, int64_t at, int64_t left,
-    bint along,
-) noexcept nogil:
-    """`centers` and `zooms` are operands, of which the second may be absent."""
-    if call.data[zooms]:
-        x *= per_channel(call, zooms, channel, at, left, along)
-    return x - per_channel(call, centers, channel, at, left, along)
-
-
-cdef void mix_runs(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    cdef int64_t channels = call.layouts[1].shape[1], inner = call.layouts[1].shape[2]
-    cdef bint along = inner == 1
-    cdef int64_t count = channels if along else inner, run, at, left, channel
-    cdef real* out = <real*>call.data[0] + first * count
-    cdef const real* x = <real*>call.data[1] + first * count
-    cdef const real* g = <real*>call.data[5]
-    cdef vec value
-    for run in range(first, end):
-        at, channel = 0, 0 if along else run % channels
-        while at < count:
-            left = count - at
-            value = fma(
-                centered(call, load_some(x + at, left), 2, 7, channel, at, left, along),
-                per_channel(call, 3, channel, at, left, along),
-                per_channel(call, 4, channel, at, left, along),
-            )
-            if g:
-                value = fma(
-                    load_some(g + run * count + at, left),
-                    per_channel(call, 6, channel, at, left, along), value,
-                )
-            store_some(out + at, value, left)
-            at += LANES
-        out, x = out + count, x + count
-
-
-cdef inline int64_t run_count(const Call* call) noexcept nogil:
-    cdef const int64_t* shape = call.layouts[1].shape
-    if call.layouts[1].size == 0:
-        return 0
-    return shape[0] if shape[2] == 1 else shape[0] * shape[1]
-
-
-cdef int mix_channels(Call* call) noexcept nogil:
-    """out = (x * zoom - mean) * a + b + g * c.
-
-    Operands: out, x, mean, a, b, g and c or neither, and a zoom or none.
-    """
-    if call.layouts[1].size:
-        if call.layouts[1].shape[2] == 1:
-            count_path("batch norm: channels last")
-        else:
-            count_path("batch norm: planes")
-        for_shares(call, mix_runs, run_count(call), 2 * call.layouts[1].size)
-    return 0
-
-
-cdef void sum_chunks(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    cdef int64_t channels = call.layouts[1].shape[1], inner = call.layouts[1].shape[2]
-    cdef int64_t runs = run_count(call), chunks = call.layouts[0].shape[0], chunk, run, at, left
-    cdef bint along = inner == 1
-    cdef int64_t count = channels if along else inner, channel
-    cdef vec up, term, unweighted, aligned
-    for chunk in range(first, end):
-        sums = cleared_sums(call, 0, chunk)
-        for run in range(share_start(runs, chunks, chunk), share_start(runs, chunks, chunk + 1)):
-            x, g = <real*>call.data[1] + run * count, <real*>call.data[2] + run * count
-            at, channel, unweighted, aligned = 0, 0 if along else run % channels, splat(0), splat(0)
-            while at < count:
-                left = count - at
-                up = load_some(g + at, left)
-                term = up * centered(call, load_some(x + at, left), 3, 4, channel, at, left, along)
-                if along:
-                    add_to(sums + at, term, left)
-                    add_to(sums + channels + at, up, left)
-                else:
-                    aligned, unweighted = aligned + term, unweighted + up
-                at += LANES
-                if not along and (at >= count or at % RUN == 0):
-                    sums[channel] += sum_lanes(aligned)
-                    sums[channels + channel] += sum_lanes(unweighted)
-                    unweighted = aligned = splat(0)
-
-
-cdef int sum_channels(Call* call) noexcept nogil:
-    """The sums of g * (x * zoom - mean) and of g.
-
-    Operands: (chunks, 2, channels), x, g, mean, and a zoom or none.
-    """
-    if call.layouts[0].shape[0] > 1:
-        count_path("batch norm: sums in chunks")
-    if call.layouts[1].shape[2] > RUN:
-        count_path("batch norm: planes in runs")
-    for_shares(call, sum_chunks, call.layouts[0].shape[0], 2 * call.layouts[1].size)
-    return 0
-
-
 KERNELS = {
     "normalize": <size_t>normalize,
     "normalize_grad": <size_t>normalize_grad,
-    "mix_channels": <size_t>mix_channels,
-    "sum_channels": <size_t>sum_channels,
 }

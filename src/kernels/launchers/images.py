@@ -9,9 +9,10 @@ from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
 from .elementwise import contiguous
 from .indexing import pad
-from .views import permute
+from .views import permute, reshape
 
 _POOL, _UNPOOL = Kernel("sliding", "pool"), Kernel("sliding", "unpool")
+_FEW_CHANNELS = 4  # they fill the narrowest vector of float32
 
 
 class Slide(NamedTuple):
@@ -61,8 +62,21 @@ def _window(slides: Slides) -> _Window:
     }
 
 
+def _pools_by_planes(x: Array) -> bool:
+    """A few channels would leave most lanes idle, so each is taken as an image of its own."""
+    return 1 < x.shape[1] <= _FEW_CHANNELS and x.contiguous
+
+
+def _as_planes(x: Array) -> Array:
+    return reshape(x, (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
+
+
 def _pooled(x: Array, slides: Slides, largest: bool) -> tuple[Array, Array | None]:
     batch, channels, height, width = x.shape
+    if _pools_by_planes(x):
+        planes, taps = _pooled(_as_planes(x), slides, largest)
+        shape = batch, channels, *planes.shape[2:]
+        return reshape(planes, shape), taps and reshape(taps, shape)
     out = empty((batch, slides[0].positions(height), slides[1].positions(width), channels), x.dtype)
     chosen = empty(out.shape, np.dtype(f"i{x.dtype.itemsize}")) if largest else None
     name = "max_pool2d" if largest else "avg_pool2d"
@@ -81,6 +95,9 @@ def avg_pool(x: Array, slides: Slides) -> Array:
 
 def unpool(g: Array, chosen: Array | None, shape: tuple[int, ...], slides: Slides) -> Array:
     """The gradient of max pooling, or with no chosen taps that of average pooling."""
+    if _pools_by_planes(g):
+        planes = shape[0] * shape[1], 1, *shape[2:]
+        return reshape(unpool(_as_planes(g), chosen and _as_planes(chosen), planes, slides), shape)
     out = empty((shape[0], *shape[2:], shape[1]), g.dtype)
     operands = out, channels_last(g), chosen and channels_last(chosen)
     _UNPOOL(*operands, op_name="pool2d_grad", **_window(slides))

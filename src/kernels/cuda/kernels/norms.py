@@ -1,15 +1,11 @@
-"""Layer, RMS and batch normalisation."""
+"""Layer and RMS normalisation."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ...arrays.array import scalar
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
-from ...launchers.elementwise import copy
-from ...launchers.reductions import total as sum_over
-from ...launchers.views import subscript
 from ..language import (
     Program,
     device_function,
@@ -129,41 +125,6 @@ def parameter_sums(dtype: str) -> Program:
     return Program(kernel, f"*{dtype} " * 4, "int64[5]")
 
 
-@specialised
-def channel_mix(dtype: str) -> Program:
-    def kernel(
-        out: Pointer,
-        x: Pointer,
-        mean: Pointer,
-        a: Pointer,
-        b: Pointer,
-        g: Pointer,
-        c: Pointer,
-        zoom: Pointer,
-        sizes: Sizes,
-    ) -> None:
-        count, channels, inner, with_g, zooms = sizes
-        for index in range(grid_thread(), count, grid_threads()):
-            at = divide(divide(index, inner)[0], channels)[1]
-            value = ((x[index] * zoom[at] if zooms else x[index]) - mean[at]) * a[at] + b[at]
-            out[index] = value + g[index] * c[at] if with_g else value
-
-    return Program(kernel, f"*{dtype} " * 8, "int64[5]")
-
-
-@specialised
-def channel_terms(dtype: str) -> Program:
-    def kernel(
-        out: Pointer, x: Pointer, g: Pointer, mean: Pointer, zoom: Pointer, sizes: Sizes
-    ) -> None:
-        count, channels, inner, zooms = sizes
-        for index in range(grid_thread(), count, grid_threads()):
-            at = divide(divide(index, inner)[0], channels)[1]
-            out[index] = ((x[index] * zoom[at] if zooms else x[index]) - mean[at]) * g[index]
-
-    return Program(kernel, f"*{dtype} " * 5, "int64[4]")
-
-
 @variant("norms", "normalize")
 def _normalize(gpu: Gpu, launch: Launch) -> None:
     out, x, weight, bias = launch.operands
@@ -188,21 +149,3 @@ def _normalize_grad(gpu: Gpu, launch: Launch) -> None:
     launch_rows(gpu, program, *x.shape, out, x, g, weight, moments, launch.settings.eps, sizes)
     operands = partial, x, g, moments, (*steps, partial.shape[0])
     gpu.launch_over(parameter_sums(x.dtype.name), partial.size // 2, *operands)
-
-
-@variant("norms", "mix_channels")
-def _mix_channels(gpu: Gpu, launch: Launch) -> None:
-    _, x, _, _, _, g, _, zoom = launch.operands
-    sizes = x.size, *x.shape[1:], g is not None, zoom is not None
-    gpu.launch_over(channel_mix(x.dtype.name), x.size, *launch.operands, sizes)
-
-
-@variant("norms", "sum_channels")
-def _sum_channels(gpu: Gpu, launch: Launch) -> None:
-    partial, x, g, mean, zoom = launch.operands
-    aligned, sizes = planned(x.shape, x.dtype), (x.size, *x.shape[1:], zoom is not None)
-    gpu.launch_over(channel_terms(x.dtype.name), x.size, aligned, x, g, mean, zoom, sizes)
-    with gpu.planned():
-        copy(scalar(0, x.dtype), partial)
-        for place, terms in enumerate((aligned, g)):
-            copy(sum_over(terms, (0, 2), False), subscript(partial, (0, place)))

@@ -1,6 +1,7 @@
 """Importing this gives the CPU's kernels their variants."""
 
 from . import (
+    batch_norm,
     checks,
     indexing,
     mapping,
@@ -14,6 +15,7 @@ from . import (
 )
 
 __all__ = [
+    "batch_norm",
     "checks",
     "indexing",
     "mapping",
