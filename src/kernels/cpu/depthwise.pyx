@@ -21,6 +21,8 @@ cdef enum:
 cdef enum:
     TILE = 8  # pixels, whose sums and a row of a filter fit in 16 registers
     WIDEST = 7  # of the filters that have loops of their own
+    # A tile's columns are counted in groups, since GCC unrolls no loop of more than 16 steps.
+    COLUMN_GROUPS = 3
     SEGMENT = 512  # a longer row is cut, so that threads can share it (bits)
 
 # Part of a row of TILED, and the rows of SOURCE and of the filters that it meets.
@@ -95,7 +97,7 @@ cdef inline void convolve_tile(
     `written` has a bit for each of the tile's pixels that exists, and `inside` for each column.
     """
     cdef int64_t channels = call.layouts[TILED].shape[3], _row
-    cdef int lead = (size - 1) // stride * stride, j, k, t
+    cdef int lead = (size - 1) // stride * stride, group, member, j, k, t
     cdef int columns = (TILE - 1 + lead) // stride + 1 if transposed else (TILE - 1) * stride + size
     cdef const real* source = segment.source + column * channels + at
     cdef const real* filters = segment.filters + at
@@ -111,14 +113,16 @@ cdef inline void convolve_tile(
         for k in range(size):
             taps[k] = load(filters + k * channels)
         place = source
-        for j in range((TILE - 1) * 2 + WIDEST):
-            if j < columns and inside >> j & 1:
-                value = load(place)
-                for k in range(size):
-                    t = j * stride + k - lead if transposed else (j - k) // stride
-                    if 0 <= t < TILE and (transposed or t * stride + k == j):
-                        sums[t] = fma(value, taps[k], sums[t])
-            place += channels
+        for group in range(COLUMN_GROUPS):
+            for member in range(TILE):
+                j = group * TILE + member
+                if j < columns and inside >> j & 1:
+                    value = load(place)
+                    for k in range(size):
+                        t = j * stride + k - lead if transposed else (j - k) // stride
+                        if 0 <= t < TILE and (transposed or t * stride + k == j):
+                            sums[t] = fma(value, taps[k], sums[t])
+                place += channels
         source += segment.source_step
         filters += segment.filter_step
     for t in range(TILE):
@@ -216,20 +220,22 @@ cdef inline void correlate_tile(
     cdef vec window[WIDEST]  # column j is at j % size
     cdef vec sums[WIDEST]
     cdef vec up
-    cdef int j, k, t
+    cdef int group, member, j, k, t
     for _row in range(segment.rows):
         place = source
         for k in range(size):
             sums[k] = window[k] = splat(0)
-        for j in range((TILE - 1) * 2 + WIDEST):
-            t = (j - size + 1) // stride
-            if j < (TILE - 1) * stride + size:
-                window[j % size] = load(place) if inside >> j & 1 else splat(0)
-                place += channels
-                if t >= 0 and t * stride + size - 1 == j and t < count:
-                    up = load(g + t * channels)
-                    for k in range(size):
-                        sums[k] = fma(up, window[(t * stride + k) % size], sums[k])
+        for group in range(COLUMN_GROUPS):
+            for member in range(TILE):
+                j = group * TILE + member
+                t = (j - size + 1) // stride
+                if j < (TILE - 1) * stride + size:
+                    window[j % size] = load(place) if inside >> j & 1 else splat(0)
+                    place += channels
+                    if t >= 0 and t * stride + size - 1 == j and t < count:
+                        up = load(g + t * channels)
+                        for k in range(size):
+                            sums[k] = fma(up, window[(t * stride + k) % size], sums[k])
         for k in range(size):
             if repeated:
                 sums[k] = select(first_lanes(repeated), splat(0), sums[k])
