@@ -88,6 +88,24 @@ cdef inline vec start_of_sums(const Call* call, int64_t at, int64_t lanes) noexc
     return load_some(<real*>call.data[BIAS] + at, lanes) if call.data[BIAS] else splat(0)
 
 
+cdef inline void prefetch_below(
+    const Call* call, const Segment* segment, int64_t pixel, int64_t column, int64_t at, int stride
+) noexcept nogil:
+    """Fetch for the tile below this one, since the processor does not foresee a tile's order."""
+    cdef int64_t channels = call.layouts[TILED].shape[3]
+    cdef int64_t row_step = call.layouts[SOURCE].shape[2] * channels
+    cdef const real* tiled = segment.row + (call.layouts[TILED].shape[2] + pixel) * channels + at
+    cdef const real* source = segment.source + column * channels + at
+    cdef int _row, t
+    source += max((segment.rows - 1) * segment.source_step, 0)
+    for t in range(TILE):
+        prefetch(tiled + t * channels)
+    for _row in range(stride):
+        source += row_step
+        for t in range(TILE * stride):
+            prefetch(source + t * channels)
+
+
 cdef inline void convolve_tile(
     const Call* call, const Segment* segment, int64_t pixel, int64_t column, int64_t at,
     uint64_t written, uint64_t inside, int size, int stride, bint transposed,
@@ -146,6 +164,7 @@ cdef inline void convolve_segment(
         written = bits_between(segment.first - pixel, segment.end - pixel)
         inside, at = bits_between(-column, call.layouts[SOURCE].shape[2] - column), 0
         while at < channels:  # a ragged last vector overlaps the one before
+            prefetch_below(call, segment, pixel, column, at, 1 if transposed else stride)
             convolve_tile(
                 call, segment, pixel, column, min(at, channels - LANES), written, inside, size,
                 stride, transposed,
@@ -254,6 +273,7 @@ cdef inline void correlate_segment(
         inside, at = bits_between(-column, call.layouts[SOURCE].shape[2] - column), 0
         while at < channels:
             start = min(at, channels - LANES)
+            prefetch_below(call, segment, pixel, column, at, stride)
             correlate_tile(call, segment, pixel, column, start, at - start, inside, size, stride)
             at += LANES
         pixel += TILE
