@@ -17,6 +17,7 @@ from .kernels.system.threads import get_num_threads, set_num_threads
 from .ops import *  # noqa: F403
 from .ops import methods as _methods  # noqa: F401 (gives Tensor its operators)
 from .ops.conversion import asarray, from_dlpack, tensor
+from .ops.precision import autocast
 
 __version__ = _VERSION
 _register_back_end("cuda", "hotgrad.devices._cuda")
@@ -70,6 +71,7 @@ __all__ = [
     "Tensor",
     "Variable",
     "asarray",
+    "autocast",
     "check_gradients",
     "checkpoint",
     "custom_gradient",

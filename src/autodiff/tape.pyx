@@ -56,6 +56,7 @@ cdef class Node:
     cdef tuple attrs
     cdef int64_t links  # where the slots of its inputs begin, and then those of its outputs
     cdef int inputs, outputs
+    cdef bint autocast  # as when the op ran, and again while its rule does
     cdef bint checkpointed  # it may hold placeholders, where a rule needs tensors
 
     cdef Node with_tensors(self):
@@ -322,9 +323,10 @@ cdef class Tape(Recorder):
         node.links, node.outputs = self.links.count, outputs
         self.links.count += count + outputs
         self.nodes.append(node)
-        runner = context().runner
-        if runner is not None:
-            node.origin = runner.origin()
+        cdef Context state = context()
+        node.autocast = state.autocast
+        if state.runner is not None:
+            node.origin = state.runner.origin()
         return 0
 
     cdef bytearray mark_needed(self, list sources):
@@ -436,17 +438,18 @@ cdef class Tape(Recorder):
             self.nodes, self.spent = [], True
         # Each rule runs where its op ran, whatever block the backward pass is called in.
         outer_rule, outer_device, state.device = state.rule, state.device, None
+        cdef bint outer_autocast = state.autocast
         try:
             for slot, seed in zip(ends, seeds):
                 if slot >= 0 and marks[slot]:
                     aggregate(state, totals, slot, seed, False, self.abstract_tensors[slot])
             for index in range(len(nodes) - 1, -1, -1):
                 state.rule = node = <Node>nodes[index]
-                nodes[index] = None
+                nodes[index], state.autocast = None, node.autocast
                 if node.op.vjp is None:
                     self.pull_all(state, node, totals, needed)
                 else:
                     self.pull_each(state, node, totals, needed)
         finally:
-            state.rule, state.device = outer_rule, outer_device
+            state.rule, state.device, state.autocast = outer_rule, outer_device, outer_autocast
         return [None if slot < 0 else totals[slot] for slot in starts]

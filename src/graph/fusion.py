@@ -42,10 +42,10 @@ def rectify_after_pooling(graph: Graph) -> Graph:
 
 def _as_product(node: Node) -> Node:
     if node.op is MATMUL:
-        return Node.of(PRODUCT, node.outputs, a=node.operands.a, b=node.operands.b)
+        return Node.of(PRODUCT, node.outputs, a=node.operands.a, b=node.operands.b, autocast=node.attrs.autocast)
     if node.op is LINEAR:
         x, weight, bias = node.inputs
-        return Node.of(PRODUCT, node.outputs, a=x, b=weight, addend=bias, transpose_b=True)
+        return Node.of(PRODUCT, node.outputs, a=x, b=weight, addend=bias, transpose_b=True, autocast=node.attrs.autocast)
     return node
 
 
@@ -105,6 +105,8 @@ def _shallow_depth(graph: Graph, node: Node) -> int:
     shapes = [graph.specs[value].shape for value in (operands.a, operands.b, node.output)]
     if operands.mask is not None or any(len(shape) != 2 for shape in shapes):
         return 0
+    if any(graph.specs[value].dtype.name == "bfloat16" for value in (operands.a, operands.b)):
+        return 0
     depth, _ = shapes[0]
     return depth if depth <= _SHALLOW else 0
 
@@ -130,6 +132,7 @@ def stack_shallow_products(graph: Graph) -> Graph:
                 parts = tuple(getattr(each.operands, side) for each in run.products)
                 along_depth = CONCAT.attribute_values((), {"axis": 0})
                 nodes.append(Node(CONCAT, parts, along_depth, (stacked[side],)))
-            node = node.changed(addend=run.products[0].operands.addend, **stacked)
+            autocast = all(each.attrs.autocast for each in run.products)
+            node = node.changed(addend=run.products[0].operands.addend, autocast=autocast, **stacked)
         nodes.append(node)
     return replace(graph, nodes=nodes, specs=specs)

@@ -23,20 +23,33 @@ class Target(NamedTuple):
     dtypes: tuple[str, ...] = ("float32", "float64")  # for families with a module for each
 
 
+_AVX512_FEATURES = ("avx2", "fma", "avx512f", "avx512dq", "avx512bw", "avx512vl")
+_AVX512_FLAGS = (
+    *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
+    "-mprefer-vector-width=512",
+)
+
 # From the least preferred to the most.
 TARGETS = (
     Target("generic", "generic", "any"),
     Target("neon", "neon", "aarch64"),
-    Target("avx2", "avx2", "x86_64", features=("avx2", "fma"), flags=("-mavx2", "-mfma")),
     Target(
-        "avx512",
+        "neon_bf16",
+        "neon",
+        "aarch64",
+        features=("bf16",),
+        flags=("-march=armv8.2-a+bf16",),
+        families=("any_dtype_bfloat16",),
+    ),
+    Target("avx2", "avx2", "x86_64", features=("avx2", "fma"), flags=("-mavx2", "-mfma")),
+    Target("avx512", "avx512", "x86_64", features=_AVX512_FEATURES, flags=_AVX512_FLAGS),
+    Target(
+        "avx512_bf16",
         "avx512",
         "x86_64",
-        features=("avx2", "fma", "avx512f", "avx512dq", "avx512bw", "avx512vl"),
-        flags=(
-            *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
-            "-mprefer-vector-width=512",
-        ),
+        features=(*_AVX512_FEATURES, "avx512bf16"),
+        flags=(*_AVX512_FLAGS, "-mavx512bf16"),
+        families=("any_dtype_bfloat16",),
     ),
 )
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import ParamSpec, TypeVar, cast
 
 import numpy as np
 
+from ..core.context import changed
 from ..core.dispatch import ASTYPE
 from ..core.promotion import as_tensor, holds_bfloat16
 from ..core.tensor import Tensor
@@ -18,6 +20,16 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _FLOAT32 = np.dtype(np.float32)
 _ASSIGNED = "running_mean", "running_var"  # arguments that must stay the Variables that they are
+
+
+def autocast(enabled: bool = True) -> AbstractContextManager[None]:
+    """In this block and thread, products and their gradients may round operands to bfloat16.
+
+    Sums and results stay float32. Where it would not be faster, nothing is rounded.
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"autocast: enabled must be True or False, not {enabled!r}")
+    return changed(autocast=enabled)
 
 
 def rounded_once(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -48,7 +48,8 @@ cdef class TraceCache:
         if is_observed(state):
             self._misses += 1
             return self._fn(*args, **kwargs)
-        cdef tuple call = (self._fn, args, kwargs, state.device), traces = self._traces
+        cdef tuple call = (self._fn, args, kwargs, state.device, state.autocast)
+        cdef tuple traces = self._traces
         cdef list slots
         for trace in traces:
             slots = (<Guards>trace.guards).read(call)

@@ -81,7 +81,7 @@ class Function(TraceCache):
 
     def _graph(self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: int) -> Listing:
         given = Arguments(self._name, args, kwargs, bound)
-        call = Call(self._fn, given.args, given.kwargs, context().device)
+        call = Call(self._fn, given.args, given.kwargs, context().device, context().autocast)
         for trace in self._traces:
             if trace.program is not None and trace.guards.read(call) is not None:
                 return Listing(simplify(trace.program.graph))

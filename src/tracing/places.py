@@ -17,6 +17,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     device: Any
+    autocast: bool
 
 
 @dataclass(eq=False, slots=True)

@@ -75,8 +75,9 @@ class Reach:
         return too_many or self.compared_bytes > MOST_BYTES
 
     def _walk_arguments(self) -> None:
-        function, args, kwargs, device = self.call
+        function, args, kwargs, device, autocast = self.call
         self.add(self._start, sources.Index(3), checks.Identical(device), "the device")
+        self.add(self._start, sources.Index(4), checks.Identical(autocast), "hotgrad.autocast")
         positional = self.add(
             self._start, sources.Index(1), checks.OfLength(tuple, len(args)), "the call"
         )

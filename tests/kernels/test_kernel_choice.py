@@ -9,7 +9,7 @@ from hotgrad.kernels.arrays.planning import Planning
 from hotgrad.kernels.targets import TARGETS, candidates, choose_isa, runnable
 
 X86 = [target for target in TARGETS if target.architecture in ("any", "x86_64")]
-AVX512 = X86[-1]
+(AVX512,) = (target for target in X86 if target.name == "avx512")
 VARIANT = AVX512._replace(
     name="avx512_more",
     features=(*AVX512.features, "more"),

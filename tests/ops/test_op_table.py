@@ -84,6 +84,6 @@ NOT_OPS = {
         "numerical_gradient",
         "check_gradients",
     ),
-    *("detect_anomaly", "device", "function", "profile", "empty_cache", "memory_stats"),
+    *("autocast", "detect_anomaly", "device", "function", "profile", "empty_cache", "memory_stats"),
     *("get_num_threads", "set_convolution", "set_num_threads", "get_config", "show_config"),
 }

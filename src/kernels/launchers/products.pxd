@@ -4,5 +4,5 @@ from .._call cimport Layout
 
 cdef int product_shape(str name, Array a, Array b, Layout* result) except -1
 cdef int multiply_into(
-    str name, Array out, Array a, Array b, Array addend, Array mask, bint relu
+    str name, Array out, Array a, Array b, Array addend, Array mask, bint relu, bint autocast=*
 ) except -1

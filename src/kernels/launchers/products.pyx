@@ -2,7 +2,8 @@
 from ..arrays.array cimport (
     Array, broadcast_into, broadcast_view, matrix_transpose, new_array, same_shape,
 )
-from .._call cimport Layout, Settings
+from .._call cimport BFLOAT16, Layout, Settings, compute_dtype
+from .bfloat16_products cimport launch_in_bfloat16
 from .elementwise cimport Formula
 from ..arrays.launch cimport Kernel, launch
 from .views cimport merged_rows, with_new_axis
@@ -40,15 +41,18 @@ cdef Array as_rows(Array extra, Array out):
 
 
 cdef int multiply_into(
-    str name, Array out, Array a, Array b, Array addend, Array mask, bint relu
+    str name, Array out, Array a, Array b, Array addend, Array mask, bint relu, bint autocast=False
 ) except -1:
     """The caller has checked the shapes. With a vector operand there is no addend or mask."""
     cdef Settings settings
+    cdef bint narrow = a.layout.dtype == BFLOAT16 or b.layout.dtype == BFLOAT16
     if b.layout.ndim == 1:
         b, out = with_new_axis(b, 1), with_new_axis(out, out.layout.ndim)
     if a.layout.ndim == 1:
         a, out = with_new_axis(a, 0), with_new_axis(out, out.layout.ndim - 1)
-    if b.layout.shape[b.layout.ndim - 2] == 1 and addend is None and mask is None and not relu:
+    if b.layout.shape[b.layout.ndim - 2] == 1 and addend is None and mask is None and not (
+        relu or narrow
+    ):
         OUTER_PRODUCT.evaluate((a, b), (), out)
         return 0
     operands = (out, a, b, addend, mask)
@@ -61,24 +65,26 @@ cdef int multiply_into(
         )
         if tall.count(None) == operands.count(None):
             operands = tall
+    if (narrow or autocast) and launch_in_bfloat16(name, operands, relu, autocast):
+        return 0
     settings.product.relu = relu
     return launch(PRODUCT, name, out.layout.dtype, operands, &settings)
 
 
-cdef Array product(str name, Array addend, Array a, Array b, Array mask, bint relu):
+cdef Array product(str name, Array addend, Array a, Array b, Array mask, bint relu, bint autocast):
     cdef Layout shape
     cdef Array out
     product_shape(name, a, b, &shape)
     if addend is not None and addend.donated and same_shape(&addend.layout, &shape):
         out, addend.donated = addend, False
     else:
-        out = new_array(a.layout.dtype, shape.ndim, shape.shape)
-    multiply_into(name, out, a, b, addend, mask, relu)
+        out = new_array(compute_dtype(a.layout.dtype), shape.ndim, shape.shape)
+    multiply_into(name, out, a, b, addend, mask, relu, autocast)
     return out
 
 
-def matmul(Array a not None, Array b not None):
-    return product("matmul", None, a, b, None, False)
+def matmul(Array a not None, Array b not None, bint autocast=False):
+    return product("matmul", None, a, b, None, False, autocast)
 
 
 def integer_matmul(Array a not None, Array b not None):
@@ -94,7 +100,7 @@ def integer_matmul(Array a not None, Array b not None):
 
 def fused_product(
     Array addend, Array a not None, Array b not None, Array mask, bint flip_a, bint flip_b,
-    bint flip_out, bint relu,
+    bint flip_out, bint relu, bint autocast=False,
 ):
     """`addend + a @ b`, through relu if asked, and zero where `mask <= 0`.
 
@@ -103,12 +109,12 @@ def fused_product(
     a, b = matrix_transpose(a) if flip_a else a, matrix_transpose(b) if flip_b else b
     if flip_out and addend is None and mask is None:
         return matrix_transpose(
-            product("matmul", None, matrix_transpose(b), matrix_transpose(a), None, relu)
+            product("matmul", None, matrix_transpose(b), matrix_transpose(a), None, relu, autocast)
         )
-    return product("matmul", addend, a, b, mask, relu)
+    return product("matmul", addend, a, b, mask, relu, autocast)
 
 
-def linear(Array x not None, Array weight not None, Array bias):
+def linear(Array x not None, Array weight not None, Array bias, bint autocast=False):
     """`x @ weight.T + bias`, where x has at least two axes."""
     if weight.layout.ndim != 2 or x.layout.shape[x.layout.ndim - 1] != weight.layout.shape[1]:
         raise ValueError(f"linear: shape {x.shape} does not fit a weight of shape {weight.shape}")
@@ -116,4 +122,4 @@ def linear(Array x not None, Array weight not None, Array bias):
         raise ValueError(
             f"linear: a bias of shape {bias.shape} does not fit a weight of shape {weight.shape}"
         )
-    return product("linear", bias, x, matrix_transpose(weight), None, False)
+    return product("linear", bias, x, matrix_transpose(weight), None, False, autocast)

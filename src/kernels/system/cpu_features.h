@@ -4,6 +4,12 @@
 
 #include <string.h>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
 /* 1 or 0, or -1 for a name that is not known on this architecture. */
 static int hg_has_feature(const char *name) {
 #if defined(HG_EMULATED)
@@ -17,6 +23,18 @@ static int hg_has_feature(const char *name) {
     HG_FEATURE("avx512dq");
     HG_FEATURE("avx512bw");
     HG_FEATURE("avx512vl");
+    HG_FEATURE("avx512bf16");
+#elif defined(__aarch64__)
+    if (!strcmp(name, "bf16")) {
+        int has = 0;
+#if defined(__linux__)
+        has = getauxval(AT_HWCAP2) >> 14 & 1; /* HWCAP2_BF16, which older headers lack */
+#elif defined(__APPLE__)
+        size_t size = sizeof has;
+        if (sysctlbyname("hw.optional.arm.FEAT_BF16", &has, &size, NULL, 0)) has = 0;
+#endif
+        return has != 0;
+    }
 #endif
     return -1;
 }

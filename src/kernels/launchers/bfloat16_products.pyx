@@ -1,0 +1,90 @@
+"""The choice of kernel for a product that has bfloat16 factors, or that may round its own."""
+from libc.stdint cimport int64_t
+
+from ..arrays.array cimport Array, broadcast_view, matrix_transpose, new_array, numpy_dtype
+from .._call cimport BFLOAT16, FLOAT32, Settings
+from ..arrays.launch cimport Kernel, launch
+from .elementwise cimport cast, copy
+
+from ..arrays.launch import load_family
+
+# Below any of these, packing costs more than the tile saves. Measured on Zen 5, beside float32.
+cdef enum:
+    LEAST_SIDE = 48
+    LEAST_DEPTH = 64
+    LEAST_WORK = 1048576  # multiply-adds
+
+cdef str FAMILY = "any_dtype_bfloat16"
+cdef Kernel ROUNDED = Kernel(FAMILY, "rounded_product")
+cdef Kernel MODELLED = Kernel(FAMILY, "modelled_product")
+cdef Kernel WIDENING = Kernel(FAMILY, "widening_product")
+cdef Kernel forced = None
+cdef int has_instruction = -1  # not yet known
+
+
+cpdef bint has_tile() except -1:
+    """Whether this processor multiplies bfloat16, with the instruction set that is in use."""
+    global has_instruction
+    if has_instruction < 0:
+        has_instruction = load_family(FAMILY).HAS_INSTRUCTION
+    return has_instruction
+
+
+def force_tile(which):
+    """For tests: round wherever that is allowed, on the "best" tile or the "model". None ends it.
+
+    Without the instruction, the best tile is the model.
+    """
+    global forced
+    forced = {None: None, "best": ROUNDED, "model": MODELLED}[which]
+
+
+cdef bint tile_pays(double rows, double columns, double depth) except -1:
+    return forced is not None or (
+        min(rows, columns) >= LEAST_SIDE and depth >= LEAST_DEPTH
+        and rows * columns * depth >= LEAST_WORK and has_tile()
+    )
+
+
+def rounds(rows, columns, depth):
+    """Whether a float32 product of this size should take the tile, where that is allowed."""
+    return tile_pays(rows, columns, depth)
+
+
+def serial_tile():
+    """The address of the tile as a `Multiply`, for a kernel of another family to call."""
+    return load_family(FAMILY).MULTIPLY
+
+
+cdef inline Array turned(Array extra, Array out):
+    if extra is None:
+        return None
+    return matrix_transpose(broadcast_view("matmul", extra, out.layout.ndim, out.layout.shape))
+
+
+cdef int launch_in_bfloat16(str name, tuple operands, bint relu, bint autocast) except -1:
+    """False, with nothing done, for a product that is left to the float32 or float64 kernel."""
+    cdef Array out, a, b, addend, mask, sums
+    cdef Settings settings
+    out, a, b, addend, mask = operands
+    cdef bint narrow_a = a.layout.dtype == BFLOAT16, narrow_b = b.layout.dtype == BFLOAT16
+    cdef const int64_t* sides = out.layout.shape + out.layout.ndim - 2
+    settings.product.relu = relu
+    if out.layout.dtype == BFLOAT16:
+        sums = new_array(FLOAT32, out.layout.ndim, out.layout.shape)
+        launch_in_bfloat16(name, (sums, a, b, addend, mask), relu, True)
+        copy(sums, out)
+    elif autocast and out.layout.dtype == FLOAT32 and (
+        tile_pays(sides[0], sides[1], a.layout.shape[a.layout.ndim - 1])
+    ):
+        launch(forced or ROUNDED, name, FLOAT32, operands, &settings)
+    elif narrow_a or narrow_b:
+        # The kernel reads b as it lies, so the larger bfloat16 factor takes that place.
+        if narrow_a and (not narrow_b or a.layout.size > b.layout.size):
+            addend, mask = turned(addend, out), turned(mask, out)
+            out, a, b = matrix_transpose(out), matrix_transpose(b), matrix_transpose(a)
+        a = cast(a, numpy_dtype(FLOAT32))
+        launch(WIDENING, name, FLOAT32, (out, a, b, addend, mask), &settings)
+    else:
+        return False
+    return True
