@@ -6,6 +6,8 @@ import importlib
 _SIDES = {
     "hotgrad": ("hotgrad_side", {}),
     "traced": ("hotgrad_side", {"traced": True}),
+    "hotgrad-bf16": ("hotgrad_side", {"autocast": True}),
+    "traced-bf16": ("hotgrad_side", {"traced": True, "autocast": True}),
     "torch": ("torch_side", {}),
     "compile": ("torch_side", {"compiled": True}),
     "torch-bf16": ("torch_side", {"bfloat16": True}),

@@ -6,6 +6,16 @@ from ..cases.networks import initial_value
 from . import hotgrad_networks
 
 
+def _wrapped(function, traced, autocast):
+    run = hg.function(function) if traced else function
+
+    def under_autocast(*args):
+        with hg.autocast():
+            return run(*args)
+
+    return under_autocast if autocast else run
+
+
 def step_and_batch(model, device="cpu", wrap=lambda optimizer: optimizer):
     weights = {name: hg.Variable(hg.asarray(x).to(device)) for name, x in model.initial_weights()}
     parameters = list(weights.values())
@@ -21,9 +31,9 @@ def step_and_batch(model, device="cpu", wrap=lambda optimizer: optimizer):
     return step, inputs, labels
 
 
-def training_step(model, traced=False, **options):
+def training_step(model, traced=False, autocast=False, **options):
     step, inputs, labels = step_and_batch(model, **options)
-    run = hg.function(step) if traced else step
+    run = _wrapped(step, traced, autocast)
     return lambda: run(inputs, labels).item()
 
 
@@ -34,7 +44,7 @@ def build(sizes):
     return network
 
 
-def network_step(sizes, traced=False):
+def network_step(sizes, traced=False, autocast=False):
     network = build(sizes)
     optimizer = hg.optim.Adam(network.parameters(), lr=sizes.learning_rate)
     inputs, labels = map(hg.tensor, sizes.data())
@@ -45,13 +55,13 @@ def network_step(sizes, traced=False):
         optimizer.step(tape.gradient(loss, optimizer.params))
         return loss
 
-    run = hg.function(step) if traced else step
+    run = _wrapped(step, traced, autocast)
     return lambda: run(inputs, labels).item()
 
 
-def inference(sizes, traced=False):
+def inference(sizes, traced=False, autocast=False):
     network, images = build(sizes).eval(), hg.tensor(sizes.data()[0])
-    run = hg.function(network) if traced else network
+    run = _wrapped(network, traced, autocast)
     return lambda: run(images).numpy()
 
 

@@ -65,7 +65,7 @@ def check_agreement(results, tolerance):
     """Raises unless every contestant's sampled results match the first one's."""
     (first, expected), *others = results.items()
     for other, actual in others:
-        allowed = BFLOAT16_TOLERANCE if other in BFLOAT16_PEERS else tolerance
+        allowed = BFLOAT16_TOLERANCE if "-bf16" in first + other else tolerance
         for (kind, values), (other_kind, other_values) in zip(expected, actual, strict=True):
             assert kind == other_kind, f"{first} gives {kind}, but {other} gives {other_kind}"
             error, scale = np.abs(values - other_values).max(), np.abs(other_values).max()

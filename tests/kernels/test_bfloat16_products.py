@@ -1,0 +1,209 @@
+"""Products with bfloat16 factors, and the tile under autocast, against float64."""
+
+import platform
+import threading
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import hotgrad as hg
+from hotgrad.kernels.launchers.bfloat16_products import force_tile, has_tile
+from hotgrad.ops.matrix_products import PRODUCT
+
+# Rows, depth and columns: every edge of a tile, and several blocks along each axis.
+SIZES = [
+    *[(1, 1, 1), (3, 0, 5), (1, 67, 35), (2, 300, 131), (3, 33, 4200), (4, 1100, 18), (5, 2, 16)],
+    *[(6, 32, 64), (13, 65, 47), (49, 97, 113), (50, 1100, 33), (7, 1024, 300), (97, 40, 96)],
+]
+LAYOUTS = [
+    lambda x: x,
+    np.asfortranarray,
+    lambda x: np.repeat(x, 2, -1)[..., ::2],
+    lambda x: np.flip(np.flip(x).copy()),
+]
+
+
+@pytest.fixture(params=["best", "model"] if has_tile() else ["model"])
+def forced(request):
+    force_tile(request.param)
+    yield
+    force_tile(None)
+
+
+def drawn(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def rounded(x):
+    return np.asarray(x).astype(bfloat16).astype(np.float64)
+
+
+def assert_summed_in_float32(actual, expected, depth):
+    assert actual.dtype == np.float32
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=3e-7 * depth)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
+def test_the_tile_rounds_both_factors(rows, depth, columns, forced):
+    for first, second in [(0, 0), (0, 1), (1, 0), (1, 1), (2, 3), (3, 2)]:
+        for left, right in [(np.float32, np.float32), (bfloat16, np.float32), (np.float32, bfloat16)]:
+            a = LAYOUTS[first](drawn(rows, depth, dtype=left))
+            b = LAYOUTS[second](drawn(depth, columns, dtype=right))
+            with hg.autocast():
+                product = hg.asarray(a) @ hg.asarray(b)
+            assert_summed_in_float32(product, rounded(a) @ rounded(b), depth)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
+def test_bfloat16_weights_leave_float32_inputs_whole(rows, depth, columns):
+    for first in LAYOUTS[:3]:
+        for second in LAYOUTS:
+            x = hg.asarray(first(drawn(rows, depth)))
+            weight = hg.asarray(second(drawn(depth, columns, dtype=bfloat16)))
+            expected = x.numpy().astype(float) @ rounded(weight)
+            assert_summed_in_float32(x @ weight, expected, depth)
+            assert_summed_in_float32(weight.T @ x.T, expected.T, depth)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("rows", [2, 14])
+def test_batches_addends_relu_and_masks(rows, autocast, forced):
+    a, b = drawn(2, 1, rows, 1030, dtype=bfloat16), drawn(3, 1030, 80, dtype=bfloat16)
+    mask = drawn(2, 3, rows, 80)
+    for addend in (drawn(80), drawn(3, rows, 1), np.asfortranarray(drawn(2, 3, rows, 80))):
+        expected = rounded(a) @ rounded(b) + addend
+        for left, right in [(a, b.astype(np.float32)), (a.astype(np.float32), b)]:
+            operands = list(map(hg.asarray, (addend, left, right)))
+            plain = PRODUCT(*operands, None, autocast=autocast)
+            assert_summed_in_float32(plain, expected, 1030)
+            gated = PRODUCT(*operands, hg.asarray(mask), relu=True, autocast=autocast)
+            assert_summed_in_float32(gated, np.maximum(expected, 0) * (mask > 0), 1030)
+
+
+@pytest.mark.skipif(
+    not has_tile() or platform.machine() != "x86_64", reason="needs AVX-512 BF16 to compare with"
+)
+@pytest.mark.parametrize("exponents", [(-2, 2), (-70, -58), (-135, -120), (55, 66), (-140, 127)])
+def test_the_model_gives_the_bits_of_the_instruction(exponents):
+    rng = np.random.default_rng(0)
+    for depth in (2, 3, 64):
+        a, b = (
+            np.ldexp(rng.uniform(-1, 1, shape), rng.integers(*exponents, shape)).astype(np.float32)
+            for shape in ((200, depth), (depth, 200))
+        )
+        if exponents[1] == -120:  # so that subnormal factors would give normal products
+            b = np.ldexp(b, 140)
+        a[0, 0], a[1, 1], b[0, 2] = np.nan, np.inf, 0
+        results = []
+        try:
+            for tile in ("best", "model"):
+                force_tile(tile)
+                with hg.autocast():
+                    results.append(hg.matmul(a, b).numpy())
+        finally:
+            force_tile(None)
+        np.testing.assert_array_equal(*results)
+
+
+def test_the_same_bits_at_any_thread_count(thread_counts):
+    def products():
+        with hg.autocast():
+            for rows, depth, columns in [(800, 200, 70), (100, 1100, 700), (2, 900, 900)]:
+                yield hg.matmul(drawn(rows, depth), drawn(depth, columns))
+        for rows in (1, 30):
+            for layout in LAYOUTS[:2]:
+                yield hg.matmul(drawn(rows, 700), hg.asarray(layout(drawn(700, 900, dtype=bfloat16))))
+
+    assert len({b"".join(x.numpy().tobytes() for x in products()) for _ in thread_counts}) == 1
+
+
+def test_only_what_is_faster_is_rounded():
+    small, large = drawn(8, 8), drawn(256, 256)
+    with hg.autocast():
+        inside = [hg.matmul(x, x).numpy() for x in (small, large, large.astype(float))]
+    assert np.array_equal(inside[0], hg.matmul(small, small))
+    assert np.array_equal(inside[1], hg.matmul(large, large)) != has_tile()
+    assert np.array_equal(inside[2], hg.matmul(*[large.astype(float)] * 2))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, hg.function, hg.checkpoint])
+def test_gradients_follow_their_op_and_not_the_block_around_them(wrap, forced):
+    x, weight, g = hg.Variable(drawn(9, 20)), hg.Variable(drawn(7, 20)), drawn(9, 7)
+
+    def gradients(forward, backward):
+        with hg.GradientTape() as tape, hg.autocast(forward):
+            y = (hg.checkpoint(hg.linear) if wrap is hg.checkpoint else hg.linear)(x, weight)
+        with hg.autocast(backward):
+            return [y, *tape.gradient(y, [x, weight], output_gradients=g)]
+
+    run = gradients if wrap is hg.checkpoint else wrap(gradients)
+    for forward in (True, False, True, False):
+        a, b, c = (rounded(t) if forward else np.asarray(t, float) for t in (x, weight, g))
+        for ours, exact in zip(run(forward, not forward), [a @ b.T, c @ b, c.T @ a], strict=True):
+            assert_summed_in_float32(ours, exact, 20)
+
+
+def test_a_trace_is_keyed_on_autocast_and_a_thread_has_its_own(forced):
+    x, square = drawn(20, 20), hg.function(lambda x: hg.relu(x @ x))
+    exact, narrow = (np.maximum(y @ y, 0) for y in (x.astype(float), rounded(x)))
+    for _ in range(3):
+        assert_summed_in_float32(square(x), exact, 20)
+        with hg.autocast():
+            assert_summed_in_float32(square(x), narrow, 20)
+    assert square.cache_info().hits == 4
+    results = []
+    with hg.autocast():
+        thread = threading.Thread(target=lambda: results.append(square(x)))
+        thread.start()
+        thread.join()
+    assert_summed_in_float32(results[0], exact, 20)
+    with pytest.raises(TypeError, match="autocast: enabled must be True or False"):
+        hg.autocast("cpu")
+
+
+def test_the_gradients_of_a_mixed_product():
+    x, g = hg.Variable(drawn(2, 5, 20)), drawn(2, 5, 7)
+    weight, bias = (hg.Variable(drawn(*shape, dtype=bfloat16)) for shape in ((7, 20), (7,)))
+    with hg.GradientTape() as tape:
+        y = hg.linear(x, weight, bias) + x @ weight.T
+    by_x, by_weight, by_bias = tape.gradient(y, [x, weight, bias], output_gradients=g)
+    assert_summed_in_float32(by_x, 2 * g @ rounded(weight), 20)
+    exact = 2 * np.einsum("bij,bik->jk", g, x.numpy(), dtype=float), g.sum((0, 1), float)
+    for ours, theirs in zip((by_weight, by_bias), exact, strict=True):
+        assert ours.dtype == bfloat16
+        np.testing.assert_allclose(ours.astype(float), theirs, rtol=2**-8, atol=1e-5)
+
+
+def test_the_kernel_on_numpy_arrays():
+    for rows in (3, 130):
+        a, b = drawn(rows, 140, dtype=bfloat16), drawn(140, 70, dtype=bfloat16)
+        for out in (None, np.empty((70, rows), bfloat16).T):
+            product = hg.kernels.matmul(a, b, out=out)
+            assert product.dtype == bfloat16
+            np.testing.assert_allclose(rounded(product), rounded(a) @ rounded(b), 2**-8, 1e-4)
+
+
+def test_digits_are_learnt_as_well_under_autocast():
+    images, labels = pytest.importorskip("sklearn.datasets").load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(labels))
+    images, labels = (images[order] / 16).astype(np.float32), labels[order]
+
+    def accuracy(autocast):
+        hg.random.seed(0)
+        model = hg.nn.Sequential(hg.nn.Linear(64, 64), hg.nn.ReLU(), hg.nn.Linear(64, 10))
+        optimizer = hg.optim.Adam(model.parameters(), lr=1e-2)
+        for start in list(range(0, 1344, 48)) * 8:
+            rows = slice(start, start + 48)
+            with hg.GradientTape() as tape, hg.autocast(autocast):
+                loss = hg.softmax_cross_entropy(model(images[rows]), labels[rows])
+            optimizer.step(tape.gradient(loss, optimizer.params))
+        return np.mean(model(images[1344:]).argmax(1).numpy() == labels[1344:])
+
+    force_tile("best")
+    try:
+        narrow, wide = accuracy(True), accuracy(False)
+    finally:
+        force_tile(None)
+    assert wide > 0.95
+    assert abs(narrow - wide) <= 0.01
