@@ -237,7 +237,9 @@ cdef class OpRecord:
         return tuple([name for at, name in enumerate(("out", *self.inputs)) if saves >> at & 1])
 
     def gradients(self, needs, g, out, tuple inputs, tuple attrs):
-        """The rules' results, as they give them."""
+        """The rules' results, as they give them. Attributes that are left out have defaults."""
+        if len(attrs) != len(self.attributes):
+            attrs = self.attribute_values(attrs, {})
         cdef Saved saved = Saved(<PyObject*>out, items_of(inputs), len(inputs), <PyObject*>attrs)
         if self.backward is not None:
             return self.backward.call(g, needs, &saved)

@@ -41,8 +41,10 @@ cdef struct AttentionSettings:
 
 cdef struct RecurrentSettings:
     int64_t reverse  # whether the forward pass starts at the end of each sequence
+    int64_t tile  # the address of a RoundingTile, or zero
 
 cdef struct LinearLossSettings:
+    int64_t tile  # the address of a RoundingTile, or zero
     int64_t has_ignore_index
     int64_t ignore_index
     double label_smoothing

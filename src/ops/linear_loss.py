@@ -23,7 +23,7 @@ from .elementwise import div_no_nan
 from .logic import where
 from .losses import CROSS_ENTROPY
 from .matrix_products import LINEAR
-from .precision import rounded_once
+from .precision import may_round, rounded_once
 from .reductions import sum
 
 __all__ = ["linear_cross_entropy"]
@@ -52,9 +52,10 @@ def _unfused(
     smoothing: float,
     wanted: Wanted,
     name: str = _NAME,
+    autocast: bool = False,
 ) -> tuple[Tensor, ...]:
     x = _kept(x, labels, ignored)
-    losses, slopes = CROSS_ENTROPY(LINEAR(x, weight, bias), labels, ignored, smoothing)
+    losses, slopes = CROSS_ENTROPY(LINEAR(x, weight, bias, autocast), labels, ignored, smoothing)
     if scales is not None:
         slopes = slopes * _kept(scales[:, None], labels, ignored)
     by_x = [slopes @ weight] if wanted[0] else []
@@ -68,7 +69,7 @@ LINEAR_LOSS = Op(
     "linear_cross_entropy_grad",
     linear_loss,
     "x weight bias labels scales",
-    "ignored smoothing wanted name",
+    "ignored smoothing wanted name autocast",
     vjp=BY_DECOMPOSITION,
     decomposition=_unfused,
     can_fail=True,
@@ -89,9 +90,10 @@ def _each_rule(
     labels: Tensor,
     ignored: int | None,
     smoothing: float,
+    autocast: bool,
 ) -> list[Tensor | None]:
     wanted = tuple(needs[:3])
-    _, *gradients = LINEAR_LOSS(x, weight, bias, labels, g, ignored, smoothing, wanted, _NAME)
+    _, *gradients = LINEAR_LOSS(x, weight, bias, labels, g, ignored, smoothing, wanted, _NAME, autocast)
     return _by_input(gradients, needs)
 
 
@@ -102,8 +104,9 @@ def _each_on_cpu(
     labels: Array,
     ignored: int | None,
     smoothing: float,
+    autocast: bool,
 ) -> Array:
-    return linear_loss(x, weight, bias, labels, None, ignored, smoothing, _NONE, _NAME)[0]
+    return linear_loss(x, weight, bias, labels, None, ignored, smoothing, _NONE, _NAME, autocast)[0]
 
 
 def _each_unfused(
@@ -113,8 +116,9 @@ def _each_unfused(
     labels: Tensor,
     ignored: int | None,
     smoothing: float,
+    autocast: bool,
 ) -> Tensor:
-    return _unfused(x, weight, bias, labels, None, ignored, smoothing, _NONE)[0]
+    return _unfused(x, weight, bias, labels, None, ignored, smoothing, _NONE, _NAME, autocast)[0]
 
 
 # The loss of each row. Their upstream gradients are not known yet, so its rule remakes the logits.
@@ -122,7 +126,7 @@ _EACH = Op(
     "linear_cross_entropy_of_rows",
     _each_on_cpu,
     "x weight bias labels",
-    "ignored smoothing",
+    "ignored smoothing autocast",
     label=_NAME,
     backward=_each_rule,
     decomposition=_each_unfused,
@@ -170,12 +174,13 @@ def _sum_rule(
     ignored: int | None,
     smoothing: float,
     wanted: Wanted,
+    autocast: bool,
 ) -> list[Tensor | None]:
     problem = x, weight, bias, labels, ignored, smoothing
     made = _by_input(out[1:], (*wanted, False))
     if any(need and gradient is None for need, gradient in zip(needs, made, strict=True)):
         # The op was traced with no tape in sight, and is now replayed under one.
-        return _each_rule(needs, BROADCAST(g[0], labels.shape), *problem)
+        return _each_rule(needs, BROADCAST(g[0], labels.shape), *problem, autocast)
     return [
         _SCALED(gradient, g[0], *problem, (at == 0, at == 1, at == 2)) if needs[at] else None
         for at, gradient in enumerate(made)
@@ -190,8 +195,9 @@ def _sum_on_cpu(
     ignored: int | None,
     smoothing: float,
     wanted: Wanted,
+    autocast: bool,
 ) -> tuple[Array, ...]:
-    losses, *made = linear_loss(x, weight, bias, labels, None, ignored, smoothing, wanted, _NAME)
+    losses, *made = linear_loss(x, weight, bias, labels, None, ignored, smoothing, wanted, _NAME, autocast)
     return total(losses, (0,), False), *made
 
 
@@ -203,6 +209,7 @@ def _sum_unfused(
     ignored: int | None,
     smoothing: float,
     wanted: Wanted,
+    autocast: bool,
 ) -> tuple[Tensor, ...]:
     losses, *made = _unfused(x, weight, bias, labels, None, ignored, smoothing, wanted)
     return sum(losses), *made
@@ -213,7 +220,7 @@ _SUM = Op(
     _NAME,
     _sum_on_cpu,
     "x weight bias labels",
-    "ignored smoothing wanted",
+    "ignored smoothing wanted autocast",
     backward=in_place(_sum_rule),
     decomposition=_sum_unfused,
     can_fail=True,
@@ -263,13 +270,14 @@ def linear_cross_entropy(
     flat = RESHAPE(labels, (labels.size,))
     problem = RESHAPE(x, (labels.size, x.shape[-1])), weight, bias, flat, ignored, smoothing
     fuses = weight.shape[0] >= FEWEST_CLASSES and x.size > 0
+    autocast = may_round(x, weight, bias, labels)
     if reduction == "none":
-        return RESHAPE((_EACH if fuses else _each_unfused)(*problem), labels.shape)
+        return RESHAPE((_EACH if fuses else _each_unfused)(*problem, autocast), labels.shape)
     if fuses:
         wanted = tuple([each is not None and is_differentiated(each) for each in problem[:3]])
-        loss: Tensor = _SUM(*problem, wanted)[0]
+        loss: Tensor = _SUM(*problem, wanted, autocast)[0]
     else:
-        loss = sum(_each_unfused(*problem))
+        loss = sum(_each_unfused(*problem, autocast))
     if reduction == "sum":
         return loss
     if ignored is None:

@@ -17,6 +17,7 @@ from ..kernels.launchers import recurrent as _recurrent
 from .basic import filled_like
 from .logic import where
 from .matrix_products import LINEAR
+from .precision import may_round
 from .reductions import SUM
 from .shape import concat, split, stack, unstack
 from .transcendental import sigmoid, tanh
@@ -119,7 +120,7 @@ def _or_else(running: Tensor | None, state: State, other: State) -> State:
 
 
 def _in_steps(*arguments: object) -> tuple[Tensor, ...]:
-    inputs, reverse = Inputs._make(arguments[:-1]), bool(arguments[-1])
+    inputs, reverse = Inputs._make(arguments[:-2]), bool(arguments[-2])
     take_step = _gru_step if inputs.cell is None else _lstm_step
     from_input = unstack(LINEAR(inputs.x, inputs.weight_ih, inputs.bias_ih), axis=1)
     state, results = inputs.state, {}
@@ -149,7 +150,7 @@ def _gradients_in_steps(
     g_cell: Tensor | None,
     *arguments: object,
 ) -> tuple[Tensor, ...]:
-    inputs, reverse = Inputs._make(arguments[:-1]), bool(arguments[-1])
+    inputs, reverse = Inputs._make(arguments[:-2]), bool(arguments[-2])
     if any(x is not None and is_differentiated(x) for x in inputs):
         # No derivative passes through the kernel's gates and memory, so they are made again.
         out, gates, memory, *_ = _in_steps(*arguments)
@@ -188,22 +189,23 @@ def _rule(
     cell: Tensor | None,
     lengths: Tensor | None,
     reverse: bool,
+    autocast: bool,
 ) -> list[Tensor | Partial | None]:
     inputs = Inputs(x, weight_ih, weight_hh, bias_ih, bias_hh, hidden, cell, lengths)
     wanted = dict(zip(Inputs._fields, needs, strict=True))
     outputs, gates, memory, *_ = out
     g_outputs, _, _, g_hidden, g_cell = (*g, None)[:5]
     previous, slopes, hidden_slopes, by_hidden, *by_cell = _RECUR_GRAD(
-        gates, memory, outputs, g_outputs, g_hidden, g_cell, *inputs, reverse
+        gates, memory, outputs, g_outputs, g_hidden, g_cell, *inputs, reverse, autocast
     )
     if cell is not None:
         hidden_slopes = slopes
     # What is left are the gradients of two linear layers, each over all the steps at once.
     by_x, by_weight_ih, _ = LINEAR.gradients(
-        [wanted["x"], wanted["weight_ih"], False], slopes, None, (x, weight_ih, None), ()
+        [wanted["x"], wanted["weight_ih"], False], slopes, None, (x, weight_ih, None), (autocast,)
     )
     _, by_weight_hh, _ = LINEAR.gradients(
-        [False, wanted["weight_hh"], False], hidden_slopes, None, (previous, weight_hh, None), ()
+        [False, wanted["weight_hh"], False], hidden_slopes, None, (previous, weight_hh, None), (autocast,)
     )
     by_bias_ih = by_bias_hh = SUM(slopes, (0, 1)) if wanted["bias_ih"] else None
     if wanted["bias_hh"] and (cell is None or not wanted["bias_ih"]):
@@ -217,7 +219,7 @@ _RECUR_GRAD = Op(
     "recurrent_grad",
     _recurrent.recur_grad,
     f"gates memory out g g_hidden g_cell {_INPUTS}",
-    "reverse",
+    "reverse autocast",
     vjp=BY_DECOMPOSITION,
     decomposition=_gradients_in_steps,
     overwrites=True,
@@ -229,7 +231,7 @@ RECUR = Op(
     "recurrent",
     _recurrent.recur,
     _INPUTS,
-    "reverse",
+    "reverse autocast",
     backward=in_place(_rule),
     decomposition=_in_steps,
     module=__name__,
@@ -247,5 +249,5 @@ def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
             raise ValueError(f"{name}: {field} has shape {given.shape}, expected {shape}")
     inputs = Inputs._make([*promote_optional(name, *inputs[:-1]), inputs.lengths])
     is_short = inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
-    outputs, _, _, *state = (_in_steps if is_short else RECUR)(*inputs, reverse)
+    outputs, _, _, *state = (_in_steps if is_short else RECUR)(*inputs, reverse, may_round(*inputs))
     return outputs, tuple(state)

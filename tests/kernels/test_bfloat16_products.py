@@ -207,3 +207,49 @@ def test_digits_are_learnt_as_well_under_autocast():
         force_tile(None)
     assert wide > 0.95
     assert abs(narrow - wide) <= 0.01
+
+
+def assert_as_if_rounded(run):
+    """Each result is near float32's, by bfloat16's measure, and some are not float32's."""
+    exact = run()
+    with hg.autocast():
+        narrow = run()
+    errors = [np.abs(a - b).max() / np.abs(b).max() for a, b in zip(narrow, exact, strict=True)]
+    assert 2**-14 < max(errors) < 2**-6
+
+
+@pytest.mark.parametrize("layer", [hg.nn.LSTM, hg.nn.GRU])
+@pytest.mark.parametrize(("batch", "units"), [(4, 5), (13, 83), (6, 343)])
+def test_recurrent_layers_under_autocast(layer, batch, units, forced):
+    hg.random.seed(0)
+    model, x = layer(9, units, batch_first=True), drawn(batch, 4, 9)
+
+    def run():
+        with hg.GradientTape() as tape:
+            y = model(x, lengths=np.arange(batch) % 4 + 1)[0]
+        return [y, *tape.gradient(y, list(model.parameters()), output_gradients=drawn(*y.shape))]
+
+    assert_as_if_rounded(run)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_linear_cross_entropy_under_autocast(reduction, forced):
+    x, weight = hg.Variable(drawn(37, 21) / 4), hg.Variable(drawn(700, 21))
+
+    def run():
+        with hg.GradientTape() as tape:
+            loss = hg.linear_cross_entropy(x, weight, np.arange(37), reduction=reduction).sum()
+        return [loss, *tape.gradient(loss, [x, weight])]
+
+    assert_as_if_rounded(run)
+
+
+def test_a_trace_leaves_a_large_bfloat16_layer_apart_from_its_loss():
+    x, weight = hg.tensor(drawn(1100, 4)), hg.tensor(drawn(4000, 4, dtype=bfloat16))
+
+    def loss(x, weight):
+        return hg.softmax_cross_entropy(hg.linear(x, weight), hg.arange(1100))
+
+    traced = hg.function(loss)
+    for _ in range(2):
+        assert traced(x, weight).item() == pytest.approx(loss(x, weight).item(), rel=1e-5)

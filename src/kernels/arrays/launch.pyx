@@ -185,6 +185,10 @@ cdef int launch(
         function = kernel.load(op_name, dtype)
     plan = current_plan()
     if plan is not None:
+        # A pass over a graph could hand a kernel an operand that the dispatch would have widened.
+        for operand in () if kernel.takes_bfloat16 else operands:
+            if operand is not None and (<Array>operand).layout.dtype == BFLOAT16:
+                raise TypeError(f"{op_name}: the kernel {kernel.name} cannot read bfloat16")
         planned = Launch.__new__(Launch)
         planned.kernel, planned.op_name, planned.operands = kernel, op_name, operands
         planned.function = function

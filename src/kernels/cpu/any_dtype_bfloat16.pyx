@@ -11,6 +11,7 @@ from .._call cimport (
 )
 from ..system.debug cimport count_path
 from .product cimport PRODUCT_SCRATCH, Multiply
+from .rounding_tile cimport Packed, RoundingTile
 from .simd cimport *
 
 from ..arrays.launch import load_family
@@ -288,9 +289,57 @@ cdef void multiply(const Product* p, char* scratch) noexcept nogil:
     multiply_rounded(p, factor_of(p.a, False), factor_of(transposed(p.b), False), scratch)
 
 
+cdef void pack_columns(Packed b, int64_t column, Matrix source, int64_t count) noexcept nogil:
+    cdef real square[LANES * PANEL]
+    cdef int64_t start = column - column % PANEL, step = min(b.columns - start, PANEL), k, i, down
+    cdef real* place = b.data + start * ceil_div(b.depth, 2) + (column - start)
+    cdef Factor lines = factor_of(transposed(source), False)
+    for down in range(ceil_div(b.depth, 2 * LANES)):
+        k = down * 2 * LANES
+        pack_b(square, from_place(lines, 0, k), count, min(b.depth - k, 2 * LANES))
+        for i in range(min(ceil_div(b.depth - k, 2), LANES)):
+            store(place + (k // 2 + i) * step, load(square + i * PANEL))
+
+
+cdef void multiply_packed(
+    real* sums, const real** rows, int64_t count, Packed b, int64_t first, int64_t end
+) noexcept nogil:
+    """At most TILE_DEPTH of the depth. A cut that would part a pair moves back by one."""
+    cdef real strip[TILE_ROWS * A_STEP]
+    cdef real spare[TILE_ROWS * PANEL]
+    cdef int64_t k = first - first % 2, depth = (end if end == b.depth else end - end % 2) - k
+    cdef int64_t whole = depth // (2 * LANES), panel, width, r, i
+    cdef Matrix out, addend
+    cdef Product tile
+    for r in range(TILE_ROWS):
+        row, packed = rows[min(r, count - 1)] + k, strip + r * A_STEP
+        for i in range(whole):
+            store(packed, pair_along(load(row), load(row + LANES)))
+            row, packed = row + 2 * LANES, packed + LANES
+        i = depth - whole * 2 * LANES
+        if i:
+            store(packed, pair_along(
+                read_any(<char*>row, 4, i, False),
+                read_any(<char*>(row + LANES), 4, i - LANES, False),
+            ))
+    for panel in range(ceil_div(b.columns, PANEL)):
+        width = min(b.columns - panel * PANEL, PANEL)
+        right = b.data + panel * PANEL * ceil_div(b.depth, 2) + k // 2 * width
+        out, addend = matrix(sums + panel * PANEL, b.columns, 1), matrix(NULL, 0, 0)
+        if count == TILE_ROWS:
+            addend = out if first else addend
+            tile_of_width(&out, &addend, strip, right, width, ceil_div(depth, 2), width)
+        else:
+            tile = bare_product(count, width, depth, addend, addend, out)
+            tile.addend, out = out if first else addend, matrix(spare, PANEL, 1)
+            tile_of_width(&out, &addend, strip, right, width, ceil_div(depth, 2), width)
+            finish(&tile, spare, PANEL)
+
+
+cdef RoundingTile serial_tile = RoundingTile(multiply, pack_columns, multiply_packed)
+
 KERNELS = {"rounded_product": <size_t>rounded_product, "widening_product": <size_t>widening_product}
 HAS_INSTRUCTION = bool(HAS_BFLOAT16)
 if not HAS_INSTRUCTION:  # so that tests can compare the model with the instruction
     KERNELS["modelled_product"] = <size_t>rounded_product
-# For other families' tasks, in place of the float32 products' MULTIPLY. It rounds a and b.
-MULTIPLY = <size_t>multiply
+SERIAL_TILE = <size_t>&serial_tile

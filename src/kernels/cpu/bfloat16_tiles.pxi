@@ -146,7 +146,8 @@ cdef inline void pack(
     real* target, Factor source, int64_t lines, int64_t depth, bint is_a
 ) noexcept nogil:
     """Rows of pairs for a. For b, panels that hold a row of pairs for each step of the tile."""
-    cdef bint along = is_dense(&source, source.depth_step) or not is_dense(&source, source.line_step)
+    cdef bint along = is_dense(&source, source.depth_step)
+    along |= not is_dense(&source, source.line_step)
     count_path("bfloat16 packing: along the depth" if along else "bfloat16 packing: across it")
     if along and source.narrow:
         pack_as(target, &source, lines, depth, is_a, True, True)
@@ -171,7 +172,8 @@ cdef void pack_b(real* target, Factor source, int64_t columns, int64_t depth) no
 
 
 cdef inline void multiply_tile(
-    Matrix out, Matrix addend, const real* a, const real* b, int64_t pairs, int vectors
+    Matrix out, Matrix addend, const real* a, const real* b, int64_t b_step, int64_t pairs,
+    int vectors,
 ) noexcept nogil:
     """Six whole rows, where the output and any addend have dense rows."""
     cdef vec sums[TILE_ROWS * TILE_VECTORS]
@@ -189,7 +191,7 @@ cdef inline void multiply_tile(
             factor = splat_pair(a + r * A_STEP)
             for v in range(vectors):
                 sums[r * vectors + v] = dot_pairs(factor, line[v], sums[r * vectors + v])
-        a, b, pairs = a + 1, b + PANEL, pairs - 1
+        a, b, pairs = a + 1, b + b_step, pairs - 1
     if addend.data:
         for r in range(TILE_ROWS):
             for v in range(vectors):
@@ -200,17 +202,17 @@ cdef inline void multiply_tile(
 
 
 cdef void tile_of_width(
-    const Matrix* out, const Matrix* addend, const real* a, const real* b, int64_t pairs,
-    int64_t columns,
+    const Matrix* out, const Matrix* addend, const real* a, const real* b, int64_t b_step,
+    int64_t pairs, int64_t columns,
 ) noexcept nogil:
     if columns <= LANES:
-        multiply_tile(out[0], addend[0], a, b, pairs, 1)
+        multiply_tile(out[0], addend[0], a, b, b_step, pairs, 1)
     elif columns <= 2 * LANES or TILE_VECTORS == 2:
-        multiply_tile(out[0], addend[0], a, b, pairs, 2)
+        multiply_tile(out[0], addend[0], a, b, b_step, pairs, 2)
     elif columns <= 3 * LANES:
-        multiply_tile(out[0], addend[0], a, b, pairs, TILE_VECTORS - 1)
+        multiply_tile(out[0], addend[0], a, b, b_step, pairs, TILE_VECTORS - 1)
     else:
-        multiply_tile(out[0], addend[0], a, b, pairs, TILE_VECTORS)
+        multiply_tile(out[0], addend[0], a, b, b_step, pairs, TILE_VECTORS)
 
 
 cdef inline Product block_of(
@@ -258,7 +260,7 @@ cdef void finish(const Product* p, const real* sums, int64_t step) noexcept nogi
             at += LANES
 
 
-cdef void multiply_packed(const Product* p, const real* a, const real* b) noexcept nogil:
+cdef void multiply_strips(const Product* p, const real* a, const real* b) noexcept nogil:
     """Each strip of a stays in L1 while the panels of b stream past it."""
     cdef real sums[TILE_ROWS * PANEL]
     cdef Matrix spare = matrix(sums, PANEL, 1), absent = matrix(NULL, 0, 0)
@@ -277,10 +279,10 @@ cdef void multiply_packed(const Product* p, const real* a, const real* b) noexce
             left, right = a + row * A_STEP, b + panel * panel_size
             if direct and tile.rows == TILE_ROWS and tile.columns % LANES == 0:
                 count_path("bfloat16 tile: stored from registers")
-                tile_of_width(&tile.out, &tile.addend, left, right, pairs, tile.columns)
+                tile_of_width(&tile.out, &tile.addend, left, right, PANEL, pairs, tile.columns)
             else:
                 count_path("bfloat16 tile: finished in memory")
-                tile_of_width(&spare, &absent, left, right, pairs, tile.columns)
+                tile_of_width(&spare, &absent, left, right, PANEL, pairs, tile.columns)
                 finish(&tile, sums, PANEL)
 
 
@@ -312,4 +314,4 @@ cdef void multiply_rounded(const Product* whole, Factor a, Factor b, char* scrat
                 row = group * A_ROWS
                 block = block_of(&part, row, min(A_ROWS, whole.rows - row), column, columns)
                 pack_a(packed_a, from_place(a, row, k), block.rows, part.depth)
-                multiply_packed(&block, packed_a, packed_b)
+                multiply_strips(&block, packed_a, packed_b)

@@ -16,6 +16,7 @@ from .._call cimport Call, ceil_div, round_up, run_tasks
 from .._tuning cimport DEPTH_BLOCK
 from ..system.debug cimport count_path
 from .product cimport PRODUCT_SCRATCH, Multiply
+from .rounding_tile cimport RoundingTile
 from .simd cimport *
 
 from ..._imports import import_late
@@ -93,11 +94,12 @@ cdef inline vec shift_for(vec top) noexcept nogil:
 
 
 cdef void multiply_into(
-    Matrix out, bint adding, Matrix a, Matrix b, int64_t rows, int64_t columns, int64_t depth,
-    char* scratch,
+    const Block* block, Matrix out, bint adding, Matrix a, Matrix b, int64_t rows, int64_t columns,
+    int64_t depth, char* scratch,
 ) noexcept nogil:
     """Every product goes through here. The depth is cut evenly, so that no part is shallow."""
     cdef int64_t parts = max(ceil_div(depth, DEPTH_BLOCK), 1), part, k
+    cdef const RoundingTile* tile = <RoundingTile*>block.call.settings.linear_loss.tile
     cdef Product p
     for part in range(parts):
         k = depth * part // parts
@@ -107,7 +109,11 @@ cdef void multiply_into(
         )
         if adding or part:
             p.addend = out
-        multiply(&p, scratch)
+        if tile:
+            count_path("linear loss: bfloat16 tile")
+            tile.multiply(&p, scratch)
+        else:
+            multiply(&p, scratch)
 
 
 cdef void gather_rows(void* context, int64_t group, char* scratch) noexcept nogil:
@@ -172,7 +178,7 @@ cdef void score_chunk(void* context, int64_t chunk, char* scratch) noexcept nogi
     if operand(block, LOGITS):
         logits = operand(block, LOGITS) + first * block.room
     multiply_into(
-        matrix(logits, block.room, 1), False, submatrix(matrix_of(block, WEIGHT), first, 0),
+        block, matrix(logits, block.room, 1), False, submatrix(matrix_of(block, WEIGHT), first, 0),
         matrix(operand(block, COLUMNS), block.room, 1), end - first, block.width, block.features,
         scratch,
     )
@@ -264,13 +270,13 @@ cdef void pull_segment(void* context, int64_t segment, char* scratch) noexcept n
         make_slopes(block, chunk)
         if operand(block, WEIGHT_GRAD):
             multiply_into(
-                matrix(operand(block, WEIGHT_GRAD) + first * features, features, 1),
+                block, matrix(operand(block, WEIGHT_GRAD) + first * features, features, 1),
                 not block.first, slopes, matrix(operand(block, ROWS), features, 1), count, features,
                 block.count, scratch,
             )
         if operand(block, X_GRAD):
             multiply_into(
-                matrix(partial_sums(block, segment), features, 1), chunk > start,
+                block, matrix(partial_sums(block, segment), features, 1), chunk > start,
                 transposed(slopes), submatrix(matrix_of(block, WEIGHT), first, 0), block.count,
                 features, count, scratch,
             )

@@ -1,10 +1,6 @@
 # A matrix that is packed once, and then multiplies a few rows at a time. Include this after
 # matrices.pxi and tiles.pxi. Only these two functions know the order of its elements.
-
-cdef struct Packed:
-    real* data  # depth * columns elements
-    int64_t depth
-    int64_t columns  # a multiple of LANES
+from .rounding_tile cimport Packed
 
 
 cdef void pack_columns(Packed b, int64_t column, Matrix source, int64_t count) noexcept nogil:

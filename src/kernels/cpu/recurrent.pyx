@@ -10,6 +10,7 @@ from libc.string cimport memset
 
 from .._call cimport Call, ceil_div, round_up, run_tasks, thread_count
 from ..system.debug cimport count_path
+from .rounding_tile cimport RoundingTile
 from .simd cimport *
 
 include "matrices.pxi"
@@ -46,6 +47,7 @@ cdef enum:
 
 cdef struct Job:
     const Call* call
+    RoundingTile tile  # or else the float32 routines of packed.pxi
     bint backward
     int64_t gates
     int64_t batch
@@ -104,10 +106,11 @@ cdef void pack_block(void* context, int64_t index, char* scratch) noexcept nogil
     while unit < block.units:
         count = min(block.units - unit, LANES)
         if job.backward:
-            pack_columns(block.weight, unit, submatrix(weight, 0, block.first + unit), count)
+            source = submatrix(weight, 0, block.first + unit)
+            job.tile.pack_columns(block.weight, unit, source, count)
         for gate in range(0 if job.backward else job.gates):
             source = transposed(submatrix(weight, gate * job.hidden + block.first + unit, 0))
-            pack_columns(block.weight, unit * job.gates + gate * LANES, source, count)
+            job.tile.pack_columns(block.weight, unit * job.gates + gate * LANES, source, count)
         unit += LANES
 
 
@@ -257,7 +260,7 @@ cdef void step_group(
                 if last:
                     prefetch_row(job, block, rows[done + r], step)
             if step or not job.backward:
-                multiply_packed(
+                job.tile.multiply_packed(
                     place, strip, height, block.weight, depth * part // parts,
                     depth * (part + 1) // parts,
                 )
@@ -333,6 +336,10 @@ cdef void run(const Call* call, bint backward) noexcept nogil:
     cdef Job job
     cdef int64_t row, index, longest = 0
     job.call, job.backward = call, backward
+    job.tile.pack_columns, job.tile.multiply_packed = pack_columns, multiply_packed
+    if call.settings.recur.tile:
+        count_path("recurrent: bfloat16 tile")
+        job.tile = (<RoundingTile*>call.settings.recur.tile)[0]
     job.batch, job.length, job.hidden = shape[0], shape[1], shape[2]
     job.gates = call.layouts[WEIGHT].shape[0] // job.hidden
     share_out(&job)

@@ -15,9 +15,9 @@ cdef enum:
     LEAST_WORK = 1048576  # multiply-adds
 
 cdef str FAMILY = "any_dtype_bfloat16"
-cdef Kernel ROUNDED = Kernel(FAMILY, "rounded_product")
-cdef Kernel MODELLED = Kernel(FAMILY, "modelled_product")
-cdef Kernel WIDENING = Kernel(FAMILY, "widening_product")
+cdef Kernel ROUNDED = Kernel(FAMILY, "rounded_product", takes_bfloat16=True)
+cdef Kernel MODELLED = Kernel(FAMILY, "modelled_product", takes_bfloat16=True)
+cdef Kernel WIDENING = Kernel(FAMILY, "widening_product", takes_bfloat16=True)
 cdef Kernel forced = None
 cdef int has_instruction = -1  # not yet known
 
@@ -46,14 +46,9 @@ cdef bint tile_pays(double rows, double columns, double depth) except -1:
     )
 
 
-def rounds(rows, columns, depth):
-    """Whether a float32 product of this size should take the tile, where that is allowed."""
-    return tile_pays(rows, columns, depth)
-
-
-def serial_tile():
-    """The address of the tile as a `Multiply`, for a kernel of another family to call."""
-    return load_family(FAMILY).MULTIPLY
+def serial_tile(bint autocast, rows, columns, depth):
+    """The setting for a float32 kernel whose products have this size. See rounding_tile.pxd."""
+    return load_family(FAMILY).SERIAL_TILE if autocast and tile_pays(rows, columns, depth) else 0
 
 
 cdef inline Array turned(Array extra, Array out):

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
+from .bfloat16_products import serial_tile
 from .elementwise import cast, contiguous
 
 # What a block's logits and partial sums may take. With the smaller spaces, that is under 100 MB.
@@ -44,6 +45,7 @@ def linear_loss(
     smoothing: float,
     wanted: tuple[bool, bool, bool],
     name: str,
+    autocast: bool,
 ) -> tuple[Array, ...]:
     """Each row's loss, and then the wanted gradients of `sum(scales * losses)`.
 
@@ -64,6 +66,7 @@ def linear_loss(
         empty((chunks, 3, room), dtype),
         empty((classes, room), dtype) if any(wanted) else None,
         empty((segments, block if wanted[0] else 0, features), dtype),
+        tile=serial_tile(autocast, rows, classes, features),
         has_ignore_index=ignored is not None,
         ignore_index=ignored or 0,
         label_smoothing=smoothing,

@@ -5,6 +5,7 @@ An LSTM is told from a GRU by having a cell state.
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
+from .bfloat16_products import serial_tile
 from .elementwise import contiguous, copy, full, writable
 from .products import linear
 
@@ -39,6 +40,12 @@ def _workspaces(weight: Array, batch: int, depth: int) -> tuple[Array, Array]:
     )
 
 
+def _tile(autocast: bool, out: Array) -> int:
+    """The weight is packed once for all steps. The tile has six rows, however few are used."""
+    batch, length, units = out.shape
+    return serial_tile(autocast and batch > 3, batch * length, 3 * units, units)
+
+
 def recur(
     x: Array,
     weight_ih: Array,
@@ -49,10 +56,11 @@ def recur(
     cell: Array | None,
     lengths: Array | None,
     reverse: bool,
+    autocast: bool,
 ) -> tuple[Array, ...]:
     """The outputs, what the backward pass needs (the gates and the memory), and the last states."""
     batch, units = hidden.shape
-    gates = linear(contiguous(x), weight_ih, bias_ih)
+    gates = linear(contiguous(x), weight_ih, bias_ih, autocast)
     out, memory = (empty((*x.shape[:2], units), x.dtype) for _ in range(2))
     last_hidden, last_cell = _state(hidden, hidden), cell and _state(cell, cell)
     if batch:
@@ -60,6 +68,7 @@ def recur(
             *(gates, memory, out, weight_hh, _dense(lengths), last_hidden, last_cell),
             *(*_workspaces(weight_hh, batch, units), _dense(bias_hh)),
             reverse=reverse,
+            tile=_tile(autocast, out),
         )
     return out, gates, memory, last_hidden, *([last_cell] if last_cell else [])
 
@@ -80,6 +89,7 @@ def recur_grad(
     cell: Array | None,
     lengths: Array | None,
     reverse: bool,
+    autocast: bool,
 ) -> tuple[Array, ...]:
     """The state before each step, and then the gradients of both projections and first states.
 
@@ -97,5 +107,6 @@ def recur_grad(
             *_workspaces(weight_hh, batch, gates.shape[2]),
             *(*map(_dense, (g, hidden, cell)), slopes, hidden_slopes, previous),
             reverse=reverse,
+            tile=_tile(autocast, out),
         )
     return previous, slopes, hidden_slopes or slopes, by_hidden, *([by_cell] if by_cell else [])
