@@ -105,8 +105,6 @@ def _shallow_depth(graph: Graph, node: Node) -> int:
     shapes = [graph.specs[value].shape for value in (operands.a, operands.b, node.output)]
     if operands.mask is not None or any(len(shape) != 2 for shape in shapes):
         return 0
-    if any(graph.specs[value].dtype.name == "bfloat16" for value in (operands.a, operands.b)):
-        return 0
     depth, _ = shapes[0]
     return depth if depth <= _SHALLOW else 0
 

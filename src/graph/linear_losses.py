@@ -103,8 +103,6 @@ def _fused(graph: Graph, loss: Node) -> Graph | None:
     linear = links.makers.get(logits[-1])
     if not linear or linear.op is not LINEAR or any(links.uses[value] > 1 for value in logits):
         return None
-    if any(graph.specs[value].dtype.name == "bfloat16" for value in linear.inputs if value is not None):
-        return None  # the layer reads it as it lies, and the joined op cannot
     scales, gradients = None, {}
     if links.uses[backprop]:
         scaling = next(iter(links.takers[backprop]), None)

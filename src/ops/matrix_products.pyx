@@ -60,6 +60,8 @@ cdef object apply_product(Op op, tuple inputs):
     on_cpu = stays_on_cpu(a, b) and all([x is None or stays_on_cpu(x, x) for x in others])
     if not on_cpu:
         a, b = as_float32(a), as_float32(b)
+    elif narrow_a or narrow_b:
+        op = NARROW_MATMUL if op is MATMUL else NARROW_LINEAR
     # The tile rounds nothing of two bfloat16 factors, nor of their result's gradient.
     autocast = on_cpu and (context().autocast or (narrow_a and narrow_b))
     result = apply(op, (a, b, *others), (autocast,))
@@ -93,7 +95,10 @@ cdef object gradient(
     cdef bint by_columns = 1 == wanted.strides[wanted.ndim - 2] < wanted.strides[wanted.ndim - 1]
     cdef Partial partial = Partial.__new__(Partial)
     partial.op, partial.inputs = PRODUCT, (a, b, None)
+    if has_dtype(a, BFLOAT16) or has_dtype(b, BFLOAT16):
+        partial.op = NARROW_PRODUCT
     partial.attrs = transpose_a, transpose_b, by_columns, False, autocast
+    # The sums are float32. For a bfloat16 `like`, the tape must round them before it adds them.
     if wanted.dtype != BFLOAT16 and has_batch_of(&a.array.layout, wanted) and (
         rank(b) == 2 or has_batch_of(&b.array.layout, wanted)
     ):
@@ -148,18 +153,17 @@ def _integer_matmul_in_ops(a, b):
 
 
 # The operands of these have at least two axes. PRODUCT is `addend + a @ b`, through relu if asked,
-# and zero where `mask <= 0`. With `by_columns` its result is column-major. Either factor
-# may be bfloat16 beside float32, and all else is then float32. With `autocast` the factors may be
-# rounded to bfloat16.
+# and zero where `mask <= 0`. With `by_columns` its result is column-major. With
+# `autocast` the factors may be rounded to bfloat16.
 PRODUCT = Op(
     "fused_product", _products.fused_product, "addend a b mask",
     "transpose_a transpose_b by_columns relu autocast", label="matmul",
     defaults=dict.fromkeys(["transpose_a", "transpose_b", "by_columns", "relu", "autocast"], False),
-    vjp=BY_DECOMPOSITION, decomposition=_product_in_ops, overwrites=True, takes_bfloat16=True,
+    vjp=BY_DECOMPOSITION, decomposition=_product_in_ops, overwrites=True,
 )
 MATMUL = Op(
     "matmul", _products.matmul, "a b", "autocast", defaults={"autocast": False},
-    vjp=[_matmul_left, _matmul_right], jvp="multilinear", primitive="matmul", takes_bfloat16=True,
+    vjp=[_matmul_left, _matmul_right], jvp="multilinear", primitive="matmul",
 )
 INTEGER_MATMUL = Op(
     "integer_matmul", _products.integer_matmul, "a b", label="matmul",
@@ -167,7 +171,24 @@ INTEGER_MATMUL = Op(
 )
 LINEAR = Op(
     "linear", _products.linear, "x weight bias", "autocast", defaults={"autocast": False},
-    vjp=[_linear_input, _linear_weight, PASS], decomposition=_linear_in_ops, takes_bfloat16=True,
+    vjp=[_linear_input, _linear_weight, PASS], decomposition=_linear_in_ops,
+)
+# The same three on the CPU, where a factor is bfloat16 and is read as it lies. Results, addends and
+# biases are float32. They are ops apart, so that no pass over a graph mistakes them for the others.
+NARROW_PRODUCT = Op(
+    "bfloat16_fused_product", _products.fused_product, "addend a b mask",
+    "transpose_a transpose_b by_columns relu autocast", label="matmul", defaults=PRODUCT.defaults,
+    vjp=BY_DECOMPOSITION, decomposition=_product_in_ops, overwrites=True, takes_bfloat16=True,
+)
+NARROW_MATMUL = Op(
+    "bfloat16_matmul", _products.matmul, "a b", "autocast", label="matmul",
+    vjp=[_matmul_left, _matmul_right], jvp="multilinear", takes_bfloat16=True,
+    decomposition=lambda a, b, autocast: MATMUL(as_float32(a), as_float32(b)),
+)
+NARROW_LINEAR = Op(
+    "bfloat16_linear", _products.linear, "x weight bias", "autocast", label="linear",
+    vjp=[_linear_input, _linear_weight, PASS], takes_bfloat16=True,
+    decomposition=lambda x, weight, bias, autocast: LINEAR(as_float32(x), as_float32(weight), bias),
 )
 BIAS_ADD = Op(
     "bias_add", add_bias, "x bias", "axis", vjp=[PASS, _bias_gradient], overwrites=True,

@@ -248,6 +248,8 @@ def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
         if (given := getattr(inputs, field)) is not None and given.shape != shape:
             raise ValueError(f"{name}: {field} has shape {given.shape}, expected {shape}")
     inputs = Inputs._make([*promote_optional(name, *inputs[:-1]), inputs.lengths])
+    # The steps in simple ops would round bfloat16 after each of them.
     is_short = inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
+    is_short &= inputs.x.dtype.itemsize > 2
     outputs, _, _, *state = (_in_steps if is_short else RECUR)(*inputs, reverse, may_round(*inputs))
     return outputs, tuple(state)
