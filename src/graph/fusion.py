@@ -42,10 +42,24 @@ def rectify_after_pooling(graph: Graph) -> Graph:
 
 def _as_product(node: Node) -> Node:
     if node.op is MATMUL:
-        return Node.of(PRODUCT, node.outputs, a=node.operands.a, b=node.operands.b, autocast=node.attrs.autocast)
+        return Node.of(
+            PRODUCT,
+            node.outputs,
+            a=node.operands.a,
+            b=node.operands.b,
+            autocast=node.attrs.autocast,
+        )
     if node.op is LINEAR:
         x, weight, bias = node.inputs
-        return Node.of(PRODUCT, node.outputs, a=x, b=weight, addend=bias, transpose_b=True, autocast=node.attrs.autocast)
+        return Node.of(
+            PRODUCT,
+            node.outputs,
+            a=x,
+            b=weight,
+            addend=bias,
+            transpose_b=True,
+            autocast=node.attrs.autocast,
+        )
     return node
 
 
@@ -131,6 +145,8 @@ def stack_shallow_products(graph: Graph) -> Graph:
                 along_depth = CONCAT.attribute_values((), {"axis": 0})
                 nodes.append(Node(CONCAT, parts, along_depth, (stacked[side],)))
             autocast = all(each.attrs.autocast for each in run.products)
-            node = node.changed(addend=run.products[0].operands.addend, autocast=autocast, **stacked)
+            node = node.changed(
+                addend=run.products[0].operands.addend, autocast=autocast, **stacked
+            )
         nodes.append(node)
     return replace(graph, nodes=nodes, specs=specs)

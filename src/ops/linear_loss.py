@@ -93,7 +93,9 @@ def _each_rule(
     autocast: bool,
 ) -> list[Tensor | None]:
     wanted = tuple(needs[:3])
-    _, *gradients = LINEAR_LOSS(x, weight, bias, labels, g, ignored, smoothing, wanted, _NAME, autocast)
+    _, *gradients = LINEAR_LOSS(
+        x, weight, bias, labels, g, ignored, smoothing, wanted, _NAME, autocast
+    )
     return _by_input(gradients, needs)
 
 
@@ -197,7 +199,9 @@ def _sum_on_cpu(
     wanted: Wanted,
     autocast: bool,
 ) -> tuple[Array, ...]:
-    losses, *made = linear_loss(x, weight, bias, labels, None, ignored, smoothing, wanted, _NAME, autocast)
+    losses, *made = linear_loss(
+        x, weight, bias, labels, None, ignored, smoothing, wanted, _NAME, autocast
+    )
     return total(losses, (0,), False), *made
 
 

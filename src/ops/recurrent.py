@@ -205,7 +205,11 @@ def _rule(
         [wanted["x"], wanted["weight_ih"], False], slopes, None, (x, weight_ih, None), (autocast,)
     )
     _, by_weight_hh, _ = LINEAR.gradients(
-        [False, wanted["weight_hh"], False], hidden_slopes, None, (previous, weight_hh, None), (autocast,)
+        [False, wanted["weight_hh"], False],
+        hidden_slopes,
+        None,
+        (previous, weight_hh, None),
+        (autocast,),
     )
     by_bias_ih = by_bias_hh = SUM(slopes, (0, 1)) if wanted["bias_ih"] else None
     if wanted["bias_hh"] and (cell is None or not wanted["bias_ih"]):

@@ -17,7 +17,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     device: Any
-    autocast: bool
+    autocast: bool = False
 
 
 @dataclass(eq=False, slots=True)

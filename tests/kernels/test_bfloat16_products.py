@@ -13,7 +13,7 @@ from hotgrad.ops.matrix_products import NARROW_PRODUCT
 
 # Rows, depth and columns: every edge of a tile, and several blocks along each axis.
 SIZES = [
-    *[(1, 1, 1), (3, 0, 5), (1, 67, 35), (2, 300, 131), (3, 33, 4200), (4, 1100, 18), (5, 2, 16)],
+    *[(1, 2, 1), (3, 0, 5), (1, 67, 35), (2, 300, 131), (3, 33, 4200), (4, 1100, 18), (5, 2, 16)],
     *[(6, 32, 64), (13, 65, 47), (49, 97, 113), (50, 1100, 33), (7, 1024, 300), (97, 40, 96)],
 ]
 LAYOUTS = [
@@ -47,7 +47,11 @@ def assert_summed_in_float32(actual, expected, depth):
 @pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
 def test_the_tile_rounds_both_factors(rows, depth, columns, forced):
     for first, second in [(0, 0), (0, 1), (1, 0), (1, 1), (2, 3), (3, 2)]:
-        for left, right in [(np.float32, np.float32), (bfloat16, np.float32), (np.float32, bfloat16)]:
+        for left, right in [
+            (np.float32, np.float32),
+            (bfloat16, np.float32),
+            (np.float32, bfloat16),
+        ]:
             a = LAYOUTS[first](drawn(rows, depth, dtype=left))
             b = LAYOUTS[second](drawn(depth, columns, dtype=right))
             with hg.autocast():
@@ -113,7 +117,9 @@ def test_the_same_bits_at_any_thread_count(thread_counts):
                 yield hg.matmul(drawn(rows, depth), drawn(depth, columns))
         for rows in (1, 30):
             for layout in LAYOUTS[:2]:
-                yield hg.matmul(drawn(rows, 700), hg.asarray(layout(drawn(700, 900, dtype=bfloat16))))
+                yield hg.matmul(
+                    drawn(rows, 700), hg.asarray(layout(drawn(700, 900, dtype=bfloat16)))
+                )
 
     assert len({b"".join(x.numpy().tobytes() for x in products()) for _ in thread_counts}) == 1
 

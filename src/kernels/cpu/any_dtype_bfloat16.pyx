@@ -14,12 +14,15 @@ from .product cimport PRODUCT_SCRATCH, Multiply
 from .rounding_tile cimport Packed, RoundingTile
 from .simd cimport *
 
-from ..arrays.launch import load_family
+from ..._imports import import_late
 
 include "matrices.pxi"
 include "bfloat16_tiles.pxi"
 
-cdef Multiply multiply_floats = <Multiply><size_t>load_family("products", "float32").MULTIPLY
+# The float32 products' module for the same instruction set.
+cdef Multiply multiply_floats = <Multiply><size_t>import_late(
+    __name__.replace("any_dtype_bfloat16", "products").removesuffix("_bf16") + "_f32"
+).MULTIPLY
 
 cdef enum:
     OUT = 0
@@ -308,19 +311,19 @@ cdef void multiply_packed(
     cdef real strip[TILE_ROWS * A_STEP]
     cdef real spare[TILE_ROWS * PANEL]
     cdef int64_t k = first - first % 2, depth = (end if end == b.depth else end - end % 2) - k
-    cdef int64_t whole = depth // (2 * LANES), panel, width, r, i
+    cdef int64_t whole = depth // (2 * LANES), panel, width, r, rest, _i
     cdef Matrix out, addend
     cdef Product tile
     for r in range(TILE_ROWS):
         row, packed = rows[min(r, count - 1)] + k, strip + r * A_STEP
-        for i in range(whole):
+        for _i in range(whole):
             store(packed, pair_along(load(row), load(row + LANES)))
             row, packed = row + 2 * LANES, packed + LANES
-        i = depth - whole * 2 * LANES
-        if i:
+        rest = depth - whole * 2 * LANES
+        if rest:
             store(packed, pair_along(
-                read_any(<char*>row, 4, i, False),
-                read_any(<char*>(row + LANES), 4, i - LANES, False),
+                read_any(<char*>row, 4, rest, False),
+                read_any(<char*>(row + LANES), 4, rest - LANES, False),
             ))
     for panel in range(ceil_div(b.columns, PANEL)):
         width = min(b.columns - panel * PANEL, PANEL)

@@ -18,7 +18,7 @@ cdef extern from "simd/bfloat16.h" nogil:
 cdef enum:
     TILE_ROWS = 6
     TILE_DEPTH = 1024  # summed in registers at a time (bits). Six such rows fill 12 kB of L1
-    A_STEP = TILE_DEPTH // 2 + 16  # pairs between rows of packed a, which keeps them in different sets
+    A_STEP = TILE_DEPTH // 2 + 16  # pairs between rows of packed a, to spread them over L1
     A_ROWS = 48  # packed at a time: a multiple of the tile's rows and of every vector's lanes
     B_BYTES = 524288  # of packed b: half of the L2 of the processors that have the instruction
     WIDEST_BLOCK = 1024  # columns
