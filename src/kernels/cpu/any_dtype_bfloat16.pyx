@@ -37,6 +37,7 @@ cdef enum:
     READING_WORK = 16  # what reading an element of b costs, in multiply-adds
     TASK_ROWS = 384  # the rows over which packing b pays well
     FEW_ROWS = 4  # up to so many, each element of b is widened in a register (bits)
+    PASSES = 4  # over b, of that many rows each, before blocks are quicker (bits)
     STREAMED_COLUMNS = 4096  # their sums stay in L1 or L2
     # More rows take blocks of b of this size, widened in scratch space (bits).
     WIDENED_DEPTH = 512
@@ -152,6 +153,15 @@ cdef void multiply_few_rows(const Product* p, Factor a, Factor b, char* scratch)
         else:
             sum_few_rows(sums, a, part, p.depth, block.columns, 4)
         finish(&block, sums, STREAMED_COLUMNS)
+
+
+cdef void multiply_in_passes(const Product* p, Factor a, Factor b, char* scratch) noexcept nogil:
+    cdef int64_t group, row
+    cdef Product block
+    for group in range(ceil_div(p.rows, FEW_ROWS)):
+        row = group * FEW_ROWS
+        block = block_of(p, row, min(p.rows - row, FEW_ROWS), 0, p.columns)
+        multiply_few_rows(&block, from_place(a, row, 0), b, scratch)
 
 
 cdef Matrix widened(real* target, Factor b, int64_t depth, int64_t columns) noexcept nogil:
@@ -283,8 +293,9 @@ cdef int widening_product(Call* call) noexcept nogil:
     if call.layouts[OUT].size == 0:
         return 0
     cdef Product p = product_in_batch(call, 0)
-    if p.rows <= FEW_ROWS and p.a.column_step == 1 and 1 in (p.b.row_step, p.b.column_step):
-        return share_out(call, multiply_few_rows)
+    cdef bint dense = p.a.column_step == 1 and 1 in (p.b.row_step, p.b.column_step)
+    if dense and p.rows <= PASSES * FEW_ROWS:
+        return share_out(call, multiply_in_passes)
     return share_out(call, multiply_widened)
 
 

@@ -8,11 +8,12 @@ from .elementwise cimport cast, copy
 
 from ..arrays.launch import load_family
 
-# Below any of these, packing costs more than the tile saves. Measured on Zen 5, beside float32.
+# The least sizes at which the tile was measured to beat float32, by 1.2 times or more, on Zen 5.
 cdef enum:
-    LEAST_SIDE = 48
-    LEAST_DEPTH = 64
-    LEAST_WORK = 1048576  # multiply-adds
+    LEAST_ROWS = 24
+    LEAST_COLUMNS = 48
+    LEAST_DEPTH = 32
+    LEAST_WORK = 2097152  # multiply-adds
 
 cdef str FAMILY = "any_dtype_bfloat16"
 cdef Kernel ROUNDED = Kernel(FAMILY, "rounded_product", takes_bfloat16=True)
@@ -41,7 +42,7 @@ def force_tile(which):
 
 cdef bint tile_pays(double rows, double columns, double depth) except -1:
     return forced is not None or (
-        min(rows, columns) >= LEAST_SIDE and depth >= LEAST_DEPTH
+        rows >= LEAST_ROWS and columns >= LEAST_COLUMNS and depth >= LEAST_DEPTH
         and rows * columns * depth >= LEAST_WORK and has_tile()
     )
 
