@@ -68,7 +68,8 @@ class Bench:
         times = self.arena.race(benchmark, entries, self._adjusted(pace))
         benchmark.extra_info.update(times)
         for library, _, variables in entries.values():
-            self._describe("hotgrad" if library == "traced" else library, variables)
+            ours = library.startswith(("hotgrad", "traced"))
+            self._describe("hotgrad" if ours else library, variables)
         return times
 
     def own_times(self, library, cases, pace):
