@@ -199,7 +199,7 @@ RULES = "SGD Adam AdamW RMSprop".split()
 # These take no arguments, or change the process, and have tests of their own.
 ELSEWHERE = """
     NOT_DIFFERENTIABLE Tensor detect_anomaly profile empty_cache memory_stats get_config show_config
-    set_convolution
+    autocast set_convolution
     get_num_threads set_num_threads save load random.get_state distributed.rank distributed.size
     devices.PRIMITIVES devices.Device devices.LogEntry devices.Operation devices.RemoteDevice
     devices.register devices.configure_cuda
