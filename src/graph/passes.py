@@ -11,6 +11,7 @@ from .convolution_fusion import fuse_into_convolutions
 from .fusion import fuse_into_products, rectify_after_pooling, stack_shallow_products
 from .graph import Graph
 from .linear_losses import fuse_linear_losses
+from .lookup_products import multiply_tables
 from .norm_fusion import fuse_into_norms, fuse_norm_gradients
 
 # A larger constant would hold its memory for good, where an intermediate shares the arena's.
@@ -22,6 +23,7 @@ def simplify(graph: Graph) -> Graph:
     graph = drop_dead_work(fuse_into_convolutions(drop_dead_work(graph)))
     graph = fuse_linear_losses(graph)
     graph = fuse_into_products(drop_dead_work(rectify_after_pooling(graph)))
+    graph = multiply_tables(drop_dead_work(graph))
     graph = fuse_into_norms(drop_dead_work(fuse_norm_gradients(drop_dead_work(graph))))
     return drop_dead_work(stack_shallow_products(drop_dead_work(graph)))
 

@@ -23,7 +23,7 @@ _FIRST_PLACES = Op(
     "ids",
     decomposition=lambda ids: (ids[:, None] == ids).argmax(1) if ids.size else ids,
 )
-_ADDING_ROWS = 0, False, SKIPPED, "embedding_grad"
+ADDING_ROWS = 0, False, SKIPPED, "embedding_grad"
 
 
 class RowSparse(Deferred):
@@ -38,7 +38,7 @@ class RowSparse(Deferred):
 
     def _dense(self) -> Tensor:
         with changed(device=None):
-            return SCATTER_ADD(None, self.ids, self.rows, self.shape, *_ADDING_ROWS)
+            return SCATTER_ADD(None, self.ids, self.rows, self.shape, *ADDING_ROWS)
 
     def _plus(self, other: RowSparse) -> RowSparse:
         return RowSparse(self, CONCAT(self.ids, other.ids, 0), CONCAT(self.rows, other.rows, 0))
@@ -48,7 +48,7 @@ class RowSparse(Deferred):
         if self._is_distinct:
             return self
         first = where(self.ids < 0, -1, _FIRST_PLACES(self.ids))
-        rows = SCATTER_ADD(None, first, self.rows, self.rows.shape, *_ADDING_ROWS)
+        rows = SCATTER_ADD(None, first, self.rows, self.rows.shape, *ADDING_ROWS)
         return RowSparse(
             self, where(first == arange(first.size, device=first.device), self.ids, -1), rows, True
         )
@@ -63,10 +63,10 @@ def _embedding_rule(
         return RowSparse(
             abstract_weight, RESHAPE(ids, (ids.size,)), RESHAPE(g, (ids.size, g.shape[-1]))
         )
-    return Partial(SCATTER_ADD, ids, g, abstract_weight.shape, *_ADDING_ROWS)
+    return Partial(SCATTER_ADD, ids, g, abstract_weight.shape, *ADDING_ROWS)
 
 
-_EMBEDDING = Op(
+EMBEDDING = Op(
     "embedding",
     _indexing.look_up,
     "weight ids",
@@ -96,4 +96,4 @@ def embedding(
         if not -len(weight) <= integer("padding_idx", padding_idx) < len(weight):
             raise ValueError(f"padding_idx {padding_idx} is not one of {len(weight)} rows")
         padding_idx = int(padding_idx) % len(weight)
-    return _EMBEDDING(weight, ids, padding_idx, bool(sparse))
+    return EMBEDDING(weight, ids, padding_idx, bool(sparse))

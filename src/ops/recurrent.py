@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
     """What `RECUR` takes. A GRU has no `cell`, and `lengths` are int64."""
 
     x: Tensor
-    weight_ih: Tensor
+    weight_ih: Tensor | None  # a trace's plan leaves it out if it has already multiplied `x`
     weight_hh: Tensor
     bias_ih: Tensor | None
     bias_hh: Tensor | None
@@ -122,7 +122,8 @@ def _or_else(running: Tensor | None, state: State, other: State) -> State:
 def _in_steps(*arguments: object) -> tuple[Tensor, ...]:
     inputs, reverse = Inputs._make(arguments[:-2]), bool(arguments[-2])
     take_step = _gru_step if inputs.cell is None else _lstm_step
-    from_input = unstack(LINEAR(inputs.x, inputs.weight_ih, inputs.bias_ih), axis=1)
+    projected = inputs.x if inputs.weight_ih is None else LINEAR(*inputs[:2], inputs.bias_ih)
+    from_input = unstack(projected, axis=1)
     state, results = inputs.state, {}
     for at in inputs.order(reverse):
         from_hidden, running = (
@@ -238,6 +239,7 @@ RECUR = Op(
     "reverse autocast",
     backward=in_place(_rule),
     decomposition=_in_steps,
+    overwrites=True,
     module=__name__,
 )
 
@@ -248,6 +250,8 @@ def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
     features, units = inputs.x.shape[2], inputs.hidden.shape[1]
     rows = (3 if inputs.cell is None else 4) * units
     shapes = {"weight_ih": (rows, features), "weight_hh": (rows, units)}
+    if inputs.weight_ih is None or inputs.weight_hh is None:
+        raise TypeError(f"{name}: a weight is None")
     for field, shape in (shapes | {"bias_ih": (rows,), "bias_hh": (rows,)}).items():
         if (given := getattr(inputs, field)) is not None and given.shape != shape:
             raise ValueError(f"{name}: {field} has shape {given.shape}, expected {shape}")

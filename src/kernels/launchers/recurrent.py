@@ -48,7 +48,7 @@ def _tile(autocast: bool, out: Array) -> int:
 
 def recur(
     x: Array,
-    weight_ih: Array,
+    weight_ih: Array | None,
     weight_hh: Array,
     bias_ih: Array | None,
     bias_hh: Array | None,
@@ -60,7 +60,10 @@ def recur(
 ) -> tuple[Array, ...]:
     """The outputs, what the backward pass needs (the gates and the memory), and the last states."""
     batch, units = hidden.shape
-    gates = linear(contiguous(x), weight_ih, bias_ih, autocast)
+    if weight_ih is None:
+        gates = writable(x)
+    else:
+        gates = linear(contiguous(x), weight_ih, bias_ih, autocast)
     out, memory = (empty((*x.shape[:2], units), x.dtype) for _ in range(2))
     last_hidden, last_cell = _state(hidden, hidden), cell and _state(cell, cell)
     if batch:
