@@ -4,6 +4,7 @@ Each tensor id that matters has a slot, and nodes name slots. No node refers to 
 freeing a tape takes no recursion.
 """
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
@@ -408,14 +409,22 @@ cdef class Tape(Recorder):
             return 0
         if node.checkpointed:
             node = node.with_tensors()
-        if self.spent and not state.recorders and (
-            node.op.backward is not None and node.op.backward.may_overwrite_g
+        cdef bint donates_g = False
+        if not state.recorders and node.op.backward is not None and (
+            node.op.backward.may_overwrite_g
         ):
-            donate_results(node)
+            if type(node.out) is not tuple:
+                donates_g = is_private(<object>PyList_GET_ITEM(upstreams, 0))
+            elif self.spent:
+                donate_results(node)
+        if donates_g:
+            (<Tensor>upstreams[0]).array.donated = True
         cdef list gradients = list(node.op.gradients(
             needs, upstreams if type(node.out) is tuple else upstreams[0], node.out,
             node.all_inputs(), node.attrs,
         ))
+        if donates_g:
+            (<Tensor>upstreams[0]).array.donated = False
         upstreams = None
         for index in range(count):
             gradient, gradients[index] = gradients[index], None

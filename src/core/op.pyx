@@ -44,10 +44,10 @@ def all_ops():
 
 @cython.final
 cdef class in_place:
-    """Marks a rule that uses `g` once, in an elementwise op, which may then write over it.
+    """Marks a rule that uses `g` once, in an op that is elementwise or `overwrites` it.
 
-    On a `backward` rule it is about the op's several results instead: each is used once, and an op
-    that `overwrites` may write over it.
+    For an op with several results it is about those instead: each is used once, and may be written
+    over.
     """
 
     cdef object function

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.context import changed
 from ..core.dispatch import Op, is_differentiated
-from ..core.op import BY_DECOMPOSITION
+from ..core.op import BY_DECOMPOSITION, in_place
 from ..core.promotion import promote_optional
 from ..core.tensor import Tensor, Variable
 from ..core.typing import Axes, Axis, TensorLike
@@ -159,7 +159,7 @@ BATCH_NORM = Op(
     _batch_norm.batch_norm,
     "x center variance own weight bias",
     "eps",
-    backward=_channels_rule,
+    backward=in_place(_channels_rule),
     decomposition=_channels,
 )
 
