@@ -117,3 +117,15 @@ def test_bad_input_is_named_and_changes_nothing(call, error, says):
     with pytest.raises(error, match=says):
         call(x)
     assert np.all(x == 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("columns", [2, 3, 46, 64, 200])
+@pytest.mark.parametrize("rows", [33, 129, 1000])
+def test_a_row_that_is_repeated_over_middle_axes(dtype, rows, columns):
+    x = make((3, rows, columns), dtype, "plain")
+    masks = make((3, 1, 2 * columns), dtype, "plain", 1)
+    for mask in masks[..., :columns], masks[..., ::2], masks[..., :1]:
+        np.testing.assert_array_equal(kernels.broadcast_mul(x, mask), x * mask)
+        found = hg.where(hg.asarray(mask) > 0, hg.asarray(x), 2.0)
+        np.testing.assert_array_equal(found.numpy(), np.where(mask > 0, x, 2))

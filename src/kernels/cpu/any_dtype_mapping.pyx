@@ -4,6 +4,7 @@ A formula sees bfloat16 operands as float32: their blocks are widened on the way
 the way out.
 """
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
 from .._bfloat16 cimport from_bfloat16, to_bfloat16
 from .._call cimport (
@@ -20,6 +21,8 @@ cdef enum:
     TILE = 1024  # elements staged at a time, so that all operands' tiles fit in L1
     DIRECT_BLOCK = 8192
     SHORT_ROW = 32
+    FEWEST_FOLDED_ROWS = 4  # so rows of more than a quarter of a tile are left as they are
+    FEWEST_FOLDS = 8  # so that staging a repeated row adds at most an eighth to the elements moved
     TASK_BYTES = 49152  # of output at the cost of an addition: less is not worth a thread
 
 ctypedef fused item:
@@ -38,6 +41,7 @@ cdef struct Walk:
     int64_t items[MAP_OPERANDS]
     bint widened[MAP_OPERANDS]  # from bfloat16, so that its tile holds float32
     bint staged[MAP_OPERANDS]  # copied through a dense tile
+    int64_t fold  # how many rows the formula sees as one
     int64_t block_count
     int64_t tasks
     int64_t reversed_runs  # of tasks, each a thread's share; or 0
@@ -149,6 +153,34 @@ cdef void stage(
         copy_items(<uint8_t*>target, to, <uint8_t*>source, by, rows, columns)
 
 
+cdef void stage_input(
+    const Walk* walk, int operand, char* place, char* tile, int64_t rows, int64_t columns
+) noexcept nogil:
+    """A row that repeats is staged once, and then doubled until it fills the tile."""
+    cdef int64_t distinct = rows if walk.strides[walk.ndim - 2][operand] else 1
+    cdef int64_t row_bytes = columns * block_item(walk, operand), done = distinct * row_bytes
+    stage(walk, operand, place, tile, distinct, columns)
+    while done < rows * row_bytes:
+        memcpy(tile + done, tile, min(done, rows * row_bytes - done))
+        done *= 2
+
+
+cdef void map_folded(const Walk* walk, Block* block, int64_t rows) noexcept nogil:
+    """Give the formula `fold` rows as one, and then those that are left over as another."""
+    cdef int64_t columns = walk.block.columns
+    cdef int operand
+    for operand in range(walk.operands):
+        block.row_bytes[operand] = walk.fold * walk.block.row_bytes[operand]
+    block.rows, block.columns = rows // walk.fold, walk.fold * columns
+    if block.rows:
+        walk.function(block)
+    if rows % walk.fold:
+        for operand in range(walk.operands):
+            block.data[operand] += block.rows * block.row_bytes[operand]
+        block.rows, block.columns = 1, rows % walk.fold * columns
+        walk.function(block)
+
+
 cdef void map_blocks(void* context, int64_t task, char* scratch) noexcept nogil:
     cdef const Walk* walk = <Walk*>context
     cdef Block block = walk.block
@@ -160,7 +192,7 @@ cdef void map_blocks(void* context, int64_t task, char* scratch) noexcept nogil:
     if walk.reversed_runs:
         task += walk.reversed_runs - 1 - 2 * (task % walk.reversed_runs)
     cdef int64_t first = share_start(walk.block_count, walk.tasks, task), rest = first
-    cdef int64_t rows, columns, tile_rows = 0, tile_columns = 0, steps, _index
+    cdef int64_t rows, columns, staged_rows, tile_rows = 0, tile_columns = 0, steps, _index
     cdef bint flat
     for axis in range(last, -1, -1):
         advance[axis] = block.columns if axis == last else block.rows if axis == last - 1 else 1
@@ -172,7 +204,7 @@ cdef void map_blocks(void* context, int64_t task, char* scratch) noexcept nogil:
     for _index in range(first, share_start(walk.block_count, walk.tasks, task + 1)):
         rows = min(advance[last - 1], walk.shape[last - 1] - position[last - 1])
         columns = min(advance[last], walk.shape[last] - position[last])
-        flat = True
+        flat, staged_rows = True, walk.fold if walk.fold > 1 else rows
         for operand in range(walk.operands):
             places[operand] = walk.block.data[operand]
             for axis in range(walk.ndim):
@@ -183,18 +215,23 @@ cdef void map_blocks(void* context, int64_t task, char* scratch) noexcept nogil:
                 block.row_bytes[operand] = columns * block_item(walk, operand)
                 # A broadcast input is often the same for block after block.
                 if operand and (
-                    rows > tile_rows or columns != tile_columns
+                    staged_rows > tile_rows or columns != tile_columns
                     or in_tile[operand] != places[operand]
                 ):
-                    stage(walk, operand, places[operand], block.data[operand], rows, columns)
+                    stage_input(
+                        walk, operand, places[operand], block.data[operand], staged_rows, columns
+                    )
                     in_tile[operand] = places[operand]
             flat &= block.row_bytes[operand] == (
                 0 if block.repeats[operand] else columns * block_item(walk, operand)
             )
-        tile_rows, tile_columns = rows, columns
-        block.rows = 1 if flat else rows
-        block.columns = rows * columns if flat else columns
-        walk.function(&block)
+        tile_rows, tile_columns = staged_rows, columns
+        if walk.fold > 1:
+            map_folded(walk, &block, rows)
+        else:
+            block.rows = 1 if flat else rows
+            block.columns = rows * columns if flat else columns
+            walk.function(&block)
         if walk.staged[0]:
             stage(walk, 0, places[0], block.data[0], rows, columns)
         for axis in range(last, -1, -1):
@@ -272,9 +309,42 @@ cdef bint choose_rows(Walk* walk) noexcept nogil:
     return False
 
 
-cdef void choose_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
-    cdef bint transposed = choose_rows(walk), staging = False
-    cdef int last = walk.ndim - 1, axis, operand
+cdef int64_t rows_to_fold(const Walk* walk) noexcept nogil:
+    """How many rows to join, if some inputs repeat a row and the other operands run on. Or 1.
+
+    Each repeating input is staged as that many copies of its row, which must be used several times.
+    """
+    cdef int last = walk.ndim - 1, operand
+    cdef int64_t columns = walk.shape[last], whole = 1, step, row_step
+    cdef int64_t fold = min(TILE // columns, walk.shape[last - 1] // FEWEST_FOLDS)
+    for operand in range(walk.operands):
+        step, row_step = walk.strides[last][operand], walk.strides[last - 1][operand]
+        if (row_step or not operand) and (
+            step != walk.items[operand] or row_step != columns * step or walk.widened[operand]
+        ):
+            return 1
+    if fold < FEWEST_FOLDED_ROWS:
+        return 1
+    while whole * columns % 16:  # so that, if it can be, each joined row is whole vectors
+        whole *= 2
+    return fold - fold % whole if fold >= whole else fold
+
+
+cdef void choose_folded_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
+    cdef int last = walk.ndim - 1, operand
+    cdef int64_t columns = walk.shape[last]
+    count_path("map: rows folded")
+    for operand in range(walk.operands):
+        walk.block.row_bytes[operand] = walk.strides[last - 1][operand]
+        walk.block.repeats[operand] = takes_scalars and walk.strides[last][operand] == 0
+        walk.staged[operand] = not (walk.block.repeats[operand] or walk.block.row_bytes[operand])
+    walk.block.columns = columns
+    walk.block.rows = DIRECT_BLOCK // (walk.fold * columns) * walk.fold
+
+
+cdef void choose_blocks(Walk* walk, bint takes_scalars, bint transposed) noexcept nogil:
+    cdef bint staging = False
+    cdef int last = walk.ndim - 1, operand
     cdef int64_t columns = walk.shape[last], rows = walk.shape[last - 1], step, row_step, limit
     # Short rows are joined into one long one, when the output lets them be.
     cdef bint joined = (
@@ -302,7 +372,18 @@ cdef void choose_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
         count_path("map: joined rows in several blocks")
         walk.block.rows -= walk.block.rows % 16  # so that every block starts on a whole vector
     walk.block.streaming &= not walk.staged[0] and not transposed
-    walk.block_count = ceil_div(columns, walk.block.columns) * ceil_div(rows, walk.block.rows)
+
+
+cdef void cut_into_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
+    cdef bint transposed = choose_rows(walk)
+    cdef int last = walk.ndim - 1, axis
+    walk.fold = rows_to_fold(walk)
+    if walk.fold > 1:
+        choose_folded_blocks(walk, takes_scalars)
+    else:
+        choose_blocks(walk, takes_scalars, transposed)
+    walk.block_count = ceil_div(walk.shape[last], walk.block.columns)
+    walk.block_count *= ceil_div(walk.shape[last - 1], walk.block.rows)
     for axis in range(last - 1):
         walk.block_count *= walk.shape[axis]
 
@@ -339,7 +420,7 @@ cdef int map_elements(Call* call) noexcept nogil:
     for operand in range(1, call.count):
         walk.block.streaming &= call.data[operand] != call.data[0]
     order_axes(&walk, call)
-    choose_blocks(&walk, takes_scalars)
+    cut_into_blocks(&walk, takes_scalars)
     walk.tasks, walk.reversed_runs = max(min(work, walk.block_count, 8 * threads), 1), 0
     if walk.tasks > threads:
         walk.tasks -= walk.tasks % threads
