@@ -15,13 +15,19 @@ SEED ?= 0
 IN_VENV = PATH="$(abspath $(VENV))/bin:$$PATH"
 # Folders are listed too, so that removing a file counts as a change.
 SOURCES = pyproject.toml $(wildcard meson.*) $(shell find src -name __pycache__ -prune -o -print)
-BUILD_TOOLS = import tomllib; \
-    print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+PYPROJECT = import tomllib; settings = tomllib.load(open("pyproject.toml", "rb"))
+BUILD_TOOLS = $(PYPROJECT); print(*settings["build-system"]["requires"], sep="\n")
+DEMO_PACKAGES = $(PYPROJECT); print(*settings["project"]["optional-dependencies"]["demo"], sep="\n")
 
 .PHONY: demo test test-sim test-compiled test-gpu test-arm64 test-avx512 fuzz sanitize wheel lint \
     benchmark benchmark-gpu clean always
 
-demo: $(VENV)/.with-demo
+# Installing the example's packages takes one core, so it goes on beside the build.
+demo: $(VENV)/.build-tools
+	$(IN_VENV) python -c '$(DEMO_PACKAGES)' > $(VENV)/demo.txt
+	$(IN_VENV) python -m pip install --quiet --requirement $(VENV)/demo.txt & \
+	    PIP_NO_DEPS=1 $(MAKE) --no-print-directory $(VENV)/.with-demo; built=$$?; \
+	    wait $$! && exit $$built
 	$(IN_VENV) python examples/digits.py
 
 test: $(VENV)/.with-$(EXTRA)

@@ -1,5 +1,5 @@
 project(
-  'hotgrad', 'c', 'cython',
+  'hotgrad', 'c',
   version: '0.1.0',
   meson_version: '>=1.5',
   default_options: ['buildtype=release', 'c_std=gnu11'],
@@ -15,6 +15,7 @@ run_command(
 )
 
 cython_flags = [
+  '-3', '--fast-fail',
   '-I', meson.project_build_root(),
   '-X', ','.join(
     'boundscheck=' + (get_option('boundscheck') ? 'True' : 'False'),
@@ -25,7 +26,6 @@ cython_flags = [
     'freethreading_compatible=True',
   ),
 ]
-add_project_arguments(cython_flags, language: 'cython')
 # Fusing a multiply and an add is always explicit, so that a vector's body and tail round alike.
 add_project_arguments('-ffp-contract=off', '-fno-math-errno', language: 'c')
 # Cython drops `const` from its temporaries, a .pxi has functions that not every user needs, and a

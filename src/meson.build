@@ -30,7 +30,6 @@ endforeach
 py.install_sources('kernels/v1.pxd', subdir: 'hotgrad/kernels')
 
 # Each elementwise function is defined once, in ops/. Its CPU loop and GPU function are made here.
-generated_folder = meson.current_build_dir()
 generated_formulas = custom_target(
   input: ['../tools/generate_formulas.py', 'kernels/cpu/hand_written.pxi', op_sources],
   output: [
@@ -43,6 +42,32 @@ generated_formulas = custom_target(
   install_tag: 'python-runtime',
 )
 
+# Cython translates each source once, whatever the targets.
+pyx_files = modules
+foreach family : families
+  pyx_files += 'kernels/cpu' / family + '.pyx'
+endforeach
+c_files = []
+foreach source : pyx_files
+  c_files += fs.replace_suffix(source, '').underscorify() + '.c'
+endforeach
+translation = custom_target(
+  'translation',
+  input: pyx_files,
+  output: c_files,
+  depfile: 'translation.dep',
+  depends: generated_formulas,
+  command: [
+    py, files('../tools/translate.py'), '--package', meson.current_source_dir(),
+    '--sources', '@INPUT@', '--outputs', '@OUTPUT@', '--depfile', '@DEPFILE@',
+    '--cython', cython_flags, '-I', meson.current_build_dir(),
+  ],
+)
+translated = {}
+foreach place : range(pyx_files.length())
+  translated += {pyx_files[place]: translation[place]}
+endforeach
+
 subdir('kernels/cpu')
 
 # Memoryview support code is large, so all modules share one copy.
@@ -51,22 +76,24 @@ py.extension_module(
   custom_target(output: '_cython_support.c', command: [
     cython, '-3', '-X', 'freethreading_compatible=True', '--generate-shared', '@OUTPUT@',
   ]),
-  override_options: ['optimization=2'],
+  override_options: ['optimization=1'],
   subdir: 'hotgrad',
   install: true,
 )
 
+# These hold loops, or most of an op's overhead. The others mostly call Python, so that optimising
+# them further would only lengthen the build.
+hot_modules = ['array', 'buffers', 'chains', 'dispatch', 'elementwise', 'launch', 'tape', 'threads']
+
 # Meson names a target after its file alone, so no two of these may share a name.
 foreach source : modules
-  name = 'hotgrad.' + fs.replace_suffix(source, '').replace('/', '.')
   module = py.extension_module(
     fs.stem(source),
-    source,
-    cython_args: ['--module-name', name, '--shared', 'hotgrad._cython_support'],
+    translated[source],
     c_args: source == 'kernels/arrays/launch.pyx' ? launch_flags : [],
     dependencies: [numpy, dependency('threads')],
     include_directories: 'kernels/system',
-    override_options: ['optimization=2'],
+    override_options: [fs.stem(source) in hot_modules ? 'optimization=2' : 'optimization=1'],
     subdir: 'hotgrad' / fs.parent(source),
     install: true,
   )

@@ -59,20 +59,10 @@ foreach target_name, target : targets
   endif
 endforeach
 
-# Cython translates a family once. The C compiler then makes a module of it for each target, and a
-# macro gives each module's entry point the name of its file.
+# The C compiler makes a module of each family for each target. A macro gives each module's entry
+# point the name of its file.
 kernel_modules = []
 foreach family : families
-  translated = custom_target(
-    input: family + '.pyx',
-    output: family + '.c',
-    depfile: family + '.c.dep',
-    depends: family in ['batch_norm', 'formulas', 'functions'] ? [generated_formulas] : [],
-    command: [
-      cython, '-3', '--fast-fail', '--depfile', cython_flags, '-I', generated_folder,
-      '--module-name', 'hotgrad.kernels.cpu._' + family, '@INPUT@', '-o', '@OUTPUT@',
-    ],
-  )
   foreach target_name : built
     target = targets[target_name]
     if target_name != target['isa'] and family not in target['families']
@@ -84,7 +74,7 @@ foreach family : families
       name = f'_@family@_@target_name@' + suffix_of[dtype]
       kernel_modules += py.extension_module(
         name,
-        translated,
+        translated[f'kernels/cpu/@family@.pyx'],
         c_args: target['flags'] + shared_flags
           + (family in interleaved and not emulating ? interleaving : [])
           + (family in wrapping ? ['-fwrapv'] : [])

@@ -1,0 +1,84 @@
+"""Translates all the Cython sources in a few processes. The build runs this.
+
+Cython takes longer to start than to translate a source, so a process for each would nearly double
+the work. Sources whose C is newer than all that they read are left alone.
+"""
+
+import argparse
+import gc
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from Cython.Compiler import CmdLine, Main
+
+SHARED_MODULE = "hotgrad._cython_support"
+
+
+class Job(NamedTuple):
+    source: Path
+    output: Path
+    options: list[str]
+
+    @property
+    def files_read(self) -> list[Path]:
+        """By the last translation, which left them in a Makefile rule."""
+        _target, *lines = Path(f"{self.output}.dep").read_text().splitlines()
+        return [Path(line.strip(" \\").replace("\\ ", " ")) for line in lines]
+
+    def is_stale(self, options_changed: float) -> bool:
+        try:
+            newest = max(path.stat().st_mtime for path in [self.source, *self.files_read])
+            return max(newest, options_changed) >= self.output.stat().st_mtime
+        except FileNotFoundError:
+            return True
+
+
+def module_options(source: Path, package: Path) -> list[str]:
+    """A family of kernels has no use for the shared code, and its modules are private."""
+    folders = source.relative_to(package).parent.parts
+    if folders == ("kernels", "cpu"):
+        return ["--module-name", f"hotgrad.kernels.cpu._{source.stem}"]
+    name = ".".join(["hotgrad", *folders, source.stem])
+    return ["--module-name", name, "--shared", SHARED_MODULE]
+
+
+def translate(job: Job) -> bool:
+    arguments = [*job.options, "--depfile", str(job.source), "-o", str(job.output)]
+    options, sources = CmdLine.parse_command_line(arguments)
+    try:
+        return not Main.compile(sources, options).num_errors
+    finally:
+        gc.freeze()  # or each collection would walk Cython's own tables again
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--package", type=Path, required=True, help="the folder of hotgrad")
+    parser.add_argument("--sources", type=Path, nargs="+", required=True)
+    parser.add_argument("--outputs", type=Path, nargs="+", required=True)
+    parser.add_argument("--depfile", type=Path, required=True, help="to list all the files read")
+    parser.add_argument("--cython", nargs=argparse.REMAINDER, default=[], help="Cython's options")
+    given = parser.parse_args()
+
+    jobs = [
+        Job(source, output, given.cython + module_options(source.resolve(), given.package.resolve()))
+        for source, output in zip(given.sources, given.outputs, strict=True)
+    ]
+    stamp, options = given.depfile.with_suffix(".options"), " ".join(given.cython)
+    if not stamp.exists() or stamp.read_text() != options:
+        stamp.write_text(options)
+    stale = [job for job in jobs if job.is_stale(stamp.stat().st_mtime)]
+    with ProcessPoolExecutor() as pool:
+        failed = [job for job, ok in zip(stale, pool.map(translate, stale), strict=True) if not ok]
+    for job in failed:
+        job.output.unlink(missing_ok=True)
+    if not failed:
+        read = sorted({str(path).replace(" ", "\\ ") for job in jobs for path in job.files_read})
+        given.depfile.write_text(f"{given.outputs[0]}: {' '.join(read)}\n")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
