@@ -225,6 +225,10 @@ AVG_POOL = Op(
 
 def _per_axis(what: str, value: Shape, axes: int, least: int) -> tuple[int, ...]:
     """For the height and the width. With one axis, the height gets the value that does nothing."""
+    if axes == 2 and type(value) is tuple and len(value) == 2:  # as a layer gives it, every step
+        down, across = value
+        if type(down) is type(across) is int and least <= down == across < 2**31:
+            return value
     given = integers(what, value, least)
     if len(given) not in (1, axes) or max(given) >= 2**31:
         raise ValueError(f"{what} {value} does not suit {axes} axes")

@@ -13,7 +13,7 @@ include "vector_math.pxi"
 include "hand_written.pxi"
 include "generated_vectors.pxi"
 
-# The operands of all these kernels, as in `launchers/batch_norm.py`, which describes them.
+# The operands of all these kernels, as in `launchers/batch_norm.pyx`, which describes them.
 cdef enum:
     X, OUT, MEAN, VARIANCE, SCALING, WEIGHT, BIAS, TABLE, ADDEND
     G, BY_WEIGHT, BY_BIAS, PARTIAL, RECTIFIED, GATE, OFFSET

@@ -69,7 +69,10 @@ def _is_depthwise(outputs: int, inputs: int, groups: int) -> bool:
 
 
 def _is_pointwise(slides: Slides, groups: int) -> bool:
-    return groups == 1 and all(x.size == x.stride == 1 and x.padding == 0 for x in slides)
+    down, across = slides
+    return groups == down.size == down.stride == across.size == across.stride == 1 and (
+        down.padding == across.padding == 0
+    )
 
 
 def _as_rows(x: Array) -> Array:

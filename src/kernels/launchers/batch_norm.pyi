@@ -1,0 +1,78 @@
+from ..arrays.array import Array
+
+ACTIVATIONS: tuple[str | None, ...]
+
+class Operands:
+    x: Array
+    out: Array | None
+    mean: Array | None
+    variance: Array | None
+    scaling: Array | None
+    weight: Array | None
+    bias: Array | None
+    table: Array | None
+    addend: Array | None
+    g: Array | None
+    by_weight: Array | None
+    by_bias: Array | None
+    partial: Array | None
+    rectified: Array | None
+    gate: Array | None
+    offset: Array | None
+    def __init__(self, *operands: Array | None) -> None: ...
+
+def channel_moments(x: Array, eps: float) -> tuple[Array, Array, Array]: ...
+def batch_norm(
+    x: Array,
+    mean: Array,
+    variance: Array,
+    own: Array | None,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+) -> Array: ...
+def activated_batch_norm(
+    x: Array,
+    mean: Array,
+    variance: Array,
+    own: Array | None,
+    weight: Array | None,
+    bias: Array | None,
+    addend: Array | None,
+    eps: float,
+    activation: str | None,
+) -> Array: ...
+def batch_norm_sums(
+    g: Array,
+    gate: Array | None,
+    offset: Array | None,
+    rectified: Array | None,
+    x: Array,
+    mean: Array,
+    variance: Array,
+    own: Array | None,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    activation: str | None,
+) -> tuple[Array, Array, Array]: ...
+def batch_norm_input_grad(
+    g: Array,
+    x: Array,
+    mean: Array,
+    variance: Array,
+    own: Array | None,
+    weight: Array | None,
+    by_weight: Array,
+    by_bias: Array,
+    eps: float,
+) -> Array: ...
+def batch_norm_grad(
+    g: Array,
+    x: Array,
+    mean: Array,
+    variance: Array,
+    own: Array | None,
+    weight: Array | None,
+    eps: float,
+) -> tuple[Array, Array, Array]: ...
