@@ -37,6 +37,7 @@ cdef enum:
     # Where the pivot is further from the mean than two deviations, a variance would lose more
     # than two bits. The mean of so many normal samples is that far off once in 10**15 times.
     FARTHEST_PIVOT = 4  # in variances
+    ABREAST = 3  # vectors that go through silu side by side, which beat 1, 2 and 4 on Zen 5
 
 
 cdef inline real* row(const Call* call, int operand, int number) noexcept nogil:
@@ -241,6 +242,33 @@ cdef inline Line line_for(const Call* call, const Strip* strip, int64_t lanes) n
     return line
 
 
+cdef inline vec distance_at(
+    const real* x, const Line* line, const Strip* strip, int64_t at, int64_t lanes
+) noexcept nogil:
+    return fma(read_ahead(x, strip, at, lanes), line.zoom, -line.center)
+
+
+cdef inline int64_t silu_abreast(
+    const Call* call, const Strip* strip, const Line* line
+) noexcept nogil:
+    """Do most of a strip of whole vectors, and give where the rest begins."""
+    cdef const real* x = <real*>call.data[X]
+    cdef real* out = <real*>call.data[OUT]
+    cdef int64_t at = strip.start, step = strip.step
+    cdef vec values[ABREAST]
+    cdef int i
+    while at + (ABREAST - 1) * step < strip.end:
+        for i in range(ABREAST):
+            values[i] = distance_at(x, line, strip, at + i * step, LANES)
+            prefetch(out + at + i * step + strip.ahead)
+        for i in range(ABREAST):
+            values[i] = silu_of(fma(values[i], line.slope, line.shift))
+        for i in range(ABREAST):
+            store(out + at + i * step, values[i])
+        at += ABREAST * step
+    return at
+
+
 cdef inline void normalize_strip(
     const Call* call, const Strip* strip, int64_t lanes, double* unused
 ) noexcept nogil:
@@ -250,9 +278,10 @@ cdef inline void normalize_strip(
     cdef int64_t at = strip.start, activation = call.settings.batch_norm.activation
     cdef Line line = line_for(call, strip, lanes)
     cdef vec value
+    if activation == SILU and lanes == LANES and not addend:
+        at = silu_abreast(call, strip, &line)
     while at < strip.end:
-        value = fma(read_ahead(x, strip, at, lanes), line.zoom, -line.center)
-        value = fma(value, line.slope, line.shift)
+        value = fma(distance_at(x, &line, strip, at, lanes), line.slope, line.shift)
         if addend:
             value += read_ahead(addend, strip, at, lanes)
         if activation == RELU:
@@ -307,8 +336,23 @@ cdef inline void sum_gradients(
     cdef vec gate = for_image(call, GATE, strip, lanes, 1)
     cdef vec offset = for_image(call, OFFSET, strip, lanes, -0.0)
     cdef vec aligned = splat(0), total = aligned, distance, up
+    cdef vec distances[ABREAST]
+    cdef vec ups[ABREAST]
+    cdef bint abreast = activation == SILU and lanes == LANES and out and not rectified
+    cdef int64_t step = strip.step
+    cdef int i
+    while abreast and at + (ABREAST - 1) * step < strip.end:
+        for i in range(ABREAST):
+            distances[i] = distance_at(x, &line, strip, at + i * step, LANES)
+            ups[i] = fma(read_ahead(g, strip, at + i * step, LANES), gate, offset)
+        for i in range(ABREAST):
+            ups[i] = silu_grad_of(ups[i], fma(distances[i], line.slope, line.shift))
+        for i in range(ABREAST):
+            store(out + at + i * step, ups[i])
+            aligned, total = fma(ups[i], distances[i], aligned), total + ups[i]
+        at += ABREAST * step
     while at < strip.end:
-        distance = fma(read_ahead(x, strip, at, lanes), line.zoom, -line.center)
+        distance = distance_at(x, &line, strip, at, lanes)
         up = read_ahead(g, strip, at, lanes)
         if out:
             up = fma(up, gate, offset)
@@ -382,8 +426,7 @@ cdef inline void pull_strip_back(
     cdef vec gain = for_strip(row(call, TABLE, GAIN), strip, lanes), rest = splat(-0.0)
     while at < strip.end:
         if through_moments:
-            rest = fma(read_ahead(x, strip, at, lanes), line.zoom, -line.center)
-            rest = fma(rest, line.slope, line.shift)
+            rest = fma(distance_at(x, &line, strip, at, lanes), line.slope, line.shift)
         prefetch(out + at + strip.ahead)
         store_some(out + at, fma(read_ahead(g, strip, at, lanes), gain, rest), lanes)
         at += strip.step

@@ -28,7 +28,7 @@ shared_flags = ['-fno-trapping-math'] + meson.get_compiler('c').get_supported_ar
 )
 
 # Polynomials are long chains of dependent operations, which run faster side by side.
-interleaved = ['attention', 'functions', 'linear_loss', 'softmax']
+interleaved = ['attention', 'batch_norm', 'functions', 'linear_loss', 'softmax']
 interleaving = meson.get_compiler('c').get_supported_arguments(
   '-fschedule-insns', '-fsched-pressure',
 )

@@ -82,15 +82,25 @@ cdef inline vec read_ahead(
     return load_some(x + at, lanes)
 
 
+cdef extern from *:
+    """
+    /* Not inlined: with a known count GCC would take the lanes out of a register one by one. */
+    static __attribute__((noinline)) void hg_add_widened(
+        double *restrict sums, const hg_real *restrict values, int64_t count
+    ) {
+        for (int64_t i = 0; i < count; i++) sums[i] += values[i];
+    }
+    """
+    void add_widened "hg_add_widened"(double* sums, const real* values, int64_t count) nogil
+
+
 cdef inline void add_strip(
     double* by_channel, vec total, const Strip* strip, int64_t lanes
 ) noexcept nogil:
     """Add each of the first lanes to its channel's sum."""
     cdef real values[LANES]
-    cdef int64_t i
     if strip.across_channels:
         store(values, total)
-        for i in range(lanes):
-            by_channel[strip.channel + i] += values[i]
+        add_widened(by_channel + strip.channel, values, lanes)
     else:
         by_channel[strip.channel] += sum_lanes(keep_some(total, splat(0), lanes))
