@@ -1,7 +1,10 @@
+from typing import final
+
 from ..arrays.array import Array
 
 ACTIVATIONS: tuple[str | None, ...]
 
+@final
 class Operands:
     x: Array
     out: Array | None
