@@ -16,8 +16,8 @@ def convolution_shapes(draw, axes):
     taps = tuple(draw.pick(1, 2, 3, 3, 3, 5) for _ in range(axes))
     stride, dilation = (tuple(draw.pick(1, 1, 1, 2, 3) for _ in taps) for _ in range(2))
     padding = tuple(draw.pick(0, 0, 1, 2, 4) for _ in taps)
-    groups = 1
-    kind = draw.pick("any", "any", "any", "grouped", "depthwise", "few outputs", "many places")
+    groups = draw.pick(1, 1, 1, 2, 3)
+    kind = draw.pick("any", "any", "any", "any", "depthwise", "few outputs", "many places")
     kind = "huge window" if draw.chance(0.02) else kind
     kind = "wide" if draw.chance(0.005) else kind
     kind = "deep and many" if draw.chance(0.01) else kind
@@ -39,11 +39,10 @@ def convolution_shapes(draw, axes):
         inputs, outputs, places = draw.integer(1, 3), draw.size(20), 12
     elif kind == "wide":  # the packed filters then outgrow the scratch space
         taps, stride, dilation, padding = (5,) * axes, (1,) * axes, (1,) * axes, (2,) * axes
-        inputs, outputs, places, draw.budget = 8400 // 5**axes, 2, 1700, 1_500_000
+        groups, inputs, outputs, places, draw.budget = 1, 8400 // 5**axes, 2, 1700, 1_500_000
     elif kind == "many places":  # the weight's gradient is then deep
         inputs, outputs, places = draw.integer(1, 4), draw.size(24), draw.budget // 24
     else:
-        groups = draw.integer(2, 4) if kind == "grouped" else 1
         inputs, outputs = draw.sizes(2, draw.size(draw.budget // (8 * math.prod(taps))))
         places = draw.budget // (2 * groups * max(inputs, outputs))
     batch, *positions = draw.sizes(1 + axes, max(places, 1))
@@ -88,19 +87,20 @@ def fused_convolution(draw, name):
     )
 
 
-def transform_shapes(draw):
+def transform_shapes(draw, groups=1):
     """The shapes of an input and a weight that mostly suit the transform, and the options."""
     inputs, outputs = draw.size(150, 16), draw.size(150, 16)
     tiles = draw.size(600 if draw.chance(0.3) else 40) * 32 // max(inputs, outputs, 32)
     batch, *counts = draw.sizes(3, max(tiles, 1))
     padding = draw.pick(1, 1, 0, 2)
     image = [max(4 * count - draw.pick(0, 0, 1) + 2 - 2 * padding, 1) for count in counts]
-    return (batch, inputs, *image), (outputs, inputs, 3, 3), {"padding": padding}
+    options = {"padding": padding, "groups": groups}
+    return (batch, groups * inputs, *image), (groups * outputs, inputs, 3, 3), options
 
 
 @entry("winograd", weight=6)
 def winograd(draw, name):
-    x, weight, options = transform_shapes(draw)
+    x, weight, options = transform_shapes(draw, draw.pick(1, 1, 2))
     operands = [real(x, -1, 1), real(weight, -1, 1), draw.maybe(real(weight[:1]))]
     return Case(hg.conv2d, functional.conv2d, operands, options)
 

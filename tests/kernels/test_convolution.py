@@ -1,4 +1,4 @@
-"""Direct convolutions whose output is small and whose depth is long."""
+"""Convolutions whose sums are long, and so are shared among tasks."""
 
 import numpy as np
 import pytest
@@ -55,6 +55,16 @@ def test_few_outputs_and_their_gradients(image, weight, dilation, dtype, thread_
         )
         for ours, right in zip((out, *pull_back(g.astype(dtype))), (y, by_x, by_w), strict=True):
             np.testing.assert_array_equal(ours, right)
+
+
+@pytest.mark.parametrize("channels", [2, 16], ids=["direct", "by transform"])
+def test_a_grouped_weight_s_gradient_over_many_pixels(channels):
+    x, g = whole_numbers(0, 1, 2 * channels, 70, 70), whole_numbers(1, 1, 2 * channels, 68, 68)
+    windows = sliding_window_view(x.reshape(2, channels, 70, 70), (3, 3), (2, 3))
+    right = np.einsum("gchwij,gohw->gocij", windows, g.reshape(2, channels, 68, 68), optimize=True)
+    weight = np.ones((2 * channels, channels, 3, 3))
+    (found,) = hg.vjp(lambda w: hg.conv2d(x, w, groups=2), weight)[1](g)
+    np.testing.assert_allclose(found, right.reshape(weight.shape), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, hg.function], ids=["plain", "traced"])

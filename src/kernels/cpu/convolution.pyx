@@ -53,7 +53,7 @@ cdef int convolve(Call* call) noexcept nogil:
 cdef int weight_gradient(Call* call) noexcept nogil:
     """Operands: the first four, where OUT is the upstream gradient and WEIGHT is written.
 
-    That has a first axis more, for the sums over equal shares of the pixels, and is row-major.
+    That has a first axis more, for the sums over equal shares of the pixels. Each is row-major.
     """
     cdef Convolution c = convolution_of(call)
     cdef int64_t splits = call.layouts[<int>WEIGHT].shape[0]

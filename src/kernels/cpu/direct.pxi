@@ -266,7 +266,7 @@ cdef void direct_gradient_task(void* context, int64_t index, char* scratch) noex
     cdef real* upstream = <real*>(scratch + <int>SUMS_AT)
     cdef Filters gradient = c.weight
     cdef Pixel at
-    gradient.data += split * gradient.outputs * gradient.output_step
+    gradient.data += split * gradient.split_step
     while pixel < end:
         at = numbered_pixel(pixel, c.out.height, c.out.width)
         count = min(GRADIENT_PIXELS, end - pixel)

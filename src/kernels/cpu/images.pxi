@@ -15,6 +15,7 @@ cdef struct Filters:
     real* data
     int64_t outputs, inputs, height, width
     int64_t output_step, input_step, line_step, tap_step
+    int64_t split_step  # between a gradient's sums over shares of the pixels
 
 # Output pixel (y, x) reads the input from (y * stride_down - top, x * stride_across - left). Taps
 # lie `dilation` apart, which may be negative. What falls outside the image is zero.
@@ -49,7 +50,7 @@ cdef inline Filters filters_of(const Call* call, int operand) noexcept nogil:
     cdef const int64_t* steps = &layout.strides[layout.ndim - 4]
     return Filters(
         <real*>call.data[operand], shape[0], shape[1], shape[2], shape[3],
-        steps[0], steps[1], steps[2], steps[3],
+        steps[0], steps[1], steps[2], steps[3], layout.strides[0],
     )
 
 

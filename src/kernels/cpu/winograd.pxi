@@ -256,7 +256,7 @@ cdef void winograd_gradient_task(void* context, int64_t index, char* scratch) no
     cdef real* sums = <real*>(scratch + <int>POINT_SUMS_AT)
     cdef Filters gradient = c.weight
     cdef Pixel tile = numbered_pixel(first, job.down, job.across)
-    gradient.data += split * gradient.outputs * gradient.output_step
+    gradient.data += split * gradient.split_step
     while number < end:
         tiles = min(most, end - number)
         transform_patches(patches, step, job, tile, tiles, block.first_input, block.inputs, 0)
