@@ -97,6 +97,6 @@ def test_paths_are_counted_only_while_counting_is_on():
     _debug.set_path_counting(False)
     convolve()
     counts = _debug.take_path_counts()
-    assert counts.get("direct: sums to the output", 0) + counts.get("direct: sums staged", 0) == 2
-    assert "winograd: not finite" not in counts
+    assert counts["convolution: a matrix product"] == 2
+    assert "convolution: one group" not in counts
     assert _debug.take_path_counts() == {}

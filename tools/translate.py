@@ -63,7 +63,9 @@ def main() -> int:
     given = parser.parse_args()
 
     jobs = [
-        Job(source, output, given.cython + module_options(source.resolve(), given.package.resolve()))
+        Job(
+            source, output, given.cython + module_options(source.resolve(), given.package.resolve())
+        )
         for source, output in zip(given.sources, given.outputs, strict=True)
     ]
     stamp, options = given.depfile.with_suffix(".options"), " ".join(given.cython)
