@@ -42,6 +42,7 @@ def attention(draw, name):
         return hg.attention(q, k, v, causal=causal, mask=mask, scale=scale, dropout=dropout)
 
     def theirs(q, k, v, mask):
+        k, v = (x.repeat_interleave(leading[-1] // key_heads, -3) for x in (k, v))
         scores = q @ k.mT * (scale or features**-0.5)
         seen = torch.ones(scores.shape, dtype=torch.bool)
         seen = seen.tril() if causal else seen
@@ -54,7 +55,8 @@ def attention(draw, name):
             weights = weights * dropout_factors(seed, (*leading, keys, queries), dropout).mT
         return weights @ v
 
-    shared = *leading[:-1], draw.pick(leading[-1], 1)
+    key_heads = draw.pick(leading[-1], *(n for n in range(1, 7) if leading[-1] % n == 0))
+    shared = *leading[:-1], key_heads
     shapes = (*leading, queries, features), (*shared, keys, features), (*shared, keys, values)
     mask = any_mask(draw, (*leading, queries, keys))
     # The gradient of a weight is a sum over the values' features.

@@ -189,6 +189,14 @@ def _four_axes(
     return RESHAPE(x, (math.prod(leading[:-head_axes]), math.prod(leading[-head_axes:]), *last))
 
 
+def _shared_heads(q: Tensor, k: Tensor, v: Tensor) -> int | None:
+    """The number of key heads, if each serves several query heads."""
+    if min(q.ndim, k.ndim, v.ndim) < 3 or k.shape[-3] != v.shape[-3]:
+        return None
+    heads, key_heads = q.shape[-3], k.shape[-3]
+    return key_heads if 0 < key_heads < heads and heads % key_heads == 0 else None
+
+
 def _additive(mask: TensorLike, dtype: DType) -> Tensor:
     given = as_tensor("attention", mask)
     if given.dtype.kind == "b":
@@ -213,20 +221,22 @@ def attention(
 
     The mask is boolean, where true attends, or a float to add. With `causal`, query i sees keys 0
     to i. A query that sees no key gives zeros. The scale defaults to one over the root of features.
-    A hidden key and its value count for nothing, even if they hold NaN or an infinity.
+    A hidden key and its value count for nothing, even if they hold NaN or an infinity. With fewer
+    key heads than query heads, each serves a group of neighbouring ones.
     """
     q, k, v = promote_floats("attention", q, k, v)
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(f"shapes {q.shape}, {k.shape} and {v.shape} do not fit together")
     leading, (queries, features) = q.shape[:-2], q.shape[-2:]
+    key_heads = _shared_heads(q, k, v)
     if not leading == k.shape[:-2] == v.shape[:-2]:
-        leading = np.broadcast_shapes(leading, k.shape[:-2], v.shape[:-2])
+        others = [(*x.shape[:-3], 1) if key_heads else x.shape[:-2] for x in (k, v)]
+        leading = np.broadcast_shapes(leading, *others)
     scale = 1 / math.sqrt(max(features, 1)) if scale is None else real("scale", scale)
     p = probability("dropout", dropout)
-    # Keys and values that are broadcast along the last leading axis are read where they lie.
-    grouped = k.shape[-3:-2] == v.shape[-3:-2] == (1,) and leading[-1] > 1
-    key_leading = (*leading[:-1], 1) if grouped else leading
-    head_axes = 2 if grouped and len(leading) > 2 else 1
+    # Keys and values that several heads share are read where they lie.
+    key_leading = (*leading[:-1], key_heads) if key_heads else leading
+    head_axes = 2 if key_heads and len(leading) > 2 else 1
     if mask is not None:
         mask = _four_axes(_additive(mask, q.dtype), leading, (queries, k.shape[-2]), head_axes)
     q = _four_axes(q, leading, (queries, features), head_axes)
