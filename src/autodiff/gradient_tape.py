@@ -44,6 +44,7 @@ class GradientTape(Recording):
     def __init__(self, persistent: bool = False) -> None:
         self._persistent = bool(persistent)
         self._tape = Tape()
+        self._tape.is_persistent = self._persistent
 
     def __enter__(self) -> Self:
         if self._recording:

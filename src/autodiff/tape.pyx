@@ -16,7 +16,7 @@ from ..core.context cimport Context, context
 from ..core.dispatch cimport Op, Partial, Recorder, apply, apply_at, apply_pair, is_unshared
 from .op_log cimport OpLog, restored
 from ..core.op cimport Rule, Saved
-from ..core.tensor cimport Deferred, Tensor, Variable, abstract_tensor, snapshot
+from ..core.tensor cimport Deferred, Tensor, Variable, abstract_tensor, snapshot, stand_in
 
 from ..core.promotion import ASTYPE
 from ..core.op import PASS as _PASS
@@ -26,6 +26,10 @@ from ..ops.basic import SUM_TO
 
 cdef object PASS = _PASS
 cdef Op ADD = _ADD
+
+# A slot's marks: it depends on a source, it is one, and its gradient goes no further.
+cdef enum:
+    DEPENDS = 1, SOURCE = 2, STOPS = 4
 
 cdef struct Numbers:
     int64_t* items
@@ -186,6 +190,8 @@ cdef class Tape(Recorder):
     cdef Numbers heads
     cdef readonly bint spent
     cdef public OpLog op_log  # of the checkpointed block that is running, if any
+    cdef public bint is_persistent  # so it may record its own backward pass
+    cdef public bint keeps_stand_ins  # in place of the tensor objects that it is shown
 
     def __cinit__(self):
         self.clear()
@@ -256,6 +262,8 @@ cdef class Tape(Recorder):
         if saved and self.op_log is not None and tensor is not None:
             return self.op_log.save(tensor)
         if tensor is None or saved or (slot < 0 and tensor.array.layout.size <= 8):
+            if self.keeps_stand_ins and tensor is not None:
+                return stand_in(tensor, tensor)
             return tensor if type(tensor) is Tensor else snapshot(tensor)
         if slot >= 0:
             return self.abstract_tensors[slot]
@@ -305,10 +313,10 @@ cdef class Tape(Recorder):
                 for at in range(2, count)
             ])
         node.checkpointed = self.op_log is not None
-        if saves & 1 and node.checkpointed:
+        if saves & 1 and (node.checkpointed or self.keeps_stand_ins):
             node.out = (
-                tuple([self.op_log.save(tensor) for tensor in <tuple>result]) if several
-                else self.op_log.save(<Tensor>result)
+                tuple([self.kept(tensor, True, -1, None) for tensor in <tuple>result]) if several
+                else self.kept(<Tensor>result, True, -1, None)
             )
         elif saves & 1:
             node.out = result
@@ -330,8 +338,8 @@ cdef class Tape(Recorder):
             node.origin = state.runner.origin()
         return 0
 
-    cdef bytearray mark_needed(self, list sources):
-        """1 for each slot that depends on a source, and 2 for a source's own."""
+    cdef bytearray mark_needed(self, list sources, unsigned char source_mark):
+        """The marks of the slots."""
         cdef bytearray marks = bytearray(len(self.abstract_tensors))
         cdef unsigned char* needed = marks
         cdef const int64_t* links
@@ -340,14 +348,14 @@ cdef class Tape(Recorder):
         cdef Node node
         for index in sources:
             if index >= 0:
-                needed[index] = 2
+                needed[index] = source_mark
         for node in self.nodes:
             links, count, reached = self.links.items + node.links, node.inputs, False
             for index in range(count):
                 reached |= links[index] >= 0 and needed[links[index]] != 0
             for index in range(count, count + node.outputs if reached else 0):
                 if links[index] >= 0:
-                    needed[links[index]] |= 1
+                    needed[links[index]] |= DEPENDS
         return marks
 
     cdef inline int64_t link(self, Node node, int64_t index) except -2:
@@ -358,8 +366,8 @@ cdef class Tape(Recorder):
 
     cdef inline object take(self, list totals, int64_t slot, const unsigned char* needed):
         """A total, which only a source's slot goes on holding."""
-        total = None if slot < 0 else totals[slot]
-        if total is not None and needed[slot] < 2:
+        total = None if slot < 0 or needed[slot] & STOPS else totals[slot]
+        if total is not None and not needed[slot] & SOURCE:
             totals[slot] = None
         return total
 
@@ -433,12 +441,14 @@ cdef class Tape(Recorder):
                 aggregate(state, totals, slot, gradient, True, self.abstract_tensors[slot])
         return 0
 
-    def backward(self, list targets, list seeds, list sources, bint keep):
+    def backward(
+        self, list targets, list seeds, list sources, bint keep, bint stops_at_sources=False
+    ):
         """The sources' gradients, or None. Unless asked to `keep` them, nodes are freed in turn."""
         cdef Context state = context()
         cdef list ends = [self.slot_of(<Tensor?>target) for target in targets]
         cdef list starts = [self.slot_of(<Tensor?>source) for source in sources]
-        cdef bytearray marks = self.mark_needed(starts)
+        cdef bytearray marks = self.mark_needed(starts, SOURCE | STOPS * stops_at_sources)
         cdef list totals = [None] * len(marks), nodes = list(self.nodes) if keep else self.nodes
         cdef const unsigned char* needed = marks
         cdef int64_t slot, index

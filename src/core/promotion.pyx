@@ -8,7 +8,8 @@ cimport numpy as cnp
 from cpython.object cimport PyObject
 
 from ..kernels.arrays.array cimport (
-    Array, checked_nesting, dtype_code, from_numpy, lend, numpy_dtype, scalar_array,
+    Array, checked_nesting, current_plan, dtype_code, from_numpy, lend, numpy_dtype, scalar_array,
+    swap_plan,
 )
 from ..kernels._bfloat16 cimport from_bfloat16, to_bfloat16
 from ..kernels._call cimport (
@@ -87,18 +88,29 @@ cdef int widened(str name, object ndarray) except -1:
     return FLOAT32 if dtype.itemsize < 4 else FLOAT64
 
 
+cdef Tensor copied_now(Array array):
+    """Even while ops are only being planned, since a constant's values come from no op."""
+    if current_plan() is None:
+        return wrap(copy(array))
+    plan = swap_plan(None)
+    try:
+        return wrap(copy(array))
+    finally:
+        swap_plan(plan)
+
+
 cdef Tensor from_array(str name, object data, int dtype, bint share):
     cdef Array array
     if cnp.PyArray_CheckExact(data) and cnp.PyArray_NDIM(<cnp.ndarray>data) <= MAX_RANK:
         array = lend(data)
         if array is not None and not share and (dtype == NO_DTYPE or dtype == array.layout.dtype):
-            return wrap(copy(array))
+            return copied_now(array)
     ndarray = as_ndarray(name, data)
     values = converted(name, ndarray, widened(name, ndarray) if dtype == NO_DTYPE else dtype)
     array = lend(values)
     if share or array is None:
         return wrap(from_numpy(values))
-    return wrap(copy(array))
+    return copied_now(array)
 
 
 cdef inline bint is_number(object data) noexcept:

@@ -37,5 +37,6 @@ cdef class Binary:
 cdef dict installed
 cpdef int64_t next_id() noexcept
 cpdef Tensor wrap(Array array)
+cpdef Tensor stand_in(Tensor tensor, Tensor values)
 cdef Tensor snapshot(Tensor tensor)
 cdef Tensor abstract_tensor(Tensor tensor)

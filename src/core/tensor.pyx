@@ -43,14 +43,17 @@ def array_of(Tensor tensor not None):
     return tensor.array
 
 
+cpdef Tensor stand_in(Tensor tensor, Tensor values):
+    """A new object that holds `values`, and that tapes take for `tensor`."""
+    cdef Tensor held = Tensor.__new__(Tensor)
+    held.id, held.version = tensor.id, values.version
+    held.array, held.is_abstract = values.array, False
+    return held
+
+
 cdef Tensor snapshot(Tensor tensor):
     """What a Variable holds now, under its id. Holding the array makes later writes copy it."""
-    if not isinstance(tensor, Variable):
-        return tensor
-    cdef Tensor held = Tensor.__new__(Tensor)
-    held.id, held.version = tensor.id, tensor.version
-    held.array, held.is_abstract = tensor.array, False
-    return held
+    return stand_in(tensor, tensor) if isinstance(tensor, Variable) else tensor
 
 
 cdef Tensor abstract_tensor(Tensor tensor):

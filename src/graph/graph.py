@@ -73,6 +73,8 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     specs: list[TensorSpec] = field(default_factory=list)
     arguments: list[int] = field(default_factory=list)
+    # Of a backward pass that is traced ahead: the upstream gradients, which come after the outputs.
+    late_arguments: list[int] = field(default_factory=list)
     constants: dict[int, Tensor] = field(default_factory=dict)
     results: list[int] = field(default_factory=list)
     devices: dict[int, Device] = field(

@@ -85,8 +85,8 @@ def _gradient_nodes(links: _Links, slopes: int, linear: Node) -> dict[int, str] 
     return found
 
 
-def _needed_early(later: list[Node], value: int | None, loss: Node) -> list[Node] | None:
-    """Those of the later nodes that lead to a value. None if they cannot run before the loss."""
+def _needed_early(later: list[Node], value: int | None, not_yet: list[int]) -> list[Node] | None:
+    """Those of the later nodes that lead to a value. None if that needs any of `not_yet`."""
     needed, early = {value}, []
     for node in reversed(later):
         if not needed.isdisjoint(node.outputs):
@@ -94,7 +94,7 @@ def _needed_early(later: list[Node], value: int | None, loss: Node) -> list[Node
                 return None
             needed.update(node.inputs)
             early.append(node)
-    return early[::-1] if needed.isdisjoint(loss.outputs) else None
+    return early[::-1] if needed.isdisjoint(not_yet) else None
 
 
 def _fused(graph: Graph, loss: Node) -> Graph | None:
@@ -114,7 +114,7 @@ def _fused(graph: Graph, loss: Node) -> Graph | None:
         gradients = found
     place = graph.nodes.index(loss)
     later = graph.nodes[place + 1 :]
-    early = _needed_early(later, scales, loss)
+    early = _needed_early(later, scales, [*loss.outputs, *graph.late_arguments])
     if early is None:
         return None
 

@@ -1,8 +1,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..core.context import Context
 from .budget import Budget
 from .traces import Trace
+
+def is_observed(state: Context) -> bool: ...
 
 class TraceCache:
     _fn: Callable[..., Any]

@@ -6,13 +6,26 @@ from ..core.context cimport Context, context
 from ..core.tensor cimport Tensor
 from .guards cimport Guards
 
+from ..autodiff.tape import Tape
 from .profiling import Profiler
 
 
-cdef inline bint is_observed(Context state) noexcept:
-    """Whether a tape or another trace must see each op. A profiler can follow a replay."""
-    return len(state.recorders) > 0 or not (
+cdef inline bint is_intercepted(Context state) noexcept:
+    """Whether a transform or another trace must see each op. A profiler can follow a replay."""
+    return state.transform is not None or not (
         state.runner is None or (type(state.runner) is Profiler and state.runner.inner is None)
+    )
+
+
+def is_observed(Context state not None):
+    """Whether anything must see each op."""
+    return len(state.recorders) > 0 or is_intercepted(state)
+
+
+cdef inline bint is_first_order(tuple recorders) except -1:
+    """Whether they are one tape, which will not differentiate its own backward pass."""
+    return len(recorders) == 1 and type(recorders[0]) is Tape and (
+        not recorders[0].is_persistent
     )
 
 
@@ -45,10 +58,11 @@ cdef class TraceCache:
 
     cdef dispatch(self, tuple args, dict kwargs):
         cdef Context state = context()
-        if is_observed(state):
+        cdef bint is_taped = len(state.recorders) > 0
+        if is_intercepted(state) or (is_taped and not is_first_order(state.recorders)):
             self._misses += 1
             return self._fn(*args, **kwargs)
-        cdef tuple call = (self._fn, args, kwargs, state.device, state.autocast)
+        cdef tuple call = (self._fn, args, kwargs, state.device, state.autocast, is_taped)
         cdef tuple traces = self._traces
         cdef list slots
         for trace in traces:

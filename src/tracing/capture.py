@@ -33,7 +33,7 @@ class Capture:
     """One watched call of a function. It has taken effect once, and gave `result`."""
 
     def __init__(self, call: Call, on_death: Callable[[Any], None]) -> None:
-        self._reach = Reach(call, on_death)
+        self._reach, self._roots = Reach(call, on_death), dict[int, Place]()
         self._listener = Listener(self._reach)
         watcher = CodeWatcher(self._listener)
         self._tracer = Tracer(watcher)
@@ -66,7 +66,7 @@ class Capture:
             program = without_collecting(self._program)
             self._check_for_escapes()
         except Unrepeatable as error:
-            return Trace(self._all_guards(), cause=str(error))
+            return Trace(self._all_guards(), cause=str(error) or None)
         if not self._is_worth_checking(program.graph):
             return Trace(self._argument_guards())
         return Trace(self._all_guards(), program)
@@ -77,23 +77,22 @@ class Capture:
 
     def _argument_guards(self) -> Guards:
         call = self._reach.call
-        return self._guards().first(min(self._reach.argument_guards, 8 + 2 * len(call.args)))
+        return self._guards().first(min(self._reach.argument_guards, 9 + 2 * len(call.args)))
 
     def _guards(self) -> Guards:
         return Guards(self._reach.guards, [place.slot for place in self._reach.tensors])
 
+    def _place_of(self, owner: Any) -> Place:
+        """Where guards find an object. One that the walk did not reach is held weakly."""
+        reach, roots = self._reach, self._roots
+        if id(owner) not in reach.places and id(owner) not in roots:
+            check = checks.SameTensorType(owner) if isinstance(owner, Tensor) else checks.Check()
+            roots[id(owner)] = reach.add(None, reach.weak_root(owner), check, "a Variable")
+        return reach.places.get(id(owner)) or roots[id(owner)]
+
     def _all_guards(self) -> Guards:
         """With guards for the Variables, modes and options that hotgrad's own code read."""
-        reach, roots = self._reach, dict[int, Place]()
-
-        def place_of(owner: Any) -> Place:
-            if id(owner) not in reach.places and id(owner) not in roots:
-                check = (
-                    checks.SameTensorType(owner) if isinstance(owner, Tensor) else checks.Check()
-                )
-                roots[id(owner)] = reach.add(None, reach.weak_root(owner), check, "a Variable")
-            return reach.places.get(id(owner)) or roots[id(owner)]
-
+        reach, place_of = self._reach, self._place_of
         for node in self._tracer.graph.nodes:
             for variable in node.variables:
                 place_of(variable)

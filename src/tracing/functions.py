@@ -21,6 +21,7 @@ from .cache import TraceCache
 from .capture import Capture
 from .outputs import Unrepeatable
 from .places import Call
+from .taped import TapedCapture
 from .traces import Trace
 from .watcher import can_watch
 
@@ -108,7 +109,7 @@ class Function(TraceCache):
         if not (can_watch() and self._budget.allows_tracing(call)):
             return call.function(*call.args, **call.kwargs)
         spoiled = self._spoiled_by_own_call(call)
-        capture = Capture(call, obituary := _Obituary(self))
+        capture = (TapedCapture if call.is_taped else Capture)(call, obituary := _Obituary(self))
         self._budget.charge(capture.op_count)
         if capture.was_first_use:
             if is_stuck:

@@ -34,7 +34,7 @@ Store = Callable[[Replayed], None]
 
 
 class Unrepeatable(Exception):
-    """The call made something that a replay cannot make again."""
+    """The call made something that a replay cannot make again. Its message is for a warning."""
 
 
 def _set_contents(container: Any, contents: Any) -> None:

@@ -18,6 +18,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     device: Any
     autocast: bool = False
+    is_taped: bool = False  # whether an outer tape is recording
 
 
 @dataclass(eq=False, slots=True)

@@ -75,9 +75,10 @@ class Reach:
         return too_many or self.compared_bytes > MOST_BYTES
 
     def _walk_arguments(self) -> None:
-        function, args, kwargs, device, autocast = self.call
+        function, args, kwargs, device, autocast, is_taped = self.call
         self.add(self._start, sources.Index(3), checks.Identical(device), "the device")
         self.add(self._start, sources.Index(4), checks.Identical(autocast), "hotgrad.autocast")
+        self.add(self._start, sources.Index(5), checks.Identical(is_taped), "the outer tape")
         positional = self.add(
             self._start, sources.Index(1), checks.OfLength(tuple, len(args)), "the call"
         )

@@ -21,7 +21,7 @@ from .recovery import HostResults, Recovery
 from .replay import Plan, ResultsChanged
 
 _Made = TypeVar("_Made")
-_MAX_PLANS = 4  # for different layouts of the same shapes
+MAX_PLANS = 4  # for different layouts of the same shapes
 _LARGE_ARENA = 1 << 18
 
 
@@ -56,7 +56,7 @@ class Program:
         """Plan for the layouts of these inputs."""
         inputs = [slots[slot] for slot in self.input_slots]
         plan = without_collecting(lambda: Plan(lower(simplify(self.graph), inputs)))
-        self.plans = [plan, *self.plans[: _MAX_PLANS - 1]]
+        self.plans = [plan, *self.plans[: MAX_PLANS - 1]]
         if plan.arena_bytes > _LARGE_ARENA:
             empty_cache()  # the plain call's buffers, which the arena replaces
 

@@ -1,0 +1,151 @@
+"""One graph as two plans, for a caller that runs the backward pass later.
+
+The gradient's ops are traced on arrays without memory, so nothing is computed. The graph is then
+simplified whole, and cut where the outputs' gradients come in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..core.context import context
+from ..core.dispatch import peek
+from ..core.tensor import Tensor, wrap
+from ..graph.graph import Graph, Node
+from ..graph.lowering import lower
+from ..graph.passes import drop_dead_work, simplify
+from ..kernels.arrays.array import Array, scalar
+from ..kernels.launchers.elementwise import copy
+from .recovery import HostResults
+from .replay import Plan
+from .tracer import Tracer
+from .traces import MAX_PLANS, without_collecting
+
+Gradients = list[Tensor | None]
+
+
+def new_argument(tracer: Tracer, array: Array, arguments: list[int]) -> Tensor:
+    """A tensor that the tracer's graph is given, and that is listed in `arguments`."""
+    tensor = wrap(array)
+    arguments.append(tracer.value_of(tensor))
+    del tracer.graph.constants[arguments[-1]]
+    return tensor
+
+
+def reached_from(graph: Graph, sources: Iterable[int]) -> set[int | None]:
+    """The values that depend on any of the sources, with those themselves."""
+    reached: set[int | None] = set(sources)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    return reached
+
+
+class Replay:
+    """A graph, planned for each layout that its arguments come in."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._plans = drop_dead_work(graph), list[Plan]()
+
+    def __call__(self, arguments: list[Tensor], log: HostResults | None = None) -> list[Tensor]:
+        report = getattr(context().runner, "report", None)
+        while True:
+            for plan in self._plans:
+                if (results := plan.run(arguments, report, log)) is not None:
+                    # A constant belongs to the plan, and the caller may write to what it is given.
+                    return [
+                        wrap(copy(peek(result))) if value in self.graph.constants else result
+                        for value, result in zip(self.graph.results, results, strict=True)
+                    ]
+            plan = without_collecting(lambda: Plan(lower(self.graph, arguments)))
+            self._plans = [plan, *self._plans[: MAX_PLANS - 1]]
+
+
+class Pruned(NamedTuple):
+    """The part of a backward graph that some of its upstream gradients reach."""
+
+    replay: Replay
+    has_result: list[bool]  # for each result of the whole graph
+
+    def spread(self, results: list[Tensor]) -> Gradients:
+        rest = iter(results)
+        return [next(rest) if has else None for has in self.has_result]
+
+
+class BackwardPass:
+    """A graph that takes saved values, and then the upstream gradients as its late arguments."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._pruned = graph, dict[tuple[bool, ...], Pruned]()
+
+    def __call__(
+        self, saved: list[Tensor], upstream: Gradients, *, op_by_op: bool = False
+    ) -> Gradients:
+        """A gradient is None if none of the upstream ones that it depends on is given."""
+        given = tuple([g is not None for g in upstream])
+        if (pruned := self._pruned.get(given)) is None:
+            pruned = self._pruned[given] = self._prune(given)
+        run = pruned.replay.graph.interpret if op_by_op else pruned.replay
+        return pruned.spread(run(saved + [g for g in upstream if g is not None]))
+
+    def _prune(self, given: tuple[bool, ...]) -> Pruned:
+        """Ops on absent gradients alone are dropped, since zero times an infinite slope is NaN."""
+        graph = self._graph
+        used = [value for value, has in zip(graph.late_arguments, given, strict=True) if has]
+        absent = reached_from(graph, graph.late_arguments) - reached_from(graph, used)
+        nodes = [node for node in graph.nodes if absent.isdisjoint(node.outputs)]
+        zeros = {
+            value: wrap(scalar(0, graph.specs[value].dtype).broadcast_to(graph.specs[value].shape))
+            for node in nodes
+            for value in node.inputs
+            if value is not None and value in absent
+        }
+        part = replace(
+            graph,
+            nodes=nodes,
+            arguments=graph.arguments + used,
+            late_arguments=[],
+            constants=graph.constants | zeros,
+            results=[value for value in graph.results if value not in absent],
+        )
+        return Pruned(Replay(part), [value not in absent for value in graph.results])
+
+
+class Forward(NamedTuple):
+    outputs: list[Tensor]
+    saved: list[Tensor]  # for the backward pass
+
+
+class TwoPasses:
+    """The graph's results are `output_count` outputs, and then gradients."""
+
+    def __init__(self, graph: Graph, output_count: int) -> None:
+        if any(peek(tensor).storage.planned for tensor in graph.constants.values()):
+            raise RuntimeError("a constant of the backward pass was never computed")
+        graph = simplify(graph)
+        outputs, gradients = graph.results[:output_count], graph.results[output_count:]
+        late = reached_from(graph, graph.late_arguments)
+        early = [node for node in graph.nodes if late.isdisjoint(node.inputs)]
+        # What only the gradients need, such as a mask or a transposed view, waits for them.
+        read = [node.output for node in early if node.variables and node.outputs]
+        forward = drop_dead_work(replace(graph, nodes=early, results=outputs + read))
+        known = {*graph.arguments, *(value for node in forward.nodes for value in node.outputs)}
+        nodes = [node for node in graph.nodes if node.outputs and known.isdisjoint(node.outputs)]
+        saved = saved_for(nodes, gradients, known)
+        self._output_count = output_count
+        self._forward = Replay(replace(forward, late_arguments=[], results=outputs + saved))
+        self.backward = BackwardPass(
+            replace(graph, nodes=nodes, arguments=saved, results=gradients)
+        )
+
+    def forward(self, inputs: list[Tensor], log: HostResults | None = None) -> Forward:
+        results = self._forward(inputs, log)
+        return Forward(results[: self._output_count], results[self._output_count :])
+
+
+def saved_for(nodes: Sequence[Node], results: list[int], known: set[int]) -> list[int]:
+    """The known values that the nodes take, or that are results, each once."""
+    taken = dict.fromkeys([*(value for node in nodes for value in node.inputs), *results])
+    return [value for value in taken if value is not None and value in known]
