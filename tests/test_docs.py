@@ -21,8 +21,10 @@ PAGES = {
 def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {}
+    if name == "pytorch.md":
+        pytest.importorskip("torch")
     exec(compile("\n".join(PAGES[name]), name, "exec"), scope)
-    assert {"hg", "kernels"} & set(scope)
+    assert {"hg", "kernels", "explain"} & set(scope)
 
 
 def test_every_op_is_listed():

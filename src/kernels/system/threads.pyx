@@ -4,6 +4,9 @@ A job's tasks are dealt into one lane for each thread. A thread empties its own 
 others', so data stays in the same core's cache from call to call, and a worker that starts late
 delays nobody. Where there are many lanes, a bit for each says whether it is worth a look. The
 caller works too, and runs the whole job itself if the pool is busy.
+
+A thread that also runs OpenMP code can have that team do its jobs in place of the workers. Each
+pool spins while it is idle, so two of them would take the cores from each other.
 """
 cimport hotgrad.kernels.system.platform as system
 from libc.stdint cimport int64_t, uint64_t
@@ -30,6 +33,20 @@ from .machine import MAX_THREADS, cache_sizes, default_threads
 
 cdef extern from "<signal.h>" nogil:
     int pthread_sigmask(int how, const sigset_t* new, sigset_t* old)
+
+cdef extern from *:
+    """
+    static __thread int hg_uses_openmp;
+    """
+    bint uses_openmp "hg_uses_openmp"
+
+ctypedef void (*Region)(void* argument) noexcept nogil
+ctypedef void (*RunRegion)(Region, void* argument, unsigned threads, unsigned flags) noexcept nogil
+ctypedef int (*ThreadNumber)() noexcept nogil
+
+cdef struct OpenMP:
+    RunRegion parallel
+    ThreadNumber thread_number
 
 cdef enum:
     LANE_COUNT = 1024
@@ -60,6 +77,7 @@ cdef struct Worker:
 cdef:
     Machine machine
     Job job
+    OpenMP openmp
     Counter lanes[LANE_COUNT]  # (end << 32) | next
     Counter open_lanes[GROUP_COUNT]  # a bit for each lane that still has tasks
     Counter busy, unfinished, sleepers, caller_asleep, stopping
@@ -97,14 +115,19 @@ cdef void unmap_scratch(void* start) noexcept nogil:
     munmap(start, SCRATCH_BYTES)
 
 
-cdef char* thread_scratch() except NULL:
-    """This thread's scratch space, for one kernel call. What it held before is lost."""
+cdef inline char* scratch_or_null() noexcept nogil:
     cdef char* scratch = <char*>system.pthread_getspecific(scratch_key)
     if scratch == NULL:
         scratch = map_scratch()
-        if scratch == NULL:
-            raise MemoryError("cannot map this thread's scratch space")
         system.pthread_setspecific(scratch_key, scratch)
+    return scratch
+
+
+cdef char* thread_scratch() except NULL:
+    """This thread's scratch space, for one kernel call. What it held before is lost."""
+    cdef char* scratch = scratch_or_null()
+    if scratch == NULL:
+        raise MemoryError("cannot map this thread's scratch space")
     poison_scratch(scratch)
     return scratch
 
@@ -162,6 +185,14 @@ cdef void work(int64_t own_lane, char* scratch) noexcept nogil:
         step = next_step(own_lane, step, lane_count)
     if done and atomic_add(&unfinished.value, -done) == 0 and atomic_load(&caller_asleep.value):
         wake(&job_finished)
+
+
+cdef void work_in_team(void* callers_scratch) noexcept nogil:
+    cdef int64_t lane = openmp.thread_number(), float_mode = system.float_mode()
+    cdef char* scratch = scratch_or_null() if lane else <char*>callers_scratch
+    if scratch != NULL:
+        work(lane, scratch)
+        system.set_float_mode(float_mode)
 
 
 cdef void wait_for_job(int64_t last_seen) noexcept nogil:
@@ -249,7 +280,7 @@ cdef void run_tasks(Task task, void* context, int64_t count, char* scratch) noex
         return
     relaxed_store(&machine.jobs, machine.jobs + 1)
     lane_count = min(machine.threads, count)
-    if worker_count < lane_count - 1:
+    if worker_count < lane_count - 1 and not uses_openmp:
         start_workers(lane_count - 1)
     job.task, job.context, job.count, job.float_mode = task, context, count, system.float_mode()
     job.tasks_per_claim = ceil_div(count, MAX_CLAIMS)
@@ -266,10 +297,13 @@ cdef void run_tasks(Task task, void* context, int64_t count, char* scratch) noex
             share_start(claims, lane_count, index + 1) << 32
             | share_start(claims, lane_count, index),
         )
-    atomic_add(&job.number, 1)
-    if atomic_load(&sleepers.value):
-        wake(&job_posted)
-    work(0, scratch)
+    if uses_openmp:
+        openmp.parallel(work_in_team, scratch, machine.threads, 0)
+    else:
+        atomic_add(&job.number, 1)
+        if atomic_load(&sleepers.value):
+            wake(&job_posted)
+        work(0, scratch)
     wait_for_workers()
     atomic_publish(&busy.value, 0)
 
@@ -332,6 +366,17 @@ def set_num_threads(n) -> None:
             stop_workers()
         relaxed_store(&machine.threads, count)
         atomic_publish(&busy.value, 0)
+
+
+def link_openmp(size_t parallel, size_t thread_number) -> None:
+    """Give the addresses of `GOMP_parallel` and `omp_get_thread_num`."""
+    openmp.parallel, openmp.thread_number = <RunRegion>parallel, <ThreadNumber>thread_number
+
+
+def use_openmp(bint enabled) -> None:
+    """Whether this thread's jobs go to its OpenMP team. They do only if that has been linked."""
+    global uses_openmp
+    uses_openmp = enabled and openmp.parallel != NULL
 
 
 def time_tasks(function) -> tuple:

@@ -1,0 +1,1 @@
+"""Other frameworks: running the graphs of PyTorch's compiler."""

@@ -1,0 +1,158 @@
+"""One stretch of a graph as a function in PyTorch's autograd, whose two passes replay as plans."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import fx
+
+from ..core.dispatch import peek
+from ..core.tensor import Tensor, wrap
+from ..kernels.arrays.array import dtype_named, empty, from_numpy
+from ..kernels.arrays.planning import may_change
+from ..kernels.launchers.elementwise import copy
+from .aten_nodes import DTYPES, Values, example_of, hint, run_graph
+from .functional_passes import FunctionalPasses
+from .torch_threads import on_pytorch_s_threads
+
+# Each holds plans, but none of a step's memory. With more shapes than this, all are planned again.
+_MAX_SHAPES = 256
+
+
+def _as_ndarray(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """The same memory. This way is several times quicker than PyTorch's `__dlpack__`."""
+    if tensor.dtype == torch.bfloat16:
+        bits = tensor.detach().resolve_neg().view(torch.int16).numpy()
+        return bits.view(dtype_named("bfloat16"))
+    return tensor.numpy(force=True)
+
+
+def _shared(tensor: torch.Tensor) -> Tensor:
+    return wrap(from_numpy(_as_ndarray(tensor)))
+
+
+def _exported(tensor: Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A tensor that its holder may write to, with its axes in memory in the order of `strides`."""
+    array = peek(tensor)
+    steps = [
+        step
+        for _, step, size in sorted(zip(strides, array.strides, array.shape, strict=True))
+        if size > 1
+    ]
+    if not may_change(array) or steps != sorted(steps):
+        array = copy(array, empty(array.shape, array.dtype, strides))
+    values = array.numpy(writable=True)
+    if values.dtype.itemsize == 2:  # bfloat16, which PyTorch does not take from NumPy
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
+
+
+class _Traced(NamedTuple):
+    """The stretch for one set of shapes."""
+
+    passes: FunctionalPasses
+    numbers: dict[int, Any]  # the outputs that are not tensors, by their places
+    updated: list[int]  # the input tensors whose new values follow the outputs
+
+
+class Stretch(torch.nn.Module):
+    """Stands in for a graph whose every op hotgrad can run."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__()
+        self._graph, self._traces = graph, dict[object, _Traced | None]()
+        nodes: Any = graph.output_node().args[0]
+        examples = [x for x in map(example_of, nodes) if isinstance(x, torch.Tensor)]
+        self.strides = [[max(hint(step), 1) for step in x.stride()] for x in examples]
+        self._dtypes, self._output_count = [DTYPES[x.dtype] for x in examples], len(nodes)
+
+    def forward(self, *inputs: Any) -> Any:
+        tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+        wanted = [at for at, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
+        key = *(x.shape if isinstance(x, torch.Tensor) else repr(x) for x in inputs), *wanted
+        if key not in self._traces:
+            kept = self._traces if len(self._traces) < _MAX_SHAPES else {}
+            self._traces = kept | {key: self._trace(inputs, wanted)}
+        if (traced := self._traces.get(key)) is None:
+            return fx.Interpreter(self, graph=self._graph).run(*inputs)
+        made = iter(_Replayed.apply(self, traced, wanted, *tensors))  # type: ignore[no-untyped-call]
+        numbers = traced.numbers
+        return [numbers[at] if at in numbers else next(made) for at in range(self._output_count)]
+
+    def _trace(self, inputs: Sequence[Any], wanted: list[int]) -> _Traced | None:
+        """None if an op that took the first sizes refuses these. PyTorch then runs the graph."""
+        numbers: dict[int, Any] = {}
+        updated: list[int] = []
+        placeholders = self._graph.find_nodes(op="placeholder")
+        holders = [
+            x
+            for x, given in zip(placeholders, inputs, strict=True)
+            if isinstance(given, torch.Tensor)
+        ]
+
+        def function(tensors: list[Tensor]) -> list[Tensor]:
+            given = dict(zip(holders, tensors, strict=True))
+            values: Values = {}
+            pairs = zip(placeholders, inputs, strict=True)
+            outputs = run_graph(self._graph, [given.get(node, x) for node, x in pairs], values)
+            numbers.update({at: x for at, x in enumerate(outputs) if not isinstance(x, Tensor)})
+            updated.extend(at for at, node in enumerate(holders) if values[node] is not given[node])
+            made = zip([x for x in outputs if isinstance(x, Tensor)], self._dtypes, strict=True)
+            return [x.astype(dtype) for x, dtype in made] + [values[holders[at]] for at in updated]
+
+        examples = [peek(_shared(x)) for x in inputs if isinstance(x, torch.Tensor)]
+        try:
+            passes = FunctionalPasses(function, examples, wanted, len(self.strides))
+        except (NotImplementedError, TypeError, ValueError, IndexError) as error:
+            warnings.warn(f"hotgrad left a call to PyTorch: {error!r}", RuntimeWarning, 2)
+            return None
+        return _Traced(passes, numbers, updated)
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, stretch: Stretch, traced: _Traced, wanted: list[int], *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        inputs, count = list(map(_shared, tensors)), len(stretch.strides)
+        seed = int(torch.randint(1 << 62, ())) if traced.passes.is_random else 0
+        with on_pytorch_s_threads():
+            results, saved = traced.passes.forward(inputs, seed)
+            outputs = tuple(map(_exported, results[:count], stretch.strides))
+        for place, value in zip(traced.updated, results[count:], strict=True):
+            np.copyto(_as_ndarray(tensors[place]), value.numpy(), "unsafe")
+        # PyTorch frees this after the backward pass, and checks that those inputs have not changed.
+        holder, storages = torch.empty(0), {peek(x).storage for x in saved}
+        vars(holder)["saved"] = saved
+        read = [
+            x for x, ours in zip(tensors, inputs, strict=True) if peek(ours).storage in storages
+        ]
+        ctx.save_for_backward(holder, *read)
+        ctx.mark_non_differentiable(
+            *(x for at, x in enumerate(outputs) if at not in traced.passes.differentiable)
+        )
+        ctx.set_materialize_grads(False)
+        ctx.passes = traced.passes
+        ctx.strides, ctx.input_count = {at: tensors[at].stride() for at in wanted}, len(tensors)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "hotgrad's back end has no second derivatives (create_graph=True). "
+                "Run that part of the model without torch.compile"
+            )
+        given = [upstream[place] for place in ctx.passes.differentiable]
+        found: list[torch.Tensor | None] = [None] * ctx.input_count
+        with on_pytorch_s_threads():
+            gradients = ctx.passes.backward(
+                ctx.saved_tensors[0].saved, [None if g is None else _shared(g) for g in given]
+            )
+            for (place, strides), gradient in zip(ctx.strides.items(), gradients, strict=True):
+                found[place] = None if gradient is None else _exported(gradient, strides)
+        return None, None, None, *found
