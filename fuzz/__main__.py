@@ -7,9 +7,8 @@ from collections import Counter
 import hotgrad as hg
 
 from .checks import check_case
-from .entries import ENTRIES
 from .paths import path_names
-from .runs import run_cases, schedule
+from .runs import WEIGHTS, run_cases, schedule
 
 FULL_RUN = 20_000
 
@@ -24,7 +23,7 @@ def parse_arguments():
         help="how many to run. From %(default)s, the default, a path that none took is a failure",
     )
     parser.add_argument("--seed", type=int, default=0, help="each seed gives other cases")
-    parser.add_argument("--only", nargs="+", choices=ENTRIES, metavar="NAME", help="these entries")
+    parser.add_argument("--only", nargs="+", choices=WEIGHTS, metavar="NAME", help="these entries")
     parser.add_argument("--isa", nargs="+", choices=hg.get_config()["available_isas"])
     parser.add_argument("--jobs", type=int, default=hg.get_num_threads(), help="processes")
     return parser.parse_args()

@@ -3,6 +3,8 @@
 1. Its values, gradients, tangents and second derivatives are PyTorch's, within the error bound.
 2. Another thread count and another size of L3 give the same bits.
 3. So does a replay, within the bound, when the trace was made on other data.
+4. So do the two passes that a traced function replays under an outer tape.
+5. So does the PyTorch back end, given the reference's code.
 """
 
 import contextlib
@@ -10,19 +12,24 @@ import inspect
 from functools import partial
 
 import numpy as np
+import torch
+import torch._dynamo
 
 import hotgrad as hg
 from hotgrad.kernels.system import debug as _debug
 from hotgrad.kernels.system import threads as _threads
+from hotgrad.torch import backend
 
+from . import torch_programs
 from .accuracy import share_of_bound
-from .derivatives import Point, flat, in_hotgrad, in_torch, to_torch
+from .derivatives import Point, flat, in_hotgrad, in_torch, to_torch, torch_pull_back
 from .draws import Draw
 from .entries import ENTRIES
 from .operands import real
 
 L3_BYTES = hg.get_config()["cache_bytes"][2]
 SMALL_L3_BYTES = 4096  # so that outputs of a modest size are stored past the cache
+BACKEND_CHANCE = 0.03  # Dynamo takes as long as ten cases
 
 
 @contextlib.contextmanager
@@ -88,6 +95,25 @@ class Trial:
         assert not traced or function.cache_info().hits == 1, f"{kind}: the trace was not replayed"
         return [y.numpy() for y in results]
 
+    def gradients_of_a_replay(self):
+        function = hg.function(self._bound(self.case.ours))
+        gradients = in_hotgrad(function, self.sources)["gradients"]
+        gradients(*self.decoy.map(hg.asarray))
+        return [y.numpy() for y in gradients(*self.point.map(hg.asarray))]
+
+    @torch._dynamo.config.patch(trace_numpy=False)  # its NumPy gets negative steps wrong
+    def on_the_back_end(self):
+        """The reference's own code, compiled, and so in float64."""
+        torch._dynamo.reset()
+        function = torch.compile(self._bound(self.case.theirs), backend=backend)
+        operands, upstream, _ = self.point.map(to_torch)
+        tensors = [operands[at].requires_grad_() for at in self.sources]
+        found = {"values": flat(function(*operands))}
+        if self.sources:
+            floats = [y for y in found["values"] if y.is_floating_point()]
+            found["gradients"] = torch_pull_back(floats, tensors, upstream, create_graph=False)
+        return {kind: [y.numpy(force=True) for y in results] for kind, results in found.items()}
+
     def __str__(self):
         arrays = [
             "None" if x is None else f"{x.dtype}{list(x.shape)} with byte strides {x.strides}"
@@ -107,9 +133,9 @@ def _check(trial):
     largest_size = max(1, *(x.size for x in arrays if x is not None))
     shares = [0.0]
 
-    def compare(what, ours, theirs):
+    def compare(what, ours, theirs, dtype=trial.draw.dtype):
         for at, pair in enumerate(zip(ours, theirs, strict=True)):
-            limits = trial.draw.dtype, largest_size, trial.case.unit
+            limits = dtype, largest_size, trial.case.unit
             shares.append(share_of_bound(f"{what}[{at}]", *pair, *limits))
 
     def compare_bits(what, ours, theirs):
@@ -126,11 +152,16 @@ def _check(trial):
         compare(kind, plain[kind], expected[kind])
     for kind in traced:
         compare(f"traced {kind}", traced[kind], plain[kind])
+    if "gradients" in plain and trial.draw.chance(0.3):
+        compare("gradients of a replay", trial.gradients_of_a_replay(), plain["gradients"])
     with _machine(trial.threads, trial.draw.pick(L3_BYTES, SMALL_L3_BYTES)):
         for kind in plain:
             compare_bits(kind, trial.actual(kind), plain[kind])
         for kind in traced:
             compare_bits(f"traced {kind}", trial.actual(kind, True), traced[kind])
+    if trial.case.operands and not trial.case.stateful and trial.draw.chance(BACKEND_CHANCE):
+        for kind, results in trial.on_the_back_end().items():
+            compare(f"the back end's {kind}", results, expected[kind], "float64")
     return max(shares)
 
 
@@ -139,9 +170,11 @@ def check_case(name, seed):
     assert _debug.POISONING, "hotgrad was imported without HOTGRAD_POISON=1"
     trial = None
     try:
+        if name == torch_programs.NAME:
+            return torch_programs.check_program(seed)
         trial = Trial(name, seed)
         return _check(trial)
     except Exception as error:
         again = f"HOTGRAD_ISA={hg.get_config()['isa']} python -m fuzz {name}:{seed}"
-        error.add_note(f"{trial or 'While drawing the case.'}\nTo run it again: {again}")
+        error.add_note(f"{trial or ''}\nTo run it again: {again}")
         raise

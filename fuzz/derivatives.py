@@ -79,13 +79,13 @@ def in_hotgrad(function, sources):
     return {kind.__name__: kind for kind in (values, *(derivatives if sources else ()))}
 
 
-def _torch_pull_back(results, tensors, upstream):
+def torch_pull_back(results, tensors, upstream, create_graph=True):
     pairs = [(y, g) for y, g in zip(results, upstream, strict=True) if y.requires_grad]
     if not pairs:
         return [torch.zeros_like(x) for x in tensors]
     results, upstream = zip(*pairs, strict=True)
     return torch.autograd.grad(
-        results, tensors, upstream, create_graph=True, materialize_grads=True
+        results, tensors, upstream, create_graph=create_graph, materialize_grads=True
     )
 
 
@@ -95,8 +95,8 @@ def in_torch(results, tensors, upstream, directions):
     A gradient is linear in the upstream gradient, so its own gradient by that is the tangent.
     """
     upstream = [g.requires_grad_() for g in upstream]
-    gradients = _torch_pull_back(results, tensors, upstream)
-    second = _torch_pull_back(gradients, [*tensors, *upstream], directions)
+    gradients = torch_pull_back(results, tensors, upstream)
+    second = torch_pull_back(gradients, [*tensors, *upstream], directions)
     return {
         "gradients": gradients,
         "forward_mode": second[len(tensors) :],

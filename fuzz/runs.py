@@ -12,8 +12,11 @@ import torch
 
 from hotgrad.kernels.system import debug as _debug
 
+from . import torch_programs
 from .checks import check_case
 from .entries import ENTRIES
+
+WEIGHTS = {name: entry.weight for name, entry in ENTRIES.items()} | {torch_programs.NAME: 6}
 
 
 class Outcome(NamedTuple):
@@ -25,9 +28,9 @@ class Outcome(NamedTuple):
 
 def schedule(count, seed, names=None):
     """`count` pairs of an entry's name and a seed. Every entry has a turn before any has two."""
-    names = names or list(ENTRIES)
-    most = max(ENTRIES[name].weight for name in names)
-    turns = [name for turn in range(most) for name in names if ENTRIES[name].weight > turn]
+    names = names or list(WEIGHTS)
+    most = max(WEIGHTS[name] for name in names)
+    turns = [name for turn in range(most) for name in names if WEIGHTS[name] > turn]
     return [(turns[at % len(turns)], seed * 1_000_000 + at) for at in range(count)]
 
 

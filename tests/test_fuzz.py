@@ -29,6 +29,11 @@ def test_a_few_cases(name):
         checks.check_case(name, seed)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_few_programs_on_the_pytorch_back_end(seed):
+    checks.check_case("torch_program", seed)
+
+
 def test_every_op_layer_and_optimizer_has_an_entry():
     names = {name for name in hg.__all__ if inspect.isroutine(getattr(hg, name))} - NOT_OPS
     names |= {f"nn.{name}" for name in hg.nn.__all__} - {"nn.Module"}

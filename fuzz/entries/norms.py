@@ -42,6 +42,8 @@ def batch_shape(draw, rank):
 @entry("batch_norm", weight=8)
 def batch_norm(draw, name):
     def reference(x, mean, variance, weight, bias, **options):
+        if options["training"]:  # the same result, without the error of PyTorch's long sum
+            x = x - x.mean([0, *range(2, x.ndim)], keepdim=True).detach()
         return functional.batch_norm(x, mean, variance, or_ones(weight, x, 1), bias, **options)
 
     shape, training = batch_shape(draw, draw.integer(2, 4)), draw.chance(0.7)

@@ -126,7 +126,11 @@ def bfloat16_elementwise(draw, name):
         product = a.astype(hg.bfloat16) * b.astype(hg.bfloat16)
         return hg.where(product > 0, product, -product).astype(a.dtype)
 
-    return Case(ours, lambda a, b: (a.bfloat16() * b.bfloat16()).abs().to(a.dtype), operands)
+    @torch.compiler.disable  # the back end may keep the product in float32
+    def theirs(a, b):
+        return (a.bfloat16() * b.bfloat16()).abs().to(a.dtype)
+
+    return Case(ours, theirs, operands)
 
 
 @entry("tensordot")
