@@ -7,13 +7,14 @@ import statistics
 import sys
 
 from . import frameworks
+from .cases.torch_loops import PUBLISHED
 from .cases.training import ALL_MODELS, Inference, Step
 from .harness import allocator, release
 from .harness.tables import format_time
 from .harness.timing import take_turn, time_calls, time_per_call
 from .harness.worker import Worker
 
-CASES = {name: Step(name) for name in ALL_MODELS} | {"inference": Inference()}
+CASES = {name: Step(name) for name in ALL_MODELS} | {"inference": Inference()} | PUBLISHED
 ROUNDS = 4
 
 

@@ -9,9 +9,10 @@ _SIDES = {
     "hotgrad-bf16": ("hotgrad_side", {"autocast": True}),
     "traced-bf16": ("hotgrad_side", {"traced": True, "autocast": True}),
     "torch": ("torch_side", {}),
-    "compile": ("torch_side", {"compiled": True}),
+    "compile": ("torch_side", {"backend": "inductor"}),
     "torch-bf16": ("torch_side", {"bfloat16": True}),
-    "compile-bf16": ("torch_side", {"compiled": True, "bfloat16": True}),
+    "compile-bf16": ("torch_side", {"backend": "inductor", "bfloat16": True}),
+    "torch-on-hotgrad": ("torch_side", {"backend": "hotgrad"}),
     "jax": ("jax_side", {}),
     "onnxruntime": ("onnx_side", {}),
 }
@@ -30,6 +31,11 @@ def training_step(model, library, **options):
 def network_step(sizes, library):
     """The same, for a model that is written with layers."""
     return load(library).network_step(sizes, **_SIDES[library][1])
+
+
+def published_step(sizes, library):
+    """The same, for a pretrained model of `transformers`."""
+    return load(library).published_step(sizes, **_SIDES[library][1])
 
 
 def inference(sizes, library):

@@ -55,7 +55,7 @@ def _descend(optimizer, loss):
     return loss.item()
 
 
-def training_step(model, compiled=False, device="cpu"):
+def training_step(model, backend=None, device="cpu"):
     torch.backends.cudnn.allow_tf32 = False
     weights = {name: as_tensor(x, device).requires_grad_() for name, x in model.initial_weights()}
     kind = getattr(torch.optim, model.optimizer)
@@ -65,22 +65,22 @@ def training_step(model, compiled=False, device="cpu"):
     def forward(inputs, labels):
         return model.loss(Ops, weights, inputs, labels)
 
-    if compiled:
+    if backend:
         torch.compiler.reset()  # or earlier models would count against the recompilation limit
-        forward = torch.compile(forward, fullgraph=True, dynamic=False)
+        forward = torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)
 
     return lambda: _descend(optimizer, forward(inputs, labels))
 
 
-def build(sizes):
+def build(sizes, layout=torch.channels_last):
     network = getattr(torch_networks, type(sizes).__name__)(sizes)
     for name, parameter in network.named_parameters():
         parameter.detach().copy_(torch.from_numpy(initial_value(name, parameter.shape)))
-    return network.to(memory_format=torch.channels_last)
+    return network.to(memory_format=layout)
 
 
-def network_step(sizes, compiled=False, bfloat16=False):
-    network = build(sizes)
+def network_step(sizes, backend=None, bfloat16=False):
+    network = build(sizes, torch.contiguous_format if backend == "hotgrad" else torch.channels_last)
     optimizer = torch.optim.Adam(network.parameters(), lr=sizes.learning_rate, fused=True)
     inputs, labels = map(as_tensor, sizes.data())
 
@@ -88,11 +88,27 @@ def network_step(sizes, compiled=False, bfloat16=False):
         with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             return functional.cross_entropy(network(inputs).flatten(0, -2), labels)
 
-    if compiled:
+    if backend:
         torch.compiler.reset()
-        forward = torch.compile(forward, dynamic=False)  # it leaves an LSTM outside the graph
+        # Inductor is faster with an LSTM outside its graph, where PyTorch's own kernel runs.
+        torch._dynamo.config.allow_rnn = backend == "hotgrad"
+        forward = torch.compile(forward, backend=backend, dynamic=False)
 
     return lambda: _descend(optimizer, forward(inputs, labels))
+
+
+def published_step(sizes, backend=None):
+    """Without dropout, whose masks would differ between the contestants."""
+    import transformers
+
+    torch.manual_seed(0)  # for a new head
+    model = getattr(transformers, sizes.kind).from_pretrained(sizes.repository).eval()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=sizes.learning_rate, fused=True)
+    batch = {name: torch.from_numpy(array) for name, array in sizes.data().items()}
+    if backend:
+        torch.compiler.reset()
+        model = torch.compile(model, backend=backend, dynamic=False)
+    return lambda: _descend(optimizer, model(**batch).loss)
 
 
 def inference(sizes):

@@ -17,6 +17,7 @@ PEER_NAMES = {
     "torch": "PyTorch",
     "compile": "torch.compile",
     "torch-bf16": "PyTorch bf16",
+    "traced": "hotgrad, traced",
     "compile-bf16": "torch.compile bf16",
     "jax": "JAX",
     "onnxruntime": "ONNX Runtime",

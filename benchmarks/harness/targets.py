@@ -17,6 +17,8 @@ class Target(NamedTuple):
 TARGETS = {
     "models, traced": Target(1.8, 1.3),
     "resized models, traced": Target(1.8, 1.3),
+    "the PyTorch back end beside our traced step": Target(floor=1 / 1.15),
+    "the PyTorch back end, fine-tuning": Target(floor=1.3),
     "inference, traced": Target(floor=1),
     "cliffs": Target(floor=0.9),
     "matmul": Target(1.25, 0.95),
@@ -100,7 +102,7 @@ def verdicts(group, rows, limits):
             count = sum(reaches_floor(row, limits) for row in raced)
             share = count / len(raced)
             yield (
-                f"cases at {target.floor}x or at the limit",
+                f"cases at {target.floor:.3g}x or at the limit",
                 f"{count} of {len(raced)} ({share:.0%})",
                 f"{target.coverage:.0%}",
                 _word(share >= target.coverage),

@@ -1,0 +1,44 @@
+"""PyTorch's own training loops under `torch.compile(model, backend="hotgrad")`."""
+
+import pytest
+
+from .cases.networks import HEADLINE
+from .cases.torch_loops import PUBLISHED, NewStep, TwoPools, first_step_seconds
+from .cases.training import Step
+from .harness.arena import Entry, Pace
+from .harness.worker import call_in_new_process
+
+pytest.importorskip("transformers")
+BACKEND = "torch-on-hotgrad"
+APART = (("THREAD_POOLS", "2"),)  # only to get a process of its own
+
+
+@pytest.mark.parametrize("name", HEADLINE)
+def test_backend_beside_traced(bench, name):
+    entries = {library: Entry(library, NewStep(name)) for library in (BACKEND, "traced")}
+    bench.race("the PyTorch back end beside our traced step", entries, Pace(8, 0.25))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_backend_fine_tuning(bench, name):
+    group = "the PyTorch back end, fine-tuning"
+    bench.race_peers(group, PUBLISHED[name], ["torch", "compile"], Pace(5, 0.5), BACKEND)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_backend_first_step(bench, name):
+    case, group = PUBLISHED[name], "the back end's first step, against a third of Inductor's"
+    ours = call_in_new_process(first_step_seconds, case, BACKEND, CC="false", CXX="false")
+    bound = None
+    if "compile" in bench.peers:
+        bound = call_in_new_process(first_step_seconds, case, "compile") / 3
+    bench.figure(group, case.name, ours, "s", bound)
+
+
+@pytest.mark.parametrize("name", ["mobile", "llama"])
+def test_backend_spinning(bench, name):
+    """What it would cost to run beside PyTorch's threads, which spin after the optimiser's step."""
+    cases = {"shared": Entry(BACKEND, Step(name)), "apart": Entry(BACKEND, TwoPools(name), APART)}
+    times = bench.times(cases, Pace(8, 0.25))
+    group = "the back end's step on two thread pools, over that on one"
+    bench.figure(group, name, times["apart"] / times["shared"], "x")
