@@ -1,7 +1,8 @@
-"""The two training examples, from their command lines, on tiny generated data."""
+"""The training examples, from their command lines, on tiny generated data."""
 
 import gzip
 import importlib
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +130,31 @@ def test_gpt2_learns_resumes_and_samples(gpt2, tiny_gpt2, tmp_path, monkeypatch,
     for length, message in ((17, "model's 16 tokens"), (5000, "too few for --length 5000")):
         with pytest.raises(SystemExit, match=message):
             gpt2.main([*map(str, arguments), "--length", str(length)])
+
+
+def test_the_pytorch_loop_learns_as_it_does_eagerly(tiny_gpt2, tmp_path, monkeypatch):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    script, text, folder = example("finetune_in_pytorch", monkeypatch), tmp_path / "text", tmp_path
+    text.write_text(TEXT, "utf-8-sig")
+    no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    transformers.AutoModelForCausalLM.from_pretrained(tiny_gpt2[0], **no_dropout).save_pretrained(
+        folder
+    )
+    shutil.copy(tiny_gpt2[0] / "tokenizer.json", folder)
+    arguments = [text, "--model", folder, "--length", 12, "--lr", 0.01, "--steps", 12]
+    ids, losses = (
+        torch.tensor([transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)]),
+        [],
+    )
+    for name, flags in ("compiled", []), ("eager", ["--eager"]):
+        script.main([*map(str, arguments), "--out", str(folder / name), *flags])
+        tuned = transformers.AutoModelForCausalLM.from_pretrained(folder / name)
+        losses.append(tuned(ids[:, :16], labels=ids[:, :16]).loss.item())
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert losses[0] < 0.9 * tiny_gpt2[1](ids[:, :16], labels=ids[:, :16]).loss.item()
+    for length, message in ((17, "model's 16 tokens"), (5000, "too few for --length 5000")):
+        with pytest.raises(SystemExit, match=message):
+            script.main([*map(str, arguments), "--length", str(length)])
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
