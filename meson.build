@@ -7,6 +7,8 @@ project(
 
 py = import('python').find_installation(pure: false)
 cython = find_program('cython')
+# The tools run on the machine that builds, whose Python is the one that has Cython.
+tools_python = meson.is_cross_build() ? find_program('python3', native: true) : py
 
 # src/ installs as `hotgrad`, and Cython finds a .pxd by its package path, so link that name.
 run_command(

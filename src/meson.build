@@ -36,7 +36,7 @@ generated_formulas = custom_target(
     'generated.py', 'generated_vectors.pxi', 'generated_cheap_loops.pxi',
     'generated_costly_loops.pxi',
   ],
-  command: [py, '@INPUT@', '@OUTDIR@'],
+  command: [tools_python, '@INPUT@', '@OUTDIR@'],
   install: true,
   install_dir: [py.get_install_dir() / 'hotgrad/kernels/cuda/kernels', false, false, false],
   install_tag: 'python-runtime',
@@ -58,7 +58,7 @@ translation = custom_target(
   depfile: 'translation.dep',
   depends: generated_formulas,
   command: [
-    py, files('../tools/translate.py'), '--package', meson.current_source_dir(),
+    tools_python, files('../tools/translate.py'), '--package', meson.current_source_dir(),
     '--sources', '@INPUT@', '--outputs', '@OUTPUT@', '--depfile', '@DEPFILE@',
     '--cython', cython_flags, '-I', meson.current_build_dir(),
   ],
