@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..harness.machine import resident_megabytes
 from ..harness.timing import Case
 from .data import normal
 
@@ -20,6 +21,10 @@ class NarrowProduct(Case):
     @property
     def name(self):
         return f"{self.rows}x{self.size}x{self.size}, {'stored' if self.stored else 'autocast'}"
+
+    @property
+    def flops(self):
+        return 2 * self.rows * self.size**2
 
     def evidence(self, work):
         result = work()
@@ -48,3 +53,22 @@ class NarrowProduct(Case):
         if self.stored:
             x, weight = x.bfloat16(), weight.bfloat16()
         return torch.autocast("cpu", enabled=narrow)(lambda: torch.nn.functional.linear(x, weight))
+
+
+def save_weights(path, layers=16, size=2048):
+    import hotgrad as hg
+
+    weight = hg.tensor(normal((size, size), 1), "bfloat16")
+    hg.save(path, {f"{layer}.weight": weight * layer for layer in range(layers)})
+
+
+def loading_megabytes(path):
+    """How far the peak rises while a file is loaded as it is, and every weight is then read."""
+    import hotgrad as hg
+
+    x = hg.tensor(normal((1, 2048), 2))
+    hg.linear(x, x.astype("bfloat16"))  # imports what it needs, which is no part of the file's cost
+    before = resident_megabytes()
+    for weight in hg.load(path, widen=False).values():
+        hg.linear(x, weight)
+    return resident_megabytes(peak=True) - before

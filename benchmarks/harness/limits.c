@@ -30,6 +30,31 @@ double multiply_add(size_t repeats) {
     return 2.0 * LANES * CHAINS * repeats;
 }
 
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+#define DOT_PAIRS(sums, a, b) _mm512_dpbf16_ps(sums, (__m512bh)(a), (__m512bh)(b))
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#include <arm_neon.h>
+#define DOT_PAIRS(sums, a, b) vbfdotq_f32(sums, (bfloat16x8_t)(a), (bfloat16x8_t)(b))
+#endif
+
+/* The same on pairs of bfloat16. Returns zero on a processor that cannot multiply them. */
+double multiply_add_pairs(size_t repeats) {
+#ifdef DOT_PAIRS
+    vector left = sink, right = sink, chains[CHAINS];
+    for (int c = 0; c < CHAINS; c++) chains[c] = sink;
+    for (size_t i = 0; i < repeats; i++) {
+#pragma GCC unroll 24
+        for (int c = 0; c < CHAINS; c++) chains[c] = DOT_PAIRS(chains[c], left, right);
+    }
+    volatile vector result;
+    for (int c = 0; c < CHAINS; c++) result = chains[c];
+    return 4.0 * LANES * CHAINS * repeats;
+#else
+    return 0;
+#endif
+}
+
 /* Reads several streams at once, which keeps more loads in flight. Returns the bytes read. */
 double read_memory(const vector *data, size_t bytes) {
     size_t length = bytes / sizeof(vector) / STREAMS;

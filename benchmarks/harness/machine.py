@@ -75,15 +75,16 @@ def _best_rate(function, arguments_per_core):
 
 
 def measure_limits():
-    """Float32 operations a second, and bytes a second from and to memory."""
+    """Operations a second in float32 and in bfloat16, and bytes a second from and to memory."""
     cores, cache = core_count(), largest_cache_bytes()
     with tempfile.TemporaryDirectory() as folder:
         probe = _compile_probe(folder)
-    flops = _best_rate(probe.multiply_add, [(ctypes.c_size_t(6_000_000),)] * cores)
+    repeats = [(ctypes.c_size_t(6_000_000),)] * cores
+    flops, narrow = (_best_rate(f, repeats) for f in (probe.multiply_add, probe.multiply_add_pairs))
     memory = np.ones((cores, max(16 * cache // cores, 32 << 20) // 4), np.float32)
     parts = [(ctypes.c_void_p(part.ctypes.data), ctypes.c_size_t(part.nbytes)) for part in memory]
     bandwidth = max(_best_rate(probe.read_memory, parts), _best_rate(probe.scale_memory, parts))
-    return {"flops": flops, "bandwidth": bandwidth, "cache": cache}
+    return {"flops": flops, "bfloat16_flops": narrow, "bandwidth": bandwidth, "cache": cache}
 
 
 def resident_megabytes(peak=False):

@@ -107,9 +107,11 @@ def _as_markdown(title, table, text_columns):
 
 def _preamble(results):
     limits = results["limits"]
+    narrow = limits.get("bfloat16_flops")
+    in_bfloat16 = f" and {narrow / 1e9:.0f} in bfloat16" if narrow else ""
     lines = [
         f"{results['processor']}, {results['cores']} cores: {limits['flops'] / 1e9:.0f} GFLOP/s "
-        f"in float32, {limits['bandwidth'] / 1e9:.0f} GB/s of memory traffic",
+        f"in float32{in_bfloat16}, {limits['bandwidth'] / 1e9:.0f} GB/s of memory traffic",
         f"Every library runs on {results['allocator']}",
         *(f"{name}: {description}" for name, description in results["libraries"].items()),
         "A ratio is the fastest peer's time over ours"

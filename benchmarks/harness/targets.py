@@ -40,6 +40,9 @@ TARGETS = {
     "distilgpt2, traced": Target(floor=1.5),
     "sparse embedding": Target(),
     "two ranks, for each batch": Target(floor=1.7),
+    "products in bfloat16, beside PyTorch's": Target(floor=1.1),
+    "steps under autocast, beside float32": Target(floor=0.97),
+    "models under autocast, beside PyTorch at its best": Target(1.5, 1.15),
     "GPU, cross-entropy": Target(mean=2),
     "GPU, the Numba matmul": Target(mean=0.7),
 }
@@ -47,6 +50,13 @@ SHARE_TARGETS = {
     ("matmul", "1024x1024x1024"): 0.88,
     ("matmul", "2048x2048x2048"): 0.88,
     ("steps, traced", "wide"): 0.75,
+    ("products in bfloat16, beside PyTorch's", "1024x1024x1024, autocast"): 0.8,
+    ("products in bfloat16, beside PyTorch's", "2048x2048x2048, autocast"): 0.8,
+}
+# Cases with a ratio of their own to reach.
+CASE_TARGETS = {
+    "products in bfloat16, beside float32": {"1x4096x4096, stored": 1.6},
+    "steps under autocast, beside float32": {"wide": 1.5, "lstm": 1.5, "llama": 1.5},
 }
 # Over the release, no group's mean may be more than 5% slower, and these cases must be faster.
 RELEASE_MEAN = 1 / 1.05
@@ -78,7 +88,8 @@ def release_ratio(row):
 def share_of_limit(row, limits):
     """The least time that arithmetic or memory allows, over ours. Caches set no known limit."""
     from_memory = row["bytes"] if row["bytes"] > 2 * limits["cache"] else 0
-    least = max(row["flops"] / limits["flops"], from_memory / limits["bandwidth"])
+    rate = ("in bfloat16" in row["group"] and limits.get("bfloat16_flops")) or limits["flops"]
+    least = max(row["flops"] / rate, from_memory / limits["bandwidth"])
     return least / row["ours"] or None
 
 
@@ -115,6 +126,8 @@ def verdicts(group, rows, limits):
         if row["release"] and (aim := RELEASE_TARGETS.get(group, {}).get(row["case"])):
             gain = release_ratio(row)
             yield f"{row['case']}, over the release", f"{gain:.2f}x", f"{aim}x", _word(gain >= aim)
+        if aim := CASE_TARGETS.get(group, {}).get(row["case"]):
+            yield row["case"], f"{ratio(row):.2f}x", f"{aim}x", _word(ratio(row) >= aim)
         if aim := SHARE_TARGETS.get((group, row["case"])):
             share = share_of_limit(row, limits)
             what = f"{row['case']}, share of the limit"
