@@ -1,16 +1,14 @@
 """Matrix products."""
 
-import contextlib
 import math
 
 import torch
 from torch.nn import functional
 
 import hotgrad as hg
-from hotgrad.kernels.launchers.bfloat16_products import force_tile
 
 from ..cases import Case, entry
-from ..operands import constant, grid, real
+from ..operands import grid, real
 
 
 def product_sizes(draw):
@@ -82,55 +80,6 @@ def inner_products(draw, name):
         lambda a, b: torch.einsum(subscripts, a, b),
         [real(shape, -1, 1), real(shape, -1, 1)],
     )
-
-
-@contextlib.contextmanager
-def _rounding_everything():
-    force_tile("best")
-    try:
-        with hg.autocast():
-            yield
-    finally:
-        force_tile(None)
-
-
-@entry("bfloat16_product", weight=10)
-def bfloat16_product(draw, name):
-    """bfloat16 holds the grid's values exactly, so rounding them leaves the usual bound."""
-    rows, depth, columns = product_sizes(draw)
-    tiled, relu, flipped = draw.chance(), draw.chance(0.3), draw.chance(0.3)
-
-    def ours(x, weight, addend):
-        narrow = weight.astype(hg.bfloat16)
-        with _rounding_everything() if tiled else contextlib.nullcontext():
-            y = ((narrow.mT @ x.mT).mT if flipped else x @ narrow) + addend
-        return hg.relu(y) if relu else y
-
-    def theirs(x, weight, addend):
-        return torch.relu(x @ weight + addend) if relu else x @ weight + addend
-
-    batch = draw.sizes(draw.pick(0, 0, 1), 3)
-    shapes = (*batch, rows, depth), (depth, columns), draw.broadcastable((rows, columns))
-    x, weight, addend = map(grid, shapes)
-    # The tile would round the upstream gradient, which is not on the grid.
-    return Case(ours, theirs, [constant(x) if tiled else x, constant(weight), addend])
-
-
-@entry("bfloat16_elementwise", weight=4)
-def bfloat16_elementwise(draw, name):
-    """Both libraries work in float32 and round once, so they agree to the bit."""
-    shape = draw.shape()
-    operands = [constant(real(each)) for each in (shape, draw.broadcastable(shape))]
-
-    def ours(a, b):
-        product = a.astype(hg.bfloat16) * b.astype(hg.bfloat16)
-        return hg.where(product > 0, product, -product).astype(a.dtype)
-
-    @torch.compiler.disable  # the back end may keep the product in float32
-    def theirs(a, b):
-        return (a.bfloat16() * b.bfloat16()).abs().to(a.dtype)
-
-    return Case(ours, theirs, operands)
 
 
 @entry("tensordot")

@@ -16,6 +16,7 @@ cdef struct ChainSettings:
 
 cdef struct ProductSettings:
     int64_t relu
+    int64_t autocast  # for a GPU, which has one variant for rounded and exact products
 
 cdef struct ConvolutionSettings:
     int64_t stride_down
@@ -25,6 +26,7 @@ cdef struct ConvolutionSettings:
     int64_t dilation_down  # likewise
     int64_t dilation_across
     int64_t relu
+    int64_t tile  # the address of a RoundingTile, or zero
 
 cdef struct PoolSettings:
     int64_t height  # of a window
@@ -35,6 +37,7 @@ cdef struct PoolSettings:
     int64_t padding_across
 
 cdef struct AttentionSettings:
+    int64_t tile  # the address of a RoundingTile, or zero
     int64_t causal
     double scale
     double dropout  # the chance of dropping a weight
@@ -125,6 +128,7 @@ cdef union Settings:
     MapSettings map
     ChainSettings chain
     ProductSettings product
+    ProductSettings rounded_product
     ConvolutionSettings convolve, weight_gradient
     ConvolutionSettings depthwise, depthwise_input_grad, depthwise_weight_grad
     PoolSettings pool, unpool

@@ -21,6 +21,7 @@ from .creation import stop_gradient, zeros
 from .draws import next_draw
 from .logic import isfinite, where
 from .noise import DROPOUT, probability
+from .precision import may_round
 from .ranges import DIAGONALS
 from .reductions import all, cumulative_sum, sum
 from .shape import concat
@@ -99,6 +100,7 @@ def _unfused(
     causal: bool,
     scale: float,
     p: float,
+    autocast: bool,
 ) -> tuple[Tensor, Tensor]:
     """The statistics are left as zeros, since only the backward kernel reads them."""
     statistics = zeros((*q.shape[:2], 2, q.shape[2]), q.dtype, device=q.device)
@@ -121,6 +123,7 @@ def _unfused_gradients(
     causal: bool,
     scale: float,
     p: float,
+    autocast: bool,
 ) -> tuple[Tensor, ...]:
     key_heads, k, v = k.shape[1], _for_each_head(k, q), _for_each_head(v, q)
     hidden = _hidden(q, k, mask, causal)
@@ -153,8 +156,9 @@ def _rule(
     causal: bool,
     scale: float,
     p: float,
+    autocast: bool,
 ) -> list[Tensor | None]:
-    rest = q, k, v, mask, draw, causal, scale, p
+    rest = q, k, v, mask, draw, causal, scale, p, autocast
     if needs[ATTENTION.inputs.index("mask")]:  # its gradient is as large as the scores anyway
         return [*_unfused_gradients(g[0], out[0], *rest), None]
     return [*_ATTENTION_GRAD(g[0], *out, *rest), None, None]
@@ -164,7 +168,7 @@ _ATTENTION_GRAD = Op(
     "attention_grad",
     _attention.attend_grad,
     "g out statistics q k v mask draw",
-    "causal scale p",
+    "causal scale p autocast",
     vjp=BY_DECOMPOSITION,
     decomposition=lambda g, out, statistics, *rest: _unfused_gradients(g, out, *rest)[:3],
 )
@@ -173,7 +177,7 @@ ATTENTION: Op = Op(
     "attention",
     _attention.attend,
     "q k v mask draw",
-    "causal scale p",
+    "causal scale p autocast",
     backward=_rule,
     decomposition=_unfused,
 )
@@ -243,6 +247,6 @@ def attention(
     k, v = (_four_axes(x, key_leading, x.shape[-2:], head_axes) for x in (k, v))
     fits = max(features, v.shape[3]) <= _attention.MAX_FEATURES
     out, _ = (ATTENTION if fits else _unfused)(
-        q, k, v, mask, next_draw() if p else None, bool(causal), scale, p
+        q, k, v, mask, next_draw() if p else None, bool(causal), scale, p, may_round(q, k, v, mask)
     )
     return out if len(leading) == 2 else RESHAPE(out, (*leading, *out.shape[2:]))

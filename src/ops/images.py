@@ -19,6 +19,7 @@ from .arguments import integer, integers, named
 from .contractions import einsum
 from .creation import add_n, zeros
 from .logic import isnan, where
+from .precision import may_round
 from .reductions import SUM
 from .shape import pad, reshape, stack
 from .slicing import ADD_TO_SUBSCRIPT, SUBSCRIPT
@@ -44,7 +45,13 @@ def _taps(shape: tuple[int, ...], slides: Slides) -> Iterator[tuple[Any, ...]]:
 
 
 def _convolve_by_taps(
-    x: Tensor, weight: Tensor, bias: Tensor | None, slides: Slides, groups: int, rectified: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    slides: Slides,
+    groups: int,
+    rectified: bool,
+    autocast: bool,
 ) -> Tensor:
     image, (outputs, channels) = _padded(x, slides), weight.shape[:2]
     image = _by_groups(image, groups)
@@ -65,8 +72,10 @@ def _fused_in_ops(
     slides: Slides,
     groups: int,
     rectified: bool,
+    autocast: bool,
 ) -> Tensor:
-    out = CONVOLVE(x, weight, None, slides, groups) * scale[:, None, None] + bias[:, None, None]
+    out = CONVOLVE(x, weight, None, slides, groups, False, autocast)
+    out = out * scale[:, None, None] + bias[:, None, None]
     out = out if addend is None else out + addend
     return relu(out) if rectified else out
 
@@ -97,7 +106,9 @@ def _spread_taps(parts: Iterable[Tensor], shape: Sizes, slides: Slides) -> Tenso
     return SUBSCRIPT(total, (..., slice(top, top + shape[2]), slice(side, side + shape[3])))
 
 
-def _input_grad_by_taps(g: Tensor, w: Tensor, shape: Sizes, slides: Slides, groups: int) -> Tensor:
+def _input_grad_by_taps(
+    g: Tensor, w: Tensor, shape: Sizes, slides: Slides, groups: int, autocast: bool
+) -> Tensor:
     count = math.prod(w.shape[2:])
     grouped = reshape(w, (groups, w.shape[0] // groups, w.shape[1], count))
     parts = (
@@ -106,7 +117,9 @@ def _input_grad_by_taps(g: Tensor, w: Tensor, shape: Sizes, slides: Slides, grou
     return _spread_taps((reshape(x, (*shape[:2], *g.shape[2:])) for x in parts), shape, slides)
 
 
-def _weight_grad_by_taps(x: Tensor, g: Tensor, slides: Slides, groups: int) -> Tensor:
+def _weight_grad_by_taps(
+    x: Tensor, g: Tensor, slides: Slides, groups: int, autocast: bool
+) -> Tensor:
     image, grouped = _by_groups(_padded(x, slides), groups), _by_groups(g, groups)
     taps = [einsum("ngohw,ngchw->goc", grouped, image[key]) for key in _taps(x.shape, slides)]
     window = slides[0].size, slides[1].size
@@ -140,11 +153,13 @@ CONVOLVE: Op = Op(
     "conv2d",
     _convolution.convolve,
     "x weight bias",
-    "slides groups relu",
-    defaults={"relu": False},
+    "slides groups relu autocast",
+    defaults={"relu": False, "autocast": False},
     vjp=[
-        lambda g, x_shape, weight, slides, groups: _BY_INPUT(g, weight, x_shape, slides, groups),
-        lambda g, x, slides, groups: _BY_WEIGHT(x, g, slides, groups),
+        lambda g, x_shape, weight, slides, groups, autocast: _BY_INPUT(
+            g, weight, x_shape, slides, groups, autocast
+        ),
+        lambda g, x, slides, groups, autocast: _BY_WEIGHT(x, g, slides, groups, autocast),
         lambda g: SUM(g, (0, 2, 3)),
     ],
     decomposition=_convolve_by_taps,
@@ -152,11 +167,13 @@ CONVOLVE: Op = Op(
 # `relu(convolution * scale + bias + addend)`, which only a trace's plan makes.
 FUSED_CONVOLVE = Op(
     "fused_conv2d",
-    lambda x, weight, scale, bias, addend, slides, groups, relu: _convolution.convolve_and_finish(
-        x, weight, slides, groups, _convolution.Epilogue(scale, bias, addend, relu)
+    lambda x, weight, scale, bias, addend, slides, groups, relu, autocast: (
+        _convolution.convolve_and_finish(
+            x, weight, slides, groups, _convolution.Epilogue(scale, bias, addend, relu), autocast
+        )
     ),
     "x weight scale bias addend",
-    "slides groups relu",
+    "slides groups relu autocast",
     label="conv2d",
     decomposition=_fused_in_ops,
 )
@@ -173,10 +190,14 @@ _BY_INPUT: Op = Op(
     "conv2d_input_grad",
     _convolution.convolve_input_grad,
     "upstream weight",
-    "shape slides groups",
+    "shape slides groups autocast",
     vjp=[
-        lambda g, weight, slides, groups: CONVOLVE(g, weight, None, slides, groups),
-        lambda g, upstream, slides, groups: _BY_WEIGHT(g, upstream, slides, groups),
+        lambda g, weight, slides, groups, autocast: CONVOLVE(
+            g, weight, None, slides, groups, False, autocast
+        ),
+        lambda g, upstream, slides, groups, autocast: _BY_WEIGHT(
+            g, upstream, slides, groups, autocast
+        ),
     ],
     jvp="multilinear",
     decomposition=_input_grad_by_taps,
@@ -185,12 +206,14 @@ _BY_WEIGHT: Op = Op(
     "conv2d_weight_grad",
     _convolution.convolve_weight_grad,
     "x upstream",
-    "slides groups",
+    "slides groups autocast",
     vjp=[
-        lambda g, x_shape, upstream, slides, groups: _BY_INPUT(
-            upstream, g, x_shape, slides, groups
+        lambda g, x_shape, upstream, slides, groups, autocast: _BY_INPUT(
+            upstream, g, x_shape, slides, groups, autocast
         ),
-        lambda g, x, slides, groups: CONVOLVE(x, g, None, slides, groups),
+        lambda g, x, slides, groups, autocast: CONVOLVE(
+            x, g, None, slides, groups, False, autocast
+        ),
     ],
     jvp="multilinear",
     decomposition=_weight_grad_by_taps,
@@ -277,11 +300,11 @@ def _convolve(
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"a bias of shape {bias.shape} does not fit a weight of {weight.shape}")
     batched = x.ndim == axes + 2
-    x = x if batched else x[None]
+    x, attributes = x if batched else x[None], (slides, groups, False, may_round(x, weight, bias))
     if axes == 1:
-        out = CONVOLVE(x[:, :, None], weight[:, :, None], bias, slides, groups)[:, :, 0]
+        out = CONVOLVE(x[:, :, None], weight[:, :, None], bias, *attributes)[:, :, 0]
     else:
-        out = CONVOLVE(x, weight, bias, slides, groups)
+        out = CONVOLVE(x, weight, bias, *attributes)
     return out if batched else out[0]
 
 

@@ -63,7 +63,7 @@ cdef object apply_product(Op op, tuple inputs):
     elif narrow_a or narrow_b:
         op = NARROW_MATMUL if op is MATMUL else NARROW_LINEAR
     # The tile rounds nothing of two bfloat16 factors, nor of their result's gradient.
-    autocast = on_cpu and (context().autocast or (narrow_a and narrow_b))
+    autocast = context().autocast or (on_cpu and narrow_a and narrow_b)
     result = apply(op, (a, b, *others), (autocast,))
     return ASTYPE(result, numpy_dtype(BFLOAT16)) if narrow_a and narrow_b else result
 

@@ -2,13 +2,14 @@
 
 import platform
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 import hotgrad as hg
-from hotgrad.kernels.launchers.bfloat16_products import force_tile, has_tile
+from hotgrad.kernels.launchers.bfloat16_products import force_tile, has_fast_tile, has_tile
 from hotgrad.ops.matrix_products import NARROW_PRODUCT
 
 # Rows, depth and columns: every edge of a tile, and several blocks along each axis.
@@ -115,6 +116,10 @@ def test_the_same_bits_at_any_thread_count(thread_counts):
         with hg.autocast():
             for rows, depth, columns in [(800, 200, 70), (100, 1100, 700), (2, 900, 900)]:
                 yield hg.matmul(drawn(rows, depth), drawn(depth, columns))
+            y, pull_back = hg.vjp(hg.conv2d, drawn(4, 9, 30, 30), drawn(70, 9, 3, 3))
+            yield from (y, *pull_back(y))
+            y, pull_back = hg.vjp(hg.attention, *drawn(3, 1, 1, 200, 32))
+            yield from (y, *pull_back(y))
         for rows in (1, 30):
             for layout in LAYOUTS[:2]:
                 yield hg.matmul(
@@ -129,7 +134,7 @@ def test_only_what_is_faster_is_rounded():
     with hg.autocast():
         inside = [hg.matmul(x, x).numpy() for x in (small, large, large.astype(float))]
     assert np.array_equal(inside[0], hg.matmul(small, small))
-    assert np.array_equal(inside[1], hg.matmul(large, large)) != has_tile()
+    assert np.array_equal(inside[1], hg.matmul(large, large)) != has_fast_tile()
     assert np.array_equal(inside[2], hg.matmul(*[large.astype(float)] * 2))
 
 
@@ -246,6 +251,52 @@ def test_linear_cross_entropy_under_autocast(reduction, forced):
         with hg.GradientTape() as tape:
             loss = hg.linear_cross_entropy(x, weight, np.arange(37), reduction=reduction).sum()
         return [loss, *tape.gradient(loss, [x, weight])]
+
+    assert_as_if_rounded(run)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, hg.function], ids=["plain", "traced"])
+@pytest.mark.parametrize(
+    ("image", "weight", "stride"),
+    [
+        ((2, 5, 9, 8), (7, 5, 3, 3), 1),
+        ((1, 70, 7, 7), (66, 70, 3, 3), 2),
+        ((3, 3, 37, 30), (5, 3, 2, 3), 1),
+        ((2, 9, 5, 5), (6, 9, 1, 1), 1),
+    ],
+)
+def test_a_convolution_rounds_both_factors_of_each_pass(image, weight, stride, wrap, forced):
+    x, w = drawn(*image), drawn(*weight)
+    convolve = partial(hg.conv2d, stride=stride, padding=weight[2] // 2)
+    g = drawn(*convolve(x, w).shape)
+
+    def passes(x, w, g):
+        y, pull_back = hg.vjp(convolve, x, w)
+        return y, *pull_back(g)
+
+    expected, run = passes(*map(rounded, (x, w, g))), wrap(passes)
+    for _ in range(2):
+        with hg.autocast():
+            found = run(x, w, g)
+        for ours, exact in zip(found, expected, strict=True):
+            assert_summed_in_float32(ours, exact, 700)
+
+
+def test_a_convolution_that_suits_the_transform_stays_in_float32(forced):
+    x, w = drawn(1, 16, 8, 8), drawn(16, 16, 3, 3)
+    with hg.autocast():
+        inside = hg.conv2d(x, w, padding=1)
+    np.testing.assert_array_equal(inside, hg.conv2d(x, w, padding=1))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("queries", "keys", "features"), [(5, 3, 7), (70, 150, 33)])
+def test_attention_under_autocast(queries, keys, features, causal, forced):
+    q, (k, v) = drawn(1, 2, queries, features), drawn(2, 1, 1, keys, features)
+
+    def run():
+        y, pull_back = hg.vjp(partial(hg.attention, causal=causal), q, k, v)
+        return [y, *pull_back(np.flip(q).copy())]
 
     assert_as_if_rounded(run)
 

@@ -7,7 +7,8 @@ from libc.stdint cimport int64_t, uint16_t
 
 from .._bfloat16 cimport from_bfloat16
 from .._call cimport (
-    BFLOAT16, Call, Layout, ceil_div, item_size, round_up, run_tasks, share_start, thread_count,
+    BFLOAT16, SCRATCH_BYTES, Call, Layout, ceil_div, item_size, round_up, run_tasks, share_start,
+    thread_count,
 )
 from ..system.debug cimport count_path
 from .product cimport PRODUCT_SCRATCH, Multiply
@@ -17,6 +18,7 @@ from .simd cimport *
 from ..._imports import import_late
 
 include "matrices.pxi"
+include "bfloat16_packing.pxi"
 include "bfloat16_tiles.pxi"
 
 # The float32 products' module for the same instruction set.
@@ -35,7 +37,7 @@ cdef enum:
 cdef enum:
     TASK_WORK = 524288  # the multiply-adds that are worth a thread
     READING_WORK = 16  # what reading an element of b costs, in multiply-adds
-    TASK_ROWS = 384  # the rows over which packing b pays well
+    PACKING_WORK = 32  # and what packing an element of either factor does
     FEW_ROWS = 4  # up to so many, each element of b is widened in a register (bits)
     PASSES = 4  # over b, of that many rows each, before blocks are quicker (bits)
     STREAMED_COLUMNS = 4096  # their sums stay in L1 or L2
@@ -252,28 +254,34 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
     job.method(&p, from_place(a, row, 0), from_place(b, column, 0), scratch)
 
 
+cdef void choose_blocks(Job* job, const Product* p, int64_t wanted) noexcept nogil:
+    """Cut the output into at most `wanted` blocks, of which the largest takes the least time."""
+    cdef int64_t strips = ceil_div(p.rows, TILE_ROWS), panels = ceil_div(p.columns, PANEL)
+    cdef int64_t down, across, rows, columns, work, least = 0
+    for down in range(1, min(wanted, strips) + 1):
+        across = min(wanted // down, panels)
+        rows = min(ceil_div(strips, down) * TILE_ROWS, p.rows)
+        columns = min(ceil_div(panels, across) * PANEL, p.columns)
+        work = rows * columns + PACKING_WORK * (rows + columns)
+        if down == 1 or work <= least:
+            job.row_tasks, job.column_tasks, least = down, across, work
+    if job.row_tasks > 1:
+        count_path("bfloat16 product: split rows")
+
+
 cdef int share_out(Call* call, Method method) noexcept nogil:
     """No task splits the depth, so the sums are the same at any thread count."""
     cdef Product p = product_in_batch(call, 0)
     cdef Job job = Job(call, method, WIDENED_COLUMNS if method == multiply_widened else PANEL, 1, 1)
     cdef int64_t matrices = call.layouts[OUT].size // (p.rows * p.columns), i
-    cdef int64_t units = ceil_div(p.columns, job.column_unit), strips = ceil_div(p.rows, TILE_ROWS)
+    cdef int64_t units = ceil_div(p.columns, job.column_unit)
     cdef double work = <double>matrices * (p.rows + READING_WORK) * p.columns * p.depth
     cdef int64_t threads = <int64_t>max(min(work / TASK_WORK, thread_count(call)), 1)
     cdef int64_t wanted = ceil_div(threads, matrices)
-    if method != multiply_rounded:
-        job.column_tasks = min(wanted, units)
+    if method == multiply_rounded:
+        choose_blocks(&job, &p, wanted)
     else:
-        # A task packs its rows of a for each block of columns, and its columns of b once.
-        job.column_tasks = ceil_div(p.columns, widest_block(p.depth))
-        if p.rows >= max(wanted * TASK_ROWS, job.column_tasks * wanted) and (
-            job.column_tasks % wanted
-        ) or (job.column_tasks < wanted and p.rows > p.columns):
-            count_path("bfloat16 product: split rows")
-            job.row_tasks = min(wanted, strips)
-        else:
-            job.column_tasks = min(round_up(job.column_tasks, wanted), units)
-            job.row_tasks = min(ceil_div(wanted, job.column_tasks), strips)
+        job.column_tasks = min(wanted, units)
     cdef int64_t tasks = matrices * job.row_tasks * job.column_tasks
     if threads > 1:
         run_tasks(call, product_task, &job, tasks)
@@ -300,60 +308,77 @@ cdef int widening_product(Call* call) noexcept nogil:
 
 
 cdef void multiply(const Product* p, char* scratch) noexcept nogil:
-    multiply_rounded(p, factor_of(p.a, False), factor_of(transposed(p.b), False), scratch)
+    if p.rows and p.columns:
+        multiply_within(
+            p, factor_of(p.a, False), factor_of(transposed(p.b), False), scratch, PRODUCT_SCRATCH
+        )
 
 
 cdef void pack_columns(Packed b, int64_t column, Matrix source, int64_t count) noexcept nogil:
-    cdef real square[LANES * PANEL]
+    cdef real square[LANES * LANES]
     cdef int64_t start = column - column % PANEL, step = min(b.columns - start, PANEL), k, i, down
     cdef real* place = b.data + start * ceil_div(b.depth, 2) + (column - start)
     cdef Factor lines = factor_of(transposed(source), False)
+    cdef Pairs packed = Pairs(&square[0], 1, LANES, 0)
     for down in range(ceil_div(b.depth, 2 * LANES)):
         k = down * 2 * LANES
-        pack_b(square, from_place(lines, 0, k), count, min(b.depth - k, 2 * LANES))
+        pack(packed, from_place(lines, 0, k), count, min(b.depth - k, 2 * LANES))
         for i in range(min(ceil_div(b.depth - k, 2), LANES)):
-            store(place + (k // 2 + i) * step, load(square + i * PANEL))
+            store(place + (k // 2 + i) * step, load(square + i * LANES) if count else splat(0))
 
 
 cdef void multiply_packed(
     real* sums, const real** rows, int64_t count, Packed b, int64_t first, int64_t end
 ) noexcept nogil:
     """At most TILE_DEPTH of the depth. A cut that would part a pair moves back by one."""
-    cdef real strip[TILE_ROWS * A_STEP]
-    cdef real spare[TILE_ROWS * PANEL]
+    cdef real strip[TILE_ROWS * STRIP_STEP]
     cdef int64_t k = first - first % 2, depth = (end if end == b.depth else end - end % 2) - k
-    cdef int64_t whole = depth // (2 * LANES), panel, width, r, rest, _i
-    cdef Matrix out, addend
-    cdef Product tile
-    for r in range(TILE_ROWS):
-        row, packed = rows[min(r, count - 1)] + k, strip + r * A_STEP
-        for _i in range(whole):
-            store(packed, pair_along(load(row), load(row + LANES)))
-            row, packed = row + 2 * LANES, packed + LANES
-        rest = depth - whole * 2 * LANES
-        if rest:
-            store(packed, pair_along(
-                read_any(<char*>row, 4, rest, False),
-                read_any(<char*>(row + LANES), 4, rest - LANES, False),
-            ))
-    for panel in range(ceil_div(b.columns, PANEL)):
-        width = min(b.columns - panel * PANEL, PANEL)
-        right = b.data + panel * PANEL * ceil_div(b.depth, 2) + k // 2 * width
-        out, addend = matrix(sums + panel * PANEL, b.columns, 1), matrix(NULL, 0, 0)
-        if count == TILE_ROWS:
-            addend = out if first else addend
-            tile_of_width(&out, &addend, strip, right, width, ceil_div(depth, 2), width)
-        else:
-            tile = bare_product(count, width, depth, addend, addend, out)
-            tile.addend, out = out if first else addend, matrix(spare, PANEL, 1)
-            tile_of_width(&out, &addend, strip, right, width, ceil_div(depth, 2), width)
-            finish(&tile, spare, PANEL)
+    cdef int64_t column = 0, r
+    cdef Lookahead nothing = look_ahead(NULL, 0, 0, 0)
+    cdef Product p = bare_product(
+        count, b.columns, ceil_div(depth, 2), matrix(strip, STRIP_STEP, 1),
+        matrix(NULL, PANEL, 1), matrix(sums, b.columns, 1),
+    )
+    if first:
+        p.addend = p.out
+    for r in range(count):
+        round_run(element(p.a, r, 0), <char*>(rows[r] + k), depth, 0, False)
+    while column < b.columns:
+        p.b.row_step = min(b.columns - column, PANEL)
+        panel = b.data + column * ceil_div(b.depth, 2) + k // 2 * p.b.row_step
+        any_tile(&p, 0, count, column, panel, &nothing)
+        column += PANEL
 
 
-cdef RoundingTile serial_tile = RoundingTile(multiply, pack_columns, multiply_packed)
+cdef void round_runs(
+    real* target, const real* source, const int64_t* offsets, int64_t runs, int64_t length
+) noexcept nogil:
+    cdef int64_t run
+    for run in range(runs):
+        round_run(
+            <real*>(<uint16_t*>target + run * length), <char*>(source + offsets[run]), length, 0,
+            False,
+        )
+
+
+cdef void pair_runs(
+    real* target, const real* first, const real* second, int64_t length
+) noexcept nogil:
+    zip_runs(target, PANEL, <char*>first, <char*>second, length, 0, False)
+
+
+cdef void multiply_pairs(const Product* p) noexcept nogil:
+    cdef Lookahead nothing = look_ahead(NULL, 0, 0, 0)
+    multiply_strips(p, PANEL, &nothing)
+
+
+cdef RoundingTile serial_tile = RoundingTile(
+    multiply, pack_columns, multiply_packed, round_runs, pair_runs, multiply_pairs
+)
 
 KERNELS = {"rounded_product": <size_t>rounded_product, "widening_product": <size_t>widening_product}
 HAS_INSTRUCTION = bool(HAS_BFLOAT16)
+IS_FAST = bfloat16_is_fast()
 if not HAS_INSTRUCTION:  # so that tests can compare the model with the instruction
     KERNELS["modelled_product"] = <size_t>rounded_product
 SERIAL_TILE = <size_t>&serial_tile

@@ -10,6 +10,7 @@ result is not finite, the work is done again carefully, with the hidden pairs le
 from .._call cimport Call, Task, ceil_div, round_up, run_tasks, thread_count
 from ..system.debug cimport count_path
 from .product cimport PRODUCT_SCRATCH, Multiply
+from .rounding_tile cimport RoundingTile
 from .simd cimport *
 
 from ..._imports import import_late
@@ -92,7 +93,11 @@ cdef void product_into(
     cdef Product p = bare_product(rows, columns, depth, a, b, out)
     if adding:
         p.addend = out
-    multiply(&p, tile.scratch)
+    if tile.call.settings.attend.tile:
+        count_path("attention: bfloat16 tile")
+        (<RoundingTile*>tile.call.settings.attend.tile).multiply(&p, tile.scratch)
+    else:
+        multiply(&p, tile.scratch)
 
 
 cdef void turn_queries(const Tile* tile, real* target, int operand, real scale) noexcept nogil:

@@ -1,218 +1,128 @@
-# The bfloat16 tile on one thread. Both operands are rounded as they are packed, into pairs along
-# the depth, and the sums are float32.
-
-cdef extern from "simd/matrix.h" nogil:
-    enum:
-        TILE_VECTORS "HG_TILE_VECTORS"
-        PANEL "HG_PANEL"
-
-cdef extern from "simd/bfloat16.h" nogil:
-    enum:
-        HAS_BFLOAT16 "HG_HAS_BFLOAT16"
-    vec load_bfloat16 "hg_load_bfloat16"(const void* place)
-    vec pair_along "hg_pair_along"(vec low, vec high)
-    vec pair_across "hg_pair_across"(vec first, vec second)
-    vec splat_pair "hg_splat_pair"(const real* place)
-    vec dot_pairs "hg_dot_pairs"(vec a, vec b, vec sums)
+# The bfloat16 tile on one thread. Both factors are packed into pairs, and the sums are float32.
 
 cdef enum:
     TILE_ROWS = 6
+    SHORT_ROWS = 4  # the other height, so that any even number of rows wastes nothing
     TILE_DEPTH = 1024  # summed in registers at a time (bits). Six such rows fill 12 kB of L1
-    A_STEP = TILE_DEPTH // 2 + 16  # pairs between rows of packed a, to spread them over L1
+    STRIP_STEP = TILE_DEPTH // 2 + 16  # pairs between such rows, to spread them over L1
     A_ROWS = 48  # packed at a time: a multiple of the tile's rows and of every vector's lanes
     B_BYTES = 524288  # of packed b: half of the L2 of the processors that have the instruction
     WIDEST_BLOCK = 1024  # columns
+    LINE_BYTES = 64
+    # Up to this depth, or these columns, turning a transposed a costs more than it saves (Zen 5).
+    SHALLOW = 256
+    NARROW = 64
 
-# A factor of a product, as lines that run along the depth: the rows of a, or the columns of b.
-cdef struct Factor:
-    const char* data
-    int64_t line_step  # in bytes
-    int64_t depth_step
-    bint narrow  # bfloat16, and not float32
-
-
-cdef inline Factor factor_of(Matrix lines, bint narrow) noexcept nogil:
-    cdef int64_t size = 2 if narrow else 4
-    return Factor(<char*>lines.data, lines.row_step * size, lines.column_step * size, narrow)
-
-
-cdef inline Factor from_place(Factor whole, int64_t line, int64_t k) noexcept nogil:
-    whole.data += line * whole.line_step + k * whole.depth_step
-    return whole
+# Runs of memory that the tiles fetch into the cache as they work, a line for each of their steps.
+cdef struct Lookahead:
+    const char* place
+    const char* run_end
+    int64_t runs  # that are left, with this one
+    int64_t run_bytes
+    int64_t run_step
 
 
-cdef inline bint is_dense(const Factor* factor, int64_t step) noexcept nogil:
-    return step == (2 if factor.narrow else 4)
-
-
-cdef inline vec read_whole(const char* place, bint narrow) noexcept nogil:
-    return load_bfloat16(place) if narrow else load(<real*>place)
-
-
-cdef vec read_any(const char* place, int64_t step, int64_t count, bint narrow) noexcept nogil:
-    """Up to a vector of elements that are `step` bytes apart, and then zeros."""
-    cdef real values[LANES]
-    cdef int64_t i
-    if count >= LANES and step == (2 if narrow else 4):
-        return read_whole(place, narrow)
-    if count > 0 and step == 4 and not narrow:
-        return load_first(<real*>place, count)
-    store(values, splat(0))
-    for i in range(min(count, LANES)):
-        values[i] = (
-            from_bfloat16((<uint16_t*>(place + i * step))[0]) if narrow
-            else (<real*>(place + i * step))[0]
-        )
-    return load(values)
-
-
-cdef inline void pair_square(
-    real* target, int64_t step, const Factor* source, bint along, bint turn, bint narrow
+cdef inline Lookahead look_ahead(
+    const void* start, int64_t runs, int64_t run_bytes, int64_t run_step
 ) noexcept nogil:
-    """LANES lines by LANES pairs, from a source that is dense along the lines or across them."""
-    cdef vec square[LANES]
-    cdef const char* place = source.data
-    cdef int64_t by = source.line_step if along else source.depth_step
-    cdef int i
-    for i in range(LANES):
-        if along:
-            square[i] = pair_along(
-                read_whole(place, narrow), read_whole(place + LANES * (2 if narrow else 4), narrow)
-            )
-            place += by
-        else:
-            square[i] = pair_across(read_whole(place, narrow), read_whole(place + by, narrow))
-            place += 2 * by
-    if turn:
-        transpose(square)
-    for i in range(LANES):
-        store(target + i * step, square[i])
+    cdef int64_t skew = <size_t>start % LINE_BYTES
+    cdef const char* first = <char*>start
+    return Lookahead(first - skew, first + run_bytes, runs, run_bytes + skew, run_step)
 
 
-cdef void pair_edge(
-    real* target, int64_t step, const Factor* source, int64_t lines, int64_t depth, bint along,
-    bint turn,
+cdef inline void fetch_line(Lookahead* ahead) noexcept nogil:
+    prefetch_to_l2(ahead.place)
+    ahead.place += LINE_BYTES
+    if ahead.place >= ahead.run_end:
+        ahead.run_end += ahead.run_step
+        ahead.place, ahead.runs = ahead.run_end - ahead.run_bytes, ahead.runs - 1
+
+
+cdef inline void add_pair(
+    vec* sums, const real** a, int64_t at, const real* b, int height, int vectors
 ) noexcept nogil:
-    """The same for any steps, with zeros beyond the last line and the end of the depth."""
-    cdef vec square[LANES]
-    cdef int64_t across = source.line_step, down = source.depth_step, count
-    cdef const char* place
-    cdef int i
-    count_path("bfloat16 packing: an edge, or no dense axis")
-    for i in range(LANES):
-        if along:
-            place, count = source.data + i * across, depth if i < lines else 0
-            square[i] = pair_along(
-                read_any(place, down, count, source.narrow),
-                read_any(place + LANES * down, down, count - LANES, source.narrow),
-            )
-        else:
-            place = source.data + 2 * i * down
-            square[i] = pair_across(
-                read_any(place, across, lines if 2 * i < depth else 0, source.narrow),
-                read_any(place + down, across, lines if 2 * i + 1 < depth else 0, source.narrow),
-            )
-    if turn:
-        transpose(square)
-    for i in range(LANES):
-        store(target + i * step, square[i])
-
-
-cdef inline void pack_as(
-    real* target, const Factor* source, int64_t lines, int64_t depth, bint is_a, bint along,
-    bint narrow,
-) noexcept nogil:
-    """Go square by square, in the order that the source lies in."""
-    cdef int64_t downs = ceil_div(depth, 2 * LANES), acrosses = ceil_div(lines, LANES)
-    cdef int64_t step = A_STEP if is_a else PANEL, outer, inner, line, k
-    cdef bint dense = is_dense(source, source.depth_step if along else source.line_step)
-    cdef Factor part
-    cdef real* place
-    for outer in range(acrosses if along else downs):
-        for inner in range(downs if along else acrosses):
-            line, k = (outer if along else inner) * LANES, (inner if along else outer) * 2 * LANES
-            part = from_place(source[0], line, k)
-            if is_a:
-                place = target + line * A_STEP + k // 2
-            else:
-                place = target + (line // PANEL * downs * LANES + k // 2) * PANEL + line % PANEL
-            if dense and line + LANES <= lines and k + 2 * LANES <= depth:
-                pair_square(place, step, &part, along, along != is_a, narrow)
-            else:
-                pair_edge(place, step, &part, lines - line, depth - k, along, along != is_a)
-
-
-cdef inline void pack(
-    real* target, Factor source, int64_t lines, int64_t depth, bint is_a
-) noexcept nogil:
-    """Rows of pairs for a. For b, panels that hold a row of pairs for each step of the tile."""
-    cdef bint along = is_dense(&source, source.depth_step)
-    along |= not is_dense(&source, source.line_step)
-    count_path("bfloat16 packing: along the depth" if along else "bfloat16 packing: across it")
-    if along and source.narrow:
-        pack_as(target, &source, lines, depth, is_a, True, True)
-    elif along:
-        pack_as(target, &source, lines, depth, is_a, True, False)
-    elif source.narrow:
-        pack_as(target, &source, lines, depth, is_a, False, True)
-    else:
-        pack_as(target, &source, lines, depth, is_a, False, False)
-
-
-cdef void pack_a(real* target, Factor source, int64_t rows, int64_t depth) noexcept nogil:
-    cdef int64_t row, k
-    pack(target, source, rows, depth, True)
-    for row in range(round_up(rows, LANES), round_up(rows, TILE_ROWS)):
-        for k in range(ceil_div(depth, 2)):
-            target[row * A_STEP + k] = 0
-
-
-cdef void pack_b(real* target, Factor source, int64_t columns, int64_t depth) noexcept nogil:
-    pack(target, source, columns, depth, False)
-
-
-cdef inline void multiply_tile(
-    Matrix out, Matrix addend, const real* a, const real* b, int64_t b_step, int64_t pairs,
-    int vectors,
-) noexcept nogil:
-    """Six whole rows, where the output and any addend have dense rows."""
-    cdef vec sums[TILE_ROWS * TILE_VECTORS]
     cdef vec line[TILE_VECTORS]
     cdef vec factor
     cdef int r, v
-    for r in range(TILE_ROWS):
+    for v in range(vectors):
+        line[v] = load(b + v * LANES)
+    for r in range(height):
+        factor = splat_pair(a[r] + at)
+        for v in range(vectors):
+            sums[r * vectors + v] = dot_pairs(factor, line[v], sums[r * vectors + v])
+
+
+cdef inline void multiply_tile(
+    const Product* p, int64_t row, int64_t rows, int64_t column, const real* b, Lookahead* ahead,
+    int height, int vectors,
+) noexcept nogil:
+    """Whole vectors of up to `height` rows, where the output, addend and mask have dense rows."""
+    cdef vec sums[TILE_ROWS * TILE_VECTORS]
+    cdef const real* a[TILE_ROWS]
+    cdef int64_t a_step = p.a.column_step, b_step = p.b.row_step, at = 0, end = p.depth * a_step
+    cdef real* place
+    cdef int64_t step
+    cdef vec gate
+    cdef int r, v
+    for r in range(height):
+        a[r] = element(p.a, row + min(r, rows - 1), 0)
         for v in range(vectors):
             sums[r * vectors + v] = splat(0)
-            prefetch(out.data + r * out.row_step + v * LANES)
-    while pairs:
+            prefetch(element(p.out, row + r, 0) + column + v * LANES)
+    for r in range(rows if p.mask.data else 0):
         for v in range(vectors):
-            line[v] = load(b + v * LANES)
-        for r in range(TILE_ROWS):
-            factor = splat_pair(a + r * A_STEP)
+            prefetch(element(p.mask, row + r, 0) + column + v * LANES)
+    while at < end:
+        if ahead.runs:
+            fetch_line(ahead)
+        add_pair(sums, a, at, b, height, vectors)
+        at, b = at + a_step, b + b_step
+        keep_as_index(at)
+    if p.addend.data:
+        for r in range(height):
+            place = element(p.addend, row + min(r, rows - 1), 0) + column
             for v in range(vectors):
-                sums[r * vectors + v] = dot_pairs(factor, line[v], sums[r * vectors + v])
-        a, b, pairs = a + 1, b + b_step, pairs - 1
-    if addend.data:
-        for r in range(TILE_ROWS):
+                sums[r * vectors + v] += load(place + v * LANES)
+    if p.relu:
+        for r in range(height * vectors):
+            sums[r] = larger(splat(0), sums[r])
+    if p.mask.data:
+        for r in range(height):
+            place = element(p.mask, row + min(r, rows - 1), 0) + column
             for v in range(vectors):
-                sums[r * vectors + v] += load(addend.data + r * addend.row_step + v * LANES)
-    for r in range(TILE_ROWS):
-        for v in range(vectors):
-            store(out.data + r * out.row_step + v * LANES, sums[r * vectors + v])
+                gate = load(place + v * LANES)
+                sums[r * vectors + v] = select(
+                    less_equal(gate, splat(0)), splat(0), sums[r * vectors + v]
+                )
+    place, step = element(p.out, row, 0) + column, p.out.row_step
+    for r in range(height):
+        if r < rows:
+            for v in range(vectors):
+                store(place + r * step + v * LANES, sums[r * vectors + v])
 
 
-cdef void tile_of_width(
-    const Matrix* out, const Matrix* addend, const real* a, const real* b, int64_t b_step,
-    int64_t pairs, int64_t columns,
+cdef inline void tile_of_height(
+    const Product* p, int64_t row, int64_t rows, int64_t column, const real* b, Lookahead* ahead,
+    int height,
 ) noexcept nogil:
+    cdef int64_t columns = p.columns - column
     if columns <= LANES:
-        multiply_tile(out[0], addend[0], a, b, b_step, pairs, 1)
+        multiply_tile(p, row, rows, column, b, ahead, height, 1)
     elif columns <= 2 * LANES or TILE_VECTORS == 2:
-        multiply_tile(out[0], addend[0], a, b, b_step, pairs, 2)
+        multiply_tile(p, row, rows, column, b, ahead, height, 2)
     elif columns <= 3 * LANES:
-        multiply_tile(out[0], addend[0], a, b, b_step, pairs, TILE_VECTORS - 1)
+        multiply_tile(p, row, rows, column, b, ahead, height, TILE_VECTORS - 1)
     else:
-        multiply_tile(out[0], addend[0], a, b, b_step, pairs, TILE_VECTORS)
+        multiply_tile(p, row, rows, column, b, ahead, height, TILE_VECTORS)
+
+
+cdef void any_tile(
+    const Product* p, int64_t row, int64_t rows, int64_t column, const real* b, Lookahead* ahead
+) noexcept nogil:
+    if rows > SHORT_ROWS:
+        tile_of_height(p, row, rows, column, b, ahead, TILE_ROWS)
+    else:
+        tile_of_height(p, row, rows, column, b, ahead, SHORT_ROWS)
 
 
 cdef inline Product block_of(
@@ -260,30 +170,44 @@ cdef void finish(const Product* p, const real* sums, int64_t step) noexcept nogi
             at += LANES
 
 
-cdef void multiply_strips(const Product* p, const real* a, const real* b) noexcept nogil:
-    """Each strip of a stays in L1 while the panels of b stream past it."""
+cdef void staged_tile(
+    const Product* p, int64_t row, int64_t rows, int64_t column, const real* b, Lookahead* ahead
+) noexcept nogil:
+    """For an output that the tile cannot finish in registers."""
     cdef real sums[TILE_ROWS * PANEL]
-    cdef Matrix spare = matrix(sums, PANEL, 1), absent = matrix(NULL, 0, 0)
-    cdef int64_t pairs = ceil_div(p.depth, 2), panel_size = round_up(pairs, LANES) * PANEL
-    cdef int64_t strip, panel, row, column
-    cdef bint direct = p.out.column_step == 1 and not (p.relu or p.mask.data) and (
-        p.addend.data == NULL or p.addend.column_step == 1
+    cdef Product tile = block_of(p, row, rows, column, min(p.columns - column, PANEL))
+    cdef Product bare = bare_product(
+        rows, tile.columns, p.depth, submatrix(p.a, row, 0), p.b, matrix(sums, PANEL, 1)
     )
-    cdef Product tile
-    for strip in range(ceil_div(p.rows, TILE_ROWS)):
-        for panel in range(ceil_div(p.columns, PANEL)):
-            row, column = strip * TILE_ROWS, panel * PANEL
-            tile = block_of(
-                p, row, min(p.rows - row, TILE_ROWS), column, min(p.columns - column, PANEL)
-            )
-            left, right = a + row * A_STEP, b + panel * panel_size
-            if direct and tile.rows == TILE_ROWS and tile.columns % LANES == 0:
-                count_path("bfloat16 tile: stored from registers")
-                tile_of_width(&tile.out, &tile.addend, left, right, PANEL, pairs, tile.columns)
+    count_path("bfloat16 tile: finished in memory")
+    any_tile(&bare, 0, rows, 0, b, ahead)
+    finish(&tile, sums, PANEL)
+
+
+cdef inline bint has_dense_rows(Matrix m) noexcept nogil:
+    return m.column_step == 1 or m.data == NULL
+
+
+cdef void multiply_strips(const Product* p, int64_t panel_step, Lookahead* ahead) noexcept nogil:
+    """The factors are pairs, which the depth counts, and b has dense rows in each panel.
+
+    Each strip of a stays in L1 while the panels stream past it.
+    """
+    cdef int64_t row = 0, column, rows, in_registers = 0
+    cdef const real* b
+    if has_dense_rows(p.out) and has_dense_rows(p.addend) and has_dense_rows(p.mask):
+        count_path("bfloat16 tile: finished in registers")
+        in_registers = p.columns - (p.columns % PANEL if p.columns % LANES else 0)
+    while row < p.rows:
+        rows, column, b = p.rows - row, 0, p.b.data
+        rows = SHORT_ROWS if TILE_ROWS < rows <= 2 * SHORT_ROWS else min(rows, TILE_ROWS)
+        while column < p.columns:
+            if column < in_registers:
+                any_tile(p, row, rows, column, b, ahead)
             else:
-                count_path("bfloat16 tile: finished in memory")
-                tile_of_width(&spare, &absent, left, right, PANEL, pairs, tile.columns)
-                finish(&tile, sums, PANEL)
+                staged_tile(p, row, rows, column, b, ahead)
+            column, b = column + PANEL, b + panel_step
+        row += rows
 
 
 cdef inline int64_t depth_block(int64_t depth) noexcept nogil:
@@ -291,27 +215,78 @@ cdef inline int64_t depth_block(int64_t depth) noexcept nogil:
     return round_up(ceil_div(depth, ceil_div(depth, TILE_DEPTH)), 32) if depth else 32
 
 
-cdef inline int64_t widest_block(int64_t depth) noexcept nogil:
-    return min(B_BYTES // (2 * depth_block(depth)) // PANEL * PANEL, WIDEST_BLOCK)
+cdef inline int64_t even_block(int64_t total, int64_t most, int64_t unit) noexcept nogil:
+    """The size of the fewest equal blocks of whole units, none above `most`, that cover `total`."""
+    return round_up(ceil_div(total, ceil_div(total, most // unit * unit)), unit)
 
 
-cdef void multiply_rounded(const Product* whole, Factor a, Factor b, char* scratch) noexcept nogil:
-    cdef real* packed_b = <real*>scratch
-    cdef real* packed_a = <real*>(scratch + <int>B_BYTES)
-    cdef int64_t step = depth_block(whole.depth), width = widest_block(whole.depth)
-    cdef int64_t across, down, group, column, columns, k, row
+cdef inline Lookahead rows_ahead(Factor a, int64_t rows, int64_t depth) noexcept nogil:
+    if rows > 0 and is_dense(&a, a.depth_step):
+        return look_ahead(a.data, rows, depth * a.depth_step, a.line_step)
+    if rows > 0 and is_dense(&a, a.line_step):
+        return look_ahead(a.data, depth, rows * a.line_step, a.depth_step)
+    return look_ahead(NULL, 0, 0, 0)
+
+
+cdef void multiply_block(
+    const Product* p, Factor a, Factor b, Pairs packed_a, int64_t group_step, bint packs_a,
+    real* scratch,
+) noexcept nogil:
+    """One block of b, by a group of rows at a time. Their pairs lie `group_step` apart."""
+    cdef int64_t pairs = ceil_div(p.depth, 2), width = min(round_up(p.columns, LANES), PANEL)
+    cdef int64_t row = 0, rest
+    cdef Pairs packed_b = Pairs(scratch, 1, width, round_up(pairs, LANES) * width)
+    cdef Lookahead ahead
+    cdef Product group
+    pack(packed_b, b, p.columns, p.depth)
+    while row < p.rows:
+        group = block_of(p, row, min(A_ROWS, p.rows - row), 0, p.columns)
+        group.a = matrix(packed_a.data, packed_a.line_step, packed_a.pair_step)
+        group.b, group.depth = matrix(packed_b.data, width, 1), pairs
+        rest = min(p.rows - row - A_ROWS, A_ROWS)
+        if packs_a:
+            pack(packed_a, from_place(a, row, 0), group.rows, p.depth)
+            ahead = rows_ahead(from_place(a, row + A_ROWS, 0), rest, p.depth)
+        else:
+            ahead = look_ahead(packed_a.data + group_step, rest > 0, group_step * sizeof(real), 0)
+        multiply_strips(&group, packed_b.panel_step, &ahead)
+        row, packed_a.data = row + A_ROWS, packed_a.data + group_step
+
+
+cdef void multiply_within(
+    const Product* whole, Factor a, Factor b, char* scratch, int64_t scratch_bytes
+) noexcept nogil:
+    """Where b has several blocks of columns, a is packed for the first, and kept for the rest."""
+    cdef int64_t step = depth_block(whole.depth), across, down, band, column, row, k
+    cdef int64_t width = even_block(whole.columns, min(B_BYTES // (2 * step), WIDEST_BLOCK), PANEL)
+    cdef int64_t line_step = (step // 32 | 1) * 16  # an odd number of cache lines
+    cdef int64_t group_step = 0, height = whole.rows
+    cdef Pairs packed_a = Pairs(<real*>(scratch + <int>B_BYTES), line_step, 1, PANEL * line_step)
     cdef Product part, block
-    for across in range(ceil_div(whole.columns, width)):
-        column = across * width
-        columns = min(width, whole.columns - column)
+    if is_dense(&a, a.line_step) and (step <= SHALLOW or whole.columns <= NARROW):
+        count_path("bfloat16 product: a packed by columns")
+        packed_a.line_step, packed_a.pair_step, packed_a.panel_step = 1, A_ROWS, PANEL
+    if width < whole.columns:
+        count_path("bfloat16 product: packed a kept")
+        group_step = A_ROWS * line_step
+        height = even_block(height, (scratch_bytes - B_BYTES) // (4 * line_step), A_ROWS)
+    for band in range(ceil_div(whole.rows, height)):
         for down in range(max(ceil_div(whole.depth, step), 1)):
-            k = down * step
+            row, k = band * height, down * step
             part = for_depth(whole, k, step)
             if k:
-                count_path("bfloat16 tile: depth in blocks")
-            pack_b(packed_b, from_place(b, column, k), columns, part.depth)
-            for group in range(ceil_div(whole.rows, A_ROWS)):
-                row = group * A_ROWS
-                block = block_of(&part, row, min(A_ROWS, whole.rows - row), column, columns)
-                pack_a(packed_a, from_place(a, row, k), block.rows, part.depth)
-                multiply_strips(&block, packed_a, packed_b)
+                count_path("bfloat16 product: depth in blocks")
+            for across in range(ceil_div(whole.columns, width)):
+                column = across * width
+                block = block_of(
+                    &part, row, min(height, whole.rows - row), column,
+                    min(width, whole.columns - column),
+                )
+                multiply_block(
+                    &block, from_place(a, row, k), from_place(b, column, k), packed_a, group_step,
+                    across == 0 or not group_step, <real*>scratch,
+                )
+
+
+cdef void multiply_rounded(const Product* p, Factor a, Factor b, char* scratch) noexcept nogil:
+    multiply_within(p, a, b, scratch, SCRATCH_BYTES)

@@ -7,12 +7,15 @@ from .._call cimport (
 )
 from .._tuning cimport *
 from ..system.debug cimport count_path
+from .rounding_tile cimport RoundingTile
 from .simd cimport *
 
 include "matrices.pxi"
 include "tiles.pxi"
 include "images.pxi"
 include "filters.pxi"
+include "windows.pxi"
+include "rounded_windows.pxi"
 include "direct.pxi"
 include "winograd_transforms.pxi"
 include "winograd.pxi"

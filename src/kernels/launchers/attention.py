@@ -5,6 +5,7 @@ Keys and values may have fewer heads than the queries. Each then serves a run of
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
+from .bfloat16_products import serial_tile
 from .elementwise import full
 from .reductions import total
 from .views import permute, reshape
@@ -34,6 +35,11 @@ def _zeros(shape: tuple[int, ...], like: Array) -> Array:
     return full((), 0, like.dtype).broadcast_to(shape)
 
 
+def _tile(autocast: bool, q: Array, k: Array, v: Array) -> int:
+    queries, keys, features = q.shape[2], k.shape[2], min(q.shape[3], v.shape[3])
+    return serial_tile(autocast, queries, keys, features)
+
+
 def attend(
     q: Array,
     k: Array,
@@ -43,6 +49,7 @@ def attend(
     causal: bool,
     scale: float,
     dropout: float,
+    autocast: bool,
 ) -> tuple[Array, Array]:
     """The result, and the statistics of each softmax, from which the backward pass remakes it."""
     out, shape = _empty_as((*q.shape[:3], v.shape[3]), q, v), (*q.shape[:2], 2, q.shape[2])
@@ -50,7 +57,8 @@ def attend(
         return out, _zeros(shape, q)
     statistics = empty(shape, q.dtype)
     operands = out, statistics, q, k, v, mask, draw
-    _ATTEND(*operands, causal=causal, scale=scale, dropout=dropout, op_name="attention")
+    tile = _tile(autocast, q, k, v)
+    _ATTEND(*operands, causal=causal, scale=scale, dropout=dropout, tile=tile, op_name="attention")
     return out, statistics
 
 
@@ -66,6 +74,7 @@ def attend_grad(
     causal: bool,
     scale: float,
     dropout: float,
+    autocast: bool,
 ) -> tuple[Array, ...]:
     if not out.size:
         return tuple(_zeros(x.shape, x) for x in (q, k, v))
@@ -76,5 +85,8 @@ def attend_grad(
         for x in (q, k, v)
     ]
     operands = out, statistics, q, k, v, mask, draw, g, *gradients
-    _ATTEND_GRAD(*operands, causal=causal, scale=scale, dropout=dropout, op_name="attention_grad")
+    tile = _tile(autocast, q, k, v)
+    _ATTEND_GRAD(
+        *operands, causal=causal, scale=scale, dropout=dropout, tile=tile, op_name="attention_grad"
+    )
     return gradients[0], *(_sum_groups(each, k.shape[1]) for each in gradients[1:])

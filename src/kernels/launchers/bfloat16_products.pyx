@@ -20,15 +20,20 @@ cdef Kernel ROUNDED = Kernel(FAMILY, "rounded_product", takes_bfloat16=True)
 cdef Kernel MODELLED = Kernel(FAMILY, "modelled_product", takes_bfloat16=True)
 cdef Kernel WIDENING = Kernel(FAMILY, "widening_product", takes_bfloat16=True)
 cdef Kernel forced = None
-cdef int has_instruction = -1  # not yet known
+cdef int is_fast = -1  # not yet known
 
 
-cpdef bint has_tile() except -1:
+def has_tile():
     """Whether this processor multiplies bfloat16, with the instruction set that is in use."""
-    global has_instruction
-    if has_instruction < 0:
-        has_instruction = load_family(FAMILY).HAS_INSTRUCTION
-    return has_instruction
+    return load_family(FAMILY).HAS_INSTRUCTION
+
+
+cpdef bint has_fast_tile() except -1:
+    """Whether it also does that faster than it multiplies float32."""
+    global is_fast
+    if is_fast < 0:
+        is_fast = load_family(FAMILY).IS_FAST
+    return is_fast
 
 
 def force_tile(which):
@@ -43,7 +48,7 @@ def force_tile(which):
 cdef bint tile_pays(double rows, double columns, double depth) except -1:
     return forced is not None or (
         rows >= LEAST_ROWS and columns >= LEAST_COLUMNS and depth >= LEAST_DEPTH
-        and rows * columns * depth >= LEAST_WORK and has_tile()
+        and rows * columns * depth >= LEAST_WORK and has_fast_tile()
     )
 
 
@@ -65,7 +70,7 @@ cdef int launch_in_bfloat16(str name, tuple operands, bint relu, bint autocast) 
     out, a, b, addend, mask = operands
     cdef bint narrow_a = a.layout.dtype == BFLOAT16, narrow_b = b.layout.dtype == BFLOAT16
     cdef const int64_t* sides = out.layout.shape + out.layout.ndim - 2
-    settings.product.relu = relu
+    settings.product.relu, settings.product.autocast = relu, autocast
     if out.layout.dtype == BFLOAT16:
         sums = new_array(FLOAT32, out.layout.ndim, out.layout.shape)
         launch_in_bfloat16(name, (sums, a, b, addend, mask), relu, True)

@@ -13,6 +13,7 @@ from ..arrays.array import Array, empty, scalar
 from ..arrays.launch import Kernel
 from ..system.debug import count_python_path
 from . import depthwise
+from .bfloat16_products import serial_tile
 from .elementwise import Formula, contiguous, copy
 from .images import Slide, Slides, channels_first
 from .products import fused_product
@@ -111,7 +112,15 @@ def _workspace(out: Array, x: Array) -> Array | None:
     return empty((blocks, _POINTS, point_bytes), np.uint8)
 
 
-def _launch(kernel: Kernel, name: str, slides: Slides, relu: bool, *operands: Array | None) -> None:
+def _tile(autocast: bool, out: Array, x: Array, slides: Slides) -> int:
+    """The setting that takes the direct method to the bfloat16 tile, where that pays."""
+    depth = slides[0].size * slides[1].size * x.shape[3]
+    return serial_tile(autocast, math.prod(out.shape[:3]), out.shape[3], depth)
+
+
+def _launch(
+    kernel: Kernel, name: str, slides: Slides, relu: bool, tile: int, *operands: Array | None
+) -> None:
     down, across = slides
     kernel(
         *operands,
@@ -122,6 +131,7 @@ def _launch(kernel: Kernel, name: str, slides: Slides, relu: bool, *operands: Ar
         dilation_down=down.dilation,
         dilation_across=across.dilation,
         relu=relu,
+        tile=tile,
         op_name=name,
     )
 
@@ -142,13 +152,13 @@ def _epilogues_of(after: Epilogue, groups: int) -> list[Epilogue]:
 
 
 def _convolve_into(
-    out: Array, x: Array, weight: Array, slides: Slides, after: Epilogue, name: str
+    out: Array, x: Array, weight: Array, slides: Slides, after: Epilogue, autocast: bool, name: str
 ) -> None:
     """For one group, with pixels first. The input's gradient has negative dilations."""
     allowed = _TRANSFORM_ALLOWED if _suits_transform(out, x, slides) else None
     workspace = allowed and _workspace(out, x)
     operands = out, x, weight, allowed, workspace, after.scale, after.bias, after.addend
-    _launch(_CONVOLVE, name, slides, after.relu, *operands)
+    _launch(_CONVOLVE, name, slides, after.relu, _tile(autocast, out, x, slides), *operands)
 
 
 def _finish_separately(out: Array, after: Epilogue) -> Array:
@@ -160,7 +170,7 @@ def _finish_separately(out: Array, after: Epilogue) -> Array:
 
 
 def convolve_and_finish(
-    x: Array, weight: Array, slides: Slides, groups: int, after: Epilogue
+    x: Array, weight: Array, slides: Slides, groups: int, after: Epilogue, autocast: bool
 ) -> Array:
     (batch, channels, height, width), outputs = x.shape, weight.shape[0]
     shape = batch, slides[0].positions(height), slides[1].positions(width), outputs
@@ -185,7 +195,7 @@ def convolve_and_finish(
     if is_simple and _is_pointwise(slides, groups):
         count_python_path("convolution: a matrix product")
         matrix = reshape(weight, (outputs, channels))
-        rows = fused_product(bias, _as_rows(x), matrix, None, False, True, False, relu)
+        rows = fused_product(bias, _as_rows(x), matrix, None, False, True, False, relu, autocast)
         return channels_first(reshape(rows, shape))
     count_python_path("convolution: one group" if groups == 1 else "convolution: group by group")
     out = empty(shape, x.dtype)
@@ -196,14 +206,20 @@ def convolve_and_finish(
         _epilogues_of(after, groups),
         strict=True,
     ):
-        _convolve_into(part, image, filters, slides, epilogue, "conv2d")
+        _convolve_into(part, image, filters, slides, epilogue, autocast, "conv2d")
     return channels_first(out)
 
 
 def convolve(
-    x: Array, weight: Array, bias: Array | None, slides: Slides, groups: int, relu: bool
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    slides: Slides,
+    groups: int,
+    relu: bool,
+    autocast: bool,
 ) -> Array:
-    return convolve_and_finish(x, weight, slides, groups, Epilogue(bias=bias, relu=relu))
+    return convolve_and_finish(x, weight, slides, groups, Epilogue(bias=bias, relu=relu), autocast)
 
 
 def fold_norm(
@@ -233,7 +249,7 @@ def _splits(g: Array, x: Array, slides: Slides, by_transform: bool) -> int:
     return max(min(_GRADIENT_TASKS // tasks, most), 1)
 
 
-def convolve_weight_grad(x: Array, g: Array, slides: Slides, groups: int) -> Array:
+def convolve_weight_grad(x: Array, g: Array, slides: Slides, groups: int, autocast: bool) -> Array:
     outputs, channels = g.shape[1], x.shape[1]
     shape = outputs, channels // groups, slides[0].size, slides[1].size
     if not (x.size and g.size):
@@ -241,15 +257,18 @@ def convolve_weight_grad(x: Array, g: Array, slides: Slides, groups: int) -> Arr
     if _is_depthwise(outputs, channels, groups):
         return depthwise.convolve_weight_grad(x, g, slides, groups)
     if _is_pointwise(slides, groups):
-        rows = fused_product(None, _as_rows(g), _as_rows(x), None, True, False, False, False)
+        rows = fused_product(
+            None, _as_rows(g), _as_rows(x), None, True, False, False, False, autocast
+        )
         return reshape(rows, shape)
     upstreams, images = (_groups_of(_pixels_first(each), 3, groups) for each in (g, x))
     by_transform = _suits_transform(upstreams[0], images[0], slides)
     splits = _splits(upstreams[0], images[0], slides, by_transform)
     allowed = _TRANSFORM_ALLOWED if by_transform else None
+    tile = _tile(autocast, upstreams[0], images[0], slides)
     shares = empty((splits, *shape), x.dtype)
     for operands in zip(upstreams, images, _groups_of(shares, 1, groups), strict=True):
-        _launch(_WEIGHT_GRADIENT, "conv2d_weight_grad", slides, False, *operands, allowed)
+        _launch(_WEIGHT_GRADIENT, "conv2d_weight_grad", slides, False, tile, *operands, allowed)
     return reshape(shares, shape) if splits == 1 else total(shares, (0,), False)
 
 
@@ -279,7 +298,7 @@ def _phases(slide: Slide, length: int) -> Iterator[_Phase]:
 
 
 def convolve_input_grad(
-    g: Array, weight: Array, shape: tuple[int, ...], slides: Slides, groups: int
+    g: Array, weight: Array, shape: tuple[int, ...], slides: Slides, groups: int, autocast: bool
 ) -> Array:
     """Each phase of the stride is a convolution of its own, so no zeros are multiplied."""
     (batch, channels, height, width), outputs = shape, g.shape[1]
@@ -288,7 +307,7 @@ def convolve_input_grad(
     weight = contiguous(weight)
     if _is_pointwise(slides, groups):
         matrix = reshape(weight, (outputs, channels))
-        rows = fused_product(None, _as_rows(g), matrix, None, False, False, False, False)
+        rows = fused_product(None, _as_rows(g), matrix, None, False, False, False, False, autocast)
         return channels_first(reshape(rows, (batch, height, width, channels)))
     out = empty((batch, height, width, channels), g.dtype)
     if not (g.size and weight.size):
@@ -305,5 +324,5 @@ def convolve_input_grad(
             _groups_of(pixels, 3, groups), upstreams, _groups_of(taps, 0, groups), strict=True
         ):
             turned, phase = permute(filters, (1, 0, 2, 3)), (down.slide, across.slide)
-            _convolve_into(part, upstream, turned, phase, Epilogue(), "conv2d_input_grad")
+            _convolve_into(part, upstream, turned, phase, Epilogue(), autocast, "conv2d_input_grad")
     return channels_first(out)

@@ -28,6 +28,7 @@ def _launch(kernel: Kernel, name: str, slides: Slides, relu: bool, *operands: Ar
         dilation_down=down.dilation,
         dilation_across=across.dilation,
         relu=relu,
+        tile=0,
         op_name=name,
     )
 

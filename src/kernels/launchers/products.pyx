@@ -67,7 +67,7 @@ cdef int multiply_into(
             operands = tall
     if (narrow or autocast) and launch_in_bfloat16(name, operands, relu, autocast):
         return 0
-    settings.product.relu = relu
+    settings.product.relu, settings.product.autocast = relu, autocast
     return launch(PRODUCT, name, out.layout.dtype, operands, &settings)
 
 

@@ -10,13 +10,14 @@ from gpu_arrays import SIMULATED, assert_within, each_float, normal, on_gpu
 import hotgrad as hg
 from hotgrad import kernels
 from hotgrad.kernels.cuda.runtime import cublas
+from hotgrad.kernels.launchers.bfloat16_products import force_tile
 
 pytestmark = pytest.mark.skipif(not SIMULATED, reason="the stand-in reads the simulator's memory")
 
 
 class ColumnMajor:
     def __init__(self):
-        self.products, self.modes = 0, []
+        self.products, self.rounded, self.modes = 0, 0, []
 
     def cublasCreate_v2(self, handle):
         ctypes.c_uint64.from_address(handle).value = 77
@@ -32,6 +33,13 @@ class ColumnMajor:
 
     def cublasDgemmStridedBatched(self, *arguments):
         self._multiply(ctypes.c_double, *arguments)
+
+    def cublasGemmStridedBatchedEx(self, *arguments):
+        *usual, c_type, ldc, c_step, count, compute_type, algorithm = arguments
+        b_type, a_type = usual.pop(12), usual.pop(8)
+        assert (a_type, b_type, c_type, compute_type, algorithm) == (0, 0, 0, 75, -1)
+        self.rounded += 1
+        self._multiply(ctypes.c_float, *usual, ldc, c_step, count)
 
     def _multiply(self, real, handle, flip_a, flip_b, m, n, k, alpha, *rest):
         from hotgrad.kernels.cuda.simulator.threads import pointer_at
@@ -105,3 +113,19 @@ def test_tf32_is_opt_in_and_a_setting_selects_the_numba_kernel(library, configur
         configure(**settings)
         kernels.matmul(x, x)
     assert (library.modes, library.products) == ([0, 3], 2)
+
+
+@pytest.mark.parametrize("cpu_tile", [None, "best"])
+@pytest.mark.parametrize("wrap", [lambda f: f, hg.function], ids=["plain", "traced"])
+def test_autocast_lets_it_round_a_product_and_its_gradient(wrap, cpu_tile, library):
+    x, w = normal((3, 4), seed=1), normal((4, 5), seed=2)
+    gradient = wrap(hg.grad(lambda w, x: hg.sum(hg.square(x @ w))))
+    operands = [hg.tensor(each, device="cuda") for each in (w, x)]
+    force_tile(cpu_tile)  # the GPU must not depend on what its host would choose
+    try:
+        with hg.autocast():
+            for _ in range(2):
+                assert_within(gradient(*operands), 2 * x.T @ (x @ w), 1e2, "float32")
+    finally:
+        force_tile(None)
+    assert library.rounded == library.products == 4

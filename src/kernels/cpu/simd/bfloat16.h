@@ -15,7 +15,18 @@
 #define HG_HAS_BFLOAT16 0
 #endif
 
+/* Intel's processors run the instruction more slowly than the two multiply-adds that it replaces. */
+HG_INLINE int hg_bfloat16_is_fast(void) {
+#if defined(HG_BFLOAT16_X86)
+    return !__builtin_cpu_is("intel");
+#else
+    return HG_HAS_BFLOAT16;
+#endif
+}
+
 typedef uint16_t hg_halves __attribute__((vector_size(HG_VECTOR_BYTES / 2), aligned(1), may_alias));
+
+#define hg_prefetch_to_l2(p) __builtin_prefetch(p, 0, 2)
 
 /* A vector of floats from as many bfloat16. */
 HG_INLINE hg_vec hg_load_bfloat16(const void *p) {

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 from ...arrays.array import Array, scalar
 from ...arrays.launch import Launch
-from ...launchers.views import reshape
 from .. import settings
 from ..language import Program, grid_thread, grid_threads, offset_of, specialised, stored
 from ..runtime import cublas
@@ -44,17 +43,20 @@ def _starts(gpu: Gpu, operands: Sequence[Array], axes: Sequence[Axis]) -> Iterat
         ]
 
 
-def _by_cublas(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool) -> bool:
+def _by_cublas(
+    gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool, autocast: bool
+) -> bool:
     *outer, (count, steps) = sorted(batch)
     if math.prod(size for size, _ in outer) > _MOST_CALLS or not operands[1].size:
         return False
-    dtype, tf32 = operands[0].dtype.name, settings.current["tf32"]
+    dtype = operands[0].dtype.name
+    rounding = "bfloat16" if autocast else "tf32" if settings.current["tf32"] else None
     for addresses in _starts(gpu, operands, outer):
         out, a, b = (
             cublas.Matrices(address, x.shape[-2], x.shape[-1], step, *x.strides[-2:])
             for address, x, step in zip(addresses, operands, steps, strict=True)
         )
-        if not cublas.multiply(gpu, dtype, out, a, b, count, adding, tf32):
+        if not cublas.multiply(gpu, dtype, out, a, b, count, adding, rounding):
             return False
     return True
 
@@ -75,27 +77,23 @@ def _by_numba(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding
         gpu.launch(program, blocks, (side // span) ** 2, *addresses, sizes, *steps)
 
 
-def multiply(
-    gpu: Gpu, out: Array, a: Array, b: Array, addend: Array | None, mask: Array | None, relu: bool
-) -> None:
+@variant("products", "product")
+@variant("any_dtype_bfloat16", "rounded_product")
+def _product(gpu: Gpu, launch: Launch) -> None:
+    out, a, b, addend, mask = launch.operands
+    relu, autocast = bool(launch.settings.relu), bool(launch.settings.autocast)
     if not out.size:
         return
     operands = out, gpu.resident(a), gpu.resident(b)
     steps = zip(*(steps_in(x, out.shape)[:-2] for x in operands), strict=True)
     batch = merged(zip(out.shape[:-2], steps, strict=True), 3, least=2)
     adding = addend is not None and addend.storage is out.storage
-    if not (_uses_cublas() and _by_cublas(gpu, operands, batch, adding)):
+    if not (_uses_cublas() and _by_cublas(gpu, operands, batch, adding, autocast)):
         _by_numba(gpu, operands, batch, adding)
     addend = None if adding else addend
     if addend is not None or mask is not None or relu:
         inputs = out, addend or scalar(0, out.dtype), mask or scalar(1, out.dtype)
         apply_formula(gpu, "finish_product", out, inputs, relu)
-
-
-@variant("products", "product")
-def _product(gpu: Gpu, launch: Launch) -> None:
-    out, a, b, addend, mask = launch.operands
-    multiply(gpu, out, a, b, addend, mask, bool(launch.settings.relu))
 
 
 @specialised
@@ -124,12 +122,3 @@ def _integer_product(gpu: Gpu, launch: Launch) -> None:
     sizes = out.size, a.shape[-1], a.strides[-1], b.strides[-1]
     program = integer_product(out.dtype.name, len(axes))
     gpu.launch_over(program, out.size, out, a, b, sizes, *columns(axes))
-
-
-@variant("products", "windows")
-def _windows(gpu: Gpu, launch: Launch) -> None:
-    """A convolution, as a product with a copy of its windows."""
-    out, windows, b, bias = launch.operands
-    with gpu.planned():
-        unfolded = reshape(windows, (out.shape[0], b.shape[0]))
-    multiply(gpu, out, unfolded, b, bias, None, bool(launch.settings.relu))

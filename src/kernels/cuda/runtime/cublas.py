@@ -12,14 +12,18 @@ from .gpu import Gpu
 
 _AS_IT_IS, _TRANSPOSED = 0, 1
 _DEFAULT_MATH, _TF32_MATH = 0, 3
+_FLOAT32, _COMPUTE_32F_FAST_16BF, _DEFAULT_ALGORITHM = 0, 75, -1
 _OPERAND = [c_void_p, c_int, c_longlong]
 _GEMM = [c_void_p, *[c_int] * 5, c_void_p, *_OPERAND, *_OPERAND, c_void_p, *_OPERAND, c_int]
+_TYPED = [c_void_p, c_int, c_int, c_longlong]
+_GEMM_EX = [c_void_p, *[c_int] * 5, c_void_p, *_TYPED, *_TYPED, c_void_p, *_TYPED, *[c_int] * 3]
 PROTOTYPES: dict[str, list[Any]] = {
     "cublasCreate_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetMathMode": [c_void_p, c_int],
     "cublasSgemmStridedBatched": _GEMM,
     "cublasDgemmStridedBatched": _GEMM,
+    "cublasGemmStridedBatchedEx": _GEMM_EX,
 }
 
 
@@ -105,9 +109,12 @@ def multiply(
     b: Matrices,
     count: int,
     adding: bool,
-    tf32: bool,
+    rounding: str | None,
 ) -> bool:
-    """Issue the products, unless cuBLAS cannot take matrices that lie as these do."""
+    """Issue the products, unless cuBLAS cannot take matrices that lie as these do.
+
+    `rounding` is what it may round float32 factors to: "tf32" or "bfloat16".
+    """
     if out.leading_dimension() is None:
         out, a, b = out.transposed(), b.transposed(), a.transposed()
     leading, left, right = out.leading_dimension(), _as_operand(a), _as_operand(b)
@@ -116,11 +123,14 @@ def multiply(
         return False
     zero = ctypes.addressof(_FACTORS[dtype])
     one = zero + ctypes.sizeof(_FACTORS[dtype]) // 2
+    name, typed, tail = f"cublas{'S' if dtype == 'float32' else 'D'}gemmStridedBatched", [], []
+    if rounding == "bfloat16" and dtype == "float32":
+        name, typed = "cublasGemmStridedBatchedEx", [_FLOAT32]
+        tail = [_COMPUTE_32F_FAST_16BF, _DEFAULT_ALGORITHM]
     arguments = (
         *(left[0], right[0], *sizes, one),
-        *(a.address, left[1], a.batch_step, b.address, right[1], b.batch_step),
-        *(one if adding else zero, out.address, leading, out.batch_step, count),
+        *(a.address, *typed, left[1], a.batch_step, b.address, *typed, right[1], b.batch_step),
+        *(one if adding else zero, out.address, *typed, leading, out.batch_step, count, *tail),
     )
-    name = f"cublas{'S' if dtype == 'float32' else 'D'}gemmStridedBatched"
-    gpu.issue(functools.partial(_handle_of(gpu).multiply, name, arguments, tf32))
+    gpu.issue(functools.partial(_handle_of(gpu).multiply, name, arguments, rounding == "tf32"))
     return True

@@ -1,0 +1,134 @@
+"""bfloat16 storage, and the tile under autocast. Their operands are ones that it holds exactly."""
+
+import contextlib
+
+import torch
+from torch.nn import functional
+
+import hotgrad as hg
+from hotgrad.kernels.launchers.bfloat16_products import force_tile
+from hotgrad.ops.recurrent import Inputs, recur
+
+from ..cases import Case, entry
+from ..operands import constant, grid, integers, real
+from .images import convolution_shapes
+from .products import product_sizes
+
+
+@contextlib.contextmanager
+def _rounding_everything():
+    force_tile("best")
+    try:
+        with hg.autocast():
+            yield
+    finally:
+        force_tile(None)
+
+
+@entry("bfloat16_product", weight=10)
+def bfloat16_product(draw, name):
+    """bfloat16 holds the grid's values exactly, so rounding them leaves the usual bound."""
+    rows, depth, columns = product_sizes(draw)
+    if draw.chance(0.05):  # several blocks of columns, over which the packed rows are kept
+        rows, depth, columns = draw.size(60), draw.size(60), draw.integer(1030, 2500)
+    if draw.chance(0.1):  # deep and wide enough that transposed rows are turned as they are packed
+        rows, depth, columns = draw.size(60, 2), draw.integer(300, 500), draw.integer(130, 200)
+    tiled, relu, flipped = draw.chance(), draw.chance(0.3), draw.chance(0.3)
+
+    def ours(x, weight, addend):
+        narrow = weight.astype(hg.bfloat16)
+        with _rounding_everything() if tiled else contextlib.nullcontext():
+            y = ((narrow.mT @ x.mT).mT if flipped else x @ narrow) + addend
+        return hg.relu(y) if relu else y
+
+    def theirs(x, weight, addend):
+        return torch.relu(x @ weight + addend) if relu else x @ weight + addend
+
+    batch = draw.sizes(draw.pick(0, 0, 1), 3)
+    shapes = (*batch, rows, depth), (depth, columns), draw.broadcastable((rows, columns))
+    x, weight, addend = map(grid, shapes)
+    # The tile would round the upstream gradient, which is not on the grid.
+    return Case(ours, theirs, [constant(x) if tiled else x, constant(weight), addend])
+
+
+@entry("bfloat16_elementwise", weight=4)
+def bfloat16_elementwise(draw, name):
+    """Both libraries work in float32 and round once, so they agree to the bit."""
+    shape = draw.shape()
+    operands = [constant(real(each)) for each in (shape, draw.broadcastable(shape))]
+
+    def ours(a, b):
+        product = a.astype(hg.bfloat16) * b.astype(hg.bfloat16)
+        return hg.where(product > 0, product, -product).astype(a.dtype)
+
+    @torch.compiler.disable  # the back end may keep the product in float32
+    def theirs(a, b):
+        return (a.bfloat16() * b.bfloat16()).abs().to(a.dtype)
+
+    return Case(ours, theirs, operands)
+
+
+@entry("bfloat16_convolution", weight=6)
+def bfloat16_convolution(draw, name):
+    """Its results are all three passes, so that the upstream gradient is on the grid too."""
+    x, weight, options = convolution_shapes(draw, 2)
+    examples = (torch.empty(each, device="meta") for each in (x, weight))
+    shape = functional.conv2d(*examples, **options).shape
+
+    def ours(x, weight, upstream, **options):
+        with _rounding_everything():
+            y, pull_back = hg.vjp(lambda x, weight: hg.conv2d(x, weight, **options), x, weight)
+            return y, *pull_back(upstream)
+
+    def theirs(x, weight, upstream, **options):
+        return (
+            functional.conv2d(x, weight, **options),
+            torch.nn.grad.conv2d_input(x.shape, weight, upstream, **options),
+            torch.nn.grad.conv2d_weight(x, weight.shape, upstream, **options),
+        )
+
+    return Case(ours, theirs, [constant(grid(each)) for each in (x, weight, tuple(shape))], options)
+
+
+@entry("bfloat16_attention", weight=3)
+def bfloat16_attention(draw, name):
+    """Each query is its key's code, scaled until the softmax is exactly zeros and a one."""
+    queries, keys, features = draw.size(150), draw.size(200), draw.size(70)
+    bits = torch.arange(keys)[:, None] >> torch.arange(draw.integer(8, 40)).clamp(max=8) & 1
+    codes, picked = 2.0 * bits - 1, draw.rng.integers(0, keys, queries)
+
+    def ours(v):
+        q, k = (hg.tensor(each.numpy()[None], v.dtype) for each in (codes[picked], codes))
+        with _rounding_everything():
+            return hg.attention(q, k, v, scale=512.0)
+
+    return Case(ours, lambda v: v[:, picked], [constant(grid((1, keys, features)))])
+
+
+@entry("bfloat16_linear_loss", weight=2)
+def bfloat16_linear_loss(draw, name):
+    rows, features, classes = draw.size(100), draw.size(100), draw.size(900)
+
+    def ours(x, weight, labels):
+        with _rounding_everything():
+            return hg.linear_cross_entropy(x, weight, labels, reduction="none")
+
+    def theirs(x, weight, labels):
+        return functional.cross_entropy(x @ weight.T, labels, reduction="none")
+
+    factors = [constant(grid((count, features))) for count in (rows, classes)]
+    return Case(ours, theirs, [*factors, integers((rows,), 0, classes)], unit=features**0.5)
+
+
+@entry("bfloat16_recurrence", weight=2)
+def bfloat16_recurrence(draw, name):
+    """One step of a GRU, since the next would round its result."""
+    batch, features, units = draw.size(30, 4), draw.size(50), draw.size(60)
+
+    def ours(x, hidden, weight_ih, weight_hh):
+        with _rounding_everything():
+            inputs = Inputs(x[:, None], weight_ih, weight_hh, None, None, hidden, None, None)
+            return recur("GRU", inputs, False)[0][:, 0]
+
+    shapes = (batch, features), (batch, units), (3 * units, features), (3 * units, units)
+    return Case(ours, torch.gru_cell, [constant(grid(shape)) for shape in shapes])
