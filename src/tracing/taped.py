@@ -100,7 +100,8 @@ class _Outsiders(Recorder):
 
     def __init__(self, outer: Tape, tape: Tape) -> None:
         self._outer, self._tape, self._first_id = outer, tape, next_id()
-        self.tracked: dict[Tensor, bool] = {}
+        # By id, since a rule's stand-in shares it, and `==` between tensors is an op.
+        self._seen: dict[int, tuple[Tensor, bool]] = {}
         self.needs_python = False  # in the backward pass, for a user's rule or a checkpoint
 
     def record(self, op: Op, inputs: Inputs, attrs: Attributes, result: Results) -> None:
@@ -108,9 +109,16 @@ class _Outsiders(Recorder):
         self.needs_python |= any(isinstance(each, OpLog) for each in context().recorders)
         for tensor in inputs:
             if tensor is not None and tensor.id < self._first_id and tensor._is_float:
-                self.tracked[tensor] = self._outer.tracks(tensor)
-                if self.tracked[tensor]:
+                _, is_tracked = self._seen.setdefault(
+                    tensor.id, (tensor, self._outer.tracks(tensor))
+                )
+                if is_tracked:
                     self._tape.follow(tensor)
+
+    @property
+    def seen(self) -> list[tuple[Tensor, bool]]:
+        """Each of them, and whether the outer tape follows it."""
+        return list(self._seen.values())
 
 
 def _in_slot(slot: int) -> Finder:
@@ -157,7 +165,7 @@ class TapedCapture(Capture):
         freezes = any(event[1:] == ("_trainable",) for event in self._tracer.events)
         if freezes or self._outsiders.needs_python:
             raise Unrepeatable
-        for tensor, is_tracked in self._outsiders.tracked.items():
+        for tensor, is_tracked in self._outsiders.seen:
             source, check = sources.Computed(is_differentiated), checks.Identical(is_tracked)
             guard = Guard(self._place_of(tensor).slot, source, check, "what the tape watches")
             self._reach.guards.append(guard)
@@ -194,7 +202,7 @@ class TapedCapture(Capture):
         """The stages, and the values of all their gradients."""
         tracer, tensors, numbers = self._tracer, self.outputs.tensors, self._stage_numbers()
         late, stages, values = tracer.graph.late_arguments, list[Stage](), list[int]()
-        inputs = {x: self._finder(x) for x, tracked in self._outsiders.tracked.items() if tracked}
+        inputs = {x: self._finder(x) for x, tracked in self._outsiders.seen if tracked}
         if len(set(numbers.values())) > _MOST_STAGES:
             raise Unrepeatable
         for number in sorted(set(numbers.values())):

@@ -182,3 +182,11 @@ def test_a_large_linear_loss_keeps_its_forward_pass():
         return f, lambda scale: hg.value_and_grad(f)(hg.tile(scale.T, (1366, 1))[:4096])
 
     check(script, hits=2)
+
+
+def test_a_function_with_a_tape_of_its_own():
+    def script(wrap):
+        slope = wrap(hg.grad(lambda x: hg.sum(hg.sin(x) * x)))
+        return slope, lambda x: [hg.grad(lambda x: hg.sum(slope(x) ** 2))(x)]
+
+    check(script, hits=2)
