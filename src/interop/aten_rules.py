@@ -326,7 +326,7 @@ def _cross_entropy(
     ignore_index: int,
     smoothing: float,
 ) -> Tensor:
-    _require(weight is None and labels.dtype.kind != "f")
+    _require(weight is None and not labels._is_float)
     how = ("none", "mean", "sum")[reduction]
     loss = ops.softmax_cross_entropy(
         ops.moveaxis(logits, 1, -1) if logits.ndim > 2 else logits,
