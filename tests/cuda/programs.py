@@ -3,6 +3,7 @@
 import itertools
 
 from hotgrad.kernels.cuda.kernels import (
+    batch_norm,
     checks,
     formulas,
     indexing,
@@ -48,8 +49,8 @@ def other_kernels(dtype):
         softmax.softmax("classes", dtype, "int32", True),
         *_each(norms.normalization, [dtype], BOTH, BOTH),
         norms.parameter_sums(dtype),
-        norms.channel_mix(dtype),
-        norms.channel_terms(dtype),
+        batch_norm.channel_mix(dtype),
+        batch_norm.channel_terms(dtype),
         *_each(spreads.finish, [dtype], [1], [2], BOTH),
         *_each(indexing.indexed, ["gather", "scatter"], [dtype]),
         indexing.count_up(dtype),

@@ -86,6 +86,7 @@ def test_batches_addends_relu_and_masks(rows, autocast, forced):
             assert_summed_in_float32(gated, np.maximum(expected, 0) * (mask > 0), 1030)
 
 
+@pytest.mark.hardware
 @pytest.mark.skipif(
     not has_tile() or platform.machine() != "x86_64", reason="needs AVX-512 BF16 to compare with"
 )
