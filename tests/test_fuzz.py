@@ -13,6 +13,12 @@ torch = pytest.importorskip("torch")
 from fuzz import accuracy, cases, checks, operands, paths  # noqa: E402
 from fuzz.entries import ENTRIES  # noqa: E402
 
+# These have no arithmetic but that of other entries, and are compared with PyTorch in training/.
+WITH_TESTS_OF_THEIR_OWN = {"nn.init", "nn.ModuleDict", "nn.ModuleList", "optim.EMA", "optim.LBFGS"}
+WITH_TESTS_OF_THEIR_OWN |= {
+    f"nn.Transformer{kind}{part}" for kind in ("Encoder", "Decoder") for part in ("", "Layer")
+}
+
 
 @pytest.fixture(autouse=True, scope="module")
 def torch_on_one_thread():
@@ -39,7 +45,7 @@ def test_every_op_layer_and_optimizer_has_an_entry():
     names |= {f"nn.{name}" for name in hg.nn.__all__} - {"nn.Module"}
     optimizers = [name for name in hg.optim.__all__ if inspect.isclass(getattr(hg.optim, name))]
     names |= {f"optim.{name}" for name in optimizers} - {"optim.Optimizer"}
-    assert names - ENTRIES.keys() == set()
+    assert names - ENTRIES.keys() == WITH_TESTS_OF_THEIR_OWN
 
 
 def test_the_source_s_path_names_are_found():

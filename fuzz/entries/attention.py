@@ -36,16 +36,19 @@ def attention(draw, name):
     leading = draw.sizes(draw.pick(2, 2, 3), min(max(room, 1), 12))
     causal, scale = draw.chance(0.4), draw.maybe(draw.pick(0.5, 2.0) / math.sqrt(features))
     seed, dropout = draw.integer(0, 2**40), draw.pick(0, 0, 0, 0.25)
+    offset = draw.pick(0, draw.integer(-queries, keys)) if causal else 0
 
     def ours(q, k, v, mask):
         hg.random.seed(seed)
-        return hg.attention(q, k, v, causal=causal, mask=mask, scale=scale, dropout=dropout)
+        return hg.attention(
+            q, k, v, causal=causal, mask=mask, scale=scale, dropout=dropout, query_offset=offset
+        )
 
     def theirs(q, k, v, mask):
         k, v = (x.repeat_interleave(leading[-1] // key_heads, -3) for x in (k, v))
         scores = q @ k.mT * (scale or features**-0.5)
         seen = torch.ones(scores.shape, dtype=torch.bool)
-        seen = seen.tril() if causal else seen
+        seen = seen.tril(offset) if causal else seen
         if mask is not None:
             scores, seen = (
                 (scores + mask, seen) if mask.is_floating_point() else (scores, seen & mask)

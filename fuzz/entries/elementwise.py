@@ -67,6 +67,8 @@ for row in ROWS:
 REFERENCES = {
     "stop_gradient": torch.detach,
     "silu": functional.silu,
+    "mish": lambda x: x * functional.softplus(x, threshold=100).tanh(),
+    "hardswish": functional.hardswish,
     "softplus": functional.softplus,
     "broadcast_mul": torch.multiply,
     "floor_divide": lambda a, b: torch.floor(a / b),

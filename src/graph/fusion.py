@@ -8,8 +8,9 @@ from typing import NamedTuple
 from ..core.typing import TensorSpec
 from ..ops.activations import RELU, RELU_GRAD
 from ..ops.basic import ADD, CONCAT
-from ..ops.images import CONVOLVE, MAX_POOL, UNPOOL
+from ..ops.images import CONVOLVE
 from ..ops.matrix_products import BIAS_ADD, LINEAR, MATMUL, PRODUCT
+from ..ops.pooling import MAX_POOL, UNPOOL
 from .graph import Graph, Node
 
 # A product of at most this depth spends much of its time on reading and writing the sum.

@@ -13,6 +13,7 @@ from .graph import Graph
 from .linear_losses import fuse_linear_losses
 from .lookup_products import multiply_tables
 from .norm_fusion import fuse_into_norms, fuse_norm_gradients
+from .variable_updates import update_variables_in_place
 
 # A larger constant would hold its memory for good, where an intermediate shares the arena's.
 LARGEST_FOLDED = 1 << 14
@@ -25,7 +26,8 @@ def simplify(graph: Graph) -> Graph:
     graph = fuse_into_products(drop_dead_work(rectify_after_pooling(graph)))
     graph = multiply_tables(drop_dead_work(graph))
     graph = fuse_into_norms(drop_dead_work(fuse_norm_gradients(drop_dead_work(graph))))
-    return drop_dead_work(stack_shallow_products(drop_dead_work(graph)))
+    graph = drop_dead_work(stack_shallow_products(drop_dead_work(graph)))
+    return drop_dead_work(update_variables_in_place(graph))
 
 
 def drop_dead_work(graph: Graph) -> Graph:

@@ -96,6 +96,13 @@ cdef struct CountSettings:
     double start  # for a float output
     double step
 
+cdef struct ScatterSettings:
+    int64_t negatives  # where IndexSettings has it
+    int64_t how  # from combining.pxi
+
+cdef struct RotarySettings:
+    int64_t interleaved
+
 cdef struct UniformSettings:
     double low
     double width
@@ -135,13 +142,15 @@ cdef union Settings:
     AttentionSettings attend, attend_grad
     NormalizeSettings normalize, normalize_grad
     BatchNormSettings batch_norm, batch_norm_sums, batch_norm_input_grad
-    MomentsSettings channel_moments
+    MomentsSettings channel_moments, group_norm
     SoftmaxSettings softmax
     LinearLossSettings linear_loss
     RecurrentSettings recur, recur_grad
     ReduceSettings reduce, widen
     SpreadSettings finish
     IndexSettings gather, scatter_add
+    ScatterSettings scatter
+    RotarySettings rotate
     WrapSettings wrap_indices
     SelectSettings select_first
     CountSettings count_up

@@ -13,18 +13,30 @@ from ..kernels.arrays.array import normalize_axis
 from ..kernels.launchers import softmax as _softmax
 from .arguments import real
 from .basic import SUM_TO
-from .elementwise import STRONG_MULTIPLY, abs, clip, log, maximum
+from .elementwise import STRONG_MULTIPLY, abs, clip, log, maximum, minimum
 from .formulas import float_function, fma, formula, inlined
 from .logic import where
 from .shape import moveaxis
-from .transcendental import erf, exp, exp_nonpositive, log1p, sigmoid
+from .transcendental import erf, exp, exp_nonpositive, expm1, log1p, sigmoid
 
-__all__ = ["gelu", "leaky_relu", "log_softmax", "relu", "silu", "softmax", "softplus"]
+__all__ = [
+    "elu",
+    "gelu",
+    "hardswish",
+    "leaky_relu",
+    "log_softmax",
+    "mish",
+    "relu",
+    "silu",
+    "softmax",
+    "softplus",
+]
 
 # Beyond these, a gate is fully open or shut even in float64. Holding `x` to them keeps its powers
 # from overflowing, and an infinite `x` from meeting a gate of zero.
 _GELU_LIMIT = 40
 _SILU_LIMIT = 800
+_MISH_LIMIT = 20
 # GELU's tanh formula has the gate sigmoid(_LINEAR * x + _CUBIC * x**3).
 _LINEAR = math.sqrt(8 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
@@ -81,6 +93,44 @@ SILU: Op = vars(silu)["op"]
 def softplus(x: Tensor) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
     return _at_least(x, 0) + log1p(exp_nonpositive(-abs(x)))
+
+
+@formula(cost=5, vjp=BY_DECOMPOSITION)
+def _ELU_GRAD(g: Tensor, x: Tensor, alpha: float) -> Tensor:
+    return where(x > 0, g, g * alpha * exp_nonpositive(where(x > 0, 0, x)))
+
+
+@formula(cost=6, vjp=[_ELU_GRAD])
+def _ELU(x: Tensor, alpha: float) -> Tensor:
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
+
+
+@formula(cost=1, vjp=BY_DECOMPOSITION)
+def _HARDSWISH_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    return where(x <= -3, 0, where(x >= 3, g, g * fma(x, 1 / 3, 0.5)))
+
+
+@float_function(cost=1, vjp=[_HARDSWISH_GRAD])
+def hardswish(x: Tensor) -> Tensor:
+    """`x * clip(x + 3, 0, 6) / 6`."""
+    return _at_least(x, -3) * clip(fma(x, 1 / 6, 0.5), 0, 1)
+
+
+@formula(cost=9, vjp=BY_DECOMPOSITION)
+def _MISH_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    x = clip(x, -_SILU_LIMIT, _MISH_LIMIT)
+    power = exp(x)
+    above = power * (power + 2)
+    share = 1 / (above + 2)
+    return g * share * fma(4 * x * power, (power + 1) * share, above)
+
+
+@float_function(cost=7, vjp=[_MISH_GRAD])
+def mish(x: Tensor) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    power = exp(minimum(x, _MISH_LIMIT))
+    above = power * (power + 2)
+    return _at_least(x, -_SILU_LIMIT) * (above / (above + 2))
 
 
 @inlined
@@ -162,6 +212,11 @@ def relu(x: TensorLike) -> Tensor:
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     return _LEAKY_RELU(as_float("leaky_relu", x), real("leaky_relu: the slope", negative_slope))
+
+
+def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return _ELU(as_float("elu", x), real("elu: alpha", alpha))
 
 
 def gelu(x: TensorLike, approximate: str = "none") -> Tensor:

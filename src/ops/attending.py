@@ -10,14 +10,14 @@ import numpy as np
 from ..core.dispatch import Op, is_differentiated
 from ..core.op import BY_DECOMPOSITION
 from ..core.placement import made_on
-from ..core.promotion import as_tensor, convert, promote_floats
+from ..core.promotion import as_indices, as_tensor, convert, promote_floats
 from ..core.tensor import Tensor
 from ..core.typing import DType, TensorLike
 from ..kernels.launchers import attention as _attention
 from .activations import row_sums, softmax
 from .arguments import named, real
 from .basic import BROADCAST, RESHAPE
-from .creation import stop_gradient, zeros
+from .creation import arange, stop_gradient, zeros
 from .draws import next_draw
 from .logic import isfinite, where
 from .noise import DROPOUT, probability
@@ -32,10 +32,16 @@ __all__ = ["attention"]
 # where anything is hidden, values that are not finite are kept out of the sums.
 
 
-def _hidden(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor | None:
+def _hidden(
+    q: Tensor, k: Tensor, mask: Tensor | None, offset: Tensor | None, causal: bool
+) -> Tensor | None:
     """True for each pair of a query and a key that it cannot see."""
     queries, keys = q.shape[-2], k.shape[-2]
-    later = made_on(q.device, DIAGONALS, queries, keys, 1, keys, np.dtype(bool)) if causal else None
+    later: Tensor | None = None
+    if offset is not None:
+        later = arange(keys, device=q.device) - arange(queries, device=q.device)[:, None] > offset
+    elif causal:
+        later = made_on(q.device, DIAGONALS, queries, keys, 1, keys, np.dtype(bool))
     if mask is None:
         return later
     return mask == -math.inf if later is None else (mask == -math.inf) | later
@@ -97,6 +103,7 @@ def _unfused(
     v: Tensor,
     mask: Tensor | None,
     draw: Tensor | None,
+    offset: Tensor | None,
     causal: bool,
     scale: float,
     p: float,
@@ -105,11 +112,13 @@ def _unfused(
     """The statistics are left as zeros, since only the backward kernel reads them."""
     statistics = zeros((*q.shape[:2], 2, q.shape[2]), q.dtype, device=q.device)
     k, v = _for_each_head(k, q), _for_each_head(v, q)
-    hidden = _hidden(q, k, mask, causal)
+    hidden = _hidden(q, k, mask, offset, causal)
     weights = _dropped(_weights(q, k, mask, hidden, scale), draw, p)
     if hidden is None:
         return weights @ v, statistics
-    return weights @ _finite(v) + _seen_extremes(stop_gradient(v), hidden, mask is None), statistics
+    return weights @ _finite(v) + _seen_extremes(
+        stop_gradient(v), hidden, mask is offset is None
+    ), statistics
 
 
 def _unfused_gradients(
@@ -120,13 +129,14 @@ def _unfused_gradients(
     v: Tensor,
     mask: Tensor | None,
     draw: Tensor | None,
+    offset: Tensor | None,
     causal: bool,
     scale: float,
     p: float,
     autocast: bool,
 ) -> tuple[Tensor, ...]:
     key_heads, k, v = k.shape[1], _for_each_head(k, q), _for_each_head(v, q)
-    hidden = _hidden(q, k, mask, causal)
+    hidden = _hidden(q, k, mask, offset, causal)
     if hidden is not None:
         # A query whose upstream gradient is zero adds nothing, even if its output is NaN.
         unused = all(g == 0, -1, True) & ~all(isfinite(out), -1, True)
@@ -153,21 +163,22 @@ def _rule(
     v: Tensor,
     mask: Tensor | None,
     draw: Tensor | None,
+    offset: Tensor | None,
     causal: bool,
     scale: float,
     p: float,
     autocast: bool,
 ) -> list[Tensor | None]:
-    rest = q, k, v, mask, draw, causal, scale, p, autocast
+    rest = q, k, v, mask, draw, offset, causal, scale, p, autocast
     if needs[ATTENTION.inputs.index("mask")]:  # its gradient is as large as the scores anyway
-        return [*_unfused_gradients(g[0], out[0], *rest), None]
-    return [*_ATTENTION_GRAD(g[0], *out, *rest), None, None]
+        return [*_unfused_gradients(g[0], out[0], *rest), None, None]
+    return [*_ATTENTION_GRAD(g[0], *out, *rest), None, None, None]
 
 
 _ATTENTION_GRAD = Op(
     "attention_grad",
     _attention.attend_grad,
-    "g out statistics q k v mask draw",
+    "g out statistics q k v mask draw offset",
     "causal scale p autocast",
     vjp=BY_DECOMPOSITION,
     decomposition=lambda g, out, statistics, *rest: _unfused_gradients(g, out, *rest)[:3],
@@ -176,7 +187,7 @@ _ATTENTION_GRAD = Op(
 ATTENTION: Op = Op(
     "attention",
     _attention.attend,
-    "q k v mask draw",
+    "q k v mask draw offset",
     "causal scale p autocast",
     backward=_rule,
     decomposition=_unfused,
@@ -210,6 +221,17 @@ def _additive(mask: TensorLike, dtype: DType) -> Tensor:
     return convert("attention", given if given.dtype == dtype else mask, dtype)
 
 
+def _offset(given: TensorLike, causal: bool) -> Tensor | None:
+    if type(given) is int and given == 0:
+        return None
+    offset = as_indices("attention", given)
+    if offset.ndim:
+        raise ValueError(f"query_offset must be one integer, not of shape {offset.shape}")
+    if not causal:
+        raise ValueError("query_offset moves the causal diagonal, so it needs causal=True")
+    return offset
+
+
 @named
 def attention(
     q: TensorLike,
@@ -220,13 +242,15 @@ def attention(
     mask: TensorLike | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    query_offset: TensorLike = 0,
 ) -> Tensor:
     """`softmax(scale * q @ k.mT + mask) @ v`, on (..., heads, length, features).
 
     The mask is boolean, where true attends, or a float to add. With `causal`, query i sees keys 0
-    to i. A query that sees no key gives zeros. The scale defaults to one over the root of features.
-    A hidden key and its value count for nothing, even if they hold NaN or an infinity. With fewer
-    key heads than query heads, each serves a group of neighbouring ones.
+    to i + `query_offset`, and later keys cost nothing. A query that sees no key gives zeros. The
+    scale defaults to one over the root of features. A hidden key and its value count for nothing,
+    even if they hold NaN or an infinity. With fewer key heads than query heads, each serves a group
+    of neighbouring ones.
     """
     q, k, v = promote_floats("attention", q, k, v)
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
@@ -237,7 +261,7 @@ def attention(
         others = [(*x.shape[:-3], 1) if key_heads else x.shape[:-2] for x in (k, v)]
         leading = np.broadcast_shapes(leading, *others)
     scale = 1 / math.sqrt(max(features, 1)) if scale is None else real("scale", scale)
-    p = probability("dropout", dropout)
+    p, offset = probability("dropout", dropout), _offset(query_offset, bool(causal))
     # Keys and values that several heads share are read where they lie.
     key_leading = (*leading[:-1], key_heads) if key_heads else leading
     head_axes = 2 if key_heads and len(leading) > 2 else 1
@@ -247,6 +271,15 @@ def attention(
     k, v = (_four_axes(x, key_leading, x.shape[-2:], head_axes) for x in (k, v))
     fits = max(features, v.shape[3]) <= _attention.MAX_FEATURES
     out, _ = (ATTENTION if fits else _unfused)(
-        q, k, v, mask, next_draw() if p else None, bool(causal), scale, p, may_round(q, k, v, mask)
+        q,
+        k,
+        v,
+        mask,
+        next_draw() if p else None,
+        offset,
+        bool(causal),
+        scale,
+        p,
+        may_round(q, k, v, mask),
     )
     return out if len(leading) == 2 else RESHAPE(out, (*leading, *out.shape[2:]))

@@ -19,7 +19,7 @@ from ..kernels.arrays.array import DTYPE_NAMES
 from ..kernels.arrays.dlpack import to_ndarray
 from ..kernels.arrays.foreign import is_on_gpu
 from ..kernels.launchers.elementwise import copy
-from . import stack
+from .shape import stack
 
 COPYING = Op(
     "tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x, takes_bfloat16=True

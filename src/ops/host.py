@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from ..core.dispatch import read
 from ..core.tensor import Tensor, wrap
+
+# An export turns this off, since it has no values to check.
+CHECKING_VALUES = ContextVar("checking_values", default=True)
 
 
 def via_cpu(cpu: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -20,5 +24,5 @@ def via_cpu(cpu: Callable[..., Any]) -> Callable[..., Tensor]:
 
 def refuse(bad: Tensor, cpu: Callable[..., Any], *arguments: object) -> None:
     """If any element is bad, run the op's CPU code, which raises an error that says why."""
-    if bad.size and bad.any().item():
+    if bad.size and CHECKING_VALUES.get() and bad.any().item():
         via_cpu(cpu)(*arguments)

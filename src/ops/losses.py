@@ -5,25 +5,35 @@ from __future__ import annotations
 from typing import Any
 
 from ..core.dispatch import Op
-from ..core.promotion import as_float, as_tensor, promote_floats, promote_optional
+from ..core.op import BY_DECOMPOSITION
+from ..core.promotion import as_float, as_indices, as_tensor, promote_floats, promote_optional
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
 from ..kernels.launchers import softmax as _softmax
+from ..kernels.launchers.indexing import REFUSED
 from .activations import log_softmax, row_sums, softmax
-from .arguments import real
+from .arguments import integer, named, real
 from .basic import BROADCAST, RESHAPE
 from .creation import add_n, arange, full
-from .elementwise import STRONG_MULTIPLY, abs, clip, div_no_nan, minimum
+from .elementwise import STRONG_MULTIPLY, abs, clip, div_no_nan, log, minimum, sign
 from .formulas import fma, formula
 from .host import refuse
-from .indexing import take
+from .indexing import GATHER, take
 from .logic import isinf, where
 from .matrix_products import BROADCAST_MUL
 from .precision import rounded_once
 from .reductions import SUM, sum
 from .transcendental import exp, exp_nonpositive, log1p, sigmoid
 
-__all__ = ["huber_loss", "mse_loss", "sigmoid_cross_entropy", "softmax_cross_entropy"]
+__all__ = [
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "mse_loss",
+    "nll_loss",
+    "sigmoid_cross_entropy",
+    "softmax_cross_entropy",
+]
 
 _NAME = "softmax_cross_entropy"
 
@@ -137,6 +147,29 @@ def _HUBER(a: Tensor, b: Tensor, delta: float) -> Tensor:
     return near * fma(near, -0.5, size)
 
 
+@formula(
+    cost=1,
+    label="l1_loss",
+    vjp=[lambda g, a, b: g * sign(a - b), lambda g, a, b: g * sign(b - a)],
+)
+def _DISTANCE(a: Tensor, b: Tensor) -> Tensor:
+    return abs(a - b)
+
+
+@formula(
+    cost=8,
+    label="kl_div",
+    vjp=[lambda g, target: -g * target, lambda g, logs, target: g * (log(target) + 1 - logs)],
+)
+def _DIVERGENCE(logs: Tensor, target: Tensor) -> Tensor:
+    return where(target == 0, 0, target * (log(target) - logs))
+
+
+@formula(cost=5, label="kl_div", vjp=BY_DECOMPOSITION)
+def _DIVERGENCE_OF_LOGS(logs: Tensor, target: Tensor) -> Tensor:
+    return STRONG_MULTIPLY(exp(target), target - logs)
+
+
 def _reduced(name: str, losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
     if reduction == "none":
         return losses
@@ -230,3 +263,56 @@ def huber_loss(
     if not real("huber_loss: delta", delta) > 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}")
     return _elementwise_loss(_HUBER, prediction, target, reduction, float(delta))
+
+
+@rounded_once
+def l1_loss(prediction: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The absolute error."""
+    return _elementwise_loss(_DISTANCE, prediction, target, reduction)
+
+
+@rounded_once
+def kl_div(
+    log_probs: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    """`target * (log(target) - log_probs)`, which is zero where the target is.
+
+    The reduction "batchmean" sums, and divides by the size of the first axis. That gives the mean
+    divergence of a batch, where "mean" divides by the number of elements.
+    """
+    op = _DIVERGENCE_OF_LOGS if log_target else _DIVERGENCE
+    if reduction != "batchmean":
+        return _elementwise_loss(op, log_probs, target, reduction)
+    losses = _elementwise_loss(op, log_probs, target, "none")
+    return SUM(losses, tuple(range(losses.ndim)), False, max((*losses.shape[:1], 1)))
+
+
+@named
+@rounded_once
+def nll_loss(
+    log_probs: TensorLike,
+    labels: TensorLike,
+    *,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    weight: TensorLike | None = None,
+) -> Tensor:
+    """Minus the log-probability of each label. The classes are the last axis.
+
+    The options are those of `softmax_cross_entropy`.
+    """
+    name, labels = "nll_loss", as_indices("nll_loss", labels)
+    log_probs, weight = promote_optional(name, log_probs, weight)
+    if not log_probs.ndim or labels.shape != log_probs.shape[:-1]:
+        raise ValueError(f"labels of shape {labels.shape} do not fit shape {log_probs.shape}")
+    if weight is not None and weight.shape != log_probs.shape[-1:]:
+        raise ValueError(f"a weight of shape {weight.shape} does not fit shape {log_probs.shape}")
+    kept = None if ignore_index is None else labels != integer("ignore_index", ignore_index)
+    labels = labels if kept is None else where(kept, labels, 0)
+    losses = -GATHER(log_probs, _column(labels), labels.ndim, True, REFUSED, name)[..., 0]
+    weights = None if weight is None else take(weight, labels)
+    if kept is not None:
+        losses = where(kept, losses, 0)
+        weights = kept.astype(losses.dtype) if weights is None else where(kept, weights, 0)
+    losses = losses if weight is None else STRONG_MULTIPLY(losses, weights)
+    return _reduced(name, losses, reduction, weights)

@@ -26,6 +26,7 @@ from . import protocols
 from .conversion import COPYING, made, stack_nested
 from .elementwise import adding, dividing, multiplying, subtracting
 from .subscripts import subscript
+from .updates import Picker
 
 
 def numpy(self: Tensor) -> NumpyArray:
@@ -51,6 +52,11 @@ def reshape(self: Tensor, *shape: Any) -> Tensor:
 
 def transpose(self: Tensor, *axes: Any) -> Tensor:
     """`hotgrad.permute_dims`, with the axes as a tuple or one by one."""
+    if len(axes) == 2 < self.ndim:
+        raise ValueError(
+            f"transpose: it takes the new order of all {self.ndim} axes, as in NumPy. To exchange "
+            f"two, use swapaxes({axes[0]}, {axes[1]}), or .mT for the last two"
+        )
     return ops.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
 
@@ -167,6 +173,7 @@ install(
         "ravel": flatten,
         "T": property(ops.permute_dims, doc="The tensor with its axes reversed."),
         "mT": property(lambda self: ops.swapaxes(self, -1, -2), doc="Each matrix transposed."),
+        "at": property(Picker, doc="`x.at[key].set(values)` is `x` with some elements changed."),
         "__add__": adding,
         "__sub__": subtracting,
         "__mul__": multiplying,

@@ -25,7 +25,7 @@ from .spreads import var, zoomed
 __all__ = ["batch_norm", "layer_norm", "rms_norm"]
 
 
-def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     scaled = unit if weight is None else unit * weight
     return scaled if bias is None else scaled + bias
 
@@ -43,11 +43,11 @@ def _through_moments(up: Tensor, unit: Tensor, axes: Axis, centered: bool) -> Te
     return rest - mean(up, axes, True) if centered else rest
 
 
-def _rows_grad(
+def rows_grad(
     g: Tensor, x: Tensor, weight: Tensor | None, centered: bool, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     (unit, scale), rows = _standardized(x, (x.ndim - 1,), centered, eps), tuple(range(x.ndim - 1))
-    by_x = _through_moments(_affine(g, weight, None), unit, -1, centered) * scale
+    by_x = _through_moments(affine(g, weight, None), unit, -1, centered) * scale
     return by_x, sum(g * unit, rows), sum(g, rows)
 
 
@@ -74,7 +74,7 @@ def _channels(
     eps: float,
 ) -> Tensor:
     unit, _ = channel_units(x, center, variance, own, eps)
-    return _affine(unit, column(weight, x), column(bias, x))
+    return affine(unit, column(weight, x), column(bias, x))
 
 
 def _channels_grad(
@@ -87,7 +87,7 @@ def _channels_grad(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (unit, scale), axes = channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
-    up = _affine(g, column(weight, x), None)
+    up = affine(g, column(weight, x), None)
     by_x = (up if own is None else _through_moments(up, unit, axes, True)) * scale
     return by_x, sum(g * unit, axes), sum(g, axes)
 
@@ -121,7 +121,7 @@ def _rows_op(name: str) -> Op:
         "g x weight",
         "centered eps",
         vjp=BY_DECOMPOSITION,
-        decomposition=_rows_grad,
+        decomposition=rows_grad,
     )
     return Op(
         name,
@@ -129,7 +129,7 @@ def _rows_op(name: str) -> Op:
         "x weight bias",
         "centered eps",
         backward=gradient,
-        decomposition=lambda x, weight, bias, centered, eps: _affine(
+        decomposition=lambda x, weight, bias, centered, eps: affine(
             _standardized(x, (x.ndim - 1,), centered, eps)[0], weight, bias
         ),
     )
@@ -164,7 +164,7 @@ BATCH_NORM = Op(
 )
 
 
-def _check_vectors(x: Tensor, axis: int, eps: float, **vectors: Tensor | None) -> float:
+def check_vectors(x: Tensor, axis: int, eps: float, **vectors: Tensor | None) -> float:
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"shape {x.shape} has too few axes")
     for what, vector in vectors.items():
@@ -184,14 +184,14 @@ def layer_norm(
 ) -> Tensor:
     """Give the last axis mean 0 and variance 1, then scale and shift each element."""
     x, weight, bias = promote_optional("layer_norm", x, weight, bias)
-    return LAYER_NORM(x, weight, bias, True, _check_vectors(x, -1, eps, weight=weight, bias=bias))
+    return LAYER_NORM(x, weight, bias, True, check_vectors(x, -1, eps, weight=weight, bias=bias))
 
 
 @named
 def rms_norm(x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-5) -> Tensor:
     """Divide the last axis by its root mean square, then scale each element."""
     x, weight = promote_optional("rms_norm", x, weight)
-    return RMS_NORM(x, weight, None, False, _check_vectors(x, -1, eps, weight=weight))
+    return RMS_NORM(x, weight, None, False, check_vectors(x, -1, eps, weight=weight))
 
 
 @named
@@ -213,7 +213,7 @@ def batch_norm(
     """
     running = running_mean, running_var
     x, center, variance, weight, bias = promote_optional("batch_norm", x, *running, weight, bias)
-    eps = _check_vectors(
+    eps = check_vectors(
         x, 1, eps, running_mean=center, running_var=variance, weight=weight, bias=bias
     )
     if (center is None) != (variance is None):

@@ -183,7 +183,8 @@ def pad(
         return PAD(x, widths, read(convert("pad", constant_values, x.dtype), "pad").numpy().item())
     padding: Any = np.pad
     for axis, pair in enumerate(widths):
-        x = take(x, padding(np.arange(x.shape[axis]), pair, mode), axis)
+        if any(pair):
+            x = take(x, padding(np.arange(x.shape[axis]), pair, mode), axis)
     return IDENTITY(x)
 
 

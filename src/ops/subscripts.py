@@ -28,15 +28,18 @@ class _Pick(NamedTuple):
 def subscript(x: Tensor, key: Any) -> Tensor:
     parts = key if type(key) is tuple else (key,)
     if not is_basic(parts):
-        parts = tuple(map(_parse, parts))
+        parts = tuple(map(parse, parts))
         if any(isinstance(part, Tensor) for part in parts):
             return _advanced(x, parts)
     return SUBSCRIPT(x, parts)
 
 
-def _parse(part: Any) -> Any:
+def parse(part: Any) -> Any:
     if type(part) is slice:  # a bound that is a tensor is read now, and not at each later use
         bounds = part.start, part.stop, part.step
+        for bound in bounds:
+            if isinstance(bound, Tensor):
+                read(bound, "slicing at a tensor's position (use hotgrad.dynamic_slice)")
         return slice(*(operator.index(x) if hasattr(x, "__index__") else x for x in bounds))
     if is_basic((part,)):
         return part

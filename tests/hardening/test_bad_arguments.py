@@ -116,12 +116,21 @@ def other_calls():
     x, m, w = hg.ones(3), np.ones((3, 3), np.float32), hg.Variable(np.ones(3, np.float32))
     model, opt, both = nn.Linear(3, 2), optim.Adam([w]), devices.ParallelDevice(["cpu", "cpu"])
     rows, images = (2, 4, 3), (2, 3, 4, 4)
+    decoder = nn.TransformerDecoderLayer(3, 1, 4)
     calls = {
         **{f: (getattr(hg, f), m) for f in ("tensor", "asarray", "from_dlpack", "Variable")},
         **{f: (then(getattr(hg, f), lambda g: g(x)), hg.sum) for f in TRANSFORMS},
         **{f"kernels.{f}": (getattr(kernels, f), m, m) for f in ("matmul", "broadcast_mul")},
         **{f"nn.{f}": (layer(getattr(nn, f), rows), 3, 2) for f in ("Linear", "LSTM", "GRU")},
-        **{f"nn.{f}": (layer(getattr(nn, f), images), 2) for f in ("MaxPool2d", "AvgPool2d")},
+        **{
+            f"nn.{f}": (layer(getattr(nn, f), images), 2)
+            for f in ("MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d", "Upsample")
+        },
+        **{f"nn.{f}": (layer(getattr(nn, f), rows), 2) for f in ("MaxPool1d", "AvgPool1d")},
+        **{
+            f"nn.{f}": (getattr(nn, f)().forward, m, m)
+            for f in ("L1Loss", "KLDivLoss", "CosineSimilarity")
+        },
         **{f"nn.{f}": (layer(getattr(nn, f), rows), 3) for f in ("LayerNorm", "RMSNorm")},
         **{f"nn.{f}": (getattr(nn, f)().forward, x) for f in PLAIN_LAYERS},
         **{f"nn.{f}": (layer(getattr(nn, f), rows),) for f in LAYERS_WITH_OPTIONS},
@@ -156,6 +165,28 @@ def other_calls():
         "Tensor.__getitem__": (lambda first, second=0: hg.asarray(m)[first, second], 0),
         "nn.Conv1d": (layer(nn.Conv1d, rows), 4, 2, 2),
         "nn.Conv2d": (layer(nn.Conv2d, images), 3, 2, 2),
+        "nn.Conv3d": (layer(nn.Conv3d, images), 2, 2, 2),
+        "nn.ConvTranspose1d": (layer(nn.ConvTranspose1d, rows), 4, 2, 2),
+        "nn.ConvTranspose2d": (layer(nn.ConvTranspose2d, images), 3, 2, 2),
+        "nn.GroupNorm": (layer(nn.GroupNorm, rows), 2, 4),
+        "nn.InstanceNorm2d": (layer(nn.InstanceNorm2d, images), 3),
+        "nn.NLLLoss": (nn.NLLLoss().forward, m, [0, 1, 2]),
+        "nn.EmbeddingBag": (nn.EmbeddingBag(3, 2).forward, [0, 1, 2], [0, 1]),
+        "nn.ModuleList": (nn.ModuleList, [model]),
+        "nn.ModuleDict": (nn.ModuleDict, {"a": model}),
+        "nn.TransformerEncoderLayer": (layer(nn.TransformerEncoderLayer, rows), 3, 1, 4),
+        "nn.TransformerDecoderLayer": (decoder.forward, m, m),
+        "nn.TransformerEncoder": (
+            layer(nn.TransformerEncoder, rows),
+            nn.TransformerEncoderLayer(3, 1, 4),
+            1,
+        ),
+        "nn.TransformerDecoder": (nn.TransformerDecoder, decoder, 1),
+        "nn.init": (nn.init.kaiming_normal_, model.weight),
+        "optim.EMA": (then(optim.EMA, lambda ema: ema.update()), [w]),
+        "optim.LBFGS": (then(optim.LBFGS, lambda o: o.step(lambda: hg.sum(w * w))), [w]),
+        "optim.Optimizer.add_param_group": (opt.add_param_group, {"params": [model.weight]}),
+        "optim.one_cycle": (then(optim.one_cycle, lambda f: f(3)), 0.1, 5),
         "nn.BatchNorm1d": (layer(nn.BatchNorm1d, rows), 4),
         "nn.BatchNorm2d": (layer(nn.BatchNorm2d, images), 3),
         "nn.Embedding": (layer(nn.Embedding, rows, "int64"), 3, 2),
@@ -193,13 +224,15 @@ def other_calls():
 
 
 TRANSFORMS = "grad value_and_grad jacobian hessian checkpoint function".split()
-PLAIN_LAYERS = "Identity ReLU SiLU Sigmoid Softplus Tanh".split()
-LAYERS_WITH_OPTIONS = "Dropout Flatten GELU LeakyReLU LogSoftmax Softmax".split()
+PLAIN_LAYERS = "Hardswish Identity Mish ReLU6 ReLU SiLU Sigmoid Softplus Tanh".split()
+LAYERS_WITH_OPTIONS = (
+    "Dropout Dropout2d ELU PReLU Flatten GELU LeakyReLU LogSoftmax Softmax".split()
+)
 RULES = "SGD Adam AdamW RMSprop".split()
 # These take no arguments, or change the process, and have tests of their own.
 ELSEWHERE = """
     NOT_DIFFERENTIABLE Tensor detect_anomaly profile empty_cache memory_stats get_config show_config
-    autocast set_convolution
+    autocast export_onnx set_convolution
     get_num_threads set_num_threads save load random.get_state distributed.rank distributed.size
     devices.PRIMITIVES devices.Device devices.LogEntry devices.Operation devices.RemoteDevice
     devices.register devices.configure_cuda

@@ -69,12 +69,12 @@ def batch_norm(x, mean=None, variance=None, weight=None, bias=None, training=Fal
     return np.moveaxis(affine((x - mean) / np.sqrt(variance + eps), weight, bias), -1, 1)
 
 
-def attention(q, k, v, causal=False, mask=None, scale=None):
+def attention(q, k, v, causal=False, mask=None, scale=None, query_offset=0):
     scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[-2:], query_offset, dtype=bool), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
     return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ v
 
@@ -207,6 +207,8 @@ ROWS = [
             Call(*heads(5, 3, leading=()), mask=mask(5, 3), causal=True),
             Call(*heads(3, 4, leading=(2, 1, 2)), mask=real(2, 1, 1, 1, 4)),
             Call(real(2, 3, 5, 4), real(2, 1, 6, 4), real(1, 6, 2)),
+            Call(*heads(3, 7), causal=True, query_offset=index(5)),
+            Call(*heads(4, 3), causal=True, query_offset=-2),
             Call(*heads(3, 0)),
             Call(*heads(0, 3)),
         ],
@@ -214,6 +216,7 @@ ROWS = [
             Bad(Call(real(3, 4), real(3, 5), real(3, 4)), ValueError, r"\(3, 5\)"),
             Bad(Call(*heads(3, 4), mask=index(2, 3, 4)), TypeError, "int64"),
             Bad(Call(*heads(3, 4), mask=mask(4, 3)), ValueError, r"\(4, 3\)"),
+            Bad(Call(*heads(3, 4), query_offset=1), ValueError, "causal"),
             Bad(Call(*heads(3, 4), dropout=2), ValueError, "2"),
         ],
         large=[

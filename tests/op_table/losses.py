@@ -51,7 +51,72 @@ def elementwise_loss(name, formula, target=real, more=()):
     return Row(name, reference, samples, bad, large=[Call(real(301, 257), target(301, 257))])
 
 
+def nll_loss(log_probs, labels, reduction="mean", ignore_index=None, weight=None):
+    hits = (labels[..., None] == np.arange(log_probs.shape[-1])) & (labels != ignore_index)[
+        ..., None
+    ]
+    factors = hits * (1 if weight is None else weight)
+    rows = -np.sum(factors * log_probs, -1)
+    return rows.sum() / (factors.sum() or 1) if reduction == "mean" else REDUCE[reduction](rows)
+
+
+def divergence(log_probs, target, log_target=False):
+    target = np.exp(target) if log_target else target
+    return special.xlogy(target, target) - target * log_probs
+
+
+def normalize(x, axis=-1, ord=2, eps=1e-12):
+    return x / np.maximum(np.linalg.norm(x, ord, axis, keepdims=True), eps)
+
+
+def cosine_similarity(a, b, axis=-1, eps=1e-8):
+    a, b = (normalize(x, axis, eps=eps) for x in np.broadcast_arrays(a, b))
+    return np.sum(a * b, axis)
+
+
 ROWS = [
+    elementwise_loss("l1_loss", lambda a, b: np.abs(a - b)),
+    elementwise_loss(
+        "kl_div",
+        divergence,
+        positive,
+        [Call(real(2, 3), real(2, 3), log_target=True), Call(real(3), fixed([0, 0.25, 0.75]))],
+    ),
+    Row(
+        "nll_loss",
+        nll_loss,
+        [
+            Call(real(5, 4), index(4, 5)),
+            Call(real(2, 3, 4), index(4, 2, 3), reduction="none", ignore_index=1),
+            Call(
+                real(6, 4),
+                fixed([0, -100, 3, 3, 1, -100], "int64"),
+                ignore_index=-100,
+                weight=positive(4),
+            ),
+            Call(real(0, 4), index(4, 0)),
+        ],
+        [
+            Bad(Call(real(1, 4), fixed([-1], "int64")), IndexError, "-1"),
+            Bad(Call(real(2, 4), index(4, 3)), ValueError, r"\(3,\)"),
+        ],
+    ),
+    Row(
+        "normalize",
+        normalize,
+        [Call(real(3, 5)), Call(real(3, 5), 0, ord=1), Call(fixed([[0, 0], [3, 4]]))],
+        [Bad(Call(real(3), 1), (ValueError, IndexError), "1")],
+    ),
+    Row(
+        "cosine_similarity",
+        cosine_similarity,
+        [
+            Call(real(3, 5), real(3, 5)),
+            Call(real(4, 2, 1), real(4, 1, 3), 0),
+            Call(fixed([0, 0]), fixed([1, 2])),
+        ],
+        [Bad(Call(real(3), real(4)), ValueError, r"\(4,\)")],
+    ),
     Row(
         "softmax_cross_entropy",
         softmax_cross_entropy,

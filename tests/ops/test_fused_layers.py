@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hotgrad as hg
-from hotgrad.ops import attending, images, normalization
+from hotgrad.ops import attending, images, normalization, pooling
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -132,7 +132,8 @@ def test_the_decompositions_agree(name, monkeypatch):
     arrays = operands(shapes, "float64")
     fused = with_gradients(ours, arrays)[0]
     for module, ops in {
-        images: ["CONVOLVE", "MAX_POOL", "AVG_POOL"],
+        images: ["CONVOLVE"],
+        pooling: ["MAX_POOL", "AVG_POOL"],
         normalization: ["LAYER_NORM", "RMS_NORM", "BATCH_NORM"],
         attending: ["ATTENTION"],
     }.items():

@@ -75,7 +75,7 @@ def test_every_exported_op_has_a_row():
 
 
 NOT_OPS = {
-    *("tensor", "asarray", "from_dlpack", "save", "load"),
+    *("tensor", "asarray", "from_dlpack", "save", "load", "export_onnx"),
     *("grad", "value_and_grad", "vjp", "jvp", "jacobian", "hessian", "hvp", "checkpoint"),
     *(
         "custom_gradient",

@@ -335,7 +335,10 @@ cdef int count_up(Call* call) noexcept nogil:
     return 0
 
 
+include "combining.pxi"
+
 KERNELS = {
+    "scatter": <size_t>scatter,
     "gather": <size_t>gather,
     "scatter_add": <size_t>scatter_add,
     "wrap_indices": <size_t>wrap_indices,

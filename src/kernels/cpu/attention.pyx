@@ -32,10 +32,11 @@ cdef enum:
     V = 4
     MASK = 5  # added to the scores, or absent
     DRAW = 6
-    UPSTREAM = 7  # these four are the backward pass's
-    Q_GRAD = 8
-    K_GRAD = 9
-    V_GRAD = 10
+    OFFSET = 7  # an int64: how many keys further than its own place a causal query sees. Or absent
+    UPSTREAM = 8  # these four are the backward pass's
+    Q_GRAD = 9
+    K_GRAD = 10
+    V_GRAD = 11
 
 cdef enum:
     QUERIES = 64
@@ -120,6 +121,12 @@ cdef inline int64_t query_blocks(const Call* call) noexcept nogil:
     return ceil_div(call.layouts[Q].shape[2], query_block(call))
 
 
+cdef inline int64_t offset_of(const Call* call) noexcept nogil:
+    """Held to the range in which it matters, so that no sum with it overflows."""
+    cdef int64_t offset = (<int64_t*>call.data[OFFSET])[0] if call.data[OFFSET] else 0
+    return min(max(offset, -call.layouts[Q].shape[2]), call.layouts[K].shape[2])
+
+
 cdef int64_t start_queries(Tile* tile, int64_t query) noexcept nogil:
     """Move to a block of queries, and count the keys that it can see."""
     cdef const Call* call = tile.call
@@ -127,7 +134,7 @@ cdef int64_t start_queries(Tile* tile, int64_t query) noexcept nogil:
     tile.width = round_up(tile.queries, LANES)
     turn_queries(tile, tile.space.q, Q, call.settings.attend.scale)
     if call.settings.attend.causal:
-        return min(call.layouts[K].shape[2], query + tile.queries)
+        return min(call.layouts[K].shape[2], query + tile.queries + offset_of(call))
     return call.layouts[K].shape[2]
 
 
@@ -149,7 +156,7 @@ cdef bint score(const Tile* tile) noexcept nogil:
     """Fill the tile with masked scores, unless every one of them is hidden."""
     cdef real* scores = tile.space.scores
     cdef vec hidden = splat(-libm.INFINITY), added
-    cdef int64_t i, count, at
+    cdef int64_t diagonal = tile.query + offset_of(tile.call) - tile.key, i, count, at
     if tile.call.data[MASK] and not load_mask(tile):
         count_path("attention: wholly masked tile")
         return False
@@ -163,10 +170,8 @@ cdef bint score(const Tile* tile) noexcept nogil:
             scores + i * LANES,
             select(equal(added, hidden), hidden, load(scores + i * LANES) + added),
         )
-    for i in range(
-        max(tile.query - tile.key, 0), tile.keys if tile.call.settings.attend.causal else 0
-    ):
-        count, at = min(tile.key + i - tile.query, tile.width), i * tile.width
+    for i in range(max(diagonal, 0), tile.keys if tile.call.settings.attend.causal else 0):
+        count, at = min(i - diagonal, tile.width), i * tile.width
         while count > 0:
             store(scores + at, keep_some(hidden, load(scores + at), count))
             count, at = count - LANES, at + LANES

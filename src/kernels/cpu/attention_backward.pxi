@@ -89,14 +89,14 @@ cdef void clear_rows(const Tile* tile, int operand, int64_t first, int64_t end) 
 cdef void pull_tiles_back(
     Tile tile, int64_t query, int64_t query_end, int64_t first_key, int64_t key_end
 ) noexcept nogil:
-    cdef int64_t seen
+    cdef int64_t block = query_block(tile.call), seen
     if tile.for_queries:
         clear_rows(&tile, Q_GRAD, query, query_end)
     if tile.for_keys:
         clear_rows(&tile, K_GRAD, first_key, key_end)
         clear_rows(&tile, V_GRAD, first_key, key_end)
-    if tile.call.settings.attend.causal:
-        query = max(query, first_key)  # a tile of keys begins where a block of queries does
+    if tile.call.settings.attend.causal:  # begin with the block of the first query that sees a key
+        query = max(query, (first_key - offset_of(tile.call)) // block * block)
     while query < query_end:
         seen, tile.key = min(start_queries(&tile, query), key_end), first_key
         turn_queries(&tile, tile.space.upstream, UPSTREAM, 1)

@@ -46,6 +46,7 @@ def attend(
     v: Array,
     mask: Array | None,
     draw: Array | None,
+    offset: Array | None,
     causal: bool,
     scale: float,
     dropout: float,
@@ -56,7 +57,7 @@ def attend(
     if not out.size:
         return out, _zeros(shape, q)
     statistics = empty(shape, q.dtype)
-    operands = out, statistics, q, k, v, mask, draw
+    operands = out, statistics, q, k, v, mask, draw, offset
     tile = _tile(autocast, q, k, v)
     _ATTEND(*operands, causal=causal, scale=scale, dropout=dropout, tile=tile, op_name="attention")
     return out, statistics
@@ -71,6 +72,7 @@ def attend_grad(
     v: Array,
     mask: Array | None,
     draw: Array | None,
+    offset: Array | None,
     causal: bool,
     scale: float,
     dropout: float,
@@ -84,7 +86,7 @@ def attend_grad(
         else empty(q.shape[:2] + x.shape[2:], x.dtype)
         for x in (q, k, v)
     ]
-    operands = out, statistics, q, k, v, mask, draw, g, *gradients
+    operands = out, statistics, q, k, v, mask, draw, offset, g, *gradients
     tile = _tile(autocast, q, k, v)
     _ATTEND_GRAD(
         *operands, causal=causal, scale=scale, dropout=dropout, tile=tile, op_name="attention_grad"

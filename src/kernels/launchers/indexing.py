@@ -16,13 +16,13 @@ from .views import narrow, permute, reshape
 FROM_THE_END, REFUSED, SKIPPED, CHECKED = range(4)
 
 
-def _out_of_range(name: str, index: int, length: int, *_: int) -> Exception:
+def out_of_range(name: str, index: int, length: int, *_: int) -> Exception:
     return IndexError(f"{name}: index {index} is out of range for an axis of size {length}")
 
 
-_GATHER = Kernel("any_dtype_indexing", "gather", explain=_out_of_range, takes_bfloat16=True)
-_SCATTER_ADD = Kernel("any_dtype_indexing", "scatter_add", explain=_out_of_range)
-_WRAP = Kernel("any_dtype_indexing", "wrap_indices", explain=_out_of_range)
+_GATHER = Kernel("any_dtype_indexing", "gather", explain=out_of_range, takes_bfloat16=True)
+_SCATTER_ADD = Kernel("any_dtype_indexing", "scatter_add", explain=out_of_range)
+_WRAP = Kernel("any_dtype_indexing", "wrap_indices", explain=out_of_range)
 _TRUE_PLACES = Kernel("any_dtype_indexing", "true_places")
 _FIRST_PLACES = Kernel("any_dtype_indexing", "first_places")
 _COUNT_UP = Kernel("any_dtype_indexing", "count_up")
@@ -34,19 +34,19 @@ _HEAP_SHARE = 32  # a heap selects up to one in so many of a row, and NumPy part
 _SMALL_HEAP = 8  # or up to so many of any row
 
 
-def _three_axes(array: Array, first: int, count: int = 1) -> Array:
+def three_axes(array: Array, first: int, count: int = 1) -> Array:
     """Merge the axes before, within and after a run of `count`."""
     shape, end = array.shape, first + count
     parts = shape[:first], shape[first:end], shape[end:]
     return reshape(array, tuple(map(math.prod, parts)))
 
 
-def _picks(
+def picks(
     shape: Sequence[int], indices: Array, axis: int, each: bool
 ) -> tuple[tuple[int, ...], Array]:
     """The shape of what indices pick, and the indices on three axes."""
     if each:
-        return indices.shape, _three_axes(indices, axis)
+        return indices.shape, three_axes(indices, axis)
     before, after = tuple(shape[:axis]), tuple(shape[axis + 1 :])
     spread = math.prod(before), indices.size, math.prod(after)
     return before + indices.shape + after, reshape(indices, (indices.size, 1)).broadcast_to(spread)
@@ -57,11 +57,11 @@ def gather(x: Array, indices: Array, axis: int, each: bool, negatives: int, name
 
     With `each`, the indices have the shape of `x` on every other axis.
     """
-    shape, spread = _picks(x.shape, indices, axis, each)
+    shape, spread = picks(x.shape, indices, axis, each)
     out = empty(shape, x.dtype)
     picked = reshape(out, spread.shape)
     if indices.size:  # an empty shape's other sizes may be too large to loop over
-        _GATHER(picked, _three_axes(x, axis), spread, negatives=negatives, op_name=name)
+        _GATHER(picked, three_axes(x, axis), spread, negatives=negatives, op_name=name)
     return out
 
 
@@ -80,11 +80,11 @@ def scatter_add(
     name: str,
 ) -> Array:
     """`base`, or zeros of `shape`, with `values` added where `gather` would have picked them."""
-    picked_shape, spread = _picks(shape, indices, axis, each)
+    picked_shape, spread = picks(shape, indices, axis, each)
     picked = reshape(values.broadcast_to(picked_shape, name), spread.shape)
     out = full(shape, 0, values.dtype) if base is None else writable(base)
     if indices.size:
-        _SCATTER_ADD(picked, _three_axes(out, axis), spread, negatives=negatives, op_name=name)
+        _SCATTER_ADD(picked, three_axes(out, axis), spread, negatives=negatives, op_name=name)
     return out
 
 

@@ -1,0 +1,38 @@
+"""Doing `cache.assign(cache.at[key].set(values))` in the Variable's own memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..core.tensor import Variable
+from ..ops.updates import UPDATE_VARIABLE, UPDATES
+from .graph import ASSIGN, READ, Graph, Node
+
+
+def update_variables_in_place(graph: Graph) -> Graph:
+    """It applies where the assignment comes right after the update, so nothing sees a difference.
+
+    Lowering still copies the Variable first if its old value is used later.
+    """
+    current: dict[Variable, set[int | None]] = {}  # the values that each one holds now
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if node.op is READ:
+            current.setdefault(node.variables[0], set()).add(node.output)
+        elif node.op is ASSIGN:
+            (variable,), maker = node.variables, nodes[-1] if nodes else node
+            held, current[variable] = current.get(variable, set()), set(node.inputs)
+            if (
+                maker.op in UPDATES
+                and maker.outputs == node.inputs
+                and maker.inputs[0] in held
+                and maker.output not in graph.devices
+            ):
+                attrs = maker.op, maker.attr_values
+                nodes[-1] = Node(UPDATE_VARIABLE, maker.inputs[1:], attrs, (), node.variables)
+                node = Node(READ, (), (), maker.outputs, node.variables)
+        else:
+            for variable in node.variables:
+                current.pop(variable, None)
+        nodes.append(node)
+    return replace(graph, nodes=nodes)

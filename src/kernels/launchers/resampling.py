@@ -1,0 +1,76 @@
+"""Resizing images: which inputs each output mixes along an axis, and launching the kernel."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..arrays.array import Array, empty, from_numpy
+from ..arrays.launch import Kernel
+from .images import channels_first, channels_last
+
+_RESAMPLE = Kernel("resampling", "resample")
+
+
+class Resize(NamedTuple):
+    """How one axis changes, by PyTorch's rules."""
+
+    mode: str  # "nearest", "linear", "corners" for linear with the ends aligned, or "average"
+    before: int
+    after: int
+    step: float  # between outputs, in inputs
+    transposed: bool = False  # for a gradient, which goes from `after` elements to `before`
+
+    @property
+    def outputs(self) -> int:
+        return self.before if self.transposed else self.after
+
+
+class Taps(NamedTuple):
+    """Output i is the sum over k below spans[i, 1] of weights[i, k] * input[spans[i, 0] + k]."""
+
+    spans: NDArray[np.int64]
+    weights: NDArray[np.floating[Any]]
+
+
+def _entries(resize: Resize) -> tuple[NDArray[Any], NDArray[Any]]:
+    """For each output a row of inputs, and one of their weights."""
+    mode, before, after, step, _ = resize
+    places = np.arange(after)[:, None]
+    if before == after and (mode != "nearest" or step == 1):
+        return places, np.ones((after, 1))
+    if mode == "nearest":  # PyTorch works this out in float32
+        inputs = (places.astype(np.float32) * np.float32(step)).astype(np.int64)
+        return np.minimum(inputs, before - 1), np.ones((after, 1))
+    if mode == "average":
+        starts, ends = places * before // after, -(-(places + 1) * before // after)
+        inputs = starts + np.arange((ends - starts).max())
+        return inputs, (inputs < ends) / (ends - starts)
+    sources = places * step if mode == "corners" else np.maximum((places + 0.5) * step - 0.5, 0)
+    shares = sources % 1
+    inputs = np.minimum(sources.astype(np.int64) + np.arange(2), before - 1)
+    return inputs, np.hstack([1 - shares, shares])
+
+
+@functools.lru_cache(maxsize=256)
+def taps_of(resize: Resize, dtype: DTypeLike) -> Taps:
+    inputs, shares = _entries(resize)
+    used = shares != 0
+    rows, columns = used.nonzero()[0], inputs[used]
+    rows, columns = (columns, rows) if resize.transposed else (rows, columns)
+    first, end = np.full(resize.outputs, columns.max()), np.zeros(resize.outputs, np.int64)
+    np.minimum.at(first, rows, columns)
+    np.maximum.at(end, rows, columns + 1)
+    counts = np.maximum(end - first, 0)
+    weights = np.zeros((resize.outputs, counts.max()))
+    np.add.at(weights, (rows, columns - first[rows]), shares[used])
+    return Taps(np.stack([first, counts], 1), weights.astype(dtype))
+
+
+def resample(x: Array, down: Resize, across: Resize) -> Array:
+    out = empty((x.shape[0], down.outputs, across.outputs, x.shape[1]), x.dtype)
+    if out.size:
+        tables = (from_numpy(table) for axis in (down, across) for table in taps_of(axis, x.dtype))
+        _RESAMPLE(out, channels_last(x), *tables, op_name="interpolate")
+    return channels_first(out)
