@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from .. import ops
-from ..core.tensor import Tensor
+from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
+from ._common import check_sizes, like_weights
 from ._module import Module
 
 
@@ -25,6 +26,59 @@ class LeakyReLU(Module):
     def forward(self, x: TensorLike) -> Tensor:
         """Apply `leaky_relu`."""
         return ops.leaky_relu(x, self.negative_slope)
+
+
+class ReLU6(Module):
+    """`min(max(x, 0), 6)`, with a gradient of zero at both corners."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Apply `relu`, up to 6."""
+        x = like_weights(x, None)
+        return ops.where(x >= 6, 6, ops.relu(x))
+
+
+class PReLU(Module):
+    """A leaky relu whose slope is learned: one for all, or one for each channel (axis 1)."""
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        check_sizes(self, num_parameters=num_parameters)
+        self.num_parameters = num_parameters
+        self.weight = Variable(ops.full(num_parameters, init, "float32"))
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """`x` where it is positive, and `weight * x` elsewhere."""
+        x, count = like_weights(x, self.weight), self.num_parameters
+        if count > 1 and x.shape[1:2] != (count,):
+            raise ValueError(f"PReLU: expected {count} channels on axis 1, got shape {x.shape}")
+        slopes = ops.reshape(self.weight, (count, *[1] * (x.ndim - 2)) if count > 1 else ())
+        return x * ops.where(x > 0, 1, slopes)
+
+
+class ELU(Module):
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = alpha
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Apply `elu`."""
+        return ops.elu(x, self.alpha)
+
+
+class Hardswish(Module):
+    """`x * clip(x + 3, 0, 6) / 6`."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Apply `hardswish`."""
+        return ops.hardswish(x)
+
+
+class Mish(Module):
+    """`x * tanh(softplus(x))`."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Apply `mish`."""
+        return ops.mish(x)
 
 
 class GELU(Module):

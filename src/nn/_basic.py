@@ -1,66 +1,17 @@
-"""Containers, dense layers, embeddings and dropout."""
+"""Dense layers, embeddings and dropout."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypeVar, overload
+from typing import TypeVar
 
 from .. import ops, random
 from ..core.tensor import Tensor, Variable
-from ..core.typing import Structure, TensorLike
+from ..core.typing import TensorLike
 from ._common import check_probability, check_sizes, like_weights, uniform_weights
 from ._module import Module
 
-_Layer = Callable[..., Structure]
 _T = TypeVar("_T")
-
-
-class Sequential(Module):
-    """Runs modules or plain functions in turn. They are named 0, 1, 2..., or by one dict."""
-
-    def __init__(self, *layers: _Layer | Mapping[str, _Layer]) -> None:
-        self._layers: dict[str, _Layer] = {}
-        named = layers[0] if len(layers) == 1 and isinstance(layers[0], Mapping) else None
-        for name, layer in enumerate(layers) if named is None else named.items():
-            self._add(str(name), layer)
-
-    def append(self, layer: _Layer) -> Self:
-        """Add a layer at the end."""
-        self._add(str(len(self)), layer)
-        return self
-
-    def forward(self, x: Structure) -> Structure:
-        """Feed each layer the output of the one before."""
-        for layer in self._layers.values():
-            x = layer(x)
-        return x
-
-    @overload
-    def __getitem__(self, index: int | str) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequential: ...
-    def __getitem__(self, index: int | str | slice) -> Any:
-        if isinstance(index, slice):
-            return Sequential(dict(list(self._layers.items())[index]))
-        return self._layers[index] if isinstance(index, str) else list(self)[index]
-
-    def __iter__(self) -> Iterator[_Layer]:
-        return iter(self._layers.values())
-
-    def __len__(self) -> int:
-        return len(self._layers)
-
-    def _add(self, name: str, layer: object) -> None:
-        if isinstance(layer, type) or not callable(layer):
-            raise TypeError(f"Sequential: layer {name} must be a module or function, got {layer!r}")
-        if name in self._layers:
-            raise ValueError(f"Sequential: there is already a layer named {name!r}")
-        self._layers[name] = layer
-
-    def _attributes_to_search(self) -> Mapping[str, object]:
-        others = {name: value for name, value in vars(self).items() if name != "_layers"}
-        return {**self._layers, **others}
 
 
 class Linear(Module):
@@ -124,6 +75,20 @@ class Dropout(Module):
     def forward(self, x: TensorLike) -> Tensor:
         """Apply a fresh mask, or none in evaluation mode."""
         return ops.dropout(x, self.p, training=self.training)
+
+
+class Dropout2d(Dropout):
+    """While training, zeroes each channel of each image with probability `p`."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Apply a fresh mask to (batch, channels, ...), or none in evaluation mode."""
+        x = like_weights(x, None)
+        if x.ndim not in (3, 4):
+            raise ValueError(f"Dropout2d: expected (batch, channels, height, width), got {x.shape}")
+        if not self.training:
+            return x
+        ones = ops.ones((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype, device=x.device)
+        return x * ops.dropout(ones, self.p)
 
 
 class Flatten(Module):

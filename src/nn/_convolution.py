@@ -1,4 +1,4 @@
-"""Convolution and pooling layers."""
+"""Convolution layers."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from .. import ops
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
+from ..ops.images import PADDING_MODES, checked_padding_mode
 from ._common import check_sizes, like_weights, per_axis, uniform_weights
 from ._module import Module
 
@@ -16,6 +17,8 @@ _Size = int | Sequence[int]
 
 class _Convolution(Module):
     _axes: int
+    _is_transposed = False
+    padding_mode = "zeros"  # for a pickle from before there was this option
 
     def __init__(
         self,
@@ -27,7 +30,10 @@ class _Convolution(Module):
         dilation: _Size = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
     ) -> None:
+        if padding_mode != "zeros":
+            self.padding_mode = checked_padding_mode(padding_mode)
         check_sizes(self, in_channels=in_channels, out_channels=out_channels, groups=groups)
         if in_channels % groups or out_channels % groups:
             raise ValueError(
@@ -43,7 +49,10 @@ class _Convolution(Module):
         totals = self._total_padding(padding)
         self.padding = tuple(total // 2 for total in totals)
         self._trailing = tuple(total % 2 for total in totals)
-        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        rows, columns = (
+            (in_channels, out_channels) if self._is_transposed else (out_channels, in_channels)
+        )
+        shape = (rows, columns // groups, *self.kernel_size)
         fan = math.prod(shape[1:])
         self.weight = uniform_weights(shape, fan)
         self.bias = uniform_weights((out_channels,), fan) if bias else None
@@ -63,17 +72,24 @@ class _Convolution(Module):
 
     def _convolve(self, op: Callable[..., Tensor], x: TensorLike) -> Tensor:
         x = like_weights(x, self.weight)
+        padding = self.padding
         if any(self._trailing) and x.ndim > self._axes:
-            leading = [(0, 0)] * (x.ndim - self._axes)
-            x = ops.pad(x, leading + [(0, extra) for extra in self._trailing])
+            widths = [
+                (each, each + extra) for each, extra in zip(padding, self._trailing, strict=True)
+            ]
+            x = ops.pad(
+                x, [(0, 0)] * (x.ndim - self._axes) + widths, PADDING_MODES[self.padding_mode]
+            )
+            padding = (0,) * self._axes
         return op(
             x,
             self.weight,
             self.bias,
             stride=self.stride,
-            padding=self.padding,
+            padding=padding,
             dilation=self.dilation,
             groups=self.groups,
+            padding_mode=self.padding_mode,
         )
 
 
@@ -97,27 +113,65 @@ class Conv2d(_Convolution):
         return self._convolve(ops.conv2d, x)
 
 
-class _Pooling(Module):
-    def __init__(self, kernel_size: _Size, stride: _Size | None = None, padding: _Size = 0) -> None:
-        self.kernel_size = per_axis(self, "kernel_size", kernel_size, 2)
-        self.stride = self.kernel_size if stride is None else per_axis(self, "stride", stride, 2)
-        self.padding = per_axis(self, "padding", padding, 2, least=0)
+class Conv3d(_Convolution):
+    """A convolution over volumes, with `weight` of shape (out, in / groups) and the window."""
 
-    def _pool(self, op: Callable[..., Tensor], x: TensorLike) -> Tensor:
-        return op(x, self.kernel_size, stride=self.stride, padding=self.padding)
-
-
-class MaxPool2d(_Pooling):
-    """The maximum of each window. The stride defaults to the window's size."""
+    _axes = 3
 
     def forward(self, x: TensorLike) -> Tensor:
-        """Pool (batch, channels, height, width), or one sample."""
-        return self._pool(ops.max_pool2d, x)
+        """Convolve (batch, channels, depth, height, width), or one sample."""
+        return self._convolve(ops.conv3d, x)
 
 
-class AvgPool2d(_Pooling):
-    """The mean of each window, padding included. The stride defaults to the window's size."""
+class _TransposedConvolution(_Convolution):
+    _is_transposed = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: _Size,
+        stride: _Size = 1,
+        padding: _Size = 0,
+        output_padding: _Size = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: _Size = 1,
+    ) -> None:
+        padding = per_axis(self, "padding", padding, self._axes, least=0)
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        )
+        self.output_padding = per_axis(self, "output_padding", output_padding, self._axes, least=0)
+
+    def _convolve(self, op: Callable[..., Tensor], x: TensorLike) -> Tensor:
+        return op(
+            like_weights(x, self.weight),
+            self.weight,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            output_padding=self.output_padding,
+            dilation=self.dilation,
+            groups=self.groups,
+        )
+
+
+class ConvTranspose1d(_TransposedConvolution):
+    """Lengthens a sequence by `stride`, with `weight` of shape (in, out / groups, kernel_size)."""
+
+    _axes = 1
 
     def forward(self, x: TensorLike) -> Tensor:
-        """Pool (batch, channels, height, width), or one sample."""
-        return self._pool(ops.avg_pool2d, x)
+        """Spread (batch, channels, length), or one sample."""
+        return self._convolve(ops.conv_transpose1d, x)
+
+
+class ConvTranspose2d(_TransposedConvolution):
+    """Enlarges images by `stride`, with `weight` of shape (in, out / groups, height, width)."""
+
+    _axes = 2
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Spread (batch, channels, height, width), or one sample."""
+        return self._convolve(ops.conv_transpose2d, x)

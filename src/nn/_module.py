@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from ._members import Parent, direct_members, parameters_among, variables_of, wa
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
+
+_T = TypeVar("_T")
 
 
 class IncompatibleKeys(NamedTuple):
@@ -58,6 +61,23 @@ class Module(Parent):
     def training(self, mode: bool) -> None:
         set_live(self, "_training", bool(mode))
 
+    @property
+    def trainable(self) -> Any:
+        """Only a Variable has this. Setting it on a module freezes nothing: call `freeze`."""
+        if "trainable" not in vars(self):
+            raise AttributeError(f"{type(self).__name__} has no 'trainable', but its parameters do")
+        return vars(self)["trainable"]
+
+    @trainable.setter
+    def trainable(self, value: object) -> None:
+        if isinstance(value, bool):
+            warnings.warn(
+                f"{type(self).__name__}: setting `trainable` on a module does nothing to its "
+                "parameters. Call freeze() or unfreeze()",
+                stacklevel=2,
+            )
+        vars(self)["trainable"] = value
+
     def train(self, mode: bool = True) -> Self:
         """Put this module and all below it in training mode, or take them out of it."""
         for module in self.modules():
@@ -73,14 +93,46 @@ class Module(Parent):
         setattr(self, name, None if value is None else Variable(value, trainable=False))
         self._buffer_names = self._buffer_names | {name}
 
+    def named_children(self) -> list[tuple[str, Module]]:
+        """The modules directly below this one, each once, with their names."""
+        return _distinct(
+            [(x.name, x.value) for x in direct_members(self) if isinstance(x.value, Module)]
+        )
+
     def children(self) -> list[Module]:
         """The modules directly below this one."""
         return [member.value for member in direct_members(self) if isinstance(member.value, Module)]
 
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This module, as "", and all below it, each once, with their dotted names."""
+        return _named_modules(self)
+
     def modules(self) -> list[Module]:
         """This module and all below it, each once."""
-        below = (member.value for member in walk(self) if isinstance(member.value, Module))
-        return list({id(module): module for module in (self, *below)}.values())
+        return [module for _, module in _named_modules(self)]
+
+    def named_buffers(self) -> list[tuple[str, Variable]]:
+        """Each buffer with its dotted name. A shared one comes once."""
+        return _named_buffers(self)
+
+    def buffers(self) -> list[Variable]:
+        """The Variables that are saved, but are no parameters."""
+        return [buffer for _, buffer in _named_buffers(self)]
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on this module and all below it, children before their parent."""
+        _apply(self, fn, set())
+        return self
+
+    def freeze(self) -> Self:
+        """Make every parameter untrainable, so that tapes and optimisers pass over it."""
+        _set_trainable(self, False)
+        return self
+
+    def unfreeze(self) -> Self:
+        """Make every parameter trainable."""
+        _set_trainable(self, True)
+        return self
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
         """Each parameter with its dotted name. A shared one comes once, under its first name."""
@@ -155,6 +207,40 @@ class Module(Parent):
 
 
 # These are not methods, so that no attribute of a subclass can hide one.
+def _distinct(named: list[tuple[str, _T]]) -> list[tuple[str, _T]]:
+    """Each under its first name."""
+    first: dict[int, tuple[str, _T]] = {}
+    for name, value in named:
+        first.setdefault(id(value), (name, value))
+    return list(first.values())
+
+
+def _named_modules(module: Module) -> list[tuple[str, Module]]:
+    below = [(name, x) for name, x, _ in walk(module) if isinstance(x, Module)]
+    return _distinct([("", module), *below])
+
+
+def _named_buffers(module: Module) -> list[tuple[str, Variable]]:
+    members = walk(module)
+    return _distinct(
+        [(x.name, x.value) for x in members if x.is_buffer and isinstance(x.value, Variable)]
+    )
+
+
+def _apply(module: Module, fn: Callable[[Module], object], done: set[int]) -> None:
+    done.add(id(module))
+    for _, child, _ in direct_members(module):
+        if isinstance(child, Module) and id(child) not in done:
+            _apply(child, fn, done)
+    fn(module)
+
+
+def _set_trainable(module: Module, trainable: bool) -> None:
+    for _, parameter in parameters_among(list(walk(module))):
+        if parameter._is_float:
+            parameter.trainable = trainable
+
+
 def _summary(module: Module) -> str:
     settings = [
         f"{name}={value!r}"

@@ -1,4 +1,4 @@
-"""Layer, RMS and batch normalisation."""
+"""Layer, RMS, batch, group and instance normalisation."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import ops
+from ..core.context import changed
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
 from ._common import check_probability, check_sizes, like_weights, per_axis
@@ -148,3 +149,65 @@ class BatchNorm2d(_BatchNorm):
     """Batch normalisation of (batch, channels, height, width)."""
 
     _ranks = (4,)
+
+
+class GroupNorm(Module):
+    """Normalises each sample's `num_groups` runs of channels, then scales and shifts each one."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        check_sizes(self, num_groups=num_groups, num_channels=num_channels)
+        if num_channels % num_groups:
+            raise ValueError(
+                f"GroupNorm: {num_groups} groups do not divide {num_channels} channels"
+            )
+        self.num_groups = num_groups
+        self.num_channels = num_channels
+        self.eps = eps
+        self.weight = Variable(ops.ones(num_channels)) if affine else None
+        self.bias = Variable(ops.zeros(num_channels)) if affine else None
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Normalise (batch, channels, ...)."""
+        x = like_weights(x, self.weight)
+        return ops.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class InstanceNorm2d(_BatchNorm):
+    """Normalises each channel of each image by its own mean and variance."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Normalise (batch, channels, height, width), or one sample.
+
+        Running statistics, if they are tracked, take the place of an image's own in `eval`.
+        """
+        mean, variance = self.running_mean, self.running_var
+        x = like_weights(x, mean if self.weight is None else self.weight)
+        if x.ndim not in (3, 4) or x.shape[-3] != self.num_features:
+            raise ValueError(
+                f"InstanceNorm2d: expected images of {self.num_features} channels, got {x.shape}"
+            )
+        if x.ndim == 3:
+            return ops.squeeze(self.forward(x[None]), 0)
+        if mean is not None and not self.training:
+            return ops.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
+        if math.prod(x.shape[2:]) < 2:
+            raise ValueError(f"InstanceNorm2d: an image needs more than one pixel, got {x.shape}")
+        out = ops.group_norm(x, self.num_features, self.weight, self.bias, self.eps)
+        if mean is not None and variance is not None and len(x):
+            with changed(recorders=()):
+                spread = ops.mean(ops.var(x, (2, 3), correction=1), 0)
+                mean.assign(mean + self.momentum * (ops.mean(x, (0, 2, 3)) - mean))
+                variance.assign(variance + self.momentum * (spread - variance))
+        return out

@@ -42,6 +42,18 @@ LAYERS = [
     ("LSTM", (6, 4, 2), BATCH_FIRST | {"bidirectional": True, "bias": False}, (3, 6)),
     ("GRU", (6, 4), BATCH_FIRST, SEQUENCE),
     ("GRU", (6, 4, 2), BATCH_FIRST | {"bidirectional": True}, (2, 3, 6)),
+    ("Conv3d", (3, 2, 2), {"padding": 1, "padding_mode": "replicate"}, IMAGES),
+    ("ConvTranspose1d", (5, 4, 3), {"stride": 2}, SEQUENCE),
+    ("ConvTranspose2d", (4, 6, 2), {"stride": 2, "groups": 2}, IMAGES),
+    ("MaxPool1d", (4,), {"ceil_mode": True}, SEQUENCE),
+    ("AvgPool1d", (4,), {"ceil_mode": True}, SEQUENCE),
+    ("AdaptiveAvgPool2d", (2,), {}, IMAGES),
+    ("Upsample", (9,), {"mode": "linear", "align_corners": True}, SEQUENCE),
+    ("GroupNorm", (2, 4), {}, IMAGES),
+    ("InstanceNorm2d", (4,), {"track_running_stats": True}, IMAGES),
+    ("TransformerEncoderLayer", (6, 2, 5, 0.0), BATCH_FIRST, SEQUENCE),
+    ("Dropout2d", (0.0,), {}, IMAGES),
+    *((name, (), {}, SEQUENCE) for name in ("ELU", "Hardswish", "Mish", "PReLU", "ReLU6")),
     ("Dropout", (0.0,), {}, SEQUENCE),
     ("LeakyReLU", (0.2,), {}, SEQUENCE),
     ("GELU", ("tanh",), {}, SEQUENCE),
@@ -76,7 +88,12 @@ def assert_same(ours, theirs):
 
 
 def test_the_table_covers_every_layer():
-    assert {name for name, *_ in LAYERS} == set(nn.__all__) - {"Module", "Sequential"}
+    """The others take several inputs or other layers, and have tests of their own."""
+    others = """
+        Module ModuleDict ModuleList Sequential init CosineSimilarity KLDivLoss L1Loss NLLLoss
+        EmbeddingBag TransformerDecoder TransformerDecoderLayer TransformerEncoder
+    """
+    assert {name for name, *_ in LAYERS} == set(nn.__all__) - set(others.split())
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -125,6 +142,7 @@ def test_fifty_steps_match_pytorch(name, args, kwargs, shape):
         ("Linear", (30, 400), {}),
         ("Conv1d", (6, 400, 3), {"groups": 2}),
         ("Conv2d", (3, 400, (2, 5)), {}),
+        ("ConvTranspose2d", (6, 400, 3), {"groups": 2}),
         ("Embedding", (100, 30), {"padding_idx": 3}),
         ("LayerNorm", (5,), {}),
         ("RMSNorm", (5,), {}),
