@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .. import ops
-from .._state import check_keys, check_type, count_of, fitted
+from .._state import check_keys, count_of, fitted
 from ..core.context import changed, context, guard_attribute
 from ..core.device import CPU, Device
 from ..core.dispatch import Op, peek, update
@@ -25,7 +25,10 @@ from ..kernels.arrays.array import Array, from_numpy, promote_types
 from ..kernels.launchers.optimizers import optimizer_step
 from ..ops.lookup import RowSparse
 from ._operands import line_up
+from ._own_rules import step_by_update
+from ._parameters import as_list, checked_parameters
 from ._schedules import Schedule
+from ._states import check_nesting, from_pytorch, is_pytorch_s
 from ._unfused import step_in_ops
 
 Group: TypeAlias = dict[str, Any]  # "params", and options of several types
@@ -37,6 +40,7 @@ _SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}  # the moments whose r
 # A bfloat16 parameter has a float32 copy among its moments. Steps are taken on that, so that those
 # too small to change the parameter still add up.
 _MASTER = "master"
+_OWN_RULE = "update"  # the start of the name of a subclass's rule
 
 _STEP = Op(
     "optimizer_step",
@@ -72,24 +76,25 @@ class Optimizer:
 
     `params` is a list of Variables, or of dicts that hold "params" and their own options.
     Options can be changed between steps, in `param_groups`.
+
+    For an optimiser of your own, subclass this, name its `moments`, and write `update`.
     """
 
+    moments: tuple[str, ...] = ()
+    """The names of the tensors that a subclass keeps for each parameter. They start as zeros."""
+
     _set_while_tracing = False  # `lr` may then change in the middle of a replay
+    _defaults: Group | None = None  # an older pickle has none
     _replacements = 0  # of its own Variables, after which traces name ones that are out of use
 
     def __init__(self, params: Params, defaults: Group) -> None:
         self._name = type(self).__name__
-        if isinstance(params, Tensor | Mapping) or not isinstance(params, Iterable):
-            raise TypeError(
-                f"{self._name}: expected a list of Variables, got {type(params).__name__}"
-            )
-        given: list[Any] = list(params)
+        self._defaults, given = defaults, as_list(self._name, params)
         if not (given and all(isinstance(each, Mapping) for each in given)):
             given = [{"params": given}]
         self.param_groups = [self._group(each, defaults) for each in given]
         self._members = [tuple(group["params"]) for group in self.param_groups]
-        self._params = [param for members in self._members for param in members]
-        self._check_params()
+        self._params = checked_parameters(self._name, [x for own in self._members for x in own])
         self._counts = Variable(np.zeros(1 + len(self._params), np.int64), trainable=False)
         self._moments: list[dict[str, Variable]] = [{} for _ in self._params]
         self._table = Variable(np.zeros(0), trainable=False)  # the groups' options, kept on the CPU
@@ -100,6 +105,7 @@ class Optimizer:
     @property
     def params(self) -> list[Variable]:
         """All the parameters, in the order in which `step` takes their gradients."""
+        guard_attribute(self, "_replacements")
         return list(self._params)
 
     @property
@@ -131,6 +137,11 @@ class Optimizer:
         """Update the parameters from a gradient or None for each. A refusal changes nothing."""
         if not isinstance(grads, (list, tuple)):
             raise TypeError(f"{self._name}.step: expected a list, got {type(grads).__name__}")
+        if type(grads) is tuple and len(grads) == 2 and _is_clipped_pair(grads):
+            raise ValueError(
+                f"{self._name}.step: got the pair (gradients, norm) that clip_by_global_norm "
+                "returns. Unpack it, and pass the gradients alone"
+            )
         if len(grads) != len(self._params):
             raise ValueError(
                 f"{self._name}.step: got {len(grads)} gradients for {len(self._params)} parameters"
@@ -145,7 +156,9 @@ class Optimizer:
         variables, inputs, groups, narrow = line_up(self, grads, layout)
         if not inputs:
             raise ValueError(
-                f"{self._name}.step: every gradient is None, or is for a frozen parameter"
+                f"{self._name}.step: every gradient is None, or is for a frozen parameter. A tape "
+                "gives None if the loss was computed or changed, as by `loss / 4`, after its "
+                "`with` block closed"
             )
         device = variables[0].device
         if self._counts.device is not device:
@@ -156,9 +169,42 @@ class Optimizer:
         options = _OPTIONS(counts, weakref.proxy(self)) if scheduled else self._table
         for index in narrow:
             self._moments[index][_MASTER].assign(self._master_value(index))
-        update(_STEP, (self._counts, *variables), (options, *inputs), groups)
+        if layout[0][0].startswith(_OWN_RULE):
+            step_by_update(self, grads, groups, options)
+        else:
+            update(_STEP, (self._counts, *variables), (options, *inputs), groups)
         for index in narrow:
             self._params[index].assign(self._moments[index][_MASTER])
+
+    def update(
+        self, param: Tensor, grad: Tensor, moments: dict[str, Tensor], options: Group
+    ) -> Tensor:
+        """A subclass's rule, in ops: return the new value, and put new moments in the dict.
+
+        `options` are the group's. Its "lr" is a tensor, and so is its "step", which counts from 1.
+        """
+        raise NotImplementedError("use SGD, Adam, AdamW or RMSprop, or write update in a subclass")
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """Add a dict of "params" and their own options. They come last in `params`."""
+        if not isinstance(group, Mapping):
+            raise TypeError(
+                f"{self._name}: a parameter group is a dict, got {type(group).__name__}"
+            )
+        added = self._group(group, self._defaults or self.param_groups[0])
+        params = checked_parameters(self._name, self._params + added["params"])
+        self._table_row(added, self._update_rule(added), None)
+        if (runner := context().runner) is not None:
+            runner.refuse("it adds a parameter group")
+        with changed(device=None):
+            counts = ops.pad(self._counts, (0, len(added["params"])))
+        self._counts, self._params = Variable(counts, trainable=False), params
+        self.param_groups.append(added)
+        self._members.append(tuple(added["params"]))
+        self._moments += [{} for _ in added["params"]]
+        self._table = Variable(np.zeros(0), trainable=False)
+        self._replacements += 1
+        self._refresh()
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the counts, the moments and the options. A schedule is not part of it."""
@@ -178,9 +224,12 @@ class Optimizer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up what `state_dict` gave. A schedule stays. A refused state changes nothing."""
-        _check_nesting(state)
-        if state["optimizer"] != self._name:
+        """Take up what `state_dict` gave, or PyTorch's optimiser of the same name did.
+
+        A schedule stays. A refused state changes nothing.
+        """
+        check_nesting(state)
+        if state.get("optimizer", self._name) != self._name:
             raise ValueError(
                 f"load_state_dict: the state is {state['optimizer']}'s, not {self._name}'s"
             )
@@ -189,10 +238,16 @@ class Optimizer:
                 f"load_state_dict: the state has {len(state['param_groups'])} groups, "
                 f"expected {len(self.param_groups)}"
             )
+        names = list(enumerate(self._moment_names(self._layout)))
+        if is_pytorch_s(state):
+            zeros = [
+                {x: np.broadcast_to(0.0, self._params[at].shape) for x in own if x != _MASTER}
+                for at, own in names
+            ]
+            state = from_pytorch(self._name, state, self.param_groups, zeros)
         given = {
             f"state.{index}.{k}": x for index, own in state["state"].items() for k, x in own.items()
         }
-        names = list(enumerate(self._moment_names(self._layout)))
         for index, own in names:  # the model may have been cast since the state was made
             master = given.pop(f"state.{index}.{_MASTER}", self._params[index])
             if _MASTER in own:
@@ -223,7 +278,15 @@ class Optimizer:
             ours.update(loaded)
 
     def _update_rule(self, group: Group) -> UpdateRule:
-        raise NotImplementedError("use SGD, Adam, AdamW or RMSprop")
+        """A subclass's options are part of its rule's name, so that traces follow a change."""
+        if type(self).update is Optimizer.update:
+            raise NotImplementedError(
+                "use SGD, Adam, AdamW or RMSprop, or write update in a subclass"
+            )
+        if "lr" not in group:
+            raise ValueError(f"{self._name}: an optimiser needs the option 'lr'")
+        options = {key: value for key, value in group.items() if key not in ("params", "lr")}
+        return UpdateRule(f"{_OWN_RULE} {options!r}", tuple(self.moments), ())
 
     def _number(self, key: str, value: object, below: float = math.inf) -> float:
         if not isinstance(value, int | float | np.integer | np.floating):
@@ -244,27 +307,14 @@ class Optimizer:
             "params": [members] if isinstance(members, Tensor) else [*members],
         }
 
-    def _check_params(self) -> None:
-        if not self._params:
-            raise ValueError(f"{self._name}: there are no parameters")
-        seen = set()
-        for index, param in enumerate(self._params):
-            if not isinstance(param, Variable):
-                raise TypeError(
-                    f"{self._name}: parameter {index} is a {type(param).__name__}, not a Variable"
-                )
-            if not param._is_float:
-                raise TypeError(f"{self._name}: parameter {index} is {param.dtype}, not a float")
-            if param.id in seen:
-                raise ValueError(f"{self._name}: parameter {index} is given twice")
-            seen.add(param.id)
-
     def _refresh(self) -> None:
         """Check the options, and work out what follows from them."""
         if [[*map(id, each["params"])] for each in self.param_groups] != [
             [*map(id, members)] for members in self._members
         ]:
-            raise ValueError(f"{self._name}: its parameters cannot change; make a new optimiser")
+            raise ValueError(
+                f"{self._name}: its parameters cannot change, except by add_param_group"
+            )
         self._recipes = [self._update_rule(group) for group in self.param_groups]
         rows = [
             self._table_row(*pair, None)
@@ -327,7 +377,7 @@ class Optimizer:
         if callable(rate):
             rate = 0 if steps is None else rate(steps)
             rate = rate.item() if isinstance(rate, Tensor) else rate
-        decay = self._number("weight_decay", group["weight_decay"])
+        decay = self._number("weight_decay", group.get("weight_decay", 0))
         return self._number("lr", rate), decay, *rule.rates
 
     def _options(self, counts: Array | None) -> Array:
@@ -358,14 +408,11 @@ class Optimizer:
         return {**vars(self), "_settled": [], "_recipes": [], "_expected": _UNKNOWN}
 
 
-def _check_nesting(state: Mapping[str, Any]) -> None:
-    """Raise unless `state` has the parts that `Optimizer.state_dict` gives, of their types."""
-    check_type("the state", state, Mapping)
-    parts = ("optimizer", "steps", "param_groups", "state")
-    check_keys([key for key in parts if key not in state], [x for x in state if x not in parts])
-    check_type("'param_groups'", state["param_groups"], Sequence)
-    for index, group in enumerate(state["param_groups"]):
-        check_type(f"'param_groups.{index}'", group, Mapping)
-    check_type("'state'", state["state"], Mapping)
-    for index, entry in state["state"].items():
-        check_type(f"'state.{index}'", entry, Mapping)
+def _is_clipped_pair(pair: tuple[Any, ...]) -> bool:
+    gradients, norm = pair
+    return (
+        isinstance(gradients, list | tuple | dict)
+        and isinstance(norm, Tensor)
+        and not norm.ndim
+        and all(isinstance(x, Tensor | str | None) for x in gradients)
+    )

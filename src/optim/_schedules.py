@@ -31,7 +31,7 @@ def cosine_decay(lr: float, steps: int, *, final: float = 0.0) -> Schedule:
     """Fall from `lr` to `final` along half a cosine over `steps` steps, and stay there."""
     _check_steps("cosine_decay", steps, least=1)
     return _Picklable(
-        lambda step: final + (lr - final) * (1 + math.cos(math.pi * min(step / steps, 1))) / 2,
+        lambda step: _along_cosine(lr, final, step / steps),
         functools.partial(cosine_decay, lr, steps, final=final),
     )
 
@@ -56,6 +56,38 @@ def warmup(lr: float | Schedule, steps: int) -> Schedule:
         lambda step: after(0) * (step + 1) / steps if step < steps else after(step - steps),
         functools.partial(warmup, lr, steps),
     )
+
+
+def one_cycle(
+    lr: float,
+    steps: int,
+    *,
+    pct_start: float = 0.3,
+    div_factor: float = 25.0,
+    final_div_factor: float = 1e4,
+) -> Schedule:
+    """Rise from `lr / div_factor` to `lr`, then fall far below the start, along two half cosines.
+
+    These are the rates of PyTorch's OneCycleLR. The rise takes `pct_start` of the steps. Momentum
+    does not cycle.
+    """
+    _check_steps("one_cycle", steps, least=1)
+    if not (0 <= pct_start <= 1 and div_factor > 0 and final_div_factor > 0):
+        raise ValueError("one_cycle: pct_start must be from 0 to 1, and the factors positive")
+    first, peak = lr / div_factor, pct_start * steps - 1
+
+    def rate(step: int) -> float:
+        if step < peak:
+            return _along_cosine(first, lr, step / peak)
+        length = steps - 1 - peak
+        return _along_cosine(lr, first / final_div_factor, (step - peak) / length if length else 0)
+
+    options = {"div_factor": div_factor, "final_div_factor": final_div_factor}
+    return _Picklable(rate, functools.partial(one_cycle, lr, steps, pct_start=pct_start, **options))
+
+
+def _along_cosine(start: float, end: float, share: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * min(share, 1))) / 2
 
 
 def _check_steps(name: str, steps: int, least: int) -> None:
