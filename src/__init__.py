@@ -34,6 +34,7 @@ _LATER = {
         "autodiff.custom": "NOT_DIFFERENTIABLE custom_gradient register_op",
         "autodiff.recompute": "checkpoint",
         "autodiff.transforms": "grad hessian hvp jacobian jvp value_and_grad vjp",
+        "interop.onnx_export": "export_onnx",
         "tracing": "function profile",
     }.items()
     for name in names.split()
@@ -48,6 +49,7 @@ if _TYPE_CHECKING:
     from .autodiff.recompute import checkpoint
     from .autodiff.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
     from .core.containers import register_structure
+    from .interop.onnx_export import export_onnx
     from .tracing import function, profile
 
     # Not in `__all__`, since `from hotgrad import *` must not need ml_dtypes.
@@ -80,6 +82,7 @@ __all__ = [
     "devices",
     "distributed",
     "empty_cache",
+    "export_onnx",
     "from_dlpack",
     "function",
     "get_config",

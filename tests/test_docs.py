@@ -15,14 +15,15 @@ PAGES = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
+NEEDED = {"pytorch.md": ["torch"], "exporting.md": ["onnx", "onnxruntime", "torch"]}
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {}
-    if name == "pytorch.md":
-        pytest.importorskip("torch")
+    for package in NEEDED.get(name, ()):
+        pytest.importorskip(package)
     exec(compile("\n".join(PAGES[name]), name, "exec"), scope)
     assert {"hg", "kernels", "explain"} & set(scope)
 

@@ -1,1 +1,1 @@
-"""Other frameworks: running the graphs of PyTorch's compiler."""
+"""Other frameworks: running the graphs of PyTorch's compiler, and export to ONNX."""
