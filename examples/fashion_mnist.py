@@ -8,14 +8,13 @@ It saves after every epoch. Stop it at any time, and the same command carries on
 import argparse
 import gzip
 import math
-import sys
 import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from resumable import Run, positive
+from resumable import Run, positive, run_command
 from tqdm import tqdm
 
 import hotgrad as hg
@@ -125,12 +124,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batch-size", type=positive, default=96)
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--seed", type=int, default=0)
-    try:
-        train(parser.parse_args(argv))
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command carries on from the last finished epoch.")
+    run_command(train, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -7,17 +7,11 @@ It saves as it goes. Stop it at any time, and the same command carries on.
 
 import argparse
 import json
-import sys
-import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from resumable import Run, positive
-from text_files import read_text
-from tokenizers import Tokenizer
-from tqdm import tqdm
+from resumable import Run, run_command
+from text_files import TrainingText, add_text_options, model_file
 
 import hotgrad as hg
 from hotgrad import nn
@@ -75,14 +69,6 @@ class GPT2(nn.Module):
         return hg.linear(self.ln_f(x[:, -1] if last_only else x), self.wte.weight)
 
 
-def model_file(model: str, name: str) -> Path:
-    """A file from a model's folder, or else from the Hugging Face Hub."""
-    path = Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
-    if not path.is_file():
-        raise FileNotFoundError(f"the folder {model} has no {name}")
-    return path
-
-
 def load_pretrained(name: str) -> GPT2:
     """The model with its published weights."""
     model = GPT2(json.loads(model_file(name, "config.json").read_bytes()))
@@ -108,23 +94,13 @@ def sample(model: GPT2, ids: list[int], count: int) -> list[int]:
 
 def train(args: argparse.Namespace) -> None:
     """Fine-tune, from the checkpoint if there is one, and print a sample."""
-    text = read_text(args.text, args.encoding)
-    tokenizer = Tokenizer.from_file(str(model_file(args.model, "tokenizer.json")))
-    tokens = np.array(tokenizer.encode(text).ids)
-    if len(tokens) <= args.length:
-        raise ValueError(
-            f"{args.text} has {len(tokens)} tokens, too few for --length {args.length}"
-        )
-    model = load_pretrained(args.model)
-    if args.length > model.context:
-        raise ValueError(f"--length {args.length} is more than the model's {model.context} tokens")
+    text, model = TrainingText(args), load_pretrained(args.model)
+    text.check_fits(model.context)
     hg.random.seed(args.seed)
     climb = args.steps // 10
     lr = hg.optim.warmup(hg.optim.cosine_decay(args.lr, args.steps - climb), climb)
     opt = hg.optim.AdamW(model.parameters(), lr=lr)
-    names = ("model", "steps", "batch_size", "length", "lr", "seed")
-    settings = {name: vars(args)[name] for name in names}
-    run = Run(args.out, model, opt, settings | {"text_checksum": zlib.crc32(text.encode())})
+    run = Run(args.out, model, opt, text.settings)
 
     @hg.function
     def step(windows: Any) -> hg.Tensor:
@@ -134,42 +110,16 @@ def train(args: argparse.Namespace) -> None:
         opt.step(grads)
         return loss
 
-    done = len(run.losses)
-    progress = tqdm(range(done + 1, args.steps + 1), initial=done, total=args.steps, unit="step")
-    for number in progress:
-        starts = hg.random.randint((args.batch_size, 1), high=len(tokens) - args.length).numpy()
-        run.losses.append(float(step(tokens[starts + np.arange(args.length + 1)])))
-        progress.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
-        if number % args.save_every == 0 or number == args.steps:
-            run.save()
+    run.train(lambda: step(text.windows()), args.steps, args.save_every)
     print(f"The loss is plotted in {run.plot}. A sample:\n")
-    prompt = tokenizer.encode(args.prompt).ids or tokens[:8].tolist()
-    text = tokenizer.decode(sample(model, prompt, args.sample_tokens))
-    terminal = sys.stdout.encoding or "utf-8"  # which may lack some of the characters
-    print(text.encode(terminal, "replace").decode(terminal))
+    text.show(sample(model, text.prompt(), args.sample_tokens))
 
 
 def main(argv: list[str] | None = None) -> None:
     """Read the command line and train."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("text", type=Path, help="a plain text file")
-    parser.add_argument("--encoding", help="needed if it is not UTF-8 and has no byte order mark")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name or a folder")
-    parser.add_argument("--out", type=Path, default=Path("runs/finetune_gpt2"))
-    parser.add_argument("--steps", type=positive, default=100)
-    parser.add_argument("--save-every", type=positive, default=25)
-    parser.add_argument("--batch-size", type=positive, default=4)
-    parser.add_argument("--length", type=positive, default=128, help="tokens in each sequence")
-    parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--prompt", default="", help="by default, the start of the text")
-    parser.add_argument("--sample-tokens", type=positive, default=60)
-    try:
-        train(parser.parse_args(argv))
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command carries on from the last checkpoint.")
+    add_text_options(parser, "distilbert/distilgpt2", "runs/finetune_gpt2", lr=1e-4)
+    run_command(train, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
-"""The bookkeeping that the training examples share: a checkpoint and a plot of the loss."""
+"""The bookkeeping that the training examples share: progress, a checkpoint and a plot."""
 
+import argparse
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from tqdm import tqdm
 
 import hotgrad as hg
 
@@ -36,6 +40,16 @@ class Run:
         self.losses = state["losses"].numpy().tolist()
         print(f"Resuming after step {len(self.losses)}")
 
+    def train(self, step: Callable[[], hg.Tensor], steps: int, save_every: int) -> None:
+        """Call `step`, which gives its loss, until the run has `steps` steps in all."""
+        done = len(self.losses)
+        progress = tqdm(range(done + 1, steps + 1), initial=done, total=steps, unit="step")
+        for number in progress:
+            self.losses.append(float(step()))
+            progress.set_postfix(loss=f"{self.losses[-1]:.3f}", refresh=False)
+            if number % save_every == 0 or number == steps:
+                self.save()
+
     def save(self) -> None:
         """Write the checkpoint and redraw the plot."""
         state = {
@@ -66,3 +80,13 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def run_command(train: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    """Train, and end with a message in place of a traceback if the input is bad."""
+    try:
+        train(args)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command carries on from the last checkpoint.")

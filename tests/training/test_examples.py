@@ -30,6 +30,12 @@ def gpt2(monkeypatch):
     return example("finetune_gpt2", monkeypatch)
 
 
+@pytest.fixture
+def texts(monkeypatch):
+    pytest.importorskip("tokenizers")
+    return example("text_files", monkeypatch)
+
+
 def idx(array):
     return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
 
@@ -94,6 +100,13 @@ def test_fashion_mnist_names_a_bad_file(fashion, stripes, name, damage, message)
         fashion.main([str(stripes), "--out", str(stripes / "run")])
 
 
+def test_diffusion_learns_resumes_and_draws_samples(stripes, monkeypatch, capsys):
+    arguments = [stripes, "--steps", 16, "--save-every", 9, "--batch-size", 4, "--sample-steps", 1]
+    check_resumption(example("diffusion", monkeypatch), arguments, stripes, monkeypatch, capsys)
+    sheet = pytest.importorskip("matplotlib.image").imread(stripes / "b" / "samples.png")
+    assert sheet.shape[:2] == (224, 224) and sheet[..., 0].std() > 0
+
+
 @pytest.fixture(scope="module")
 def tiny_gpt2(tmp_path_factory):
     """A random model as the transformers library saves it, and the model itself."""
@@ -132,6 +145,40 @@ def test_gpt2_learns_resumes_and_samples(gpt2, tiny_gpt2, tmp_path, monkeypatch,
             gpt2.main([*map(str, arguments), "--length", str(length)])
 
 
+@pytest.fixture(scope="module")
+def tiny_llama(tiny_gpt2, tmp_path_factory):
+    """The same for a Llama, which is saved in bfloat16."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("llama")
+    shutil.copy(tiny_gpt2[0] / "tokenizer.json", folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "vocab_size": 280}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.3, eos_token_id=None)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    return folder, transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_llama_has_the_logits_and_the_tokens_of_transformers(tiny_llama, texts, monkeypatch):
+    (folder, theirs), llama = tiny_llama, example("llama", monkeypatch)
+    ids, model = pytest.importorskip("torch").randint(280, (2, 13)), llama.Llama(str(folder), 2)
+    np.testing.assert_allclose(model(ids.numpy()), theirs(ids).logits.detach(), atol=5e-5)
+    generator = llama.Generator(model, 30)
+    for prompt in ids, ids[1:, :4]:
+        expected = theirs.generate(prompt[:1], max_length=30, do_sample=False)[0].tolist()
+        assert [*prompt[0].tolist(), *generator.tokens(prompt[0].tolist())] == expected
+    assert generator.step.cache_info().misses == 3  # each length of prompt, and one token
+
+
+def test_lora_learns_resumes_and_generates(tiny_llama, texts, tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    arguments = [text, "--model", tiny_llama[0], "--length", 12, "--lr", 0.05, "--prompt", "Then"]
+    arguments += ["--steps", 20, "--save-every", 11, "--sample-tokens", 5]
+    script = example("finetune_lora", monkeypatch)
+    assert "A sample:\n\nThen" in check_resumption(script, arguments, tmp_path, monkeypatch, capsys)
+
+
 def test_the_pytorch_loop_learns_as_it_does_eagerly(tiny_gpt2, tmp_path, monkeypatch):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     script, text, folder = example("finetune_in_pytorch", monkeypatch), tmp_path / "text", tmp_path
@@ -159,19 +206,19 @@ def test_the_pytorch_loop_learns_as_it_does_eagerly(tiny_gpt2, tmp_path, monkeyp
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_text_is_read_as_people_save_it(gpt2, tmp_path, encoding, newline):
+def test_text_is_read_as_people_save_it(texts, tmp_path, encoding, newline):
     path = tmp_path / "text.txt"
     path.write_text("\ufeff" + TEXT, encoding, newline=newline)
-    assert gpt2.read_text(path) == TEXT
+    assert texts.read_text(path) == TEXT
 
 
 @pytest.mark.parametrize(
     ("text", "encoding", "message"),
     [("one\ncafé\n", "cp1252", "line 2 has the byte 0xe9"), ("plain\n", "utf-16-le", "NUL")],
 )
-def test_an_unmarked_encoding_must_be_named(gpt2, tmp_path, text, encoding, message):
+def test_an_unmarked_encoding_must_be_named(texts, tmp_path, text, encoding, message):
     path = tmp_path / "text.txt"
     path.write_text(text, encoding)
     with pytest.raises(ValueError, match=f"{message}.*--encoding"):
-        gpt2.read_text(path)
-    assert gpt2.read_text(path, encoding) == text
+        texts.read_text(path)
+    assert texts.read_text(path, encoding) == text
