@@ -100,6 +100,28 @@ class Mobile(ImageNetwork):
 
 
 @dataclass(frozen=True, kw_only=True)
+class UNet(ImageNetwork):
+    """Two convolutions with group norms at each width, down and up again. It labels each pixel."""
+
+    widths: tuple = (32, 64, 128)
+    groups = 8
+
+    def data(self):
+        images, _ = super().data()
+        return images, integers(self.batch * self.side**2, 2, self.classes)
+
+    def products(self):
+        inputs, pixels = 3, self.side**2
+        for width in self.widths:
+            yield 9 * pixels * inputs * width
+            yield 9 * pixels * width**2
+            if width != self.widths[-1]:  # the way up: a transposed convolution, and two more
+                yield (2 + 18 + 9) * pixels * width**2
+            inputs, pixels = width, pixels // 4
+        yield self.side**2 * self.widths[0] * self.classes
+
+
+@dataclass(frozen=True, kw_only=True)
 class LanguageNetwork(Network):
     length: int
     tokens: int
@@ -166,6 +188,7 @@ RESIZED = {
         batch=3, length=200, tokens=5003, width=384, layers=2, heads=6, key_heads=3, hidden=1000
     ),
 }
-NETWORKS = HEADLINE | RESIZED
+UNET = UNet(batch=8, side=64, classes=10)
+NETWORKS = HEADLINE | RESIZED | {"unet": UNET}
 NETWORKS["lstm_batch1"] = Lstm(batch=1, length=64, tokens=100, width=256, layers=2)
 RESNET18_224 = ResNet(batch=1, side=224, classes=1000, large_stem=True)

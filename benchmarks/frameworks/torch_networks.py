@@ -1,5 +1,7 @@
 """The models of `cases/networks.py` in PyTorch, each op in its fastest spelling."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -62,6 +64,33 @@ class Mobile(nn.Module):
 
     def forward(self, images):
         return self.head(torch.mean(self.blocks(functional.silu(self.stem(images))), dim=(2, 3)))
+
+
+def two_convolutions(inputs, outputs, groups):
+    layers = []
+    for channels in inputs, outputs:
+        convolution = nn.Conv2d(channels, outputs, 3, padding=1, bias=False)
+        layers += [convolution, nn.GroupNorm(groups, outputs), nn.SiLU()]
+    return nn.Sequential(*layers)
+
+
+class UNet(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        steps, narrower = pairwise((3, *sizes.widths)), sizes.widths[-2::-1]
+        self.down = nn.ModuleList(two_convolutions(*step, sizes.groups) for step in steps)
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(2 * x, x, 2, 2) for x in narrower)
+        self.up = nn.ModuleList(two_convolutions(2 * x, x, sizes.groups) for x in narrower)
+        self.head = nn.Conv2d(sizes.widths[0], sizes.classes, 1)
+
+    def forward(self, images):
+        skips, x = [], self.down[0](images)
+        for block in self.down[1:]:
+            skips.append(x)
+            x = block(functional.max_pool2d(x, 2))
+        for enlarge, block in zip(self.enlarge, self.up, strict=True):
+            x = block(torch.cat([enlarge(x), skips.pop()], 1))
+        return torch.moveaxis(self.head(x), 1, -1)
 
 
 class Lstm(nn.Module):
