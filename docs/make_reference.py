@@ -15,7 +15,7 @@ FOOT = """## What calls return
 
 These have no name to import. Their members last too.
 """
-MODULES = hg, hg.kernels, hg.nn, hg.optim, hg.random, hg.devices, hg.distributed
+MODULES = hg, hg.kernels, hg.nn, hg.nn.init, hg.optim, hg.random, hg.devices, hg.distributed
 TABLE_HEAD = "| Name | What it is |", "| --- | --- |"
 CONSTANTS = {
     "NOT_DIFFERENTIABLE": "Given to `register_op` for an op that has no gradient.",
@@ -62,6 +62,7 @@ def returned_types():
             "function(f)": type(traced),
             "function(f).graph(x)": type(traced.graph(hg.ones(1))),
             "profile()": type(profile),
+            "x.at[key]": type(hg.ones(1).at[0]),
         }
 
 
