@@ -40,6 +40,8 @@ cdef enum:
     PACKING_WORK = 32  # and what packing an element of either factor does
     FEW_ROWS = 4  # up to so many, each element of b is widened in a register (bits)
     PASSES = 4  # over b, of that many rows each, before blocks are quicker (bits)
+    PASS_BYTES = 262144  # of b, in each pass of inner products
+    BYTES_AHEAD = 1024  # how far ahead inner products fetch b
     STREAMED_COLUMNS = 4096  # their sums stay in L1 or L2
     # More rows take blocks of b of this size, widened in scratch space (bits).
     WIDENED_DEPTH = 512
@@ -56,9 +58,9 @@ cdef struct Job:
 
 
 cdef inline void dots_of(
-    real* sums, Factor a, Factor b, int64_t depth, int64_t columns, int rows
+    real* sums, Factor a, Factor b, int64_t depth, const int64_t* columns, int rows
 ) noexcept nogil:
-    """Inner products of a few dense rows with up to four dense columns."""
+    """Inner products of a few dense rows with four dense columns."""
     cdef vec totals[FEW_ROWS * 4]
     cdef vec line[FEW_ROWS]
     cdef const char* starts[4]
@@ -66,7 +68,7 @@ cdef inline void dots_of(
     cdef int64_t k = 0
     cdef int r, c
     for c in range(4):
-        starts[c] = b.data + min(c, columns - 1) * b.line_step
+        starts[c] = b.data + columns[c] * b.line_step
         for r in range(rows):
             totals[4 * r + c] = splat(0)
     while k + LANES <= depth:
@@ -74,7 +76,7 @@ cdef inline void dots_of(
             line[r] = load(<real*>(a.data + r * a.line_step) + k)
         for c in range(4):
             other = load_bfloat16(starts[c] + 2 * k)
-            prefetch(starts[c] + 2 * k + 4 * b.line_step)
+            prefetch(starts[c] + 2 * k + <int>BYTES_AHEAD)
             for r in range(rows):
                 totals[4 * r + c] = fma(line[r], other, totals[4 * r + c])
         k += LANES
@@ -87,7 +89,7 @@ cdef inline void dots_of(
                 totals[4 * r + c] = fma(line[r], other, totals[4 * r + c])
     for r in range(rows):
         for c in range(4):
-            sums[r * STREAMED_COLUMNS + c] = sum_lanes(totals[4 * r + c])
+            sums[r * STREAMED_COLUMNS + columns[c]] = sum_lanes(totals[4 * r + c])
 
 
 cdef inline void stream_lines(
@@ -121,11 +123,16 @@ cdef inline void stream_lines(
 cdef inline void sum_few_rows(
     real* sums, Factor a, Factor b, int64_t depth, int64_t columns, int rows
 ) noexcept nogil:
-    cdef int64_t i, r
+    cdef int64_t quarter = ceil_div(columns, 4), i, r
+    cdef int64_t picked[4]
     if is_dense(&b, b.depth_step):
         count_path("widening product: inner products")
-        for i in range(ceil_div(columns, 4)):
-            dots_of(sums + 4 * i, a, from_place(b, 4 * i, 0), depth, columns - 4 * i, rows)
+        # A column from each quarter makes four long runs of memory, which the processor fetches
+        # much faster than four short neighbours.
+        for i in range(quarter):
+            for r in range(4):
+                picked[r] = min(i + r * quarter, columns - 1)
+            dots_of(sums, a, b, depth, picked, rows)
         return
     count_path("widening product: streamed")
     for r in range(rows):
@@ -158,12 +165,17 @@ cdef void multiply_few_rows(const Product* p, Factor a, Factor b, char* scratch)
 
 
 cdef void multiply_in_passes(const Product* p, Factor a, Factor b, char* scratch) noexcept nogil:
-    cdef int64_t group, row
+    cdef int64_t width = p.columns, across, column, group, row
     cdef Product block
-    for group in range(ceil_div(p.rows, FEW_ROWS)):
-        row = group * FEW_ROWS
-        block = block_of(p, row, min(p.rows - row, FEW_ROWS), 0, p.columns)
-        multiply_few_rows(&block, from_place(a, row, 0), b, scratch)
+    if p.rows > FEW_ROWS and is_dense(&b, b.depth_step):  # so that later passes read from L2
+        width = round_up(PASS_BYTES // (2 * p.depth + 1) + 1, LANES)
+    for across in range(ceil_div(p.columns, width)):
+        for group in range(ceil_div(p.rows, FEW_ROWS)):
+            row, column = group * FEW_ROWS, across * width
+            block = block_of(
+                p, row, min(p.rows - row, FEW_ROWS), column, min(p.columns - column, width)
+            )
+            multiply_few_rows(&block, from_place(a, row, 0), from_place(b, column, 0), scratch)
 
 
 cdef Matrix widened(real* target, Factor b, int64_t depth, int64_t columns) noexcept nogil:
