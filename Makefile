@@ -6,8 +6,9 @@ EXTRA ?= test
 ARGS ?=
 # What to install: this folder, or a wheel.
 FROM ?= .
-# The instruction sets to build: native (the widest that this processor runs), all, or a list.
-BUILD_FOR ?= $(if $(filter fuzz benchmark,$(MAKECMDGOALS)),all,native)
+# The instruction sets to build: all, a list, or native, which is the widest that this processor runs.
+# A native build is also a quick one, as meson.options describes.
+BUILD_FOR ?= $(if $(filter fuzz benchmark benchmark-gpu,$(MAKECMDGOALS)),all,native)
 # How many cases `make fuzz` runs, and which.
 CASES ?= 20000
 SEED ?= 0
@@ -25,7 +26,7 @@ DEMO_PACKAGES = $(PYPROJECT); print(*settings["project"]["optional-dependencies"
 # Installing the example's packages takes one core, so it goes on beside the build.
 demo: $(VENV)/.build-tools
 	$(IN_VENV) python -c '$(DEMO_PACKAGES)' > $(VENV)/demo.txt
-	$(IN_VENV) python -m pip install --quiet --requirement $(VENV)/demo.txt & \
+	$(IN_VENV) python -m pip install --quiet --no-compile --requirement $(VENV)/demo.txt & \
 	    PIP_NO_DEPS=1 $(MAKE) --no-print-directory $(VENV)/.with-demo; built=$$?; \
 	    wait $$! && exit $$built
 	$(IN_VENV) python examples/digits.py
@@ -95,5 +96,6 @@ $(VENV)/.with-%: $(VENV)/.build-tools $(VENV)/.build-for $(SOURCES)
 	@echo "Building hotgrad (instruction sets: $(BUILD_FOR)). The first time takes a minute or more."
 	$(IN_VENV) python -m pip install --quiet --no-build-isolation \
 	    --config-settings setup-args=-Dtargets=$(filter-out all,$(BUILD_FOR)) \
+	    --config-settings setup-args=-Dquick=$(if $(filter native,$(BUILD_FOR)),true,false) \
 	    --config-settings build-dir=$(VENV)/build '$(FROM)[$*]'
 	touch $@

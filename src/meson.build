@@ -70,20 +70,22 @@ endforeach
 
 subdir('kernels/cpu')
 
+# Most modules mainly call Python, so that optimising them further would only lengthen the build.
+# The hot ones hold loops, or most of an op's overhead.
+hot_modules = ['array', 'buffers', 'chains', 'dispatch', 'elementwise', 'launch', 'tape', 'threads']
+usual_level = get_option('quick') ? 'optimization=0' : 'optimization=1'
+hot_level = get_option('quick') ? 'optimization=1' : 'optimization=2'
+
 # Memoryview support code is large, so all modules share one copy.
 py.extension_module(
   '_cython_support',
   custom_target(output: '_cython_support.c', command: [
     cython, '-3', '-X', 'freethreading_compatible=True', '--generate-shared', '@OUTPUT@',
   ]),
-  override_options: ['optimization=1'],
+  override_options: [usual_level],
   subdir: 'hotgrad',
   install: true,
 )
-
-# These hold loops, or most of an op's overhead. The others mostly call Python, so that optimising
-# them further would only lengthen the build.
-hot_modules = ['array', 'buffers', 'chains', 'dispatch', 'elementwise', 'launch', 'tape', 'threads']
 
 # Meson names a target after its file alone, so no two of these may share a name.
 foreach source : modules
@@ -93,7 +95,7 @@ foreach source : modules
     c_args: source == 'kernels/arrays/launch.pyx' ? launch_flags : [],
     dependencies: [numpy, dependency('threads')],
     include_directories: 'kernels/system',
-    override_options: [fs.stem(source) in hot_modules ? 'optimization=2' : 'optimization=1'],
+    override_options: [fs.stem(source) in hot_modules ? hot_level : usual_level],
     subdir: 'hotgrad' / fs.parent(source),
     install: true,
   )

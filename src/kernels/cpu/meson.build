@@ -78,6 +78,7 @@ foreach family : families
         c_args: target['flags'] + shared_flags
           + (family in interleaved and not emulating ? interleaving : [])
           + (family in wrapping ? ['-fwrapv'] : [])
+          + (get_option('quick') and dtype == 'float64' ? ['-Og', '-fno-schedule-insns'] : [])
           + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@', f'-DPyInit__@family@=PyInit_@name@'],
         subdir: 'hotgrad/kernels/cpu',
         install: not emulating,
