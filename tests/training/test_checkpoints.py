@@ -67,11 +67,15 @@ def test_narrow_types_from_pytorch_widen_exactly(path):
     loaded = hg.load(path)
     assert loaded.pop("short").numpy().tolist() == [-300]
     assert plain(loaded) == plain({key: value.float().numpy() for key, value in state.items()})
-    save_file({"pairs": values.to(torch.complex64)}, path)
-    with pytest.raises(ValueError, match=r"'pairs' \(C64\)"):
-        hg.load(path)
     torch.save(state, path)
     with pytest.raises(ValueError, match=r"torch\.save"):
+        hg.load(path)
+
+
+def test_a_dtype_that_we_lack_is_named(path):
+    pytest.importorskip("safetensors", "0.7")  # the first to know complex numbers
+    safetensors.numpy.save_file({"pairs": np.ones(3, np.complex64)}, path)
+    with pytest.raises(ValueError, match=r"'pairs' \(C64\)"):
         hg.load(path)
 
 

@@ -12,11 +12,13 @@
 
 /* 1 or 0, or -1 for a name that is not known on this architecture. */
 static int hg_has_feature(const char *name) {
+#if defined(__x86_64__)
 #if defined(HG_EMULATED)
-    return 1;
-#elif defined(__x86_64__)
+#define HG_FEATURE(literal) if (!strcmp(name, literal)) return 1
+#else
 /* The builtin takes only a literal. It also checks that the system saves the wide registers. */
 #define HG_FEATURE(literal) if (!strcmp(name, literal)) return __builtin_cpu_supports(literal) != 0
+#endif
     HG_FEATURE("avx2");
     HG_FEATURE("fma");
     HG_FEATURE("avx512f");
