@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Container, MutableMapping
 from typing import Any
 
 import torch
@@ -19,8 +19,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
 
 from ..core.context import changed
+from ..core.dispatch import peek
 from ..core.tensor import Tensor, wrap
 from ..kernels.arrays.planning import Planning, planned
+from ..ops.conversion import COPYING
 from .aten_rules import RULES, Updated
 
 DTYPES = {
@@ -107,13 +109,34 @@ def evaluate(node: fx.Node, values: Values) -> None:
         values[node] = result if dtype == "bfloat16" else _cast(result, dtype)
 
 
-def run_graph(graph: fx.Graph, inputs: list[Any], values: Values | None = None) -> list[Any]:
-    """The outputs, in a list even if there is one. `values` is left with that of every node."""
+def _stands_for_a_copy(node: fx.Node, values: Values) -> bool:
+    """Whether the node's value is an operand's memory, where PyTorch would have made a copy."""
+    made = example_of(node)
+    return any(
+        isinstance(values[operand], Tensor)
+        and peek(values[operand]).storage is peek(values[node]).storage
+        and example_of(operand).dtype == made.dtype
+        and not torch._C._is_alias_of(example_of(operand), made)
+        for operand in node.all_input_nodes
+    )
+
+
+def run_graph(
+    graph: fx.Graph, inputs: list[Any], values: Values | None = None, lent: Container[object] = ()
+) -> list[Any]:
+    """The outputs, in a list even if there is one. `values` is left with that of every node.
+
+    `lent` has the storages that PyTorch may write to later, so that a clone must be a real one.
+    """
     values = {} if values is None else values
     values.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.nodes:
         if node.op == "call_function":
             evaluate(node, values)
+            made = values[node]
+            is_lent = isinstance(made, Tensor) and peek(made).storage in lent
+            if is_lent and _stands_for_a_copy(node, values):
+                values[node] = COPYING(made)
     outputs = map_arg(graph.output_node().args[0], values.__getitem__)
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 

@@ -97,8 +97,9 @@ class Stretch(torch.nn.Module):
         def function(tensors: list[Tensor]) -> list[Tensor]:
             given = dict(zip(holders, tensors, strict=True))
             values: Values = {}
-            pairs = zip(placeholders, inputs, strict=True)
-            outputs = run_graph(self._graph, [given.get(node, x) for node, x in pairs], values)
+            arguments = [given.get(node, x) for node, x in zip(placeholders, inputs, strict=True)]
+            lent = {peek(x).storage for x in tensors}
+            outputs = run_graph(self._graph, arguments, values, lent)
             numbers.update({at: x for at, x in enumerate(outputs) if not isinstance(x, Tensor)})
             updated.extend(at for at, node in enumerate(holders) if values[node] is not given[node])
             made = zip([x for x in outputs if isinstance(x, Tensor)], self._dtypes, strict=True)

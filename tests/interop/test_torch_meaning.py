@@ -171,6 +171,18 @@ def test_a_saved_input_that_changed_raises():
         product.backward()
 
 
+@pytest.mark.parametrize(
+    "copied", [torch.clone, lambda x: x.t().clone().t(), lambda x: x.to(x.dtype, copy=True)]
+)
+def test_an_input_may_change_once_it_has_been_copied(copied):
+    leaf, _ = leaves()
+    x = leaf * 1
+    total = compiled(lambda x: copied(x).sin().sum())(x)
+    x.add_(1)
+    total.backward()
+    torch.testing.assert_close(leaf.grad, leaf.cos())
+
+
 def test_writing_to_outputs_and_gradients_corrupts_nothing():
     function = compiled(lambda x, y: ((x + y).exp(), torch.ones(3), x + y))
     for _ in range(2):
