@@ -1,5 +1,7 @@
 """Huge, equal and hidden values, which take the kernels' careful paths. PyTorch gets tame ones."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -23,6 +25,18 @@ def huge_norm(draw, name):
         (lambda x: hg.std(x * huge, 1) / huge, lambda x: x.std(1, correction=0)),
     )
     return Case(ours, theirs, [constant(spread(shape))])
+
+
+@entry("spread_far_from_zero")
+def spread_far_from_zero(draw, name):
+    """On a grid of sixty-fourths the shift is exact, and so changes nothing."""
+    shape, axis = (draw.size(40, 2), draw.size(max(draw.budget // 40, 4), 2)), draw.pick(0, 1, None)
+    kind, rough = draw.pick("var", "std"), spread(shape)
+    return Case(
+        lambda x: getattr(hg, kind)(x + 4096, axis),
+        lambda x: getattr(torch, kind)(x, axis, correction=0),
+        [replace(rough, values=lambda rng: np.round(rough.values(rng) * 64) / 64)],
+    )
 
 
 @entry("constant_rows")

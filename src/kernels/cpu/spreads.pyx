@@ -45,20 +45,37 @@ cdef inline void write_scalings(
     store_some(place + 3 * size, deviation, left)
 
 
+cdef bint recenter(
+    Scaling* scaling, const real* x, const Axes* axes, real mean, double divisor, double eps
+) noexcept nogil:
+    """One pass serves where all that is in doubt is the mean's rounding. False if it does not."""
+    cdef real tile[SCAN_RUN]
+    cdef Scan found = scan(x, axes, 1, mean, tile)
+    cdef double residual = found.total / axes.size, excess = residual * found.total
+    cdef double variance = (found.squares - excess) / divisor
+    if not (4 * excess < found.squares and 1 / largest_trusted() < variance < largest_trusted()):
+        return False
+    count_path("spread: recentred")
+    scaling[0] = Scaling(1, mean, residual, variance, sqrt(variance + eps))
+    return True
+
+
 cdef void redo(const Call* call, const Axes* reduced, int64_t at) noexcept nogil:
     cdef const Layout* layout = call.layouts[X]
     cdef const real* x = <real*>call.data[X]
+    cdef const real* means = <real*>call.data[MEANS]
     cdef double divisor = call.settings.finish.divisor, eps = call.settings.finish.eps
     cdef int64_t rest = at
     cdef Scaling scaling
     cdef int axis
-    count_path("spread: careful")
     for axis in range(layout.ndim - 1, -1, -1):
         if not call.settings.finish.axes >> axis & 1:
             x += rest % layout.shape[axis] * layout.strides[axis]
             rest //= layout.shape[axis]
-    if not find_scaling(&scaling, x, reduced, call.data[MEANS] != NULL, divisor, eps):
-        return
+    if not (means and recenter(&scaling, x, reduced, means[at], divisor, eps)):
+        count_path("spread: careful")
+        if not find_scaling(&scaling, x, reduced, means != NULL, divisor, eps):
+            return
     (<real*>call.data[OUT])[at] = (
         sqrt(scaling.variance) if call.settings.finish.takes_root
         else scaling.variance / scaling.zoom
