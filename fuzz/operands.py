@@ -98,5 +98,11 @@ def laid_out(values, rng, may_repeat):
     view = view[tuple(map(slice, margins, room))][tuple(slice(None, None, step) for step in steps)]
     view[...] = values
     if may_repeat and rng.random() < 0.1:
-        return np.broadcast_to(view[(slice(None),) * rng.integers(rank) + (slice(1),)], shape)
+        axis = rng.integers(rank)
+        if values.dtype == np.float64 and shape[axis] > 1000:
+            # A long sum of equal terms rounds the same way each time, so the reference would drift
+            # by more than the error bound allows for. With 18 bits, such sums are exact.
+            fractions, exponents = np.frexp(view)
+            view[...] = np.ldexp(np.round(fractions * 2**18), exponents - 18)
+        return np.broadcast_to(view[(slice(None),) * axis + (slice(1),)], shape)
     return view

@@ -71,7 +71,7 @@ def linear_cross_entropy(draw, name):
     def class_numbers(rng):
         labels = rng.integers(0, classes, math.prod(rows))
         labels[1:][rng.random(labels.size - 1) < (0.3 if ignored else 0)] = -1
-        return labels.reshape(rows)
+        return np.full(rows, -1) if ignores_all else labels.reshape(rows)
 
     classes = draw.size(3000, least=512) if draw.chance(0.85) else draw.size(511)
     *rows, features = draw.sizes(draw.integer(2, 3), draw.budget // 40)
@@ -83,6 +83,8 @@ def linear_cross_entropy(draw, name):
         "ignore_index": ignored,
         "label_smoothing": draw.pick(0.0, 0.0, 0.2),
     }
+    # PyTorch's mean over no rows is NaN.
+    ignores_all = ignored and options["reduction"] != "mean" and draw.chance(0.2)
     unit = 4 / math.prod(rows) if options["reduction"] == "mean" else 4
     bias = draw.maybe(real((classes,)))
     return Case(hg.linear_cross_entropy, reference, [*operands, bias], options, unit=unit)

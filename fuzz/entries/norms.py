@@ -54,6 +54,22 @@ def batch_norm(draw, name):
     return Case(hg.batch_norm, reference, operands, options)
 
 
+@entry("batch_norm_of_huge_values")
+def batch_norm_of_huge_values(draw, name):
+    """Their variance is not trusted, in either dtype. The scale is exact, and cancels."""
+
+    def ours(x):
+        scale = 2.0 ** (50 if x.dtype == "float32" else 450)
+        return hg.batch_norm(x * scale, None, None, None, None, training=True)
+
+    def reference(x):
+        axes = [0, *range(2, x.ndim)]
+        distances = x - x.mean(axes, keepdim=True)
+        return distances / distances.square().mean(axes, keepdim=True).sqrt()
+
+    return Case(ours, reference, [spread(batch_shape(draw, draw.integer(2, 4)))])
+
+
 @entry("fused_batch_norm", weight=6)
 def fused_batch_norm(draw, name):
     """A trace does a residual sum, an activation and a gate's gradient in the norm's passes."""
