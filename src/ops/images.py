@@ -16,7 +16,7 @@ from .contractions import einsum
 from .creation import add_n
 from .precision import may_round
 from .reductions import SUM
-from .shape import moveaxis, pad, reshape, stack
+from .shape import expand_dims, moveaxis, pad, reshape, squeeze, stack
 from .windows import padded, sizes_for, slides_of, spread_taps, taps_of
 
 __all__ = ["conv1d", "conv2d"]
@@ -222,7 +222,7 @@ def _convolve(
     batched = x.ndim == axes + 2
     x, attributes = x if batched else x[None], (slides, groups, False, may_round(x, weight, bias))
     if axes == 1:
-        out = CONVOLVE(x[:, :, None], weight[:, :, None], bias, *attributes)[:, :, 0]
+        out = squeeze(CONVOLVE(expand_dims(x, 2), expand_dims(weight, 2), bias, *attributes), 2)
     else:
         out = CONVOLVE(x, weight, bias, *attributes)
     return out if batched else out[0]

@@ -18,7 +18,7 @@ from .conversion import tensor
 from .creation import add_n, zeros
 from .logic import isnan, where
 from .precision import rounded_once
-from .shape import moveaxis, pad
+from .shape import expand_dims, moveaxis, pad, squeeze
 from .windows import padded, slides_of, spread_taps, taps_of
 
 __all__ = ["avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"]
@@ -115,12 +115,12 @@ def _pooling(
     if any(2 * slide.padding > slide.size for slide in slides):
         raise ValueError(f"padding {padding} is more than half a window of {size}")
     images = x if x.ndim == axes + 2 else x[None]
-    images = images if axes == 2 else images[:, :, None]
+    images = images if axes == 2 else expand_dims(images, 2)
     if ceil_mode:
         out = _with_partial_windows(op, images, slides)
     else:
         out = op(images, slides)[0] if op is MAX_POOL else op(images, slides)
-    out = out if axes == 2 else out[:, :, 0]
+    out = out if axes == 2 else squeeze(out, 2)
     return out if x.ndim == axes + 2 else out[0]
 
 

@@ -12,7 +12,7 @@ from ..core.tensor import Tensor
 from ..core.typing import Attributes, TensorLike
 from ..kernels.arrays.array import Array, normalize_axis
 from ..kernels.launchers import updates as _updates
-from ..kernels.launchers.indexing import FROM_THE_END, REFUSED
+from ..kernels.launchers.indexing import FROM_THE_END, REFUSED, SKIPPED
 from .arguments import along, integer, named
 from .basic import BROADCAST, CONCAT, FULL, MULTIPLY, RESHAPE
 from .creation import arange, zeros
@@ -66,8 +66,8 @@ def _set_values_rule(g: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Of several values for one slice, only the last counts."""
     numbers = RESHAPE(arange(indices.size, device=g.device), indices.shape)
     owners = SCATTER_SET(zeros(g.shape[axis], "int64", device=g.device), indices, numbers, 0)
-    counts = RESHAPE(take(owners, indices) == numbers, indices.shape + (1,) * (g.ndim - axis - 1))
-    return where(counts, take(g, indices, axis), 0)
+    places = WRAP(indices, g.shape[axis], FROM_THE_END, "at")
+    return GATHER(g, where(take(owners, places) == numbers, places, -1), axis, False, SKIPPED, "at")
 
 
 def _combine_in_ops(base: Tensor, indices: Tensor, values: Tensor, axis: int, way: str) -> Tensor:
