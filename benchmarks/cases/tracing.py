@@ -12,13 +12,14 @@ from .models import MODELS
 def guard_seconds(name):
     """The time of all the checks before a replay, and that of the whole traced step."""
     import hotgrad as hg
+    from hotgrad.tracing.places import Call
 
     from ..frameworks.hotgrad_side import step_and_batch
 
     step, *batch = step_and_batch(MODELS[name])
     traced = hg.function(step)
     traced(*batch)
-    guards, call = traced._traces[0].guards, (step, tuple(batch), {}, None)
+    guards, call = traced._traces[0].guards, Call(step, tuple(batch), {}, None)
     assert guards.read(call) is not None
     return [
         min(time_per_call(work, 0.1) for _ in range(5))
