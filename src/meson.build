@@ -73,8 +73,8 @@ subdir('kernels/cpu')
 # Most modules mainly call Python, so that optimising them further would only lengthen the build.
 # The hot ones hold loops, or most of an op's overhead.
 hot_modules = [
-  'array', 'buffers', 'chains', 'checks', 'context', 'dispatch', 'elementwise', 'launch', 'op',
-  'promotion', 'tape', 'tensor', 'threads',
+  'array', 'buffers', 'chains', 'checks', 'context', 'dispatch', 'elementwise', 'guards', 'launch',
+  'op', 'promotion', 'sources', 'tape', 'tensor', 'threads',
 ]
 usual_level = get_option('quick') ? 'optimization=0' : 'optimization=1'
 hot_level = get_option('quick') ? 'optimization=1' : 'optimization=3'

@@ -309,7 +309,8 @@ def nll_loss(
         raise ValueError(f"a weight of shape {weight.shape} does not fit shape {log_probs.shape}")
     kept = None if ignore_index is None else labels != integer("ignore_index", ignore_index)
     labels = labels if kept is None else where(kept, labels, 0)
-    losses = -GATHER(log_probs, _column(labels), labels.ndim, True, REFUSED, name)[..., 0]
+    picked = GATHER(log_probs, _column(labels), labels.ndim, True, REFUSED, name)
+    losses = -RESHAPE(picked, labels.shape)
     weights = None if weight is None else take(weight, labels)
     if kept is not None:
         losses = where(kept, losses, 0)
