@@ -17,6 +17,7 @@ from torch._decomp import core_aten_decompositions
 from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..core.context import changed
 from ..core.dispatch import peek
@@ -112,11 +113,12 @@ def evaluate(node: fx.Node, values: Values) -> None:
 def _stands_for_a_copy(node: fx.Node, values: Values) -> bool:
     """Whether the node's value is an operand's memory, where PyTorch would have made a copy."""
     made = example_of(node)
+    memory = StorageWeakRef(made.untyped_storage())
     return any(
         isinstance(values[operand], Tensor)
         and peek(values[operand]).storage is peek(values[node]).storage
         and example_of(operand).dtype == made.dtype
-        and not torch._C._is_alias_of(example_of(operand), made)
+        and StorageWeakRef(example_of(operand).untyped_storage()) != memory
         for operand in node.all_input_nodes
     )
 
