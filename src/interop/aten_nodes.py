@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Container, MutableMapping
+from collections.abc import Callable, Container, Hashable, MutableMapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
 from ..core.context import changed
 from ..core.dispatch import peek
@@ -110,15 +111,19 @@ def evaluate(node: fx.Node, values: Values) -> None:
         values[node] = result if dtype == "bfloat16" else _cast(result, dtype)
 
 
+def memory_of(node: fx.Node) -> set[Hashable]:
+    """The storages that the node's tensors lie in. A view has its base's."""
+    tensors = [x for x in tree_leaves(example_of(node)) if isinstance(x, torch.Tensor)]
+    return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
+
+
 def _stands_for_a_copy(node: fx.Node, values: Values) -> bool:
     """Whether the node's value is an operand's memory, where PyTorch would have made a copy."""
-    made = example_of(node)
-    memory = StorageWeakRef(made.untyped_storage())
     return any(
         isinstance(values[operand], Tensor)
         and peek(values[operand]).storage is peek(values[node]).storage
-        and example_of(operand).dtype == made.dtype
-        and StorageWeakRef(example_of(operand).untyped_storage()) != memory
+        and example_of(operand).dtype == example_of(node).dtype
+        and memory_of(operand) != memory_of(node)
         for operand in node.all_input_nodes
     )
 

@@ -10,16 +10,9 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from .aten_nodes import all_arguments, example_of, name_of, sets_a_mode, why_not
-
-
-def _memory_of(node: fx.Node) -> set[Hashable]:
-    """The storages that the node's tensors lie in. A view has its base's."""
-    tensors = [x for x in tree_leaves(example_of(node)) if isinstance(x, torch.Tensor)]
-    return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
+from .aten_nodes import all_arguments, example_of, memory_of, name_of, sets_a_mode, why_not
 
 
 def _written_by(node: fx.Node) -> list[fx.Node]:
@@ -42,7 +35,7 @@ def _make_out_of_place(graph: fx.Graph) -> None:
     owners: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
         if not _written_by(node) or not name_of(node).partition(".")[0].endswith("_"):
-            for storage in _memory_of(node):
+            for storage in memory_of(node):
                 owners[storage].append(node)
     order = {node: place for place, node in enumerate(graph.nodes)}
     modes = [order[x] for x in graph.nodes if x.op == "call_function" and sets_a_mode(x)]
@@ -51,7 +44,7 @@ def _make_out_of_place(graph: fx.Graph) -> None:
             continue
         name, _, overload = name_of(node).partition(".")
         twin = getattr(getattr(torch.ops.aten, name[:-1], None), overload or "default", None)
-        sharers = [each for storage in _memory_of(node) for each in owners[storage]]
+        sharers = [each for storage in memory_of(node) for each in owners[storage]]
         if (
             name.endswith("_")
             and twin is not None
@@ -69,13 +62,13 @@ def _make_out_of_place(graph: fx.Graph) -> None:
 
 def _shared_memory(graph: fx.Graph) -> set[Hashable]:
     """The storages whose views must be real ones: someone writes to them, or the caller could."""
-    shared = {x for node in graph.nodes for each in _written_by(node) for x in _memory_of(each)}
-    seen = {x for node in graph.nodes if node.op != "call_function" for x in _memory_of(node)}
-    seen -= _memory_of(graph.output_node())
-    seen |= {x for node in graph.find_nodes(op="placeholder") for x in _memory_of(node)}
+    shared = {x for node in graph.nodes for each in _written_by(node) for x in memory_of(each)}
+    seen = {x for node in graph.nodes if node.op != "call_function" for x in memory_of(node)}
+    seen -= memory_of(graph.output_node())
+    seen |= {x for node in graph.find_nodes(op="placeholder") for x in memory_of(node)}
     for node in graph.output_node().all_input_nodes:
-        shared |= seen & _memory_of(node)
-        seen |= _memory_of(node)
+        shared |= seen & memory_of(node)
+        seen |= memory_of(node)
     return shared
 
 
@@ -84,10 +77,10 @@ def reasons_to_stay(graph: fx.Graph) -> dict[fx.Node, str | None]:
     _make_out_of_place(graph)
     shared, reasons = _shared_memory(graph), dict[fx.Node, str | None]()
     for node in (each for each in graph.nodes if each.op == "call_function"):
-        bases = {storage for each in node.all_input_nodes for storage in _memory_of(each)}
+        bases = {storage for each in node.all_input_nodes for storage in memory_of(each)}
         if node.target is operator.getitem:
             reasons[node] = reasons.get(node.all_input_nodes[0], "its input is PyTorch's")
-        elif _memory_of(node) & bases & shared and not _written_by(node):
+        elif memory_of(node) & bases & shared and not _written_by(node):
             reasons[node] = "it is a view of a tensor that may be written to"
         else:
             reasons[node] = why_not(node)
@@ -105,8 +98,8 @@ def assign_parts(graph: fx.Graph, reasons: dict[fx.Node, str | None]) -> dict[fx
     parts: dict[fx.Node, int] = {}
     ours, used, written = 1, set[Hashable](), set[Hashable]()
     for node, reason in reasons.items():
-        reads = {storage for each in node.all_input_nodes for storage in _memory_of(each)}
-        writes = {storage for each in _written_by(node) for storage in _memory_of(each)}
+        reads = {storage for each in node.all_input_nodes for storage in memory_of(each)}
+        writes = {storage for each in _written_by(node) for storage in memory_of(each)}
         if reason is None:
             parts[node], used, written = ours, used | reads, written | writes
             continue
