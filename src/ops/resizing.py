@@ -19,6 +19,7 @@ from .creation import add_n
 from .elementwise import STRONG_MULTIPLY
 from .indexing import take
 from .reductions import mean
+from .shape import expand_dims, squeeze
 
 __all__ = ["adaptive_avg_pool2d", "interpolate"]
 
@@ -112,7 +113,7 @@ def interpolate(
     return (
         _RESAMPLE(x, *resizes)
         if axes == 2
-        else _RESAMPLE(x[:, :, None], _UNCHANGED, *resizes)[:, :, 0]
+        else squeeze(_RESAMPLE(expand_dims(x, 2), _UNCHANGED, *resizes), 2)
     )
 
 
