@@ -54,7 +54,9 @@ class FineTuning(Training):
     def flops(self):
         attention = self.length * (1 if self.predicts_tokens else 2)  # a causal mask leaves half
         per_token = self.layers * (12 * self.width + attention) + self.predicts_tokens * self.tokens
-        return 6 * self.batch * self.length * self.width * per_token
+        # After its last attention, a classifier needs only the first token of each text.
+        unused = 0 if self.predicts_tokens else 9 * self.width * (self.length - 1)
+        return 6 * self.batch * self.width * (self.length * per_token - unused)
 
     def data(self):
         ids = integers((self.batch, self.length), 1, self.tokens)

@@ -26,6 +26,7 @@ from ..core.tensor import Tensor, wrap
 from ..kernels.arrays.planning import Planning, planned
 from ..ops.conversion import COPYING
 from .aten_rules import RULES, Updated
+from .used_rows import narrowed
 
 DTYPES = {
     getattr(torch, name): name
@@ -96,7 +97,7 @@ def evaluate(node: fx.Node, values: Values) -> None:
         (values[node],) = run_graph(pieces, [values[each] for each in node.all_input_nodes])
     else:
         rule, given = RULES[name_of(node)], all_arguments(node)
-        arguments = map_arg(given, values.__getitem__)
+        arguments = narrowed(node, list(map_arg(given, values.__getitem__)))
         dtype = DTYPES[(example[0] if isinstance(example, list | tuple) else example).dtype]
         if rule.dtype == "common":
             arguments = _cast(arguments, DTYPES[torch.result_type(*map_arg(given, example_of))])

@@ -19,6 +19,7 @@ from ..tracing.two_passes import Forward
 from .aten_nodes import DTYPES, Values, example_of, hint, run_graph
 from .functional_passes import FunctionalPasses
 from .torch_threads import on_pytorch_s_threads
+from .used_rows import mark_used_rows
 
 # Each holds plans, but none of a step's memory. With more shapes than this, all are planned again.
 _MAX_SHAPES = 256
@@ -70,6 +71,7 @@ class Stretch(torch.nn.Module):
 
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__()
+        mark_used_rows(graph)
         self._graph, self._traces = graph, dict[object, _Traced | None]()
         nodes: Any = graph.output_node().args[0]
         examples = [x for x in map(example_of, nodes) if isinstance(x, torch.Tensor)]
