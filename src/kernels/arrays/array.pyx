@@ -22,84 +22,10 @@ from ..._imports import import_late
 
 cnp.import_array()
 
-cdef extern from "numpy/arrayobject.h":
-    PyTypeObject PyArray_Type
-    object PyArray_NewFromDescr(
-        PyTypeObject*, void*, int, cnp.npy_intp*, cnp.npy_intp*, void*, int, void*
-    )
-
-# NumPy's own dtypes are here from the start, and another library's once they are first used.
-cdef list loaded_dtypes = [
-    np.dtype(DTYPE_TABLE[row].name.decode()) if <bytes>DTYPE_TABLE[row].module == b"numpy" else None
-    for row in range(DTYPE_COUNT)
-]
 cdef object per_thread = threading.local()
 plans_open = 0
 
-DTYPE_NAMES = tuple([DTYPE_TABLE[code].name.decode() for code in range(DTYPE_COUNT)])
-FLOAT_NAMES = tuple([name for code, name in enumerate(DTYPE_NAMES) if is_float(code)])
-
-
-def listed_dtypes():
-    """The names of all dtypes as a phrase for an error message, with the floats first."""
-    names = [*FLOAT_NAMES, *[name for name in DTYPE_NAMES if name not in FLOAT_NAMES]]
-    return f"{', '.join(names[:len(names) - 1])} and {names[len(names) - 1]}"
-
-
-cdef object numpy_dtype(int dtype):
-    loaded = loaded_dtypes[known_dtype(dtype)]
-    if loaded is None:
-        name, package = DTYPE_NAMES[dtype], DTYPE_TABLE[dtype].module.decode()
-        try:
-            module = import_late(package)
-        except ImportError as error:
-            raise ImportError(f"{name} needs {package}: pip install 'hotgrad[{name}]'") from error
-        loaded = loaded_dtypes[dtype] = np.dtype(getattr(module, name))
-    return loaded
-
-
-cdef inline int code_if_loaded(object dtype) noexcept:
-    cdef int code
-    for code in range(DTYPE_COUNT):
-        if dtype is loaded_dtypes[code] and dtype is not None:
-            return code
-    return NO_DTYPE
-
-
-cdef int dtype_code(object dtype) except -2:
-    """The code of a NumPy dtype in either byte order, or NO_DTYPE if arrays cannot have it."""
-    cdef int code = code_if_loaded(dtype)
-    if code == NO_DTYPE:
-        # NumPy knows another library's name only once that library is imported.
-        dtype = numpy_dtype(BFLOAT16) if type(dtype) is str and dtype == "bfloat16" else dtype
-        dtype = np.dtype(dtype)
-        code = code_if_loaded(dtype)
-    if code == NO_DTYPE and dtype.name in DTYPE_NAMES:
-        code = DTYPE_NAMES.index(dtype.name)
-        numpy_dtype(code)  # NumPy is slow to spell a name, so be quicker the next time
-    return code
-
-
-def dtype_named(str name):
-    """The NumPy dtype of one of DTYPE_NAMES."""
-    return numpy_dtype(checked_dtype(name))
-
-
-def is_float_dtype(dtype):
-    """Whether arrays can have this dtype, and it is a float. NumPy's `kind` of bfloat16 is "V"."""
-    return is_float(dtype_code(dtype))
-
-
-def float_info(dtype):
-    """`numpy.finfo`, which does not itself know bfloat16."""
-    if checked_dtype(dtype) == BFLOAT16:
-        return import_late("ml_dtypes").finfo(dtype)
-    return np.finfo(dtype)
-
-
-def promote_types(a, b):
-    """The dtype that arrays of two dtypes combine to, which is not always NumPy's choice."""
-    return numpy_dtype(promote(checked_dtype(a), checked_dtype(b)))
+include "array_dtypes.pxi"
 
 
 cdef tuple as_tuple(const int64_t* values, int count):
@@ -372,82 +298,7 @@ cdef void byte_span(const Layout* layout, int64_t* low, int64_t* high) noexcept 
             high[0] += max(reach, 0)
 
 
-cdef Array lend(object ndarray):
-    """The memory of a NumPy array that the caller keeps alive, or None if kernels can't read it."""
-    cdef cnp.ndarray source = <cnp.ndarray>ndarray
-    cdef int number = cnp.PyArray_TYPE(source), ndim = cnp.PyArray_NDIM(source), dtype, axis
-    cdef int64_t strides[MAX_RANK]
-    if number == cnp.NPY_FLOAT or number == cnp.NPY_DOUBLE:
-        dtype = FLOAT32 if number == cnp.NPY_FLOAT else FLOAT64
-    elif cnp.PyTypeNum_ISSIGNED(number) and cnp.PyArray_ITEMSIZE(source) >= 4:
-        dtype = INT32 if cnp.PyArray_ITEMSIZE(source) == 4 else INT64
-    elif number == cnp.NPY_BOOL or number == cnp.NPY_UBYTE:
-        dtype = BOOL if number == cnp.NPY_BOOL else UINT8
-    elif cnp.PyTypeNum_ISUSERDEF(number) and dtype_code(ndarray.dtype) == BFLOAT16:
-        dtype = BFLOAT16
-    else:
-        return None
-    if not cnp.PyArray_ISBEHAVED_RO(source):
-        return None
-    cdef Array array = shaped(dtype, ndim, <int64_t*>cnp.PyArray_DIMS(source))
-    for axis in range(ndim):
-        strides[axis] = cnp.PyArray_STRIDE(source, axis) // item_size(dtype)
-    set_strides(&array.layout, strides)
-    array.offset = <int64_t>cnp.PyArray_DATA(source)
-    return array
-
-
-cdef object owner_of(object ndarray):
-    """What to hold to keep a NumPy array's memory alive, however often it has been passed around.
-
-    Each trip from a tensor to another library and back would add a link to a chain of owners.
-    """
-    cdef Storage storage
-    base = ndarray
-    while isinstance(base, cnp.ndarray) and cnp.PyArray_BASE(<cnp.ndarray>base) != NULL:
-        base = <object>cnp.PyArray_BASE(<cnp.ndarray>base)
-    if type(base) is Array:
-        storage = (<Array>base).storage
-        if storage is not None and storage.region.owner is not None:
-            return storage.region.owner
-    # Other links cannot be seen through. Python frees nested tuples without deep recursion.
-    return (ndarray,)
-
-
-cpdef Array from_numpy(object ndarray):
-    """Share a NumPy array's memory, or copy it if it is unaligned or byte-swapped."""
-    cdef Array array = lend(<cnp.ndarray?>ndarray)
-    cdef int64_t low, high
-    if array is None:
-        ndarray = ndarray.astype(numpy_dtype(checked_dtype(ndarray.dtype)))
-        array = lend(ndarray)
-    byte_span(&array.layout, &low, &high)
-    hold(array, foreign_storage(<char*>array.offset + low, high - low, owner_of(ndarray)), -low)
-    return array
-
-
-cdef object to_numpy(Array array, bint writable):
-    cdef cnp.npy_intp strides[MAX_RANK]
-    cdef int axis
-    if array.device is not None or (array.storage is not None and array.storage.region is None):
-        raise RuntimeError("the array's values are not in the CPU's memory")
-    for axis in range(array.layout.ndim):
-        strides[axis] = array.layout.strides[axis] * item_size(array.layout.dtype)
-    dtype = numpy_dtype(array.layout.dtype)
-    Py_INCREF(dtype)  # NumPy takes over this reference, and the one to the base below
-    result = PyArray_NewFromDescr(
-        &PyArray_Type, <void*>dtype, array.layout.ndim, <cnp.npy_intp*>array.layout.shape,
-        strides, address(array), cnp.NPY_ARRAY_WRITEABLE if writable else 0, NULL,
-    )
-    cnp.set_array_base(<cnp.ndarray>result, array)
-    return result
-
-
-cdef int checked_dtype(object dtype) except -1:
-    cdef int code = dtype_code(dtype)
-    if code == NO_DTYPE:
-        raise TypeError(f"dtype {np.dtype(dtype)} is none of {listed_dtypes()}")
-    return code
+include "array_numpy.pxi"
 
 
 @cython.final
