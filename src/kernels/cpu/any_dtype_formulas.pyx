@@ -144,16 +144,16 @@ cdef inline void divide_row(
         count_path("integer division: one by one")
         for i in range(count):
             out[i] = <integer>divide_whole(a[i], b[i], remainder)
-    elif dividends >= 2 * limit:
-        count_path("integer division: large dividends")
-        if not (HAS_WIDE_CASTS or differences) and b[0] > 0:
-            divide_by_one_number(out, a, b[0], count, remainder)
-            return
-        for i in range(count):
-            out[i] = <integer>divide_large(a[i], b[i], remainder)
-    else:
+    elif dividends < 2 * limit:
         for i in range(count):
             out[i] = <integer>divide_small(a[i], b[i], remainder)
+    elif not (HAS_WIDE_CASTS or differences) and b[0] > 0:
+        count_path("integer division: large dividends by one number")
+        divide_by_one_number(out, a, b[0], count, remainder)
+    else:
+        count_path("integer division: large dividends")
+        for i in range(count):
+            out[i] = <integer>divide_large(a[i], b[i], remainder)
 
 
 cdef inline void combine_row(

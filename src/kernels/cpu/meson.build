@@ -37,16 +37,16 @@ interleaving = meson.get_compiler('c').get_supported_arguments(
 # Integer ops wrap around, and so does arithmetic on the bits of a NaN.
 wrapping = interleaved + ['any_dtype_formulas', 'any_dtype_indexing', 'any_dtype_reductions', 'random']
 
-# These leave their long loops to the products' module, so they are compiled to keep the wheel small.
-compact = ['linalg']
-compacting = ['-O2'] + meson.get_compiler('c').get_supported_arguments(
-  '-fno-align-functions', '-fno-align-jumps', '-fno-align-loops', '-fno-asynchronous-unwind-tables',
+smaller = ['-O2'] + meson.get_compiler('c').get_supported_arguments(
+  '-fno-align-functions', '-fno-align-jumps', '-fno-align-loops',
 )
 
+# These leave their long loops to the products' module, so they are compiled to keep the wheel small.
+compact = ['linalg']
+compacting = smaller + meson.get_compiler('c').get_supported_arguments('-fno-asynchronous-unwind-tables')
+
 # The generic target serves few processors, so it gives up some speed for a smaller wheel.
-generic_flags = ['-O2'] + meson.get_compiler('c').get_supported_arguments(
-  '-fno-align-functions', '-fno-align-jumps', '-fno-align-loops', '-freorder-blocks-algorithm=simple',
-)
+generic_flags = smaller + meson.get_compiler('c').get_supported_arguments('-freorder-blocks-algorithm=simple')
 tiled = ['convolution', 'products']
 peeling = meson.get_compiler('c').get_supported_arguments('-fpeel-loops')
 
