@@ -46,6 +46,7 @@ cdef enum:
     # More rows take blocks of b of this size, widened in scratch space (bits).
     WIDENED_DEPTH = 512
     WIDENED_COLUMNS = 128
+    LINES_AHEAD = 8  # widening fetches the row or column so many further on
 
 ctypedef void (*Method)(const Product* p, Factor a, Factor b, char* scratch) noexcept nogil
 
@@ -181,14 +182,17 @@ cdef void multiply_in_passes(const Product* p, Factor a, Factor b, char* scratch
 cdef Matrix widened(real* target, Factor b, int64_t depth, int64_t columns) noexcept nogil:
     """A block of b in float32, lying the same way."""
     cdef bint along = is_dense(&b, b.depth_step)
-    cdef int64_t length = depth if along else columns, step = round_up(length, LANES), line, i
+    cdef int64_t length = depth if along else columns, vectors = ceil_div(length, LANES), line, i
+    cdef int64_t step = (vectors + 2) * LANES  # lines a power of two apart would evict each other
+    cdef int64_t line_step = b.line_step if along else b.depth_step
     cdef int64_t by = b.depth_step if along else b.line_step
     cdef int64_t whole = length // LANES if by == 2 else 0
     for line in range(columns if along else depth):
-        source = b.data + line * (b.line_step if along else b.depth_step)
+        source = b.data + line * line_step
         for i in range(whole):
+            prefetch(source + <int>LINES_AHEAD * line_step + 2 * i * LANES)
             store(target + line * step + i * LANES, load_bfloat16(source + 2 * i * LANES))
-        for i in range(whole, step // LANES):
+        for i in range(whole, vectors):
             store(
                 target + line * step + i * LANES,
                 read_any(source + i * LANES * by, by, length - i * LANES, True),
