@@ -2,7 +2,7 @@
 
 import pytest
 
-from .cases.bfloat16 import NarrowProduct, loading_megabytes, save_weights
+from .cases.bfloat16 import NarrowProduct, autocast_slowdown, loading_megabytes, save_weights
 from .cases.networks import HEADLINE
 from .cases.training import ALL_MODELS, Step
 from .harness.arena import STEADY, Entry, Pace
@@ -31,13 +31,19 @@ def test_bfloat16_products(bench, case):
         bench.row("products in bfloat16, beside PyTorch's", case.name, ours, peers, case.flops)
 
 
-@pytest.mark.parametrize("name", ALL_MODELS)
+@pytest.mark.parametrize("name", [*HEADLINE, "wide"])
 def test_autocast_steps(bench, name):
     rivals = ["torch", "torch-bf16", "compile", "compile-bf16"] if name in HEADLINE else []
     ours, wide, peers = race(bench, Step(name), "traced", rivals, Pace(4, 0.25))
     bench.row("steps under autocast, beside float32", name, ours, wide)
     if peers:
         bench.row("models under autocast, beside PyTorch at its best", name, ours, peers)
+
+
+@pytest.mark.parametrize("name", ALL_MODELS)
+def test_autocast_slows_no_step(bench, name):
+    slowdown = call_in_new_process(autocast_slowdown, Step(name))
+    bench.figure("a step's time under autocast, over that without", name, slowdown, "x", 1.03)
 
 
 def test_loading_a_bfloat16_file(bench, tmp_path):

@@ -1,11 +1,13 @@
 """Work in bfloat16, for a contestant whose name ends in "-bf16", and else the same in float32."""
 
+import statistics
+import time
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..harness.machine import resident_megabytes
-from ..harness.timing import Case
+from ..harness.timing import Case, time_calls
 from .data import normal
 
 
@@ -72,3 +74,23 @@ def loading_megabytes(path):
     for weight in hg.load(path, widen=False).values():
         hg.linear(x, weight)
     return resident_megabytes(peak=True) - before
+
+
+def autocast_slowdown(case, seconds=2, least_pairs=9):
+    """Calls alternate in one process, since the noise between two processes would hide 3%."""
+    import hotgrad as hg
+
+    step = case.prepare("traced")
+
+    def without():
+        step()
+
+    def under_autocast():
+        with hg.autocast():
+            step()
+
+    without(), under_autocast()  # each is traced at its first call
+    ratios, end = [], time.perf_counter() + seconds
+    while len(ratios) < least_pairs or time.perf_counter() < end:
+        ratios.append(time_calls(under_autocast) / time_calls(without))
+    return statistics.median(ratios)

@@ -1,5 +1,7 @@
 """A training step in PyTorch, with a fused optimiser and channels-last images."""
 
+import contextlib
+
 import torch
 import torch._dynamo  # optimisers import it anyway; done here, it counts as part of the import
 from torch.nn import functional
@@ -55,7 +57,7 @@ def _descend(optimizer, loss):
     return loss.item()
 
 
-def training_step(model, backend=None, device="cpu"):
+def training_step(model, backend=None, device="cpu", bfloat16=False):
     torch.backends.cudnn.allow_tf32 = False
     weights = {name: as_tensor(x, device).requires_grad_() for name, x in model.initial_weights()}
     kind = getattr(torch.optim, model.optimizer)
@@ -63,7 +65,8 @@ def training_step(model, backend=None, device="cpu"):
     inputs, labels = (as_tensor(x, device) for x in model.data())
 
     def forward(inputs, labels):
-        return model.loss(Ops, weights, inputs, labels)
+        with torch.autocast("cpu", torch.bfloat16) if bfloat16 else contextlib.nullcontext():
+            return model.loss(Ops, weights, inputs, labels)
 
     if backend:
         torch.compiler.reset()  # or earlier models would count against the recompilation limit

@@ -45,7 +45,6 @@ TARGETS = {
     "sparse embedding": Target(),
     "two ranks, for each batch": Target(floor=1.7),
     "products in bfloat16, beside PyTorch's": Target(floor=1.1),
-    "steps under autocast, beside float32": Target(floor=0.97),
     "models under autocast, beside PyTorch at its best": Target(1.5, 1.15),
     "GPU, cross-entropy": Target(mean=2),
     "GPU, the Numba matmul": Target(mean=0.7),

@@ -70,6 +70,34 @@ cdef class changed:
             self.swap(self.entered)
 
 
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class autocasting:
+    """The same for that one field, without the dict, which a step of a few µs would notice."""
+
+    cdef bint enabled
+    cdef Context entered
+
+    def __cinit__(self, bint enabled):
+        self.enabled = enabled
+
+    def __enter__(self):
+        self.entered = context()
+        self.entered.autocast, self.enabled = self.enabled, self.entered.autocast
+
+    cdef void leave(self) noexcept:
+        if self.entered is not None:
+            self.entered.autocast, self.enabled = self.enabled, self.entered.autocast
+            self.entered = None
+
+    def __exit__(self, kind, error, traceback):
+        self.leave()
+
+    def __dealloc__(self):
+        self.leave()
+
+
 cdef class Recording:
     """The way out of a recorder's `with` block. Ctrl-C could cut a Python one short."""
 

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from ..core.context import changed, context
+from ..core.context import autocasting, context
 from ..core.device import CPU
 from ..core.dispatch import ASTYPE
 from ..core.promotion import as_tensor, holds_bfloat16
@@ -30,7 +30,7 @@ def autocast(enabled: bool = True) -> AbstractContextManager[None]:
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"autocast: enabled must be True or False, not {enabled!r}")
-    return changed(autocast=enabled)
+    return autocasting(enabled)
 
 
 def may_round(*tensors: Tensor | None) -> bool:
