@@ -13,7 +13,6 @@ from .kernels._config import get_config, show_config
 from .kernels._version import VERSION as _VERSION
 from .kernels.arrays.array import dtype_named as _dtype_named
 from .kernels.arrays.buffers import empty_cache, memory_stats
-from .kernels.launchers.convolution import set_convolution
 from .kernels.system.threads import get_num_threads, set_num_threads
 from .ops import *  # noqa: F403
 from .ops import methods as _methods  # gives Tensor its operators
@@ -40,11 +39,15 @@ _LATER = {
         "autodiff.mapping": "vmap",
         "control.flow": "cond scan while_loop",
         "interop.onnx_export": "export_onnx",
+        "kernels.launchers.convolution": "set_convolution",
         "ops.everyday": "array_split atleast_2d cumprod diag diff hstack outer trace vstack",
         "ops.inverses": "acos acosh asin asinh atan atan2 atanh log2 log10",
         "ops.segments": "segment_max segment_sum",
         "ops.convolution_variants": "conv3d conv_transpose1d conv_transpose2d",
         "ops.group_norms": "group_norm",
+        "ops.attending": "attention",
+        "ops.images": "conv1d conv2d",
+        "ops.pooling": "avg_pool1d avg_pool2d max_pool1d max_pool2d",
         "ops.linear_loss": "linear_cross_entropy",
         "ops.resizing": "adaptive_avg_pool2d interpolate",
         "ops.rotary": "rope",
@@ -76,6 +79,8 @@ if _TYPE_CHECKING:
     from .control.flow import cond, scan, while_loop
     from .core.containers import register_structure
     from .interop.onnx_export import export_onnx
+    from .kernels.launchers.convolution import set_convolution
+    from .ops.attending import attention
     from .ops.convolution_variants import conv3d, conv_transpose1d, conv_transpose2d
     from .ops.everyday import (
         array_split,
@@ -89,8 +94,10 @@ if _TYPE_CHECKING:
         vstack,
     )
     from .ops.group_norms import group_norm
+    from .ops.images import conv1d, conv2d
     from .ops.inverses import acos, acosh, asin, asinh, atan, atan2, atanh, log2, log10
     from .ops.linear_loss import linear_cross_entropy
+    from .ops.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
     from .ops.resizing import adaptive_avg_pool2d, interpolate
     from .ops.rotary import rope
     from .ops.segments import segment_max, segment_sum
@@ -128,10 +135,15 @@ __all__ = [
     "atan2",
     "atanh",
     "atleast_2d",
+    "attention",
     "autocast",
+    "avg_pool1d",
+    "avg_pool2d",
     "check_gradients",
     "checkpoint",
     "cond",
+    "conv1d",
+    "conv2d",
     "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
@@ -166,6 +178,8 @@ __all__ = [
     "load",
     "log2",
     "log10",
+    "max_pool1d",
+    "max_pool2d",
     "memory_stats",
     "nn",
     "normalize",

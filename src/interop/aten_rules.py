@@ -15,6 +15,9 @@ from typing import Any, NamedTuple
 from .. import ops
 from ..core.tensor import Tensor, Variable
 from ..ops.arguments import along
+from ..ops.attending import attention
+from ..ops.images import conv1d, conv2d
+from ..ops.pooling import avg_pool2d, max_pool2d
 from ..ops.recurrent import Inputs, State, recur
 
 
@@ -209,8 +212,8 @@ def _convolve(op: Callable[..., Tensor], *arguments: Any) -> Tensor:
     return op(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
 
-rule("conv1d")(functools.partial(_convolve, ops.conv1d))
-rule("conv2d")(functools.partial(_convolve, ops.conv2d))
+rule("conv1d")(functools.partial(_convolve, conv1d))
+rule("conv2d")(functools.partial(_convolve, conv2d))
 
 
 @rule("max_pool2d")
@@ -218,7 +221,7 @@ def _max_pool(
     x: Tensor, size: list[int], stride: list[int], padding: list[int], gaps: list[int], ceil: bool
 ) -> Tensor:
     _require(set(gaps) == {1} and not ceil)
-    return ops.max_pool2d(x, size, stride=stride or None, padding=padding)
+    return max_pool2d(x, size, stride=stride or None, padding=padding)
 
 
 @rule("avg_pool2d")
@@ -232,7 +235,7 @@ def _avg_pool(
     divisor: int | None,
 ) -> Tensor:
     _require(not ceil and divisor is None and (counts_padding or not any(padding)))
-    return ops.avg_pool2d(x, size, stride=stride or None, padding=padding)
+    return avg_pool2d(x, size, stride=stride or None, padding=padding)
 
 
 @rule("adaptive_avg_pool2d")
@@ -286,7 +289,7 @@ def _attention(
     scale: float | None,
     grouped: bool,
 ) -> Tensor:
-    return ops.attention(q, k, v, causal=causal, mask=mask, scale=scale, dropout=dropout)
+    return attention(q, k, v, causal=causal, mask=mask, scale=scale, dropout=dropout)
 
 
 @rule("lstm.input gru.input", "result")

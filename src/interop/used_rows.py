@@ -1,7 +1,7 @@
 """Leaving out the rows that a model computes and then throws away.
 
-A text classifier reads only `hidden[:, 0]`, and generation only `logits[:, -1]`. The ops before such
-a selection treat each row by itself, so they need only that row, forward and backward.
+A text classifier reads only `hidden[:, 0]`, and generation only `logits[:, -1]`. The ops before
+such a selection treat each row by itself, so they need only that row, forward and backward.
 """
 
 from __future__ import annotations

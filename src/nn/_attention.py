@@ -7,6 +7,7 @@ import math
 from .. import ops
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
+from ..ops.attending import attention
 from ._basic import Linear
 from ._common import (
     check_batch_first,
@@ -98,12 +99,12 @@ class MultiheadAttention(Module):
             identity = ops.eye(k.shape[-2], dtype=k.dtype)
             identity = ops.broadcast_to(identity, (*k.shape[:-1], k.shape[-2]))
             both = ops.concat([v, identity], -1)
-            both = ops.attention(q, k, both, causal=is_causal, mask=mask, dropout=dropout)
+            both = attention(q, k, both, causal=is_causal, mask=mask, dropout=dropout)
             mixed, weights = both[..., : v.shape[-1]], both[..., v.shape[-1] :]
             if average_attn_weights:
                 weights = ops.mean(weights, axis=-3)
         else:
-            mixed = ops.attention(q, k, v, causal=is_causal, mask=mask, dropout=dropout)
+            mixed = attention(q, k, v, causal=is_causal, mask=mask, dropout=dropout)
         mixed = ops.swapaxes(mixed, -3, -2)
         return self.out_proj(ops.reshape(mixed, (*mixed.shape[:-2], self.embed_dim))), weights
 

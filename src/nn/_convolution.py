@@ -9,7 +9,7 @@ from .. import ops
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
 from ..ops.convolution_variants import conv3d, conv_transpose1d, conv_transpose2d
-from ..ops.images import PADDING_MODES, checked_padding_mode
+from ..ops.images import PADDING_MODES, checked_padding_mode, conv1d, conv2d
 from ._common import check_sizes, like_weights, per_axis, uniform_weights
 from ._module import Module
 
@@ -101,7 +101,7 @@ class Conv1d(_Convolution):
 
     def forward(self, x: TensorLike) -> Tensor:
         """Convolve (batch, channels, length), or one sample."""
-        return self._convolve(ops.conv1d, x)
+        return self._convolve(conv1d, x)
 
 
 class Conv2d(_Convolution):
@@ -111,7 +111,7 @@ class Conv2d(_Convolution):
 
     def forward(self, x: TensorLike) -> Tensor:
         """Convolve (batch, channels, height, width), or one sample."""
-        return self._convolve(ops.conv2d, x)
+        return self._convolve(conv2d, x)
 
 
 class Conv3d(_Convolution):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from .. import ops
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
+from ..ops.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from ..ops.resizing import adaptive_avg_pool2d, interpolate
 from ._common import like_weights, per_axis
 from ._module import Module
@@ -47,7 +47,7 @@ class MaxPool1d(_Pooling):
 
     def forward(self, x: TensorLike) -> Tensor:
         """Pool (batch, channels, length), or one sample."""
-        return self._pool(ops.max_pool1d, x)
+        return self._pool(max_pool1d, x)
 
 
 class MaxPool2d(_Pooling):
@@ -55,7 +55,7 @@ class MaxPool2d(_Pooling):
 
     def forward(self, x: TensorLike) -> Tensor:
         """Pool (batch, channels, height, width), or one sample."""
-        return self._pool(ops.max_pool2d, x)
+        return self._pool(max_pool2d, x)
 
 
 class AvgPool1d(_Pooling):
@@ -65,7 +65,7 @@ class AvgPool1d(_Pooling):
 
     def forward(self, x: TensorLike) -> Tensor:
         """Pool (batch, channels, length), or one sample."""
-        return self._pool(ops.avg_pool1d, x)
+        return self._pool(avg_pool1d, x)
 
 
 class AvgPool2d(_Pooling):
@@ -73,7 +73,7 @@ class AvgPool2d(_Pooling):
 
     def forward(self, x: TensorLike) -> Tensor:
         """Pool (batch, channels, height, width), or one sample."""
-        return self._pool(ops.avg_pool2d, x)
+        return self._pool(avg_pool2d, x)
 
 
 class AdaptiveAvgPool2d(Module):

@@ -1,16 +1,14 @@
 """The public ops. A file holds a family: the ops' records, rules and public functions.
 
-Families that few programs use are not listed here. `hotgrad` imports those on first use.
+Families that not every model uses are not listed here. `hotgrad` imports those on first use.
 """
 
 # ruff: noqa: F403
 from . import (
     activations,
-    attending,
     contractions,
     creation,
     elementwise,
-    images,
     indexing,
     logic,
     lookup,
@@ -18,7 +16,6 @@ from . import (
     matrix_products,
     noise,
     normalization,
-    pooling,
     reductions,
     shape,
     sorting,
@@ -27,11 +24,9 @@ from . import (
     updates,
 )
 from .activations import *
-from .attending import *
 from .contractions import *
 from .creation import *
 from .elementwise import *
-from .images import *
 from .indexing import *
 from .logic import *
 from .lookup import *
@@ -39,7 +34,6 @@ from .losses import *
 from .matrix_products import *
 from .noise import *
 from .normalization import *
-from .pooling import *
 from .reductions import *
 from .shape import *
 from .sorting import *
@@ -49,11 +43,9 @@ from .updates import *
 
 __all__: list[str] = []
 __all__ += activations.__all__
-__all__ += attending.__all__
 __all__ += contractions.__all__
 __all__ += creation.__all__
 __all__ += elementwise.__all__
-__all__ += images.__all__
 __all__ += indexing.__all__
 __all__ += logic.__all__
 __all__ += lookup.__all__
@@ -61,7 +53,6 @@ __all__ += losses.__all__
 __all__ += matrix_products.__all__
 __all__ += noise.__all__
 __all__ += normalization.__all__
-__all__ += pooling.__all__
 __all__ += reductions.__all__
 __all__ += shape.__all__
 __all__ += sorting.__all__

@@ -26,8 +26,6 @@ from .ranges import DIAGONALS
 from .reductions import all, cumulative_sum, sum
 from .shape import concat
 
-__all__ = ["attention"]
-
 # Below is attention in simple ops. A hidden key has a weight of zero, but zero times NaN is NaN. So
 # where anything is hidden, values that are not finite are kept out of the sums.
 
@@ -182,6 +180,7 @@ _ATTENTION_GRAD = Op(
     "causal scale p autocast",
     vjp=BY_DECOMPOSITION,
     decomposition=lambda g, out, statistics, *rest: _unfused_gradients(g, out, *rest)[:3],
+    module=__name__,
 )
 # It gives the result, and the statistics of each row's softmax.
 ATTENTION: Op = Op(
@@ -191,6 +190,7 @@ ATTENTION: Op = Op(
     "causal scale p autocast",
     backward=_rule,
     decomposition=_unfused,
+    module=__name__,
 )
 
 

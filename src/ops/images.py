@@ -19,8 +19,6 @@ from .reductions import SUM
 from .shape import expand_dims, moveaxis, pad, reshape, squeeze, stack
 from .windows import padded, sizes_for, slides_of, spread_taps, taps_of
 
-__all__ = ["conv1d", "conv2d"]
-
 # PyTorch's padding modes, and their names in `pad`.
 PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -113,6 +111,7 @@ CONVOLVE: Op = Op(
         lambda g: SUM(g, (0, 2, 3)),
     ],
     decomposition=_convolve_by_taps,
+    module=__name__,
 )
 # `relu(convolution * scale + bias + addend)`, which only a trace's plan makes.
 FUSED_CONVOLVE = Op(
@@ -126,6 +125,7 @@ FUSED_CONVOLVE = Op(
     "slides groups relu autocast",
     label="conv2d",
     decomposition=_fused_in_ops,
+    module=__name__,
 )
 # Its scale and bias, for a convolution whose own bias is `offset`, and then a batch norm.
 FOLD_NORM = Op(
@@ -135,6 +135,7 @@ FOLD_NORM = Op(
     "eps",
     label="batch_norm",
     decomposition=_fold_in_ops,
+    module=__name__,
 )
 CONVOLVE_TRANSPOSED: Op = Op(
     "conv2d_input_grad",
@@ -151,6 +152,7 @@ CONVOLVE_TRANSPOSED: Op = Op(
     ],
     jvp="multilinear",
     decomposition=_input_grad_by_taps,
+    module=__name__,
 )
 _BY_WEIGHT: Op = Op(
     "conv2d_weight_grad",
@@ -167,6 +169,7 @@ _BY_WEIGHT: Op = Op(
     ],
     jvp="multilinear",
     decomposition=_weight_grad_by_taps,
+    module=__name__,
 )
 
 # The same values, with their channels last in memory, and their gradient likewise. Sequences come
@@ -178,6 +181,7 @@ CHANNELS_LAST: Op = Op(
     vjp=[lambda g: CHANNELS_LAST(g)],
     jvp="linear",
     decomposition=lambda x: x,
+    module=__name__,
 )
 
 

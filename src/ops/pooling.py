@@ -22,8 +22,6 @@ from .precision import rounded_once
 from .shape import expand_dims, squeeze
 from .windows import padded, slides_of, spread_taps, taps_of
 
-__all__ = ["avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"]
-
 
 def _max_pool_by_taps(x: Tensor, slides: Slides) -> tuple[Tensor, Tensor]:
     image = padded(x, slides, -math.inf)
@@ -54,6 +52,7 @@ UNPOOL = Op(
     "shape slides",
     vjp=BY_DECOMPOSITION,
     decomposition=_unpool_by_taps,
+    module=__name__,
 )
 # It gives the largest elements, and which tap of its window each one is.
 MAX_POOL = Op(
@@ -63,6 +62,7 @@ MAX_POOL = Op(
     "slides",
     backward=lambda g, out, x_shape, slides: [UNPOOL(g[0], out[1], x_shape, slides)],
     decomposition=_max_pool_by_taps,
+    module=__name__,
 )
 AVG_POOL = Op(
     "avg_pool2d",
@@ -72,6 +72,7 @@ AVG_POOL = Op(
     vjp=[lambda g, x_shape, slides: UNPOOL(g, None, x_shape, slides)],
     jvp="linear",
     decomposition=_avg_pool_by_taps,
+    module=__name__,
 )
 
 
