@@ -1,4 +1,4 @@
-"""hotgrad.function: the traces of a function, and when it runs as plain code instead."""
+"""hotgrad.function: the traces of a function, and when it runs eagerly instead."""
 
 from __future__ import annotations
 
@@ -160,7 +160,7 @@ class Function(TraceCache):
 
     def _warn_of_plain_code(self, cause: str | None) -> None:
         if cause is not None:
-            self._warn(f"{self._name} runs as plain code, because {cause}")
+            self._warn(f"{self._name} runs eagerly, because {cause}")
 
     def _warn_of_changes(self, path: str) -> None:
         self._warn(

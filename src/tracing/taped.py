@@ -136,7 +136,7 @@ def _itself(tensor: Tensor) -> Finder:
 class TapedCapture(Capture):
     """The outer tape records this call as usual. A second tape gives the backward pass to trace.
 
-    Where only that pass cannot be replayed, the function runs as plain code with no warning.
+    Where only that pass cannot be replayed, the function runs eagerly with no warning.
     """
 
     def __init__(self, call: Call, on_death: Callable[[Any], None]) -> None:

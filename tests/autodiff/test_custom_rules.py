@@ -197,7 +197,7 @@ def test_an_op_without_a_gradient():
 def test_a_name_is_registered_once():
     name = next(_names)
     hg.register_op(name, np.sinh)
-    for taken in (name, "exp"):
+    for taken in (name, "exp", "attention", "conv2d", "max_pool2d"):
         with pytest.raises(ValueError, match=taken):
             hg.register_op(taken, np.cosh)
 

@@ -50,7 +50,7 @@ def test_two_rates_in_one_call(setting):
     assert_close(w, 1 - 0.1 - 3 * 0.2 - 4 * 0.01)
 
 
-@pytest.mark.filterwarnings("ignore:halve runs as plain code")
+@pytest.mark.filterwarnings("ignore:halve runs eagerly")
 def test_a_rate_that_is_read(setting):
     trace, w, opt = setting
 

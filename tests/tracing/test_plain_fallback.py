@@ -1,4 +1,4 @@
-"""What a replay cannot reproduce, or would not repay, runs as plain code."""
+"""What a replay cannot reproduce, or would not repay, runs eagerly."""
 
 import collections
 import cProfile
@@ -184,7 +184,7 @@ def test_it_gives_the_plain_results_and_one_warning_that_names_the_cause(name):
     expected, _ = calls_with_warnings(make(), arguments)
     results, (warning,) = calls_with_warnings(hg.function(make()), arguments)
     assert results == expected
-    assert "runs as plain code" in str(warning.message)
+    assert "runs eagerly" in str(warning.message)
     assert cause in str(warning.message)
     assert (warning.category, warning.filename) == (RuntimeWarning, __file__)
 
