@@ -79,6 +79,19 @@ def attention_hiding_nan(draw, name):
     )
 
 
+@entry("zeros_times_infinity")
+def zeros_times_infinity(draw, name):
+    rows, depth, columns = (draw.integer(64, 200) for _ in range(3))
+    spoiled = np.zeros((depth, columns), draw.dtype)
+    spoiled[draw.integer(0, depth - 1), draw.integer(0, columns - 1)] = np.inf
+    expected = torch.from_numpy(np.isinf(spoiled).any(0)).expand(rows, columns)
+    return Case(
+        lambda b: hg.isnan(hg.zeros((rows, depth), b.dtype) @ (b + spoiled)),
+        lambda b: expected,
+        [constant(real((depth, columns)))],
+    )
+
+
 @entry("integer_matmul", weight=3)
 def integer_matmul(draw, name):
     batch, (rows, depth, columns) = draw.pick((), (2,)), (draw.size(600) for _ in range(3))

@@ -2,13 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 import hotgrad as hg
 
 from ..cases import Case, entry
-from ..operands import grid, real
+from ..operands import Operand, constant, grid, real
 
 
 def product_sizes(draw):
@@ -67,6 +68,20 @@ def fused_product(draw, name):
 
     shapes = (rows, depth), (depth, columns), draw.broadcastable((rows, columns))
     return Case(network(hg.relu), network(torch.relu), list(map(grid, shapes)))
+
+
+@entry("padded_linear", weight=3)
+def padded_linear(draw, name):
+    """Padded tokens are rows of zeros in the input, or in the gradient that comes back."""
+    rows, depth, columns = draw.size(1200, 64), draw.size(600, 64), draw.size(200, 64)
+    length, before = draw.size(100, 2), draw.chance()
+    is_token = np.arange(rows)[:, None] % length < draw.integer(0, length)
+    kept = constant(Operand(lambda rng: is_token.astype(float), may_repeat=False))
+
+    def run(x, weight, kept):
+        return (x * kept) @ weight if before else (x @ weight) * kept
+
+    return Case(run, run, [real((rows, depth), -1, 1), real((depth, columns), -1, 1), kept])
 
 
 @entry("inner_products", weight=3)

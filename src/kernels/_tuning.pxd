@@ -68,6 +68,15 @@ cdef enum:
     SHORT_STRIP = 4096  # columns times depth
     STRIPS_AHEAD = 3  # such a strip fetches the rows of a so many strips further on
 
+# Skipping a product's zeros. All by hand.
+cdef enum:
+    SEARCHED_SIDE = 64  # a product with a shorter side is not searched for them
+    STEPS_PER_SAMPLE = 16  # one in so many steps of the depth is looked at first
+    MOST_SAMPLES = 64
+    ENOUGH_SAMPLES = 2  # if so many of those add nothing, all the steps are looked at
+    SCATTERING_PRIME = 1000003  # its multiples, modulo the depth, are the sampled steps
+    FLAGGED_STEPS = 128  # the steps that one task looks at
+
 # Convolution. The last five were swept on ResNet-18's layers on Zen 5. Halving or doubling one of
 # them there costs at most a tenth.
 cdef enum:

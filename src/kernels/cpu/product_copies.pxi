@@ -67,7 +67,7 @@ cdef void pack_panels(
 
 
 cdef void pack_strips(
-    real* target, const Matrix* block, int64_t rows, int64_t depth
+    real* target, int64_t strip_step, const Matrix* block, int64_t rows, int64_t depth
 ) noexcept nogil:
     """Copy rows of a into strips, each holding TILE_ROWS values for one depth after another."""
     cdef Matrix a = block[0]
@@ -82,17 +82,17 @@ cdef void pack_strips(
         prefetch(element(a, whole * TILE_ROWS - 1, k + 8))
         for strip in range(whole):
             memcpy(
-                target + (strip * depth + k) * TILE_ROWS, element(a, strip * TILE_ROWS, k),
+                target + strip * strip_step + k * TILE_ROWS, element(a, strip * TILE_ROWS, k),
                 TILE_ROWS * sizeof(real),
             )
     row = whole * TILE_ROWS
-    target += row * depth
+    target += whole * strip_step
     while row < rows:
         height = strip_height(rows - row)
         for k in range(depth):
             for r in range(TILE_ROWS):
                 target[k * TILE_ROWS + r] = element(a, row + min(r, height - 1), k)[0]
-        target += depth * TILE_ROWS
+        target += strip_step
         row += height
 
 

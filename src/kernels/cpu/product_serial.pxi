@@ -3,6 +3,7 @@
 # Places in the scratch space. Packed b comes first.
 cdef enum:
     PACKED_A = 1048576
+    SKIPPED = 1310720  # tiles leave the second half of that space free, for `Method.skipped`
     SUMS = 1572864
     SUMS_BYTES = 524288
 
@@ -22,6 +23,7 @@ cdef struct Method:
     int64_t block_columns
     const real* packed_b  # panels over the whole depth, if the tasks share them
     bint fetches_b  # a block ahead, for a few rows by a b that is not in any cache
+    const char* skipped  # if not NULL, a flag for each step of the depth that adds nothing
 
 cdef int64_t l2_bytes = cache_sizes()[1]
 
@@ -71,7 +73,7 @@ cdef double dot_cycles(const Product* p) noexcept nogil:
 
 
 cdef Method choose_method(const Product* product, int64_t l3_bytes) noexcept nogil:
-    cdef Method method = Method(False, OUTER, max(product.depth, 1), PANEL, NULL, False)
+    cdef Method method = Method(False, OUTER, max(product.depth, 1), PANEL, NULL, False, NULL)
     cdef Product turned = flipped(product)
     cdef const Product* p = product
     cdef double straight = 0, flipping = 1
@@ -128,16 +130,17 @@ cdef void count_tile_paths(const Strip* strip, bint accumulating) noexcept nogil
 
 
 cdef void aim_strip(
-    Strip* strip, const Product* p, int64_t k, int64_t depth, const real* packed_b, char* scratch
+    Strip* strip, const Product* p, const Span* span, const real* packed_b, char* scratch
 ) noexcept nogil:
     """Point a strip at the top of the output and at a block of b, packed if that pays."""
+    cdef int64_t k = span.first, depth = span.kept
     cdef Matrix b = submatrix(p.b, k, 0), absent = matrix(NULL, 0, 0)
-    cdef bint last = k + depth == p.depth, accumulating = p.addend.data == p.out.data
+    cdef bint last = k + span.length == p.depth, accumulating = p.addend.data == p.out.data
     cdef int64_t whole = p.columns - p.columns % PANEL
     if packed_b:
         strip.b, strip.b_step, strip.panel_step = packed_b + k * PANEL, PANEL, p.depth * PANEL
         strip.tail, strip.tail_step = strip.b + whole * p.depth, PANEL
-    elif reads_in_place(p, depth):
+    elif not span.skipped and reads_in_place(p, depth):
         count_path("product: b in place, ragged" if p.columns % LANES else "product: b in place")
         strip.b, strip.b_step, strip.panel_step = b.data, b.row_step, PANEL
         strip.tail, strip.tail_step = b.data + whole, b.row_step
@@ -148,7 +151,7 @@ cdef void aim_strip(
         count_path("product: b packed")
         strip.b, strip.b_step, strip.panel_step = <real*>scratch, PANEL, depth * PANEL
         strip.tail, strip.tail_step = strip.b + whole * depth, PANEL
-        pack_panels(<real*>scratch, strip.panel_step, &b, depth, p.columns)
+        pack_kept_panels(<real*>scratch, b, span, p.columns)
     strip.columns, strip.out = p.columns, p.out
     strip.adding, strip.relu = k > 0 or accumulating, last and p.relu
     strip.addend = p.addend if last and not accumulating else absent
@@ -206,14 +209,16 @@ cdef inline bint is_thin(const Strip* strip, int64_t rows, int64_t depth) noexce
 
 
 cdef void multiply_rows(
-    Strip* strip, const Product* p, int64_t k, int64_t depth, bint fetches_b, char* scratch
+    Strip* strip, const Product* p, const Span* span, bint fetches_b, char* scratch
 ) noexcept nogil:
-    cdef Matrix a = submatrix(p.a, 0, k), rest
-    cdef bint packs = (
+    cdef int64_t k = span.first, depth = span.kept
+    cdef Matrix a = submatrix(p.a, 0, k)
+    cdef bint packs = span.skipped != NULL or (
         magnitude(a.column_step) > LANES and p.rows > 1
         and depth * magnitude(a.column_step) * sizeof(real) > IN_PLACE_A_BYTES
     )
-    cdef int64_t row = 0, end, height, start = 0, r
+    cdef bint skips_rows = not packs and can_skip_rows(p), b_is_finite = False
+    cdef int64_t row = 0, end, height, start = 0, zeros, r
     cdef int64_t panels = ceil_div(p.columns, PANEL)
     # A narrow or shallow strip is over before what it asks for could come from memory.
     cdef int64_t lead = TILE_ROWS * (STRIPS_AHEAD if p.columns * depth < SHORT_STRIP else 1)
@@ -227,23 +232,28 @@ cdef void multiply_rows(
             &ahead, submatrix(p.b, k + depth, 0), min(depth, p.depth - k - depth), p.columns,
             panels * ceil_div(p.rows, TILE_ROWS),
         )
-    strip.run_offsets, strip.runs, strip.run_length = &start, 1, depth
+    strip.run_offsets, strip.runs = &start, 1
     strip.a_step = TILE_ROWS if packs else a.column_step
     while row < p.rows:
         end = row + ROW_GROUP if packs and p.rows - row > ROW_GROUP + TILE_ROWS else p.rows
         packed = <real*>(scratch + <int>PACKED_A)
         if packs:
             count_path("product: a packed in groups" if row else "product: a packed")
-            rest = submatrix(a, row, 0)
-            pack_strips(packed, &rest, end - row, depth)
+            pack_kept_strips(packed, submatrix(a, row, 0), span, end - row)
             if fetches_a and a.row_step == 1 and end < p.rows:
                 count_path("product: next columns of a fetched ahead")
                 look_ahead(
-                    &ahead, transposed(submatrix(a, end, 0)), depth, min(ROW_GROUP, p.rows - end),
-                    panels * (ROW_GROUP // TILE_ROWS),
+                    &ahead, transposed(submatrix(a, end, 0)), span.length,
+                    min(ROW_GROUP, p.rows - end), panels * (ROW_GROUP // TILE_ROWS),
                 )
         while row < end:
-            height = strip_height(end - row)
+            height, strip.run_length = strip_height(end - row), depth
+            zeros = leading_zero_rows(submatrix(a, row, 0), height, depth) if skips_rows else 0
+            if zeros and not b_is_finite:
+                skips_rows = b_is_finite = is_finite_block(submatrix(p.b, k, 0), depth, p.columns)
+            if zeros and b_is_finite:
+                count_path("zeros: rows skipped")
+                height, strip.run_length = zeros, 0  # the tiles only finish their sums
             for r in range(TILE_ROWS):
                 strip.a[r] = packed + r if packs else element(a, row + r, 0)
             if fetches_a and a.column_step == 1:
@@ -258,8 +268,9 @@ cdef void multiply_rows(
 
 cdef void multiply_outer(const Product* whole, const Method* method, char* scratch) noexcept nogil:
     """For an output, addend and mask with dense rows."""
-    cdef int64_t width = whole.columns, column = 0, k, depth
+    cdef int64_t width = whole.columns, column = 0, k
     cdef Product p
+    cdef Span span
     cdef Strip strip
     cdef const real* packed_b = NULL
     if width > method.block_columns:
@@ -270,17 +281,17 @@ cdef void multiply_outer(const Product* whole, const Method* method, char* scrat
         if method.packed_b:
             packed_b = method.packed_b + column * p.depth
         while True:
-            depth = min(method.depth_block, p.depth - k)
-            aim_strip(&strip, &p, k, depth, packed_b, scratch)
-            if not is_thin(&strip, p.rows, depth):
-                multiply_rows(&strip, &p, k, depth, method.fetches_b, scratch)
+            span = span_of(k, min(method.depth_block, p.depth - k), method.skipped)
+            aim_strip(&strip, &p, &span, packed_b, scratch)
+            if span.skipped or not is_thin(&strip, p.rows, span.length):
+                multiply_rows(&strip, &p, &span, method.fetches_b, scratch)
             elif p.columns <= LANES:
                 count_path("product: thin, one vector")
-                multiply_thin(&strip, p.a, p.rows, depth, 1)
+                multiply_thin(&strip, p.a, p.rows, span.length, 1)
             else:
                 count_path("product: thin, two vectors")
-                multiply_thin(&strip, p.a, p.rows, depth, 2)
-            k += depth
+                multiply_thin(&strip, p.a, p.rows, span.length, 2)
+            k += span.length
             if k == p.depth:
                 break
         column += width
@@ -408,6 +419,6 @@ cdef void multiply_by(const Product* p, const Method* method, char* scratch) noe
 cdef void multiply(const Product* product, char* scratch) noexcept nogil:
     """By outer products, for a caller that has laid its operands out to suit them."""
     cdef Method method = Method(
-        False, OUTER, min(max(product.depth, 1), DEPTH_BLOCK), 4 * PANEL, NULL, False
+        False, OUTER, min(max(product.depth, 1), DEPTH_BLOCK), 4 * PANEL, NULL, False, NULL
     )
     multiply_by(product, &method, scratch)

@@ -15,6 +15,7 @@ from ..system.machine import cache_sizes
 include "matrices.pxi"
 include "tiles.pxi"
 include "product_copies.pxi"
+include "product_zeros.pxi"
 include "product_serial.pxi"
 
 cdef enum:
@@ -118,6 +119,8 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
         k = cut(share.depth, job.depth_unit, job.depth_tasks, outer)
         share.depth = cut(share.depth, job.depth_unit, job.depth_tasks, outer + 1) - k
         share.a, share.b = submatrix(share.a, 0, k), submatrix(share.b, k, 0)
+        if method.skipped:
+            method.skipped += k
     if method.packed_b:
         method.packed_b += column * share.depth
     if job.matrices == 1:
@@ -235,13 +238,34 @@ cdef void share_packed_b(Job* job) noexcept nogil:
     if (
         job.row_tasks >= SHARED_B_TASKS and p.rows < job.row_tasks * TASK_ROWS
         and job.matrices == 1 and job.depth_tasks == 1 and job.method.kind == OUTER
-        and has_dense_results(p) and not reads_in_place(p, job.method.depth_block)
+        and not job.method.skipped and has_dense_results(p)
+        and not reads_in_place(p, job.method.depth_block)
         and panels * PANEL * p.depth * sizeof(real) <= SCRATCH_BYTES - PRODUCT_SCRATCH
         and panels >= SHARED_B_TASKS  # or else too few threads would do the packing
     ):
         count_path("product: packed b shared")
         job.method.packed_b = <real*>(job.call.scratch + <int>PRODUCT_SCRATCH)
         run_tasks(job.call, pack_panel_task, job, panels)
+
+
+cdef void flag_steps_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef char* skipped = <char*>job.method.skipped
+    cdef int64_t step
+    for step in range(index * FLAGGED_STEPS, min((index + 1) * FLAGGED_STEPS, job.product.depth)):
+        skipped[step] = adds_nothing(&job.product, step)
+
+
+cdef void find_steps_to_skip(Job* job) noexcept nogil:
+    """Over the whole product, so that every way of sharing it out skips the same ones."""
+    cdef const Product* p = &job.product
+    if (
+        job.matrices == 1 and job.method.kind == OUTER and p.depth <= SUMS - SKIPPED
+        and has_steps_to_skip(p)
+    ):
+        count_path("zeros: steps of the depth skipped")
+        job.method.skipped = job.call.scratch + <int>SKIPPED
+        run_tasks(job.call, flag_steps_task, job, ceil_div(p.depth, FLAGGED_STEPS))
 
 
 cdef void join_task(void* context, int64_t index, char* scratch) noexcept nogil:
@@ -318,6 +342,7 @@ cdef int product(Call* call) noexcept nogil:
         count_path("product: flipped")
     if p.depth == 0:
         count_path("product: no depth")
+    find_steps_to_skip(&job)
     cdef int64_t tasks = share_out(&job)
     if tasks == 1 and job.matrices == 1:
         multiply_by(&job.product, &job.method, call.scratch)
