@@ -52,11 +52,16 @@ class FineTuning(Training):
 
     @property
     def flops(self):
-        attention = self.length * (1 if self.predicts_tokens else 2)  # a causal mask leaves half
-        per_token = self.layers * (12 * self.width + attention) + self.predicts_tokens * self.tokens
+        """Only the arithmetic that the back end cannot leave out."""
+        places = self.batch * self.length
+        attention = self.layers * self.length * (1 if self.predicts_tokens else 2)  # half if causal
         # After its last attention, a classifier needs only the first token of each text.
-        unused = 0 if self.predicts_tokens else 9 * self.width * (self.length - 1)
-        return 6 * self.batch * self.width * (self.length * per_token - unused)
+        for_each_text = 0 if self.predicts_tokens else 9 * self.width
+        linear = 12 * self.layers * self.width + self.predicts_tokens * self.tokens - for_each_text
+        # The two products of the backward pass skip the padding.
+        unpadded = int(self.data().get("attention_mask", np.ones(places)).sum())
+        unskipped = 3 * (places * attention + self.batch * for_each_text)
+        return 2 * self.width * (linear * (places + 2 * unpadded) + unskipped)
 
     def data(self):
         ids = integers((self.batch, self.length), 1, self.tokens)
