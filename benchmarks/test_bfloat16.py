@@ -33,7 +33,7 @@ def test_bfloat16_products(bench, case):
 
 @pytest.mark.parametrize("name", [*HEADLINE, "wide"])
 def test_autocast_steps(bench, name):
-    rivals = ["torch", "torch-bf16", "compile", "compile-bf16"] if name in HEADLINE else []
+    rivals = bench.model_peers if name in HEADLINE else []
     ours, wide, peers = race(bench, Step(name), "traced", rivals, Pace(4, 0.25))
     bench.row("steps under autocast, beside float32", name, ours, wide)
     if peers:

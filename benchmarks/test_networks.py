@@ -8,19 +8,18 @@ from .harness.arena import Pace
 from .harness.plugin import needs_proc
 from .test_training import OURS, both_modes, memory
 
-PEERS = ["torch", "compile", "torch-bf16", "compile-bf16"]
-
 
 @both_modes
 @pytest.mark.parametrize("name", HEADLINE)
 def test_models(bench, name, mode):
-    bench.race_peers(f"models, {mode}", Step(name), PEERS, Pace(8, 0.25), OURS[mode])
+    bench.race_peers(f"models, {mode}", Step(name), bench.model_peers, Pace(8, 0.25), OURS[mode])
 
 
 @both_modes
 @pytest.mark.parametrize("name", RESIZED)
 def test_resized(bench, name, mode):
-    bench.race_peers(f"resized models, {mode}", Step(name), PEERS, Pace(4, 0.25), OURS[mode])
+    group = f"resized models, {mode}"
+    bench.race_peers(group, Step(name), bench.model_peers, Pace(4, 0.25), OURS[mode])
 
 
 @needs_proc

@@ -65,9 +65,12 @@ class Rounds:
 class Bench:
     """What a benchmark measures with, and where it files its results."""
 
-    def __init__(self, request, arena):
+    def __init__(self, request, arena, limits):
         self.arena = arena
         self.peers = chosen_peers(request.config)
+        # Without bfloat16 instructions PyTorch's autocast is many times slower, and its LSTM fails.
+        autocast_peers = BFLOAT16_PEERS if limits["bfloat16_flops"] else ()
+        self.model_peers = ["torch", "compile", *autocast_peers]
         self.quick = request.config.option.quick
         self.release = request.config.stash[RELEASE]  # its environment variables, or ()
         self._request = request
@@ -135,19 +138,25 @@ class Bench:
 
 
 @pytest.fixture(scope="session")
-def arena(pytestconfig):
-    arena = Arena()
+def limits(pytestconfig):
     before = call_in_new_process(machine.measure_limits)
-    yield arena
-    arena.close()
+    yield before
     # A limit measured during a disturbance would flatter every share.
     after = before if pytestconfig.option.quick else call_in_new_process(machine.measure_limits)
     pytestconfig.stash[RESULTS]["limits"] = {key: max(before[key], after[key]) for key in before}
 
 
+@pytest.fixture(scope="session")
+def arena(limits):
+    """Asks for `limits` so that no worker is alive while they are measured."""
+    arena = Arena()
+    yield arena
+    arena.close()
+
+
 @pytest.fixture
-def bench(request, arena):
-    return Bench(request, arena)
+def bench(request, arena, limits):
+    return Bench(request, arena, limits)
 
 
 def pytest_terminal_summary(terminalreporter, config):
