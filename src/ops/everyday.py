@@ -16,7 +16,7 @@ from .creation import eye
 from .indexing import on_axis
 from .logic import where
 from .precision import rounded_once
-from .reductions import widened
+from .reductions import widened, without_drift
 from .shape import broadcast_to, concat, moveaxis, pad, reshape, split, stack
 
 
@@ -141,4 +141,5 @@ def cumprod(x: TensorLike, axis: int | None = None) -> Tensor:
     Neighbours are multiplied in pairs, so the product of any stretch must be in range.
     """
     x, axis = on_axis("cumprod", x, axis)
-    return moveaxis(_running_products(moveaxis(widened(x), axis, 0)), 0, axis)
+    factors = moveaxis(widened(x), axis, 0)
+    return moveaxis(without_drift(_running_products, factors, len(factors)), 0, axis)

@@ -37,6 +37,7 @@ __all__ = [
     "prod",
     "sum",
 ]
+_MOST_FLOAT32_FACTORS = 1024
 
 
 def with_kept_axes(reduced: Tensor, x: Tensor, axes: Axes) -> Tensor:
@@ -73,6 +74,16 @@ def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, axes: Axes) -> Tensor:
 def widened(x: Tensor) -> Tensor:
     """Integers and booleans as the int64 that they are summed in."""
     return x if x._is_float else ASTYPE(x, np.dtype(np.int64))
+
+
+def without_drift(multiply: Callable[[Tensor], Tensor], x: Tensor, factors: int) -> Tensor:
+    """`multiply(x)`, by way of float64 if each product has many factors.
+
+    Products of numbers near one round down more often than up, so in float32 their errors add up.
+    """
+    if x.dtype != np.float32 or factors <= _MOST_FLOAT32_FACTORS:
+        return multiply(x)
+    return ASTYPE(multiply(ASTYPE(x, np.dtype(np.float64))), x.dtype)
 
 
 def _multiply_in_pairs(x: Tensor, axes: Axes, keep: bool) -> Tensor:
@@ -225,7 +236,8 @@ def min(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
 def prod(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The product. Its gradient is right at zeros too."""
     x = as_tensor("prod", x)
-    return _PROD(x, distinct_axes("prod", axis, x.ndim), bool(keepdims))
+    axes, keepdims = distinct_axes("prod", axis, x.ndim), bool(keepdims)
+    return without_drift(lambda x: _PROD(x, axes, keepdims), x, reduced_count(x, axes))
 
 
 def logsumexp(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
