@@ -8,7 +8,7 @@ from torch.nn import functional
 import hotgrad as hg
 
 from ..cases import Case, entry
-from ..operands import constant, distinct, grid, positive, real
+from ..operands import Operand, constant, distinct, grid, positive, real
 
 
 def convolution_shapes(draw, axes):
@@ -71,8 +71,6 @@ def convolution(draw, name):
 def fused_convolution(draw, name):
     """A trace does relu inside the convolution, and its gradient before unpooling."""
     x, weight, options = convolution_shapes(draw, 2)
-    if weight[2:] == (3, 3):  # Winograd's sums are not exact, so they would blur relu's kink
-        options["stride"] = options["stride"][0], 2
     pools = draw.chance()
 
     def network(ops):
@@ -91,6 +89,8 @@ def transform_shapes(draw, groups=1):
     """The shapes of an input and a weight that mostly suit the transform, and the options."""
     inputs, outputs = draw.size(150, 16), draw.size(150, 16)
     tiles = draw.size(600 if draw.chance(0.3) else 40) * 32 // max(inputs, outputs, 32)
+    if draw.chance(0.08):  # the weight's gradient is then split
+        inputs, outputs, tiles = draw.size(32, 16), draw.size(32, 16), draw.integer(400, 600)
     batch, *counts = draw.sizes(3, max(tiles, 1))
     padding = draw.pick(1, 1, 0, 2)
     image = [max(4 * count - draw.pick(0, 0, 1) + 2 - 2 * padding, 1) for count in counts]
@@ -103,6 +103,27 @@ def winograd(draw, name):
     x, weight, options = transform_shapes(draw, draw.pick(1, 1, 2))
     operands = [real(x, -1, 1), real(weight, -1, 1), draw.maybe(real(weight[:1]))]
     return Case(hg.conv2d, functional.conv2d, operands, options)
+
+
+@entry("winograd_with_holes", weight=4)
+def winograd_with_holes(draw, name):
+    """Most of the input's pixels are zero, or all but one of a channel's. Some taps may be too."""
+    x, weight, options = transform_shapes(draw)
+    kept = draw.rng.random((x[0], 1, *x[2:])) < draw.pick(0.02, 0.3, 0.8)
+    if draw.chance():
+        kept, channel = np.ones(x, bool), draw.integer(0, x[1] - 1)
+        kept[:, channel] = False
+        kept[0, channel, 0, 0] = True
+    taps = draw.rng.random((3, 3)) < draw.pick(1, 1, 0.6)
+    masks = [constant(Operand(lambda _, mask=mask: mask * 1.0)) for mask in (kept, taps)]
+
+    def network(ops):
+        return lambda x, weight, kept, taps, **options: ops.conv2d(
+            x * kept, weight * taps, **options
+        )
+
+    operands = [real(x, -1, 1), real(weight, -1, 1), *masks]
+    return Case(network(hg), network(functional), operands, options)
 
 
 @entry("winograd_with_infinity", weight=1)

@@ -18,10 +18,12 @@ include "windows.pxi"
 include "rounded_windows.pxi"
 include "direct.pxi"
 include "winograd_transforms.pxi"
+include "winograd_checks.pxi"
 include "winograd.pxi"
+include "winograd_gradient.pxi"
 
 cdef enum:
-    OUT, INPUT, WEIGHT, TRANSFORM_ALLOWED, WORKSPACE, SCALE, BIAS, ADDEND
+    OUT, INPUT, WEIGHT, TRANSFORM_ALLOWED, WORKSPACE, DOUBTFUL, SCALE, BIAS, ADDEND
 
 
 cdef inline Convolution convolution_of(const Call* call) noexcept nogil:
@@ -38,18 +40,21 @@ cdef inline bint may_transform(const Call* call) noexcept nogil:
 
 
 cdef int convolve(Call* call) noexcept nogil:
-    """Operands: all of those above, of which the last five may be absent. None is empty.
+    """Operands: all of those above, of which the last six may be absent. None is empty.
 
-    Images are (batch, height, width, channels). The workspace is for the transformed weight.
+    Images are (batch, height, width, channels). The workspace is for the transformed weight, and
+    DOUBTFUL has a byte for each output pixel, for the transform to mark those to be redone.
     """
     cdef Convolution c = convolution_of(call)
     c.scale, c.bias = <real*>call.data[<int>SCALE], <real*>call.data[<int>BIAS]
     c.addend = image_of(call, ADDEND)
     if may_transform(call):
-        if convolve_by_transform(call, &c, <real*>call.data[<int>WORKSPACE]):
+        if convolve_by_transform(
+            call, &c, <real*>call.data[<int>WORKSPACE], call.data[<int>DOUBTFUL]
+        ):
             return 0
-        count_path("winograd: not finite")
-    convolve_directly(call, &c)
+        count_path("winograd: all redone")
+    convolve_directly(call, &c, NULL)
     return 0
 
 

@@ -5,6 +5,12 @@ cdef struct DirectJob:
     const Convolution* c
     int64_t inputs, taps  # of a block of the depth
     int64_t pixel_tasks, output_tasks, input_blocks, tap_blocks, splits
+    const char* wanted  # for each output pixel, whether to compute it. NULL means all
+
+# Consecutive output pixels, counted from the first of their group.
+cdef struct PixelRun:
+    Pixel at
+    int64_t start, count
 
 
 cdef inline void choose_depth_blocks(DirectJob* job, int64_t limit) noexcept nogil:
@@ -90,6 +96,32 @@ cdef inline bint tile_can_finish(const Convolution* c) noexcept nogil:
     )
 
 
+cdef inline void aim_at_output(
+    Strip* strip, const Convolution* c, int64_t pixel, int64_t output
+) noexcept nogil:
+    strip.out = submatrix(matrix(c.out.data, c.out.pixel_step, 1), pixel, output)
+    strip.relu = c.slide.relu
+    if c.bias:
+        strip.addend = matrix(c.bias + output, 0, 1)
+
+
+cdef inline int64_t list_wanted(
+    PixelRun* runs, const DirectJob* job, int64_t first, int64_t count
+) noexcept nogil:
+    """The wanted pixels of a group. Returns how many runs they make."""
+    cdef int64_t found = 0, start = 0, stop
+    while start < count:
+        stop = start if job.wanted else count
+        while stop < count and job.wanted[first + stop]:
+            stop += 1
+        if stop > start:
+            runs[found].at = numbered_pixel(first + start, job.c.out.height, job.c.out.width)
+            runs[found].start, runs[found].count = start, stop - start
+            found += 1
+        start = stop + 1
+    return found
+
+
 cdef void direct_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const DirectJob* job = <DirectJob*>context
     cdef const Convolution* c = job.c
@@ -99,14 +131,15 @@ cdef void direct_task(void* context, int64_t index, char* scratch) noexcept nogi
     cdef int64_t blocks = job.input_blocks * job.tap_blocks, size = job.inputs * job.taps
     cdef int64_t output_blocks = ceil_div(c.out.channels, CHANNEL_BLOCK)
     cdef int64_t group = even_block(end - first, WINDOW_ROWS, TILE_ROWS), pixel, count, number
-    cdef int64_t output, across = index // job.pixel_tasks
+    cdef int64_t output, across = index // job.pixel_tasks, i
     cdef bint keeps_filters = blocks * size * CHANNEL_BLOCK * sizeof(real) <= WINDOWS_AT
     cdef real* sums = <real*>(scratch + <int>SUMS_AT)
     cdef real* filters
     cdef FilterBlock block
-    cdef Pixel at
+    cdef PixelRun runs[WINDOW_ROWS]
+    cdef PixelRun run
     cdef Strip strip
-    cdef bint writes_output = blocks == 1 and tile_can_finish(c)
+    cdef bint writes_output = blocks == 1 and tile_can_finish(c), is_packed
     count_path("direct: sums to the output" if writes_output else "direct: sums staged")
     if end - first > group:
         count_path("direct: filters kept" if keeps_filters else "direct: filters packed again")
@@ -114,32 +147,35 @@ cdef void direct_task(void* context, int64_t index, char* scratch) noexcept nogi
         share_start(output_blocks, job.output_tasks, across),
         share_start(output_blocks, job.output_tasks, across + 1),
     ):
-        pixel = first
+        pixel, is_packed = first, False
         while pixel < end:
-            at, count = numbered_pixel(pixel, c.out.height, c.out.width), min(group, end - pixel)
-            for number in range(blocks):
+            count = list_wanted(runs, job, pixel, min(group, end - pixel))
+            for number in range(blocks if count else 0):
                 block = depth_block(job, number, output * CHANNEL_BLOCK)
                 filters = <real*>scratch + (number * size * CHANNEL_BLOCK if keeps_filters else 0)
-                if pixel == first or not keeps_filters:
+                if not is_packed:
                     if tile_of(c):
                         pack_rounded_filters(filters, c, &block, scratch)
                     else:
                         pack_filters(filters, &c.weight, &block, 1, block.inputs)
-                start_strip(&strip, filters, block.outputs, sums, number > 0)
-                if writes_output:
-                    strip.out = submatrix(
-                        matrix(c.out.data, c.out.pixel_step, 1), pixel, block.first_output
+                for i in range(count):
+                    run = runs[i]
+                    start_strip(
+                        &strip, filters, block.outputs, sums + run.start * CHANNEL_BLOCK, number > 0
                     )
-                    strip.relu = c.slide.relu
-                    if c.bias:
-                        strip.addend = matrix(c.bias + block.first_output, 0, 1)
-                if tile_of(c):
-                    multiply_rounded_windows(&strip, c, &block, at, count, scratch)
-                else:
-                    multiply_windows(&strip, c, &block, at, count, scratch)
-            if not writes_output:
-                finish_pixels(c, sums, at, count, output * CHANNEL_BLOCK)
-            pixel += count
+                    if writes_output:
+                        aim_at_output(&strip, c, pixel + run.start, block.first_output)
+                    if tile_of(c):
+                        multiply_rounded_windows(&strip, c, &block, run.at, run.count, scratch)
+                    else:
+                        multiply_windows(&strip, c, &block, run.at, run.count, scratch)
+            for i in range(0 if writes_output else count):
+                run = runs[i]
+                finish_pixels(
+                    c, sums + run.start * CHANNEL_BLOCK, run.at, run.count, output * CHANNEL_BLOCK
+                )
+            is_packed |= keeps_filters and count > 0
+            pixel += group
 
 
 cdef inline int64_t tasks_for(const Call* call, double multiplications) noexcept nogil:
@@ -152,13 +188,15 @@ cdef inline int64_t tasks_for(const Call* call, double multiplications) noexcept
     return tasks
 
 
-cdef void convolve_directly(const Call* call, const Convolution* c) noexcept nogil:
+cdef void convolve_directly(
+    const Call* call, const Convolution* c, const char* wanted
+) noexcept nogil:
     cdef int64_t pixels = c.out.batch * c.out.height * c.out.width
     cdef int64_t depth = c.weight.inputs * c.weight.height * c.weight.width
     cdef int64_t tasks = tasks_for(call, 1.0 * pixels * depth * round_up(c.out.channels, LANES))
     cdef int64_t output_blocks = ceil_div(c.out.channels, CHANNEL_BLOCK)
     cdef DirectJob job
-    job.c = c
+    job.c, job.wanted = c, wanted
     choose_depth_blocks(&job, WINDOW_DEPTH)
     # Each task packs its own filters, so pixels are shared out only in long runs, or if need be.
     job.pixel_tasks = max(min(tasks, pixels // (2 * WINDOW_ROWS)), 1)

@@ -1,7 +1,8 @@
 # Convolution by Winograd's transform, a block of tiles at a time, so that the points stay in cache.
 #
-# A NaN or an infinity spreads over its whole tile there. So these say whether every result was
-# finite, and if not, their caller starts again directly.
+# The direct kernel redoes the parts that fail the tests of winograd_checks.pxi. It redoes
+# everything if the filters are designed ones, or if a result is not finite, because a NaN or an
+# infinity spreads over its whole tile here.
 
 cdef enum:
     # Places in the scratch space, in bytes. The transformed patches come first.
@@ -14,7 +15,9 @@ cdef struct WinogradJob:
     real* filters  # the transformed weight, or NULL if each task transforms what it needs
     int64_t down, across, tiles  # along the image's axes, and in all
     int64_t block_tiles, tile_blocks, tile_tasks, output_tasks, splits
-    int64_t spoiled  # whether a result was not finite
+    int64_t spoiled  # whether everything must be redone
+    char* doubtful  # for each output pixel, whether it must be redone
+    int64_t has_doubts  # whether any must
 
 
 cdef inline int64_t point_step_for(int64_t rows) noexcept nogil:
@@ -42,18 +45,41 @@ cdef inline FilterBlock square_block(
     )
 
 
+cdef inline int64_t patch_start(const Convolution* c, int64_t tile, int64_t padding) noexcept nogil:
+    return tile * TILE - padding - (2 if c.slide.dilation_down < 0 else 0)
+
+
+cdef void check_tile(WinogradJob* job, const Pixel* tile) noexcept nogil:
+    """Mark the tile's pixels if they are doubtful."""
+    cdef const Convolution* c = job.c
+    cdef int64_t y = tile.y * TILE, x = tile.x * TILE, i, j
+    cdef int64_t height = min(c.out.height - y, TILE), width = min(c.out.width - x, TILE)
+    cdef char* marks = job.doubtful + (tile.image * c.out.height + y) * c.out.width + x
+    if patch_is_even(
+        &c.x, tile.image, patch_start(c, tile.y, c.slide.top), patch_start(c, tile.x, c.slide.left),
+        height > 2, width > 2,
+    ):
+        return
+    relaxed_store(&job.has_doubts, True)
+    for i in range(height):
+        for j in range(width):
+            marks[i * c.out.width + j] = True
+
+
 cdef inline void transform_patches(
-    real* target, int64_t point_step, const WinogradJob* job, Pixel tile, int64_t tiles,
-    int64_t first, int64_t count, int64_t block_step,
+    real* target, int64_t point_step, WinogradJob* job, Pixel tile, int64_t tiles, int64_t first,
+    int64_t count, int64_t block_step, bint checks,
 ) noexcept nogil:
     """A row for each tile. Each CHANNEL_BLOCK of the inputs lies `block_step` after the last."""
     cdef const Convolution* c = job.c
-    cdef int64_t reach = 2 if c.slide.dilation_down < 0 else 0, row, block
+    cdef int64_t row, block
     for row in range(tiles):
+        if checks:
+            check_tile(job, &tile)
         for block in range(ceil_div(count, CHANNEL_BLOCK)):
             transform_patch(
                 target + block * block_step + row * CHANNEL_BLOCK, point_step, &c.x, tile.image,
-                tile.y * TILE - c.slide.top - reach, tile.x * TILE - c.slide.left - reach,
+                patch_start(c, tile.y, c.slide.top), patch_start(c, tile.x, c.slide.left),
                 first + block * CHANNEL_BLOCK, min(count - block * CHANNEL_BLOCK, CHANNEL_BLOCK),
             )
         next_pixel(&tile, job.down, job.across)
@@ -120,14 +146,15 @@ cdef inline real* stored_filters(
 
 
 cdef void filters_task(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef const WinogradJob* job = <WinogradJob*>context
+    cdef WinogradJob* job = <WinogradJob*>context
     cdef int64_t input_blocks = ceil_div(job.c.weight.inputs, CHANNEL_BLOCK)
     cdef int64_t output = index // input_blocks, input = index % input_blocks
     cdef FilterBlock block = square_block(&job.c.weight, output, input)
-    transform_filters(
+    if not transform_filters(
         stored_filters(job, output, input), point_step_for(CHANNEL_BLOCK), job.c, &block,
         <real*>scratch,
-    )
+    ):
+        relaxed_store(&job.spoiled, True)
 
 
 cdef void convolve_tiles(
@@ -142,16 +169,17 @@ cdef void convolve_tiles(
     cdef Pixel tile = numbered_pixel(first, job.down, job.across)
     cdef int64_t output, input, point
     cdef FilterBlock block
-    transform_patches(patches, step, job, tile, tiles, 0, f.inputs, POINTS * step)
+    transform_patches(patches, step, job, tile, tiles, 0, f.inputs, POINTS * step, start == 0)
     for output in range(start, stop):
         for input in range(ceil_div(f.inputs, CHANNEL_BLOCK)):
             block = square_block(f, output, input)
             if job.filters:
                 filters = stored_filters(job, output, input)
-            else:
-                transform_filters(
-                    filters, filter_step, job.c, &block, <real*>(scratch + <int>STAGING_AT)
-                )
+            elif not transform_filters(
+                filters, filter_step, job.c, &block, <real*>(scratch + <int>STAGING_AT)
+            ):
+                relaxed_store(&job.spoiled, True)
+                return
             for point in range(POINTS):
                 multiply_block(
                     sums + point * step,
@@ -169,6 +197,8 @@ cdef void winograd_task(void* context, int64_t index, char* scratch) noexcept no
         share_start(job.tile_blocks, job.tile_tasks, share),
         share_start(job.tile_blocks, job.tile_tasks, share + 1),
     ):
+        if relaxed_load(&job.spoiled):
+            return
         first = number * job.block_tiles
         convolve_tiles(
             job, first, min(job.block_tiles, job.tiles - first),
@@ -178,14 +208,17 @@ cdef void winograd_task(void* context, int64_t index, char* scratch) noexcept no
 
 
 cdef bint convolve_by_transform(
-    const Call* call, const Convolution* c, real* workspace
+    const Call* call, const Convolution* c, real* workspace, char* doubtful
 ) noexcept nogil:
+    """Returns whether it succeeded. `doubtful` has room for a byte for each output pixel."""
     cdef WinogradJob job = start_job(c)
     cdef int64_t input_blocks = ceil_div(c.weight.inputs, CHANNEL_BLOCK)
     cdef int64_t threads = thread_count(call)
     cdef int64_t output_blocks = ceil_div(c.weight.outputs, CHANNEL_BLOCK)
     cdef int64_t row_bytes = POINTS * CHANNEL_BLOCK * sizeof(real)
     cdef int64_t most = min(POINT_FILTERS_AT // (input_blocks * row_bytes) - 1, MOST_TILES)
+    job.doubtful = doubtful
+    memset(doubtful, False, c.out.batch * c.out.height * c.out.width)
     if workspace:
         count_path("winograd: filters transformed once")
         most = min(most, STREAMED_TILES, ceil_div(job.tiles, threads))
@@ -204,86 +237,7 @@ cdef bint convolve_by_transform(
     if job.tile_blocks > 1:
         count_path("winograd: tiles in blocks")
     run_tasks(call, winograd_task, &job, job.tile_tasks * job.output_tasks)
-    return not job.spoiled
-
-
-cdef void write_gradient(
-    WinogradJob* job, const Filters* gradient, const FilterBlock* whole, const real* sums,
-    real* staging,
-) noexcept nogil:
-    cdef FilterBlock block = whole[0]
-    cdef int64_t done = 0, input, at
-    cdef vec zeros = splat(0), total
-    cdef vec v[POINTS]
-    cdef int tap
-    while done < whole.inputs:
-        block.first_input, block.inputs = whole.first_input + done, min(whole.inputs - done, LANES)
-        for input in range(block.inputs):
-            at = 0
-            while at < block.outputs:
-                load_points(
-                    v, sums + (done + input) * CHANNEL_BLOCK + at, point_step_for(CHANNEL_BLOCK), 3
-                )
-                total = splat(0)
-                for tap in range(9):
-                    total += v[tap // 3 * PATCH + tap % 3]
-                    store(
-                        staging + (input * 9 + tap) * CHANNEL_BLOCK + at,
-                        v[tap // 3 * PATCH + tap % 3],
-                    )
-                zeros = keep_some(fma(total, splat(0), zeros), zeros, block.outputs - at)
-                at += LANES
-        unpack_filters(gradient, &block, staging, 9, 1)
-        done += block.inputs
-    if any_lane(not_equal(zeros, zeros)):
-        relaxed_store(&job.spoiled, True)
-
-
-cdef void winograd_gradient_task(void* context, int64_t index, char* scratch) noexcept nogil:
-    """One block of the weight's gradient, over one split of the tiles. `c.out` is upstream."""
-    cdef WinogradJob* job = <WinogradJob*>context
-    cdef const Convolution* c = job.c
-    cdef int64_t input_blocks = ceil_div(c.weight.inputs, CHANNEL_BLOCK)
-    cdef int64_t split = index // (input_blocks * job.output_tasks)
-    cdef FilterBlock block = square_block(
-        &c.weight, index // input_blocks % job.output_tasks, index % input_blocks
-    )
-    cdef int64_t first = share_start(job.tiles, job.splits, split), number = first
-    cdef int64_t end = share_start(job.tiles, job.splits, split + 1), tiles, row, point
-    cdef int64_t most = even_block(end - first, GRADIENT_TILES, 1), step = point_step_for(most)
-    cdef real* patches = <real*>scratch
-    cdef real* upstream = <real*>(scratch + <int>POINT_FILTERS_AT)
-    cdef real* sums = <real*>(scratch + <int>POINT_SUMS_AT)
-    cdef Filters gradient = c.weight
-    cdef Pixel tile = numbered_pixel(first, job.down, job.across)
-    gradient.data += split * gradient.split_step
-    while number < end:
-        tiles = min(most, end - number)
-        transform_patches(patches, step, job, tile, tiles, block.first_input, block.inputs, 0)
-        for row in range(tiles):
-            transform_upstream(
-                upstream + row * CHANNEL_BLOCK, step, &c.out, tile.image, tile.y * TILE,
-                tile.x * TILE, block.first_output, block.outputs,
-            )
-            next_pixel(&tile, job.down, job.across)
-        for point in range(POINTS):
-            multiply_block(
-                sums + point * point_step_for(CHANNEL_BLOCK),
-                matrix(patches + point * step, 1, CHANNEL_BLOCK), upstream + point * step,
-                block.inputs, tiles, block.outputs, number > first,
-            )
-        number += tiles
-    write_gradient(job, &gradient, &block, sums, <real*>(scratch + <int>STAGING_AT))
-
-
-cdef bint differentiate_by_transform(
-    const Call* call, const Convolution* c, int64_t splits
-) noexcept nogil:
-    cdef WinogradJob job = start_job(c)
-    job.splits, job.output_tasks = splits, ceil_div(c.weight.outputs, CHANNEL_BLOCK)
-    count_path("winograd gradient: tiles split" if splits > 1 else "winograd gradient: one split")
-    run_tasks(
-        call, winograd_gradient_task, &job,
-        splits * job.output_tasks * ceil_div(c.weight.inputs, CHANNEL_BLOCK),
-    )
+    if job.has_doubts and not job.spoiled:
+        count_path("winograd: some tiles redone")
+        convolve_directly(call, c, doubtful)
     return not job.spoiled

@@ -16,6 +16,7 @@ cdef enum:
     TILE = 4  # outputs along each axis
     PATCH = 6  # inputs, and points
     POINTS = 36
+    CHANCE_PATTERNS = 2  # so many filters of a learned block may look designed by chance
 
 
 # Each of these transforms one line in place. Its elements lie `step` apart.
@@ -154,15 +155,32 @@ cdef void transform_upstream(
     channels_to_points(target, point_step, image, n, y, x, TILE, first, count)
 
 
-cdef void transform_filters(
+cdef inline vec is_designed(const vec* v) noexcept nogil:
+    """1 in each lane whose 3x3 filter has a zero, or only round numbers, and 0 in the others.
+
+    Such filters are masks, counts or differences, from which users expect exact results.
+    """
+    cdef vec least = vabs(v[0]), one = splat(1)
+    cdef ivec bits = to_bits(v[0])
+    cdef int tap
+    for tap in range(1, 9):
+        least = smaller(least, vabs(v[tap // 3 * PATCH + tap % 3]))
+        bits = bits | to_bits(v[tap // 3 * PATCH + tap % 3])
+    # Keep all of the fraction but its first four bits, under the exponent of 1.
+    bits = bits & shift_right(splat_int(-1), 13 if BITS == 32 else 16) | to_bits(one)
+    return select(equal(least, splat(0)) | equal(from_bits(bits), one), one, splat(0))
+
+
+cdef bint transform_filters(
     real* target, int64_t point_step, const Convolution* c, const FilterBlock* whole, real* staging
 ) noexcept nogil:
-    """Write a row of CHANNEL_BLOCK for each input, at each point."""
+    """Write a row of CHANNEL_BLOCK for each input, at each point. Fails on designed filters."""
     cdef FilterBlock block = whole[0]
     cdef int64_t done = 0, input, at, tap_step = CHANNEL_BLOCK, start = 0
     cdef const real* source
     cdef real* place
     cdef vec v[POINTS]
+    cdef vec designed = splat(0)
     cdef int i, j
     if c.slide.dilation_down < 0:  # the taps run backwards
         start, tap_step = 8 * CHANNEL_BLOCK, -tap_step
@@ -177,6 +195,8 @@ cdef void transform_filters(
                 for j in range(3):
                     for i in range(3):
                         v[i * PATCH + j] = load(source + (3 * i + j) * tap_step)
+                designed += keep_some(is_designed(v), splat(0), block.outputs - at)
+                for j in range(3):
                     filter_to_points(v + j, PATCH)
                 for i in range(PATCH):
                     filter_to_points(v + i * PATCH, 1)
@@ -185,6 +205,7 @@ cdef void transform_filters(
                         place += point_step
                 at += LANES
         done += block.inputs
+    return sum_lanes(designed) <= CHANCE_PATTERNS
 
 
 cdef inline void load_points(vec* v, const real* source, int64_t step, int size) noexcept nogil:

@@ -157,7 +157,8 @@ def _convolve_into(
     """For one group, with pixels first. The input's gradient has negative dilations."""
     allowed = _TRANSFORM_ALLOWED if _suits_transform(out, x, slides) else None
     workspace = allowed and _workspace(out, x)
-    operands = out, x, weight, allowed, workspace, after.scale, after.bias, after.addend
+    doubtful = allowed and empty(out.shape[:3], np.uint8)
+    operands = out, x, weight, allowed, workspace, doubtful, after.scale, after.bias, after.addend
     _launch(_CONVOLVE, name, slides, after.relu, _tile(autocast, out, x, slides), *operands)
 
 
@@ -240,7 +241,9 @@ def _splits(g: Array, x: Array, slides: Slides, by_transform: bool) -> int:
     """Into how many shares the pixels are cut for a weight's gradient."""
     taps, pixels = slides[0].size * slides[1].size, math.prod(g.shape[:3])
     if by_transform:
-        tasks, most = _blocks(x.shape[3], x) * _blocks(g.shape[3], x), _tiles(g) // _SPLIT_TILES
+        lines = g.shape[0] * -(-g.shape[1] // _TILE)  # a share is whole lines of tiles
+        tasks = _blocks(x.shape[3], x) * _blocks(g.shape[3], x)
+        most = min(_tiles(g) // _SPLIT_TILES, lines)
     else:
         tasks, most = (
             -(-taps * x.shape[3] // _GRADIENT_ROWS) * _blocks(g.shape[3], x),

@@ -183,7 +183,7 @@ def finer_shares(gpu: Gpu, shares: Array, wanted: int) -> Iterator[Array]:
 
 @variant("convolution", "convolve")
 def _convolve(gpu: Gpu, launch: Launch) -> None:
-    out, x, weight, _, _, scale, bias, addend = launch.operands
+    out, x, weight, *_, scale, bias, addend = launch.operands
     x, weight, addend = map(gpu.resident, (x, weight, addend))
     tiling, sizes = tiling_for(x.dtype), (*out.shape, *x.shape[1:], *weight.shape[2:])
     has = scale is not None, bias is not None, addend is not None, launch.settings.relu
