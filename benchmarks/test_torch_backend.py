@@ -3,7 +3,7 @@
 import pytest
 
 from .cases.networks import HEADLINE
-from .cases.torch_loops import PUBLISHED, NewStep, TwoPools, first_step_seconds
+from .cases.torch_loops import PUBLISHED, TwoPools, first_step_seconds
 from .cases.training import Step
 from .harness.arena import Entry, Pace
 from .harness.worker import call_in_new_process
@@ -15,7 +15,7 @@ APART = (("THREAD_POOLS", "2"),)  # only to get a process of its own
 
 @pytest.mark.parametrize("name", HEADLINE)
 def test_backend_beside_traced(bench, name):
-    entries = {library: Entry(library, NewStep(name)) for library in (BACKEND, "traced")}
+    entries = {library: Entry(library, Step(name)) for library in (BACKEND, "traced")}
     bench.race("the PyTorch back end beside our traced step", entries, Pace(8, 0.25))
 
 

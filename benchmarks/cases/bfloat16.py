@@ -18,7 +18,6 @@ class NarrowProduct(Case):
     rows: int
     size: int
     stored: bool = False
-    released = False
 
     @property
     def name(self):

@@ -22,7 +22,6 @@ class Generation(Case):
     slots: int = len(PROMPT) + TOKENS
     name = "SmolLM2-135M, for each token"
     units = TOKENS
-    released = False
 
     def prepare(self, library):
         return self._in_hotgrad() if library == "hotgrad" else self._in_transformers(library)

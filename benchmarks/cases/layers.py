@@ -120,7 +120,6 @@ def _operand(shape, seed):
 class Layer(Case):
     name: str
     tolerance = 1e-3
-    released = False
 
     def prepare(self, library):
         shapes, ours, theirs = LAYERS[self.name]

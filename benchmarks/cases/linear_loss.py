@@ -14,7 +14,6 @@ class LinearLoss(Case):
     features: int
     classes: int
     fused: bool = True
-    released = False
 
     @property
     def name(self):

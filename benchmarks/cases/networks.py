@@ -140,7 +140,19 @@ class LanguageNetwork(Network):
 
 @dataclass(frozen=True, kw_only=True)
 class Lstm(LanguageNetwork):
-    """An embedding, an LSTM, and a linear head at each step."""
+    """An LSTM and a linear head at each step. It reads real values, unless it `embeds` tokens."""
+
+    embeds: bool = False
+
+    def data(self):
+        ids, labels = super().data()
+        return ids if self.embeds else normal((*ids.shape, self.width), 1), labels
+
+    @property
+    def flops(self):
+        """Real values need no gradient, which saves one of the first layer's products."""
+        saved = 0 if self.embeds else self.batch * self.length * self.products_per_layer
+        return super().flops - saved
 
     @property
     def products_per_layer(self):
@@ -183,12 +195,30 @@ HEADLINE = {
 RESIZED = {
     "resnet_odd": ResNet(batch=12, side=44, classes=37, widths=(48, 96, 192), blocks_per_width=3),
     "mobile_odd": Mobile(batch=10, side=120, classes=37, channels=(20, 28, 28, 52, 52, 96, 96)),
-    "lstm_odd": Lstm(batch=20, length=35, tokens=1001, width=200, layers=3),
+    "lstm_odd": Lstm(batch=20, length=35, tokens=1001, width=200, layers=3, embeds=True),
+    # With so few tokens, a trace multiplies the embedding's table in place of the rows it looks up.
+    "lstm_tokens": Lstm(batch=32, length=64, tokens=100, width=256, layers=2, embeds=True),
     "llama_odd": Llama(
         batch=3, length=200, tokens=5003, width=384, layers=2, heads=6, key_heads=3, hidden=1000
     ),
 }
 UNET = UNet(batch=8, side=64, classes=10)
 NETWORKS = HEADLINE | RESIZED | {"unet": UNET}
-NETWORKS["lstm_batch1"] = Lstm(batch=1, length=64, tokens=100, width=256, layers=2)
+# Sizes that fill a GPU.
+LARGE = {
+    "resnet18_large": ResNet(batch=512, side=32, classes=10),
+    "mobile_large": Mobile(batch=128, side=192, classes=100),
+    "lstm_large": Lstm(batch=128, length=128, tokens=10_000, width=1024, layers=2, embeds=True),
+    "llama_large": Llama(
+        batch=8,
+        length=1024,
+        tokens=32_000,
+        width=768,
+        layers=12,
+        heads=12,
+        key_heads=4,
+        hidden=2304,
+    ),
+}
+NETWORKS["lstm_batch1"] = Lstm(batch=1, length=64, tokens=100, width=256, layers=2, embeds=True)
 RESNET18_224 = ResNet(batch=1, side=224, classes=1000, large_stem=True)

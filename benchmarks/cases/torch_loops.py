@@ -13,13 +13,6 @@ from .training import Step, Training
 
 
 @dataclass(frozen=True)
-class NewStep(Step):
-    """A step that the last release could not run."""
-
-    released = False
-
-
-@dataclass(frozen=True)
 class TwoPools(Step):
     """With hotgrad's own threads beside PyTorch's, for the rest of the process."""
 
@@ -44,7 +37,6 @@ class FineTuning(Training):
     layers: int
     tokens: int
     learning_rate = 2e-5
-    released = False
 
     @property
     def name(self):

@@ -28,9 +28,9 @@ def training_step(model, library, **options):
     return load(library).training_step(model, **_SIDES[library][1], **options)
 
 
-def network_step(sizes, library):
+def network_step(sizes, library, **options):
     """The same, for a model that is written with layers."""
-    return load(library).network_step(sizes, **_SIDES[library][1])
+    return load(library).network_step(sizes, **_SIDES[library][1], **options)
 
 
 def published_step(sizes, library):

@@ -1,4 +1,4 @@
-"""The models of `cases/networks.py` in hotgrad. But for the U-Net, the release can run them."""
+"""The models of `cases/networks.py` in hotgrad."""
 
 from itertools import pairwise
 
@@ -89,12 +89,12 @@ class UNet(nn.Module):
 
 class Lstm(nn.Module):
     def __init__(self, sizes):
-        self.embedding = nn.Embedding(sizes.tokens, sizes.width)
+        self.embedding = nn.Embedding(sizes.tokens, sizes.width) if sizes.embeds else nn.Identity()
         self.lstm = nn.LSTM(sizes.width, sizes.width, sizes.layers, batch_first=True)
         self.head = nn.Linear(sizes.width, sizes.tokens)
 
-    def forward(self, ids):
-        return self.head(self.lstm(self.embedding(ids))[0])
+    def forward(self, inputs):
+        return self.head(self.lstm(self.embedding(inputs))[0])
 
 
 def rotate(x, cos, sin):

@@ -44,10 +44,10 @@ def build(sizes):
     return network
 
 
-def network_step(sizes, traced=False, autocast=False):
-    network = build(sizes)
+def network_step(sizes, traced=False, autocast=False, device="cpu"):
+    network = build(sizes).to(device)
     optimizer = hg.optim.Adam(network.parameters(), lr=sizes.learning_rate)
-    inputs, labels = map(hg.tensor, sizes.data())
+    inputs, labels = (hg.tensor(x, device=device) for x in sizes.data())
 
     def step(inputs, labels):
         with hg.GradientTape() as tape:

@@ -96,12 +96,12 @@ class UNet(nn.Module):
 class Lstm(nn.Module):
     def __init__(self, sizes):
         super().__init__()
-        self.embedding = nn.Embedding(sizes.tokens, sizes.width)
+        self.embedding = nn.Embedding(sizes.tokens, sizes.width) if sizes.embeds else nn.Identity()
         self.lstm = nn.LSTM(sizes.width, sizes.width, sizes.layers, batch_first=True)
         self.head = nn.Linear(sizes.width, sizes.tokens)
 
-    def forward(self, ids):
-        return self.head(self.lstm(self.embedding(ids))[0])
+    def forward(self, inputs):
+        return self.head(self.lstm(self.embedding(inputs))[0])
 
 
 def rotate(x, cos, sin):
@@ -144,7 +144,7 @@ class Llama(nn.Module):
         self.layers = nn.ModuleList(DecoderLayer(sizes) for _ in range(sizes.layers))
         self.norm = nn.RMSNorm(sizes.width, eps=1e-5)
         self.head = nn.Linear(sizes.width, sizes.tokens, bias=False)
-        self.cos, self.sin = map(torch.tensor, sizes.rotations())
+        self.cos, self.sin = (nn.Buffer(torch.tensor(x)) for x in sizes.rotations())
 
     def forward(self, ids):
         x = self.embedding(ids)

@@ -65,7 +65,7 @@ def training_step(model, backend=None, device="cpu", bfloat16=False):
     inputs, labels = (as_tensor(x, device) for x in model.data())
 
     def forward(inputs, labels):
-        with torch.autocast("cpu", torch.bfloat16) if bfloat16 else contextlib.nullcontext():
+        with torch.autocast(device, torch.bfloat16) if bfloat16 else contextlib.nullcontext():
             return model.loss(Ops, weights, inputs, labels)
 
     if backend:
@@ -82,13 +82,14 @@ def build(sizes, layout=torch.channels_last):
     return network.to(memory_format=layout)
 
 
-def network_step(sizes, backend=None, bfloat16=False):
-    network = build(sizes, torch.contiguous_format if backend == "hotgrad" else torch.channels_last)
+def network_step(sizes, backend=None, bfloat16=False, device="cpu"):
+    layout = torch.contiguous_format if backend == "hotgrad" else torch.channels_last
+    network = build(sizes, layout).to(device)
     optimizer = torch.optim.Adam(network.parameters(), lr=sizes.learning_rate, fused=True)
-    inputs, labels = map(as_tensor, sizes.data())
+    inputs, labels = (as_tensor(x, device) for x in sizes.data())
 
     def forward(inputs, labels):
-        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
             return functional.cross_entropy(network(inputs).flatten(0, -2), labels)
 
     if backend:

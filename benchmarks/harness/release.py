@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .worker import ROOT
 
-COMMIT = "0a30326"  # hotgrad 0.1.0
+COMMIT = "ddd6836"  # hotgrad 0.2.0
 VARIABLE = "HOTGRAD_RELEASE"
 
 

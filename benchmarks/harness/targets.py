@@ -61,12 +61,7 @@ CASE_TARGETS = {
     "products in bfloat16, beside float32": {"1x4096x4096, stored": 1.6},
     "steps under autocast, beside float32": {"wide": 1.5, "lstm": 1.5, "llama": 1.5},
 }
-# Over the release, no group's mean may be more than 5% slower, and these cases must be faster.
-RELEASE_MEAN = 1 / 1.05
-RELEASE_TARGETS = {
-    "models, traced": {"resnet18": 1.9, "mobile": 1.5, "lstm": 1.4, "llama": 1.08},
-    "models, plain": {"resnet18": 1.8, "mobile": 1.3, "lstm": 1.5, "llama": 1.05},
-}
+RELEASE_MEAN = 1 / 1.03  # no group's mean may be more than 3% slower than the last release's
 
 
 def by_group(rows):
@@ -126,9 +121,6 @@ def verdicts(group, rows, limits):
         aim = f"{RELEASE_MEAN:.2f}x", _word(mean >= RELEASE_MEAN)
         yield "mean over the release", f"{mean:.2f}x", *aim
     for row in rows:
-        if row["release"] and (aim := RELEASE_TARGETS.get(group, {}).get(row["case"])):
-            gain = release_ratio(row)
-            yield f"{row['case']}, over the release", f"{gain:.2f}x", f"{aim}x", _word(gain >= aim)
         if aim := CASE_TARGETS.get(group, {}).get(row["case"]):
             yield row["case"], f"{ratio(row):.2f}x", f"{aim}x", _word(ratio(row) >= aim)
         if aim := SHARE_TARGETS.get((group, row["case"])):
