@@ -8,7 +8,7 @@
 cdef enum:
     FAINT_CONTRAST = 4096  # it is usually about 10
 
-# For each input and each output of a block. It is positive if over a third of its filters are faint.
+# For each input and each output of a block: positive if over a third of its filters are faint.
 cdef struct Votes:
     real inputs[CHANNEL_BLOCK]
     real outputs[CHANNEL_BLOCK]
