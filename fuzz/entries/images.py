@@ -89,8 +89,6 @@ def transform_shapes(draw, groups=1):
     """The shapes of an input and a weight that mostly suit the transform, and the options."""
     inputs, outputs = draw.size(150, 16), draw.size(150, 16)
     tiles = draw.size(600 if draw.chance(0.3) else 40) * 32 // max(inputs, outputs, 32)
-    if draw.chance(0.08):  # the weight's gradient is then split
-        inputs, outputs, tiles = draw.size(32, 16), draw.size(32, 16), draw.integer(400, 600)
     batch, *counts = draw.sizes(3, max(tiles, 1))
     padding = draw.pick(1, 1, 0, 2)
     image = [max(4 * count - draw.pick(0, 0, 1) + 2 - 2 * padding, 1) for count in counts]

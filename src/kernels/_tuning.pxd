@@ -77,8 +77,8 @@ cdef enum:
     SCATTERING_PRIME = 1000003  # its multiples, modulo the depth, are the sampled steps
     FLAGGED_STEPS = 128  # the steps that one task looks at
 
-# Convolution. The last five were swept on ResNet-18's layers on Zen 5. Halving or doubling one of
-# them there costs at most a tenth.
+# Convolution. Those from GRADIENT_ROWS to MOST_TILES were swept on ResNet-18's layers on Zen 5.
+# Halving or doubling one of them there costs at most a tenth.
 cdef enum:
     WINDOW_ROWS = 384  # the pixels that are worked on at a time, so that their sums stay in cache
     WINDOW_DEPTH = 576  # the depth that is summed in registers at a time: 3x3 of 64 channels (bits)
@@ -88,6 +88,7 @@ cdef enum:
     GRADIENT_TILES = 32  # the same for Winograd's tiles (bits)
     STREAMED_TILES = 24  # a block of tiles that a stored, transformed weight streams past
     MOST_TILES = 64  # a block for which each task transforms the filters, and all that fit
+    FEWEST_TILES = 8  # the smallest that such a block is made, to give more threads a task
 
 # The model of a product's cycles, which chooses its method (bits) and its number of tasks.
 cdef extern from *:

@@ -64,6 +64,20 @@ def test_attention_s_backward_pass(thread_counts, causal, queries, keys, hides_n
     assert all(np.isfinite(x).all() and x.any() for x in results)
 
 
+def test_the_gradients_of_a_linear_loss(thread_counts):
+    x, weight, labels = normal(600, 20), normal(2100, 20), np.arange(600) * 3
+
+    def gradients():
+        return hg.grad(hg.linear_cross_entropy, (0, 1))(x, weight, labels)
+
+    by_x, by_weight = one_result(gradients, thread_counts, "linear loss: a task for each gradient")
+    slopes = np.exp(x.astype(float) @ weight.T)
+    slopes /= slopes.sum(1, keepdims=True)
+    slopes[np.arange(600), labels] -= 1
+    np.testing.assert_allclose(by_x, slopes @ weight / 600, 0, 1e-7)
+    np.testing.assert_allclose(by_weight, slopes.T @ x / 600, 0, 1e-7)
+
+
 def test_scattered_rows(thread_counts):
     table, updates = normal(50, 70), normal(2500, 70)
     rows = np.random.default_rng(0).integers(-50, 50, 2500)

@@ -12,7 +12,7 @@ The launcher sizes the blocks, chunks and segments, through the shapes of the sp
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from .._call cimport Call, ceil_div, round_up, run_tasks
+from .._call cimport Call, ceil_div, round_up, run_tasks, thread_count
 from .._tuning cimport DEPTH_BLOCK
 from ..system.debug cimport count_path
 from .product cimport PRODUCT_SCRATCH, Multiply
@@ -258,28 +258,53 @@ cdef inline real* partial_sums(const Block* block, int64_t segment) noexcept nog
     return operand(block, PARTIAL_SUMS) + segment * block.call.layouts[PARTIAL_SUMS].strides[0]
 
 
+cdef inline Matrix slopes_of(const Block* block, int64_t chunk) noexcept nogil:
+    return matrix(operand(block, LOGITS) + chunk_start(block, chunk) * block.room, block.room, 1)
+
+
+cdef void pull_to_weight(const Block* block, int64_t chunk, char* scratch) noexcept nogil:
+    cdef int64_t first = chunk_start(block, chunk), features = block.features
+    if operand(block, WEIGHT_GRAD):
+        multiply_into(
+            block, matrix(operand(block, WEIGHT_GRAD) + first * features, features, 1),
+            not block.first, slopes_of(block, chunk), matrix(operand(block, ROWS), features, 1),
+            chunk_start(block, chunk + 1) - first, features, block.count, scratch,
+        )
+
+
+cdef void pull_to_x(const Block* block, int64_t chunk, char* scratch) noexcept nogil:
+    cdef int64_t first = chunk_start(block, chunk), each = block.chunks // block.segments
+    if operand(block, X_GRAD):
+        multiply_into(
+            block, matrix(partial_sums(block, chunk // each), block.features, 1), chunk % each > 0,
+            transposed(slopes_of(block, chunk)), submatrix(matrix_of(block, WEIGHT), first, 0),
+            block.count, block.features, chunk_start(block, chunk + 1) - first, scratch,
+        )
+
+
 cdef void pull_segment(void* context, int64_t segment, char* scratch) noexcept nogil:
+    """All of step 3, while each chunk is in cache. Every segment has as many chunks."""
     cdef const Block* block = <Block*>context
-    cdef int64_t start = block.chunks * segment // block.segments, features = block.features
-    cdef int64_t chunk, first, count
-    cdef Matrix slopes
-    for chunk in range(start, block.chunks * (segment + 1) // block.segments):
-        first = chunk_start(block, chunk)
-        count = chunk_start(block, chunk + 1) - first
-        slopes = matrix(operand(block, LOGITS) + first * block.room, block.room, 1)
+    cdef int64_t each = block.chunks // block.segments, chunk
+    for chunk in range(segment * each, (segment + 1) * each):
         make_slopes(block, chunk)
-        if operand(block, WEIGHT_GRAD):
-            multiply_into(
-                block, matrix(operand(block, WEIGHT_GRAD) + first * features, features, 1),
-                not block.first, slopes, matrix(operand(block, ROWS), features, 1), count, features,
-                block.count, scratch,
-            )
-        if operand(block, X_GRAD):
-            multiply_into(
-                block, matrix(partial_sums(block, segment), features, 1), chunk > start,
-                transposed(slopes), submatrix(matrix_of(block, WEIGHT), first, 0), block.count,
-                features, count, scratch,
-            )
+        pull_to_weight(block, chunk, scratch)
+        pull_to_x(block, chunk, scratch)
+
+
+cdef void slopes_task(void* context, int64_t chunk, char* scratch) noexcept nogil:
+    make_slopes(<Block*>context, chunk)
+
+
+cdef void pull_one_way(void* context, int64_t task, char* scratch) noexcept nogil:
+    """One of a segment's two products, for when there are threads to spare."""
+    cdef const Block* block = <Block*>context
+    cdef int64_t each = block.chunks // block.segments, chunk
+    for chunk in range(task // 2 * each, (task // 2 + 1) * each):
+        if task % 2:
+            pull_to_x(block, chunk, scratch)
+        else:
+            pull_to_weight(block, chunk, scratch)
 
 
 cdef void join_rows(void* context, int64_t group, char* scratch) noexcept nogil:
@@ -307,7 +332,11 @@ cdef void run_block(Block* block) noexcept nogil:
     run_tasks(block.call, score_chunk, block, block.chunks)
     for at in range(groups):
         join_summaries(block, at * LANES)
-    if operand(block, LOGITS):
+    if operand(block, LOGITS) and thread_count(block.call) >= 2 * block.segments:
+        count_path("linear loss: a task for each gradient")
+        run_tasks(block.call, slopes_task, block, block.chunks)
+        run_tasks(block.call, pull_one_way, block, 2 * block.segments)
+    elif operand(block, LOGITS):
         run_tasks(block.call, pull_segment, block, block.segments)
     if operand(block, X_GRAD):
         run_tasks(block.call, join_rows, block, groups)

@@ -44,6 +44,8 @@ cdef enum:
     ROW_GROUP = 48  # the sequences whose sums wait for the next block of the depth; by hand
     # The vector multiply-adds that are worth a thread: about a microsecond of them; by hand.
     TASK_WORK = 6144
+    # What each thread adds to a step that is shared out, in the same unit; from 16 Intel cores.
+    BARRIER_WORK = 4096
 
 cdef struct Job:
     const Call* call
@@ -315,10 +317,16 @@ cdef void share_out(Job* job) noexcept nogil:
     cdef int64_t room = job.call.machine.l2_bytes * min(strips // threads, 2) // 2
     job.blocks = ceil_div(vectors, BLOCK_VECTORS)
     job.block_tasks = 1 if per_row * VECTOR_BYTES <= room else min(threads, job.blocks, per_step)
+    # Below four rows, a step waits for the weight to load from L2.
+    cdef int64_t by_rows = per_row * max(ceil_div(job.batch, threads), 4)
+    cdef int64_t by_blocks = per_row * max(job.batch, 4) // threads + BARRIER_WORK * threads
+    if by_rows <= by_blocks and per_row * VECTOR_BYTES <= job.call.machine.l2_bytes // 2:
+        job.block_tasks = 1
     job.blocks = min(round_up(job.blocks, job.block_tasks), vectors)
-    job.row_tasks = min(
-        min(threads, in_all if job.block_tasks == 1 else per_step) // job.block_tasks, strips
-    )
+    if job.block_tasks == 1:
+        job.row_tasks = min(threads, in_all, job.batch)
+    else:
+        job.row_tasks = min(min(threads, per_step) // job.block_tasks, strips)
 
 
 cdef void clear_padding(const Job* job, int index) noexcept nogil:

@@ -169,10 +169,18 @@ cdef void convolve_tiles(
     cdef Pixel tile = numbered_pixel(first, job.down, job.across)
     cdef int64_t output, input, point
     cdef FilterBlock block
-    transform_patches(patches, step, job, tile, tiles, 0, f.inputs, POINTS * step, start == 0)
+    # Patches that are used only once are transformed as they are needed, so they stay in cache.
+    cdef int64_t block_step = POINTS * step if stop - start > 1 else 0
+    if block_step:
+        transform_patches(patches, step, job, tile, tiles, 0, f.inputs, block_step, start == 0)
     for output in range(start, stop):
         for input in range(ceil_div(f.inputs, CHANNEL_BLOCK)):
             block = square_block(f, output, input)
+            if not block_step:
+                transform_patches(
+                    patches, step, job, tile, tiles, block.first_input, block.inputs, 0,
+                    output == input == 0,
+                )
             if job.filters:
                 filters = stored_filters(job, output, input)
             elif not transform_filters(
@@ -183,7 +191,7 @@ cdef void convolve_tiles(
             for point in range(POINTS):
                 multiply_block(
                     sums + point * step,
-                    matrix(patches + (input * POINTS + point) * step, CHANNEL_BLOCK, 1),
+                    matrix(patches + input * block_step + point * step, CHANNEL_BLOCK, 1),
                     filters + point * filter_step, tiles, block.inputs, block.outputs, input > 0,
                 )
         write_tiles(job, sums, step, tile, tiles, &block)
@@ -226,6 +234,7 @@ cdef bint convolve_by_transform(
         run_tasks(call, filters_task, &job, input_blocks * output_blocks)
     else:
         count_path("winograd: filters transformed by each task")
+        most = min(most, max(ceil_div(job.tiles, ceil_div(threads, output_blocks)), FEWEST_TILES))
     job.block_tiles = min(even_block(job.tiles, most, TILE_ROWS if workspace else 1), most)
     job.tile_blocks = ceil_div(job.tiles, job.block_tiles)
     job.tile_tasks = min(job.tile_blocks, MAX_TASKS_PER_THREAD * threads)
