@@ -26,6 +26,7 @@ __all__ = ["adaptive_avg_pool2d", "interpolate"]
 _UNCHANGED = Resize("nearest", 1, 1, 1.0)
 _AXES_OF_MODE = {"nearest": (1, 2), "linear": (1,), "bilinear": (2,)}
 _LONGEST = 2**28  # an axis, so that its table of taps stays within memory
+_SMALL_IMAGE = 128  # a result's height plus its width
 
 
 def _resample_in_ops(x: Tensor, down: Resize, across: Resize) -> Tensor:
@@ -72,6 +73,14 @@ def _check_lengths(x: Tensor, before: Sequence[int], after: Sequence[float]) -> 
         raise ValueError(f"cannot resize shape {x.shape} to {tuple(after)}")
 
 
+def _nearest_step(x: Tensor, old: int, new: int, step: float, after: Sequence[int]) -> float:
+    """PyTorch's choice of pixels on the CPU, where small images have a kernel of their own."""
+    is_small = len(after) == 2 and sum(after) <= _SMALL_IMAGE
+    if is_small and new in (old, 2 * old):
+        return old / new
+    return step if x.dtype == np.float64 and not is_small else float(np.float32(step))
+
+
 @named
 def interpolate(
     x: TensorLike,
@@ -105,12 +114,14 @@ def interpolate(
         after = np.multiply(before, factors).tolist()
         _check_lengths(x, before, after)
         steps = [1 / factor for factor in factors]
-    resizes = [
-        Resize("corners", old, new, (old - 1) / max(new - 1, 1))
-        if align_corners
-        else Resize("nearest" if mode == "nearest" else "linear", old, new, step)
-        for old, new, step in zip(before, map(math.floor, after), steps, strict=True)
-    ]
+    lengths, resizes = [math.floor(length) for length in after], []
+    for old, new, step in zip(before, lengths, steps, strict=True):
+        if mode == "nearest":
+            resizes.append(Resize(mode, old, new, _nearest_step(x, old, new, step, lengths)))
+        elif align_corners:
+            resizes.append(Resize("corners", old, new, (old - 1) / max(new - 1, 1)))
+        else:
+            resizes.append(Resize("linear", old, new, step))
     return (
         _RESAMPLE(x, *resizes)
         if axes == 2

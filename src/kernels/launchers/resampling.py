@@ -44,8 +44,8 @@ def _entries(resize: Resize) -> tuple[NDArray[Any], NDArray[Any]]:
     places = np.arange(after)[:, None]
     if before == after and (mode != "nearest" or step == 1):
         return places, np.ones((after, 1))
-    if mode == "nearest":  # PyTorch works this out in float32
-        inputs = (places.astype(np.float32) * np.float32(step)).astype(np.int64)
+    if mode == "nearest":  # PyTorch rounds the place to float32, and then down
+        inputs = (places * step).astype(np.float32).astype(np.int64)
         return np.minimum(inputs, before - 1), np.ones((after, 1))
     if mode == "average":
         starts, ends = places * before // after, -(-(places + 1) * before // after)
