@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +13,11 @@ try:
 except ImportError as error:
     raise ImportError("hotgrad.torch needs PyTorch: pip install 'hotgrad[torch]'") from error
 from torch import fx
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ._public import publish
-from .interop import aten_tracing, torch_partition
+from .interop import aten_tracing, torch_calls, torch_partition
 from .interop.aten_nodes import is_bookkeeping, name_of
 from .interop.torch_function import Stretch
 
@@ -52,40 +54,64 @@ class Explanation:
             self.reasons.setdefault(name, reason)
 
 
-def _translated(module: fx.GraphModule, explanation: Explanation) -> fx.GraphModule:
-    module = aten_tracing.in_aten_ops(module)
-    reasons = torch_partition.reasons_to_stay(module.graph)
-    parts = torch_partition.assign_parts(module.graph, reasons)
-    whole = torch_partition.split(module, parts, Stretch)
+def _translated(module: fx.GraphModule, explanation: Explanation) -> Callable[..., Any]:
+    traced = aten_tracing.in_aten_ops(module)
+    reasons = torch_partition.reasons_to_stay(traced.graph)
+    run: Callable[..., Any] = module.forward
+    if torch_partition.takes_any_op(reasons):
+        whole = torch_partition.split(traced, torch_partition.assign_parts(reasons), Stretch)
+        written = torch_partition.written_inputs(traced.graph)
+        run = torch_calls.unless_inputs_overlap(module, whole.forward, written)
     for node, reason in reasons.items():
         if not is_bookkeeping(node):
             explanation._note(node, reason)
-    return whole
+    return run
 
 
 def _compile(module: fx.GraphModule, explanation: Explanation) -> Callable[..., Any]:
     explanation.graphs += 1
-    if (reason := aten_tracing.why_not_at_all(module)) is None:
-        try:
-            return _translated(module, explanation).forward
-        except Exception as error:  # whatever the cause, PyTorch can run the graph
-            reason = f"its graph could not be translated ({error!r})"
-            warnings.warn(f"hotgrad left a model to PyTorch: {reason}", RuntimeWarning, 2)
+    try:
+        aten_tracing.check_calls(module)
+        with _disable_saved_tensors_hooks_during_tracing(), _disable_current_modes():
+            return torch_calls.outside_modes(_translated(module, explanation))
+    except aten_tracing.UntraceableError as error:
+        reason = str(error)
+    except Exception as error:  # whatever the cause, PyTorch can run the graph
+        reason = f"its graph could not be translated ({error!r})"
+        warnings.warn(f"hotgrad left a model to PyTorch: {reason}", RuntimeWarning, 2)
     for node in module.graph.nodes:
         if node.op.startswith("call"):
             explanation._note(node, reason)
-    return module.forward
+    return torch_calls.outside_modes(module.forward)
 
 
-def backend(module: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
-    """The function that `torch.compile` finds under the name "hotgrad"."""
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
+    """The function that `torch.compile` finds under the name "hotgrad".
+
+    `mode` and `options` tune PyTorch's own compiler, and have no effect here.
+    """
     return _compile(module, Explanation())
 
 
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """Compile a model and call it once, and report which ops ran on hotgrad."""
+    """Compile a model and call it once, and report which ops ran on hotgrad.
+
+    It clears the caches of `torch.compile`, so models that were compiled will be compiled again.
+    """
     explanation = Explanation()
-    torch.compile(model, backend=lambda module, _: _compile(module, explanation))(*args, **kwargs)
+    # Dynamo compiles a function only a few times, and lets the shapes that it has seen decide how.
+    torch.compiler.reset()
+    try:
+        plain = getattr(model, "_orig_mod", model)  # if it is compiled already
+        torch.compile(plain, backend=lambda graph, _: _compile(graph, explanation))(*args, **kwargs)
+    finally:
+        torch.compiler.reset()
     return explanation
 
 

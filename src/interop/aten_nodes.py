@@ -6,14 +6,13 @@ and is rounded when it leaves. The op that makes it runs under `hotgrad.autocast
 
 from __future__ import annotations
 
-import functools
+import math
 import operator
 from collections.abc import Callable, Container, Hashable, MutableMapping
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions
 from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
@@ -25,7 +24,8 @@ from ..core.dispatch import peek
 from ..core.tensor import Tensor, wrap
 from ..kernels.arrays.planning import Planning, planned
 from ..ops.conversion import COPYING
-from .aten_rules import RULES, Updated
+from . import aten_layers  # noqa: F401  # for the rules that it adds
+from .aten_rules import COMPOSITES, RULES, Dtypes, Updated, require
 from .used_rows import narrowed
 
 DTYPES = {
@@ -38,17 +38,24 @@ _SIZES: dict[object, Callable[..., int]] = {
     torch.ops.aten.sym_size.int: lambda x, axis: x.shape[axis],
     torch.ops.aten.sym_numel.default: lambda x: x.size,
 }
+# The dtypes that PyTorch allows for the arguments of these names, which are not operands.
+_SELECTORS = {
+    "index": {torch.int32, torch.int64},
+    "indices": {torch.int32, torch.int64},
+    "mask": {torch.bool},
+    "condition": {torch.bool},
+    "attn_mask": {torch.bool},
+    "target": {torch.int64},
+}
+_SCALAR_TYPES = "number", "Optional[number]", "Tensor"  # in a schema, those that take a number
+UNDER_AUTOCAST = "hotgrad_autocast"  # in a node's `meta`
 Values = MutableMapping[fx.Node, Any]
-
-
-def _name(op: object) -> str:
-    return str(op).removeprefix("aten.").removesuffix(".default")
 
 
 def name_of(node: fx.Node) -> str:
     """Such as "linear", or with its overload "add.Tensor"."""
     if isinstance(node.target, OpOverload):
-        return _name(node.target)
+        return str(node.target).removeprefix("aten.").removesuffix(".default")
     return str(getattr(node.target, "__name__", node.target))
 
 
@@ -65,9 +72,13 @@ def is_bookkeeping(node: fx.Node) -> bool:
     return not isinstance(node.target, OpOverload) and all(isinstance(x, _NUMBERS) for x in values)
 
 
-def sets_a_mode(node: fx.Node) -> bool:
-    """Whether it calls Python, as to turn gradients off. Such a call must keep its turn."""
-    return not (isinstance(node.target, OpOverload) or is_bookkeeping(node))
+def is_aten(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+
+
+def keeps_its_turn(node: fx.Node) -> bool:
+    """Whether it may do more than its schema says: turn gradients off, say, or run a user's op."""
+    return not (is_aten(node) or is_bookkeeping(node))
 
 
 def all_arguments(node: fx.Node) -> list[Any]:
@@ -75,6 +86,11 @@ def all_arguments(node: fx.Node) -> list[Any]:
     assert isinstance(node.target, OpOverload)
     later = node.target._schema.arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in later)]
+
+
+def named_arguments(node: fx.Node) -> dict[torch.Argument, Any]:
+    assert isinstance(node.target, OpOverload)
+    return dict(zip(node.target._schema.arguments, all_arguments(node), strict=True))
 
 
 def _cast(value: Any, dtype: str) -> Any:
@@ -181,18 +197,58 @@ def _try_out(node: fx.Node) -> None:
     expected = map_aggregate(example_of(node), _stand_in)
     with Planning(), changed(recorders=(), runner=None, device=None):
         evaluate(node, values)
-    if shapes(values[node]) != shapes(expected):
-        raise NotImplementedError
+    require(shapes(values[node]) == shapes(expected), "these shapes")
 
 
-@functools.cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """Ops that have a rule stay whole."""
-    return {op: each for op, each in core_aten_decompositions().items() if _name(op) not in RULES}
+def _dtypes_of(value: Any) -> set[torch.dtype]:
+    examples = tree_leaves(map_arg(value, example_of))
+    return {x.dtype for x in examples if isinstance(x, torch.Tensor)}
 
 
-def _decomposed(node: fx.Node) -> fx.Graph:
-    """The node in simpler ops, by PyTorch's own decompositions."""
+def _fits(number: float, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point:
+        return not torch.finfo(dtype).max < abs(number) < math.inf
+    return dtype == torch.bool or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+
+
+def _check_dtypes(node: fx.Node, takes: Dtypes) -> None:
+    """Tracing lets some calls pass that PyTorch's kernels refuse, so those must not be taken."""
+    operands, results, numbers = set[torch.dtype](), _dtypes_of(node), []
+    for argument, value in named_arguments(node).items():
+        found = _dtypes_of(value)
+        if argument.name not in _SELECTORS:
+            operands |= found
+        elif found - _SELECTORS[argument.name]:
+            may_be_float = argument.name in ("attn_mask", "target")
+            require(may_be_float, f"{argument.name} of this dtype")
+            operands |= found
+        if str(argument.type) in _SCALAR_TYPES and type(value) in (int, float):
+            numbers.append(value)
+    dtypes = operands | results
+    for number in numbers:
+        require(all(_fits(number, each) for each in dtypes), f"{number} with this dtype")
+    if takes == "floats":
+        mixed = {torch.bfloat16, torch.float32} if node.meta.get(UNDER_AUTOCAST) else set()
+        require(all(each.is_floating_point for each in dtypes), "integers or booleans here")
+        require(len(dtypes) == 1 or dtypes == mixed, "operands of different dtypes")
+    elif takes == "fractions":
+        require(all(each.is_floating_point for each in results), "integers or booleans here")
+    elif takes == "numbers":
+        require(torch.bool not in dtypes, "booleans here")
+
+
+def _is_composite(node: fx.Node) -> bool:
+    """Whether it is listed, and this overload of it has no kernel or gradient of its own."""
+    keys = torch.DispatchKey.CompositeImplicitAutograd, torch.DispatchKey.CPU
+    return (
+        isinstance(node.target, OpOverload)
+        and name_of(node).partition(".")[0] in COMPOSITES
+        and [node.target.has_kernel_for_dispatch_key(key) for key in keys] == [True, False]
+    )
+
+
+def _pieces_of(node: fx.Node) -> fx.Graph:
+    """The ops that a composite one calls, each of which hotgrad can run."""
 
     def call(*inputs: Any) -> Any:
         given = dict(zip(node.all_input_nodes, inputs, strict=True))
@@ -200,39 +256,34 @@ def _decomposed(node: fx.Node) -> fx.Graph:
         return [node.target(*args, **kwargs)]  # type: ignore[operator]
 
     examples = [example_of(each) for each in node.all_input_nodes]
-    with torch.no_grad():
-        graph: fx.Graph = make_fx(call, _decompositions(), "symbolic")(*examples).graph
-    graph.eliminate_dead_code()
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, node.meta[UNDER_AUTOCAST]):
+        graph: fx.Graph = make_fx(call, tracing_mode="symbolic")(*examples).graph
+    for piece in graph.nodes:
+        if piece.op not in ("placeholder", "output"):
+            require(piece.op == "call_function" and not why_not(piece), f"its {name_of(piece)}")
+    require(_dtypes_of(graph.output_node().args) == _dtypes_of(node), "it under autocast")
     return graph
 
 
-def why_not(node: fx.Node, may_decompose: bool = True) -> str | None:
+def why_not(node: fx.Node) -> str | None:
     """Why hotgrad cannot run the node, or None if it can."""
-    target = node.target
     try:
-        if not (is_bookkeeping(node) or isinstance(target, OpOverload)):
+        if is_bookkeeping(node):
+            pass
+        elif not is_aten(node):
             return "it is not an ATen op"
-        if isinstance(target, OpOverload) and target._schema.is_mutable:
+        elif any(argument.is_write for argument in named_arguments(node)):
             return "it writes to a tensor that is shared"
-        if not is_bookkeeping(node) and name_of(node) not in RULES:
-            assert isinstance(target, OpOverload)
-            if not may_decompose or target.namespace != "aten" or _is_special(target):
-                return "hotgrad has no such op"
+        elif name_of(node) in RULES:
+            _check_dtypes(node, RULES[name_of(node)].takes)
+        elif _is_composite(node):
             map_aggregate(example_of(node), _stand_in)
-            pieces = _decomposed(node)
-            inner = [each for each in pieces.nodes if each.op not in ("placeholder", "output")]
-            if any(each.op != "call_function" or why_not(each, False) for each in inner):
-                return "hotgrad has no such op"
-            node.meta["hotgrad_pieces"] = pieces
+            node.meta["hotgrad_pieces"] = _pieces_of(node)
+        else:
+            return "hotgrad has no such op"
         _try_out(node)
     except NotImplementedError as error:
-        return f"hotgrad does not take {error or 'these options'}"
+        return f"hotgrad does not take {str(error) or 'this call'}"
     except Exception as error:  # whatever the cause, PyTorch can run the op
-        return f"hotgrad does not take this call ({type(error).__name__})"
+        return f"hotgrad does not take this call ({type(error).__name__}: {error})"
     return None
-
-
-def _is_special(op: OpOverload) -> bool:
-    """Whether it draws from PyTorch's generator, or changes running statistics unannounced."""
-    names = [argument.name for argument in op._schema.arguments]
-    return torch.Tag.nondeterministic_seeded in op.tags or "running_mean" in names

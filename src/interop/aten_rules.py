@@ -1,7 +1,8 @@
-"""PyTorch's ATen ops in hotgrad's, with PyTorch's meaning.
+"""PyTorch's ATen ops in hotgrad's, with PyTorch's values, gradients and checks.
 
-A rule gets every argument of the op's schema, in order, and raises NotImplementedError for a call
-that it does not cover. Its result is cast to the dtype that PyTorch would give.
+This is the list of all that hotgrad takes, with the layers and losses of `aten_layers.py`. A rule
+gets every argument of the op's schema, in order, and must `require` what it does not cover. Its
+result is cast to the dtype that PyTorch would give. `python -m fuzz.operator_database` checks them.
 """
 
 from __future__ import annotations
@@ -10,22 +11,28 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import torch
 
 from .. import ops
-from ..core.tensor import Tensor, Variable
+from ..core.tensor import Tensor
+from ..kernels.launchers.indexing import REFUSED
 from ..ops.arguments import along
-from ..ops.attending import attention
-from ..ops.images import conv1d, conv2d
-from ..ops.pooling import avg_pool2d, max_pool2d
-from ..ops.recurrent import Inputs, State, recur
+from ..ops.indexing import GATHER
+
+# "result": its tensors are first cast to the result's dtype. "common": to the one that PyTorch
+# promotes them to. "keyword": it is given the result's dtype as `dtype`.
+Casting = Literal["result", "common", "keyword"] | None
+# "floats": operands of one float dtype. "fractions": any that give a float. "numbers": any but
+# booleans. Indices and masks do not count as operands.
+Dtypes = Literal["floats", "fractions", "numbers", "any"]
 
 
 class Rule(NamedTuple):
     function: Callable[..., Any]
-    # "result": its tensors are first cast to the result's dtype. "common": to the one that PyTorch
-    # promotes them to. "keyword": it is given the result's dtype as `dtype`.
-    dtype: str | None
+    dtype: Casting
+    takes: Dtypes
 
 
 class Updated(NamedTuple):
@@ -37,17 +44,34 @@ class Updated(NamedTuple):
 
 RULES: dict[str, Rule] = {}
 
+# PyTorch itself computes and differentiates these by way of other ops, and checks no value on the
+# way. Any other decomposition may be right only for the forward pass, or only for valid inputs.
+COMPOSITES = frozenset(
+    """
+    absolute adjoint atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to chunk clip
+    column_stack concat concatenate diff divide dsplit dstack einsum fliplr flipud ger greater
+    greater_equal hsplit hstack inner kron l1_loss less less_equal linalg_matmul linalg_vecdot mH mT
+    matrix_H meshgrid moveaxis movedim multiply narrow negative not_equal numpy_T outer pad positive
+    ravel relu6 reshape_as row_stack selu special_expit split
+    subtract sum_to_size swapaxes swapdims tensor_split tensordot tile true_divide unflatten view_as
+    vsplit vstack
+    """.split()
+)
 
-def rule(names: str, dtype: str | None = None) -> Callable[[Callable[..., Any]], None]:
+
+def rule(
+    names: str, dtype: Casting = None, takes: Dtypes = "floats"
+) -> Callable[[Callable[..., Any]], None]:
     def register(function: Callable[..., Any]) -> None:
-        RULES.update(dict.fromkeys(names.split(), Rule(function, dtype)))
+        RULES.update(dict.fromkeys(names.split(), Rule(function, dtype, takes)))
 
     return register
 
 
-def _require(condition: object) -> None:
+def require(condition: object, otherwise: str) -> None:
+    """Unless the condition holds, leave the call to PyTorch. `otherwise` names what is refused."""
     if not condition:
-        raise NotImplementedError
+        raise NotImplementedError(otherwise)
 
 
 def _axes(axes: Sequence[int] | None) -> tuple[int, ...] | None:
@@ -57,286 +81,264 @@ def _axes(axes: Sequence[int] | None) -> tuple[int, ...] | None:
 # Elementwise.
 
 for _name in (
-    "abs ceil cos cosh erf exp expm1 floor log log1p reciprocal relu rsqrt sigmoid silu sin sinh "
-    "sqrt square tan tanh maximum minimum"
+    "cos cosh erf exp expm1 log log1p reciprocal rsqrt sigmoid sin sinh sqrt tan tanh"
 ).split():
-    rule(_name, "result")(getattr(ops, _name))
-for _name in "eq ne lt le gt ge".split():
-    rule(f"{_name}.Tensor {_name}.Scalar", "common")(getattr(operator, _name))
-for _name in "isnan isinf isfinite logical_not logical_and logical_or".split():
+    rule(_name, "result", "fractions")(getattr(ops, _name))
+for _name in "abs ceil floor relu square".split():
+    rule(_name, "result", "numbers")(getattr(ops, _name))
+for _name in "gelu hardswish leaky_relu mish silu".split():
     rule(_name)(getattr(ops, _name))
-rule("__and__.Tensor bitwise_and.Tensor")(operator.and_)  # these three refuse all but booleans
-rule("__or__.Tensor bitwise_or.Tensor")(operator.or_)
-rule("bitwise_not")(operator.invert)
-rule("neg", "result")(ops.negative)
-rule("add.Tensor add.Scalar", "result")(lambda a, b, alpha: a + (b if alpha == 1 else b * alpha))
-rule("sub.Tensor sub.Scalar", "result")(lambda a, b, alpha: a - (b if alpha == 1 else b * alpha))
-rule("rsub.Tensor rsub.Scalar", "result")(lambda a, b, alpha: b - (a if alpha == 1 else a * alpha))
-rule("mul.Tensor mul.Scalar", "result")(ops.multiply)
-rule("div.Tensor div.Scalar", "result")(ops.divide)
-rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", "result")(ops.pow)
-rule("min.other", "result")(ops.minimum)
-rule("max.other", "result")(ops.maximum)
-rule("clamp", "result")(ops.clip)
-rule("gelu")(ops.gelu)
-rule("leaky_relu")(ops.leaky_relu)
-rule("where.self where.ScalarOther where.ScalarSelf where.Scalar", "keyword")(
+for _name in "eq ne lt le gt ge".split():
+    rule(f"{_name}.Tensor {_name}.Scalar", "common", "any")(getattr(operator, _name))
+for _name in "isnan isinf isfinite logical_not logical_and logical_or".split():
+    rule(_name, takes="any")(getattr(ops, _name))
+rule("__and__.Tensor bitwise_and.Tensor", "result", "any")(operator.and_)
+rule("__or__.Tensor bitwise_or.Tensor", "result", "any")(operator.or_)
+rule("bitwise_not", takes="any")(operator.invert)
+rule("neg", "result", "numbers")(ops.negative)
+rule("mul.Tensor mul.Scalar", "result", "any")(ops.multiply)
+rule("div.Tensor div.Scalar", "result", "fractions")(ops.divide)
+rule("minimum min.other", "result", "any")(ops.minimum)
+rule("maximum max.other", "result", "any")(ops.maximum)
+rule("where.self where.ScalarOther where.ScalarSelf where.Scalar", "keyword", "any")(
     lambda condition, a, b, dtype: ops.where(condition, ops.astype(a, dtype), ops.astype(b, dtype))
 )
-rule("masked_fill.Scalar masked_fill.Tensor")(
-    lambda x, mask, value: ops.where(mask, ops.astype(value, x.dtype), x)
-)
 rule("dropout")(lambda x, p, training: ops.dropout(x, p, training=bool(training)))
+rule("log_sigmoid")(lambda x: -ops.softplus(-x))
+rule("addcmul")(lambda x, a, b, factor: x + _scaled(a, factor) * b)
+rule("addcdiv")(lambda x, a, b, factor: x + _scaled(a, factor) / b)
+
+
+def _scaled(x: Any, factor: float) -> Any:
+    if type(factor) is int and factor == 1:
+        return x
+    is_float = x._is_float if isinstance(x, Tensor) else isinstance(x, float)
+    require(is_float and not isinstance(factor, bool), "a factor for integers")
+    return x * factor
+
+
+rule("add.Tensor add.Scalar", "result", "any")(lambda a, b, alpha: a + _scaled(b, alpha))
+rule("sub.Tensor sub.Scalar", "result", "numbers")(lambda a, b, alpha: a - _scaled(b, alpha))
+rule("rsub.Tensor rsub.Scalar", "result", "numbers")(lambda a, b, alpha: b - _scaled(a, alpha))
+
+
+@rule("pow.Tensor_Scalar", "result", "numbers")
+def _power(x: Tensor, exponent: float) -> Tensor:
+    require(x._is_float or exponent >= 0, "a negative power of integers")
+    require(exponent != 0, "the power 0")  # whose gradient is zero even at NaN
+    roots = {0.5: ops.sqrt, -0.5: ops.rsqrt}  # which differ from a power at -0 and -inf
+    return roots[exponent](x) if exponent in roots else ops.pow(x, exponent)
+
+
+@rule("pow.Scalar", "result", "fractions")
+def _exponential(base: float, x: Tensor) -> Tensor:
+    require(base > 0, "a base that is not positive")
+    return ops.pow(base, x)
+
+
+@rule("masked_fill.Scalar masked_fill.Tensor", takes="any")
+def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if isinstance(value, Tensor):  # PyTorch checks that its value fits
+        require(value.dtype == x.dtype, "a value of another dtype")
+    return ops.where(mask, ops.astype(value, x.dtype), x)
+
+
+@functools.cache
+def _passes_at_bounds(op: Callable[..., torch.Tensor], bounds: tuple[float | None, ...]) -> bool:
+    """Whether the installed PyTorch gives a gradient to an element that is exactly at a bound."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.tensor([each for each in bounds if each is not None], device="cpu")
+        clamped = op(x.requires_grad_(), *bounds)
+        slopes = set(torch.autograd.grad(clamped.sum(), x)[0].tolist())
+    require(slopes in ({0}, {1}), "this PyTorch's gradient at a bound")
+    return slopes == {1}
+
+
+def _clamp(op: Callable[..., torch.Tensor], x: Tensor, *bounds: float | None) -> Tensor:
+    """`op` is PyTorch's, and takes the same arguments. Its gradient at NaN is zero."""
+    low, high = bounds
+    require(low is None or high is None or low < high, "bounds that are equal or out of order")
+    require(all(each == each for each in bounds), "a bound of NaN")
+    clamped = ops.clip(ops.stop_gradient(x), low, high)
+    if not x._is_float:
+        return clamped
+    probe = None if low is None else 0.0, None if high is None else 1.0
+    below = operator.le if _passes_at_bounds(op, probe) else operator.lt
+    tests = [below(a, b) for a, b in ((low, x), (x, high)) if a is not None and b is not None]
+    return ops.where(functools.reduce(operator.and_, tests), x, clamped)
+
+
+def _clamp_min(x: torch.Tensor, low: float, _: None) -> torch.Tensor:
+    return x.clamp_min(low)
+
+
+def _clamp_max(x: torch.Tensor, _: None, high: float) -> torch.Tensor:
+    return x.clamp_max(high)
+
+
+rule("clamp", "result", "numbers")(functools.partial(_clamp, torch.clamp))
+rule("clamp_min", "result", "numbers")(lambda x, low: _clamp(_clamp_min, x, low, None))
+rule("clamp_max", "result", "numbers")(lambda x, high: _clamp(_clamp_max, x, None, high))
+rule("hardtanh")(functools.partial(_clamp, torch.nn.functional.hardtanh))
+
+
+@rule("hardsigmoid")
+def _hardsigmoid(x: Tensor) -> Tensor:
+    return ops.where(abs(x) < 3, x + 3, ops.clip(ops.stop_gradient(x) + 3, 0, 6)) / 6
+
+
+@rule("elu")
+def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    require(input_scale == 1, "a scale for the input")
+    return _scaled(ops.elu(x, alpha), scale)
+
+
+@rule("softplus")
+def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    require(beta == 1 and threshold <= 80, "a beta, or a threshold at which PyTorch overflows")
+    return ops.where(x > threshold, x, ops.softplus(x))
+
+
+@rule("glu")
+def _glu(x: Tensor, axis: int) -> Tensor:
+    values, gates = ops.split(x, 2, axis)
+    return values * ops.sigmoid(gates)
+
 
 # Casts, copies and new tensors.
 
-rule("to.dtype to.device to.dtype_layout to.other type_as _to_copy", "keyword")(
+rule("to.dtype to.device to.dtype_layout to.other type_as _to_copy", "keyword", "any")(
     lambda x, *_, dtype: ops.astype(x, dtype)
 )
-rule("clone contiguous alias lift_fresh_copy")(lambda x, *_: x)
-rule("detach")(ops.stop_gradient)
-rule("zeros", "keyword")(lambda shape, *_, dtype: ops.zeros(shape, dtype))
-rule("ones", "keyword")(lambda shape, *_, dtype: ops.ones(shape, dtype))
-rule("full", "keyword")(lambda shape, value, *_, dtype: ops.full(shape, value, dtype))
-rule("scalar_tensor", "keyword")(lambda value, *_, dtype: ops.full((), value, dtype))
-rule("zeros_like", "keyword")(lambda x, *_, dtype: ops.zeros(x.shape, dtype))
-rule("ones_like", "keyword")(lambda x, *_, dtype: ops.ones(x.shape, dtype))
-rule("full_like", "keyword")(lambda x, value, *_, dtype: ops.full(x.shape, value, dtype))
-rule("new_zeros", "keyword")(lambda x, shape, *_, dtype: ops.zeros(shape, dtype))
-rule("new_ones", "keyword")(lambda x, shape, *_, dtype: ops.ones(shape, dtype))
-rule("arange", "keyword")(lambda stop, *_, dtype: ops.arange(stop, dtype=dtype))
-rule("arange.start", "keyword")(lambda start, stop, *_, dtype: ops.arange(start, stop, 1, dtype))
-rule("arange.start_step", "keyword")(lambda a, b, step, *_, dtype: ops.arange(a, b, step, dtype))
+rule("clone contiguous alias lift_fresh_copy", takes="any")(lambda x, *_: x)
+rule("detach", takes="any")(ops.stop_gradient)
+for _names, _make in {
+    "zeros": lambda shape, *_, dtype: ops.zeros(shape, dtype),
+    "ones": lambda shape, *_, dtype: ops.ones(shape, dtype),
+    "full": lambda shape, value, *_, dtype: ops.full(shape, value, dtype),
+    "scalar_tensor": lambda value, *_, dtype: ops.full((), value, dtype),
+    "zeros_like": lambda x, *_, dtype: ops.zeros(x.shape, dtype),
+    "ones_like": lambda x, *_, dtype: ops.ones(x.shape, dtype),
+    "full_like": lambda x, value, *_, dtype: ops.full(x.shape, value, dtype),
+    "new_zeros": lambda x, shape, *_, dtype: ops.zeros(shape, dtype),
+    "new_ones": lambda x, shape, *_, dtype: ops.ones(shape, dtype),
+    "new_full": lambda x, shape, value, *_, dtype: ops.full(shape, value, dtype),
+}.items():
+    rule(_names, "keyword", "any")(_make)
+
+
+@rule("arange.start_step", "keyword", "numbers")
+def _arange(start: float, stop: float, step: float, *_: object, dtype: str) -> Tensor:
+    is_whole = all(isinstance(each, int) for each in (start, stop, step))
+    require(is_whole or "float" in dtype, "a range of integers that is given in floats")
+    require(step and (stop - start) * step >= 0, "a step that leads away from the end")
+    return ops.arange(start, stop, step, dtype)
+
+
+_range = RULES["arange.start_step"].function
+rule("arange", "keyword", "numbers")(lambda stop, *_, dtype: _range(0, stop, 1, dtype=dtype))
+rule("arange.start", "keyword", "numbers")(lambda a, b, *_, dtype: _range(a, b, 1, dtype=dtype))
 
 # Shapes and indexing.
 
-rule("view reshape _unsafe_view")(ops.reshape)
-rule("permute")(ops.permute_dims)
-rule("transpose.int")(ops.swapaxes)
-rule("t")(ops.permute_dims)
-rule("unsqueeze")(ops.expand_dims)
-rule("squeeze")(ops.squeeze)
-rule("squeeze.dim")(lambda x, axis: ops.squeeze(x, axis) if x.shape[axis] == 1 else +x)
-rule("expand_as")(lambda x, other: ops.broadcast_to(x, other.shape))
-rule("repeat")(ops.tile)
-rule("repeat_interleave.self_int")(lambda x, count, axis, _: ops.repeat(x, count, axis))
-rule("stack", "result")(ops.stack)
-rule("unbind.int")(ops.unstack)
-rule("tril")(ops.tril)
-rule("triu")(ops.triu)
-rule("select.int")(lambda x, axis, index: x[along(axis % x.ndim, index)])
-rule("index_select")(lambda x, axis, indices: ops.take(x, indices.reshape(-1), axis))
-rule("index.Tensor")(lambda x, keys: x[tuple(slice(None) if k is None else k for k in keys)])
+rule("view reshape _unsafe_view", takes="any")(ops.reshape)
+rule("permute", takes="any")(ops.permute_dims)
+rule("transpose.int", takes="any")(ops.swapaxes)
+rule("t", takes="any")(ops.permute_dims)
+rule("unsqueeze", takes="any")(ops.expand_dims)
+rule("squeeze", takes="any")(ops.squeeze)
+rule("squeeze.dim", takes="any")(lambda x, axis: ops.squeeze(x, axis) if x.shape[axis] == 1 else +x)
+rule("expand_as", takes="any")(lambda x, other: ops.broadcast_to(x, other.shape))
+rule("repeat", takes="any")(ops.tile)
+rule("repeat_interleave.self_int", takes="any")(
+    lambda x, count, axis, _: ops.repeat(x, count, axis)
+)
+rule("stack", "result", "any")(ops.stack)
+rule("unbind.int", takes="any")(ops.unstack)
+rule("tril", takes="any")(ops.tril)
+rule("triu", takes="any")(ops.triu)
+rule("select.int", takes="any")(lambda x, axis, index: x[along(axis % x.ndim, index)])
+rule("flip", takes="any")(lambda x, axes: ops.flip(x, tuple(axes)))
+rule("index.Tensor", takes="any")(
+    lambda x, keys: x[tuple(slice(None) if k is None else k for k in keys)]
+)
 
 
-@rule("cat", "result")
+@rule("cat", "result", "any")
 def _cat(tensors: list[Tensor], axis: int) -> Tensor:
     """PyTorch passes over an empty vector, whatever the others' shape."""
     return ops.concat([x for x in tensors if x.shape != (0,)] or tensors, axis)
 
 
-@rule("slice.Tensor")
+@rule("slice.Tensor", takes="any")
 def _slice(x: Tensor, axis: int, start: int | None, stop: int | None, step: int) -> Tensor:
     return x[along(axis % x.ndim, slice(start, stop, step))]
 
 
-@rule("expand")
+@rule("expand", takes="any")
 def _expand(x: Tensor, sizes: list[int], implicit: bool) -> Tensor:
     own = (1,) * (len(sizes) - x.ndim) + x.shape
     return ops.broadcast_to(x, [a if b == -1 else b for a, b in zip(own, sizes, strict=True)])
 
 
-@rule("flatten.using_ints")
+@rule("flatten.using_ints", takes="any")
 def _flatten(x: Tensor, first: int, last: int) -> Tensor:
     first, end = first % max(x.ndim, 1), last % max(x.ndim, 1) + 1
     return x.reshape(*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:])
 
 
-@rule("split.Tensor")
+@rule("split.Tensor", takes="any")
 def _split(x: Tensor, size: int, axis: int) -> list[Tensor]:
     return ops.split(x, list(range(size, x.shape[axis], size)), axis)
 
 
-@rule("split_with_sizes")
+@rule("split_with_sizes", takes="any")
 def _split_with_sizes(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
     return ops.split(x, [sum(sizes[:count]) for count in range(1, len(sizes))], axis)
 
 
-@rule("gather")
+@rule("gather", takes="any")
 def _gather(x: Tensor, axis: int, indices: Tensor, sparse: bool) -> Tensor:
-    _require(not sparse)
+    require(not sparse, "a sparse gradient")
+    require(x.ndim == indices.ndim > 0, "indices with another number of axes, or none")
     sizes = [None if at == axis % x.ndim else size for at, size in enumerate(indices.shape)]
-    return ops.take_along_axis(x[tuple(map(slice, sizes))], indices, axis)
+    return GATHER(x[tuple(map(slice, sizes))], indices, axis % x.ndim, True, REFUSED, "gather")
 
 
-@rule("constant_pad_nd")
+@rule("index_select", takes="any")
+def _index_select(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    require(x.size and x.ndim and indices.ndim <= 1, "these shapes")
+    return GATHER(x, indices.reshape(-1), axis % x.ndim, False, REFUSED, "index_select")
+
+
+@rule("roll", takes="any")
+def _roll(x: Tensor, shifts: list[int], axes: list[int]) -> Tensor:
+    require(len(shifts) == max(len(axes), 1), "shifts that do not match the axes")
+    return ops.roll(x, tuple(shifts), tuple(axes)) if axes else ops.roll(x, shifts[0])
+
+
+@rule("constant_pad_nd", takes="any")
 def _pad(x: Tensor, widths: list[int], value: float) -> Tensor:
     pairs = list(zip(widths[::2], widths[1::2], strict=True))[::-1]
     return ops.pad(x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, constant_values=value)
 
 
-@rule("embedding")
+@rule("embedding", takes="any")
 def _embedding(
     weight: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool
 ) -> Tensor:
-    _require(not (by_frequency or sparse))
+    require(not (by_frequency or sparse), "a sparse gradient, or one scaled by frequency")
     return ops.embedding(ids, weight, padding_idx=None if padding < 0 else padding)
 
 
 # Reductions.
 
-rule("sum", "result")(lambda x, _: ops.sum(x))
-rule("mean", "result")(lambda x, _: ops.mean(x))
-rule("sum.dim_IntList", "result")(lambda x, axes, keep, _: ops.sum(x, _axes(axes), keep))
-rule("mean.dim", "result")(lambda x, axes, keep, _: ops.mean(x, _axes(axes), keep))
-rule("amax")(lambda x, axes, keep: ops.max(x, _axes(axes), keep))
-rule("amin")(lambda x, axes, keep: ops.min(x, _axes(axes), keep))
-rule("cumsum", "result")(lambda x, axis, _: ops.cumulative_sum(x, axis))
-rule("softmax.int _softmax", "result")(lambda x, axis, _: ops.softmax(x, axis))
-rule("log_softmax.int _log_softmax", "result")(lambda x, axis, _: ops.log_softmax(x, axis))
-
-# Layers.
-
-rule("matmul mm bmm")(ops.matmul)
-rule("linear")(ops.linear)
-
-
-@rule("addmm")
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    _require(beta == alpha == 1)
-    return a @ b + bias
-
-
-def _convolve(op: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    x, weight, bias, stride, padding, dilation, groups = arguments
-    return op(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
-
-
-rule("conv1d")(functools.partial(_convolve, conv1d))
-rule("conv2d")(functools.partial(_convolve, conv2d))
-
-
-@rule("max_pool2d")
-def _max_pool(
-    x: Tensor, size: list[int], stride: list[int], padding: list[int], gaps: list[int], ceil: bool
-) -> Tensor:
-    _require(set(gaps) == {1} and not ceil)
-    return max_pool2d(x, size, stride=stride or None, padding=padding)
-
-
-@rule("avg_pool2d")
-def _avg_pool(
-    x: Tensor,
-    size: list[int],
-    stride: list[int],
-    padding: list[int],
-    ceil: bool,
-    counts_padding: bool,
-    divisor: int | None,
-) -> Tensor:
-    _require(not ceil and divisor is None and (counts_padding or not any(padding)))
-    return avg_pool2d(x, size, stride=stride or None, padding=padding)
-
-
-@rule("adaptive_avg_pool2d")
-def _global_pool(x: Tensor, size: list[int]) -> Tensor:
-    _require(list(size) == [1, 1])
-    return ops.mean(x, (-2, -1), keepdims=True)
-
-
-@rule("layer_norm")
-def _layer_norm(
-    x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float, _: bool
-) -> Tensor:
-    _require(len(shape) == 1)
-    return ops.layer_norm(x, weight, bias, eps)
-
-
-@rule("rms_norm")
-def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
-    _require(len(shape) == 1)
-    epsilon = 2.0 ** (-52 if x.dtype.itemsize == 8 else -23)
-    return ops.rms_norm(x, weight, epsilon if eps is None else eps)
-
-
-@rule("batch_norm")
-def _batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    _: bool,
-) -> Tensor | Updated:
-    if mean is None or variance is None or not training:
-        return ops.batch_norm(x, mean, variance, weight, bias, training, momentum, eps)
-    running = Variable(mean, trainable=False), Variable(variance, trainable=False)
-    out = ops.batch_norm(x, *running, weight, bias, True, momentum, eps)
-    return Updated(out, {place: +each for place, each in enumerate(running, start=3)})
-
-
-@rule("scaled_dot_product_attention")
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-    grouped: bool,
-) -> Tensor:
-    return attention(q, k, v, causal=causal, mask=mask, scale=scale, dropout=dropout)
-
-
-@rule("lstm.input gru.input", "result")
-def _recurrent(
-    x: Tensor,
-    start: Tensor | list[Tensor],
-    weights: list[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    training: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> list[Tensor]:
-    """An LSTM's state is a pair. The weights come layer by layer, and direction by direction."""
-    starts, count = start if isinstance(start, list) else [start], 4 if has_biases else 2
-    _require(len(weights) == layers * (1 + bidirectional) * count)  # or it has projections
-    x, ends = x if batch_first else x.swapaxes(0, 1), list[State]()
-    for layer in range(layers):
-        x, outputs = ops.dropout(x, dropout, training=bool(training and layer)), []
-        for reverse in (False, True)[: 1 + bidirectional]:
-            own = [*weights[len(ends) * count :][:count], None, None][:4]
-            state = [*(each[len(ends)] for each in starts), None][:2]
-            output, end = recur("rnn", Inputs._make([x, *own, *state, None]), reverse)
-            outputs.append(output)
-            ends.append(end)
-        x = ops.concat(outputs, -1) if bidirectional else outputs[0]
-    return [x if batch_first else x.swapaxes(0, 1), *map(ops.stack, zip(*ends, strict=True))]
-
-
-@rule("cross_entropy_loss")
-def _cross_entropy(
-    logits: Tensor,
-    labels: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignore_index: int,
-    smoothing: float,
-) -> Tensor:
-    _require(weight is None and not labels._is_float)
-    how = ("none", "mean", "sum")[reduction]
-    loss = ops.softmax_cross_entropy(
-        ops.moveaxis(logits, 1, -1) if logits.ndim > 2 else logits,
-        labels,
-        reduction=how,
-        ignore_index=ignore_index,
-        label_smoothing=smoothing,
-    )
-    # Our mean over nothing is zero. PyTorch's is NaN, with a gradient of zero.
-    return ops.where(ops.any(labels != ignore_index), loss, math.nan) if how == "mean" else loss
+rule("sum", "result", "any")(lambda x, _: ops.sum(x))
+rule("sum.dim_IntList", "result", "any")(lambda x, axes, keep, _: ops.sum(x, _axes(axes), keep))
+rule("mean", "result", "fractions")(lambda x, _: ops.mean(x))
+rule("mean.dim", "result", "fractions")(lambda x, axes, keep, _: ops.mean(x, _axes(axes), keep))
+rule("amax", takes="any")(lambda x, axes, keep: ops.max(x, _axes(axes), keep))
+rule("amin", takes="any")(lambda x, axes, keep: ops.min(x, _axes(axes), keep))
+rule("cumsum", "result", "any")(lambda x, axis, _: ops.cumulative_sum(x, axis))
+rule("softmax.int", "result", "fractions")(lambda x, axis, _: ops.softmax(x, axis))
+rule("log_softmax.int", "result", "fractions")(lambda x, axis, _: ops.log_softmax(x, axis))

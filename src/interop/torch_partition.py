@@ -4,22 +4,41 @@ from __future__ import annotations
 
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from .aten_nodes import all_arguments, example_of, memory_of, name_of, sets_a_mode, why_not
+from .aten_nodes import (
+    example_of,
+    is_aten,
+    is_bookkeeping,
+    keeps_its_turn,
+    memory_of,
+    name_of,
+    named_arguments,
+    why_not,
+)
+from .aten_rules import RULES
+from .aten_tracing import DATA_ATTRIBUTE, READS_DATA
+
+Reasons = dict[fx.Node, str | None]
+_REAL_VIEW = "PyTorch or the caller needs it as a real view"
+_WAS_IN_PLACE = "hotgrad_was_in_place"  # so its example has its operand's memory, but is no view
+_WHOLE_VIEWS = set(
+    "alias contiguous detach flatten moveaxis movedim permute reshape squeeze t to transpose "
+    "unflatten unsqueeze view".split()
+)
 
 
 def _written_by(node: fx.Node) -> list[fx.Node]:
     """The arguments that the node changes in place. A norm's schema does not say that it does."""
     if not isinstance(node.target, OpOverload):
         return []
-    given = dict(zip(node.target._schema.arguments, all_arguments(node), strict=True))
+    given = named_arguments(node)
     is_training = next((x for each, x in given.items() if each.name == "training"), True)
     return [
         leaf
@@ -30,7 +49,29 @@ def _written_by(node: fx.Node) -> list[fx.Node]:
     ]
 
 
-def _make_out_of_place(graph: fx.Graph) -> None:
+def _memory(nodes: Iterable[fx.Node]) -> set[Hashable]:
+    return {storage for node in nodes for storage in memory_of(node)}
+
+
+def _written_memory(graph: fx.Graph) -> set[Hashable]:
+    return _memory(each for node in graph.nodes for each in _written_by(node))
+
+
+def written_inputs(graph: fx.Graph) -> set[int]:
+    """The places of the inputs that the graph changes."""
+    written = _written_memory(graph)
+    return {at for at, x in enumerate(graph.find_nodes(op="placeholder")) if memory_of(x) & written}
+
+
+def _base_of(node: fx.Node) -> fx.Node | None:
+    """The argument that the node is a view of, if any."""
+    if node.target is operator.getitem:
+        return node.all_input_nodes[0] if _base_of(node.all_input_nodes[0]) else None
+    own = set() if _written_by(node) or _WAS_IN_PLACE in node.meta else memory_of(node)
+    return next((each for each in node.all_input_nodes if own & memory_of(each)), None)
+
+
+def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
     """Turn `x += y` and `relu_(x)` into `x + y` and `relu(x)`, where `x` has no other name."""
     owners: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -38,16 +79,15 @@ def _make_out_of_place(graph: fx.Graph) -> None:
             for storage in memory_of(node):
                 owners[storage].append(node)
     order = {node: place for place, node in enumerate(graph.nodes)}
-    modes = [order[x] for x in graph.nodes if x.op == "call_function" and sets_a_mode(x)]
-    for node in list(graph.nodes):
+    modes = [order[x] for x in graph.nodes if x.op == "call_function" and keeps_its_turn(x)]
+    for node in [each for each in graph.nodes if each not in staying]:
         if len(written := _written_by(node)) != 1 or written[0] is not node.args[0]:
             continue
-        name, _, overload = name_of(node).partition(".")
-        twin = getattr(getattr(torch.ops.aten, name[:-1], None), overload or "default", None)
+        name, dot, overload = name_of(node).partition(".")
         sharers = [each for storage in memory_of(node) for each in owners[storage]]
         if (
             name.endswith("_")
-            and twin is not None
+            and name[:-1] + dot + overload in RULES
             and len(sharers) == 1
             and sharers[0].op == "call_function"
             and not any(order[sharers[0]] < place < order[node] for place in modes)
@@ -56,57 +96,123 @@ def _make_out_of_place(graph: fx.Graph) -> None:
                 for x in node.all_input_nodes
             )
         ):
-            node.target = twin
-            written[0].replace_all_uses_with(node, lambda user: order[user] > order[node])  # noqa: B023
+            in_place = node.target
+            node.target = getattr(getattr(torch.ops.aten, name[:-1]), overload or "default")
+            if why_not(node):  # in PyTorch, the other op might give another dtype or layout
+                node.target = in_place
+            else:
+                node.meta[_WAS_IN_PLACE] = True
+                written[0].replace_all_uses_with(node, lambda user: order[user] > order[node])  # noqa: B023
 
 
-def _shared_memory(graph: fx.Graph) -> set[Hashable]:
-    """The storages whose views must be real ones: someone writes to them, or the caller could."""
-    shared = {x for node in graph.nodes for each in _written_by(node) for x in memory_of(each)}
-    seen = {x for node in graph.nodes if node.op != "call_function" for x in memory_of(node)}
-    seen -= memory_of(graph.output_node())
-    seen |= {x for node in graph.find_nodes(op="placeholder") for x in memory_of(node)}
-    for node in graph.output_node().all_input_nodes:
-        shared |= seen & memory_of(node)
-        seen |= memory_of(node)
-    return shared
+def _exposed_to_unseen_writes(graph: fx.Graph) -> set[fx.Node]:
+    """The ops that use a tensor before a write through `.data`, which autograd does not notice.
+
+    Their gradients then depend on exactly which tensors PyTorch saves.
+    """
+    reached = _memory(node for node in graph.nodes if node.meta.get(READS_DATA))
+    later, exposed = set[Hashable](), set[fx.Node]()
+    for node in reversed(graph.nodes if reached else []):
+        if later & _memory([node, *node.all_input_nodes]):
+            exposed.add(node)
+        later |= reached & _memory(_written_by(node))
+    return exposed
 
 
-def reasons_to_stay(graph: fx.Graph) -> dict[fx.Node, str | None]:
+def _may_see_layouts(node: fx.Node) -> bool:
+    is_foreign = isinstance(node.target, OpOverload) and not is_aten(node)
+    return is_foreign or "stride" in name_of(node) or "storage" in name_of(node)
+
+
+def _hand_out_real_views(graph: fx.Graph, reasons: Reasons) -> None:
+    """Repeat in PyTorch each of hotgrad's views that PyTorch or the caller uses.
+
+    It then has eager PyTorch's strides, and shares memory with all that it should.
+    """
+
+    def is_ours(node: fx.Node) -> bool:
+        return node in reasons and reasons[node] is None
+
+    users, twins = [x for x in graph.nodes if not is_ours(x)], dict[fx.Node, fx.Node]()
+    leaving = {node for user in users for node in user.all_input_nodes}
+    names = Counter(storage for node in leaving for storage in memory_of(node))
+    keeps_rows = not any(map(_may_see_layouts, users))
+
+    def stands_alone(node: fx.Node) -> bool:
+        """Whether it is all of a result of ours, or the only row of one that is computed."""
+        if not is_ours(node) or (base := _base_of(node)) is None:
+            return is_ours(node)
+        if name_of(node) == "select.int":
+            return keeps_rows and len(base.users) == 1 and is_ours(base) and not _base_of(base)
+        return name_of(node).partition(".")[0] in _WHOLE_VIEWS and stands_alone(base)
+
+    def real(node: fx.Node) -> fx.Node:
+        if node in twins or not is_ours(node) or (base := _base_of(node)) is None:
+            return twins.get(node, node)
+        arguments = {each: real(each) if each is base else each for each in node.all_input_nodes}
+        with graph.inserting_after(node):
+            twins[node] = graph.node_copy(node, arguments.__getitem__)
+        reasons[twins[node]] = _REAL_VIEW
+        return twins[node]
+
+    alone = {x for x in leaving if stands_alone(x) and all(names[at] == 1 for at in memory_of(x))}
+    for user in users:
+        for node in user.all_input_nodes:
+            user.replace_input_with(node, node if node in alone else real(node))
+    for node in reversed(twins):
+        if not node.users:
+            graph.erase_node(node)
+
+
+def reasons_to_stay(graph: fx.Graph) -> Reasons:
     """For each op, why it stays in PyTorch, or None if hotgrad runs it."""
-    _make_out_of_place(graph)
-    shared, reasons = _shared_memory(graph), dict[fx.Node, str | None]()
+    exposed = _exposed_to_unseen_writes(graph)
+    _make_out_of_place(graph, exposed)
+    written, reasons = _written_memory(graph), Reasons()
     for node in (each for each in graph.nodes if each.op == "call_function"):
-        bases = {storage for each in node.all_input_nodes for storage in memory_of(each)}
         if node.target is operator.getitem:
             reasons[node] = reasons.get(node.all_input_nodes[0], "its input is PyTorch's")
-        elif memory_of(node) & bases & shared and not _written_by(node):
-            reasons[node] = "it is a view of a tensor that may be written to"
+        elif _base_of(node) and memory_of(node) & written:
+            reasons[node] = "it is a view of a tensor that is written to"
+        elif node in exposed:
+            reasons[node] = "it uses a tensor that is later written to through .data"
         else:
             reasons[node] = why_not(node)
         if reasons[node] is None and any(x.op != "placeholder" for x in _written_by(node)):
             reasons[node] = "it writes to a tensor that is shared"
-    return reasons
+    _hand_out_real_views(graph, reasons)
+    return {node: reasons[node] for node in graph.nodes if node in reasons}
 
 
-def assign_parts(graph: fx.Graph, reasons: dict[fx.Node, str | None]) -> dict[fx.Node, int]:
+def takes_any_op(reasons: Reasons) -> bool:
+    return any(reason is None and not is_bookkeeping(node) for node, reason in reasons.items())
+
+
+def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
     """Number the parts in the order that they run. The odd ones are hotgrad's.
 
     One of PyTorch's ops goes before hotgrad's present part, and so leaves that whole, if it needs
     nothing from it and neither writes to what the other uses.
     """
     parts: dict[fx.Node, int] = {}
-    ours, used, written = 1, set[Hashable](), set[Hashable]()
+    ours, used, changed = 1, set[Hashable](), dict[Hashable, fx.Node]()
     for node, reason in reasons.items():
-        reads = {storage for each in node.all_input_nodes for storage in memory_of(each)}
-        writes = {storage for each in _written_by(node) for storage in memory_of(each)}
-        if reason is None:
-            parts[node], used, written = ours, used | reads, written | writes
+        inputs = node.all_input_nodes
+        needs_ours = any(parts.get(each, 0) >= ours for each in inputs)
+        if reason == _REAL_VIEW:  # which hotgrad never uses, so it can wait
+            parts[node] = ours + 1 if needs_ours else ours - 1
             continue
-        needs_ours = any(parts.get(each) == ours for each in node.all_input_nodes)
-        if needs_ours or sets_a_mode(node) or writes & used or reads & written:
-            ours, used, written = ours + 2, set(), set()
-        parts[node] = ours - 1
+        if reason is None:  # within a part, a new value is known only under the name that it got
+            must_wait = any(changed.get(at, x) is not x for x in inputs for at in memory_of(x))
+        else:
+            clashes = _memory(_written_by(node)) & used or _memory(inputs) & changed.keys()
+            must_wait = needs_ours or keeps_its_turn(node) or bool(clashes)
+        if must_wait:
+            ours, used, changed = ours + 2, set(), {}
+        parts[node] = ours if reason is None else ours - 1
+        if reason is None:
+            used |= _memory(inputs)
+            changed |= {at: x for x in _written_by(node) for at in memory_of(x)}
     return parts
 
 
@@ -139,10 +245,13 @@ def split(
         if number % 2 == 1:
             part, taken, given = _extracted(nodes)
             module.add_module(name := f"hotgrad_{number}", replace(part))
-            call = graph.call_module(name, tuple(copies[node] for node in taken))
+            # Calling the module itself would run the hooks that the user has set on all modules.
+            call = graph.call_method("forward", (graph.get_attr(name), *map(copies.get, taken)))
             for place, node in enumerate(given):
                 copies[node] = graph.call_function(operator.getitem, (call, place))
         else:
             for node in nodes:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
+                if node.meta.get(READS_DATA):
+                    copies[node].target = DATA_ATTRIBUTE
     return fx.GraphModule(module, graph)

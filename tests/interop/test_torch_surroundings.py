@@ -1,0 +1,101 @@
+"""The back end under PyTorch's hooks, modes and options, and `explain`."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch_steps import compiled  # noqa: E402
+
+from hotgrad.torch import backend, explain  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error:hotgrad left")
+
+
+def layer(x):
+    return ((x.flip(0) @ x.T).tanh().clamp(-0.5, 0.5) * x[:, :1]).sort().values.exp()
+
+
+def gradient(function):
+    x = torch.linspace(-1, 1, 12).view(3, 4).requires_grad_()
+    return torch.autograd.grad(function(x).sin().sum(), x)[0]
+
+
+@pytest.mark.parametrize("settings", [{"mode": "reduce-overhead"}, {"options": {"any": True}}])
+def test_the_settings_of_pytorch_s_own_compiler_are_accepted(settings):
+    torch.compiler.reset()
+    ours = torch.compile(layer, backend=backend, **settings)
+    torch.testing.assert_close(gradient(ours), gradient(layer))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_first_call_under_activation_checkpointing(reentrant):
+    ours = compiled(layer)
+    for _ in range(2):
+        x = torch.linspace(-1, 1, 12).view(3, 4).requires_grad_()
+        checkpoint(ours, x, use_reentrant=reentrant).sin().sum().backward()
+        torch.testing.assert_close(x.grad, gradient(layer))
+
+
+def test_hooks_that_copy_saved_tensors_see_only_real_ones():
+    ours, seen = compiled(layer), []
+
+    def pack(x):
+        seen.append(type(x))
+        return x.tolist(), x.dtype
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: torch.tensor(x[0], dtype=x[1])):
+        found = gradient(ours)
+    torch.testing.assert_close([found, gradient(ours)], [gradient(layer)] * 2)
+    assert set(seen) == {torch.Tensor}
+
+
+def test_hooks_on_all_modules_do_not_see_the_back_end_s_own():
+    with nn.modules.module.register_module_forward_hook(lambda _, x, y: [2 * each for each in y]):
+        assert compiled(lambda x: x + 1)(torch.ones(1)) == 2
+
+
+class OneMore(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return result + 1 if function is torch.atan else result
+
+
+@pytest.mark.parametrize("function", [lambda x: torch.atan(x), lambda x: torch.atan(x * 2)])
+def test_a_function_mode_acts_once(function):
+    with OneMore():
+        assert compiled(function)(torch.zeros(1)).item() == 1
+        assert torch.atan(torch.zeros(1)).item() == 1
+
+
+def test_a_call_that_tracing_would_lose_keeps_its_effect():
+    def function(x):
+        torch.set_autocast_enabled("cpu", True)
+        y = x @ x
+        torch.set_autocast_enabled("cpu", False)
+        return y, x @ x
+
+    assert [y.dtype for y in compiled(function)(torch.eye(2))] == [torch.bfloat16, torch.float32]
+
+
+def test_a_sparse_gradient_from_pytorch():
+    def function(x):
+        return functional.embedding(torch.tensor([2, 0, 2]), x.exp(), sparse=True)
+
+    torch.testing.assert_close(gradient(compiled(function)), gradient(function).to_dense())
+
+
+def test_explain_gives_the_same_report_each_time_and_leaves_compiling_on():
+    model, x, graphs = nn.Sequential(nn.Linear(4, 2), nn.Tanh()), torch.ones(3, 4), []
+    reports = [explain(model, x) for _ in range(10)]
+    assert reports[0].on_hotgrad == {"linear": 1, "tanh": 1} and reports == reports[:1] * 10
+    torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert len(graphs) == 1
+    assert explain(compiled(model), x) == reports[0]
+
+
+def test_explain_says_what_hotgrad_does_not_take():
+    report = explain(lambda x: functional.max_pool2d(x, 2, ceil_mode=True), torch.ones(1, 1, 3, 3))
+    assert report.reasons == {"max_pool2d": "hotgrad does not take dilation or ceil_mode"}
