@@ -2,6 +2,7 @@
 
 Tensors are stored under their keys, joined by "/" when nested. The metadata entry "hotgrad" holds
 JSON: the format's version, and the state's tree with its plain values and its tensors' names.
+The entry "hotgrad.xxh3" holds checksums, so that damage is found when the file is loaded.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 
 from ._imports import import_late
 from ._replacing import replacing, when_not_busy
+from .core.context import context
 from .core.tensor import Tensor, wrap
 from .core.typing import Structure
 from .kernels.arrays.array import empty
@@ -28,6 +30,9 @@ from .ops.conversion import asarray, tensor
 _VERSION = 1
 _DEEPEST = 100
 _ENTRY = "hotgrad"
+_CHECKSUMS = "hotgrad.xxh3"
+_CHUNK_BYTES = 1 << 18  # that are read at a time, and summed while they are still in the cache
+_CHANGED = "so the file is damaged, or another program changed it and kept the metadata"
 _RESERVED_NAME = "__metadata__"
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip, and its older format
 _LFS_START = b"version https://git-lfs"
@@ -50,6 +55,15 @@ _DTYPES = {
     "F32": ("<f4", "float32"),
     "F64": ("<f8", "float64"),
 }
+_KINDS = {
+    "b1": "BOOL",
+    "u1": "U8",
+    "i4": "I32",
+    "i8": "I64",
+    "V2": "BF16",
+    "f4": "F32",
+    "f8": "F64",
+}
 
 
 def save(path: str | os.PathLike[str], state: Mapping[Any, Structure]) -> None:
@@ -65,6 +79,8 @@ def save(path: str | os.PathLike[str], state: Mapping[Any, Structure]) -> None:
     safetensors = _safetensors("save")
     arrays: dict[str, NDArray[Any]] = {}
     header = json.dumps({"version": _VERSION, "tree": _encode(state, (), arrays)})
+    # Hugging Face's loaders ask for "format"; our layouts are PyTorch's.
+    metadata = {"format": "pt", _ENTRY: header, _CHECKSUMS: _checksums(header, arrays)}
     target = Path(os.path.realpath(path))  # write through a link instead of replacing it
     if target.exists() and not target.is_file():
         raise ValueError(f"save: {os.fspath(path)!r} exists and is not a regular file")
@@ -72,8 +88,7 @@ def save(path: str | os.PathLike[str], state: Mapping[Any, Structure]) -> None:
         raise FileNotFoundError(f"save: the folder of {os.fspath(path)!r} does not exist")
     try:
         with replacing(target) as new:
-            # Hugging Face's loaders ask for "format"; our layouts are PyTorch's.
-            safetensors.numpy.save_file(arrays, new, metadata={"format": "pt", _ENTRY: header})
+            safetensors.numpy.save_file(arrays, new, metadata=metadata)
     except safetensors.SafetensorError as error:
         raise OSError(f"save: could not write {os.fspath(path)!r}: {error}") from error
 
@@ -82,23 +97,35 @@ def load(path: str | os.PathLike[str], *, widen: bool = True) -> dict[Any, Struc
     """Read what `save` wrote, or another library's safetensors file as a flat dict.
 
     Tensors arrive on the CPU. float16 and float8 are widened to float32, and so is bfloat16 unless
-    `widen` is false. `path` may be the `*.index.json` of a model that is split into several files.
+    `widen` is false. `path` may be the JSON index of a model that is split into several files.
+    A file that does not match its checksums raises ValueError.
     """
     name = os.fspath(path)
-    if name.endswith(".index.json"):
-        return _load_shards(name, widen)
+    with when_not_busy(lambda: open(name, "rb"), seconds=1) as file:
+        start = file.read(len(_LFS_START))
+        file.seek(0)
+        # A header's length ends in zeros, whatever the file is called.
+        if name.lower().endswith(".json") and start[4:9] != b"\0\0\0\0{" and start != _LFS_START:
+            return _load_shards(name, _places(name, file), widen)
     return _load_file(name, widen)
 
 
-def _load_shards(index: str, widen: bool) -> dict[Any, Structure]:
-    with open(index, "rb") as file:
-        try:
-            places = dict(json.load(file)["weight_map"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"load: {index!r} is not an index with a 'weight_map'") from error
+def _places(index: str, file: BufferedReader) -> dict[str, str]:
+    """The file that holds each tensor."""
+    try:
+        content = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"load: {index!r} is not valid JSON: {error}") from error
+    places = content.get("weight_map") if isinstance(content, dict) else None
+    if not isinstance(places, dict):
+        raise ValueError(f"load: {index!r} is not an index with a 'weight_map'")
     for shard in places.values():
-        if not isinstance(shard, str) or os.path.basename(shard) != shard:
+        if not isinstance(shard, str) or not shard or os.path.basename(shard) != shard:
             raise ValueError(f"load: {index!r} names {shard!r}, which is not a file beside it")
+    return places
+
+
+def _load_shards(index: str, places: dict[str, str], widen: bool) -> dict[Any, Structure]:
     folder = os.path.dirname(index)
     shards = {x: _load_file(os.path.join(folder, x), widen) for x in dict.fromkeys(places.values())}
     for key, shard in places.items():
@@ -112,19 +139,56 @@ def _load_file(name: str, widen: bool) -> dict[Any, Structure]:
         _check_format(name, file.read(len(_LFS_START)))
         file.seek(0)
         entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        header = (entries.pop(_RESERVED_NAME, None) or {}).get(_ENTRY)
-        tensors = _read_tensors(file, entries, name, widen)
+        metadata = entries.pop(_RESERVED_NAME, None) or {}
+        header, checksums = metadata.get(_ENTRY), _expected(metadata, entries, name)
+        tensors = _read_tensors(file, entries, checksums, name, widen)
     return tensors if header is None else _rebuild(header, tensors, name)
 
 
-def _safetensors(caller: str) -> ModuleType:
+def _required(caller: str, module: str) -> ModuleType:
     try:
-        import_late("safetensors.numpy")
+        return import_late(module)
     except ImportError as error:
         raise ImportError(
-            f"hotgrad.{caller} needs safetensors: pip install 'hotgrad[checkpoints]'"
+            f"hotgrad.{caller} needs {module.split('.')[0]}: pip install 'hotgrad[checkpoints]'"
         ) from error
+
+
+def _safetensors(caller: str) -> ModuleType:
+    _required(caller, "safetensors.numpy")
     return import_late("safetensors")
+
+
+def _digest(caller: str, data: bytes | memoryview) -> str:
+    return str(_required(caller, "xxhash").xxh3_64_hexdigest(data))
+
+
+def _structure_digest(caller: str, header: str | None, specs: dict[str, list[Any]]) -> str:
+    """Of all but the data: the tree with its plain values, and each tensor's dtype and shape."""
+    return _digest(caller, json.dumps([header, specs], sort_keys=True).encode())
+
+
+def _checksums(header: str, arrays: dict[str, NDArray[Any]]) -> str:
+    specs = {key: [_KINDS[x.dtype.str[1:]], x.shape] for key, x in arrays.items()}
+    sums = {key: _digest("save", x.reshape(-1).view(np.uint8).data) for key, x in arrays.items()}
+    return json.dumps({"structure": _structure_digest("save", header, specs), "tensors": sums})
+
+
+def _expected(metadata: dict[str, str], entries: dict[str, Any], name: str) -> dict[str, str]:
+    """The checksums of the tensors' data, once that of the structure has been checked."""
+    if _CHECKSUMS not in metadata:
+        return {}
+    try:
+        fields = json.loads(metadata[_CHECKSUMS])
+        structure, sums = fields["structure"], dict(fields["tensors"])
+        specs = {key: [entries[key]["dtype"], entries[key]["shape"]] for key in sums}
+    except KeyError as error:
+        raise ValueError(f"load: {name!r} is damaged: it lacks {error}") from error
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"load: {name!r} has damaged metadata: {error}") from error
+    if _structure_digest("load", metadata.get(_ENTRY), specs) != structure:
+        raise ValueError(f"load: the header of {name!r} does not match its checksum, {_CHANGED}")
+    return sums
 
 
 def _encode(value: object, keys: tuple[str, ...], arrays: dict[str, NDArray[Any]]) -> object:
@@ -206,24 +270,46 @@ def _check_format(name: str, start: bytes) -> None:
 
 
 def _read_tensors(
-    file: BufferedReader, entries: dict[str, Any], name: str, widen: bool
+    file: BufferedReader, entries: dict[str, Any], checksums: dict[str, str], name: str, widen: bool
 ) -> dict[str, Tensor]:
     """The library's reader would keep the whole file in memory too, and panics if that runs out."""
     data_start, tensors = file.tell(), {}
     for key, entry in sorted(entries.items()):
-        what = f"{key!r} ({entry['dtype']}) in {name!r}"
         file.seek(data_start + entry["data_offsets"][0])
         try:
-            tensors[key] = _read_tensor(file, entry["dtype"], entry["shape"], widen)
+            tensors[key] = _read_tensor(
+                file, entry["dtype"], entry["shape"], checksums.get(key), widen
+            )
         except ValueError as error:
-            raise ValueError(f"load: cannot read {what}: {error}") from error
+            raise ValueError(f"load: cannot read {_naming(key, entry, name)}: {error}") from error
         except MemoryError as error:
             tensors.clear()  # or the traceback would hold them
-            raise MemoryError(f"load: no memory is left for {what}") from error
+            raise MemoryError(f"load: no memory is left for {_naming(key, entry, name)}") from error
     return tensors
 
 
-def _read_tensor(file: BufferedReader, kind: str, shape: list[int], widen: bool) -> Tensor:
+def _naming(key: str, entry: dict[str, Any], name: str) -> str:
+    return f"{key!r} ({entry['dtype']}) in {name!r}"
+
+
+def _read_into(target: NDArray[Any], file: BufferedReader, checksum: str | None) -> None:
+    if checksum is None or target.nbytes <= _CHUNK_BYTES:
+        count, found = file.readinto(target.data), checksum and _digest("load", target.data)
+    else:
+        memory, summing, count = target.data.cast("B"), _required("load", "xxhash").xxh3_64(), 0
+        for start in range(0, len(memory), _CHUNK_BYTES):
+            count += file.readinto(chunk := memory[start : start + _CHUNK_BYTES])
+            summing.update(chunk)
+        found = summing.hexdigest()
+    if count != target.nbytes:
+        raise ValueError("the file is truncated")
+    if found != checksum:
+        raise ValueError(f"its data does not match its checksum, {_CHANGED}")
+
+
+def _read_tensor(
+    file: BufferedReader, kind: str, shape: list[int], checksum: str | None, widen: bool
+) -> Tensor:
     """Straight into the tensor's memory, unless the dtype has to widen."""
     if kind not in _DTYPES:
         raise ValueError("tensors cannot have this dtype")
@@ -233,8 +319,7 @@ def _read_tensor(file: BufferedReader, kind: str, shape: list[int], widen: bool)
     values = array.numpy(writable=True).reshape(-1)
     values = values.view(np.uint16) if stays_narrow else values
     stored = values if values.dtype == stored_dtype else np.empty(values.size, stored_dtype)
-    if file.readinto(stored.data) != stored.nbytes:
-        raise ValueError("the file is truncated")
+    _read_into(stored, file, checksum)
     if kind.startswith("F8"):
         np.take(_float8_values(kind), stored, out=values, mode="clip")
     elif kind == "BF16" and widen:  # the upper halves of float32 values
@@ -243,7 +328,7 @@ def _read_tensor(file: BufferedReader, kind: str, shape: list[int], widen: bool)
         raise ValueError(f"{stored.max()} does not fit in int64")
     elif stored is not values:
         values[:] = stored
-    return asarray(wrap(array))
+    return wrap(array) if context().device is None else asarray(wrap(array))
 
 
 def _float8_values(kind: str) -> NDArray[np.float32]:

@@ -306,8 +306,9 @@ def test_bad_paths_are_named(path):
         hg.save(path.parent, {})
 
 
-def test_a_missing_library_says_how_to_get_it(path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "safetensors.numpy", None)
+@pytest.mark.parametrize("module", ["safetensors.numpy", "xxhash"])
+def test_a_missing_library_says_how_to_get_it(path, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"hotgrad\[checkpoints\]"):
         hg.save(path, {})
 
