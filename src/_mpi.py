@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import array
 import atexit
 import functools
 import os
 import sys
+import time
 import warnings
 import zlib
 from types import ModuleType
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from ._imports import import_late
 from .kernels.system.linux import cgroup_cpus
@@ -26,7 +26,9 @@ _HOW_TO_LAUNCH = (
     "Start them with the mpiexec of the MPI library that mpi4py loads, or under SLURM with "
     "'srun --mpi=pmix'"
 )
+_PATIENCE_SECONDS = 1  # of a rank that exits, for others that may not use this module at all
 _another_rank_left = False
+_world: Communicator = None  # one of our own, once the ranks have met
 
 
 def _ranks_launched() -> int:
@@ -81,36 +83,43 @@ def _end_the_job_on_errors(mpi: ModuleType) -> None:
     sys.excepthook = report_and_abort
 
 
-@functools.cache
-def _communicator() -> Communicator:
-    """One of our own. Every rank must come here, so only collectives and the exit do."""
-    return library().COMM_WORLD.Dup()
-
-
 def agreed_world(name: str, description: object) -> Communicator:
     """The communicator, once every rank has given the same description of what it will do."""
-    global _another_rank_left
+    global _another_rank_left, _world
     if not _another_rank_left:
-        least, most = _extremes(zlib.crc32(repr(description).encode()) + 1)
+        extremes, request = _compare(library(), zlib.crc32(repr(description).encode()) + 1)
+        if request is not None:
+            request.Wait()
+        least, most = -extremes[0], extremes[1]
         _another_rank_left = least == 0
     if _another_rank_left:
         raise RuntimeError(
             f"{name}: another rank has exited. Every rank must take the same number of steps"
         )
+    if _world is None:
+        _world = library().COMM_WORLD.Dup()
     if least != most:
         raise RuntimeError(
             f"{name}: the ranks disagree on the call, or on its tensors' shapes, dtypes or "
             "which of them are None"
         )
     _share_the_cores()
-    return _communicator()
+    return _world
 
 
-def _extremes(checksum: int) -> tuple[int, int]:
-    """The least and the most of the ranks' checksums. That of a rank which is exiting is 0."""
-    extremes = np.array([-checksum, checksum], np.int64)
-    _communicator().Allreduce(library().IN_PLACE, extremes, library().MAX)
-    return -int(extremes[0]), int(extremes[1])
+def _compare(mpi: ModuleType, checksum: int) -> tuple[memoryview, Any]:
+    """Minus the least of the ranks' checksums and the most, and any request to wait for first.
+
+    That of a rank which is exiting is 0. Until the ranks have once met, others may never come
+    here, so the call does not block, and its memory is MPI's own, which outlives Python's.
+    """
+    if _world is not None:
+        extremes = memoryview(array.array("q", [-checksum, checksum]))
+        _world.Allreduce(mpi.IN_PLACE, extremes, mpi.MAX)
+        return extremes, None
+    extremes = memoryview(mpi.Alloc_mem(16)).cast("q")
+    extremes[0], extremes[1] = -checksum, checksum
+    return extremes, mpi.COMM_WORLD.Iallreduce(mpi.IN_PLACE, extremes, mpi.MAX)
 
 
 def _cores_of(process: int) -> set[int]:
@@ -120,7 +129,7 @@ def _cores_of(process: int) -> set[int]:
 @functools.cache
 def _share_the_cores() -> None:
     """Divide a host's cores among its ranks, unless the user has chosen a thread count."""
-    host, mine = _communicator().Split_type(library().COMM_TYPE_SHARED), _cores_of(0)
+    host, mine = _world.Split_type(library().COMM_TYPE_SHARED), _cores_of(0)
     neighbours = host.allgather(mine)
     asked = any(os.environ.get(x, "").strip() for x in ("HOTGRAD_NUM_THREADS", "OMP_NUM_THREADS"))
     if asked or get_num_threads() != usable_cpus():
@@ -142,7 +151,10 @@ def _leave(process: int) -> None:
     if mpi is None or _another_rank_left or os.getpid() != process:
         return
     if mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
-        _extremes(0)
+        (_, request), end = _compare(mpi, 0), time.monotonic() + _PATIENCE_SECONDS
+        # After that, MPI carries the request on while it waits to finalise.
+        while request is not None and not request.Test() and time.monotonic() < end:
+            time.sleep(0.001)
 
 
 atexit.register(_leave, os.getpid())

@@ -15,7 +15,7 @@ from .core.dispatch import Op, apply
 from .core.promotion import as_float, as_tensor, convert
 from .core.structure import flatten, unflatten
 from .core.tensor import Tensor, Variable
-from .core.typing import Structure, TensorLike
+from .core.typing import NumpyArray, Structure, TensorLike
 from .kernels.arrays.array import Array, empty, scalar
 from .kernels.launchers.elementwise import Formula, copy
 from .kernels.launchers.views import narrow, reshape
@@ -72,6 +72,16 @@ def _check_lone_weight(weight: Array) -> Array:
 _CHECK_LONE_WEIGHT = Op("check_weight", _check_lone_weight, "weight", on_host=True, can_fail=True)
 
 
+def _reduce_to_extremes(world: _mpi.Communicator, values: NumpyArray, how: str) -> None:
+    """MPI keeps or drops a NaN by the ranks' order, so the floats go as integers in their order."""
+    mpi, keys = _mpi.library(), values.view(f"i{values.itemsize}")
+    values[np.isnan(values)] = math.copysign(math.nan, 1 if how == "max" else -1)
+    magnitude = np.iinfo(keys.dtype).max
+    np.bitwise_xor(keys, magnitude, out=keys, where=keys < 0)
+    world.Allreduce(mpi.IN_PLACE, keys, getattr(mpi, _REDUCTIONS[how]))
+    np.bitwise_xor(keys, magnitude, out=keys, where=keys < 0)
+
+
 def _exchange(*arguments: Any) -> tuple[Array, ...]:
     """Arrays, then "broadcast" or a reduction, the root, and which of the caller's were None."""
     (*arrays, how, root, absent), mpi = arguments, _mpi.library()
@@ -103,6 +113,8 @@ def _exchange(*arguments: Any) -> tuple[Array, ...]:
             message = message.view(np.uint8) if message.dtype == bool else message
             if how == "broadcast":
                 world.Bcast(message, root)
+            elif how in ("max", "min") and message.dtype.kind == "f":
+                _reduce_to_extremes(world, message, how)
             else:
                 world.Allreduce(mpi.IN_PLACE, message, getattr(mpi, _REDUCTIONS[how]))
     return tuple(results)
@@ -143,7 +155,8 @@ def _exchanged(tensors: Sequence[Tensor | None], how: str, root: int = 0) -> lis
 def all_reduce(tensors: Structure, op: str = "mean") -> Structure:
     """The "mean", "sum", "max" or "min" over the ranks, of a tensor or a nested structure of them.
 
-    Every rank must make the call, with the same shapes and with None in the same places.
+    Every rank must make the call, with the same shapes and with None in the same places. A NaN on
+    any rank gives NaN on all.
     """
     if op not in _REDUCTIONS:
         raise ValueError(f"all_reduce: op must be one of {list(_REDUCTIONS)}, not {op!r}")

@@ -3,13 +3,14 @@
 import itertools
 import os
 import sys
+import time
 
 import numpy as np
 import pytest
 import small_models
 
 import hotgrad as hg
-from hotgrad import distributed
+from hotgrad import _mpi, distributed
 
 
 def train(folder, mode):
@@ -33,6 +34,12 @@ def collectives(threads):
     large = distributed.all_reduce([hg.full(3 << 20, rank + at / 1) for at in range(4)])
     assert [(x.min().item(), x.max().item()) for x in large] == [(x + 0.5,) * 2 for x in range(4)]
     assert hg.grad(lambda x: distributed.all_reduce(x * x, "sum"))(3.0).item() == 12
+
+    pairs = np.array([[1, np.nan], [-np.nan, 1], [-2, -1], [np.inf, -np.inf], [-1e-40, 3]])
+    for op, dtype in itertools.product(["max", "min"], ["float32", "float64", "bfloat16"]):
+        result = distributed.all_reduce(hg.tensor(pairs[:, rank], dtype), op)
+        expected = getattr(np, op)(pairs, 1).astype(result.dtype)
+        np.testing.assert_array_equal(result.numpy().astype(float), expected.astype(float))
 
     norm = hg.nn.BatchNorm1d(2)
     norm(hg.full((2, 2), 10.0 * rank))
@@ -61,6 +68,13 @@ def rank_one_exits_at_once(started):
         with pytest.raises(RuntimeError, match="another rank has exited"):
             distributed.all_reduce(1.0)
     print("rank zero carried on")
+
+
+def rank_one_exits_long_before():
+    if distributed.rank() == 1:
+        sys.exit()
+    time.sleep(_mpi._PATIENCE_SECONDS + 0.5)
+    rank_one_exits_at_once("started")
 
 
 def no_collective():

@@ -86,6 +86,23 @@ def test_an_exit_before_the_first_collective_makes_the_others_raise():
 
 
 @needs_mpi
+def test_so_does_an_exit_long_before_it():
+    assert "carried on" in on_two_ranks(ranks.__file__, "rank_one_exits_long_before")
+
+
+@needs_mpi
+def test_a_job_ends_cleanly_if_only_one_rank_uses_the_module():
+    program = """
+from mpi4py import MPI
+if MPI.COMM_WORLD.rank == 1:
+    from hotgrad import distributed
+    print("a world of", distributed.size())
+MPI.COMM_WORLD.Barrier()
+"""
+    assert on_two_ranks("-c", program) == "a world of 2\n"
+
+
+@needs_mpi
 def test_an_exit_before_joining_the_job_ends_it():
     on_two_ranks(ranks.__file__, "rank_one_exits_at_once", "unstarted", fails=True)
 
