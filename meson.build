@@ -10,6 +10,11 @@ cython = find_program('cython')
 # The tools run on the machine that builds, whose Python is the one that has Cython.
 tools_python = meson.is_cross_build() ? find_program('python3', native: true) : py
 
+asked = run_command(tools_python, '-c', 'import Cython; print(Cython.__version__)', check: true)
+if '3.3.0' in [asked.stdout().strip(), cython.version()]
+  error('Cython 3.3.0 makes a hotgrad that cannot be imported. Install another version of Cython.')
+endif
+
 if meson.get_compiler('c').get_argument_syntax() != 'gcc'
   error('hotgrad needs gcc or clang, for their vector types. On Windows, use the gcc of MinGW-w64.')
 endif
