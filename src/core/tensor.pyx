@@ -164,6 +164,16 @@ cdef class Tensor:
     def __getitem__(self, key):
         return installed["__getitem__"](self, key)
 
+    def __setitem__(self, key, value):
+        raise TypeError(
+            "x[key] = value: use x.assign(x.at[key].set(value)) to change a Variable's elements"
+            if isinstance(self, Variable)
+            else "x[key] = value: a tensor is immutable. Write x = x.at[key].set(value)"
+        )
+
+    def __delitem__(self, key):
+        raise TypeError("del x[key]: a tensor is immutable. Select the elements to keep instead")
+
     def __iter__(self):
         return installed["__iter__"](self)
 

@@ -63,6 +63,18 @@ def real(what: str, value: object) -> float:
     return float(value)
 
 
+def flag(what: str, value: object) -> bool:
+    """NumPy has other arguments where we have flags, as in `x.sum(0, dtype)`, so they are strict.
+
+    None is false, as it is NumPy's default for those.
+    """
+    if type(value) is bool:
+        return value
+    if value is None or (isinstance(value, int | np.bool_ | np.integer) and value in (0, 1)):
+        return bool(value)
+    raise TypeError(f"{what} must be True or False, not {value!r:.60}")
+
+
 def distinct_axes(name: str, axis: Axis, ndim: int) -> tuple[int, ...]:
     """Axes counted from the front. None means all."""
     if axis is None:

@@ -14,12 +14,13 @@ from ..core.promotion import convert, promote
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, wrap
 from ..core.typing import DeviceLike, DTypeLike, NumpyArray, TensorLike
-from ..kernels.arrays.array import DTYPE_NAMES
+from ..kernels.arrays.array import DTYPE_NAMES, has_stray_bytes
 from ..kernels.arrays.dlpack import to_ndarray
 from ..kernels.arrays.foreign import is_on_gpu
 from ..kernels.launchers.elementwise import copy
 from .shape import stack
 
+_STRAY_BYTES = "from_dlpack: only a copy can make a tensor of booleans whose bytes are not 0 or 1"
 COPYING = Op(
     "tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x, takes_bfloat16=True
 )
@@ -48,7 +49,7 @@ def made(
 ) -> Tensor:
     """Without an op for `copying`, the tensor shares the memory of `data` where it can."""
     if not isinstance(data, Tensor) and is_on_gpu(data):
-        data = wrap(foreign_gpu_array(name, data))
+        data = _from_gpu(name, data, True)
     device = context().device if device is None else resolve(device)
     with changed(device=None):
         result = convert(name, data, dtype, share=copying is None)
@@ -94,14 +95,30 @@ def _shared(data: Any, to_cpu: bool, may_copy: bool) -> Tensor:
         else:
             return _from_host(values, may_copy)
     if on_gpu:
-        return wrap(foreign_gpu_array("from_dlpack", data, may_copy))
+        return _from_gpu("from_dlpack", data, may_copy)
     return _from_host(to_ndarray(data), may_copy)
+
+
+def _from_gpu(name: str, data: Any, may_copy: bool) -> Tensor:
+    """Kernels count on a true being the byte 1. To look at the bytes would wait for the GPU."""
+    shared = wrap(foreign_gpu_array(name, data, may_copy))
+    if shared.dtype != bool:
+        return shared
+    with changed(device=None):
+        numbers = shared.astype(np.uint8)
+        if may_copy:
+            return numbers != 0
+        if (numbers > 1).any():
+            raise BufferError(_STRAY_BYTES)
+    return shared
 
 
 def _from_host(values: NumpyArray, may_copy: bool) -> Tensor:
     if not may_copy and not (values.dtype.name in DTYPE_NAMES and values.flags.aligned):
         what = values.dtype if values.flags.aligned else "unaligned"
         raise BufferError(f"from_dlpack: only a copy can make a tensor of {what} values")
+    if not may_copy and values.dtype == bool and has_stray_bytes(values):
+        raise BufferError(_STRAY_BYTES)
     return convert("from_dlpack", values, share=True)
 
 

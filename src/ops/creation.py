@@ -17,7 +17,7 @@ from ..core.structure import flatten, flatten_like, unflatten
 from ..core.tensor import Tensor
 from ..core.typing import DeviceLike, DTypeLike, Shape, Structure, TensorLike
 from ..kernels.launchers import indexing as _indexing
-from .arguments import integer, integers, named, real, sequence
+from .arguments import flag, integer, integers, named, real, sequence
 from .basic import BROADCAST, CONCAT, FULL, RESHAPE
 from .elementwise import floor
 from .indexing import SCATTER_ADD
@@ -159,7 +159,7 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`."""
     start, stop, num = real("start", start), real("stop", stop), integer("num", num, 0)
     dtype = as_dtype("linspace", dtype or default_dtype())
-    step = (stop - start) / max(num - bool(endpoint), 1)
+    step = (stop - start) / max(num - flag("endpoint", endpoint), 1)
     with placed_on(device):
         if dtype.kind in "iu":
             # NumPy rounds down. The last bit then matters, so no multiply-add may be fused.

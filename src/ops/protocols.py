@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,7 @@ _OUR_KEYWORDS = {
     "reps": "repetitions",
     "newshape": "shape",
 }
+_SAME_IN_SCIPY = "erf", "expm1", "log1p"
 _REDUCTIONS = {"add": ops.sum, "multiply": ops.prod, "maximum": ops.max, "minimum": ops.min}
 
 
@@ -84,18 +86,40 @@ def _fits(op: Callable[..., Any] | None, args: Any, kwargs: Any) -> bool:
 
 def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     leaves, structure = flatten(name, (args, kwargs))
-    if any(isinstance(x, Tensor) and _is_followed(x) for x in leaves):
-        op = import_late("hotgrad.ops.numpy_names").OPS.get(function)
-        if _fits(op, args, kwargs):
-            return op(*args, **kwargs)
-    arrays = [_values(x, f"numpy.{name}") if isinstance(x, Tensor) else x for x in leaves]
+    if followed := [x for x in leaves if isinstance(x, Tensor) and _is_followed(x)]:
+        op = import_late("hotgrad.ops.numpy_names").op_for(function, followed[0])
+        result = op(*args, **kwargs) if _fits(op, args, kwargs) else NotImplemented
+        if result is not NotImplemented:
+            return result
+    arrays = [_values(x, name) if isinstance(x, Tensor) else x for x in leaves]
     args, kwargs = unflatten(structure, arrays)
     return function(*args, **kwargs)
+
+
+def _numpy_name(function: Any) -> str:
+    """Its name within NumPy, or nothing. Another library's function of that name may differ."""
+    name: str = getattr(function, "__name__", "")
+    if vars(np).get(name) is function:
+        return name
+    return f"linalg.{name}" if vars(np.linalg).get(name) is function else ""
+
+
+def _full_name(function: Any) -> str:
+    name = _numpy_name(function)
+    return f"numpy.{name}" if name else f"the function {getattr(function, '__name__', function)}"
 
 
 def _our_op(name: str) -> Any:
     name = _OUR_NAMES.get(name, name)
     return getattr(ops, name) if name in ops.__all__ else None
+
+
+def _ufunc_name(ufunc: np.ufunc) -> str:
+    """The name of NumPy's ufunc, or of one of SciPy's that is known to do what our op does."""
+    name = ufunc.__name__
+    if name in _SAME_IN_SCIPY and getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
+        return name
+    return _numpy_name(ufunc)
 
 
 @functools.lru_cache(maxsize=256)
@@ -117,7 +141,7 @@ def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwarg
             result = other.__array_ufunc__(ufunc, method, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-    name = ufunc.__name__
+    name = _ufunc_name(ufunc)
     if name.startswith("bitwise") and all(getattr(x, "dtype", None) == np.bool_ for x in args):
         name = name.replace("bitwise", "logical")  # `ndarray & tensor`
     if method == "__call__" and not kwargs and (op := _our_op(name)) is not None:
@@ -125,14 +149,19 @@ def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwarg
     if method == "reduce" and name in _REDUCTIONS and {"axis", "keepdims"}.issuperset(kwargs):
         return _REDUCTIONS[name](*args, **{"axis": 0, **kwargs})
     if method == "at" and isinstance(args[0], Tensor):  # NumPy does not ask if it may write
-        raise TypeError(f"numpy.{name}.at: a tensor is immutable; see hotgrad.scatter_add")
-    return _in_numpy(name, ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
+        raise TypeError(f"{_full_name(ufunc)}.at: a tensor is immutable; see hotgrad.scatter_add")
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    return _in_numpy(_full_name(ufunc), function, args, kwargs)
 
 
 def _dot(a: Any, b: Any) -> Tensor:
     if not (np.ndim(a) and np.ndim(b)):
         return ops.multiply(a, b)
     return ops.tensordot(a, b, ([-1], [max(np.ndim(b) - 2, 0)]))
+
+
+def _outer(a: Any, b: Any) -> Tensor:
+    return ops.reshape(a, (-1, 1)) * ops.reshape(b, -1)
 
 
 def _norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Any:
@@ -158,8 +187,11 @@ _POSITIONAL: dict[str, Callable[..., Any]] = {
     "ravel": lambda a: a.ravel(),
     "cumsum": lambda a, axis=None: a.cumsum(axis),
     "dot": _dot,
-    "outer": lambda a, b: ops.reshape(a, (-1, 1)) * ops.reshape(b, -1),
-    "norm": _norm,
+    "outer": _outer,
+    "linalg.outer": lambda a, b, /: (
+        _outer(a, b) if np.ndim(a) == np.ndim(b) == 1 else NotImplemented
+    ),
+    "linalg.norm": _norm,
     "pad": _pad,
     "einsum": lambda *args, optimize=False: (
         ops.einsum(*args) if isinstance(args[0], str) else NotImplemented
@@ -175,10 +207,10 @@ _signature = functools.cache(inspect.signature)
 
 def _translate(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """Our op for a NumPy function, with the arguments that are not at their defaults."""
-    name = function.__name__
+    name = _numpy_name(function)
     if name in _POSITIONAL:
         return _POSITIONAL[name], args, kwargs
-    if (op := _our_op(name)) is None or function.__module__ != "numpy":
+    if (op := _our_op(name)) is None:
         return None, args, kwargs
     signature = _signature(function)
     (_, first), *others = signature.bind(*args, **kwargs).arguments.items()
@@ -192,9 +224,9 @@ def _array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: 
             return NotImplemented
     op, our_args, our_kwargs = _translate(function, args, kwargs)
     result = op(*our_args, **our_kwargs) if _fits(op, our_args, our_kwargs) else NotImplemented
-    return (
-        _in_numpy(function.__name__, function, args, kwargs) if result is NotImplemented else result
-    )
+    if result is NotImplemented:
+        return _in_numpy(_full_name(function), function, args, kwargs)
+    return result
 
 
 class _Writable:

@@ -7,6 +7,20 @@ cdef extern from "numpy/arrayobject.h":
     )
 
 
+cpdef bint has_stray_bytes(object booleans) except -1:
+    """Whether NumPy's array has a true that is a byte other than 1. Kernels count on 0 and 1."""
+    cdef cnp.ndarray source = <cnp.ndarray?>booleans
+    cdef const uint8_t* data = <uint8_t*>cnp.PyArray_DATA(source)
+    cdef uint8_t seen = 0
+    cdef int64_t size = cnp.PyArray_SIZE(source), at
+    if size > 4096 or not cnp.PyArray_ISONESEGMENT(source):  # a short loop beats the calls
+        distinct = booleans[tuple([slice(None if step else 1) for step in booleans.strides])]
+        return np.asarray(distinct).view(np.uint8).max(initial=0) > 1
+    for at in range(size):
+        seen |= data[at]
+    return seen > 1
+
+
 cdef Array lend(object ndarray):
     """The memory of a NumPy array that the caller keeps alive, or None if kernels can't read it."""
     cdef cnp.ndarray source = <cnp.ndarray>ndarray
@@ -22,7 +36,7 @@ cdef Array lend(object ndarray):
         dtype = BFLOAT16
     else:
         return None
-    if not cnp.PyArray_ISBEHAVED_RO(source):
+    if not cnp.PyArray_ISBEHAVED_RO(source) or (dtype == BOOL and has_stray_bytes(ndarray)):
         return None
     cdef Array array = shaped(dtype, ndim, <int64_t*>cnp.PyArray_DIMS(source))
     for axis in range(ndim):
@@ -50,11 +64,12 @@ cdef object owner_of(object ndarray):
 
 
 cpdef Array from_numpy(object ndarray):
-    """Share a NumPy array's memory, or copy it if it is unaligned or byte-swapped."""
+    """Share a NumPy array's memory, or copy it if kernels cannot read it as it is."""
     cdef Array array = lend(<cnp.ndarray?>ndarray)
     cdef int64_t low, high
     if array is None:
-        ndarray = ndarray.astype(numpy_dtype(checked_dtype(ndarray.dtype)))
+        dtype = numpy_dtype(checked_dtype(ndarray.dtype))
+        ndarray = (ndarray.view(np.uint8) if dtype.kind == "b" else ndarray).astype(dtype)
         array = lend(ndarray)
     byte_span(&array.layout, &low, &high)
     hold(array, foreign_storage(<char*>array.offset + low, high - low, owner_of(ndarray)), -low)
