@@ -18,9 +18,12 @@ from .core.typing import Axis, Shape, Sizes, TensorLike
 from .kernels.arrays.array import normalize_axis
 from .ops.arguments import integer, named
 from .ops.basic import RESHAPE
+from .ops.determinants import DET, SLOGDET
 from .ops.factorizations import EIGH, EIGVALSH, PINV, QR, SVD, SVDVALS
-from .ops.linear_systems import CHOLESKY, DET, INVERSE, SLOGDET, SOLVE, SOLVE_TRIANGULAR
+from .ops.linear_systems import CHOLESKY, INVERSE, SOLVE, SOLVE_TRIANGULAR
+from .ops.logic import CHECK_RANGE
 from .ops.precision import rounded_once
+from .ops.spreads import zoomed
 
 __all__ = [
     "cholesky",
@@ -227,8 +230,11 @@ def pinv(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
 def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest. Its default is that of `pinv`."""
     x = _matrices(as_float("matrix_rank", x))
-    values = SVDVALS(ops.stop_gradient(x))
-    return ops.sum(values > values[..., :1] * _tolerances(x, rtol)[..., None], -1)
+    tolerances, x = _tolerances(x, rtol), ops.stop_gradient(x)
+    largest = np.finfo(x.dtype).max.item()
+    CHECK_RANGE(x, -largest, largest, "matrix_rank", "the elements must be finite")
+    values = SVDVALS(zoomed(x, (x.ndim - 2, x.ndim - 1), False).distances)
+    return ops.sum(values > values[..., :1] * tolerances[..., None], -1)
 
 
 # Products

@@ -10,10 +10,10 @@ import numpy as np
 from ..core.dispatch import Op
 from ..core.op import BY_DECOMPOSITION
 from ..core.tensor import Tensor
-from ..core.typing import Sizes, TensorSpec
+from ..core.typing import NumpyArray, Sizes, TensorSpec
 from ..kernels.arrays.array import Array, from_numpy
 from .basic import filled_like
-from .creation import eye
+from .gaps import checked, over_gaps, over_sizes, over_sums
 from .linear_systems import SOLVE_TRIANGULAR, mirror_lower
 from .matrix_products import MATMUL
 from .shape import concat
@@ -21,20 +21,45 @@ from .shape import concat
 _Upstream = Sequence[Tensor | None]
 
 
-def _lapack_op(
+def _with_nan_spread(function: Callable[..., Any], x: NumpyArray, *others: Any) -> Any:
+    """LAPACK may ignore a NaN or an infinity, fail, or hang. Such a matrix gets results of NaN."""
+    bad = ~np.isfinite(x).all((-2, -1))
+    if not bad.any():
+        return function(x, *others)
+    made = function(np.where(bad[..., None, None], 0, x), *others)
+    for result in made if isinstance(made, tuple) else [made]:
+        result[bad] = np.nan
+    return made
+
+
+def for_each_matrix(batch: Any, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
+    """The rule for vmap of an op whose operands all have one batch shape."""
+    return op(*map(batch.whole, inputs), **attrs)
+
+
+def lapack_op(
     name: str,
     function: Callable[..., Any],
     shapes: Callable[..., list[Sizes]],
     inputs: str = "x",
     attributes: str = "",
+    *,
+    symmetric: bool = False,
+    module: str = __name__,
     **rules: Any,
 ) -> Op:
-    """`shapes(rows, columns, *attributes)` gives the shape of each result for one matrix."""
+    """`shapes(rows, columns, *attributes)` gives the shape of each result for one matrix.
+
+    Of a `symmetric` matrix, only the lower triangle is read.
+    """
     count = len(inputs.split())
 
     def cpu(*arguments: Any) -> Array | tuple[Array, ...]:
+        x, *others = (each.numpy() for each in arguments[:count])
         try:
-            made = function(*[x.numpy() for x in arguments[:count]], *arguments[count:])
+            with np.errstate(all="ignore"):
+                x = np.tril(x) if symmetric and not np.isfinite(x).all() else x
+                made = _with_nan_spread(function, x, *others, *arguments[count:])
         except np.linalg.LinAlgError as error:
             raise np.linalg.LinAlgError(f"{name}: {error}") from None
         return tuple(map(from_numpy, made)) if isinstance(made, tuple) else from_numpy(made)
@@ -53,18 +78,15 @@ def _lapack_op(
         result_specs=specs,
         on_host=True,
         keeps_inputs=False,
-        module=__name__,
+        module=module,
         **rules,
     )
 
 
-def _identity(values: Tensor) -> Tensor:
-    return eye(values.shape[-1], dtype=values.dtype, device=values.device)
-
-
-def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
-    """`x - x.mT`, with element (i, j) divided by `values[j] - values[i]`. Its diagonal is zero."""
-    return (x - x.mT) / (values[..., None, :] - values[..., None] + _identity(values))
+def _spin(basis: Tensor, g: Tensor) -> Tensor:
+    """The gradient by the angle between each pair of a basis's columns, given that by the basis."""
+    inside = MATMUL(basis.mT, g)
+    return inside - inside.mT
 
 
 def _eigh_backward(g: _Upstream, out: Sequence[Tensor]) -> list[Tensor]:
@@ -73,15 +95,19 @@ def _eigh_backward(g: _Upstream, out: Sequence[Tensor]) -> list[Tensor]:
     if by_values is not None:
         terms.append(vectors * by_values[..., None, :])
     if by_vectors is not None:
-        terms.append(MATMUL(vectors, _over_gaps(MATMUL(vectors.mT, by_vectors), values) / 2))
+        turns = over_gaps(_spin(vectors, by_vectors), values) / 2
+        terms.append(MATMUL(vectors, checked("eigh", turns, values, by_values, [by_vectors])))
     return [MATMUL(sum(terms[1:], terms[0]), vectors.mT)]
 
 
-EIGH = _lapack_op("eigh", np.linalg.eigh, lambda n, _: [(n,), (n, n)], backward=_eigh_backward)
-EIGVALSH = _lapack_op(
+EIGH = lapack_op(
+    "eigh", np.linalg.eigh, lambda n, _: [(n,), (n, n)], symmetric=True, backward=_eigh_backward
+)
+EIGVALSH = lapack_op(
     "eigvalsh",
     np.linalg.eigvalsh,
     lambda n, _: [(n,)],
+    symmetric=True,
     vjp=BY_DECOMPOSITION,
     decomposition=lambda x: EIGH(x)[0],
 )
@@ -98,28 +124,30 @@ def _leading_gradient(g: Tensor, basis: Tensor, count: int) -> Tensor:
     return g[..., :count] - MATMUL(basis[..., count:], turn)
 
 
-def _through_left_vectors(g: Tensor, whole_u: Tensor, values: Tensor) -> Tensor:
-    """What `u` adds to the gradient of `u * values @ vh`, before it is multiplied by `vh`."""
-    count = values.shape[-1]
-    g, u = _leading_gradient(g, whole_u, count), whole_u[..., :count]
-    inside = MATMUL(u.mT, g)
-    total = MATMUL(u, _over_gaps(inside, values * values) * values[..., None, :])
-    if u.shape[-2] == count:
-        return total
-    return total + (g - MATMUL(u, inside)) / values[..., None, :]
+def _out_of_span(g: Tensor, basis: Tensor, values: Tensor) -> Tensor:
+    """What the singular vectors of the longer side add, by leaving the space that they span."""
+    return over_sizes(g - MATMUL(basis, MATMUL(basis.mT, g)), values[..., None, :])
 
 
 def _svd_backward(g: _Upstream, out: Sequence[Tensor]) -> list[Tensor]:
     (whole_u, values, whole_vh), (by_u, by_values, by_vh) = out, g
-    u, vh = whole_u[..., : values.shape[-1]], whole_vh[..., : values.shape[-1], :]
-    terms = []
-    if by_values is not None:
-        terms.append(MATMUL(u * by_values[..., None, :], vh))
-    if by_u is not None:
-        terms.append(MATMUL(_through_left_vectors(by_u, whole_u, values), vh))
-    if by_vh is not None:
-        terms.append(MATMUL(u, _through_left_vectors(by_vh.mT, whole_vh.mT, values).mT))
-    return [sum(terms[1:], terms[0])]
+    count = values.shape[-1]
+    u, v = whole_u[..., :count], whole_vh.mT[..., :count]
+    total = None if by_values is None else u * by_values[..., None, :]
+    if total is not None and by_u is None and by_vh is None:
+        return [MATMUL(total, v.mT)]
+    by_u = filled_like(u, 0) if by_u is None else _leading_gradient(by_u, whole_u, count)
+    by_v = filled_like(v, 0) if by_vh is None else _leading_gradient(by_vh.mT, whole_vh.mT, count)
+    left, right = _spin(u, by_u), _spin(v, by_v)
+    turns = (over_gaps(left + right, values) + over_sums(left - right, values)) / 2
+    turned = MATMUL(u, checked("svd", turns, values, by_values, [by_u, by_v]))
+    total = turned if total is None else total + turned
+    if u.shape[-2] > count:
+        total = total + _out_of_span(by_u, u, values)
+    gradient = MATMUL(total, v.mT)
+    if v.shape[-2] > count:
+        gradient = gradient + MATMUL(u, _out_of_span(by_v, v, values).mT)
+    return [gradient]
 
 
 def _svd_shapes(rows: int, columns: int, full: bool) -> list[Sizes]:
@@ -127,8 +155,8 @@ def _svd_shapes(rows: int, columns: int, full: bool) -> list[Sizes]:
     return [(rows, rows if full else count), (count,), (columns if full else count, columns)]
 
 
-SVD = _lapack_op("svd", np.linalg.svd, _svd_shapes, "x", "full", backward=_svd_backward)
-SVDVALS = _lapack_op(
+SVD = lapack_op("svd", np.linalg.svd, _svd_shapes, "x", "full", backward=_svd_backward)
+SVDVALS = lapack_op(
     "svdvals",
     np.linalg.svdvals,
     lambda rows, columns: [(min(rows, columns),)],
@@ -162,7 +190,7 @@ def _qr_shapes(rows: int, columns: int, mode: str) -> list[Sizes]:
     return [(rows, count), (count, columns)]
 
 
-QR = _lapack_op("qr", np.linalg.qr, _qr_shapes, "x", "mode", backward=_qr_backward)
+QR = lapack_op("qr", np.linalg.qr, _qr_shapes, "x", "mode", backward=_qr_backward)
 
 
 def _pinv_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -175,7 +203,7 @@ def _pinv_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
 
 
 # `rtol` has the shape of the batch.
-PINV = _lapack_op(
+PINV = lapack_op(
     "pinv",
     lambda x, rtol: np.linalg.pinv(x, rtol=rtol),
     lambda rows, columns: [(columns, rows)],

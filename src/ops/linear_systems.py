@@ -1,4 +1,4 @@
-"""The ops behind `hotgrad.linalg` that have kernels: Cholesky, solves and determinants.
+"""The ops behind `hotgrad.linalg` that have kernels: Cholesky, solves and inverses.
 
 The inputs of each have the same number of axes, of which any number may be a batch.
 """
@@ -93,28 +93,6 @@ INVERSE = Op(
     vjp=[lambda g, out: MINUS_PRODUCT(MATMUL(out.mT, g), out.mT, "whole")],
     can_fail=True,
     module=__name__,
-)
-
-
-def _scaled_inverse(scale: Tensor, x: Tensor, caller: str) -> Tensor:
-    return RESHAPE(scale, (*scale.shape, 1, 1)) * INVERSE(x.mT, caller)
-
-
-def _slogdet_backward(g: Sequence[Tensor | None], x: Tensor) -> list[Tensor | None]:
-    _, by_logarithm = g
-    if by_logarithm is None:
-        return [None]
-    return [_scaled_inverse(by_logarithm, x, "the gradient of slogdet")]
-
-
-DET = Op(
-    "det",
-    _linalg.determinant,
-    vjp=[lambda g, x, out: _scaled_inverse(g * out, x, "the gradient of det")],
-    module=__name__,
-)
-SLOGDET = Op(
-    "slogdet", _linalg.sign_and_log_determinant, backward=_slogdet_backward, module=__name__
 )
 
 

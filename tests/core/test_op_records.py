@@ -40,7 +40,7 @@ def test_every_op_can_reach_a_device_that_has_only_primitives():
         if not (op.primitive or op.decomposition or op.handles_devices or op.on_host)
     ]
     # These depend on their pivots, step by step, so such a device leaves them to the host.
-    factoring = {"cholesky", "det", "inv", "slogdet", "solve", "solve_triangular"}
+    factoring = {"cholesky", "cofactors", "det", "inv", "slogdet", "solve", "solve_triangular"}
     assert set(stranded) <= {"read", "assign", *factoring}
 
 

@@ -167,7 +167,6 @@ FAILING = {
     "inv": linalg.inv,
     "solve": lambda x: linalg.solve(x, x),
     "solve_triangular": lambda x: linalg.solve_triangular(x, x),
-    "the gradient of det": hg.grad(lambda x: hg.sum(linalg.det(x))),
     "the gradient of slogdet": hg.grad(lambda x: hg.sum(linalg.slogdet(x).logabsdet)),
 }
 

@@ -177,7 +177,8 @@ cdef Matrix factors_of(const Problem* p) noexcept nogil:
 cdef int64_t one_solve(const Problem* p) noexcept nogil:
     cdef Matrix factors = factors_of(p)
     cdef int64_t failed = first_zero(factors, p.size), row, column
-    if failed:
+    # A NaN anywhere has reached the last pivot.
+    if failed and not libm.isnan(element(factors, p.size - 1, p.size - 1)[0]):
         return failed
     if p.b.data == NULL:
         count_path("lu: inverse")
@@ -196,10 +197,13 @@ cdef int64_t one_determinant(const Problem* p) noexcept nogil:
     cdef Determinant found = determinant_of(factors_of(p), p.size)
     if p.b.data:
         p.out.data[0], p.b.data[0] = found.logarithm + libm.log(found.product), found.sign
-    elif found.logarithm == 0:
-        p.out.data[0] = found.sign * found.product
     else:
-        p.out.data[0] = found.sign * libm.exp(found.logarithm + libm.log(found.product))
+        p.out.data[0] = value_of(found)
+    return 0
+
+
+cdef int64_t one_cofactors(const Problem* p) noexcept nogil:
+    find_cofactors(&p.thread, p.out, factors_of(p), p.size)
     return 0
 
 
@@ -263,6 +267,11 @@ cdef int determinant(Call* call) noexcept nogil:
     return for_each_matrix(call, one_determinant, WHOLE)
 
 
+cdef int cofactors(Call* call) noexcept nogil:
+    """Operands: the cofactors, a matrix or its factors, and nothing."""
+    return for_each_matrix(call, one_cofactors, WHOLE)
+
+
 cdef int minus_whole_product(Call* call) noexcept nogil:
     """Operands: -(a @ b), which is square, a and b. The next two zero all but a triangle of it."""
     return for_each_matrix(call, one_minus_product, WHOLE)
@@ -284,6 +293,7 @@ KERNELS = {
     "factor": <size_t>factor,
     "solve": <size_t>solve,
     "determinant": <size_t>determinant,
+    "cofactors": <size_t>cofactors,
     "minus_whole_product": <size_t>minus_whole_product,
     "minus_lower_product": <size_t>minus_lower_product,
     "minus_upper_product": <size_t>minus_upper_product,

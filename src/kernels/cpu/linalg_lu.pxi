@@ -28,7 +28,7 @@ cdef void swap_rows(Matrix m, int64_t one, int64_t other, int64_t columns) noexc
 cdef void eliminate(Matrix m, int64_t size, int64_t first, int64_t end) noexcept nogil:
     """Factor the columns from `first` up to `end`. Rows are swapped whole."""
     cdef int64_t column, row, best, j
-    cdef real largest, ratio
+    cdef real largest, pivot, ratio
     for column in range(first, end):
         best, largest = column, size_of(element(m, column, column)[0])
         for row in range(column + 1, size):
@@ -37,12 +37,12 @@ cdef void eliminate(Matrix m, int64_t size, int64_t first, int64_t end) noexcept
         swaps_of(m, size)[column] = best
         if best != column:
             swap_rows(m, column, best, size)
-        if largest == 0:  # the matrix is singular, and this column is finished already
-            continue
         pivots = element(m, column, 0)
+        # Below a pivot of zero there is nothing to eliminate, but any NaN must still spread.
+        pivot = pivots[column] if largest != 0 else 1
         for row in range(column + 1, size):
             line = element(m, row, 0)
-            ratio = line[column] / pivots[column]
+            ratio = line[column] / pivot
             line[column] = ratio
             for j in range(column + 1, end):
                 line[j] -= ratio * pivots[j]
@@ -117,3 +117,57 @@ cdef Determinant determinant_of(Matrix factors, int64_t size) noexcept nogil:
     elif libm.isnan(found.logarithm):
         found.sign = libm.NAN
     return found
+
+
+cdef inline real value_of(Determinant found) noexcept nogil:
+    if found.logarithm == 0:
+        return <real>(found.sign * found.product)
+    return <real>(found.sign * libm.exp(found.logarithm + libm.log(found.product)))
+
+
+cdef void upper_cofactors(
+    Matrix out, Matrix u, int64_t size, double scale, double* line
+) noexcept nogil:
+    """`scale` times the cofactors of an upper triangle. With no division, it may be singular.
+
+    Cofactor (i, j) is the pivots before j, times those after i, times the signed determinant of
+    rows j to i - 1 and columns j + 1 to i. `line` gets those determinants, for one i at a time.
+    """
+    cdef int64_t i, j, k
+    cdef double outside
+    clear_block(out, size, size)
+    for i in range(size - 1, -1, -1):
+        line[i] = 1
+        for j in range(i - 1, -1, -1):
+            line[j] = 0
+            for k in range(i, j, -1):
+                line[j] = line[j] * element(u, k, k)[0] - element(u, j, k)[0] * line[k]
+        outside = scale
+        for j in range(i + 1):
+            element(out, i, j)[0] = <real>(outside * line[j])
+            outside *= element(u, j, j)[0]
+        scale *= element(u, i, i)[0]
+
+
+cdef void find_cofactors(
+    const Thread* thread, Matrix out, Matrix factors, int64_t size
+) noexcept nogil:
+    """Those of U, which are its determinant over its transpose, and then those of L and the swaps.
+    """
+    cdef real determinant = value_of(determinant_of(factors, size))
+    cdef double sign = 1
+    cdef int64_t row
+    if libm.isnormal(determinant) or libm.isnan(determinant):
+        count_path("lu: cofactors by solving")
+        clear_block(out, size, size)
+        for row in range(size):
+            element(out, row, row)[0] = determinant
+        solve_negated(thread, Triangle(transposed(factors), size, True, False), out, size)
+    else:
+        count_path("lu: cofactors without division")
+        for row in range(size):
+            sign = sign if swaps_of(factors, size)[row] == row else -sign
+        upper_cofactors(out, factors, size, -sign, <double*>thread.scratch)
+    solve_negated(thread, Triangle(transposed(factors), size, False, True), out, size)
+    for row in range(size - 1, -1, -1):
+        swap_rows(out, row, <int64_t>swaps_of(factors, size)[row], size)

@@ -38,6 +38,7 @@ _SOLVE_UPPER = Kernel("linalg", "solve_upper", explain=_singular)
 _FACTOR = Kernel("linalg", "factor")
 _SOLVE = Kernel("linalg", "solve", explain=_singular)
 _DETERMINANT = Kernel("linalg", "determinant")
+_COFACTORS = Kernel("linalg", "cofactors")
 _MINUS_PRODUCT = {
     part: Kernel("linalg", f"minus_{part}_product") for part in ("whole", "lower", "upper")
 }
@@ -102,6 +103,10 @@ def determinant(x: Array) -> Array:
     if out.size:
         _DETERMINANT(_as_matrices(out), _factored_if_large(x, "det"), None, op_name="det")
     return out
+
+
+def cofactors(x: Array) -> Array:
+    return _run(_COFACTORS, "det", x.shape, _factored_if_large(x, "det"), None)
 
 
 def sign_and_log_determinant(x: Array) -> tuple[Array, Array]:
