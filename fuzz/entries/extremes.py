@@ -22,9 +22,46 @@ def huge_norm(draw, name):
             lambda x: hg.layer_norm(x * huge, eps=0),
             lambda x: functional.layer_norm(x, shape[1:], eps=0),
         ),
+        (
+            lambda x: hg.group_norm(x[:, None] * huge, 1, eps=0)[:, 0],
+            lambda x: functional.layer_norm(x, shape[1:], eps=0),
+        ),
+        (lambda x: hg.normalize(x * huge), functional.normalize),
         (lambda x: hg.std(x * huge, 1) / huge, lambda x: x.std(1, correction=0)),
     )
     return Case(ours, theirs, [constant(spread(shape))])
+
+
+@entry("product_out_of_range", weight=2)
+def product_out_of_range(draw, name):
+    """The partial products overflow, and the powers of two drop out of the whole."""
+    half, width, axis = draw.size(40, 2), draw.size(40), draw.pick(0, 1)
+    huge = 2.0 ** (100 if draw.dtype == "float32" else 700)
+    powers = np.expand_dims(np.repeat([huge, 1 / huge], half).astype(draw.dtype), 1 - axis)
+    shape = (width, 2 * half) if axis else (2 * half, width)
+    return Case(
+        lambda x: hg.prod(x * powers, axis),
+        lambda x: x.prod(axis),
+        [constant(replace(nonzero(shape, 0.95, 1.05), may_repeat=False))],
+    )
+
+
+@entry("singular_det")
+def singular_det(draw, name):
+    """With a column of zeros, the gradient is all in that column."""
+    size = draw.size(20, 2)
+    kept = (np.arange(size) != draw.integer(0, size - 1)).astype(draw.dtype)
+    identity = np.eye(size, dtype=draw.dtype)
+
+    def theirs(x):
+        x, mask = x + torch.from_numpy(identity), torch.from_numpy(kept)
+        return torch.linalg.det(x) * torch.linalg.inv(x).mT * (1 - mask)
+
+    return Case(
+        lambda x: hg.grad(hg.linalg.det)((x + identity) * kept),
+        theirs,
+        [constant(real((size, size), -0.5 / size, 0.5 / size))],
+    )
 
 
 @entry("spread_far_from_zero")

@@ -78,7 +78,13 @@ def variance(draw, name):
 
 @entry("norm", weight=4)
 def norm(draw, name):
-    shape, _, options, theirs = reduction(draw, torch.linalg.vector_norm)
+    def reference(x, dim, keepdim, ord):
+        """PyTorch's own adds other powers one by one, and drifts on equal elements."""
+        if ord in (3, 1.5, 0.5):
+            return (x.abs() ** ord).sum(dim, keepdim) ** (1 / ord)
+        return torch.linalg.vector_norm(x, ord, dim, keepdim)
+
+    shape, _, options, theirs = reduction(draw, reference)
     options["ord"] = order = draw.pick(2, 2, 2, 1, 3, 1.5, 0.5, math.inf, -math.inf)
     return Case(hg.norm, theirs, [(distinct if math.isinf(order) else nonzero)(shape)], options)
 

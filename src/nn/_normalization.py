@@ -12,6 +12,7 @@ from ..core.context import changed
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
 from ..ops.group_norms import group_norm
+from ..ops.normalization import move_average
 from ._common import check_probability, check_sizes, like_weights, per_axis
 from ._module import Module
 
@@ -208,7 +209,9 @@ class InstanceNorm2d(_BatchNorm):
         out = group_norm(x, self.num_features, self.weight, self.bias, self.eps)
         if mean is not None and variance is not None and len(x):
             with changed(recorders=()):
-                spread = ops.mean(ops.var(x, (2, 3), correction=1), 0)
-                mean.assign(mean + self.momentum * (ops.mean(x, (0, 2, 3)) - mean))
-                variance.assign(variance + self.momentum * (spread - variance))
+                wide = x.astype(np.float32) if x.dtype.itemsize == 2 else x
+                spread = ops.mean(ops.var(wide, (2, 3), correction=1), 0)
+                center = ops.mean(wide, (0, 2, 3))
+            move_average(mean, center, self.momentum)
+            move_average(variance, spread, self.momentum)
         return out

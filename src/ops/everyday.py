@@ -16,8 +16,9 @@ from .creation import eye
 from .indexing import on_axis
 from .logic import where
 from .precision import rounded_once
-from .reductions import widened, without_drift
-from .shape import broadcast_to, concat, moveaxis, pad, reshape, split, stack
+from .reductions import widened
+from .running_products import RUNNING_PRODUCT, running_in_pairs
+from .shape import broadcast_to, concat, moveaxis, pad, reshape, split
 
 
 def _diagonal(x: Tensor, offset: int) -> Tensor:
@@ -121,25 +122,13 @@ def diff(
     return x
 
 
-def _running_products(x: Tensor) -> Tensor:
-    """Along the first axis, from those of its pairs. With no division, zeros need no care."""
-    length = len(x)
-    if length < 2:
-        return x
-    at_odd = _running_products(x[:-1:2] * x[1::2])
-    at_even = concat([x[:1], at_odd[: (length - 1) // 2] * x[2::2]])
-    half = length // 2
-    woven = reshape(stack([at_even[:half], at_odd], 1), (2 * half, *x.shape[1:]))
-    return concat([woven, at_even[half:]]) if length % 2 else woven
-
-
 @named
-@rounded_once
 def cumprod(x: TensorLike, axis: int | None = None) -> Tensor:
     """Running products along an axis, or of the flattened tensor. Integers give int64.
 
-    Neighbours are multiplied in pairs, so the product of any stretch must be in range.
+    Each is out of range only if its own value is, and the gradient is right at zeros.
     """
     x, axis = on_axis("cumprod", x, axis)
-    factors = moveaxis(widened(x), axis, 0)
-    return moveaxis(without_drift(_running_products, factors, len(factors)), 0, axis)
+    if x._is_float:
+        return RUNNING_PRODUCT(x, axis)
+    return moveaxis(running_in_pairs(moveaxis(widened(x), axis, 0)), 0, axis)

@@ -17,12 +17,14 @@ from ..kernels.launchers.spreads import Scaling
 from .arguments import named, real
 from .basic import RESHAPE
 from .creation import zeros
-from .elementwise import rsqrt, sqrt, square
+from .elementwise import clip, maximum, rsqrt, sqrt, square
 from .precision import rounded_once
 from .reductions import mean, sum
 from .spreads import var, zoomed
 
 __all__ = ["batch_norm", "layer_norm", "rms_norm"]
+_EPSILONS = {2: 2.0**-7, 4: 2.0**-23, 8: 2.0**-52}  # of the floats, by their size in bytes
+_FARTHEST_STALL = 1e-4  # of a running statistic from its target, as a share of it
 
 
 def affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -175,6 +177,24 @@ def check_vectors(x: Tensor, axis: int, eps: float, **vectors: Tensor | None) ->
     return float(eps)
 
 
+def move_average(average: Variable, target: Tensor, momentum: float) -> None:
+    """Move a running statistic by `momentum` of its distance from `target`.
+
+    A step of less than half its last place would be lost, and it would stop short of the target.
+    Where that could be far short, it always moves by at least one place.
+    """
+    epsilon = _EPSILONS[average.dtype.itemsize]
+    with changed(recorders=()):
+        start = average if average.dtype == target.dtype else average.astype(target.dtype)
+        distance = target - start
+        step = momentum * distance
+        if 0 < momentum < epsilon / _FARTHEST_STALL:
+            longest = maximum(abs(step), abs(start) * (0.51 * epsilon))
+            step = clip(distance, -longest, longest)
+        moved = start + step
+    average.assign(moved)
+
+
 @named
 def layer_norm(
     x: TensorLike,
@@ -232,8 +252,7 @@ def batch_norm(
     out = BATCH_NORM(x, own_mean, own_variance, scaling, weight, bias, eps)
     if isinstance(running_mean, Variable) and isinstance(running_var, Variable):
         with changed(recorders=()):
-            center = center + momentum * (own_mean - center)
-            variance = variance + momentum * (own_variance * (count / (count - 1)) - variance)
-        running_mean.assign(center)
-        running_var.assign(variance)
+            unbiased = own_variance * (count / (count - 1))
+        move_average(running_mean, own_mean, momentum)
+        move_average(running_var, unbiased, momentum)
     return out

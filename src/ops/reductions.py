@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._imports import import_late
 from ..core.device import CPU
 from ..core.dispatch import Op
 from ..core.op import BY_DECOMPOSITION, Primitive
@@ -18,11 +19,11 @@ from ..kernels.arrays.array import Array, normalize_axis
 from ..kernels.launchers import reductions as _reductions
 from ..kernels.launchers import softmax as _softmax
 from .activations import row_sums, softmax
-from .arguments import distinct_axes
+from .arguments import distinct_axes, flag
 from .basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE
 from .logic import as_bool, isinf, isnan, where
 from .ranges import positions
-from .shape import flip
+from .shape import flip, moveaxis
 
 __all__ = [
     "all",
@@ -37,7 +38,6 @@ __all__ = [
     "prod",
     "sum",
 ]
-_MOST_FLOAT32_FACTORS = 1024
 
 
 def with_kept_axes(reduced: Tensor, x: Tensor, axes: Axes) -> Tensor:
@@ -76,24 +76,22 @@ def widened(x: Tensor) -> Tensor:
     return x if x._is_float else ASTYPE(x, np.dtype(np.int64))
 
 
-def without_drift(multiply: Callable[[Tensor], Tensor], x: Tensor, factors: int) -> Tensor:
-    """`multiply(x)`, by way of float64 if each product has many factors.
-
-    Products of numbers near one round down more often than up, so in float32 their errors add up.
-    """
-    if x.dtype != np.float32 or factors <= _MOST_FLOAT32_FACTORS:
-        return multiply(x)
-    return ASTYPE(multiply(ASTYPE(x, np.dtype(np.float64))), x.dtype)
+def _product_in_ops(x: Tensor, axes: Axes, keep: bool) -> Tensor:
+    factors = moveaxis(_axes_last(widened(x), axes), -1, 0)
+    if not len(factors):
+        return in_reduced_shape(FULL(factors.shape[1:], 1, factors.dtype), x, axes, keep)
+    product = import_late("hotgrad.ops.running_products").product_in_ops(factors)
+    return in_reduced_shape(product, x, axes, keep)
 
 
-def _multiply_in_pairs(x: Tensor, axes: Axes, keep: bool) -> Tensor:
-    """A product with no division in its derivatives, so that zeros are no special case."""
-    rest = _axes_last(widened(x), axes)
-    while (count := rest.shape[-1]) != 1:
-        if count % 2 or not count:
-            rest = CONCAT(rest, FULL((*rest.shape[:-1], 1), 1, rest.dtype), rest.ndim - 1)
-        rest = rest[..., ::2] * rest[..., 1::2] if count else rest
-    return in_reduced_shape(rest, x, axes, keep)
+def _product_rule(g: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    gradient: Op = import_late("hotgrad.ops.running_products").PRODUCT_GRAD
+    if len(axes) == 1:
+        return gradient(in_reduced_shape(g, x, axes, True), x, axes[0])
+    order, factors = (*(at for at in range(x.ndim) if at not in axes), *axes), _axes_last(x, axes)
+    merged = gradient(RESHAPE(g, (*factors.shape[:-1], 1)), factors, factors.ndim - 1)
+    apart = RESHAPE(merged, tuple(x.shape[axis] for axis in order))
+    return PERMUTE(apart, tuple(map(order.index, range(x.ndim))))
 
 
 def in_reduced_shape(result: Tensor, x: Tensor, axes: Axes, keep: bool) -> Tensor:
@@ -177,8 +175,8 @@ _PROD = Op(
     _reductions.product,
     "x",
     "axes keepdims",
-    vjp=BY_DECOMPOSITION,
-    decomposition=_multiply_in_pairs,
+    vjp=[_product_rule],
+    decomposition=_product_in_ops,
 )
 _LOGSUMEXP = Op(
     "logsumexp", _softmax.logsumexp, vjp=[_logsumexp_rule], decomposition=_logsumexp_in_ops
@@ -207,43 +205,43 @@ _RUNNING_SUM: Op = Op(
 def sum(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The sum over the given axes, or over all. Integers and booleans are summed as int64."""
     x = as_tensor("sum", x)
-    return SUM(x, distinct_axes("sum", axis, x.ndim), bool(keepdims), 1)
+    return SUM(x, distinct_axes("sum", axis, x.ndim), flag("sum: keepdims", keepdims), 1)
 
 
 def mean(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The mean. That of no elements is NaN."""
     given = as_tensor("mean", x)
-    axes = distinct_axes("mean", axis, given.ndim)
+    axes, keepdims = distinct_axes("mean", axis, given.ndim), flag("mean: keepdims", keepdims)
     if not given._is_float and given.dtype != np.int64:  # their sum is exact, and needs no copy
-        exact = ASTYPE(SUM(given, axes, bool(keepdims), 1), np.dtype(np.float64))
+        exact = ASTYPE(SUM(given, axes, keepdims, 1), np.dtype(np.float64))
         return ASTYPE(exact / reduced_count(given, axes), default_dtype())
     x = given if given._is_float else as_float("mean", x)
-    return SUM(x, axes, bool(keepdims), reduced_count(x, axes))
+    return SUM(x, axes, keepdims, reduced_count(x, axes))
 
 
 def max(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The largest element, or NaN if there is one. Ties share the gradient evenly."""
     x = as_tensor("max", x)
-    return _MAX(x, distinct_axes("max", axis, x.ndim), bool(keepdims))
+    return _MAX(x, distinct_axes("max", axis, x.ndim), flag("max: keepdims", keepdims))
 
 
 def min(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The smallest element, or NaN if there is one. Ties share the gradient evenly."""
     x = as_tensor("min", x)
-    return _MIN(x, distinct_axes("min", axis, x.ndim), bool(keepdims))
+    return _MIN(x, distinct_axes("min", axis, x.ndim), flag("min: keepdims", keepdims))
 
 
 def prod(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
-    """The product. Its gradient is right at zeros too."""
+    """The product. It is out of range only if the result is, and its gradient is right at zeros."""
     x = as_tensor("prod", x)
-    axes, keepdims = distinct_axes("prod", axis, x.ndim), bool(keepdims)
-    return without_drift(lambda x: _PROD(x, axes, keepdims), x, reduced_count(x, axes))
+    return _PROD(x, distinct_axes("prod", axis, x.ndim), flag("prod: keepdims", keepdims))
 
 
 def logsumexp(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     x = as_float("logsumexp", x)
     axes = distinct_axes("logsumexp", axis, x.ndim)
+    keepdims = flag("logsumexp: keepdims", keepdims)
     return in_reduced_shape(_LOGSUMEXP(_axes_last(x, axes)), x, axes, keepdims)
 
 
@@ -263,8 +261,9 @@ def cumulative_sum(
 
 def _position(name: str, x: TensorLike, axis: int | None, keepdims: bool) -> Tensor:
     x, of_largest = as_tensor(name, x), name == "argmax"
+    keepdims = flag(f"{name}: keepdims", keepdims)
     if axis is not None:
-        return _POSITION(x, normalize_axis(name, axis, x.ndim), bool(keepdims), of_largest)
+        return _POSITION(x, normalize_axis(name, axis, x.ndim), keepdims, of_largest)
     found = _POSITION(RESHAPE(x, (x.size,)), 0, False, of_largest)
     return RESHAPE(found, (1,) * x.ndim) if keepdims else found
 
@@ -281,11 +280,11 @@ def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Te
 
 def _truth(name: str, x: TensorLike, axis: Axis, keepdims: bool) -> Tensor:
     x = as_bool(name, x)
-    axes = distinct_axes(name, axis, x.ndim)
+    axes, keepdims = distinct_axes(name, axis, x.ndim), flag(f"{name}: keepdims", keepdims)
     if x.size == 0:
         answers = made_on(x.device, FULL, _axes_last(x, axes).shape[:-1], name == "all", x.dtype)
         return in_reduced_shape(answers, x, axes, keepdims)
-    return (_MIN if name == "all" else _MAX)(x, axes, bool(keepdims))
+    return (_MIN if name == "all" else _MAX)(x, axes, keepdims)
 
 
 def all(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
-from ..core.promotion import as_float, promote_floats
+import numpy as np
+
+from ..core.promotion import as_float, convert, promote_floats
 from ..core.tensor import Tensor
-from ..core.typing import TensorLike
-from .arguments import integer, named, real
+from ..core.typing import Axes, TensorLike
+from .arguments import distinct_axes, integer, named, real
 from .basic import BROADCAST
+from .creation import stop_gradient
 from .elementwise import maximum
 from .precision import rounded_once
 from .reductions import sum
-from .spreads import norm
+from .spreads import NORM, SCALED_RATIO, SHRINK, norm, zoomed
 
 __all__ = ["cosine_similarity", "normalize"]
+_LEAST_QUICK_EPS = 1e-20  # with a smaller one, norms matter that SHRINK could make subnormal
+
+
+def _shrunk_length(x: Tensor, axes: Axes, eps: float) -> Tensor:
+    return maximum(NORM(x, axes, True, SHRINK), eps * SHRINK)
+
+
+def _unit(x: Tensor, axes: Axes, order: float, eps: float) -> Tensor:
+    if order == 2 and eps >= _LEAST_QUICK_EPS:
+        return SCALED_RATIO(x, _shrunk_length(x, axes, eps), convert("normalize", SHRINK, x.dtype))
+    if order <= 0:  # such a norm is no more than the count, or than the least element
+        return x / maximum(norm(x, axes, True, ord=order), eps)
+    values, zoom = zoomed(x, axes, False)
+    return values / maximum(norm(values, axes, True, ord=order), eps * zoom)
 
 
 @named
@@ -20,18 +37,23 @@ __all__ = ["cosine_similarity", "normalize"]
 def normalize(x: TensorLike, axis: int = -1, *, ord: float = 2, eps: float = 1e-12) -> Tensor:
     """Divide each vector along an axis by its norm, or by `eps` if that is more."""
     x = as_float("normalize", x)
-    return x / maximum(norm(x, integer("axis", axis), True, ord=ord), real("eps", eps))
+    axes = distinct_axes("normalize", integer("axis", axis), x.ndim)
+    return _unit(x, axes, real("ord", ord), real("eps", eps))
 
 
 @named
 @rounded_once
 def cosine_similarity(a: TensorLike, b: TensorLike, axis: int = -1, *, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along an axis. A norm counts as at least `eps`."""
-    a, b = promote_floats("cosine_similarity", a, b)
-    products = a * b
-    # Dividing by one norm at a time keeps their product from overflowing.
-    cosines = sum(products, integer("axis", axis))
-    for each in a, b:
-        whole = each if each.shape == products.shape else BROADCAST(each, products.shape)
-        cosines = cosines / maximum(norm(whole, axis), real("eps", eps))
-    return cosines
+    (a, b), eps = promote_floats("cosine_similarity", a, b), real("eps", eps)
+    if a.shape != b.shape:
+        shape = np.broadcast_shapes(a.shape, b.shape)
+        a, b = BROADCAST(a, shape), BROADCAST(b, shape)
+    axes = distinct_axes("cosine_similarity", integer("axis", axis), a.ndim)
+    if eps < _LEAST_QUICK_EPS:
+        return sum(_unit(a, axes, 2, eps) * _unit(b, axes, 2, eps), axes)
+    # One side is scaled first, so that no product overflows. A constant does that more cheaply.
+    of_a, of_b = _shrunk_length(a, axes, eps), _shrunk_length(b, axes, eps)
+    fixed = stop_gradient(of_a)
+    scaled = SCALED_RATIO(a, fixed, convert("cosine_similarity", SHRINK**2, a.dtype))
+    return (sum(scaled * b, axes, True) / of_b * (fixed / of_a)).squeeze(axes)

@@ -14,15 +14,17 @@ from ..core.typing import Axes, Axis, TensorLike
 from ..kernels.arrays.array import float_info
 from ..kernels.launchers import spreads as _spreads
 from . import reductions as reduce
-from .arguments import distinct_axes, named, real
+from .arguments import distinct_axes, flag, named, real
+from .basic import elementwise
 from .creation import ones, stop_gradient, zeros
 from .elementwise import abs, clip, div_no_nan, floor, log, maximum, sqrt, square
-from .formulas import formula
+from .formulas import loop_only
 from .logic import isinf, where
 from .precision import rounded_once
 from .reductions import SUM, in_reduced_shape, reduced_count, with_kept_axes
 
 __all__ = ["norm", "std", "var"]
+SHRINK = 2.0**-16  # times this, the norm of up to 2**32 finite elements is finite
 
 
 class Zoomed(NamedTuple):
@@ -57,11 +59,10 @@ def _root(x: Tensor) -> Tensor:
     return where(x == 0, 0, sqrt(where(x == 0, 1, x)))
 
 
-def _unfused_norm(x: Tensor, axes: Axes, keep: bool) -> Tensor:
+def _unfused_norm(x: Tensor, axes: Axes, keep: bool, shrink: float) -> Tensor:
     distances, zoom = zoomed(x, axes, False)
-    return in_reduced_shape(
-        _root(SUM(square(distances), axes, keepdims=True)) / zoom, x, axes, keep
-    )
+    length = _root(SUM(square(distances), axes, keepdims=True))
+    return in_reduced_shape((length if shrink == 1 else length * shrink) / zoom, x, axes, keep)
 
 
 def _unfused_spread(
@@ -116,22 +117,42 @@ _SPREAD = Op(
 )
 
 
-@formula(cost=2, label="norm_grad", vjp=BY_DECOMPOSITION)
+@loop_only(cost=2)
 def _SCALED_RATIO(x: Tensor, length: Tensor, g: Tensor) -> Tensor:
     """It divides first, since `g` over a huge or tiny norm may be out of range."""
     return div_no_nan(x, length) * g
 
 
-_NORM = Op(
+SCALED_RATIO: Op = elementwise(
+    "scaled_ratio",
+    "x length factor",
+    [
+        lambda g, length, factor: SCALED_RATIO(g, length, factor),
+        lambda g, out, length: SCALED_RATIO(g, -length, out),
+        lambda g, x, length: SCALED_RATIO(x, length, g),
+    ],
+    decomposition=_SCALED_RATIO,
+)
+
+
+def _norm_rule(g: Tensor, out: Tensor, x: Tensor, axes: Axes, shrink: float) -> Tensor:
+    length, g = with_kept_axes(out, x, axes), with_kept_axes(g, x, axes)
+    if shrink != 1:  # which is undone as far as the range allows, or the factor could underflow
+        room = float(float_info(x.dtype).max) / 2 / stop_gradient(length)
+        zoom = clip(room, 1, 1 / shrink)
+        return SCALED_RATIO(x, length * zoom, g * (zoom * shrink**2))
+    overflowed = isinf(length)
+    length = where(overflowed, NORM(x, axes, True, SHRINK), length)
+    return SCALED_RATIO(x, length, where(overflowed, g * SHRINK, g))
+
+
+# The Euclidean norm times `shrink`, which is a power of two that can keep it from overflowing.
+NORM: Op = Op(
     "norm",
     _spreads.norm,
     "x",
-    "axes keepdims",
-    vjp=[
-        lambda g, out, x, axes: _SCALED_RATIO(
-            x, with_kept_axes(out, x, axes), with_kept_axes(g, x, axes)
-        )
-    ],
+    "axes keepdims shrink",
+    vjp=[_norm_rule],
     decomposition=_unfused_norm,
 )
 
@@ -144,7 +165,7 @@ def _spread(
     if correction and ddof:
         raise ValueError("give correction or ddof, not both")
     freedom = reduced_count(x, axes) - real("correction", correction or ddof)
-    result: Tensor = _SPREAD(x, axes, bool(keep), max(freedom, 0), name == "std")[0]
+    result: Tensor = _SPREAD(x, axes, flag("keepdims", keep), max(freedom, 0), name == "std")[0]
     return result
 
 
@@ -199,9 +220,9 @@ def _power_norm(x: Tensor, axes: Axes, order: float) -> Tensor:
 def norm(x: TensorLike, axis: Axis = None, keepdims: bool = False, *, ord: float = 2) -> Tensor:
     """The vector norm of order `ord` over the given axes. At zero its gradient is zero."""
     x, order = as_float("norm", x), real("ord", ord)
-    axes = distinct_axes("norm", axis, x.ndim)
+    axes, keepdims = distinct_axes("norm", axis, x.ndim), flag("keepdims", keepdims)
     if order == 2:
-        return _NORM(x, axes, bool(keepdims))
+        return NORM(x, axes, keepdims, 1)
     if math.isinf(order):
         return (reduce.max if order > 0 else reduce.min)(abs(x), axes, keepdims)
     if order in (0, 1):

@@ -30,12 +30,29 @@ class EMA:
             Variable(ops.astype(x, promote_types(x.dtype, np.float32)), trainable=False)
             for x in self.params
         ]
+        self._start_residuals()
+
+    def _start_residuals(self) -> None:
+        """What rounding has taken off each average, so that the smallest steps still add up."""
+        self._residuals = [Variable(ops.zeros_like(x), trainable=False) for x in self.averages]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_residuals" not in state:  # a pickle of 0.2.0
+            self._start_residuals()
 
     def update(self) -> None:
         """Move each average by `1 - decay` of its distance from its parameter."""
         with changed(recorders=()):
-            for average, param in zip(self.averages, self.params, strict=True):
-                average.assign(average + (param - average) * (1 - self.decay))
+            for param, average, residual in zip(
+                self.params, self.averages, self._residuals, strict=True
+            ):
+                # A residual that shows beside its average is from before that was assigned to.
+                owed = ops.where(average + residual == average, residual, 0)
+                step = (param - average - owed) * (1 - self.decay) + owed
+                moved = average + step
+                residual.assign(step - (moved - average))
+                average.assign(moved)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -49,15 +66,20 @@ class EMA:
             for param, value in zip(self.params, own, strict=True):
                 param.assign(value)
 
+    def _variables(self) -> dict[str, Variable]:
+        averages = {str(place): x for place, x in enumerate(self.averages)}
+        return averages | {f"{place}.residual": x for place, x in enumerate(self._residuals)}
+
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot of the averages, by their places."""
-        return {str(place): ops.stop_gradient(x) for place, x in enumerate(self.averages)}
+        """A snapshot of the averages by their places, and of what rounding has taken off them."""
+        return {key: ops.stop_gradient(x) for key, x in self._variables().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up what `state_dict` gave. A refused state changes nothing."""
+        """Take up what `state_dict` gave, or the averages alone. A refusal changes nothing."""
         check_type("the state", state, Mapping)
-        own = {str(place): average for place, average in enumerate(self.averages)}
-        check_keys([x for x in own if x not in state], [x for x in state if x not in own])
-        values = [fitted(key, state[key], average) for key, average in own.items()]
-        for average, value in zip(self.averages, values, strict=True):
-            average.assign(value)
+        own = self._variables()
+        given = {key: ops.zeros_like(x) for key, x in own.items() if "." in key} | dict(state)
+        check_keys([x for x in own if x not in given], [x for x in given if x not in own])
+        values = [fitted(key, given[key], variable) for key, variable in own.items()]
+        for variable, value in zip(own.values(), values, strict=True):
+            variable.assign(value)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import Any
+
+import numpy as np
 
 from .. import ops
 from ..core.dispatch import Op
@@ -15,15 +18,25 @@ from ..kernels.arrays.array import float_info
 from ..kernels.launchers.optimizers import global_norm
 from ..ops.logic import CHECK_RANGE
 from ..ops.lookup import RowSparse
+from ..ops.spreads import NORM, SCALED_RATIO
 
 _NAME = "clip_by_global_norm"
+
+
+def _global_norm_in_ops(*arguments: Any) -> Tensor:
+    *tensors, shrink = arguments
+    return ops.norm(ops.stack([NORM(x, tuple(range(x.ndim)), False, shrink) for x in tensors]))
+
+
+# The norm times `shrink`, which is a power of two that keeps it from overflowing.
 _GLOBAL_NORM = Op(
     "global_norm",
-    lambda *arrays: global_norm(arrays),
+    lambda *arguments: global_norm(arguments[:-1], arguments[-1]),
     "*gradients",
+    "shrink",
     module=__name__,
     vjp=BY_DECOMPOSITION,
-    decomposition=lambda *tensors: ops.norm(ops.stack([ops.norm(each) for each in tensors])),
+    decomposition=_global_norm_in_ops,
 )
 
 
@@ -31,21 +44,24 @@ def _prepared(gradient: TensorLike) -> Tensor:
     return gradient._distinct() if isinstance(gradient, RowSparse) else as_float(_NAME, gradient)
 
 
-def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+def _scaled(gradient: Tensor, divisor: Tensor, factor: Tensor) -> Tensor:
     if isinstance(gradient, RowSparse):
-        return RowSparse(gradient, gradient.ids, _scaled(gradient.rows, factor), distinct=True)
-    return gradient * (factor if factor.dtype == gradient.dtype else factor.astype(gradient.dtype))
+        rows = _scaled(gradient.rows, divisor, factor)
+        return RowSparse(gradient, gradient.ids, rows, distinct=True)
+    if gradient.dtype == factor.dtype:
+        return SCALED_RATIO(gradient, divisor, factor)
+    if factor.dtype == np.float64:  # which may be out of the gradient's range
+        return SCALED_RATIO(gradient.astype(factor.dtype), divisor, factor).astype(gradient.dtype)
+    return SCALED_RATIO(gradient, divisor.astype(gradient.dtype), factor.astype(gradient.dtype))
 
 
-def _factor(norm: Tensor, limit: Tensor | float) -> Tensor | None:
-    """What the gradients are multiplied by, or None if no norm can exceed the limit."""
-    if isinstance(limit, Tensor):
-        within = (norm <= limit) | ops.isinf(limit)
-        return ops.where(within, 1, limit) / ops.where(within, 1, norm)
-    kind = float_info(norm.dtype)
-    if limit > float(kind.max):
-        return None
-    return limit / ops.maximum(norm, max(limit, float(kind.smallest_subnormal)))
+def _scaling(norm: Tensor, limit: Tensor | float) -> tuple[Tensor, Tensor]:
+    """What to divide by and then multiply by. That is one and their ratio, unless it underflows."""
+    within = (norm <= limit) | (limit == math.inf)
+    norm, limit = ops.where(within, 1, norm), ops.where(within, ops.ones_like(norm), limit)
+    ratio = limit / norm
+    underflows = ratio < float(float_info(ratio.dtype).smallest_normal)
+    return ops.where(underflows, norm, 1), ops.where(underflows, limit, ratio)
 
 
 def clip_by_global_norm(grads: Structure, limit: float | Tensor) -> tuple[Structure, Tensor]:
@@ -59,7 +75,10 @@ def clip_by_global_norm(grads: Structure, limit: float | Tensor) -> tuple[Struct
         raise ValueError(f"{_NAME}: the limit must be positive, got {limit}")
     leaves, structure = flatten(_NAME, grads)
     leaves = [None if each is None else _prepared(each) for each in leaves]
-    norm = _GLOBAL_NORM(*(getattr(each, "rows", each) for each in leaves if each is not None))
-    factor = _factor(norm, limit)
-    scaled = [g if g is None or factor is None else _scaled(g, factor) for g in leaves]
-    return unflatten(structure, scaled), norm
+    tensors = [getattr(each, "rows", each) for each in leaves if each is not None]
+    shrink = 0.5 ** ((sum(each.size for each in tensors).bit_length() + 1) // 2)
+    norm = _GLOBAL_NORM(*tensors, shrink)
+    if isinstance(limit, Tensor) or limit * shrink <= float(float_info(norm.dtype).max):
+        scaling = _scaling(norm, limit * shrink)
+        leaves = [None if each is None else _scaled(each, *scaling) for each in leaves]
+    return unflatten(structure, leaves), norm / shrink

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .. import ops
+from .._public import user_frame
 from .._state import check_keys, count_of, fitted
 from ..core.context import changed, context, guard_attribute
 from ..core.device import CPU, Device
@@ -28,7 +30,7 @@ from ._operands import line_up
 from ._own_rules import step_by_update
 from ._parameters import as_list, checked_parameters
 from ._schedules import Schedule
-from ._states import check_nesting, from_pytorch, is_pytorch_s
+from ._states import check_nesting, from_pytorch, is_pytorch_s, was_scheduled
 from ._unfused import step_in_ops
 
 Group: TypeAlias = dict[str, Any]  # "params", and options of several types
@@ -226,7 +228,8 @@ class Optimizer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up what `state_dict` gave, or PyTorch's optimiser of the same name did.
 
-        A schedule stays. A refused state changes nothing.
+        A schedule stays, and the lack of one that the state had gives a warning. A refused state
+        changes nothing.
         """
         check_nesting(state)
         if state.get("optimizer", self._name) != self._name:
@@ -238,6 +241,10 @@ class Optimizer:
                 f"load_state_dict: the state has {len(state['param_groups'])} groups, "
                 f"expected {len(self.param_groups)}"
             )
+        unscheduled = any(
+            was_scheduled(theirs) and not callable(ours["lr"])
+            for ours, theirs in zip(self.param_groups, state["param_groups"], strict=True)
+        )
         names = list(enumerate(self._moment_names(self._layout)))
         if is_pytorch_s(state):
             zeros = [
@@ -271,6 +278,13 @@ class Optimizer:
                 if name in _SQUARES and ops.any(ops.less(given[key], 0)):
                     raise ValueError(f"load_state_dict: {key!r} holds squares, but is negative")
         values.append((self._counts, fitted("steps", counts, self._counts)))
+        if unscheduled:
+            warnings.warn(
+                f"load_state_dict: the state was saved with a learning rate schedule, and this "
+                f"{self._name} has none, so its rate will stay constant. Set its `lr` to the "
+                "schedule before loading",
+                stacklevel=user_frame()[1],
+            )
         for variable, value in values:
             variable.assign(value)
         self._expected = _UNKNOWN

@@ -28,6 +28,11 @@ def is_pytorch_s(state: Mapping[str, Any]) -> bool:
     return state.keys() == {"state", "param_groups"}
 
 
+def was_scheduled(group: Mapping[str, Any]) -> bool:
+    """We leave a schedule out of a state, and PyTorch's schedulers add the rate they began at."""
+    return "lr" not in group or "initial_lr" in group
+
+
 def _options(name: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are left out choose PyTorch's kernels, or belong to its schedulers."""
     is_decoupled = name == "AdamW"

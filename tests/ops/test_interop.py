@@ -68,7 +68,7 @@ def test_numpy_functions_run_our_ops(function):
         np.multiply.accumulate,
         lambda x: np.array([x, x]),
         lambda x: np.column_stack([X, x]),
-        lambda x: np.linalg.norm(x, 2),
+        lambda x: np.linalg.cond(x),
         lambda x: np.sum(x, where=X > 1),
         lambda x: np.exp(x, out=np.empty((2, 3))),
         lambda x: np.round(x, 1),
@@ -320,3 +320,109 @@ def test_an_array_like_that_declines_still_counts_as_an_array():
 def test_numpy_makes_a_tensor_like_another(make):
     made = make(like=hg.ones(1))
     assert (type(made), made.tolist()) == (hg.Tensor, make().tolist())
+
+
+@pytest.mark.parametrize("name", ["leaky_relu", "exp", "add"])
+def test_a_user_s_ufunc_is_not_taken_for_our_op_of_its_name(name):
+    def function(x, y):
+        return x + 100 * y
+
+    function.__name__ = name
+    theirs = pytest.importorskip("numba").vectorize(["f8(f8, f8)"])(function).ufunc
+    assert theirs.__name__ == name
+    np.testing.assert_array_equal(theirs(hg.tensor(X), 1.0), X + 100)
+    np.testing.assert_array_equal(theirs.reduce(hg.tensor(X)), X[0] + 100 * X[1])
+    with pytest.raises(TypeError, match=f"^the function {name} would drop the gradient"):
+        hg.vjp(lambda x: theirs(x, 1.0), hg.tensor(X))
+
+
+def test_of_scipy_s_ufuncs_only_those_known_to_agree_run_our_ops():
+    from scipy import special
+
+    np.testing.assert_array_equal(special.kl_div(hg.tensor(X), X + 1), special.kl_div(X, X + 1))
+    for function in special.erf, special.expm1, special.log1p:
+        hg.check_gradients(function, [X])
+
+
+@pytest.mark.parametrize("name", ["dot", "norm", "pad", "shape", "sum"])
+def test_another_library_s_function_is_not_taken_for_numpy_s(name):
+    def theirs(x, y=1):
+        if isinstance(x, hg.Tensor):
+            return x.__array_function__(theirs, (hg.Tensor,), (x, y), {})
+        return "theirs"
+
+    theirs.__name__, theirs.__module__ = name, "numpy"
+    assert theirs(hg.tensor(X)) == "theirs"
+
+
+@pytest.mark.parametrize("name", "sum mean prod var std max min all any argmax argmin".split())
+def test_numpy_s_third_argument_is_not_read_as_keepdims(name):
+    x = hg.tensor(X)
+    for function in getattr(hg, name), getattr(hg.Tensor, name):
+        for theirs in np.float64, np.dtype("f4"), float, "float64", np.zeros(3), np.ones(1):
+            with pytest.raises(TypeError, match=f"^{name}: keepdims must be True or False"):
+                function(x, 0, theirs)
+        shapes = [function(x, 0, flag).shape for flag in (None, False, 0, True, 1, np.True_)]
+        assert shapes == [(3,)] * 3 + [(1, 3)] * 3
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.astype("float32", "F"),
+        lambda x: x.clip(0, 1, np.empty((2, 3))),
+        lambda x: x.cumsum(0, np.float32),
+        lambda x: x.flatten("F"),
+        lambda x: x.item(0),
+        lambda x: x.reshape(6, "F"),
+        lambda x: x.round(1),
+        lambda x: x.std(0, None, None, 1),
+        lambda x: x.take([0], 0, np.empty((1, 3))),
+    ],
+)
+def test_other_arguments_of_numpy_s_are_refused(call):
+    with pytest.raises(TypeError):
+        call(hg.tensor(X))
+
+
+@pytest.mark.parametrize("key", [X > 1, hg.tensor(X) > 1, 0, slice(1), (0, 1), ...], ids=type)
+def test_assigning_to_elements_says_what_to_write(key):
+    for x, advice in (hg.tensor(X), r"x = x\.at\["), (hg.Variable(X), r"x\.assign\(x\.at\["):
+        with pytest.raises(TypeError, match=advice):
+            x[key] = 0
+        with pytest.raises(TypeError, match="immutable"):
+            del x[key]
+
+
+AS_BOOLEANS = hg.register_op("as_booleans", lambda x: x.view(bool))
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        hg.tensor,
+        hg.asarray,
+        hg.from_dlpack,
+        hg.Variable,
+        hg.function(lambda x: x),
+        lambda x: hg.asarray(memoryview(x)),
+        lambda x: hg.tensor([x])[0],
+        lambda x: hg.logical_and(x, x),
+        lambda x: AS_BOOLEANS(x.view(np.uint8)),
+    ],
+)
+@pytest.mark.parametrize("view", [np.s_[:], np.s_[::-1, ::2], np.s_[0, 0, ...]], ids=str)
+def test_any_byte_but_zero_is_one_true(take, view):
+    raw = np.uint8([[2, 0, 1], [255, 128, 0]])[view]
+    for _ in range(2):
+        flags = take(raw.view(bool))
+        assert flags.numpy().view(np.uint8).tolist() == (raw != 0).tolist()
+        assert flags.sum().item() == np.count_nonzero(raw)
+
+
+def test_only_booleans_of_0_and_1_are_shared():
+    stray = np.broadcast_to(np.uint8([2, 0, 1]).view(bool), (2, 3))
+    with pytest.raises(BufferError, match="only a copy"):
+        hg.from_dlpack(stray, copy=False)
+    vast = np.broadcast_to([True, False], (2**40, 2))
+    assert np.shares_memory(hg.from_dlpack(vast, copy=False).numpy()[0], vast[0])

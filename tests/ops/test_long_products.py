@@ -40,6 +40,23 @@ def test_cumprod_and_its_gradient(count):
     check(gradient, np.cumsum(exact[::-1])[::-1] / x)
 
 
+@pytest.mark.parametrize("length", [16384, 16385])
+def test_the_gradient_down_columns_that_just_fit_the_scratch_space_or_not(length):
+    x = near_one(length * 19).reshape(length, 19)
+    gradient = hg.grad(lambda x: hg.prod(x, 0).sum())(hg.tensor(x))
+    check(gradient, np.prod(x, 0, "float64") / x)
+
+
 def test_the_factors_may_lie_along_several_axes():
     x = near_one(2 * 256 * 256).reshape(256, 2, 256)
     check(hg.prod(x, (0, 2), keepdims=True), np.prod(x, (0, 2), "float64", keepdims=True))
+
+
+@pytest.mark.parametrize("axes", [0, 1, 2, (0, 2), None])
+def test_any_thread_count_gives_the_same_bits_when_a_partial_product_overflows(thread_counts, axes):
+    x = near_one(40 * 50 * 60).reshape(40, 50, 60)
+    halves = sum(places >= places.size // 2 for places in np.indices(x.shape, sparse=True))
+    powers = np.where(halves % 2, 2.0**100, 2.0**-100).astype("float32")
+    results = [hg.prod(x * powers, axes) for _ in thread_counts]
+    assert len({each.numpy().tobytes() for each in results}) == 1
+    check(results[0], np.prod(x, axes, "float64"))

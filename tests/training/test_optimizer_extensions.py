@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -193,3 +194,68 @@ def test_one_cycle_has_pytorch_s_rates(options):
         optimizer.step()
         theirs.step()
     assert schedule(1000) == schedule(36)
+
+
+def slow_average(dtype="float32"):
+    weight = hg.Variable([1.0, -3.0], dtype=dtype)
+    ema = optim.EMA([weight], 0.99999)
+    weight.assign([1.004, -3.016])
+    return ema
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_slow_average_converges(dtype):
+    ema = slow_average(dtype)
+    update, start = hg.function(ema.update), ema.averages[0].numpy()
+    for _ in range(50_000):
+        update()
+    target = ema.params[0].numpy().astype(float)
+    np.testing.assert_allclose(ema.averages[0], target + (start - target) * 0.99999**50_000, 1e-7)
+
+
+def test_a_slow_average_resumes_to_the_same_bits():
+    unbroken, broken = slow_average(), slow_average()
+    for _ in range(10):
+        unbroken.update(), broken.update()
+        state, broken = broken.state_dict(), slow_average()
+        broken.load_state_dict(state)
+    assert broken.averages[0].tolist() == unbroken.averages[0].tolist() != [1, -3]
+
+
+def test_an_average_that_is_replaced_owes_nothing():
+    for replace in (
+        lambda ema: ema.load_state_dict({"0": [1e-9, 0.0]}),  # a state of 0.2.0
+        lambda ema: ema.averages[0].assign([1e-9, 0.0]),
+    ):
+        ema = slow_average()
+        ema.update()
+        replace(ema)
+        ema.params[0].assign(ema.averages[0])
+        ema.update()
+        assert ema.averages[0].tolist() == np.float32([1e-9, 0]).tolist()
+
+
+@pytest.mark.parametrize("kind", [hg.nn.BatchNorm2d, hg.nn.InstanceNorm2d])
+@pytest.mark.parametrize(
+    ("dtype", "momentum", "start"), [("bfloat16", 0.1, 0.5), ("float32", 1e-5, 0.99999)]
+)
+def test_running_statistics_reach_their_targets(kind, dtype, momentum, start):
+    layer = kind(1, momentum=momentum, track_running_stats=True).to(dtype)
+    layer.running_mean.assign([3 * start])
+    layer.running_var.assign([2 / start])
+    for _ in range(200):
+        layer(hg.tensor([[[[2.0, 4.0]]]]))
+    assert (layer.running_mean.item(), layer.running_var.item()) == (3, 2)
+
+
+def test_a_state_that_had_a_schedule_warns_an_optimiser_without_one():
+    params, schedule = [hg.Variable(1.0)], optim.cosine_decay(0.1, 10)
+    theirs = torch.optim.SGD([torch.ones(())], 0.1)
+    torch.optim.lr_scheduler.StepLR(theirs, 5)
+    for state in optim.SGD(params, schedule).state_dict(), theirs.state_dict():
+        with pytest.warns(UserWarning, match="saved with a learning rate schedule") as seen:
+            optim.SGD(params, 0.1).load_state_dict(state)
+        assert seen[0].filename == __file__
+        with warnings.catch_warnings(action="error"):
+            optim.SGD(params, schedule).load_state_dict(state)
+            optim.SGD(params, 0.1).load_state_dict(optim.SGD(params, 0.2).state_dict())

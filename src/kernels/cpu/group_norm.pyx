@@ -3,13 +3,16 @@
 Images are row-major (batch, outer, channels, inner). With channels last `inner` is 1, and otherwise
 `outer` is. A channel's sums do not depend on its neighbours, so any cut gives the same bits.
 """
-from libc.math cimport NAN, isinf, sqrt
+from libc.math cimport NAN, isinf
 from libc.stdint cimport int64_t
 
-from .._call cimport Call
+from .._call cimport Call, Layout
 from ..system.debug cimport count_path
 from .sharing cimport for_shares
 from .simd cimport *
+
+include "matrices.pxi"
+include "rescaling.pxi"
 
 cdef enum:
     OUT, X, WEIGHT, BIAS, G
@@ -169,12 +172,15 @@ cdef inline void write_out(const Groups* groups, bint backward) noexcept nogil:
             at += LANES
 
 
+cdef inline int64_t place_of(const Groups* s, int64_t channel, int64_t pixel) noexcept nogil:
+    return pixel * s.channels + channel if s.inner == 1 else channel * s.inner + pixel
+
+
 cdef real sampled_mean(const Groups* s, int64_t group) noexcept nogil:
-    cdef int64_t pixels = s.outer * s.inner, pixel, channel, i
+    cdef int64_t pixels = s.outer * s.inner, i
     cdef double total = 0
     for i in range(SAMPLES):
-        pixel, channel = pixels * i // SAMPLES, group * s.size + i % s.size
-        total += s.x[pixel * s.channels + channel if s.inner == 1 else channel * pixels + pixel]
+        total += s.x[place_of(s, group * s.size + i % s.size, pixels * i // SAMPLES)]
     return total / <double>SAMPLES
 
 
@@ -237,20 +243,75 @@ cdef void pull_groups_back(const Groups* s) noexcept nogil:
     write_out(s, True)
 
 
+cdef inline double unit_of(real x, const Scaling* scaling) noexcept nogil:
+    return (<double>x * scaling.zoom - scaling.center - scaling.residual) / scaling.deviation
+
+
+cdef void normalize_carefully(const Groups* s, const Scaling* scaling) noexcept nogil:
+    cdef int64_t channel, pixel, at
+    cdef double weight, bias
+    for channel in range(s.size):
+        weight, bias = s.weight[channel] if s.weight else 1, s.bias[channel] if s.bias else 0
+        for pixel in range(s.outer * s.inner):
+            at = place_of(s, channel, pixel)
+            s.out[at] = <real>(unit_of(s.x[at], scaling) * weight + bias)
+
+
+cdef void pull_back_carefully(const Groups* s, const Scaling* scaling) noexcept nogil:
+    cdef int64_t pixels = s.outer * s.inner, channel, pixel, at
+    cdef double* by_weight = s.sums + s.channels
+    cdef double plain = 0, aligned = 0, weight, rest
+    for channel in range(s.size):
+        weight, by_weight[channel] = s.weight[channel] if s.weight else 1, 0
+        for pixel in range(pixels):
+            at = place_of(s, channel, pixel)
+            by_weight[channel] += s.g[at] * unit_of(s.x[at], scaling)
+        plain += weight * s.sums[channel] / (s.size * pixels)
+        aligned += weight * by_weight[channel] / (s.size * pixels)
+    for channel in range(s.size):
+        weight = s.weight[channel] if s.weight else 1
+        for pixel in range(pixels):
+            at = place_of(s, channel, pixel)
+            rest = s.g[at] * weight - plain - unit_of(s.x[at], scaling) * aligned
+            s.out[at] = <real>(rest / scaling.deviation * scaling.zoom)
+
+
+cdef void redo_group(const Call* call, int64_t number) noexcept nogil:
+    """For a group whose squares may have overflowed or underflowed."""
+    cdef Groups s = groups_at(call, number, 1)
+    cdef Scaling scaling
+    cdef Axes axes
+    cdef Layout group = call.layouts[<int>X][0]
+    group.shape[2] = s.size
+    gather_axes(&axes, &group, 0b1110, False)
+    if find_scaling(&scaling, s.x, &axes, True, axes.size, s.eps):
+        count_path("group norm: careful group")
+        if s.g:
+            pull_back_carefully(&s, &scaling)
+        else:
+            normalize_carefully(&s, &scaling)
+
+
 cdef void normalize_share(
     const Call* call, int64_t first, int64_t end, char* scratch
 ) noexcept nogil:
     """Channels that lie first go a group at a time, which then stays in the cache."""
-    cdef int64_t groups = call.layouts[<int>STATISTICS].shape[1], count = 1
+    cdef int64_t groups = call.layouts[<int>STATISTICS].shape[1], count = 1, group
+    cdef double scale
     cdef Groups s
     while first < end:
         if call.layouts[<int>X].shape[3] == 1:
             count = min(groups - first % groups, end - first)
-        s, first = groups_at(call, first, count), first + count
+        s = groups_at(call, first, count)
         if s.g:
             pull_groups_back(&s)
         else:
             normalize_groups(&s)
+        for group in range(count):
+            scale = s.moments[group].scale
+            if not 1 / largest_trusted() < scale * scale < largest_trusted():
+                redo_group(call, first + group)
+        first += count
 
 
 cdef int group_norm(Call* call) noexcept nogil:

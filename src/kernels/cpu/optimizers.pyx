@@ -256,7 +256,7 @@ cdef void norm_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef int64_t start = LINE * share_start(norm.job.lines, norm.job.tasks, index)
     cdef int64_t end = LINE * share_start(norm.job.lines, norm.job.tasks, index + 1), size
     cdef double total = 0, zoom = norm.zoom, narrow
-    cdef int operand = 1
+    cdef int operand = 2
     while end > 0:
         size = call.layouts[operand].size
         if start < size and call.layouts[operand].dtype == FLOAT32:
@@ -277,15 +277,15 @@ cdef double zoomed_norm(NormJob* norm, double zoom) noexcept nogil:
     run_tasks(norm.job.call, norm_task, norm, norm.job.tasks)
     for i in range(norm.job.tasks):
         total += norm.sums[i]
-    return sqrt(total) / zoom
+    return sqrt(total)
 
 
 cdef int global_norm(Call* call) noexcept nogil:
-    """Operands: the result, then dense arrays of either float type."""
+    """Operands: the result, a float64 to multiply it by, then dense arrays of either float type."""
     cdef NormJob norm
     cdef int i
     norm.job = Job(call, 0, 0)
-    for i in range(1, call.count):
+    for i in range(2, call.count):
         norm.job.lines += ceil_div(call.layouts[i].size, LINE)
     norm.job.tasks = max(1, min(norm.job.lines * LINE // (2 * TASK_ELEMENTS), NORM_TASKS))
     if norm.job.tasks > 1:
@@ -295,7 +295,7 @@ cdef int global_norm(Call* call) noexcept nogil:
     if BITS == 64 and (result == INFINITY or result < 2.0 ** -450):
         count_path("global norm: careful")
         result = zoomed_norm(&norm, 2.0 ** -600 if result == INFINITY else 2.0 ** 600)
-    (<real*>call.data[0])[0] = <real>result
+    (<real*>call.data[0])[0] = <real>(result * (<double*>call.data[1])[0] / norm.zoom)
     return 0
 
 

@@ -5,13 +5,19 @@ cut depends on the shape and layout alone, so the thread count changes no bit.
 """
 from libc.math cimport INFINITY, NAN
 
-from .._call cimport Call, Layout, ceil_div, run_tasks, share_start, thread_count
+from .._call cimport Call, Layout, ceil_div, relaxed_store, run_tasks, share_start, thread_count
 from ..system.debug cimport count_path
 from .reducing cimport *
 from .simd cimport *
 
 include "axes.pxi"
 include "matrices.pxi"
+
+
+cdef extern from "<fenv.h>" nogil:
+    int OUT_OF_RANGE "(FE_OVERFLOW | FE_UNDERFLOW)"
+    int fetestexcept(int flags)
+    int feclearexcept(int flags)
 
 cdef enum:
     RUN = 1024  # elements of a row, between two additions in double
@@ -40,6 +46,7 @@ cdef struct Job:
     int64_t unit_tasks
     int64_t splits  # of the reduced elements. If more than one, each fills a row of `partial`
     double* partial
+    int64_t left_range  # whether a partial product has overflowed or underflowed
 
 
 cdef inline double neutral(int kind) noexcept nogil:
@@ -235,13 +242,25 @@ cdef inline void reduce_folded(
         totals[c - width] = merge_scalars(kind, totals[c - width], totals[c])
 
 
+cdef inline int64_t locate_unit(
+    const Job* job, int64_t unit, int64_t* out, int64_t* columns
+) noexcept nogil:
+    """The input's offset of a unit. `out` gets the output's, and `columns` how many it has."""
+    cdef int64_t width = job.kept.shape[job.kept.count - 1], blocks = ceil_div(width, COLUMNS)
+    columns[0] = 1
+    if job.across:
+        columns[0] = min(COLUMNS, width - unit % blocks * COLUMNS)
+        unit = unit // blocks * width + unit % blocks * COLUMNS
+    return locate(&job.kept, job.kept.count, unit, out)
+
+
 cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scratch) noexcept nogil:
     cdef int64_t split = task % job.splits, share = task // job.splits
     cdef int64_t first = share_start(job.reduced.size, job.splits, split)
     cdef int64_t end = share_start(job.reduced.size, job.splits, split + 1)
     cdef int last = job.kept.count - 1
-    cdef int64_t width = job.kept.shape[last], blocks = ceil_div(width, COLUMNS)
-    cdef int64_t out_step = job.kept.out_steps[last], unit, at, index, columns = 1, c
+    cdef int64_t width = job.kept.shape[last], out_step = job.kept.out_steps[last]
+    cdef int64_t unit, at, columns, c
     cdef double* totals = <double*>scratch
     cdef real* block = <real*>(totals + <int>COLUMNS)
     cdef real* center = block + <int>COLUMNS + LANES
@@ -250,11 +269,7 @@ cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scra
         share_start(job.units, job.unit_tasks, share),
         share_start(job.units, job.unit_tasks, share + 1),
     ):
-        index = unit
-        if job.across:
-            index = unit // blocks * width + unit % blocks * COLUMNS
-            columns = min(COLUMNS, width - unit % blocks * COLUMNS)
-        x = job.x + locate(&job.kept, last + 1, index, &at)
+        x = job.x + locate_unit(job, unit, &at, &columns)
         for c in range(columns if kind == SQUARES else 0):
             center[c] = job.center[at + c * out_step] if job.center else 0
         if job.few_rows:
@@ -275,6 +290,14 @@ cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scra
             write_totals(job.out + at, out_step, totals, columns, job.divisor)
 
 
+cdef inline bint has_left_range() noexcept nogil:
+    """Whether this thread's arithmetic has overflowed or underflowed since it was last asked."""
+    if not fetestexcept(OUT_OF_RANGE):
+        return False
+    feclearexcept(OUT_OF_RANGE)
+    return True
+
+
 cdef void reduce_task(void* context, int64_t task, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
     if job.kind == SUM:
@@ -286,7 +309,10 @@ cdef void reduce_task(void* context, int64_t task, char* scratch) noexcept nogil
     elif job.kind == MIN:
         reduce_share(MIN, job, task, scratch)
     else:
+        has_left_range()
         reduce_share(PROD, job, task, scratch)
+        if has_left_range():
+            relaxed_store(<int64_t*>&job.left_range, True)
 
 
 cdef inline void join_splits(int kind, const Job* job, int64_t first, int64_t end) noexcept nogil:
@@ -306,7 +332,10 @@ cdef void join_task(void* context, int64_t task, char* scratch) noexcept nogil:
     elif job.kind == MIN:
         join_splits(MIN, job, first, end)
     elif job.kind == PROD:
+        has_left_range()
         join_splits(PROD, job, first, end)
+        if has_left_range():
+            relaxed_store(<int64_t*>&job.left_range, True)
     else:
         join_splits(SUM, job, first, end)
     write_totals(job.out + first, 1, job.partial + first, end - first, job.divisor)
@@ -336,14 +365,9 @@ cdef void choose_shortcut(Job* job) noexcept nogil:
         job.fold = FOLDED_COLUMNS // (width * LANES) * LANES
 
 
-cdef int reduce(Call* call) noexcept nogil:
-    """Operands: a row-major output, the input, and for SQUARES a row-major center or none.
-    """
+cdef inline void plan_job(const Call* call, Job* job) noexcept nogil:
     cdef const Layout* x = call.layouts[1]
     cdef int64_t axes = call.settings.reduce.axes, work = x.size // TASK_ELEMENTS
-    cdef Job job
-    if call.layouts[0].size == 0:
-        return 0
     job.out, job.x, job.center = <real*>call.data[0], <real*>call.data[1], <real*>call.data[2]
     job.kind, job.divisor = call.settings.reduce.kind, call.settings.reduce.divisor
     gather_axes(&job.kept, x, ~axes, True)
@@ -355,7 +379,7 @@ cdef int reduce(Call* call) noexcept nogil:
         0 < kept_step < reduced_step or reduced_step == 0
         or (job.reduced.size <= 4 and width >= LANES)
     )
-    choose_shortcut(&job)
+    choose_shortcut(job)
     job.units = job.kept.size // width * ceil_div(width, COLUMNS) if job.across else job.kept.size
     job.splits, job.unit_tasks = 1, max(min(job.units, work, 4 * thread_count(call)), 1)
     while 2 * job.splits * job.units <= min(work, 64) and (
@@ -376,16 +400,34 @@ cdef int reduce(Call* call) noexcept nogil:
         count_path("reduce: several reduced axes")
     if job.unit_tasks > 1:
         count_path("reduce: split outputs")
-    job.partial = <double*>(call.scratch + <int>PARTIAL_AT)
-    run_tasks(call, reduce_task, &job, job.unit_tasks * job.splits)
+    job.partial, job.left_range = <double*>(call.scratch + <int>PARTIAL_AT), False
+
+
+cdef inline void run_job(const Call* call, Job* job) noexcept nogil:
+    cdef int64_t work
+    run_tasks(call, reduce_task, job, job.unit_tasks * job.splits)
     if job.splits > 1:
         count_path("reduce: split rows" if job.across else "reduce: split runs")
         work = job.splits * job.kept.size // (TASK_ELEMENTS // 2)
         job.unit_tasks = max(min(work, thread_count(call)), 1)
-        run_tasks(call, join_task, &job, job.unit_tasks)
+        run_tasks(call, join_task, job, job.unit_tasks)
+
+
+cdef int reduce(Call* call) noexcept nogil:
+    """Operands: a row-major output, the input, and for SQUARES a row-major center or none."""
+    cdef Job job
+    if call.layouts[0].size:
+        plan_job(call, &job)
+        run_job(call, &job)
     return 0
 
 
 include "finding.pxi"
+include "multiplying.pxi"
 
-KERNELS = {"reduce": <size_t>reduce, "find": <size_t>find}
+KERNELS = {
+    "reduce": <size_t>reduce,
+    "find": <size_t>find,
+    "multiply": <size_t>multiply,
+    "running_product": <size_t>running_product,
+}

@@ -1,5 +1,5 @@
 """Optimiser steps and the joint norm of gradients, on arrays."""
-from ..arrays.array cimport Array, is_dense, new_array, new_array_like, same_shape
+from ..arrays.array cimport Array, is_dense, new_array, new_array_like, same_shape, scalar_array
 from .._call cimport FLOAT32, FLOAT64, INT64, NO_DTYPE, Layout, Settings, is_float, promote
 from ..arrays.launch cimport Kernel, launch
 from ..cpu.optimizer_call cimport *
@@ -114,9 +114,9 @@ def optimizer_step(tuple variables, tuple inputs, tuple groups):
         copy(twin, array)
 
 
-def global_norm(arrays):
-    """The root of the sum of all squares, in float64 if any of the float arrays is."""
-    cdef list operands = []
+def global_norm(arrays, double shrink):
+    """`shrink` times the root of the sum of all squares, in float64 if any of the arrays is."""
+    cdef list operands = [scalar_array(FLOAT64, shrink)]
     cdef Array array
     cdef int dtype = FLOAT32
     for array in arrays:

@@ -1,13 +1,22 @@
 """Reductions of arrays. `axes` is a tuple of distinct axes, none negative."""
 
+from libc.stdint cimport int64_t
+
 from ..arrays.array cimport Array, new_array, read_shape
-from .._call cimport INT64, Layout, ReduceSettings, Settings, is_float, promote
+from .._call cimport (
+    FLOAT64, INT64, SCRATCH_BYTES, Layout, ReduceSettings, Settings, is_float, promote,
+)
 from .elementwise cimport contiguous, filled
 from ..arrays.launch cimport Kernel, launch
 from .views cimport reshape_to, three_axes
 from ..cpu.reducing cimport *
 
+cdef enum:
+    PREFIX_ROW_BYTES = 256  # of `product_grad`: 16 for each lane of the widest vector
+
 cdef Kernel REDUCE = Kernel("reductions", "reduce"), FIND = Kernel("reductions", "find")
+cdef Kernel MULTIPLY = Kernel("reductions", "multiply")
+cdef Kernel RUNNING_PRODUCT = Kernel("reductions", "running_product")
 cdef Kernel REDUCE_MIDDLE = Kernel("any_dtype_reductions", "reduce")
 cdef Kernel WIDEN = Kernel("any_dtype_reductions", "widen")
 cdef tuple NAMES = ("sum", "max", "min", "prod", "var", "argmax", "argmin", "cumulative_sum")
@@ -77,7 +86,8 @@ cdef Array reduce_axes(int kind, Array x, int axes, bint keepdims, double diviso
         return reduce_integers(kind, x, axes, &shape)
     cdef Array out = new_array(x.layout.dtype, shape.ndim, shape.shape)
     settings.reduce = ReduceSettings(kind=kind, axes=axes, divisor=divisor)
-    launch(REDUCE, NAMES[kind], x.layout.dtype, (out, x, center), &settings)
+    cdef Kernel kernel = MULTIPLY if kind == PROD else REDUCE
+    launch(kernel, NAMES[kind], x.layout.dtype, (out, x, center), &settings)
     return out
 
 
@@ -138,3 +148,22 @@ def position(Array x not None, int axis, bint keepdims, bint of_largest):
 
 def running_sum(Array x not None, int axis):
     return reduce_middle(RUNNING_SUM, x, axis, axis, promote(x.layout.dtype, INT64))
+
+
+def running_product(Array x not None, int axis):
+    """Of floats."""
+    cdef Array out = new_array(x.layout.dtype, x.layout.ndim, x.layout.shape)
+    operands = out, three_axes(contiguous(x), axis), None, None
+    launch(RUNNING_PRODUCT, "cumprod", x.layout.dtype, operands, NULL)
+    return out
+
+
+def product_grad(Array g not None, Array x not None, int axis):
+    """`g` is the gradient of the running products, or with a size of 1 there, of the last."""
+    cdef Array out = new_array(x.layout.dtype, x.layout.ndim, x.layout.shape), prefixes = None
+    cdef int64_t[2] room = [x.layout.size, 2]
+    if x.layout.shape[axis] > SCRATCH_BYTES // PREFIX_ROW_BYTES:
+        prefixes = new_array(FLOAT64, 2, room)
+    operands = out, three_axes(contiguous(x), axis), three_axes(contiguous(g), axis), prefixes
+    launch(RUNNING_PRODUCT, "prod_grad", x.layout.dtype, operands, NULL)
+    return out

@@ -36,9 +36,9 @@ def _bits(axes: tuple[int, ...]) -> int:
     return sum(1 << axis for axis in axes)
 
 
-def norm(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    """The Euclidean norm."""
-    quick = squares(x, None, axes, keepdims, 1)
+def norm(x: Array, axes: tuple[int, ...], keepdims: bool, shrink: float) -> Array:
+    """The Euclidean norm, times a power of two."""
+    quick = squares(x, None, axes, keepdims, shrink**-2)
     out = empty(quick.shape, x.dtype)
     _FINISH(
         out,
@@ -48,7 +48,7 @@ def norm(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
         None,
         axes=_bits(axes),
         takes_root=True,
-        divisor=1,
+        divisor=shrink**-2,
         eps=0,
         op_name="norm",
     )

@@ -50,6 +50,14 @@ def test_asarray_shares_and_keeps_the_memory_and_tensor_copies(foreign):
     assert shared.tolist() == copied.tolist() == values[:, 1:].tolist()
 
 
+def test_any_byte_but_zero_is_one_true():
+    def booleans(*raw):
+        return Foreign(hg.tensor(np.uint8(raw), device="cuda"), typestr="|b1")
+
+    assert hg.asarray(booleans(2, 0, 1)).sum().item() == 2
+    assert hg.tensor(booleans(2, 0, 1)).sum().item() == 2
+
+
 def test_a_variable_never_writes_to_memory_that_another_library_sees():
     theirs = Foreign(hg.ones(2, device="cuda"))
     variable = hg.Variable(hg.asarray(theirs))

@@ -2,6 +2,7 @@
 
 import pytest
 from gpu_arrays import SIMULATED
+from test_extreme_results import *  # noqa: F403
 from test_extreme_values import *  # noqa: F403
 from test_extreme_values import SCALES
 
