@@ -23,7 +23,7 @@ _Upstream = Sequence[Tensor | None]
 
 def _with_nan_spread(function: Callable[..., Any], x: NumpyArray, *others: Any) -> Any:
     """LAPACK may ignore a NaN or an infinity, fail, or hang. Such a matrix gets results of NaN."""
-    bad = ~np.isfinite(x).all((-2, -1))
+    bad = np.asarray(~np.isfinite(x).all((-2, -1)))
     if not bad.any():
         return function(x, *others)
     made = function(np.where(bad[..., None, None], 0, x), *others)

@@ -80,7 +80,8 @@ def _linalg_ops(linalg: Any) -> dict[Any, Callable[..., Any]]:
         cholesky cross diagonal matmul matrix_norm matrix_transpose svdvals tensordot trace vecdot
         vector_norm
     """
-    ours = {name: getattr(linalg, name) for name in alike.split()} | {
+    ours: dict[str, Any] = {name: getattr(linalg, name) for name in alike.split()}
+    ours |= {
         "det": lambda a: linalg.det(a),
         "eigh": of_triangle(linalg.eigh),
         "eigvalsh": of_triangle(linalg.eigvalsh),
