@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ..core.promotion import as_float, convert, promote_floats
 from ..core.tensor import Tensor
 from ..core.typing import Axes, TensorLike
@@ -47,7 +45,7 @@ def cosine_similarity(a: TensorLike, b: TensorLike, axis: int = -1, *, eps: floa
     """The cosine of the angle between vectors along an axis. A norm counts as at least `eps`."""
     (a, b), eps = promote_floats("cosine_similarity", a, b), real("eps", eps)
     if a.shape != b.shape:
-        shape = np.broadcast_shapes(a.shape, b.shape)
+        shape = (a == b).shape
         a, b = BROADCAST(a, shape), BROADCAST(b, shape)
     axes = distinct_axes("cosine_similarity", integer("axis", axis), a.ndim)
     if eps < _LEAST_QUICK_EPS:

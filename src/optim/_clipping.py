@@ -18,7 +18,7 @@ from ..kernels.arrays.array import float_info
 from ..kernels.launchers.optimizers import global_norm
 from ..ops.logic import CHECK_RANGE
 from ..ops.lookup import RowSparse
-from ..ops.spreads import NORM, SCALED_RATIO
+from ..ops.spreads import NORM, SCALED_RATIO, SHRINK
 
 _NAME = "clip_by_global_norm"
 
@@ -76,7 +76,9 @@ def clip_by_global_norm(grads: Structure, limit: float | Tensor) -> tuple[Struct
     leaves, structure = flatten(_NAME, grads)
     leaves = [None if each is None else _prepared(each) for each in leaves]
     tensors = [getattr(each, "rows", each) for each in leaves if each is not None]
-    shrink = 0.5 ** ((sum(each.size for each in tensors).bit_length() + 1) // 2)
+    count = sum(each.size for each in tensors)
+    # No more than is needed, to spare tiny norms. A parallel tensor may have no one size.
+    shrink = 0.5 ** ((count.bit_length() + 1) // 2) if type(count) is int else SHRINK
     norm = _GLOBAL_NORM(*tensors, shrink)
     if isinstance(limit, Tensor) or limit * shrink <= float(float_info(norm.dtype).max):
         scaling = _scaling(norm, limit * shrink)

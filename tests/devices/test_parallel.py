@@ -162,3 +162,9 @@ def test_two_processes_train_as_the_whole_batch(on_the_whole_batch):
     with RemoteDevice() as a, RemoteDevice() as b, ParallelDevice([a, b]) as device:
         trained = _train_in_shards(device, small_models.made("mlp"), 4, False, True)
     small_models.assert_same(trained, on_the_whole_batch)
+
+
+def test_clipping_components_of_different_sizes():
+    with hg.devices.ParallelDevice(["cpu", "cpu"]) as both:
+        (clipped,), _ = hg.optim.clip_by_global_norm([both.pack([hg.ones(4), hg.ones(16)])], 1.0)
+        assert [x.tolist() for x in both.unpack(clipped)] == [[0.5] * 4, [0.25] * 16]
