@@ -28,6 +28,7 @@ MODULES = hg, hg.kernels, hg.linalg, hg.nn, hg.nn.init, hg.optim, hg.random, hg.
 MODULES += hg.devices, hg.distributed
 
 
+@pytest.mark.filterwarnings("error:.* runs eagerly")
 @pytest.mark.parametrize("name", PAGES)
 def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

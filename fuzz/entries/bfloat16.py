@@ -98,10 +98,10 @@ def bfloat16_attention(draw, name):
     """Each query is its key's code, scaled until the softmax is exactly zeros and a one."""
     queries, keys, features = draw.size(150), draw.size(200), draw.size(70)
     bits = torch.arange(keys)[:, None] >> torch.arange(draw.integer(8, 40)).clamp(max=8) & 1
-    codes, picked = 2.0 * bits - 1, draw.rng.integers(0, keys, queries)
+    codes, picked = 2.0 * bits.numpy() - 1, draw.rng.integers(0, keys, queries)
 
     def ours(v):
-        q, k = (hg.tensor(each.numpy()[None], v.dtype) for each in (codes[picked], codes))
+        q, k = (hg.tensor(each[None], v.dtype) for each in (codes[picked], codes))
         with _rounding_everything():
             return hg.attention(q, k, v, scale=512.0)
 

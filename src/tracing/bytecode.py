@@ -1,4 +1,4 @@
-"""What a code object names, and how it uses each name, read off its bytecode.
+"""What each line of a code object names, and how it uses each name, read off its bytecode.
 
 An instruction that is not understood here makes a use count as WHOLE, which only adds guards.
 """
@@ -20,98 +20,137 @@ class Use(enum.Enum):
 
     WHOLE = enum.auto()  # anything at all
     CALL = enum.auto()  # `x.name(...)`, so a value that cannot be called was not the one used
-    SIZE = enum.auto()  # `len(name)` or `name.shape`
-    APPEND = enum.auto()  # `name.append(...)`
+    LENGTH = enum.auto()  # `len(name)`
+    IDENTITY = enum.auto()  # `isinstance(x, name)`, which neither calls it nor looks inside it
+    ANY_NAME = enum.auto()  # `getattr(name, computed)`, where that starts from a global
+    PRINT = enum.auto()  # `print(x, file=name)`
     STORE = enum.auto()  # assigns or deletes it
     MEMBERS = enum.auto()  # looks through it for layers and Variables, as `parameters()` does
+    COPY = enum.auto()  # carries it over to a copy of a structure
 
 
-class ItemUse(NamedTuple):
-    """`name[key]`, with a constant key."""
+@dataclass(frozen=True)
+class Dot:
+    """`x.name`, and what is done with that."""
+
+    name: str
+    use: AnyUse
+
+
+class Subscript(NamedTuple):
+    """`x[key]`, with a constant key."""
 
     key: Hashable
     use: Use
 
 
-Uses = frozenset[Use | ItemUse]
-WHOLE: Uses = frozenset({Use.WHOLE})
-_Table = defaultdict[str, set[Use | ItemUse]]
+AnyUse = Use | Dot | Subscript
 
 
 @dataclass
-class Names:
-    """All that one code object names."""
+class Line:
+    """All that one line names."""
 
-    attributes: _Table = field(default_factory=lambda: defaultdict(set))
-    globals: _Table = field(default_factory=lambda: defaultdict(set))
-    closure: _Table = field(default_factory=lambda: defaultdict(set))  # its inner functions' too
+    globals: list[tuple[str, AnyUse]] = field(default_factory=list)
+    closure: list[tuple[str, AnyUse]] = field(default_factory=list)
+    attributes: list[Dot] = field(default_factory=list)  # of anything else
     imports: list[str] = field(default_factory=list)  # relative ones start with dots
+    texts: list[str] = field(default_factory=list)
     computes_names: bool = False  # as `getattr(x, name)` and `vars(x)` do
-    handles_errors: bool = False  # it has a `try`
+    compares: bool = False  # two values, of which neither need be a constant
+    formats: bool = False  # it makes text of a value, and not for `print`
+    handles_errors: bool = False  # the code has a `try`
 
 
 class _Instruction(NamedTuple):
     name: str
-    argument: Any
+    argument: Any = None
+    line: int | None = None
 
 
-_LOAD_CONSTANT = "LOAD_CONST", "LOAD_SMALL_INT"
-_LOAD_VARIABLE = "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"
-_TABLES = {"ATTR": "attributes", "GLOBAL": "globals", "NAME": "globals", "DEREF": "closure"}
-_SIZE_ATTRIBUTES = "shape", "ndim", "size", "dtype"
-_TAKE_A_NAME = "getattr", "hasattr", "setattr", "delattr"
-_TAKE_ANY_NAME = "vars", "dir", "__dict__", "attrgetter", "methodcaller", "__getstate__"
-_END = _Instruction("END", None)
+_SPELLINGS = {
+    "LOAD_SMALL_INT": "LOAD_CONST",
+    "LOAD_CLASSDEREF": "LOAD_DEREF",
+    "LOAD_FROM_DICT_OR_DEREF": "LOAD_DEREF",
+    "LOAD_FROM_DICT_OR_GLOBALS": "LOAD_GLOBAL",
+    "CALL_KW": "CALL",
+    "LOAD_SUPER_ATTR": "LOAD_ATTR",
+    "IMPORT_FROM": "LOAD_ATTR",
+}
+_LOADS = "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST"
+_SCOPES = {"GLOBAL": "globals", "NAME": "globals", "DEREF": "closure"}
+_SUBSCRIPTS = {"BINARY_SUBSCR": Use.WHOLE, "STORE_SUBSCR": Use.STORE}
+_TAKE_A_NAME = "getattr", "hasattr", "setattr", "delattr", "__getattribute__", "__setattr__"
+_TAKE_ANY_NAME = "vars", "dir", "__dict__", "__getstate__", "__reduce__", "__reduce_ex__"
+# What is taken for granted of these holds only where no global hides them.
+KNOWN_BUILTINS = frozenset({"len", "isinstance", "print", *_TAKE_A_NAME[:4]})
 
 
 def _instructions(code: CodeType) -> Iterator[_Instruction]:
-    """The instructions, spelt as in Python 3.11, without those that compute nothing."""
+    """The instructions, spelt alike for every Python, without those that compute nothing."""
     for each in dis.get_instructions(code):
-        name = each.opname
+        name, values = _SPELLINGS.get(each.opname, each.opname), [each.argval]
         if name == "LOAD_ATTR" and "NULL|self" in each.argrepr:
             name = "LOAD_METHOD"
         elif name == "BINARY_OP" and each.argrepr == "[]":
             name = "BINARY_SUBSCR"
-        elif name in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            name = "LOAD_ATTR"
-        elif name in ("LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"):
-            name = "LOAD_DEREF"
-        elif name.startswith("LOAD_FAST") and isinstance(each.argval, str):
-            name = "LOAD_FAST"
-        elif name in _LOAD_CONSTANT:
-            name = "LOAD_CONST"
-        if name not in ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"):
-            yield _Instruction(name, each.argval)
+        elif name == "KW_NAMES":
+            name, values = "LOAD_CONST", [code.co_consts[each.arg or 0]]
+        elif name.startswith("LOAD_FAST"):
+            name, values = "LOAD_FAST", [None] * name.count("LOAD_FAST")
+        elif name in ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"):
+            values = []
+        # No pattern spans two branches, nor takes what these two read for the value before them.
+        if each.is_jump_target or each.opname in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
+            yield _Instruction("LABEL")
+        for value in values:
+            yield _Instruction(name, value, each.positions.lineno if each.positions else None)
 
 
 def _end_of_path(code: list[_Instruction], start: int) -> int:
-    """Where `variable.attribute.attribute` ends, if one begins at `start`, or else `start`."""
-    end = start + (code[start].name in _LOAD_VARIABLE)
-    while end > start and code[end].name == "LOAD_ATTR":
+    """Where the `.attribute.attribute` that follows the instruction at `start` ends."""
+    end = start + 1
+    while code[end].name == "LOAD_ATTR":
         end += 1
     return end
 
 
-def _names_a_constant(code: list[_Instruction], at: int) -> bool:
-    """Whether the `getattr` that is loaded at `at` is called as `getattr(x.y, "z", None)`."""
-    end = _end_of_path(code, at + 1)
-    names = [each.name for each in code[end : end + 3]]
-    return end > at + 1 and (
-        names[:2] == ["LOAD_CONST", "CALL"] or names == ["LOAD_CONST", "LOAD_CONST", "CALL"]
-    )
+def _arguments(code: list[_Instruction], callee: int) -> list[int]:
+    """Where each argument starts, if `callee` is called with only paths and constants."""
+    starts, at = [], callee + 1
+    while code[at].name in _LOADS:
+        starts.append(at)
+        at = _end_of_path(code, at)
+    count = len(starts)
+    if code[at].name == "BUILD_TUPLE" and code[at].argument == count - 1:  # `f(x, (a, b))`
+        count, at = 2, at + 1
+    return starts if code[at][:2] == ("CALL", count) else []
 
 
-def _use_of_loaded(following: _Instruction, after: _Instruction) -> Use | ItemUse:
-    if following == ("LOAD_METHOD", "append"):
-        return Use.APPEND
-    if following.name == "LOAD_ATTR" and following.argument in _SIZE_ATTRIBUTES:
-        return Use.SIZE
-    if following.name == "LOAD_CONST" and isinstance(following.argument, str | int):
-        if after.name == "BINARY_SUBSCR":
-            return ItemUse(following.argument, Use.WHOLE)
-        if after.name == "STORE_SUBSCR":
-            return ItemUse(following.argument, Use.STORE)
-    return Use.WHOLE
+def _use_of_loaded(code: list[_Instruction], at: int, last: Use) -> tuple[AnyUse, int]:
+    """What the instructions from `at` on do with the value before them, and where they end."""
+    name, argument, _ = code[at]
+    if name == "LOAD_ATTR":
+        use, end = _use_of_loaded(code, at + 1, last)
+        return Dot(argument, use), end
+    if name in ("LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"):
+        return Dot(argument, Use.CALL if name == "LOAD_METHOD" else Use.STORE), at + 1
+    if (
+        name == "LOAD_CONST"
+        and isinstance(argument, str | int)
+        and code[at + 1].name in _SUBSCRIPTS
+    ):
+        return Subscript(argument, _SUBSCRIPTS[code[at + 1].name]), at
+    return last, at
+
+
+def _is_passed_as_file(code: list[_Instruction], end: int) -> bool:
+    """Whether the value that ends at `end` is a call's `file=`, with only constants after it."""
+    at = end
+    while code[at].name == "LOAD_CONST":
+        at += 1
+    keywords = code[at - 1].argument if at > end and code[at].name == "CALL" else None
+    return isinstance(keywords, tuple) and keywords[::-1][at - end - 1 : at - end] == ("file",)
 
 
 def inner_code(code: CodeType) -> list[CodeType]:
@@ -119,35 +158,60 @@ def inner_code(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
+def _note_call(line: Line, code: list[_Instruction], at: int, is_builtin: bool) -> dict[int, Use]:
+    """Note what a callee does with its arguments. The result has their uses, by position."""
+    name, starts = code[at].argument, _arguments(code, at)
+    if is_builtin and name == "len" and len(starts) == 1:
+        return {starts[0]: Use.LENGTH}
+    if is_builtin and name == "isinstance":
+        return dict.fromkeys(starts[1:], Use.IDENTITY)
+    has_owner = len(starts) > 1 + (name == "__setattr__")
+    if name in _TAKE_A_NAME and has_owner and code[starts[1]].name == "LOAD_CONST":
+        line.attributes.append(Dot(code[starts[1]].argument, Use.WHOLE))
+    elif name in _TAKE_A_NAME and is_builtin and has_owner and code[at + 1].name == "LOAD_GLOBAL":
+        return {starts[0]: Use.ANY_NAME}
+    else:
+        line.computes_names |= name in (*_TAKE_A_NAME, *_TAKE_ANY_NAME)
+    return {}
+
+
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
-    """The names that `code` uses. The result is shared, and must not be changed."""
-    names, measured = Names(), -1
-    listed = [*_instructions(code), _END, _END]
-    for at, (name, argument) in enumerate(listed[:-2]):
-        verb, _, kind = name.partition("_")
-        if name == "LOAD_METHOD":
-            names.attributes[argument].add(Use.CALL)
-        elif kind in _TABLES and verb in ("LOAD", "STORE", "DELETE"):
-            use = Use.SIZE if at == measured else _use_of_loaded(*listed[at + 1 : at + 3])
-            getattr(names, _TABLES[kind])[argument].add(use if verb == "LOAD" else Use.STORE)
+def lines_of(code: CodeType, hidden: frozenset[str]) -> dict[int | None, Line]:
+    """By number, with None for what belongs to no line. Globals hide the builtins in `hidden`.
+
+    The result is shared, and must not be changed.
+    """
+    lines, narrowed, followed = defaultdict[int | None, Line](Line), dict[int, Use](), 0
+    listed = [*_instructions(code), _Instruction("END"), _Instruction("END")]
+    prints = "print" in code.co_names and "print" not in hidden
+    for at, (name, argument, number) in enumerate(listed[:-2]):
+        line, (verb, _, scope) = lines[number], name.partition("_")
+        if verb == "LOAD" and scope not in ("FAST", "CONST"):
+            narrowed |= _note_call(line, listed, at, scope == "GLOBAL" and argument not in hidden)
+        if at < followed:  # it is part of a path that an earlier instruction began
+            continue
+        last = narrowed.get(at, Use.WHOLE)
+        if prints and _is_passed_as_file(listed, _end_of_path(listed, at)):
+            last = Use.PRINT
+        if scope in _SCOPES and verb in ("LOAD", "STORE", "DELETE"):
+            use, followed = (
+                _use_of_loaded(listed, at + 1, last) if verb == "LOAD" else (Use.STORE, 0)
+            )
+            getattr(line, _SCOPES[scope]).append((argument, use))
+        elif scope in ("ATTR", "METHOD") or name == "LOAD_FAST":
+            use, followed = _use_of_loaded(listed, at + (scope == "FAST"), last)
+            line.attributes += [use] if isinstance(use, Dot) else []
+        elif name == "LOAD_CONST" and isinstance(argument, str):
+            line.texts.append(argument)
         elif name == "IMPORT_NAME":
             level = listed[at - 2].argument
-            names.imports.append("." * (level if isinstance(level, int) else 0) + argument)
+            line.imports.append("." * (level if isinstance(level, int) else 0) + argument)
         elif name == "PUSH_EXC_INFO":
-            names.handles_errors |= listed[at + 1].name != "WITH_EXCEPT_START"
-        names.computes_names |= name == "MATCH_CLASS"
-        if verb != "LOAD" or kind in ("CONST", "FAST"):
-            continue
-        if argument == "len" and listed[end := _end_of_path(listed, at + 1)].name == "CALL":
-            measured = end - 1
-        elif argument in _TAKE_A_NAME and _names_a_constant(listed, at):
-            names.attributes[listed[_end_of_path(listed, at + 1)].argument].add(Use.WHOLE)
-        elif argument in (*_TAKE_A_NAME, *_TAKE_ANY_NAME):
-            names.computes_names = True
-    for inner in inner_code(code):
-        for variable, uses in names_in(inner).closure.items():
-            names.closure[variable] |= uses
-    for variable in names.closure.keys() - code.co_freevars:
-        del names.closure[variable]
-    return names
+            lines[None].handles_errors |= listed[at + 1].name != "WITH_EXCEPT_START"
+        line.computes_names |= name == "MATCH_CLASS"
+        line.compares |= (
+            name in ("COMPARE_OP", "CONTAINS_OP") and listed[at - 1].name != "LOAD_CONST"
+        )
+        makes_text = verb == "FORMAT" or (scope == "GLOBAL" and argument in ("str", "repr"))
+        line.formats |= makes_text and last is Use.WHOLE and not prints
+    return {None: Line(), **lines}

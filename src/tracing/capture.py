@@ -14,9 +14,9 @@ from ..graph.graph import READ, Graph
 from ..graph.passes import drop_dead_work
 from ..kernels.arrays.buffers import run_once
 from . import checks, sources
+from .bytecode import Use
 from .guards import Guard, Guards
 from .listener import Listener
-from .objects import random_state
 from .outputs import Outputs, Unrepeatable
 from .places import Call, Place
 from .reach import Reach
@@ -29,13 +29,14 @@ from .watcher import CodeWatcher
 # a few guards from thousands, or from comparing a whole data set.
 _GUARD_SECONDS, _BYTE_SECONDS, _SAVED_SECONDS_PER_OP = 2e-8, 5e-11, 1e-6
 _NEGLIGIBLE_SECONDS = 5e-5
+_MOST_GUARDS_OF_AN_EAGER_CALL = _NEGLIGIBLE_SECONDS / _GUARD_SECONDS
 
 
 class Capture:
     """One watched call of a function. It has taken effect once, and gave `result`."""
 
-    def __init__(self, call: Call, on_death: Callable[[Any], None]) -> None:
-        self._reach, self._roots = Reach(call, on_death), dict[int, Place]()
+    def __init__(self, call: Call, on_death: Callable[[Any], None], undoable: bool = False) -> None:
+        self._reach, self._roots = Reach(call, on_death, undoable), dict[int, Place]()
         self._listener = Listener(self._reach)
         watcher = CodeWatcher(self._listener)
         self._tracer = Tracer(watcher)
@@ -52,16 +53,18 @@ class Capture:
 
     @property
     def was_first_use(self) -> bool:
-        """Whether it made a Variable or loaded a module, which the next call will find there."""
-        return "new variable" in self._tracer.events or self._listener.imported_a_module
+        """Whether it made a Variable, which the next call will find there."""
+        return "new variable" in self._tracer.events
 
     def trace(self) -> Trace:
         """The guards, with the program to replay or the reason why there is none."""
         reach = self._reach
+        if reach.causes and len(reach.guards) > _MOST_GUARDS_OF_AN_EAGER_CALL:
+            return Trace(self._argument_guards(), cause=reach.causes[0])
         if reach.is_too_large:
             return Trace(self._argument_guards())
         for field in list(reach.fields.values()):
-            if field.is_stored and field not in self.outputs.changed_fields:
+            if Use.STORE in field.uses and field not in self.outputs.changed_fields:
                 reach.guard_field(field)
         try:
             program = without_collecting(self._program)
@@ -81,7 +84,7 @@ class Capture:
         return self._guards().first(min(self._reach.argument_guards, 9 + 2 * len(call.args)))
 
     def _guards(self) -> Guards:
-        return Guards(self._reach.guards, [place.slot for place in self._reach.tensors])
+        return Guards(self._reach.guards, self._reach.distinct)
 
     def _place_of(self, owner: Any) -> Place:
         """Where guards find an object. One that the walk did not reach is held weakly."""
@@ -108,8 +111,6 @@ class Capture:
         tracer, reach, graph = self._tracer, self._reach, self._tracer.graph
         for cause in (*tracer.causes, *reach.causes):
             raise Unrepeatable(cause)
-        if any(random_state(generator) != state for generator, state in reach.generators):
-            raise Unrepeatable("it draws from numpy.random. Use hotgrad.random")
         result, stores = self.outputs.recipe(self.result, "it returns"), self.outputs.stores()
         graph.results = [tracer.value_of(tensor) for tensor in self.outputs.tensors]
         inputs = self._inputs()
@@ -125,18 +126,16 @@ class Capture:
     def _inputs(self) -> dict[int, Place]:
         """The values that guards will find anew for each replay, with their places."""
         tracer, reach = self._tracer, self._reach
-        cached = {id(tensor) for tensor in reach.cached_tensors}
         read = self._sources_of_reads()
         inputs = {}
         for value, tensor in tracer.graph.constants.items():
             place = reach.places.get(id(tensor))
             if place is None:
-                is_seen = id(tensor) in cached or value in tracer.saved
-                if tensor.id < tracer.first_id and not is_seen:
+                if tensor.id < tracer.first_id and value not in tracer.saved:
                     raise Unrepeatable("it takes a tensor from a place that cannot be watched")
             elif value in read and place.slot <= reach.argument_guards:
                 raise Unrepeatable(_reads_values(read[value]))
-            elif value in read or id(tensor) in cached:
+            elif value in read:
                 reach.guards[place.slot - 1].check = checks.Identical(tensor)
             else:
                 inputs[value] = place

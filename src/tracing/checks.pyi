@@ -6,6 +6,7 @@ from ..core.tensor import Tensor
 from ..core.typing import NumpyArray
 
 def is_same(a: object, b: object) -> bool: ...
+def is_written_in_python(kind: object) -> bool: ...
 
 class Check:
     def holds(self, value: Any, slots: list[Any]) -> bool: ...
@@ -42,6 +43,9 @@ class WithoutNames(Check):
     def __init__(
         self, keys: tuple[str, ...], names: frozenset[str] | None, ignored: frozenset[str]
     ) -> None: ...
+
+@final
+class WithoutAttributes(Check): ...
 
 @final
 class SameTensorType(OfType):

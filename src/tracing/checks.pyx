@@ -14,6 +14,21 @@ import numpy as np
 cnp.import_array()
 
 
+cdef extern from "Python.h":
+    ctypedef struct PyFunctionObject:
+        PyObject* func_dict
+
+
+cdef object example = type("Example", (), {})
+
+
+def is_written_in_python(kind):
+    """Whether a `class` statement made it. No flag tells, but all of those share one function."""
+    return isinstance(kind, type) and (
+        (<PyTypeObject*>kind).tp_traverse == (<PyTypeObject*>example).tp_traverse
+    )
+
+
 cpdef bint is_same(object a, object b) except -1:
     """Whether two values can stand for each other. 1 and 1.0 cannot, nor can 0.0 and -0.0."""
     cdef double x, y
@@ -180,6 +195,15 @@ cdef class WithoutNames(Check):
         if set(keys).issuperset(self.keys):
             self.keys = keys  # so that the next check is quick again
         return True
+
+
+@cython.final
+cdef class WithoutAttributes(Check):
+    """A function, as an earlier check has found, whose `__dict__` is empty."""
+
+    cpdef bint holds(self, value, list slots) except -1:
+        cdef PyObject* own = (<PyFunctionObject*><PyObject*>value).func_dict
+        return own == NULL or len(<dict>own) == 0
 
 
 @cython.final

@@ -89,7 +89,7 @@ class Function(TraceCache):
         random_state = ADVANCE(0)
         try:
             with rewound({}) as used, changed(recorders=(used,), runner=None):
-                capture = Capture(call, _Obituary(self))
+                capture = Capture(call, _Obituary(self), undoable=True)
                 try:
                     graph = capture.graph()
                 except Unrepeatable as error:

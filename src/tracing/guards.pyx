@@ -6,6 +6,7 @@ finds this call's tensors and containers in the slots.
 """
 cimport cython
 from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM
 
 from .checks cimport Check
 from .sources cimport Source
@@ -25,44 +26,46 @@ cdef class Guard:
 
 
 cdef enum:
-    FEW_TENSORS = 12  # up to here, comparing every pair is quicker than a set
+    FEW_OBJECTS = 32  # up to here, comparing every pair is quicker than a set
 
 
 @cython.final
 cdef class Guards:
-    """Guard `i` fills slot `i + 1`. The tensors in `tensor_slots` must be distinct objects."""
+    """Guard `i` fills slot `i + 1`. The slots in `distinct` must hold different objects."""
 
-    def __init__(self, guards, tensor_slots):
-        self.guards, self.tensor_slots = tuple(guards), tuple(tensor_slots)
+    def __init__(self, guards, distinct):
+        self.guards, self.distinct = tuple(guards), tuple(distinct)
 
     cdef list values_until_failure(self, object call):
-        cdef list slots = [call] * (len(self.guards) + 1)
         cdef Py_ssize_t count = len(self.guards), index
+        cdef list slots = [call] * (count + 1)
         for index in range(count):
-            guard = <Guard>self.guards[index]
-            value = guard.source.read(slots[guard.holder])
-            if not guard.check.holds(value, slots):
+            guard = PyTuple_GET_ITEM(self.guards, index)  # borrowed, which saves counting
+            value = (<Guard>guard).source.read(slots[(<Guard>guard).holder])
+            if not (<Guard>guard).check.holds(value, slots):
                 count = index
                 break
             slots[index + 1] = value
         else:
-            count = self.first_repeated_tensor(slots) - 1
+            count = self.first_repeated(slots) - 1
         return slots if count == len(self.guards) else slots[:count + 1]
 
-    cdef Py_ssize_t first_repeated_tensor(self, list slots) except -1:
-        """The slot of a tensor that is in an earlier slot too, or else the count of slots."""
-        cdef Py_ssize_t count = len(self.tensor_slots), later, earlier
-        cdef set seen = set() if count > FEW_TENSORS else None
+    cdef Py_ssize_t first_repeated(self, list slots) except -1:
+        """The slot of an object that is in an earlier slot too, or else the count of slots."""
+        cdef Py_ssize_t count = len(self.distinct), later, earlier
+        cdef PyObject* few[FEW_OBJECTS]
+        cdef set seen = set() if count > FEW_OBJECTS else None
         for later in range(count):
-            tensor = slots[<Py_ssize_t>self.tensor_slots[later]]
+            value = slots[<Py_ssize_t>self.distinct[later]]
             if seen is None:
+                few[later] = <PyObject*>value
                 for earlier in range(later):
-                    if tensor is slots[<Py_ssize_t>self.tensor_slots[earlier]]:
-                        return self.tensor_slots[later]
+                    if few[earlier] == few[later]:
+                        return self.distinct[later]
             else:
-                seen.add(<size_t><PyObject*>tensor)
+                seen.add(<size_t><PyObject*>value)
                 if len(seen) <= later:
-                    return self.tensor_slots[later]
+                    return self.distinct[later]
         return len(slots)
 
     cpdef list read(self, object call):
@@ -76,4 +79,4 @@ cdef class Guards:
 
     def first(self, Py_ssize_t count):
         """The first `count` guards alone."""
-        return Guards(self.guards[:count], [slot for slot in self.tensor_slots if slot <= count])
+        return Guards(self.guards[:count], [slot for slot in self.distinct if slot <= count])

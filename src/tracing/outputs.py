@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from enum import Enum
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.containers import builtin_base
+from ..core.containers import REGISTERED, builtin_base
 from ..core.device import Device
 from ..core.structure import has_children, open_level, rebuild_level
 from ..core.tensor import Deferred, Tensor, Variable
 from .checks import is_same
-from .objects import is_plain
+from .known import is_plain
 from .places import Contents
 from .reach import Reach
 
@@ -78,7 +79,7 @@ class Outputs:
     def _has_changed(self, contents: Contents) -> bool:
         now, before = contents.place.value, contents.before
         if isinstance(before, dict):  # its fields cover the values
-            return contents.is_read_whole and not is_same((*now,), contents.keys)
+            return contents.place.is_open and not is_same((*now,), contents.keys)
         now = list.copy(now)
         return len(now) != len(before) or not all(map(self._is_as_before, now, before))
 
@@ -103,7 +104,7 @@ class Outputs:
                 stores.append(
                     self._store(_set_contents, slot, dict(builtin_base(now).items(now)), path)
                 )
-            elif contents.is_read_whole:
+            elif contents.place.is_open:
                 stores.append(self._store(_set_contents, slot, list.copy(now), path))
             else:
                 stores.append(self._store(list.extend, slot, now[len(contents.before) :], path))
@@ -123,7 +124,7 @@ class Outputs:
         if (place := self._reach.places.get(id(value))) is not None:
             slot = place.slot
             return lambda replayed: replayed.slots[slot]
-        if is_plain(value) or isinstance(value, Variable | Device | type | ModuleType):
+        if is_plain(value) or isinstance(value, Variable | Device | type | ModuleType | Enum):
             return functools.partial(_constant, value)
         if type(value) is Tensor:
             index = len(self.tensors)
@@ -131,14 +132,14 @@ class Outputs:
             return lambda replayed: replayed.results[index]
         make: Callable[[list[Any]], Any]
         children: Sequence[Any]
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        if type(value) is np.ndarray and not value.dtype.hasobject:
             children, make = (), functools.partial(_copy, value.copy())
         elif isinstance(value, Deferred):
             kind, abstract = type(value), Deferred(value)
             children, make = [{**vars(value)}], lambda x: _rebuild_deferred(kind, abstract, *x)
         elif isinstance(value, slice):
             children, make = (value.start, value.stop, value.step), lambda x: slice(*x)
-        elif has_children(value) and depth < _DEEPEST:
+        elif has_children(value) and depth < _DEEPEST and not _has_other_state(value):
             keys, children, rebuild = open_level(value)
             make = functools.partial(rebuild_level, rebuild, keys)
         else:
@@ -151,6 +152,15 @@ class Outputs:
             return replayed.built[key]
 
         return build
+
+
+def _has_other_state(value: object) -> bool:
+    """Whether a structure holds more than children and plain values, which copies would share."""
+    if type(value) in REGISTERED:
+        return False
+    children = {id(child) for child in open_level(value)[1]}
+    others = [x for x in getattr(value, "__dict__", {}).values() if id(x) not in children]
+    return not all(is_plain(y) for x in others for y in (x if type(x) is tuple else [x]))
 
 
 def _constant(value: Any, _: Replayed) -> Any:

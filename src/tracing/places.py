@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from . import sources
-from .bytecode import Uses
+from .bytecode import AnyUse, Use
 
 
 class Call(NamedTuple):
@@ -23,12 +23,12 @@ class Call(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Place:
-    """A value that a guard reads. `uses` are those that the walk has followed from it."""
+    """A value that a guard reads."""
 
     slot: int
     value: Any
     path: str
-    uses: Uses = frozenset()
+    is_open: bool = False  # whether the walk has followed it for any use at all
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +40,7 @@ class Field:
     path: str
     before: Any
     place: Place | None = None
-    is_stored: bool = False
+    uses: set[AnyUse] = field(default_factory=set)
 
     def now(self) -> Any:
         return self.source.read(self.holder.value)
@@ -52,18 +52,17 @@ class Namespace:
 
     owner: Any
     holder: Place
-    names: tuple[str, ...]
+    names: dict[str, None]
     source: Callable[[str], sources.Source]
     prefix: str
-    every_name: Uses = frozenset()  # for code that computes names
-    new_names: Callable[[], Iterator[str]] | None = None  # if it is watched for gaining any
+    live: Mapping[str, Any] | None = None  # its attributes now, if it is watched for gaining any
+    every_name: set[Use] = field(default_factory=set)  # for code that computes names
 
 
 @dataclass(eq=False, slots=True)
 class Contents:
-    """A list or a dict, with a copy from before the call."""
+    """A list or a dict, with a copy from before the call. It is read whole if its place is open."""
 
     place: Place
     before: Any
     keys: tuple[Hashable, ...]  # a dict's, in its own order
-    is_read_whole: bool = False  # and not only by key, for its length or to append to

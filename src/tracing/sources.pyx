@@ -5,8 +5,11 @@ from cpython.object cimport PyObject, PyTypeObject
 
 from ..core.tensor cimport Variable
 
+from threading import local
+
 
 cdef extern from "Python.h":
+    object PyObject_GenericGetDict(object owner, void* context)
     PyObject* PyCell_GET(object cell)
     PyObject* PyFunction_GetClosure(object function)
     PyObject* PyFunction_GetCode(object function)
@@ -19,6 +22,7 @@ class _Absent:
 
 ABSENT = _Absent()  # the value of a key, an attribute or a variable that is not there
 cdef object absent = ABSENT
+cdef type thread_local = local
 
 
 cdef class Source:
@@ -180,6 +184,19 @@ cdef class Attribute(Source):
 
     cpdef read(self, holder):
         return getattr(holder, self.name, absent)
+
+
+@cython.final
+cdef class OwnAttributes(Source):
+    """An object's `__dict__`, found without running any of its Python code."""
+
+    cpdef read(self, holder):
+        try:
+            if isinstance(holder, thread_local):  # it has one for each thread
+                return thread_local.__getattribute__(holder, "__dict__")
+            return PyObject_GenericGetDict(holder, NULL)
+        except AttributeError:
+            return absent
 
 
 @cython.final

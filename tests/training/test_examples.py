@@ -10,6 +10,7 @@ import pytest
 
 import hotgrad as hg
 
+pytestmark = pytest.mark.filterwarnings("error:.* runs eagerly")
 TEXT = "The café's cat sat on the mat.\nThen it left, naïvely.\n" * 8
 
 
