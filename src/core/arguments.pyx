@@ -9,13 +9,14 @@ import numpy as np
 from .promotion import as_tensor
 from .containers import refill
 
-cdef object ndarray = np.ndarray, not_arrays = (np.generic, type)
+cdef object ndarray = np.ndarray, memmap = np.memmap
 
 
 cdef bint is_array(object value) except -1:
-    if type(value) is ndarray:
-        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
-    return hasattr(type(value), "__array__") and not isinstance(value, not_arrays)
+    """Other kinds of array stay as they are, since their methods mean other things."""
+    if type(value) is not ndarray and type(value) is not memmap:
+        return False
+    return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
 
 
 cdef bint are_same(object first, object second) except -1:
