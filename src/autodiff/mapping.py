@@ -59,8 +59,9 @@ def vmap(
             for place, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
             if axis is not None and leaf is not None
         }
-        if len(sizes := {len(x) for x in batches.values()}) != 1:
-            raise ValueError(f"vmap: the mapped axes must have one size, not {sorted(sizes)}")
+        sizes = [x.shape[0] for x in batches.values()]
+        if not sizes or sizes.count(sizes[0]) < len(sizes):
+            raise ValueError(f"vmap: the mapped axes must have one size, not {sorted(set(sizes))}")
         batch = Batching(sizes.pop(), own_draws=True)
         examples = [
             batch.example_of(batches[at]) if at in batches else x for at, x in enumerate(leaves)

@@ -9,11 +9,22 @@ from __future__ import annotations
 import math
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-_codes: dict[tuple[Any, ...], int] = {}
-_coded: list[Ragged] = []
+
+class SymbolicSize:
+    """A size that is not one number. Ops pass it on as it is. An export's free sizes are such."""
+
+    __array_ufunc__ = None
+
+    def identity(self) -> Hashable:
+        """What it has in common with every size that is sure to equal it."""
+        raise NotImplementedError
+
+
+_codes: dict[Hashable, int] = {}
+_coded: list[SymbolicSize] = []
 _lock = threading.Lock()
 
 
@@ -40,13 +51,14 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[..., bool]:
     return method
 
 
-class Ragged:
+class Ragged(SymbolicSize):
     """A size for each component of a device. It is a whole shape for each if their ranks differ."""
-
-    __array_ufunc__ = None
 
     def __init__(self, device: Any, values: Sequence[Any]) -> None:
         self.device, self.values = device, tuple(values)
+
+    def identity(self) -> Hashable:
+        return id(self.device), identity_of(self.values)
 
     def _beside(self, other: Any) -> list[tuple[Any, Any]]:
         return [(own, resolved(other, self.device, at)) for at, own in enumerate(self.values)]
@@ -101,17 +113,19 @@ def resolved(value: Any, device: Any, component: int) -> Any:
     return value
 
 
-def _identity(size: Any) -> Any:
-    if type(size) is Ragged:
-        return id(size.device), _identity(size.values)
-    return tuple(map(_identity, size)) if type(size) is tuple else size
+def identity_of(size: Any) -> Hashable:
+    """Of a size of any kind, or of a tuple of them."""
+    if isinstance(size, SymbolicSize):
+        return size.identity()
+    return tuple(map(identity_of, size)) if type(size) is tuple else size
 
 
-def _code(size: Any) -> int:
-    if type(size) is not Ragged:
+def code_of(size: Any) -> int:
+    """What stands for a size in an array's layout."""
+    if not isinstance(size, SymbolicSize):
         return int(size)
     with _lock:
-        code = _codes.setdefault(_identity(size), ~len(_coded))
+        code = _codes.setdefault(size.identity(), ~len(_coded))
         if ~code == len(_coded):
             _coded.append(size)
     return code
@@ -121,8 +135,8 @@ def encoded(device: Any, layouts: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     """The layout's shape for components whose layouts have these shapes."""
     shapes = [decoded(shape) for shape in layouts]
     if any(type(shape) is Ragged for shape in shapes) or len(set(map(len, shapes))) > 1:
-        return (_code(Ragged(device, shapes)),)
-    return tuple([_code(joined(device, sizes)) for sizes in zip(*shapes, strict=True)])
+        return (code_of(Ragged(device, shapes)),)
+    return tuple([code_of(joined(device, sizes)) for sizes in zip(*shapes, strict=True)])
 
 
 def decoded(shape: tuple[int, ...]) -> Any:

@@ -10,12 +10,15 @@ from ..kernels.arrays.planning import on_device
 from .context import changed, context
 from .device import CPU, Device
 from .dispatch import Op, apply, is_differentiated, note_assignment, record
+from .ragged import code_of
 from .tensor import Tensor, Transformed, Variable, array_of, wrap
 from .typing import Attributes, DType, Inputs, Results, Sizes
 
 
 def described(shape: Sizes, dtype: DType, device: Device) -> Tensor:
     """A tensor that only tells a `Transformed` what to look like."""
+    if device is CPU and type(sum(shape)) is not int:  # an export has left a size free
+        shape = tuple(map(code_of, shape))
     return wrap(on_device(None if device is CPU else device, None, shape, dtype))
 
 

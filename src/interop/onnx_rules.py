@@ -7,28 +7,33 @@ attributes. It gives the name of its result, or a list of them.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.dispatch import Op
-from ..kernels.launchers.images import Slides
-from ..kernels.launchers.indexing import SKIPPED
-from .onnx_builder import Builder, Operand, Size, Value
+from ..core.typing import Inputs
+from ..kernels.launchers.indexing import FROM_THE_END, REFUSED, SKIPPED
+from .onnx_builder import Builder, Operand, Value
+from .onnx_shapes import entering, picked_shape, spelled_out
+from .onnx_sizes import FreeSize, Size
 
 Rule = Callable[..., Any]
 _RULES: dict[str, Rule] = {}
 _END = 2**63 - 1
+# ONNX Runtime has these for float32 alone.
+_NOT_FOR_FLOAT64 = "erf", "conv2d", "conv2d_input_grad", "avg_pool2d", "recurrent"
 
 
-def rule_for(op: Op) -> Rule | None:
+def rule_for(op: Op, inputs: Inputs = ()) -> Rule | None:
     """Users' own ops may have any name, and have no rule."""
-    return None if op.on_host else _RULES.get(op.name)
+    is_wide = any(x is not None and x.dtype == np.float64 for x in inputs)
+    return None if op.on_host or (is_wide and op.name in _NOT_FOR_FLOAT64) else _RULES.get(op.name)
 
 
-def rule(names: str) -> Callable[[Rule], None]:
-    return lambda function: _RULES.update(dict.fromkeys(names.split(), function))
+rule = functools.partial(entering, _RULES)
 
 
 def _is_small(x: Value) -> bool:
@@ -52,20 +57,57 @@ def _elementwise(kind: str, g: Builder, out: Value, *operands: Value) -> str:
 
 
 for _name, _kind in {
-    **{name: name.title() for name in "abs ceil cos erf exp floor log pow relu round".split()},
-    **{name: name.title() for name in "sigmoid sin sqrt tanh equal less greater".split()},
+    **{name: name.title() for name in "abs ceil cos erf exp floor log relu round".split()},
+    **{name: name.title() for name in "sigmoid sin sqrt tanh equal less".split()},
     **{"add": "Add", "subtract": "Sub", "multiply broadcast_mul": "Mul", "divide": "Div"},
     **{"negative": "Neg", "maximum": "Max", "minimum": "Min"},
-    **{"less_equal": "LessOrEqual", "greater_equal": "GreaterOrEqual"},
+    **{"less_equal": "LessOrEqual"},
 }.items():
     rule(_name)(functools.partial(_elementwise, _kind))
 rule("logical_and")(lambda g, out, a, b: g("And", g.cast(a, bool), g.cast(b, bool)))
 rule("logical_or")(lambda g, out, a, b: g("Or", g.cast(a, bool), g.cast(b, bool)))
 rule("identity stop_gradient tensor")(lambda g, out, x: x.name)
-rule("check_range")(lambda g, out, x, *_: x.name)
 rule("astype")(lambda g, out, x, dtype: g.cast(x, dtype))
-rule("leaky_relu")(lambda g, out, x, slope: g("LeakyRelu", x, alpha=slope))
-rule("silu")(lambda g, out, x: g("Mul", x, g("Sigmoid", x)))
+
+
+@rule("silu")
+def _silu(g: Builder, out: Value, x: Value) -> str:
+    """Minus infinity must not meet the zero of its sigmoid."""
+    return g("Mul", g("Max", x, g.constant(-1000, x.dtype)), g("Sigmoid", x))
+
+
+@rule("pow")
+def _pow(g: Builder, out: Value, base: Value, exponent: Value) -> str:
+    """ONNX Runtime takes powers of integers in float64, which cannot hold the large ones."""
+    if out.dtype.kind not in "iub":
+        return g("Pow", base, exponent)
+    one, two = g.constant(1), g.constant(2)
+    square, rest, power = g.cast(base, np.int64), g.cast(exponent, np.int64), one
+    is_fraction = g(
+        "And", g("Less", rest, g.constant(0)), g("Not", g("Equal", g("Abs", square), one))
+    )
+    for _ in range(8 * out.dtype.itemsize):
+        bit = g("Mod", rest, two)
+        power = g("Where", g.cast(bit, bool), g("Mul", power, square), power)
+        square, rest = g("Mul", square, square), g("Div", g("Sub", rest, bit), two)
+    return g.cast(g("Where", is_fraction, g.constant(0), power), out.dtype)
+
+
+@rule("check")
+def _check(g: Builder, out: Value, bad: Value) -> str:
+    count = reduced(
+        "ReduceSum", g, g.cast(g.reshape(bad, [math.prod(bad.shape)]), np.float32), [0], True
+    )
+    g.fail_if(g.cast(count, bool), "an index, a label or a length is out of range")
+    return ""
+
+
+@rule("leaky_relu")
+def _leaky_relu(g: Builder, out: Value, x: Value, slope: float) -> str:
+    if x.dtype != np.float64:
+        return g("LeakyRelu", x, alpha=float(slope))
+    is_negative = g("Less", x, g.constant(0, x.dtype))
+    return g("Where", is_negative, g("Mul", x, g.constant(slope, x.dtype)), x)
 
 
 @rule("where")
@@ -89,25 +131,37 @@ def _log1p(g: Builder, out: Value, x: Value) -> str:
     return g("Where", g("Less", g("Abs", x), one), g("Add", rough, g("Div", lost, total)), rough)
 
 
-@rule("floor_divide")
-def _floor_divide(g: Builder, out: Value, a: Value, b: Value) -> str:
-    whole = g("Div", g("Sub", _wide(g, a), _wide_remainder(g, a, b)), _wide(g, b))
-    return _narrowed(g, whole, out) if out.dtype.kind in "iub" else g("Round", whole)
+def _divide_integers(g: Builder, out: Value, a: Value, b: Value) -> tuple[str, str]:
+    """The quotient and the remainder. A processor traps on a divisor of 0, and may on -1."""
+    x, y, zero = g.cast(a, np.int64), g.cast(b, np.int64), g.constant(0)
+    is_trap = g("Or", g("Equal", y, zero), g("Equal", y, g.constant(-1)))
+    safe = g("Where", is_trap, g.constant(1), y)
+    rest, toward_zero = g("Mod", x, safe), g("Div", x, safe)
+    is_above = g("Not", g("Equal", g("Sub", x, g("Mul", toward_zero, safe)), rest))
+    whole = g("Where", is_trap, g("Mul", x, y), g("Sub", toward_zero, g.cast(is_above, np.int64)))
+    return g.cast(whole, out.dtype), g.cast(rest, out.dtype)
 
 
-def _wide_remainder(g: Builder, a: Value, b: Value) -> str:
-    if a.dtype.kind in "iub":
-        return g("Mod", _wide(g, a), _wide(g, b))
-    rest = g("Mod", a, b, fmod=1)  # which has the sign of a
-    is_opposed = g("Less", g("Mul", g("Sign", rest), b), g.constant(0, a.dtype))
-    return g("Where", is_opposed, g("Add", rest, b), rest)
+def _divide_floats(g: Builder, out: Value, a: Value, b: Value) -> tuple[str, str]:
+    rest, zero = g("Mod", a, b, fmod=1), g.constant(0, a.dtype)  # it has the sign of a
+    is_opposed = g("Less", g("Mul", g("Sign", rest), b), zero)
+    whole = g("Sub", g("Round", g("Div", g("Sub", a, rest), b)), g.cast(is_opposed, a.dtype))
+    return (
+        g("Where", g("Equal", b, zero), g("Div", a, b), whole),
+        g("Where", is_opposed, g("Add", rest, b), rest),
+    )
 
 
-rule("remainder")(lambda g, out, a, b: _narrowed(g, _wide_remainder(g, a, b), out))
+def _division(part: int, g: Builder, out: Value, a: Value, b: Value) -> str:
+    return (_divide_integers if out.dtype.kind in "iub" else _divide_floats)(g, out, a, b)[part]
+
+
+rule("floor_divide")(functools.partial(_division, 0))
+rule("remainder")(functools.partial(_division, 1))
 
 # New tensors, shapes and indexing.
 
-rule("full")(lambda g, out, shape, value, dtype: g.expand(g.constant(value, dtype), shape))
+rule("full")(lambda g, out, shape, value, dtype: g.expand(g.number(value, dtype), shape))
 rule("reshape")(lambda g, out, x, _: g.reshape(x, out.shape))
 rule("broadcast_to")(lambda g, out, x, _: g.expand(x, out.shape))
 rule("permute_dims")(lambda g, out, x, axes: g("Transpose", x, perm=axes) if axes else x.name)
@@ -120,12 +174,10 @@ def _count_up(g: Builder, count: Size) -> str:
 
 @rule("arange")
 def _arange(g: Builder, out: Value, count: Size, start: Any, step: Any, _: object) -> str:
-    first, gap = (
-        g.constant(x, np.float64) if isinstance(x, float) else g.cast(g.size(x), np.float64)
-        for x in (start, step)
-    )
-    steps = g("Mul", g.cast(_count_up(g, count), np.float64), gap)
-    return g.cast(g("Add", steps, first), out.dtype)
+    is_exact = isinstance(start, int) and isinstance(step, int) and out.dtype.kind in "iu"
+    dtype = np.int64 if is_exact else np.float64
+    steps = g("Mul", g.cast(_count_up(g, count), dtype), g.number(step, dtype))
+    return g.cast(g("Add", steps, g.number(start, dtype)), out.dtype)
 
 
 @rule("diagonals eye")
@@ -139,18 +191,34 @@ def _diagonals(
 
 @rule("index")
 def _index(g: Builder, out: Value, x: Value, key: Sequence[Any]) -> str:
-    parts, result = [part for part in key if part is not None], x.name
-    for place, part in enumerate(parts):
-        axis = place - len(parts) if ... in parts[:place] else place
-        if isinstance(part, slice) and part != slice(None):
-            is_back = isinstance(part.step, int) and part.step < 0
-            ends = (_END, -_END) if is_back else (0, _END)
-            bounds = zip((part.start, part.stop, part.step), (*ends, 1), strict=True)
-            start, stop, step = (g.sizes([usual if x is None else x]) for x, usual in bounds)
-            result = g("Slice", result, start, stop, g.sizes([axis]), step)
-        elif not isinstance(part, slice) and part is not ...:
+    result, axis, lengths = x.name, 0, iter(out.shape)
+    for part in spelled_out(key, len(x.shape)):
+        if isinstance(part, slice):
+            result = _slice(g, result, axis, part, next(lengths))
+        elif part is None:
+            next(lengths)
+        else:
             result = g("Gather", result, g.sizes([part]), axis=axis)
+        axis += part is not None
     return g.reshape(result, out.shape)
+
+
+def _slice(g: Builder, x: str, axis: int, part: slice, length: Size) -> str:
+    def sliced(x: str, start: Size, stop: Size, step: Size) -> str:
+        bounds = start, stop, axis, step
+        fitted = (n if isinstance(n, FreeSize) else min(max(n, -_END), _END) for n in bounds)
+        return g("Slice", x, *(g.sizes([n]) for n in fitted))
+
+    given = part.start, part.stop, part.step
+    if all(bound is None for bound in given):
+        return x
+    if isinstance(part.step, FreeSize):
+        raise NotImplementedError("export_onnx: the step of a slice cannot be a free size")
+    is_back = part.step is not None and part.step < 0
+    usual = (-1, -_END, 1) if is_back else (0, _END, 1)
+    x = sliced(x, *(other if own is None else own for own, other in zip(given, usual, strict=True)))
+    # Going back from before the first element gives nothing in Python, and that element in ONNX.
+    return sliced(x, 0, length, 1) if is_back else x
 
 
 @rule("pad")
@@ -159,23 +227,23 @@ def _pad(g: Builder, out: Value, x: Value, widths: Sequence[Sequence[Size]], val
     return g("Pad", x, g.sizes(sizes), g.constant(value, x.dtype)) if sizes else x.name
 
 
-@rule("take")
-def _take(
-    g: Builder,
-    out: Value,
-    x: Value,
-    indices: Value,
-    axis: int,
-    each: bool,
-    negatives: int,
-    name: str,
-) -> str:
+def _places(g: Builder, indices: Value, negatives: int, name: str) -> str:
+    """ONNX counts a negative index from the end, so one that is an error must go beyond that."""
     if negatives == SKIPPED:
         raise NotImplementedError(f"export_onnx: the op {name!r} has no form in ONNX")
-    return g("GatherElements" if each else "Gather", x, indices, axis=axis)
+    if negatives == FROM_THE_END:
+        return indices.name
+    return g("Where", g("Less", indices, g.constant(0)), g.constant(-_END), indices)
 
 
-rule("embedding")(lambda g, out, weight, ids, *_: g("Gather", weight, ids))
+@rule("take")
+def _take(
+    g: Builder, out: Value, x: Value, indices: Value, axis: int, each: bool, *rest: Any
+) -> str:
+    return g("GatherElements" if each else "Gather", x, _places(g, indices, *rest), axis=axis)
+
+
+rule("embedding")(lambda g, out, weight, ids, *_: _take(g, out, weight, ids, 0, False, REFUSED, ""))
 
 
 @rule("scatter_add")
@@ -191,21 +259,12 @@ def _scatter_add(
     negatives: int,
     name: str,
 ) -> str:
-    if negatives == SKIPPED:
-        raise NotImplementedError(f"export_onnx: the op {name!r} has no form in ONNX")
-    before, after = shape[:axis], shape[axis + 1 :]
-    picked = indices.shape if each else (*before, *indices.shape, *after)
-    places, terms = indices.name, g.expand(values, picked)
+    picked = picked_shape(shape, indices.shape, axis, each)
+    places, terms = _places(g, indices, negatives, name), g.expand(values, picked)
     if not each:
-        places = g.expand(g.reshape(indices, (*indices.shape, *[1] * len(after))), picked)
-        flat = g(
-            "Concat",
-            g.sizes(before),
-            g("Unsqueeze", g("Size", indices), g.sizes([0])),
-            g.sizes(after),
-            axis=0,
-        )
-        places, terms = (g("Reshape", x, flat, allowzero=1) for x in (places, terms))
+        column = math.prod(indices.shape), *[1] * (len(shape) - axis - 1)
+        flat = picked_shape(shape, column[:1], axis, False)
+        places, terms = g.expand(g.reshape(places, column), flat), g.reshape(terms, flat)
     start = base or g.expand(g.constant(0, out.dtype), shape)
     return g("ScatterElements", start, places, terms, axis=axis, reduction="add")
 
@@ -213,153 +272,67 @@ def _scatter_add(
 # Reductions.
 
 
-def _reduce(kind: str, g: Builder, x: Operand, axes: Sequence[int], keepdims: bool) -> str:
+def reduced(kind: str, g: Builder, x: Operand, axes: Sequence[int], keepdims: bool) -> str:
     return g(kind, x, g.sizes(axes), keepdims=int(keepdims), noop_with_empty_axes=1)
 
 
+def nans_of(g: Builder, x: Value) -> str:
+    """Ones where it is NaN. ONNX leaves open what the largest of such elements is."""
+    return g.cast(g("IsNaN", x), np.float32)
+
+
+def nan_where(g: Builder, marks: str, x: str, out: Value) -> str:
+    return g("Where", g.cast(marks, bool), g.constant(math.nan, out.dtype), x)
+
+
 def _extreme(kind: str, g: Builder, out: Value, x: Value, axes: Sequence[int], keep: bool) -> str:
-    return _narrowed(g, _reduce(kind, g, _wide(g, x), axes, keep), out)
+    found = _narrowed(g, reduced(kind, g, _wide(g, x), axes, keep), out)
+    if x.dtype.kind in "iub":
+        return found
+    return nan_where(g, reduced("ReduceMax", g, nans_of(g, x), axes, keep), found, out)
 
 
 rule("max")(functools.partial(_extreme, "ReduceMax"))
 rule("min")(functools.partial(_extreme, "ReduceMin"))
 rule("cumulative_sum")(lambda g, out, x, axis: g("CumSum", g.cast(x, out.dtype), g.constant(axis)))
-rule("softmax")(lambda g, out, x, logarithm: g("LogSoftmax" if logarithm else "Softmax", x))
+
+
+@rule("softmax")
+def _softmax(g: Builder, out: Value, x: Value, logarithm: bool) -> str:
+    if not logarithm:
+        return g("Softmax", x)
+    # ONNX Runtime's own loses a NaN in float64.
+    last = [len(x.shape) - 1]
+    shifted = g("Sub", x, reduced("ReduceMax", g, x, last, True))
+    return g("Sub", shifted, g("Log", reduced("ReduceSum", g, g("Exp", shifted), last, True)))
+
+
+def _sum_integers(g: Builder, out: Value, x: Value, axes: Sequence[int]) -> str:
+    """As the last of the running sums, since ONNX Runtime's own sum goes through float64."""
+    total, end = g.cast(x, np.int64), g.sizes([_END])
+    for axis in axes:
+        sums = g(
+            "CumSum", g("Pad", total, g.sizes([1, 0]), None, g.sizes([axis])), g.constant(axis)
+        )
+        total = g("Slice", sums, g.sizes([-1]), end, g.sizes([axis]))
+    return g.reshape(total, out.shape)
 
 
 @rule("sum")
 def _sum(g: Builder, out: Value, x: Value, axes: Sequence[int], keep: bool, divisor: Size) -> str:
-    total = _reduce("ReduceSum", g, x if x.dtype == out.dtype else g.cast(x, out.dtype), axes, keep)
-    return total if divisor == 1 else g("Div", total, g.cast(g.size(divisor), out.dtype))
+    if out.dtype.kind in "iu":
+        return _sum_integers(g, out, x, axes)
+    total = reduced("ReduceSum", g, x if x.dtype == out.dtype else g.cast(x, out.dtype), axes, keep)
+    if not isinstance(divisor, FreeSize) and divisor == 1:
+        return total
+    return g("Div", total, g.number(divisor, out.dtype))
 
 
 @rule("argmax")
-def _argmax(g: Builder, out: Value, x: Value, axis: int | None, keep: bool, largest: bool) -> str:
-    along = g.reshape(_wide(g, x), [-1]) if axis is None else _wide(g, x)
-    return g.reshape(g("ArgMax" if largest else "ArgMin", along, axis=axis or 0), out.shape)
-
-
-# Layers.
-
-rule("matmul bfloat16_matmul")(lambda g, out, a, b, _: g("MatMul", a, b))
-
-
-@rule("linear bfloat16_linear")
-def _linear(g: Builder, out: Value, x: Value, weight: Value, bias: Value | None, _: bool) -> str:
-    product = g("MatMul", x, g("Transpose", weight))
-    return product if bias is None else g("Add", product, bias)
-
-
-def _window(slides: Slides) -> dict[str, list[int]]:
-    return {
-        "kernel_shape": [slide.size for slide in slides],
-        "strides": [slide.stride for slide in slides],
-        "pads": [x.padding for x in slides] + [x.padding + x.overhang for x in slides],
-    }
-
-
-@rule("conv2d")
-def _conv(
-    g: Builder,
-    out: Value,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    slides: Slides,
-    groups: int,
-    *_: bool,
-) -> str:
-    gaps = [slide.dilation for slide in slides]
-    return g("Conv", x, weight, bias, group=groups, dilations=gaps, **_window(slides))
-
-
-@rule("conv2d_input_grad")
-def _conv_transpose(
-    g: Builder,
-    out: Value,
-    x: Value,
-    weight: Value,
-    shape: Sequence[Any],
-    slides: Slides,
-    groups: int,
-    _: bool,
-) -> str:
-    gaps = [slide.dilation for slide in slides]
-    extras = [
-        (length + 2 * slide.padding - slide.dilation * (slide.size - 1) - 1) % slide.stride
-        for slide, length in zip(slides, shape[2:], strict=True)
-    ]
-    options = {"group": groups, "dilations": gaps, "output_padding": extras, **_window(slides)}
-    return g("ConvTranspose", x, weight, **options)
-
-
-rule("max_pool2d")(lambda g, out, x, slides: g("MaxPool", x, **_window(slides)))
-rule("avg_pool2d")(
-    lambda g, out, x, slides: g("AveragePool", x, count_include_pad=1, **_window(slides))
-)
-
-
-@rule("layer_norm rms_norm")
-def _row_norm(
-    g: Builder,
-    out: Value,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    centered: bool,
-    eps: float,
-) -> str:
-    rows = g("Sub", x, _reduce("ReduceMean", g, x, [-1], True)) if centered else x
-    variance = _reduce("ReduceMean", g, g("Mul", rows, rows), [-1], True)
-    unit = g("Div", rows, g("Sqrt", g("Add", variance, g.constant(eps, x.dtype))))
-    scaled = unit if weight is None else g("Mul", unit, weight)
-    return scaled if bias is None else g("Add", scaled, bias)
-
-
-@rule("batch_norm")
-def _batch_norm(
-    g: Builder,
-    out: Value,
-    x: Value,
-    mean: Value,
-    variance: Value,
-    _: Value | None,
-    weight: Value | None,
-    bias: Value | None,
-    eps: float,
-) -> str:
-    ones, zeros = (np.full(x.shape[1:2], value) for value in (1, 0))  # type: ignore[type-var]
-    scale, shift = weight or g.constant(ones, x.dtype), bias or g.constant(zeros, x.dtype)
-    return g("BatchNormalization", x, scale, shift, mean, variance, epsilon=eps)
-
-
-@rule("recurrent")
-def _recurrent(g: Builder, out: Value, x: Value, *rest: Any) -> list[str]:
-    """ONNX has its gates in another order, its steps first, and an axis for the direction."""
-    weight_ih, weight_hh, bias_ih, bias_hh, hidden, cell, lengths, reverse, _ = rest
-    units, first_axis = hidden.shape[1], g.sizes([0])
-    gates = np.array([1, 0, 2] if cell is None else [0, 3, 1, 2])
-    order = g.constant((units * gates[:, None] + np.arange(units)).ravel())
-    zeros = np.zeros(len(gates) * units)
-    biases = [
-        g("Gather", b, order) if b else g.constant(zeros, x.dtype) for b in (bias_ih, bias_hh)
-    ]
-    weights = (
-        g("Gather", weight_ih, order),
-        g("Gather", weight_hh, order),
-        g("Concat", *biases, axis=0),
-    )
-    states = [hidden] if cell is None else [hidden, cell]
-    outputs, *ends = g.several(
-        "GRU" if cell is None else "LSTM",
-        1 + len(states),
-        g("Transpose", x, perm=[1, 0, 2]),
-        *(g("Unsqueeze", each, first_axis) for each in weights),
-        lengths and g.cast(lengths, np.int32),
-        *(g("Unsqueeze", each, first_axis) for each in states),
-        hidden_size=units,
-        direction="reverse" if reverse else "forward",
-        **({"linear_before_reset": 1} if cell is None else {}),
-    )
-    outputs = g("Transpose", g("Squeeze", outputs, g.sizes([1])), perm=[1, 0, 2])
-    return [outputs, "", "", *(g("Squeeze", end, first_axis) for end in ends)]
+def _argmax(g: Builder, out: Value, x: Value, axis: int, keep: bool, largest: bool) -> str:
+    found = g("ArgMax" if largest else "ArgMin", _wide(g, x), axis=axis)
+    if x.dtype.kind not in "iub":
+        nans = nans_of(g, x)
+        has_nan = g.cast(reduced("ReduceMax", g, nans, [axis], True), bool)
+        found = g("Where", has_nan, g("ArgMax", nans, axis=axis), found)
+    return g.reshape(found, out.shape)

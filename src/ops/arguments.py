@@ -10,8 +10,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from ..core.ragged import Ragged
-from ..core.typing import Axis
+from ..core.ragged import SymbolicSize
+from ..core.typing import Axis, Sizes
 from ..kernels.arrays.array import normalize_axis
 
 _Arguments = ParamSpec("_Arguments")
@@ -38,11 +38,12 @@ def named(op: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
 
 
 def integer(what: str, value: Any, least: int | None = None) -> int:
-    if type(value) is Ragged:
-        return cast(int, value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if type(value) is int or isinstance(value, SymbolicSize):
+        number = cast(int, value)
+    elif isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, not {value!r}")
-    number = operator.index(value)
+    else:
+        number = operator.index(value)
     if least is not None and number < least:
         raise ValueError(f"{what} must be at least {least}, not {number}")
     return number
@@ -55,6 +56,21 @@ def integers(what: str, values: Any, least: int | None = None) -> tuple[int, ...
     return tuple(
         [v if type(v) is int and least is None else integer(what, v, least) for v in values]
     )
+
+
+def broadcast_shapes(*shapes: Sizes) -> Sizes:
+    """NumPy's function of that name, which cannot take symbolic sizes."""
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            known = result[axis]
+            if type(known) is int and known == 1:
+                result[axis] = size
+            elif not ((type(size) is int and size == 1) or size == known or size == 1):
+                if known != 1:
+                    raise ValueError(f"cannot broadcast shapes {' and '.join(map(str, shapes))}")
+                result[axis] = size
+    return tuple(result)
 
 
 def real(what: str, value: object) -> float:

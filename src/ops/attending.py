@@ -15,7 +15,7 @@ from ..core.tensor import Tensor
 from ..core.typing import DType, TensorLike
 from ..kernels.launchers import attention as _attention
 from .activations import row_sums, softmax
-from .arguments import named, real
+from .arguments import broadcast_shapes, named, real
 from .basic import BROADCAST, RESHAPE
 from .creation import arange, stop_gradient, zeros
 from .draws import next_draw
@@ -259,7 +259,7 @@ def attention(
     key_heads = _shared_heads(q, k, v)
     if not leading == k.shape[:-2] == v.shape[:-2]:
         others = [(*x.shape[:-3], 1) if key_heads else x.shape[:-2] for x in (k, v)]
-        leading = np.broadcast_shapes(leading, *others)
+        leading = broadcast_shapes(leading, *others)
     scale = 1 / math.sqrt(max(features, 1)) if scale is None else real("scale", scale)
     p, offset = probability("dropout", dropout), _offset(query_offset, bool(causal))
     # Keys and values that several heads share are read where they lie.

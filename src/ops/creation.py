@@ -139,7 +139,7 @@ def arange(
     given: Any = (0, start, step) if stop is None else (start, stop, step)
     whole = all(hasattr(each, "__index__") for each in given)
     first, end, spacing = ((integer if whole else real)("a bound", each) for each in given)
-    if spacing == 0 or not all(map(math.isfinite, (first, end, spacing))):
+    if spacing == 0 or not (whole or all(map(math.isfinite, (first, end, spacing)))):
         raise ValueError(f"the bounds must be finite and the step not zero, not {given}")
     count = -((first - end) // spacing) if whole else math.ceil((end - first) / spacing)
     dtype = as_dtype("arange", dtype or (np.int64 if whole else default_dtype()))

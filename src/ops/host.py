@@ -9,8 +9,9 @@ from typing import Any
 from ..core.dispatch import read
 from ..core.tensor import Tensor, wrap
 
-# An export turns this off, since it has no values to check.
-CHECKING_VALUES = ContextVar("checking_values", default=True)
+# Set during an export, which has no values to check. It takes a mask of the bad elements, and the
+# exported model fails if any is set.
+EXPORTED_CHECK = ContextVar[Callable[[Tensor], object] | None]("exported_check", default=None)
 
 
 def via_cpu(cpu: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -24,5 +25,7 @@ def via_cpu(cpu: Callable[..., Any]) -> Callable[..., Tensor]:
 
 def refuse(bad: Tensor, cpu: Callable[..., Any], *arguments: object) -> None:
     """If any element is bad, run the op's CPU code, which raises an error that says why."""
-    if bad.size and CHECKING_VALUES.get() and bad.any().item():
+    if (check := EXPORTED_CHECK.get()) is not None:
+        check(bad)
+    elif bad.size and bad.any().item():
         via_cpu(cpu)(*arguments)

@@ -15,6 +15,7 @@ from ..core.promotion import promote_optional
 from ..core.tensor import Tensor
 from ..kernels.launchers import recurrent as _recurrent
 from .basic import filled_like
+from .host import EXPORTED_CHECK
 from .logic import where
 from .matrix_products import LINEAR
 from .precision import may_round
@@ -257,7 +258,11 @@ def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
             raise ValueError(f"{name}: {field} has shape {given.shape}, expected {shape}")
     inputs = Inputs._make([*promote_optional(name, *inputs[:-1]), inputs.lengths])
     # The steps in simple ops would round bfloat16 after each of them.
-    is_short = inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
-    is_short &= inputs.x.dtype.itemsize > 2
+    # An export must have the same ops at every length.
+    is_short = (
+        EXPORTED_CHECK.get() is None
+        and inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
+        and inputs.x.dtype.itemsize > 2
+    )
     outputs, _, _, *state = (_in_steps if is_short else RECUR)(*inputs, reverse, may_round(*inputs))
     return outputs, tuple(state)

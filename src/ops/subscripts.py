@@ -10,10 +10,12 @@ import numpy as np
 
 from ..core.dispatch import read
 from ..core.promotion import as_tensor, convert
+from ..core.ragged import SymbolicSize
 from ..core.tensor import Tensor, wrap
 from ..kernels.launchers import indexing as _indexing
 from ..kernels.launchers.indexing import FROM_THE_END
-from .basic import PERMUTE, RESHAPE
+from .arguments import broadcast_shapes
+from .basic import FULL, PERMUTE, RESHAPE
 from .indexing import GATHER, WRAP
 from .slicing import SUBSCRIPT, is_basic
 
@@ -34,14 +36,19 @@ def subscript(x: Tensor, key: Any) -> Tensor:
     return SUBSCRIPT(x, parts)
 
 
+def _bound(given: Any) -> Any:
+    is_number = hasattr(given, "__index__") and not isinstance(given, SymbolicSize)
+    return operator.index(given) if is_number else given
+
+
 def parse(part: Any) -> Any:
     if type(part) is slice:  # a bound that is a tensor is read now, and not at each later use
         bounds = part.start, part.stop, part.step
         for bound in bounds:
             if isinstance(bound, Tensor):
                 read(bound, "slicing at a tensor's position (use hotgrad.dynamic_slice)")
-        return slice(*(operator.index(x) if hasattr(x, "__index__") else x for x in bounds))
-    if is_basic((part,)):
+        return slice(*map(_bound, bounds))
+    if is_basic((part,)) or isinstance(part, SymbolicSize):
         return part
     if isinstance(part, np.integer):
         return int(part)
@@ -59,6 +66,9 @@ def _width(part: Any) -> int:
 
 
 def _advanced(x: Tensor, parts: tuple[Any, ...]) -> Tensor:
+    parts = tuple(
+        [FULL((), n, np.dtype(np.int64)) if isinstance(n, SymbolicSize) else n for n in parts]
+    )
     key: list[Any] = []
     chosen: list[tuple[Tensor, range]] = []
     axis, unnamed = 0, max(x.ndim - sum(map(_width, parts)), 0)
@@ -105,7 +115,7 @@ def _combined(picks: list[_Pick], shape: tuple[int, ...]) -> Tensor:
         return picks[0].indices
     shapes = [pick.indices.shape for pick in picks]
     try:
-        np.broadcast_shapes(*shapes)
+        broadcast_shapes(*shapes)
     except ValueError:
         listed = " and ".join(map(str, shapes))
         raise IndexError(f"index: cannot broadcast indices of shapes {listed}") from None

@@ -77,6 +77,6 @@ def slides_of(
     height, width = x.shape[-2:] if axes == 2 else (1, x.shape[-1])
     rows = down.positions(height + ceil_mode * (down.stride - 1))
     columns = across.positions(width + ceil_mode * (across.stride - 1))
-    if min(rows, columns, height, width) < 1:
+    if rows < 1 or columns < 1 or height < 1 or width < 1:
         raise ValueError(f"a window of {size} does not fit shape {x.shape} with padding {padding}")
     return down, across

@@ -1,27 +1,17 @@
 """Exported models pass ONNX's checker, and ONNX Runtime gives our outputs."""
 
-import re
-from dataclasses import replace
+import builtins
+from collections import UserDict, namedtuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from op_table import TABLE
+from onnx_running import RUNTIME_ERRORS, assert_agrees, leaves, load, onnx, run
 
 import hotgrad as hg
 from benchmarks.cases.networks import HEADLINE, UNET
 from benchmarks.frameworks import hotgrad_networks
 from hotgrad import nn
-
-onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-
-
-def run(path, **inputs):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    session = onnxruntime.InferenceSession(path, options)
-    return session.run(
-        None, {x.name: np.asarray(inputs[x.name], order="C") for x in session.get_inputs()}
-    )
 
 
 def floats(*shape):
@@ -41,10 +31,6 @@ class Tagger(nn.Module):
 
     def forward(self, ids, lengths):
         return self.layers(self.embedding(ids), lengths=lengths)
-
-
-def leaves(result):
-    return [x for part in result for x in leaves(part)] if isinstance(result, tuple) else [result]
 
 
 WORDS = {
@@ -92,28 +78,6 @@ def test_a_model_at_other_batch_sizes(name, example_batch, tmp_path):
             np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-4, strict=True)
 
 
-NOT_EXPORTED = """
-    dropout cholesky det eigh eigvalsh inv matrix_norm matrix_power matrix_rank pinv qr slogdet
-    solve solve_triangular svd svdvals
-""".split()
-
-
-@pytest.mark.parametrize("row", [row for row in TABLE if row.name not in NOT_EXPORTED], ids=str)
-def test_every_op(row, tmp_path):
-    """On finite operands that are not empty, since runtimes differ on the rest."""
-    for call in row.samples:
-        arrays, function = call.draw("float32"), call.bind(row.function)
-        expected = [x.numpy() for x in function(*map(hg.asarray, arrays))]
-        if not all(x.size and np.isfinite(x).all() for x in (*arrays, *expected)):
-            continue
-        if row.name == "index" and re.search("bool|True|False", repr(call)):
-            continue  # a mask's result has no fixed shape
-        hg.export_onnx(function, arrays, tmp_path / "op.onnx", dynamic_batch=False)
-        found = run(tmp_path / "op.onnx", **{f"input_{at}": x for at, x in enumerate(arrays)})
-        for theirs, ours in zip(found, expected, strict=True):
-            np.testing.assert_allclose(theirs, ours, 1e-4, 1e-5, err_msg=repr(call), strict=True)
-
-
 def test_sizes_that_follow_the_batch_and_named_outputs(tmp_path):
     def f(x, scale):
         rows = hg.concat([x, x[:1]]).reshape(-1) * scale
@@ -135,7 +99,14 @@ def test_sizes_that_follow_the_batch_and_named_outputs(tmp_path):
         (nn.BatchNorm1d(3), ValueError, r"changes a Variable.*eval\(\)"),
         (lambda x: x if x.sum() > 0 else -x, ValueError, "reads a tensor's values"),
         (hg.register_op("mish", np.sin), NotImplementedError, "'mish' has no form"),
-        (lambda x: x / len(x), ValueError, "dynamic_batch=False"),
+        (lambda x: x[x > 0], ValueError, "reads a tensor's values"),
+        (
+            lambda x: hg.gelu(x.astype("float64")),
+            NotImplementedError,
+            "no form in ONNX for float64",
+        ),
+        (lambda x: x / min(len(x), 8), ValueError, r"whether 8 < batch \(test_onnx.py:\d+\)"),
+        (lambda x: x / len(x) ** 0.5, ValueError, r"needs batch as a number \(test_onnx.py:\d+\)"),
         (lambda x: x.reshape(6), ValueError, "dynamic_batch=False"),
         (lambda x: hg.add_n(list(x)), ValueError, "dynamic_batch=False"),
         (lambda x: hg.exp(x) if len(x) < 10 else hg.sin(x), ValueError, "dynamic_batch=False"),
@@ -144,6 +115,128 @@ def test_sizes_that_follow_the_batch_and_named_outputs(tmp_path):
 )
 def test_a_refusal_names_its_cause_and_leaves_the_old_file(f, error, says, tmp_path):
     (path := tmp_path / "model.onnx").write_text("old")
+    before = builtins.len, repr(hg.random.get_state())
     with pytest.raises(error, match=says):
         hg.export_onnx(f, (floats(3)(2),), path)
     assert [x.read_text() for x in tmp_path.iterdir()] == ["old"]
+    assert (builtins.len, repr(hg.random.get_state())) == before
+
+
+def exported(f, args, folder, **options):
+    hg.export_onnx(f, args, folder / "f.onnx", **options)
+    return load(folder / "f.onnx")
+
+
+def input_shapes(folder):
+    inputs = onnx.load(folder / "f.onnx").graph.input
+    return {
+        x.name: [n.dim_param or n.dim_value for n in x.type.tensor_type.shape.dim] for x in inputs
+    }
+
+
+@dataclass
+class Options:
+    scale: float
+    shift: object
+
+
+def test_tensors_inside_structures_are_inputs(tmp_path):
+    def f(batch, pair, options):
+        total = batch["ids"] * batch["masks"][0] + pair.left
+        return {"sum": {"of": total * options.scale + options.shift}, "none": None}
+
+    def arguments(a, b, c, d):
+        pair = namedtuple("Pair", "left right")(c, None)
+        return UserDict(ids=a, masks=[b], text="fixed"), pair, Options(2.0, d)
+
+    model = exported(f, arguments(*[floats(3)(2)] * 4), tmp_path)
+    names = "batch.ids", "batch.masks.0", "pair.left", "options.shift"
+    assert input_shapes(tmp_path) == {name: ["batch", 3] for name in names}
+    assert [x.name for x in onnx.load(tmp_path / "f.onnx").graph.output] == ["sum.of"]
+    a, b, c, d = floats(5, 3)(4)
+    np.testing.assert_allclose(model(a, b, c, d)[0], (a * b + c) * 2 + d, atol=1e-6)
+    with pytest.raises(RUNTIME_ERRORS, match=r"batch\.ids and pair\.left differ in batch"):
+        model(a, b, c[:1], d)
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 1), (2, 2), (3, 4)])
+def test_the_state_of_an_lstm(batch, length, tmp_path):
+    """Its first axis counts layers, even if there are as many as sequences in the example."""
+    lstm, state = nn.LSTM(3, 256, 2), floats(batch, 256)(2)
+    axes = {"x": {1: "length"}, "hx.0": {1: "batch"}, "hx.1": {-2: "batch"}}
+    model = exported(lstm, (floats(length, 3)(batch), (state, state)), tmp_path, dynamic_axes=axes)
+    assert input_shapes(tmp_path)["hx.1"] == [2, "batch", 256]
+    for rows, steps in (1, 1), (4, 2), (2, 9):
+        arrays = floats(steps, 3)(rows), *floats(2, rows, 256)(2)
+        assert_agrees(model, lambda x, *hx: lstm(x, hx), arrays)
+
+
+def test_an_input_that_has_the_size_of_the_batch_by_chance(tmp_path):
+    def f(x, table, weight):
+        return x @ weight + table.mean()
+
+    model = exported(f, (floats(3)(3), floats(4)(3), floats(2)(3)), tmp_path)
+    assert [shape[0] for shape in input_shapes(tmp_path).values()] == ["batch", "table_batch", 3]
+    for batch, rows in (5, 3), (1, 3), (2, 7):
+        assert_agrees(model, f, [floats(3)(batch), floats(4)(rows), floats(2)(3)])
+
+
+@pytest.mark.parametrize(
+    ("axes", "error", "says"),
+    [
+        ({"y": {1: "n"}}, ValueError, r"'y', but the inputs are \['x'\]"),
+        ({"x": {2: "n"}}, (ValueError, IndexError), "export_onnx: x.*2"),
+        ({"x": {1: 5}}, TypeError, "must be a string, not 5"),
+        ({"x": [1]}, TypeError, "dynamic_axes must be like"),
+        ({"x": {1: "batch"}}, ValueError, "'batch' have sizes 2 and 3"),
+        ({"x": {1: "n", -1: "m"}}, ValueError, "two names"),
+        ({"x": {1: "n"}}, ValueError, "works only with n = 3.*take 'n' out of dynamic_axes"),
+    ],
+)
+def test_bad_dynamic_axes(axes, error, says, tmp_path):
+    with pytest.raises(error, match=says):
+        exported(nn.Linear(3, 2), (floats(3)(2),), tmp_path, dynamic_axes=axes)
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_a_layer_keeps_is_still_usable(tmp_path):
+    class Keeping(nn.Module):
+        def forward(self, x):
+            self.last = x * 2
+            return self.last + cache.setdefault("steps", hg.arange(3) / 2)
+
+    layer, cache = Keeping(), {}
+    model = exported(layer, (floats(3)(2),), tmp_path)
+    assert not hasattr(layer, "last")
+    assert cache["steps"].tolist() == [0, 0.5, 1]
+    assert_agrees(model, layer, [floats(3)(4)])
+
+
+def test_a_bad_index_is_an_error_as_it_is_here(tmp_path):
+    table = hg.tensor(floats(4)(3))
+    for f in (
+        lambda ids: hg.embedding(ids, table),
+        lambda ids: hg.one_hot(ids, 3),
+        lambda ids: table[ids % 2, ids + 3],
+        lambda ids: hg.softmax_cross_entropy(table[ids % 3], ids),
+    ):
+        model = exported(f, (np.zeros(2, int),), tmp_path)
+        for ids in [0, 0, 0], [0, -1], [1], [3]:
+            assert_agrees(model, f, [np.array(ids)])
+
+
+def test_nan_wins_a_maximum_and_bfloat16_rounds(tmp_path):
+    x = np.array([1, np.nan, 2], np.float32)
+    found = exported(lambda x: (x.max(), x.min(), x.argmax()), (x,), tmp_path)(x)
+    np.testing.assert_array_equal(found, [np.nan, np.nan, 1])
+    x = np.array([1.001, 257], np.float32)
+    assert exported(lambda x: x.astype("bfloat16"), (x,), tmp_path)(x)[0].tolist() == [1, 256]
+
+
+def test_a_float64_convolution_and_a_norm_of_huge_values(tmp_path):
+    weight = floats(2, 3, 3)(4).astype(float)
+    for f, x in [
+        (lambda x: hg.conv2d(x, weight, padding=1), floats(2, 5, 5)(3).astype(float)),
+        (hg.layer_norm, floats(8)(3) * 1e25),
+    ]:
+        assert_agrees(exported(f, (x[:2],), tmp_path), f, [x])
