@@ -184,6 +184,7 @@ def lines_of(code: CodeType, hidden: frozenset[str]) -> dict[int | None, Line]:
     lines, narrowed, followed = defaultdict[int | None, Line](Line), dict[int, Use](), 0
     listed = [*_instructions(code), _Instruction("END"), _Instruction("END")]
     prints = "print" in code.co_names and "print" not in hidden
+    printing = {each.line for each in listed if prints and each[:2] == ("LOAD_GLOBAL", "print")}
     for at, (name, argument, number) in enumerate(listed[:-2]):
         line, (verb, _, scope) = lines[number], name.partition("_")
         if verb == "LOAD" and scope not in ("FAST", "CONST"):
@@ -213,5 +214,5 @@ def lines_of(code: CodeType, hidden: frozenset[str]) -> dict[int | None, Line]:
             name in ("COMPARE_OP", "CONTAINS_OP") and listed[at - 1].name != "LOAD_CONST"
         )
         makes_text = verb == "FORMAT" or (scope == "GLOBAL" and argument in ("str", "repr"))
-        line.formats |= makes_text and last is Use.WHOLE and not prints
+        line.formats |= makes_text and last is Use.WHOLE and number not in printing
     return {None: Line(), **lines}

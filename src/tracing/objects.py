@@ -19,6 +19,7 @@ from .sources import ABSENT
 
 _READERS_OF_NAMES = getattr, hasattr, setattr, vars, dir, operator.attrgetter, operator.methodcaller
 _FIELD_OF_A_TEMPLATE = re.compile(r"\{\w*(\[.*\])?\.[^\W\d]")  # as in "{0.rate}".format(x)
+_NUMBERED_WEIGHT = re.compile(r"(weight|bias)_[ih]h_l\d")
 
 
 def is_layer(value: object) -> bool:
@@ -86,6 +87,11 @@ def holds_members(value: object, depth: int = 4) -> bool:
         return not items or any(x is not None and holds_members(x, depth - 1) for x in items)
     is_wrapper = callable(value) and not known.why_unknown(value)
     return is_wrapper or isinstance(value, Variable | Mapping)
+
+
+def is_numbered_weight(name: object) -> bool:
+    """Whether a recurrent layer computes this name, and then uses whatever it holds."""
+    return _NUMBERED_WEIGHT.match(str(name)) is not None
 
 
 def _is_opaque(value: object) -> bool:

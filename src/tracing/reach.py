@@ -227,7 +227,8 @@ class Reach:
         if use in entered.uses:
             return
         entered.uses.add(use)
-        if use is Use.MEMBERS and not objects.holds_members(entered.before):
+        is_searched = use is Use.MEMBERS and not objects.is_numbered_weight(key)
+        if is_searched and not objects.holds_members(entered.before):
             self.add(entered.holder, entered.source, checks.OfType(type(entered.before)), path)
         elif objects.is_read(entered.before, use):
             self.guard_field(entered)

@@ -52,6 +52,18 @@ REPLAYED = {
     "a file that is no file": """
         def first(file): return file[0]
         read = lambda: first(file=cell) if name else print()""",
+    "the text of a namespace, beside a print": """
+        settings = types.SimpleNamespace(size="")
+        def read():
+            print(end="")
+            return len(str(settings))
+        change = lambda v: setattr(settings, "size", "x" * int(v))""",
+    "an array as a recurrent layer's weight": """
+        layer = hg.nn.LSTM(1, 1)
+        for each in layer.parameters(): each.assign(hg.ones_like(each))
+        read = lambda: layer(hg.ones((1, 1, 1)))[0][0, 0, 0]
+        change = lambda v: vars(layer).update(bias_hh_l0=np.full(4, -v, np.float32))
+        change(0)""",
     "a later branch": """
         def read():
             if cell[0] > 4:
