@@ -52,6 +52,18 @@ def at(draw, name):
     )
 
 
+@entry("crowded_add")
+def crowded_add(draw, name):
+    """Many values go into a few elements, as in a histogram."""
+    shape, count = (draw.size(5000), draw.pick(1, 1, 3)), draw.size(60_000, 4096)
+    picks = integers((count,), 0, draw.size(min(shape[0], 100)))
+    return Case(
+        lambda x, picks, values: x.at[picks].add(values),
+        lambda x, picks, values: x.index_add(0, picks, values),
+        [real(shape), picks, real((count, shape[1]))],
+    )
+
+
 @entry("cache_update", weight=2)
 def cache_update(draw, name):
     """A trace writes into the Variable, though its old value may still be read."""

@@ -32,3 +32,13 @@ def test_the_first_bad_index_is_named_at_any_thread_count(width, thread_counts):
     for _ in thread_counts:
         with pytest.raises(IndexError, match="index 9 "):
             hg.embedding(ids, hg.ones((5, width)))
+
+
+@pytest.mark.parametrize(("length", "bins", "width"), [(90_000, 1, 1), (5000, 50, 1), (9, 3, 3)])
+def test_many_values_in_one_element_are_summed_accurately(length, bins, width):
+    rng = np.random.default_rng(0)
+    places = rng.choice(rng.integers(-length, length, bins), 200_000)
+    values, expected = rng.random((places.size, width), "float32"), np.ones((length, width))
+    np.add.at(expected, places, values)
+    found = hg.ones((length, width)).at[places].add(values).numpy()
+    np.testing.assert_allclose(found, expected, 2**-24)

@@ -32,6 +32,13 @@ cdef enum:
     LISTED = 1024  # picks that a scatter sorts through at a time
     ROWS_AHEAD = 8  # it fetches the start of the row so many picks later
     LINES_AHEAD = 8
+    CROWD = 4096  # picks, from which their sum in one float32 element loses too many digits
+    SAMPLED = 32  # picks that tell whether they crowd into a few elements
+    OPEN_SUMS = 2048  # elements that are being summed in float64 at one time
+
+cdef struct OpenSum:
+    int64_t place
+    double total
 
 # What a negative index means.
 cdef enum:
@@ -204,6 +211,12 @@ cdef inline void scatter_into(
         count_path("scatter: some rows of the table")
         scatter_rows(table, values, indices, call, wrap, low, high)
         return
+    if inner == 1:
+        for j in range(call.layouts[PICKED].shape[1]):
+            row = wrapped(indices[j * at[1]], wrap)
+            if low <= row < high:
+                table[row] += values[j * by[1]]
+        return
     for _i in range(call.layouts[PICKED].shape[1]):
         if at[2] == 0 and by[2] == 1:
             row = wrapped(indices[0], wrap)
@@ -219,15 +232,63 @@ cdef inline void scatter_into(
         indices += at[1]
 
 
+cdef bint is_crowded(const Call* call, int64_t outer) noexcept nogil:
+    """Whether a sample of one matrix's indices has several repeats."""
+    cdef const int64_t* at = call.layouts[INDICES].strides
+    cdef const int64_t* indices = <int64_t*>call.data[INDICES] + outer * at[0]
+    cdef int64_t step = (call.layouts[PICKED].shape[1] // SAMPLED - 1 | 1) * at[1]
+    cdef int64_t repeats = 0, i, j
+    for i in range(SAMPLED):
+        for j in range(i):
+            repeats += indices[i * step] == indices[j * step]
+    return repeats > 3
+
+
+cdef void scatter_crowd(const Call* call, int64_t outer, OpenSum* sums) noexcept nogil:
+    """`scatter_into` a float32 matrix. Each element is summed in float64, in a cache of sums."""
+    cdef const int64_t* by = call.layouts[PICKED].strides
+    cdef const int64_t* at = call.layouts[INDICES].strides
+    cdef const float* values = <float*>call.data[PICKED] + outer * by[0]
+    cdef const int64_t* indices = <int64_t*>call.data[INDICES] + outer * at[0]
+    cdef int64_t length = call.layouts[TABLE].shape[1], inner = call.layouts[TABLE].shape[2]
+    cdef int64_t wrap = length if call.settings.gather.negatives == FROM_THE_END else 0
+    cdef float* table = <float*>call.data[TABLE] + outer * length * inner
+    cdef int64_t place, i, j
+    cdef OpenSum* entry
+    count_path("scatter: crowded")
+    for i in range(OPEN_SUMS):
+        sums[i].place = -1
+    for i in range(call.layouts[PICKED].shape[1]):
+        for j in range(inner):
+            place = wrapped(indices[i * at[1] + j * at[2]], wrap) * inner + j
+            if place < 0:  # a skipped index
+                continue
+            entry = &sums[place & (OPEN_SUMS - 1)]
+            if entry.place != place:
+                if entry.place >= 0:
+                    table[entry.place] = <float>entry.total
+                entry.place, entry.total = place, table[place]
+            entry.total += values[i * by[1] + j * by[2]]
+    for i in range(OPEN_SUMS):
+        if sums[i].place >= 0:
+            table[sums[i].place] = <float>sums[i].total
+
+
 cdef void scatter_units(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
     """A unit is a row of the table, or if rows are short a whole matrix of it."""
     cdef int64_t length = call.layouts[TABLE].shape[1], outer, low, high
     cdef int dtype = call.layouts[TABLE].dtype
+    # Whole rows of some width are added as vectors, which is several times faster.
+    cdef bint may_crowd = dtype == FLOAT32 and call.layouts[PICKED].shape[1] >= CROWD and (
+        call.layouts[INDICES].strides[2] != 0 or call.layouts[TABLE].shape[2] < 8
+    )
     if not shares_rows(call):
         first, end = first * length, end * length
     for outer in range(first // length, ceil_div(end, length)):
         low, high = max(first - outer * length, 0), min(end - outer * length, length)
-        if dtype == FLOAT32:
+        if may_crowd and is_crowded(call, outer):
+            scatter_crowd(call, outer, <OpenSum*>scratch)
+        elif dtype == FLOAT32:
             scatter_into(<float*>call.data[TABLE], call, outer, low, high)
         elif dtype == FLOAT64:
             scatter_into(<double*>call.data[TABLE], call, outer, low, high)
