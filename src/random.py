@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -13,16 +12,14 @@ from numpy.typing import DTypeLike
 from . import ops
 from ._public import publish
 from .core.device import resolve
-from .core.dispatch import Op
 from .core.placement import placed_on
 from .core.promotion import as_dtype, as_float, as_tensor, convert, default_dtype
 from .core.tensor import Tensor
 from .core.typing import DeviceLike, Shape, TensorLike
-from .kernels.arrays.array import FLOAT_NAMES, Array, float_info, is_float_dtype, scalar
+from .kernels.arrays.array import FLOAT_NAMES, float_info, is_float_dtype, scalar
 from .kernels.launchers import random as _random
 from .ops.arguments import integer, integers, named, real
-from .ops.draws import ADVANCE, RESTORE, next_draw
-from .ops.host import via_cpu
+from .ops.draws import ADVANCE, INTEGERS, RESTORE, drawing, next_draw
 from .ops.logic import CHECK_RANGE
 from .ops.noise import probability
 from .ops.sorting import order_random_keys
@@ -40,13 +37,8 @@ __all__ = [
 ]
 
 
-def _drawing(name: str, cpu: Callable[..., Array], attributes: str) -> Op:
-    return Op(name, cpu, "draw", attributes, decomposition=via_cpu(cpu), module=__name__)
-
-
-_UNIFORM = _drawing("uniform", _random.uniform, "shape dtype low high")
-_NORMAL = _drawing("normal", _random.normal, "shape dtype mean std")
-_INTEGERS = _drawing("randint", _random.integers, "shape lowest highest")
+_UNIFORM = drawing("uniform", _random.uniform, "shape dtype low high", __name__)
+_NORMAL = drawing("normal", _random.normal, "shape dtype mean std", __name__)
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -152,7 +144,7 @@ def randint(
     if not -(2**63) <= low < high <= 2**63:
         raise ValueError(f"{low} to {high} is not a range of int64 values")
     with placed_on(device):
-        return _INTEGERS(next_draw(), sizes, low, high - 1)
+        return INTEGERS(next_draw(), sizes, low, high - 1)
 
 
 @named

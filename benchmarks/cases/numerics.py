@@ -48,6 +48,18 @@ def kalman(m, steps):
     return m.grad(log_likelihood), [parameters, (np.zeros(4), np.eye(4)), _normal(steps, 2)]
 
 
+def filling(m, rows, width=64):
+    """Fill a buffer row by row from a table, in float32, and take the gradient by that table."""
+
+    def loss(table, order):
+        def step(buffer, i):
+            return buffer.at[i].set(m.xp.tanh(table[i] + 0.5 * buffer[i - 1])), None
+
+        return m.xp.sum(m.scan(step, m.xp.zeros_like(table), order)[0] ** 2)
+
+    return m.grad(loss), [_normal(rows, width, dtype="float32"), np.arange(rows)]
+
+
 def gaussian_process(m, points):
     """The gradient of the marginal likelihood by a kernel's three hyperparameters."""
 
@@ -116,6 +128,7 @@ def hessian(m, size):
 PROGRAMS = {
     "HMM, 5,000 steps": (hmm, 5000),
     "Kalman filter, 5,000 steps": (kalman, 5000),
+    "filling a buffer, 8,000 steps": (filling, 8000),
     "Gaussian process, 200 points": (gaussian_process, 200),
     "Gaussian process, 1,000 points": (gaussian_process, 1000),
     "HMC, 50 dimensions": (hmc, 50),

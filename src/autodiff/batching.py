@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..core.dispatch import Op, apply, is_differentiated, record
+from ..core.context import changed
+from ..core.dispatch import Op, apply, is_differentiated
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor, Transformed
-from ..core.transform import Transform, as_tuple, described
+from ..core.transform import CustomRule, Transform, as_tuple, attach, described
 from ..core.typing import Attributes, Inputs, Results
 from ..kernels.launchers.elementwise import Formula
 from ..ops.basic import BROADCAST, RESHAPE, filled_like
-from ..ops.draws import ADVANCE
+from ..ops.creation import zeros
+from ..ops.draws import ADVANCE, INTEGERS, ON_THE_STATE, RESTORE, next_draw
 from ..ops.shape import stack
+from .callbacks import is_callback, last_results, unknown_results
+from .streams import Stream
 
 # By the op's name, for the records that have no `batch` of their own. See `batching_rules.py`.
 RULES: dict[str, Callable[..., Any]] = {}
@@ -30,7 +33,7 @@ class Batched(Transformed):
 
 
 class Batching(Transform):
-    """With `own_draws`, each example gets random numbers of its own.
+    """With `own_draws`, each example gets a random stream of its own.
 
     An op's `batch` rule is called as `rule(batching, op, inputs, attributes by name)`. It gives the
     results for all the examples, or NotImplemented for operands that it does not cover.
@@ -38,6 +41,7 @@ class Batching(Transform):
 
     def __init__(self, size: int, own_draws: bool = False) -> None:
         self.size, self._own_draws = size, own_draws
+        self._stream: Stream | None = None
 
     def example_of(self, value: Tensor) -> Batched:
         return Batched(self, value)
@@ -56,11 +60,11 @@ class Batching(Transform):
         return RESHAPE(x.value, (self.size, *missing, *x.shape)) if missing else x.value
 
     def takes(self, op: Op, inputs: Inputs) -> bool:
-        return self._own_draws if op is ADVANCE else super().takes(op, inputs)
+        return (self._own_draws and op in ON_THE_STATE) or super().takes(op, inputs)
 
     def rewrite(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
-        if op is ADVANCE:
-            return self._draws(*attrs)
+        if self._own_draws and op in ON_THE_STATE:
+            return self._on_the_state(op, inputs, attrs)
         made, rule = (
             NotImplemented,
             op.batch or (None if op.arity < 0 and op.on_host else RULES.get(op.name)),
@@ -74,60 +78,61 @@ class Batching(Transform):
             return made if isinstance(made, Tensor) else tuple(made)
         if made is NotImplemented:
             made = one_by_one(self, op, inputs, dict(zip(op.attributes, attrs, strict=True)))
-        if isinstance(made, Examples):
-            return tuple(made)
+        if isinstance(made, AsTheyAre):
+            return made.results
         return (
             tuple(map(self.example_of, made)) if isinstance(made, tuple) else self.example_of(made)
         )
 
-    def _draws(self, count: int) -> Tensor:
-        first: Tensor = ADVANCE(count * self.size)
-        if not count:
-            return first
-        return self.example_of(first + np.arange(self.size)[:, None] * [0, count])
+    def _on_the_state(self, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
+        """The examples' streams are seeded at their first draw, and again once a state is set."""
+        if op is RESTORE and not self.owns(inputs[0]):
+            self._stream = None
+        is_own = attrs[0] if op is ADVANCE else self.owns(inputs[-1])
+        if self._stream is None and not is_own:
+            return apply(op, inputs, attrs)
+        if self._stream is None:
+            with changed(device=None):
+                states = INTEGERS(next_draw(), (self.size, 2), 0, 2**62 - 1)
+            self._stream = Stream(partial(self.example_of, states))
+        return self._stream.run(self, op, inputs, attrs)
 
     def differentiates(self, tensor: Any) -> bool:
         with self.outside():
             return is_differentiated(tensor.value if self.owns(tensor) else tensor)
 
-    def record(self, op: Op, inputs: Inputs, attrs: Attributes, results: Results) -> None:
+    def attach(
+        self, rule: CustomRule, inputs: Inputs, outputs: tuple[Tensor, ...], reads: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
         """The tapes outside get the rule for all the examples at once."""
-        outputs = as_tuple(results)
+        if not any(map(self.owns, (*inputs, *outputs, *reads))):
+            return super().attach(rule, inputs, outputs, reads)
+        given = inputs[: rule.count_given]
 
-        def backward(
-            needs: Sequence[bool], g: Sequence[Tensor | None], abstract_inputs: Any
-        ) -> Any:
-            # An output that all examples share has their gradients' sum, so each gets a share.
-            seeds = [
-                each
-                if each is None
-                else self.example_of(each)
-                if self.owns(y)
-                else each / self.size
-                for each, y in zip(g, outputs, strict=True)
-            ]
+        def backward(g: Sequence[Any], *_: object) -> list[Tensor | None]:
             with self.active():
-                found = op.gradients(needs, seeds, results, inputs, attrs)
-                found = [each if each is None else as_tensor(op.label, each) for each in found]
-            return list(map(self.whole, found))  # the tape sums those of a shared input
+                seeds = [each if each is None else self.example_of(each) for each in g]
+                found = rule.backward(seeds, outputs, given)
+                found = [each if each is None else as_tensor(rule.name, each) for each in found]
+            return [
+                each if each is None or self.owns(x) else each.sum(0)
+                for each, x in zip(map(self.whole, found), given, strict=True)
+            ]
 
         def values(tensors: Sequence[Any]) -> tuple[Any, ...]:
             return tuple(x.value if self.owns(x) else x for x in tensors)
 
         with self.outside():
-            if any(map(self.owns, (*inputs, *outputs))):
-                record(
-                    Op(op.name, None, "*inputs", backward=backward),
-                    values(inputs),
-                    (),
-                    values(outputs),
-                )
-            else:
-                record(op, inputs, attrs, results)
+            # Even an output that they all share has an upstream gradient for each example.
+            wholes = tuple(map(self.whole, outputs))
+            made = attach(rule._replace(backward=backward), values(inputs), wholes, values(reads))
+        return tuple(map(self.example_of, made))
 
 
-class Examples(tuple[Tensor, ...]):
+class AsTheyAre(NamedTuple):
     """A rule's results, if it has itself made examples of those that differ among them."""
+
+    results: Results
 
 
 def elementwise(batch: Batching, op: Op, inputs: Inputs, attrs: dict[str, Any]) -> Any:
@@ -137,7 +142,14 @@ def elementwise(batch: Batching, op: Op, inputs: Inputs, attrs: dict[str, Any]) 
 
 
 def one_by_one(batch: Batching, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:
-    """Run the op for each example. For none, it runs on zeros to learn its results' shapes."""
+    """Run the op for each example. For none, one of ours runs on zeros to give the shapes."""
+    if not batch.size and is_callback(op):
+        if (specs := last_results(op, inputs, tuple(attrs.values()))) is None:
+            raise unknown_results("vmap", op)
+        made = [
+            zeros((0, *x.shape), x.dtype) for x in (specs if isinstance(specs, list) else [specs])
+        ]
+        return tuple(made) if isinstance(specs, list) else made[0]
 
     def operand(x: Any, at: int) -> Any:
         if not batch.owns(x):

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..core.device import CPU
 from ..core.dispatch import Op
 from ..core.tensor import Tensor
 from ..core.transform import as_tuple, described
@@ -193,10 +194,10 @@ def _attention(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any:
 
 @rule("uniform normal randint")
 def _draw(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any:
-    """One example's draw gives enough numbers for all."""
-    draws = inputs[0].value
-    first = draws[0] if batch.size else filled_like(inputs[0], 0)
-    return op(first, **attrs | {"shape": (batch.size, *attrs["shape"])})
+    """Each example gets the numbers of its own draw, however the examples are grouped."""
+    if inputs[0].device is not CPU:
+        return one_by_one(batch, op, inputs, attrs)
+    return op(inputs[0].value, **attrs | {"shape": (batch.size, *attrs["shape"])})
 
 
 @rule("dropout")
@@ -204,7 +205,9 @@ def _dropout(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any:
     x, draw = inputs
     if not math.prod((batch.size, *x.shape)):
         return batch.whole(x)
+    if batch.owns(draw) and draw.device is not CPU:
+        return one_by_one(batch, op, inputs, attrs)
     if batch.owns(draw):
-        return op(batch.whole(x), draw.value[0], **attrs)
+        return op(batch.whole(x), draw.value, **attrs)
     scales = op(filled_like(described(x.shape, x.dtype, x.device), 1), draw, **attrs)
     return where(scales == 0, 0, x.value * scales)

@@ -61,5 +61,5 @@ def rewound(earlier: Mapping[Variable, Tensor]) -> Iterator[Snapshots]:
 
 def held_by(variable: Tensor) -> Tensor:
     """A Variable's present value, as a tensor that nothing differentiates."""
-    with changed(recorders=()):
+    with changed(recorders=(), transform=None):
         return IDENTITY(variable)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from .. import ops
 from ..core.context import changed, context
-from ..core.dispatch import IDENTITY, Op, apply, is_differentiated, peek, record
+from ..core.dispatch import IDENTITY, Op, apply, is_differentiated, peek
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten, unflatten
-from ..core.tensor import Tensor, Variable
+from ..core.tensor import Tensor, Transformed, Variable
+from ..core.transform import CustomRule, attach
 from ..kernels.arrays.array import Array
 from ..ops.basic import filled_like
+from .callbacks import note_results
 from .captures import Captures, held_by, rewound
 from .forward import MissingRule
 
@@ -72,6 +75,12 @@ def _with_own_arrays(options: dict[str, Any]) -> dict[str, Any]:
     return {key: x.copy() if isinstance(x, np.ndarray) else x for key, x in options.items()}
 
 
+def _closure_of(function: Function) -> Iterator[Any]:
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # it is not bound yet
+            yield cell.cell_contents
+
+
 def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     name, state, captures = getattr(f, "__name__", repr(f)), context(), Captures()
     leaves, structure = flatten(name, args, only_builtin=True)
@@ -93,18 +102,14 @@ def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any
     reachable = *captures.tensors.values(), *kwargs.values()
     values = {x: held_by(x) for x in reachable if isinstance(x, Variable)}
 
-    def backward(needs: list[bool], g: Any, abstract_out: Any, abstract_inputs: Any) -> list[Any]:
-        if any(needs[count:]):
-            raise ValueError(
-                f"{name}: a gradient is wanted for a tensor or Variable that it only captured; "
-                "pass that as a positional argument, and return its gradient too"
-            )
+    def backward(g: Any, outputs: Any, inputs: Any) -> list[Tensor | None]:
         with rewound({x: then for x, then in values.items() if peek(x) is not peek(then)}):
-            found = rule(*(_or_zeros(g, abstract_out) if materialize else g))
-        return _checked(name, found, abstract_inputs[:count]) + [None] * (len(needs) - count)
+            found = rule(*(_or_zeros(g, outputs) if materialize else g))
+        return _checked(name, found, inputs)
 
-    record(Op(name, None, "*inputs", backward=backward), (*inputs, *hidden), (), outputs)
-    return unflatten(shape, outputs)
+    custom = CustomRule(name, backward, count, sees_none=not materialize and len(outputs) > 1)
+    reads = [x for x in (*reachable, *_closure_of(rule)) if isinstance(x, Transformed)]
+    return unflatten(shape, attach(custom, (*inputs, *hidden), outputs, reads))
 
 
 @overload
@@ -132,9 +137,13 @@ def _numpy_op(name: str, forward: Function, rule: Function | None = None) -> Op:
         *arrays, options = arguments
         with changed(recorders=(), runner=None, device=None):
             result = forward(*(array.numpy() for array in arrays), **options)
+            made: Array | tuple[Array, ...]
             if isinstance(result, tuple):
-                return tuple(peek(convert(name, np.asarray(each))) for each in result)
-            return peek(convert(name, np.asarray(result)))
+                made = tuple(peek(convert(name, np.asarray(each))) for each in result)
+            else:
+                made = peek(convert(name, np.asarray(result)))
+        note_results(name, arrays, options, made)
+        return made
 
     recipe = _numpy_op, (name, forward)
     return Op(

@@ -86,7 +86,7 @@ def _placed(batch: Batching, x: Tensor | None, axis: int | None) -> Tensor | Non
     if axis is None and batch.owns(x):
         raise ValueError("vmap: out_axes is None for a result that differs among the examples")
     if x is None or axis is None:
-        return x
+        return x if x is None else IDENTITY(x)  # a Variable gives its value
     axis = normalize_axis("vmap", axis, x.ndim + 1)
     return moveaxis(batch.whole(x), 0, axis) if axis else batch.whole(x)
 

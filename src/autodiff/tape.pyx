@@ -9,8 +9,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 
-from ..kernels.arrays.array cimport count_references, items_of, same_shape
-from ..kernels._call cimport is_float
+from ..kernels.arrays.array cimport count_references, items_of, numpy_dtype, same_shape
+from ..kernels._call cimport BFLOAT16, FLOAT32, is_float
 from ..kernels.launchers.elementwise cimport Formula
 from ..core.context cimport Context, context
 from ..core.dispatch cimport Op, Partial, Recorder, apply, apply_at, apply_pair, is_unshared
@@ -18,6 +18,7 @@ from .op_log cimport OpLog, restored
 from ..core.op cimport Rule, Saved
 from ..core.tensor cimport Deferred, Tensor, Variable, abstract_tensor, snapshot, stand_in
 
+from ..core.dispatch import IDENTITY
 from ..core.promotion import ASTYPE
 from ..core.op import PASS as _PASS
 from ..core.placement import pulled_to
@@ -100,14 +101,28 @@ cdef inline bint looks_alike(Tensor a, Tensor b) noexcept:
     )
 
 
+cdef inline bint is_narrow(object tensor) noexcept:
+    return isinstance(tensor, Tensor) and (<Tensor>tensor).array.layout.dtype == BFLOAT16
+
+
+cdef object widened(object term):
+    return apply(<Op>ASTYPE, (term,), (numpy_dtype(FLOAT32),)) if is_narrow(term) else term
+
+
 cdef inline Tensor fitted(Tensor gradient, Tensor like):
-    """Undo the copying, the broadcasting and the promotion that the forward op did."""
+    """Undo the copying, the broadcasting and the promotion that the forward op did.
+
+    The terms of a bfloat16 tensor's gradient may stay float32 until they have all been added.
+    """
     if gradient.array.device is not like.array.device:
         gradient = pulled_to(gradient, like.array.device)
     if not same_shape(&gradient.array.layout, &like.array.layout):
-        gradient = apply(<Op>SUM_TO, (gradient,), (like.shape,))
-    if gradient.array.layout.dtype != like.array.layout.dtype:
-        gradient = apply(<Op>ASTYPE, (gradient,), (like.dtype,))
+        gradient = apply(<Op>SUM_TO, (widened(gradient),), (like.shape,))
+    cdef int dtype = like.array.layout.dtype
+    if gradient.array.layout.dtype != dtype:
+        dtype = FLOAT32 if dtype == BFLOAT16 else dtype
+        if gradient.array.layout.dtype != dtype:
+            gradient = apply(<Op>ASTYPE, (gradient,), (numpy_dtype(dtype),))
     return gradient
 
 
@@ -128,17 +143,20 @@ cdef int donate_results(Node node) except -1:
     return 0
 
 
-cdef int add_partial(list totals, int64_t slot, Partial partial) except -1:
+cdef int add_partial(list totals, int64_t slot, Partial partial, Tensor like) except -1:
     cdef PyObject* operands[4]
     cdef Py_ssize_t index
+    cdef tuple inputs = partial.inputs
     total = totals[slot]
     totals[slot] = None
+    if like.array.layout.dtype == BFLOAT16 and not (total is None and partial.op.takes_bfloat16):
+        total, inputs = widened(total), tuple(map(widened, inputs))
     if total is not None and is_private(total):
         (<Tensor>total).array.donated = True
     operands[0] = <PyObject*>total
-    for index in range(len(partial.inputs)):
-        operands[index + 1] = items_of(partial.inputs)[index]
-    totals[slot] = apply_at(partial.op, operands, 1 + len(partial.inputs), partial.attrs)
+    for index in range(len(inputs)):
+        operands[index + 1] = items_of(inputs)[index]
+    totals[slot] = apply_at(partial.op, operands, 1 + len(inputs), partial.attrs)
     if total is not None:
         (<Tensor>total).array.donated = False
     return 0
@@ -152,7 +170,7 @@ cdef int aggregate(
     `given_up` says that the caller has no further use for the gradient.
     """
     if type(gradient) is Partial:
-        return add_partial(totals, slot, <Partial>gradient)
+        return add_partial(totals, slot, <Partial>gradient, like)
     given_up = given_up and isinstance(gradient, Tensor) and is_private(gradient)
     cdef Tensor other = fitted(<Tensor?>gradient, like)
     cdef PyObject* arrays[2]
@@ -164,6 +182,8 @@ cdef int aggregate(
     if isinstance(total, Deferred) and isinstance(other, Deferred):
         totals[slot] = total._plus(other)
         return 0
+    if like.array.layout.dtype == BFLOAT16:
+        total, other = widened(total), widened(other)
     cdef Tensor donor = <Tensor>total if is_private(total) else other if given_up else None
     if donor is None:
         totals[slot] = apply_pair(ADD, total, other, ())
@@ -188,6 +208,7 @@ cdef class Tape(Recorder):
     # A chained hash table from ids to slots. Ids come from a counter, so their low bits spread.
     cdef Numbers entries  # for each slot, its id and the next slot in its chain
     cdef Numbers heads
+    cdef bint has_bfloat16
     cdef readonly bint spent
     cdef public OpLog op_log  # of the checkpointed block that is running, if any
     cdef public bint is_persistent  # so it may record its own backward pass
@@ -236,6 +257,7 @@ cdef class Tape(Recorder):
         cdef int64_t* head = &self.heads.items[tensor.id & (self.heads.count - 1)]
         self.entries.items[2 * slot], self.entries.items[2 * slot + 1] = tensor.id, head[0]
         self.entries.count += 2
+        self.has_bfloat16 |= tensor.array.layout.dtype == BFLOAT16
         head[0] = slot
         return slot
 
@@ -446,18 +468,44 @@ cdef class Tape(Recorder):
                 aggregate(state, totals, slot, gradient, True, self.abstract_tensors[slot])
         return 0
 
+    cdef int round_total(self, list totals, int64_t slot) except -1:
+        if slot >= 0 and is_narrow(self.abstract_tensors[slot]):
+            if totals[slot] is not None and not is_narrow(totals[slot]):
+                totals[slot] = apply(<Op>ASTYPE, (totals[slot],), (numpy_dtype(BFLOAT16),))
+        return 0
+
+    cdef dict finished_by(self, list nodes, list sources):
+        """By a node's place, the sources that it is the first to use, and so the last to add to."""
+        cdef set waiting = set(sources)
+        cdef dict finished = {}
+        cdef int64_t place, index
+        for place in range(len(nodes)):
+            for index in range((<Node>nodes[place]).inputs):
+                slot = self.link(<Node>nodes[place], index)
+                if slot in waiting:
+                    waiting.remove(slot)
+                    finished.setdefault(place, []).append(slot)
+        return finished
+
     def backward(
-        self, list targets, list seeds, list sources, bint keep, bint stops_at_sources=False
+        self, list targets, list seeds, list sources, bint keep, bint stops_at_sources=False,
+        bint rounds=True,
     ):
-        """The sources' gradients, or None. Unless asked to `keep` them, nodes are freed in turn."""
+        """The sources' gradients, or None. Unless asked to `keep` them, nodes are freed in turn.
+
+        Without `rounds`, that of a bfloat16 source may be float32, for a caller that adds to it.
+        """
         cdef Context state = context()
         cdef list ends = [self.slot_of(<Tensor?>target) for target in targets]
         cdef list starts = [self.slot_of(<Tensor?>source) for source in sources]
         cdef bytearray marks = self.mark_needed(starts, SOURCE | STOPS * stops_at_sources)
         cdef list totals = [None] * len(marks), nodes = list(self.nodes) if keep else self.nodes
         cdef const unsigned char* needed = marks
-        cdef int64_t slot, index
+        cdef int64_t slot, index, at
         cdef Node node
+        cdef bint narrow = self.has_bfloat16
+        # Each float32 total is rounded as soon as it is whole, to free its memory.
+        cdef dict finished = self.finished_by(nodes, starts if rounds else []) if narrow else None
         if not keep:
             self.nodes, self.spent = [], True
         # Each rule runs where its op ran, whatever block the backward pass is called in.
@@ -470,10 +518,19 @@ cdef class Tape(Recorder):
             for index in range(len(nodes) - 1, -1, -1):
                 state.rule = node = <Node>nodes[index]
                 nodes[index], state.autocast = None, node.autocast
+                if narrow and node.op is not IDENTITY:
+                    for at in range(node.inputs, node.inputs + node.outputs):
+                        self.round_total(totals, self.link(node, at))
                 if node.op.vjp is None:
                     self.pull_all(state, node, totals, needed)
                 else:
                     self.pull_each(state, node, totals, needed)
+                if narrow:
+                    for slot in finished.get(index, ()):
+                        self.round_total(totals, slot)
+            if narrow and rounds:
+                for slot in starts:
+                    self.round_total(totals, slot)
         finally:
             state.rule, state.device, state.autocast = outer_rule, outer_device, outer_autocast
         return [None if slot < 0 else totals[slot] for slot in starts]

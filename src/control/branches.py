@@ -5,39 +5,79 @@ Its inputs are the predicate, and then what either body captured. Both bodies ta
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..autodiff.batching import Batching, one_by_one
-from ..core.dispatch import Op, is_differentiated
+from ..autodiff.batching import AsTheyAre, Batching
+from ..autodiff.streams import reserve, settle
+from ..core.dispatch import IDENTITY, Op, is_differentiated
 from ..core.tensor import Tensor
 from ..core.typing import TensorSpec
 from ..kernels.arrays.array import Array, empty
+from ..kernels.launchers.elementwise import writable
 from ..kernels.launchers.views import reshape
 from ..ops.creation import stop_gradient
+from ..ops.draws import ADVANCE
 from ..ops.logic import where
+from ..ops.lookup import gradient_of_rows
+from . import unstaged
+from .buffers import reading_first, updated_by
+from .derivatives import (
+    DENSE,
+    Maybe,
+    dense,
+    gradient_kinds,
+    has_tangents,
+    pull_back,
+    push_forward,
+    rows_of,
+    summed_in,
+)
+from .loops import example_by_example
+from .marks import chosen, present, spread
 from .repeating import Loop
-from .running import Maybe, control, for_batch, plan_of, pull_back, push_forward, spread
-from .staging import Body, Staging
-
-Branch = Callable[[], list[Tensor]]
+from .running import carries_first, control, for_batch, plan_of
+from .staging import Body, Staging, staged_or
+from .unstaged import Branch
 
 
 def branch(predicate: Tensor, if_true: Branch, if_false: Branch) -> list[Tensor]:
-    """Stage both functions, which give tensors of the same shapes and dtypes, and run one."""
-    staging, bodies = Staging("cond", hoists=False, repeats=False), []
+    """Run one of two functions, which give tensors of the same shapes and dtypes."""
+
+    def in_python() -> list[Tensor]:
+        with unstaged.as_a_body("cond"):
+            return unstaged.choose(predicate, if_true, if_false)
+
+    return staged_or(partial(_staged_branch, predicate, if_true, if_false), in_python)
+
+
+def _staged_branch(predicate: Tensor, if_true: Branch, if_false: Branch) -> list[Tensor]:
+    staging, bodies, counts, ends = Staging("cond"), [], set(), []
+    stream = staging.stream
     for function in (if_true, if_false):
         with staging.active():
             results = list(map(staging.value_of, function()))
-        bodies.append(replace(staging.body, results=results, plans={}))
-        staging.body = replace(staging.body, nodes=[], rules={})
+            ends.append(None if stream.start is None else staging.value_of(ADVANCE(0)))
+        bodies.append(replace(staging.body, results=results))
+        staging.body = replace(staging.body, nodes=[])
+        counts.add(stream.count)
+        stream.rewind()
+    count = counts.pop() if len(counts) == 1 else None
+    if stream.start is not None:
+        first = staging.value_of(stream.start)
+        staging.captured[first] = start = reserve(count)
+        for body, end in zip(bodies, ends, strict=True) if count is None else ():
+            body.results.append(first if end is None else end)
     if not bodies[0].results:
         return []
     whole, captured = staging.finish([], [])
-    bodies = [replace(body, arguments=whole.arguments) for body in bodies]
-    return _COND(bodies, [predicate, *captured])
+    bodies = [reading_first(replace(x, arguments=whole.arguments)) for x in bodies]
+    made = _COND(bodies, [predicate, *captured])
+    if count is None:
+        settle(start, made.pop())
+    return made
 
 
 def _specs(if_true: Body, if_false: Body) -> list[TensorSpec]:
@@ -45,50 +85,78 @@ def _specs(if_true: Body, if_false: Body) -> list[TensorSpec]:
 
 
 def _on_cpu(predicate: Array, *arguments: Any) -> tuple[Array, ...]:
-    """Each body is a loop of one step, which runs only if the predicate is right."""
+    """Each body is a loop of one step, which runs only if the predicate is right.
+
+    Its carries are the buffers that the bodies update.
+    """
     *captured, if_true, if_false = arguments
-    made = [empty(*spec) for spec in _specs(if_true, if_false)]
-    outputs = [reshape(array, (1, array.size)) for array in made]
+    updated = updated_by(if_true, if_false)
+    carries = {result: writable(captured[at]) for result, at in updated.items()}
+    made = [carries.get(at) or empty(*spec) for at, spec in enumerate(_specs(if_true, if_false))]
+    given = [*carries.values(), *carries_first(captured, list(updated.values()))[len(updated) :]]
+    outputs = [reshape(x, (1, x.size)) for at, x in enumerate(made) if at not in updated]
     for condition, body in ((1, if_true), (0, if_false)):
-        once = Loop(plan_of(body, captured), 0, 0, 1, False, condition)
-        once("cond", captured, [], outputs, predicate)
+        planned = plan_of(body, given, updated, range(len(updated)))
+        once = Loop(*planned, 0, 1, False, condition)
+        once("cond", given, planned.spares(given[: len(updated)]), outputs, predicate)
     return tuple(made)
 
 
 def _unrolled(predicate: Tensor, *arguments: Any) -> list[Tensor]:
     *captured, if_true, if_false = arguments
-    results: list[Tensor] = (if_true if predicate.item() else if_false)(captured)
-    return results
+    return list(map(IDENTITY, (if_true if predicate.item() else if_false)(captured)))
 
 
 def _backward(
     needs: Sequence[bool], g: Maybe, inputs: Sequence[Tensor], if_true: Body, if_false: Body
 ) -> list[Any]:
-    both = (partial(pull_back, body, inputs[1:], needs[1:], g) for body in (if_true, if_false))
-    return spread(branch(inputs[0], *both), needs)
+    (predicate, *captured), bodies = inputs, (if_true, if_false)
+    both = zip(*(gradient_kinds(body, needs[1:], present(g)) for body in bodies), strict=True)
+    kinds = [
+        DENSE if DENSE in pair else max(chosen(pair, present(pair)), default=None) for pair in both
+    ]
+
+    def pulled(body: Body) -> list[Tensor]:
+        parts = []
+        found = pull_back(body, captured, needs[1:], g)
+        for each, x, kind in zip(found, captured, kinds, strict=True):
+            if kind is not None:
+                parts += [dense(each, x, summed_in(x))] if kind == DENSE else rows_of(each, x, kind)
+        return parts
+
+    rest = iter(branch(predicate, *(partial(pulled, body) for body in bodies)))
+    gradients = [
+        next(rest) if kind == DENSE else gradient_of_rows(x, next(rest), next(rest))
+        for x, kind in chosen(list(zip(captured, kinds, strict=True)), present(kinds))
+    ]
+    return [None, *spread(gradients, present(kinds))]
 
 
 def _forward(inputs: Sequence[Tensor], tangents: Maybe, if_true: Body, if_false: Body) -> list[Any]:
-    def pushed(body: Body) -> list[Tensor]:
-        return push_forward(body, inputs[1:], tangents[1:])[1]
+    moved = list(map(max, *(has_tangents(x, present(tangents[1:])) for x in (if_true, if_false))))
 
-    found = branch(inputs[0], partial(pushed, if_true), partial(pushed, if_false))
-    return spread(found, [spec.dtype.kind in "fV" for spec in _specs(if_true, if_false)])
+    def pushed(body: Body) -> list[Tensor]:
+        pairs = zip(*push_forward(body, inputs[1:], tangents[1:]), strict=True)
+        return [dense(tangent, y, y.dtype) for y, tangent in chosen(list(pairs), moved)]
+
+    return spread(branch(inputs[0], partial(pushed, if_true), partial(pushed, if_false)), moved)
 
 
 def _batch(batch: Batching, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:
     (predicate, *captured), bodies = inputs, (attrs["if_true"], attrs["if_false"])
     if not batch.owns(predicate):
-        marks, wanted = list(map(batch.owns, captured)), [True] * len(bodies[0].results)
+        marks = list(map(batch.owns, captured))
+        wanted = list(map(max, *(body.reached_by(marks) for body in bodies)))
         values = [x.value if mark else x for x, mark in zip(captured, marks, strict=True)]
-        return tuple(
-            branch(
-                predicate,
-                *(partial(for_batch, x, batch.size, values, marks, wanted) for x in bodies),
-            )
-        )
-    if any(body.can_fail for body in bodies):  # the branch that an example does not take must not
-        return one_by_one(batch, op, inputs, attrs)
+        both = (partial(for_batch, x, batch.size, values, marks, wanted) for x in bodies)
+        pairs = zip(branch(predicate, *both), wanted, strict=True)
+        return AsTheyAre(tuple(batch.example_of(y) if want else y for y, want in pairs))
+    # The masks below would round each example's term of a bfloat16 gradient.
+    rounds = any(
+        summed_in(x) != x.dtype and is_differentiated(x) for x in captured if not batch.owns(x)
+    )
+    if rounds or not all(body.is_harmless for body in bodies):
+        return example_by_example(batch, op, inputs, attrs)
     with batch.active():
         # Both run. No gradient may come from the one that is not taken, since it may be NaN.
         sides = [

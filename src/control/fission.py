@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..autodiff.batching import Batching
+from ..autodiff.forward import Tangents
 from ..core.context import context
-from ..core.dispatch import apply
+from ..core.dispatch import apply, is_differentiated
 from ..core.tensor import Tensor
 from ..core.transform import as_tuple
 from ..graph.graph import Node
@@ -31,6 +32,14 @@ _BATCHED_WELL = frozenset(
     solve solve_triangular split stop_gradient sum take tensor
     """.split()
 )
+# These have no infinite slope. Under a tape, no other op moves ahead of the loop: the last
+# carry may be unused, and zero times that slope would be NaN.
+_NEVER_STEEP = frozenset(
+    """
+    add astype broadcast_to concat cos exp identity index linear logsumexp matmul multiply negative
+    permute_dims relu reshape sigmoid sin softmax split square stop_gradient subtract sum take tanh
+    """.split()
+)
 _VIEWS = "broadcast_to", "index", "permute_dims", "reshape"
 # Runs a body on the sequences, and gives its last carries and stacked outputs.
 Run = Callable[[Body, list[Tensor]], tuple[list[Tensor], list[Tensor]]]
@@ -46,8 +55,13 @@ def _inputs_of(nodes: Iterable[Node]) -> set[Any]:
     return {value for node in nodes for value in node.inputs}
 
 
-def _stages(body: Body, carries: int, length: int) -> tuple[list[Node], list[Node], list[Node]]:
-    """The nodes to run before the loop, in it, and after it. Those with no use are left out."""
+def _stages(
+    body: Body, carries: int, length: int, watched: set[Any]
+) -> tuple[list[Node], list[Node], list[Node]]:
+    """The nodes to run before the loop, in it, and after it. Those with no use are left out.
+
+    `watched` has the arguments that are differentiated.
+    """
     shared = {None, *body.arguments[carries:]}
 
     def can_move(node: Node) -> bool:
@@ -65,7 +79,10 @@ def _stages(body: Body, carries: int, length: int) -> tuple[list[Node], list[Nod
             live.append(node)
     before, rest, early = [], [], set(shared)
     for node in reversed(live):
-        if early.issuperset(node.inputs) and can_move(node):
+        is_watched = not watched.isdisjoint(node.inputs)
+        watched.update(x for x in node.outputs if is_watched and body.specs[x].dtype.kind in "fV")
+        is_steep = is_watched and node.op.name not in _NEVER_STEEP and node.output in watched
+        if early.issuperset(node.inputs) and can_move(node) and not is_steep:
             early.update(node.outputs)
             before.append(node)
         else:
@@ -95,11 +112,15 @@ def in_stages(
     run: Run, body: Body, xs: Sequence[Tensor], captured: Sequence[Tensor], length: int
 ) -> tuple[list[Tensor], list[Tensor]]:
     """What `run(body, xs)` gives, with less in the loop."""
-    if body.rules or not (fits(0, length) and is_on_cpu(body)):
+    # Forward mode splits its own loop, where it is known which steps have no tangent.
+    has_tangents = any(isinstance(each, Tangents) for each in context().recorders)
+    if has_tangents or not (fits(0, length) and is_on_cpu(body)):
         return run(body, list(xs))
     first_captured = len(body.arguments) - len(captured)
     carries, steps = first_captured - len(xs), Batching(length)
-    before, inside, after = _stages(body, carries, length)
+    pairs = zip(body.arguments[carries:], (*xs, *captured), strict=True)
+    watched = {value for value, x in pairs if is_differentiated(x)}
+    before, inside, after = _stages(body, carries, length, watched)
     outer = body.arguments[first_captured:]
     given = [*map(steps.example_of, xs), *captured]
     values: dict[Any, Any] = {None: None, **dict(zip(body.arguments[carries:], given, strict=True))}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ..autodiff import batching_rules  # noqa: F401 (a loop's rule for vmap needs them)
@@ -14,10 +15,23 @@ from ..core.tensor import Tensor
 from ..core.typing import Structure, TensorLike
 from ..ops.arguments import integer
 from .branches import branch
-from .loops import WHILE, loop
+from .course import WHILE
+from .loops import loop
+from .staging import Staging
 
 
 class _Tree(TensorTree):
+    @property
+    def has_numbers(self) -> bool:
+        return any(type(leaf) in (int, float) for leaf in self._leaves)
+
+    def take_dtypes(self, other: _Tree) -> None:
+        """Give Python's numbers the dtypes of the floats at their places in another tree."""
+        leaves = [x for x in self._leaves if x is not None]
+        for at, (leaf, like) in enumerate(zip(leaves, other.tensors, strict=False)):
+            if type(leaf) in (int, float) and like._is_float:
+                self.tensors[at] = convert(self._name, leaf, like.dtype)
+
     def matching(self, tree: Structure, what: str) -> list[Tensor]:
         """The tensors of a tree like this one. A Python number takes the dtype of its place."""
         leaves = flatten_like(self._name, self._structure, tree, what)
@@ -65,7 +79,7 @@ def scan(
     structure, shapes and dtypes. Without `xs`, give a `length`.
     """
     _check_callable("scan", f)
-    carry, sequences, outputs = _Tree("scan", init), _Tree("scan", xs), []
+    carry, sequences, outputs = _Tree("scan", init), _Tree("scan", xs), list[_Tree]()
     if any(not x.ndim for x in sequences.tensors):
         raise ValueError("scan: a tensor in xs has no axis to scan along")
     lengths = {len(x) for x in sequences.tensors}
@@ -77,7 +91,7 @@ def scan(
         result = f(carry.holding(carries), sequences.holding(slices))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("scan: the function must return (carry, y)")
-        outputs.append(_Tree("scan", result[1]))
+        outputs[:] = [_Tree("scan", result[1])]
         return carry.matching(result[0], "the next carry"), outputs[0].tensors
 
     last, stacked = loop(step, carry.tensors, sequences.tensors, lengths.pop(), bool(reverse))
@@ -114,17 +128,24 @@ def cond(
     The Python of both runs once, but only the ops of one. They give the same shapes and dtypes.
     """
     _check_callable("cond", if_true, if_false)
-    predicate, given, results = _predicate("cond", pred), _Tree("cond", operands), []
+    predicate, given, results = _predicate("cond", pred), _Tree("cond", operands), list[_Tree]()
 
     def arguments() -> Structure:
         return given.holding(list(map(IDENTITY, given.tensors)))
 
     def first() -> list[Tensor]:
-        results.append(_Tree("cond", if_true(*arguments())))
-        return results[0].tensors
+        result = if_true(*arguments())
+        results.extend([] if results else [_Tree("cond", result)])
+        return results[0].matching(result, "the result of if_true")
 
     def second() -> list[Tensor]:
-        return results[0].matching(if_false(*arguments()), "the result of if_false")
+        result = if_false(*arguments())
+        if not results:  # the first could not be staged, and is not taken
+            results.append(_Tree("cond", result))
+            if results[0].has_numbers:
+                with suppress(Exception), Staging("cond", never_runs=True).active():
+                    results[0].take_dtypes(_Tree("cond", if_true(*arguments())))
+        return results[0].matching(result, "the result of if_false")
 
     chosen = branch(predicate, first, second)
     return results[0].holding(chosen)

@@ -9,7 +9,7 @@ class Loop:
     def __init__(
         self,
         plan: Plan,
-        carries: int,
+        in_place: Sequence[bool],
         sequences: int,
         length: int,
         reverse: bool,

@@ -23,16 +23,20 @@ cdef class Loop:
 
     The plan takes the carries, a slice of each sequence, and what stays the same. It gives the next
     carries and a slice of each output, all dense. With a `condition` of 0 or 1, it runs only if a
-    last operand, a boolean, is that.
+    last operand, a boolean, is that. A carry that is marked `in_place` is changed where it lies.
     """
 
     cdef Plan plan
     cdef int64_t length, carries, sequences, arguments, outputs, step_count
     cdef int condition
     cdef bint reverse
+    cdef bytes marks
+    cdef const char* in_place
 
-    def __init__(self, plan, carries, sequences, length, reverse, condition=-1):
-        self.plan, self.carries, self.sequences = plan, carries, sequences
+    def __init__(self, plan, in_place, sequences, length, reverse, condition=-1):
+        self.plan, self.carries, self.sequences = plan, len(in_place), sequences
+        self.marks = bytes(in_place)
+        self.in_place = self.marks
         self.length, self.reverse, self.condition = length, reverse, condition
         self.arguments, self.step_count = len(self.plan.arguments), len(self.plan.calls)
         self.outputs = len(self.plan.results) - self.carries
@@ -43,7 +47,7 @@ cdef class Loop:
         return error
 
     def __call__(self, name, arguments, spares, outputs, flag=None):
-        """The carries among the arguments are changed in place. Each has a spare like it."""
+        """The carries among the arguments get their last values. Each has a spare array."""
         cdef Kernel kernel = Kernel("loops", name, explain=self.explain, takes_bfloat16=True)
         cdef int64_t pointers = 2 + self.arguments + self.carries + self.outputs
         cdef int64_t nbytes = round_up(self.plan.arena_bytes, 8)
@@ -91,15 +95,17 @@ cdef class Loop:
                 self.note_failure(step, &inner)
                 return 1
             for at in range(self.carries):
-                present[at], following[at] = following[at], present[at]
+                if not self.in_place[at]:
+                    present[at], following[at] = following[at], present[at]
             done += 1
             if done % (STEPS_PER_CHECK // (self.step_count + 1) + 1) == 0 and self.is_interrupted():
                 return 1
         for at in range(self.carries if done % 2 else 0):
-            memcpy(
-                following[at], present[at],
-                call.layouts[1 + at].size * item_size(call.layouts[1 + at].dtype),
-            )
+            if not self.in_place[at]:
+                memcpy(
+                    following[at], present[at],
+                    call.layouts[1 + at].size * item_size(call.layouts[1 + at].dtype),
+                )
         return 0
 
 

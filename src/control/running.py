@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..autodiff.batching import Batching
-from ..autodiff.forward import MissingRule, Tangents
-from ..autodiff.tape import Tape
-from ..core.context import changed, context
-from ..core.dispatch import IDENTITY, Op, peek
-from ..core.promotion import as_tensor
+from ..core.context import changed
+from ..core.dispatch import Op, peek
 from ..core.tensor import Tensor, Transformed, wrap
 from ..core.typing import TensorSpec
 from ..graph.lowering import lower
@@ -18,29 +16,55 @@ from ..graph.passes import simplify
 from ..kernels.arrays.array import Array, empty
 from ..kernels.arrays.planning import Planning, alias
 from ..kernels.launchers.elementwise import copy
-from ..ops.basic import filled_like
 from ..tracing.replay import Plan
+from .buffers import copying_views
 from .staging import Body, is_on_cpu
 
-Maybe = Sequence[Tensor | None]
+
+class Planned(NamedTuple):
+    plan: Plan
+    in_place: list[bool]  # for each carry
+
+    def spares(self, carries: Sequence[Array]) -> list[Array]:
+        pairs = zip(carries, self.in_place, strict=True)
+        return [empty((0,) if stays else x.shape, x.dtype) for x, stays in pairs]
 
 
-def plan_of(body: Body, arguments: Sequence[Array]) -> Plan:
-    """Each of its results is row-major, in memory of its own."""
-    key = tuple(array.strides for array in arguments)
-    if key not in body.plans:
-        lowered = lower(simplify(body.as_graph()), list(map(wrap, arguments)))
-        taken = {array.storage for array in lowered.arguments}
+def carries_first(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    return [items[at] for at in places] + [x for at, x in enumerate(items) if at not in places]
+
+
+def plan_of(
+    body: Body, arguments: Sequence[Array], carries: Mapping[int, int], buffers: Sequence[int]
+) -> Planned:
+    """`carries` has an argument's place by its result's. The plan has those first, as `arguments`.
+
+    Each result is row-major, in memory of its own. Only one of the `buffers`, which are places
+    among the carries, may be left where its argument is.
+    """
+    key = tuple(array.strides for array in arguments), *carries.items()
+    if key not in body.cache:
+        graph = replace(
+            body.as_graph(),
+            arguments=carries_first(body.arguments, list(carries.values())),
+            results=carries_first(body.results, list(carries)),
+        )
+        graph = copying_views(graph, buffers) if buffers else graph
+        donated = [graph.arguments[at] for at in buffers]
+        lowered = lower(simplify(graph), list(map(wrap, arguments)), donated=donated)
+        taken, in_place = {array.storage for array in lowered.arguments}, [False] * len(carries)
         with Planning() as copies:
             for place, x in enumerate(lowered.results):
                 fills_it = x.contiguous and x.size * x.dtype.itemsize == x.storage.nbytes
-                if x.storage in taken or not (x.storage.planned and fills_it):
+                if place in buffers and fills_it and x.storage is lowered.arguments[place].storage:
+                    lowered.results[place], in_place[place] = empty((0,), x.dtype), True
+                elif x.storage in taken or not (x.storage.planned and fills_it):
                     lowered.results[place] = copy(x, empty(x.shape, x.dtype))
                 taken.add(x.storage)
         lowered.steps += copies
-        body.plans[key] = Plan(lowered)
-    plan: Plan = body.plans[key]
-    return plan
+        body.cache[key] = Planned(Plan(lowered), in_place)
+    found: Planned = body.cache[key]
+    return found
 
 
 class Control(NamedTuple):
@@ -91,58 +115,8 @@ def control(
         takes_bfloat16=True,
         **rules,
     )
-    return Control(
-        Op(name, cpu, "*inputs", attributes, takes_bfloat16=True, **rules), twin, unrolled
-    )
-
-
-def or_zeros(found: Maybe, likes: Sequence[Tensor]) -> list[Tensor]:
-    pairs = zip(found, likes, strict=True)
-    return [filled_like(x, 0) if each is None else as_tensor("gradient", each) for each, x in pairs]
-
-
-def chosen(items: Sequence[Any], marks: Sequence[Any]) -> list[Any]:
-    return [item for item, mark in zip(items, marks, strict=True) if mark]
-
-
-def spread(items: Sequence[Any], marks: Sequence[Any]) -> list[Any]:
-    """The reverse of `chosen`, with None in the other places."""
-    rest = iter(items)
-    return [next(rest) if mark else None for mark in marks]
-
-
-def pull_back(
-    body: Body, arguments: Sequence[Tensor], wanted: Sequence[bool], seeds: Maybe
-) -> list[Tensor]:
-    """Run the body again, and give the gradients of the wanted arguments."""
-    tape = Tape()
-    arguments = [IDENTITY(x) if want else x for x, want in zip(arguments, wanted, strict=True)]
-    for source in (sources := chosen(arguments, wanted)):
-        tape.follow(source)
-    with changed(recorders=(*context().recorders, tape)):
-        results = body(arguments)
-    given = [seed is not None for seed in seeds]
-    return or_zeros(
-        tape.backward(chosen(results, given), chosen(seeds, given), sources, False), sources
-    )
-
-
-def push_forward(
-    body: Body, arguments: Sequence[Tensor], tangents: Maybe
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The body's results, and the tangents of those that are floats."""
-    level, arguments = Tangents(), list(arguments)
-    for place, tangent in enumerate(tangents):
-        if tangent is not None:
-            arguments[place] = IDENTITY(arguments[place])
-            level.give(arguments[place], tangent)
-    with changed(recorders=(*context().recorders, level)):
-        results = body(arguments)
-    floats = [y for y in results if y._is_float]
-    for tangent in (found := list(map(level.of, floats))):
-        if isinstance(tangent, MissingRule):
-            raise tangent
-    return results, or_zeros(found, floats)
+    native = Op(name, cpu, "*inputs", attributes, takes_bfloat16=True, overwrites=True, **rules)
+    return Control(native, twin, unrolled)
 
 
 def for_batch(

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 
+from ..autodiff.callbacks import is_callback, last_results
+from ..autodiff.forward import Tangents
+from ..autodiff.streams import Stream
+from ..autodiff.tape import Tape
 from ..core.context import changed, context
 from ..core.device import CPU, Device
-from ..core.dispatch import COPY, Op, apply, peek, record
+from ..core.dispatch import COPY, IDENTITY, Op, apply, record
+from ..core.op import BY_DECOMPOSITION
 from ..core.operation import Operation
 from ..core.tensor import Tensor, Transformed, Variable, array_of
-from ..core.transform import Transform, as_tuple, described
+from ..core.transform import CustomRule, Transform, active_transforms, as_tuple, attach, described
 from ..core.typing import Attributes, Inputs, Results, TensorSpec
 from ..graph.graph import Graph, Node
 from ..kernels.arrays.planning import planned
-from ..ops.creation import zeros
-from ..ops.draws import ADVANCE
+from ..ops.basic import filled_like
+from ..ops.draws import ON_THE_STATE
+from .marks import chosen, spread
+
+_Made = TypeVar("_Made")
+
+
+class Unstageable(BaseException):
+    """A body needs real values. The user's own `except Exception` must let this pass."""
 
 
 class Staged(Transformed):
@@ -30,98 +41,104 @@ class Staged(Transformed):
         self.transform, self.value = transform, value
 
 
-class _CustomRule(NamedTuple):
-    """A user's rule for some values. Its closure holds tensors of `staging`."""
-
-    node: Node
-    staging: Staging
-
-
 @dataclass(repr=False, eq=False)
 class Body(Graph):
     """It has no constants. All that it takes from outside follows its own arguments."""
 
-    rules: dict[int, list[_CustomRule]] = field(default_factory=dict)  # by the nodes before them
-    plans: dict[object, Any] = field(default_factory=dict)  # by the layouts of its arguments
+    # Its plans, and what its derivatives reach. A changed copy starts with none.
+    cache: dict[object, Any] = field(default_factory=dict, init=False)
 
     @property
     def needs_python(self) -> bool:
         return any(node.op.on_host for node in self.nodes)
 
     @property
-    def can_fail(self) -> bool:
-        return any(node.has_effect for node in self.nodes)
+    def is_harmless(self) -> bool:
+        """Whether it neither raises nor runs for ever, whatever values it is given."""
+        return not any(
+            node.op.can_fail
+            or node.op.label == "while_loop"
+            or any(isinstance(x, Body) and not x.is_harmless for x in node.subgraphs)
+            for node in self.nodes
+        )
 
     def as_graph(self) -> Graph:
         return Graph(self.nodes, self.specs, self.arguments, results=self.results)
 
+    def like(self, value: int) -> Tensor:
+        """A tensor with the value's shape, dtype and device, and no memory."""
+        return described(*self.specs[value], self.devices.get(value, CPU))
+
     def reached_by(self, arguments: Sequence[bool]) -> list[bool]:
         """For each result, whether it depends on one of the marked arguments."""
-        reached: set[int | None] = {
-            x for x, mark in zip(self.arguments, arguments, strict=True) if mark
-        }
+        reached: set[int | None] = set(chosen(self.arguments, arguments))
         for node in self.nodes:
             if not reached.isdisjoint(node.inputs):
                 reached.update(node.outputs)
         return [value in reached for value in self.results]
 
-    def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        """Run its ops one by one, where tapes and transforms see them."""
+    def __call__(
+        self, arguments: Sequence[Tensor], known: Mapping[int, Tensor] | None = None
+    ) -> list[Tensor]:
+        """Run its ops one by one, where tapes and transforms see them.
+
+        An op whose result is `known` does not run. Only the innermost tapes are told of it.
+        """
         values: dict[Any, Any] = {None: None, **dict(zip(self.arguments, arguments, strict=True))}
         with changed(device=None):
-            for place, node in enumerate(self.nodes, start=1):
-                made = apply(node.op, tuple([values[x] for x in node.inputs]), node.attr_values)
-                values.update(zip(node.outputs, as_tuple(made), strict=True))
-                for rule in self.rules.get(place, ()):
-                    _Substituting(rule.staging, values).record_rule(rule.node)
-        results = [values[value] for value in self.results]
-        # The rules keep `values`, where a trace would take an outer tensor for one that escaped.
-        for rule in chain.from_iterable(self.rules.values()):
-            for value in rule.staging.known.values():
-                values.pop(value, None)
-        return results
+            for op, taken, attrs, outputs, _ in self.nodes:
+                inputs = tuple([values[x] for x in taken])
+                if known and outputs[0] in known:
+                    record(op, inputs, attrs, made := IDENTITY(known[outputs[0]]))
+                else:
+                    made = apply(op, inputs, attrs)
+                values.update(zip(outputs, as_tuple(made), strict=True))
+        return [values[value] for value in self.results]
 
 
-class _Substituting(Transform):
-    """Runs a user's rule, with one run's tensors in place of the staged ones in its closure."""
+def _with_staged_rule(*arguments: Any) -> tuple[Tensor, ...]:
+    *tensors, body, name, count_given, has_gradient, count_outputs, count_inputs = arguments
+    outputs, rest = tensors[:count_outputs], tensors[count_outputs:]
+    reads = rest[count_inputs:]
 
-    def __init__(self, staging: Staging, values: dict[Any, Any]) -> None:
-        self._staging, self._values = staging, values
+    def backward(g: Sequence[Any], outputs: Sequence[Any], _: object) -> list[Any]:
+        pairs = zip(g, outputs, strict=True)
+        seeds = [filled_like(y, 0) if each is None else each for each, y in pairs if y._is_float]
+        return spread(body(seeds + reads), has_gradient)
 
-    def owns(self, tensor: Tensor | None) -> bool:
-        return self._staging.owns(tensor)
+    rule = CustomRule(name, backward, count_given, is_staged=True)
+    return attach(rule, tuple(rest[:count_inputs]), tuple(map(IDENTITY, outputs)), reads)
 
-    def _actual(self, x: Any) -> Any:
-        return self._values[x.value] if self.owns(x) else x
 
-    def rewrite(self, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
-        return apply(op, tuple(map(self._actual, inputs)), attrs)
-
-    def record_rule(self, node: Node) -> None:
-        def backward(needs: Any, g: Any, abstract_out: Any, abstract_inputs: Any) -> list[Any]:
-            with self.active():
-                found = node.op.gradients(needs, g, abstract_out, abstract_inputs, node.attr_values)
-            return list(map(self._actual, found))
-
-        inputs, outputs = (
-            tuple(self._values[x] for x in each) for each in (node.inputs, node.outputs)
-        )
-        record(Op(node.op.name, None, "*inputs", backward=backward), inputs, (), outputs)
+# Takes the outputs of a function with a custom gradient, its inputs, and what its rule reads. It
+# gives the outputs. The rule is a body, so a loop's derivatives can run it on any step's tensors.
+_CUSTOM = Op(
+    "custom_gradient",
+    lambda *arguments: tuple(arguments[: arguments[-2]]),
+    "*tensors",
+    "body name count_given has_gradient count_outputs count_inputs",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_with_staged_rule,
+    takes_bfloat16=True,
+    module=__name__,
+)
 
 
 class Staging(Transform):
     """Lists the ops on its own tensors, and notes the others that they take in `captured`.
 
-    If it `hoists`, an op on outer tensors alone runs at once, and so only once. If it `repeats`,
-    random numbers come from the argument `draw`, and `draws` counts them.
+    If it `hoists`, an op on outer tensors alone runs at once, and so only once. Random numbers come
+    from the value `stream.start`. If the body `never_runs`, the shapes that a callback would give
+    are guessed, and `guessed` is then that op.
     """
 
-    def __init__(self, name: str, hoists: bool, repeats: bool) -> None:
-        self.name, self._hoists, self._repeats = name, hoists, repeats
+    def __init__(self, name: str, hoists: bool = False, never_runs: bool = False) -> None:
+        self.name, self._hoists, self._never_runs = name, hoists, never_runs
+        self._outside = {"transform": context().transform, "recorders": context().recorders}
         self.body, self.captured = Body(), dict[int, Tensor]()
-        self.known: dict[object, int] = {}  # the values of what it captured, by id
-        self.draw: Staged | None = None
-        self.draws = 0
+        self._known: dict[object, tuple[int, object]] = {}
+        self.stream = Stream(lambda: self.argument(described((2,), np.dtype(np.int64), CPU)))
+        self.guessed: Op | None = None
 
     def _new(self, shape: Any, dtype: Any, device: Device) -> Staged:
         self.body.specs.append(TensorSpec(shape, dtype))
@@ -135,45 +152,69 @@ class Staging(Transform):
     def value_of(self, tensor: Any) -> Any:
         if tensor is None or self.owns(tensor):
             return tensor if tensor is None else tensor.value
-        if tensor.id not in self.known:
-            self.known[tensor.id] = value = self.argument(tensor).value
-            self.captured[value] = tensor
-        return self.known[tensor.id]
+        # A tape's copy of a Variable has its id, and perhaps an earlier value.
+        array = array_of(tensor)
+        if (key := (tensor.id, id(array))) not in self._known:
+            if isinstance(tensor, Variable):  # so the tapes outside watch it, and such copies too
+                with self.outside():
+                    tensor = IDENTITY(tensor)
+            value = self.argument(tensor).value
+            self._known[key], self.captured[value] = (value, array), tensor
+        return self._known[key][0]
 
     def takes(self, op: Op, inputs: Inputs) -> bool:
-        if op is ADVANCE:
-            return self._repeats
-        if not inputs:
-            return False
-        return not self._hoists or (op.on_host and op.can_fail) or super().takes(op, inputs)
+        if op in ON_THE_STATE or op is _CUSTOM or is_callback(op):
+            return True
+        return bool(inputs) and (not self._hoists or super().takes(op, inputs))
 
     def rewrite(self, op: Op, inputs: Any, attrs: Attributes) -> Results:
-        if op is ADVANCE:
-            return self._next_draw(*attrs)
-        taken, arrays = tuple(map(self.value_of, inputs)), _results_of(op, inputs, attrs)
-        device = attrs[0] if op is COPY else next(x.device for x in inputs if x is not None)
-        made = tuple(
-            self._new(x.shape, x.dtype, device)
-            for x in (arrays if type(arrays) is tuple else (arrays,))
-        )
+        if op in ON_THE_STATE:
+            state: Tensor = self.stream.run(self, op, inputs, attrs)
+            return state
+        arrays = (self._guess if is_callback(op) else _results_of)(op, inputs, attrs)
+        devices = (x.device for x in inputs if x is not None)
+        device = attrs[0] if op is COPY else next(devices, CPU)
+        several = isinstance(arrays, list) or type(arrays) is tuple
+        taken = tuple(map(self.value_of, inputs))
+        made = tuple(self._new(x.shape, x.dtype, device) for x in (arrays if several else [arrays]))
         self.body.nodes.append(Node(op, taken, attrs, tuple(x.value for x in made)))
-        return made if type(arrays) is tuple else made[0]
+        return made if several else made[0]
 
-    def _next_draw(self, count: int) -> Tensor:
-        if self.draw is None:
-            self.draw = self._new((2,), np.dtype(np.int64), CPU)
-        offset, self.draws = np.array([0, self.draws]), self.draws + count
-        with self.active():
-            return self.draw + offset
+    def _idle(self) -> Staging | None:
+        around = self, *active_transforms()
+        return next((x for x in around if isinstance(x, Staging) and x._never_runs), None)
 
-    def record(self, op: Op, inputs: Inputs, attrs: Attributes, results: Results) -> None:
-        outputs = as_tuple(results)
-        if not any(map(self.owns, (*inputs, *outputs))):
-            return super().record(op, inputs, attrs, results)
-        node = Node(
-            op, tuple(map(self.value_of, inputs)), attrs, tuple(map(self.value_of, outputs))
-        )
-        return self.body.rules.setdefault(len(self.body.nodes), []).append(_CustomRule(node, self))
+    def _guess(self, op: Op, inputs: Any, attrs: Attributes) -> Any:
+        if (idle := self._idle()) is None:
+            raise Unstageable
+        if (specs := last_results(op, inputs, attrs)) is not None:
+            return specs
+        idle.guessed = op
+        return inputs[0] if inputs else planned((), np.float32)
+
+    def attach(
+        self, rule: CustomRule, inputs: Inputs, outputs: tuple[Tensor, ...], reads: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """Stage the rule now, while the tensors that its closure holds still mean something."""
+        with self.outside():
+            is_wanted = rule.is_staged or levels_of_derivatives()
+        if self._idle() or not is_wanted:
+            return outputs
+        inner = Staging(self.name)
+        g: Any = [inner.argument(y) if y._is_float else None for y in outputs]
+        try:
+            with changed(may_read=False), inner.active():
+                found = rule.backward(g, outputs, inputs[: rule.count_given])
+        except Exception:  # it may read values. Any real error comes again if the rule is used
+            raise Unstageable from None
+        if rule.sees_none or inner.stream.start is not None:
+            raise Unstageable
+        has_gradient = tuple(each is not None for each in found)
+        with changed(recorders=()):
+            body, reads = inner.finish([x for x in g if x is not None], chosen(found, has_gradient))
+        attrs = body, rule.name, rule.count_given, has_gradient, len(outputs), len(inputs)
+        with self.outside():
+            return as_tuple(self.rewrite(_CUSTOM, (*outputs, *inputs, *reads), attrs))
 
     def differentiates(self, tensor: Tensor) -> bool:
         if not self.owns(tensor):
@@ -181,7 +222,7 @@ class Staging(Transform):
         return tensor._is_float and any(self._outside.values())
 
     def assigning(self, variable: Variable) -> None:
-        raise TypeError(f"{self.name}: its body cannot change a Variable. Return the new value")
+        raise cannot_assign(self.name)
 
     def finish(
         self, arguments: Sequence[Any], results: Sequence[Tensor]
@@ -190,20 +231,44 @@ class Staging(Transform):
         values = list(map(self.value_of, results))
         self.body.arguments = [*(x.value for x in arguments), *self.captured]
         body, captured, self.captured = replace(self.body, results=values), self.captured, {}
+        self._known = {}
         return body, list(captured.values())
+
+
+def cannot_assign(name: str) -> TypeError:
+    return TypeError(f"{name}: its body cannot change a Variable. Return the new value")
+
+
+def levels_of_derivatives() -> int:
+    """How many tapes, and levels of forward mode, there are in and around the transforms."""
+    outside = [x for transform in active_transforms() for x in transform._outside["recorders"]]
+    return sum(isinstance(x, Tape | Tangents) for x in (*context().recorders, *outside))
 
 
 def _results_of(op: Op, inputs: Sequence[Tensor | None], attrs: Attributes) -> Any:
     """Arrays with the shapes and dtypes of the op's results."""
     if op is COPY:
         return array_of(inputs[0])  # type: ignore[arg-type]
-    if op.on_host and op.result_specs is None:  # a user's own op, which only running can tell of
-        with changed(transform=None, recorders=(), runner=None, device=None):
-            return op.cpu(
-                *(x if x is None else peek(zeros(x.shape, x.dtype)) for x in inputs), *attrs
-            )
     arrays = [x if x is None else planned(x.shape, x.dtype) for x in inputs]
     return Operation(op, arrays, attrs)._planned
+
+
+def staged_or(staged: Callable[[], _Made], in_python: Callable[[], _Made]) -> _Made:
+    """What cannot be staged runs in Python, and so must each loop or branch around it."""
+    try:
+        return staged()
+    except Unstageable:
+        if any(isinstance(x, Staging) for x in active_transforms()):
+            raise
+    return in_python()
+
+
+def dry_run(body: Body, function: Callable[[Callable[[int], Tensor]], _Made]) -> _Made:
+    """Call a function that nothing sees. It is given a way to get placeholders for values."""
+    with changed(transform=None, recorders=(), runner=None, device=None):
+        staging = Staging("")
+        with staging.active():
+            return function(lambda value: staging.argument(body.like(value)))
 
 
 def is_on_cpu(body: Body) -> bool:

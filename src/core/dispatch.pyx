@@ -295,7 +295,7 @@ cdef object apply_widened(Op op, tuple inputs, tuple attrs, bint placed):
 
 ASTYPE = Op(
     "astype", cast, "x", "dtype", jvp="linear", takes_bfloat16=True,
-    vjp=[lambda g, abstract_x: ASTYPE(g, abstract_x.dtype)],
+    vjp=[PASS],  # the tape casts it back, and to bfloat16 only once it has summed the terms
     primitive=Primitive("astype", lambda x, dtype: {"dtype": dtype}),
 )
 
@@ -308,8 +308,6 @@ def record(Op op not None, tuple inputs, tuple attrs, result):
     """Tell the tapes that `result` came from `inputs` by `op`, which was never run."""
     for recorder in context().recorders:
         (<Recorder>recorder).record_at(op, items_of(inputs), len(inputs), attrs, result)
-    if context().transform is not None:
-        context().transform.record(op, inputs, attrs, result)
 
 
 include "dispatch_variables.pxi"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ..kernels.arrays.planning import on_device
 from .context import changed, context
@@ -24,6 +24,47 @@ def described(shape: Sizes, dtype: DType, device: Device) -> Tensor:
 
 def as_tuple(results: Results) -> tuple[Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
+
+
+def active_transforms() -> Iterator[Transform]:
+    """From the innermost to the outermost."""
+    transform = context().transform
+    while transform is not None:
+        yield transform
+        transform = transform._outside["transform"]
+
+
+class CustomRule(NamedTuple):
+    """A user's gradient, as `backward(upstream, outputs, inputs)`, for the first inputs.
+
+    Any others are those that the function only captured, and they must need no gradient.
+    """
+
+    name: str
+    backward: Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Sequence[Tensor | None]]
+    count_given: int
+    sees_none: bool = False  # it can tell an output that was not used
+    is_staged: bool = False  # it is a graph, and none of the user's Python
+
+
+def attach(
+    rule: CustomRule, inputs: Inputs, outputs: tuple[Tensor, ...], reads: Sequence[Tensor] = ()
+) -> tuple[Tensor, ...]:
+    """Give the rule to outputs that have no gradient yet. It `reads` some tensors, if not all."""
+
+    def backward(needs: list[bool], g: Any, abstract_out: Any, abstract_inputs: Any) -> list[Any]:
+        if any(needs[rule.count_given :]):
+            raise ValueError(
+                f"{rule.name}: a gradient is wanted for a tensor or Variable that it only "
+                "captured; pass that as a positional argument, and return its gradient too"
+            )
+        found = rule.backward(g, abstract_out, abstract_inputs[: rule.count_given])
+        return [*found, *[None] * (len(needs) - rule.count_given)]
+
+    if (transform := context().transform) is not None:
+        outputs = transform.attach(rule, inputs, outputs, reads)
+    record(Op(rule.name, None, "*inputs", backward=backward), inputs, (), outputs)
+    return outputs
 
 
 class Transform:
@@ -71,10 +112,12 @@ class Transform:
             results: Results = apply(op, inputs, attrs)
             return results
 
-    def record(self, op: Op, inputs: Inputs, attrs: Attributes, results: Results) -> None:
-        """Called for an op that never ran, and only gives its results a rule."""
+    def attach(
+        self, rule: CustomRule, inputs: Inputs, outputs: tuple[Tensor, ...], reads: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """Give the rule to the tapes outside. The results replace the outputs."""
         with self.outside():
-            record(op, inputs, attrs, results)
+            return attach(rule, inputs, outputs, reads)
 
     def differentiates(self, tensor: Tensor) -> bool:
         """Whether anything outside will want a derivative through the tensor."""

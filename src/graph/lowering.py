@@ -6,7 +6,7 @@ Layouts are chosen here, once. An op's input is offered for overwriting if this 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,7 +59,12 @@ def _plan_on_cpu(op: Op, arrays: Sequence[Any], attrs: Attributes) -> Any:
 
 class _Lowering:
     def __init__(
-        self, graph: Graph, arguments: list[Tensor], steps: list[Any], plan_op: PlanOp
+        self,
+        graph: Graph,
+        arguments: list[Tensor],
+        steps: list[Any],
+        plan_op: PlanOp,
+        donated: Collection[int],
     ) -> None:
         self._graph, self._last, self._plan_op = graph, graph.last_uses(), plan_op
         self.lowered = Lowered(steps, [planned_like(peek(tensor)) for tensor in arguments])
@@ -68,7 +73,7 @@ class _Lowering:
         self._holders = Counter[Storage]()  # live values and Variables, and one for a caller
         for value, array in zip(graph.arguments, self.lowered.arguments, strict=True):
             self._hold(value, array)
-            self._holders[array.storage] += 1
+            self._holders[array.storage] += value not in donated
         for value, tensor in graph.constants.items():
             self._hold(value, peek(tensor))
 
@@ -107,7 +112,8 @@ class _Lowering:
 
     def _call(self, place: int, node: Node, inputs: list[Any]) -> Any:
         op, values = node.op, node.inputs
-        offered = len(inputs) if type(op.cpu) is Formula else int(op.overwrites)
+        overwrites_any = type(op.cpu) is Formula or (op.overwrites and op.arity < 0)
+        offered = len(inputs) if overwrites_any else int(op.overwrites)
         donors = [
             array
             for value, array in zip(values[:offered], inputs, strict=False)
@@ -149,13 +155,19 @@ class _Lowering:
         return self.lowered
 
 
-def lower(graph: Graph, arguments: list[Tensor], plan_op: PlanOp = _plan_on_cpu) -> Lowered:
+def lower(
+    graph: Graph,
+    arguments: list[Tensor],
+    plan_op: PlanOp = _plan_on_cpu,
+    donated: Collection[int] = (),
+) -> Lowered:
     """For arguments and Variables that lie in memory as they do now.
 
-    A device's own `plan_op` is also given the ops that the CPU would call back.
+    A device's own `plan_op` is also given the ops that the CPU would call back. The
+    `donated` arguments may be overwritten.
     """
     with Planning() as steps:
-        lowering = _Lowering(graph, arguments, steps, plan_op)
+        lowering = _Lowering(graph, arguments, steps, plan_op, donated)
         for place, node in enumerate(graph.nodes):
             lowering.add(place, node)
     return lowering.finish()

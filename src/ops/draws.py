@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..core.dispatch import Op
 from ..core.tensor import Tensor
-from ..kernels.launchers.random_state import advance, restore
+from ..kernels.arrays.array import Array
+from ..kernels.launchers.random import integers
+from ..kernels.launchers.random_state import advance, give_back, restore
+from .host import via_cpu
 
 # Ops, so that a trace repeats them in their place.
 ADVANCE = Op(
@@ -13,6 +18,24 @@ ADVANCE = Op(
 RESTORE = Op(
     "set_random_state", restore, "state", on_host=True, can_fail=True, ignores_device_block=True
 )
+GIVE_BACK = Op(
+    "give_back_draws",
+    give_back,
+    "start end",
+    "reserved",
+    on_host=True,
+    can_fail=True,
+    ignores_device_block=True,
+)
+ON_THE_STATE = ADVANCE, RESTORE, GIVE_BACK
+
+
+def drawing(name: str, cpu: Callable[..., Array], attributes: str, module: str | None = None) -> Op:
+    """An op that makes random numbers from a draw."""
+    return Op(name, cpu, "draw", attributes, decomposition=via_cpu(cpu), module=module)
+
+
+INTEGERS = drawing("randint", integers, "shape lowest highest")
 
 
 def next_draw() -> Tensor:

@@ -1,4 +1,4 @@
-"""Helpers for decompositions that leave some of their work to the CPU."""
+"""Work that reads values in Python: parts of decompositions, and a check of a replay's path."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from ..core.dispatch import read
+from ..core.dispatch import Op, read
 from ..core.tensor import Tensor, wrap
+from ..kernels.arrays.array import Array
 
 # Set during an export, which has no values to check. It takes a mask of the bad elements, and the
 # exported model fails if any is set.
@@ -29,3 +30,15 @@ def refuse(bad: Tensor, cpu: Callable[..., Any], *arguments: object) -> None:
         check(bad)
     elif bad.size and bad.any().item():
         via_cpu(cpu)(*arguments)
+
+
+def _expect(condition: Array, value: bool) -> Array:
+    if bool(condition.numpy()) != value:
+        raise RuntimeError("a loop or a branch goes another way than it did when it was traced")
+    return condition
+
+
+# Where Python chose by a condition. If this fails in a replay, the function itself is run instead.
+EXPECT = Op(
+    "expect", _expect, "condition", "value", on_host=True, can_fail=True, ignores_device_block=True
+)

@@ -54,15 +54,19 @@ class RowSparse(Deferred):
         )
 
 
+def gradient_of_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Partial | RowSparse:
+    """A sparse gradient, unless a tape is recording: that must see how the gradient is made."""
+    if any(recorder.tracks(rows) for recorder in context().recorders):
+        return Partial(SCATTER_ADD, ids, rows, table.shape, *ADDING_ROWS)
+    return RowSparse(table, RESHAPE(ids, (ids.size,)), RESHAPE(rows, (ids.size, rows.shape[-1])))
+
+
 def _embedding_rule(
     g: Tensor, abstract_weight: Tensor, ids: Tensor, padding: int | None, sparse: bool
 ) -> Partial | RowSparse:
     ids = ids if padding is None else where(ids == padding, -1, ids)
-    # A tape that is recording must see how the gradient is made, and that is only when it is dense.
-    if sparse and not any(recorder.tracks(g) for recorder in context().recorders):
-        return RowSparse(
-            abstract_weight, RESHAPE(ids, (ids.size,)), RESHAPE(g, (ids.size, g.shape[-1]))
-        )
+    if sparse:
+        return gradient_of_rows(abstract_weight, ids, g)
     return Partial(SCATTER_ADD, ids, g, abstract_weight.shape, *ADDING_ROWS)
 
 

@@ -48,12 +48,17 @@ def _places(indices: Tensor, length: int) -> Tensor:
     return RESHAPE(WRAP(indices, length, FROM_THE_END, "at"), (indices.size,))
 
 
+def _sorting_order(places: Tensor) -> Tensor:
+    """A sort calls back into Python, which would slow a loop that updates one slice at a time."""
+    return argsort(places) if places.size > 1 else arange(places.size, device=places.device)
+
+
 def _set_in_ops(base: Tensor, indices: Tensor, values: Tensor, axis: int) -> Tensor:
     """Each slice takes the last of its values, which ends its run in a stable sort."""
     length, places = base.shape[axis], _places(indices, base.shape[axis])
     if not places.size:
         return base
-    order = argsort(places)
+    order = _sorting_order(places)
     ordered = take(places, order)
     is_last = ordered != CONCAT(ordered[1:], FULL((1,), -1, ordered.dtype), 0)
     numbers = where(is_last, order + 1, 0)
@@ -64,16 +69,24 @@ def _set_in_ops(base: Tensor, indices: Tensor, values: Tensor, axis: int) -> Ten
 
 def _set_values_rule(g: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Of several values for one slice, only the last counts."""
-    numbers = RESHAPE(arange(indices.size, device=g.device), indices.shape)
-    owners = SCATTER_SET(zeros(g.shape[axis], "int64", device=g.device), indices, numbers, 0)
-    places = WRAP(indices, g.shape[axis], FROM_THE_END, "at")
-    return GATHER(g, where(take(owners, places) == numbers, places, -1), axis, False, SKIPPED, "at")
+    count, length = indices.size, g.shape[axis]
+    if count == 1:
+        return GATHER(g, indices, axis, False, FROM_THE_END, "at")
+    places, numbers = _places(indices, length), arange(count, device=g.device)
+    if 0 < count * count <= length:  # the cost must not grow with a buffer that a loop fills
+        owners = where(places[:, None] == places, numbers, 0).max(1)
+    else:
+        owners = take(
+            SCATTER_SET(zeros(length, "int64", device=g.device), places, numbers, 0), places
+        )
+    last = RESHAPE(where(owners == numbers, places, -1), indices.shape)
+    return GATHER(g, last, axis, False, SKIPPED, "at")
 
 
 def _combine_in_ops(base: Tensor, indices: Tensor, values: Tensor, axis: int, way: str) -> Tensor:
     """A scan by doubling leaves each slice's total at the end of its run of sorted values."""
     places, combine = _places(indices, base.shape[axis]), _COMBINED[way]
-    order, reach = argsort(places), 1
+    order, reach = _sorting_order(places), 1
     places, totals = take(places, order), take(_slices(values, base, indices, axis), order, axis)
     while reach < places.size:
         head, earlier, later = (
@@ -107,6 +120,7 @@ SET_SUBSCRIPT: Op = Op(
         lambda g, key: SET_SUBSCRIPT(g, zeros((), g.dtype, device=g.device), key),
         lambda g, key: SUBSCRIPT(g, key),
     ],
+    jvp="linear",
     decomposition=_set_subscript_in_ops,
     overwrites=True,
     takes_bfloat16=True,
@@ -122,6 +136,7 @@ SCATTER_SET: Op = Op(
         None,
         _set_values_rule,
     ],
+    jvp="linear",
     decomposition=_set_in_ops,
     can_fail=True,
     overwrites=True,

@@ -17,6 +17,7 @@ from ..core.tensor import Variable, wrap
 from ..core.typing import Attributes, Inputs
 from ..graph.graph import ASSIGN, READ, Graph, Node
 from ..kernels.arrays.array import Array
+from ..ops.host import EXPECT
 from .outputs import Unrepeatable
 from .places import Call
 from .tracer import Tracer
@@ -30,7 +31,8 @@ class _Repeating(Runner):
 
     def __init__(self, results: HostResults) -> None:
         super().__init__()
-        self._results = deque(x for x in results if x[0].can_fail and x[0] is not SET_ATTRIBUTE)
+        repeated = SET_ATTRIBUTE, EXPECT
+        self._results = deque(x for x in results if x[0].can_fail and x[0] not in repeated)
 
     def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
         if not self._results or self._results[0][0] is not op:
@@ -66,6 +68,9 @@ class Recovery:
     ) -> Recovery | None:
         """None if an error from a replay already leaves all as the plain function would."""
         last = max((at for at, node in enumerate(graph.nodes) if _can_raise(node)), default=-1)
+        expects = any(node.op is EXPECT for node in graph.nodes)
+        if expects and graph.devices:
+            raise Unrepeatable("it has a registered op in a loop or a branch, and uses a device")
         if last < 0 or (graph.devices and not handles_errors):
             return None
         if graph.devices:
@@ -74,7 +79,7 @@ class Recovery:
         # Going back over an update takes a copy on every call, too much for a callback alone.
         has_callback = any(_can_raise(x) and x.op.on_host and x.op.arity < 0 for x in graph.nodes)
         is_free = all(node.op is ASSIGN for node in changing)
-        if not (handles_errors or stores or (has_callback and is_free)):
+        if not (handles_errors or stores or expects or (has_callback and is_free)):
             return None
         settings = [
             _Setting(owner, name, value)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..autodiff.op_log import OpLog
 from ..autodiff.tape import Tape
 from ..core.context import changed, context
-from ..core.dispatch import IDENTITY, Op, Recorder, is_differentiated, record
+from ..core.dispatch import IDENTITY, Op, Recorder, Runner, is_differentiated, record
 from ..core.tensor import Deferred, Tensor, next_id, stand_in
 from ..core.typing import Attributes, Inputs, Results
 from ..graph.graph import READ, Graph
@@ -121,6 +121,21 @@ class _Outsiders(Recorder):
         return list(self._seen.values())
 
 
+class _WithoutValues(Runner):
+    """For a backward pass that is traced on arrays without memory, which nothing may read."""
+
+    def refuse(self, cause: str) -> None:
+        """Nothing that it sees is a reason not to replay."""
+
+    def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
+        if op.on_host:
+            raise Unrepeatable
+        return super().run(op, inputs, attrs)
+
+    def reading(self, tensor: Tensor, how: str) -> None:
+        raise Unrepeatable
+
+
 def _in_slot(slot: int) -> Finder:
     return lambda slots, results: slots[slot]
 
@@ -170,10 +185,14 @@ class TapedCapture(Capture):
             guard = Guard(self._place_of(tensor).slot, source, check, "what the tape watches")
             self._reach.guards.append(guard)
         graph, count = self._tracer.graph, len(self._tracer.graph.nodes)
-        with Planning(), changed(runner=self._tracer, recorders=()):
+        with (
+            Planning(),
+            changed(runner=self._tracer, recorders=()),
+            changed(runner=_WithoutValues()),
+        ):
             stages, gradients = self._trace_backward()
         self._tape.clear()
-        if any(node.op.on_host or node.variables for node in graph.nodes[count:]):
+        if any(node.variables for node in graph.nodes[count:]):
             raise Unrepeatable
         unfused = self._unfused(count, gradients, forward.input_slots)
         outputs = graph.results + unfused.recompute.arguments
@@ -209,7 +228,9 @@ class TapedCapture(Capture):
             places = [at for at in numbers if numbers[at] == number]
             ends, first_upstream, first = [tensors[at] for at in places], len(late), len(values)
             seeds = [new_argument(tracer, planned(y.shape, y.dtype), late) for y in ends]
-            found = self._tape.backward(ends, seeds, list(inputs), True, stops_at_sources=True)
+            found = self._tape.backward(
+                ends, seeds, list(inputs), True, stops_at_sources=True, rounds=False
+            )
             if any(isinstance(gradient, Deferred) for gradient in found):
                 raise Unrepeatable  # a plan would make a sparse gradient dense
             values += [tracer.value_of(IDENTITY(g)) for g in found if g is not None]

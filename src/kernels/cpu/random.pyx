@@ -1,8 +1,8 @@
 """Random numbers. Element i of a draw depends on the draw and on i alone.
 
-Operands: a row-major output, then the draw.
+Operands: a row-major output, then the draw. Of several draws, each fills an equal part.
 """
-from .._call cimport Call, ceil_div
+from .._call cimport Call, Layout, ceil_div, item_size
 from ..system.debug cimport count_path
 from .sharing cimport Share, for_shares
 from .simd cimport *
@@ -107,9 +107,21 @@ cdef void dropout_batches(
     )
 
 
-cdef inline int fill(Call* call, Share share) noexcept nogil:
-    count_path("random: several batches" if call.layouts[0].size > BATCH else "random: one batch")
-    for_shares(call, share, ceil_div(call.layouts[0].size, BATCH), 8 * call.layouts[0].size)
+cdef int fill(Call* call, Share share) noexcept nogil:
+    cdef int64_t draws = call.layouts[1].size // 2, _draw
+    cdef Layout part = call.layouts[0][0]
+    cdef const Layout* layout = &part
+    cdef char* data[3]
+    cdef Call one = call[0]
+    part.size //= max(draws, 1)
+    data[0], data[1], data[2] = call.data[0], call.data[1], call.data[call.count - 1]
+    one.data, one.layouts = data, &layout
+    count_path("random: several batches" if part.size > BATCH else "random: one batch")
+    for _draw in range(draws):
+        for_shares(&one, share, ceil_div(part.size, BATCH), 8 * part.size)
+        data[0] += part.size * item_size(part.dtype)
+        data[1] += 2 * sizeof(int64_t)
+        data[2] += part.size * item_size(part.dtype)
     return 0
 
 

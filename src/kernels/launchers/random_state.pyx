@@ -44,6 +44,23 @@ def restore(Array state not None):
     return state
 
 
+def give_back(Array start not None, Array end not None, uint64_t reserved):
+    """Of the draws that were reserved at `start`, those from `end` on were not used.
+
+    They are skipped if another thread has drawn since, so that no numbers come twice.
+    """
+    global seed, drawn
+    cdef int64_t first_seed, first, last_seed, last
+    (first_seed, first), (last_seed, last) = start.numpy().tolist(), end.numpy().tolist()
+    lock_module()
+    if last_seed != first_seed or (
+        seed == first_seed and drawn == <int64_t>((first + reserved) & INT64_MAX)
+    ):
+        seed, drawn = last_seed, last & INT64_MAX
+    unlock_module()
+    return end
+
+
 cdef uint64_t scrambled(uint64_t word) noexcept:
     """One step of SplitMix64, which maps different words to different words."""
     word += 0x9E3779B97F4A7C15ULL
