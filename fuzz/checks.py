@@ -28,6 +28,7 @@ from .accuracy import share_of_bound
 from .derivatives import Point, flat, in_hotgrad, in_torch, to_torch, torch_pull_back
 from .draws import Draw
 from .entries import ENTRIES
+from .nestings import checks as nestings
 from .operands import real
 
 L3_BYTES = hg.get_config()["cache_bytes"][2]
@@ -200,6 +201,8 @@ def check_case(name, seed):
     try:
         if name == torch_programs.NAME:
             return torch_programs.check_program(seed)
+        if name == nestings.NAME:
+            return nestings.check_nesting(seed)
         trial = Trial(name, seed)
         return _check(trial)
     except Exception as error:

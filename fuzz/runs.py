@@ -15,6 +15,7 @@ from hotgrad.kernels.system import debug as _debug
 from . import torch_programs
 from .checks import check_case
 from .entries import ENTRIES
+from .nestings.checks import NAME as NESTING
 
 WEIGHTS = {name: entry.weight for name, entry in ENTRIES.items()} | {torch_programs.NAME: 6}
 
@@ -32,6 +33,10 @@ def schedule(count, seed, names=None):
     most = max(WEIGHTS[name] for name in names)
     turns = [name for turn in range(most) for name in names if WEIGHTS[name] > turn]
     return [(turns[at % len(turns)], seed * 1_000_000 + at) for at in range(count)]
+
+
+def schedule_nestings(count, seed):
+    return [(NESTING, seed * 1_000_000 + at) for at in range(count)]
 
 
 def _start_worker():

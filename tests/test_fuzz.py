@@ -1,6 +1,7 @@
 """A quick slice of the fuzzer, and checks on the fuzzer itself. `make fuzz` runs it at length."""
 
 import inspect
+from functools import partial
 
 import numpy as np
 import pytest
@@ -38,6 +39,19 @@ def test_a_few_cases(name):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_few_programs_on_the_pytorch_back_end(seed):
     checks.check_case("torch_program", seed)
+
+
+@pytest.mark.parametrize("first", range(0, 200, 20))
+def test_a_few_nested_programs(first):
+    for seed in range(first, first + 20):
+        checks.check_case("nesting", seed)
+
+
+def test_a_faulty_loop_is_caught(monkeypatch):
+    scan = hg.scan
+    monkeypatch.setattr(hg, "scan", lambda f, carry, xs, reverse: scan(f, carry, xs))
+    with pytest.raises(AssertionError, match="value is"):
+        list(map(partial(checks.check_case, "nesting"), range(50)))
 
 
 def test_every_op_layer_and_optimizer_has_an_entry():
