@@ -124,6 +124,10 @@ class Builder:
         self._checks.append(self("Gather", self.sizes([0]), self.cast(is_bad, np.int64)))
         self.nodes[-1].name = f"check {len(self._checks)}: {message}"
 
+    def fail_if_any(self, marks: Operand, message: str) -> None:
+        count = self("ReduceSum", self.cast(marks, np.float32), keepdims=0)
+        self.fail_if(self.cast(count, bool), message)
+
     def check_sizes_first(self) -> None:
         """Make later sizes wait for the checks so far, whose messages say what is wrong."""
         self._sizes = {

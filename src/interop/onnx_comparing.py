@@ -114,7 +114,9 @@ class Comparison:
         if a.op is not b.op or len(a.inputs) != len(b.inputs):
             return None
         specs = self._sides[0].specs[a.outputs[0]], self._sides[1].specs[b.outputs[0]]
-        pairs: list[tuple[Any, Any]] = [specs, (a.attrs, b.attrs)]
+        # With its axes kept, a sum's shape says all: it may or may not name an axis of size one.
+        first = int(a.op.name == "sum" and a.attrs[1])
+        pairs: list[tuple[Any, Any]] = [specs, (a.attrs[first:], b.attrs[first:])]
         for numbers in zip(a.inputs, b.inputs, strict=True):
             if (more := self._same_value(*numbers)) is None:
                 return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..kernels.launchers.images import Slides
 from .onnx_builder import Builder, Value
-from .onnx_rules import nan_where, nans_of, reduced, rule
+from .onnx_rules import count_up, nan_where, nans_of, reduced, rule
 
 rule("matmul bfloat16_matmul")(lambda g, out, a, b, _: g("MatMul", a, b))
 
@@ -143,4 +143,30 @@ def _recurrent(g: Builder, out: Value, x: Value, *rest: Any) -> list[str]:
         **({"linear_before_reset": 1} if cell is None else {}),
     )
     outputs = g("Transpose", g("Squeeze", outputs, g.sizes([1])), perm=[1, 0, 2])
-    return [outputs, "", "", *(g("Squeeze", end, first_axis) for end in ends)]
+    steps, sequences = _reached_by_nan(g, x, hidden, cell, lengths, reverse)
+    ends = [nan_where(g, sequences, g("Squeeze", end, first_axis), out) for end in ends]
+    return [nan_where(g, steps, outputs, out), "", "", *ends]
+
+
+def _reached_by_nan(
+    g: Builder, x: Value, hidden: Value, cell: Value | None, lengths: Value | None, reverse: bool
+) -> tuple[str, str]:
+    """Marks for the steps, and for the last states. ONNX Runtime's gates make a number of NaN."""
+
+    def in_rows(marks: str, like: Value) -> str:
+        return reduced("ReduceMax", g, g.cast(marks, np.float32), [len(like.shape) - 1], True)
+
+    given, first = in_rows(nans_of(g, x), x), in_rows(nans_of(g, hidden), hidden)
+    # These would reach only some of the units at first, which cannot be told from outside.
+    partial = [in_rows(g("IsInf", each), each) for each in (x, hidden)]
+    partial += [g("Greater", in_rows(nans_of(g, cell), cell), first)] if cell else []
+    for marks in partial:
+        g.fail_if_any(marks, "a recurrent layer is given an infinity, or NaN in its cell alone")
+    running = g.constant(1, np.float32)
+    if lengths is not None:
+        places = g.reshape(count_up(g, x.shape[1]), (x.shape[1], 1))
+        running = g.cast(g("Less", places, g.reshape(lengths, (x.shape[0], 1, 1))), np.float32)
+    given = g("Mul", given, running)
+    so_far = g("CumSum", given, g.constant(1), reverse=int(reverse))
+    steps = g("Mul", g("Add", so_far, g("Unsqueeze", first, g.sizes([1]))), running)
+    return steps, reduced("ReduceMax", g, steps, [1], False)

@@ -95,10 +95,7 @@ def _pow(g: Builder, out: Value, base: Value, exponent: Value) -> str:
 
 @rule("check")
 def _check(g: Builder, out: Value, bad: Value) -> str:
-    count = reduced(
-        "ReduceSum", g, g.cast(g.reshape(bad, [math.prod(bad.shape)]), np.float32), [0], True
-    )
-    g.fail_if(g.cast(count, bool), "an index, a label or a length is out of range")
+    g.fail_if_any(bad, "an index, a label or a length is out of range")
     return ""
 
 
@@ -168,7 +165,7 @@ rule("permute_dims")(lambda g, out, x, axes: g("Transpose", x, perm=axes) if axe
 rule("concat")(lambda g, out, *given: g("Concat", *given[:-1], axis=given[-1]))
 
 
-def _count_up(g: Builder, count: Size) -> str:
+def count_up(g: Builder, count: Size) -> str:
     return g("Range", g.constant(0), g.size(count), g.constant(1))
 
 
@@ -176,7 +173,7 @@ def _count_up(g: Builder, count: Size) -> str:
 def _arange(g: Builder, out: Value, count: Size, start: Any, step: Any, _: object) -> str:
     is_exact = isinstance(start, int) and isinstance(step, int) and out.dtype.kind in "iu"
     dtype = np.int64 if is_exact else np.float64
-    steps = g("Mul", g.cast(_count_up(g, count), dtype), g.number(step, dtype))
+    steps = g("Mul", g.cast(count_up(g, count), dtype), g.number(step, dtype))
     return g.cast(g("Add", steps, g.number(start, dtype)), out.dtype)
 
 
@@ -184,7 +181,7 @@ def _arange(g: Builder, out: Value, count: Size, start: Any, step: Any, _: objec
 def _diagonals(
     g: Builder, out: Value, rows: Size, columns: Size, low: Size, high: Size, _: object
 ) -> str:
-    offsets = g("Sub", _count_up(g, columns), g.reshape(_count_up(g, rows), (rows, 1)))
+    offsets = g("Sub", count_up(g, columns), g.reshape(count_up(g, rows), (rows, 1)))
     inside = g("GreaterOrEqual", offsets, g.size(low)), g("Less", offsets, g.size(high))
     return g.cast(g("And", *inside), out.dtype)
 

@@ -273,14 +273,14 @@ def _is_at_least_zero(size: Size) -> bool:
     return low >= 0 if low >= 0 or high < 0 else _trial().ask(size, ">=")
 
 
-def _beside(size: FreeSize, tensor: Tensor, is_divided: bool) -> Tensor:
+def _beside(size: FreeSize, tensor: Tensor, is_divided: bool) -> Tensor | int:
     """The size as a tensor, of the dtype that a Python int would get there."""
     dtype = promote("export_onnx", tensor, 1.0 if is_divided else 1)[0].dtype
     if dtype.kind in "iu" and dtype.itemsize < 8:
         if not np.iinfo(dtype).min <= size <= np.iinfo(dtype).max:
             raise ValueError(f"{size} does not fit in {dtype}")
-    elif dtype.itemsize == 2:  # bfloat16 would round it
-        dtype = np.dtype(np.float32)
+    elif dtype.itemsize == 2:  # the op depends on whether bfloat16 can hold the number
+        return int(size)
     return FULL((), size, dtype)
 
 
@@ -357,6 +357,11 @@ class FreeSize(SymbolicSize):
 
     def __deepcopy__(self, _: object = None) -> FreeSize:
         return self
+
+    def __str__(self) -> str:
+        """Text could decide a branch too. That of a whole shape is taken to be for printing."""
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("hotgrad.")
+        return repr(self) if is_ours or TRIAL.get() is None else str(int(self))
 
     def __repr__(self) -> str:
         products = (

@@ -11,12 +11,13 @@ from ..core.dispatch import Op, is_differentiated
 from ..core.op import BY_DECOMPOSITION
 from ..core.placement import made_on
 from ..core.promotion import as_indices, as_tensor, convert, promote_floats
+from ..core.ragged import SymbolicSize
 from ..core.tensor import Tensor
 from ..core.typing import DType, TensorLike
 from ..kernels.launchers import attention as _attention
 from .activations import row_sums, softmax
 from .arguments import broadcast_shapes, named, real
-from .basic import BROADCAST, RESHAPE
+from .basic import BROADCAST, FULL, RESHAPE
 from .creation import arange, stop_gradient, zeros
 from .draws import next_draw
 from .logic import isfinite, where
@@ -224,6 +225,8 @@ def _additive(mask: TensorLike, dtype: DType) -> Tensor:
 def _offset(given: TensorLike, causal: bool) -> Tensor | None:
     if type(given) is int and given == 0:
         return None
+    if isinstance(given, SymbolicSize):  # the length of a cache, in an export
+        given = FULL((), given, np.dtype(np.int64))
     offset = as_indices("attention", given)
     if offset.ndim:
         raise ValueError(f"query_offset must be one integer, not of shape {offset.shape}")

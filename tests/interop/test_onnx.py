@@ -240,3 +240,15 @@ def test_a_float64_convolution_and_a_norm_of_huge_values(tmp_path):
         (hg.layer_norm, floats(8)(3) * 1e25),
     ]:
         assert_agrees(exported(f, (x[:2],), tmp_path), f, [x])
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_nan_spreads_through_a_recurrent_layer(kind, tmp_path):
+    layer, x, lengths = kind(3, 4, 2, bidirectional=True), floats(5, 3)(3), np.array([5, 4, 2])
+    x[1, 2, 0] = x[2, 3, 1] = np.nan  # the second is in the padding
+    for f in (lambda x, _: layer(x)), lambda x, n: layer(x, lengths=n):
+        model = exported(f, (x, lengths), tmp_path)
+        assert_agrees(model, f, [x, lengths])
+        assert_agrees(model, f, [x, lengths - 2])
+    with pytest.raises(RUNTIME_ERRORS, match="is given an infinity"):
+        model(np.full_like(x, np.inf), lengths)

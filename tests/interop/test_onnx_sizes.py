@@ -62,6 +62,10 @@ RIGHT = {
     "gru": layer(nn.GRU(4, 3, bidirectional=True)),
     "strided": lambda x: hg.max_pool1d(hg.conv1d(x.mT, TABLE.reshape(4, 4, 3), stride=2), 2),
     "gradient": hg.grad(lambda x: hg.tanh(x @ TABLE.T).mean()),
+    "gradient of a bias": lambda x: hg.grad(lambda b: hg.tanh(x + b).sum())(TABLE[0]),
+    "cache": lambda x: hg.attention(x[:, -1:], x, x, causal=True, query_offset=x.shape[1]),
+    "compared": lambda x: (hg.arange(len(x)) == len(x) - 1, x.shape[1] > hg.arange(3)),
+    "empty parts": lambda x: (x[1:].sum(0), x[:, 1:].mT @ x[:, 1:], hg.layer_norm(x[1:])),
     "vmap": hg.vmap(lambda row: row * row.sum(0)),
     "traced": hg.function(lambda x: x.reshape(len(x), -1) * 2),
 }
@@ -95,6 +99,8 @@ REFUSED = {
     "lookup": lambda x: x * {7: 2}.get(len(x), 1),
     "past our len": lambda x, count=len: x * (count(x) == 7),
     "text": lambda x: x * len(str(x.shape)),
+    "formatted": lambda x: x * {"7": 2}.get(f"{len(x)}", 1),
+    "bfloat16": lambda x: x.astype("bfloat16") / len(x),
     "caught": lambda x: x + next(iter(x[5:]), 0),
     "in vmap": hg.vmap(lambda row: -row if len(row) == 7 else row),
 }
