@@ -17,6 +17,7 @@ from ..core.transform import as_tuple, described
 from ..kernels.arrays.planning import planned
 from ..kernels.launchers import views as _views
 from ..ops.basic import BROADCAST, RESHAPE, filled_like
+from ..ops.host import is_exporting
 from ..ops.indexing import GATHER, SCATTER_ADD, spread_indices
 from ..ops.logic import where
 from ..ops.shape import moveaxis
@@ -56,7 +57,9 @@ def with_leading_axis(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any
 @rule("reshape")
 def _reshape(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any:
     (x,) = inputs
-    return op(x.value, (batch.size, *_views.reshape(planned(x.shape, bool), attrs["shape"]).shape))
+    shape = attrs["shape"]
+    shape = shape if is_exporting() else _views.reshape(planned(x.shape, bool), shape).shape
+    return op(x.value, (batch.size, *shape))
 
 
 @rule("permute_dims")
@@ -66,7 +69,8 @@ def _permute(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any:
 
 @rule("broadcast_to")
 def _broadcast(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any:
-    planned(inputs[0].shape, bool).broadcast_to(attrs["shape"])  # for the error, if it is bad
+    if not is_exporting():
+        planned(inputs[0].shape, bool).broadcast_to(attrs["shape"])  # for the error, if it is bad
     return op(batch.aligned(inputs[0], len(attrs["shape"])), (batch.size, *attrs["shape"]))
 
 
@@ -76,7 +80,8 @@ def _subscript_rank(shape: tuple[int, ...], key: tuple[Any, ...]) -> int:
 
 @rule("index")
 def _index(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any:
-    _subscript_rank(inputs[0].shape, attrs["key"])  # for the error, if it is bad
+    if not is_exporting():
+        _subscript_rank(inputs[0].shape, attrs["key"])  # for the error, if it is bad
     return op(inputs[0].value, (slice(None), *attrs["key"]))
 
 

@@ -20,6 +20,7 @@ from ..kernels.launchers.elementwise import writable
 from ..kernels.launchers.views import reshape
 from ..ops.creation import stop_gradient
 from ..ops.draws import ADVANCE
+from ..ops.host import is_exporting
 from ..ops.logic import where
 from ..ops.lookup import gradient_of_rows
 from . import unstaged
@@ -50,6 +51,8 @@ def branch(predicate: Tensor, if_true: Branch, if_false: Branch) -> list[Tensor]
         with unstaged.as_a_body("cond"):
             return unstaged.choose(predicate, if_true, if_false)
 
+    if is_exporting():
+        return in_python()
     return staged_or(partial(_staged_branch, predicate, if_true, if_false), in_python)
 
 

@@ -24,6 +24,7 @@ from ..kernels.arrays.array import Array, empty
 from ..kernels.launchers.elementwise import writable
 from ..ops.creation import zeros
 from ..ops.draws import ADVANCE
+from ..ops.host import is_exporting
 from ..ops.logic import where
 from ..ops.shape import concat, moveaxis, reshape
 from . import fission, loop_derivatives, unstaged
@@ -50,6 +51,8 @@ def loop(
                 return unstaged.repeat(step, list(init)), []
             return unstaged.unroll(step, list(init), xs, length, reverse)
 
+    if is_exporting() and length:
+        return in_python()
     return staged_or(partial(_staged_loop, step, list(init), list(xs), course), in_python)
 
 

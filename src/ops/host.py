@@ -15,6 +15,11 @@ from ..kernels.arrays.array import Array
 EXPORTED_CHECK = ContextVar[Callable[[Tensor], object] | None]("exported_check", default=None)
 
 
+def is_exporting() -> bool:
+    """If so, sizes may be symbolic, and arrays cannot be planned with them."""
+    return EXPORTED_CHECK.get() is not None
+
+
 def via_cpu(cpu: Callable[..., Any]) -> Callable[..., Tensor]:
     """The decomposition of an op that has no input but a random draw. The caller copies it in."""
 

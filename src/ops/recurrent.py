@@ -15,7 +15,7 @@ from ..core.promotion import promote_optional
 from ..core.tensor import Tensor
 from ..kernels.launchers import recurrent as _recurrent
 from .basic import filled_like
-from .host import EXPORTED_CHECK
+from .host import is_exporting
 from .logic import where
 from .matrix_products import LINEAR
 from .precision import may_round
@@ -260,7 +260,7 @@ def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
     # The steps in simple ops would round bfloat16 after each of them.
     # An export must have the same ops at every length.
     is_short = (
-        EXPORTED_CHECK.get() is None
+        not is_exporting()
         and inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
         and inputs.x.dtype.itemsize > 2
     )

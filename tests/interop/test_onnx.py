@@ -99,6 +99,7 @@ def test_sizes_that_follow_the_batch_and_named_outputs(tmp_path):
         (nn.BatchNorm1d(3), ValueError, r"changes a Variable.*eval\(\)"),
         (lambda x: x if x.sum() > 0 else -x, ValueError, "reads a tensor's values"),
         (hg.register_op("mish", np.sin), NotImplementedError, "'mish' has no form"),
+        (lambda x: hg.cond(x.sum() > 0, hg.sin, hg.cos, x), ValueError, "reads a tensor's values"),
         (lambda x: x[x > 0], ValueError, "reads a tensor's values"),
         (
             lambda x: hg.gelu(x.astype("float64")),

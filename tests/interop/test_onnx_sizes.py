@@ -67,6 +67,9 @@ RIGHT = {
     "compared": lambda x: (hg.arange(len(x)) == len(x) - 1, x.shape[1] > hg.arange(3)),
     "empty parts": lambda x: (x[1:].sum(0), x[:, 1:].mT @ x[:, 1:], hg.layer_norm(x[1:])),
     "vmap": hg.vmap(lambda row: row * row.sum(0)),
+    "vmap of views": hg.vmap(lambda column: column[1:].reshape(-1), 1),
+    "scan": lambda x: hg.scan(lambda c, row: (hg.tanh(c + row), c.sum(1)), x, TABLE[:3]),
+    "cond on a constant": lambda x: hg.cond(TABLE[0, 0] > 0, hg.sin, hg.cos, x),
     "traced": hg.function(lambda x: x.reshape(len(x), -1) * 2),
 }
 
@@ -101,6 +104,7 @@ REFUSED = {
     "text": lambda x: x * len(str(x.shape)),
     "formatted": lambda x: x * {"7": 2}.get(f"{len(x)}", 1),
     "bfloat16": lambda x: x.astype("bfloat16") / len(x),
+    "scan": lambda x: hg.scan(lambda c, row: (c + row, c), x[0], x)[1],
     "caught": lambda x: x + next(iter(x[5:]), 0),
     "in vmap": hg.vmap(lambda row: -row if len(row) == 7 else row),
 }
@@ -140,7 +144,7 @@ def random_size(rng, depth=2):
     """A function from a tensor to a whole number."""
     if not depth or rng.random() < 0.3:
         number = rng.randint(-4, 9)
-        return rng.choice([len, lambda x: x.shape[1], lambda x: number])
+        return rng.choice([lambda x: len(x), lambda x: x.shape[1], lambda x: number])
     combine = rng.choice(
         [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min]
     )
