@@ -10,12 +10,16 @@ from test_linalg import assert_near, definite, each_dtype, normal, parts
 import hotgrad as hg
 from hotgrad import linalg
 
+WEIGHTS = normal(6, 6).astype("float32")  # drawn here, or a trace that drew them would not replay
+
 
 def replayed(function):
     def call(x):
         traced = hg.function(function)
         traced(hg.tensor(normal(*x.shape) + 3 * np.eye(*x.shape), x.dtype))
-        return traced(x)
+        result = traced(x)
+        assert traced.cache_info().hits == 1
+        return result
 
     return call
 
@@ -85,12 +89,12 @@ def finite_differences(function, x, step=1e-6):
 
 def leading_pair(m, x):
     u, values, vh = m.linalg.svd(x)
-    return values[0] * (u[:, 0] @ normal(*x.shape, dtype=str(x.dtype)) @ vh[0])
+    return values[0] * (u[:, 0] @ WEIGHTS[: x.shape[0], : x.shape[1]] @ vh[0])
 
 
 def leading_eigenvector(m, x):
     values, vectors = m.linalg.eigh((x + x.T) / 2)
-    return values[-1] * (vectors[:, -1] @ normal(len(x), dtype=str(x.dtype))) ** 2
+    return values[-1] * (vectors[:, -1] @ WEIGHTS[0, : len(x)]) ** 2
 
 
 @each_way
@@ -140,9 +144,7 @@ def rotated(values):
 @pytest.mark.parametrize("through", [through_eigh, through_svd])
 @pytest.mark.parametrize("x", [rotated([1, 1, 1, 1]), np.eye(4), rotated([1, 2, 2, 5])])
 def test_a_root_at_repeated_values_has_no_gradient(x, through, dtype, way):
-    gradient = hg.grad(
-        lambda x: hg.sum(through(lambda v: hg.sqrt(abs(v)), x) * normal(4, 4, dtype=dtype))
-    )
+    gradient = hg.grad(lambda x: hg.sum(through(lambda v: hg.sqrt(abs(v)), x) * WEIGHTS[:4, :4]))
     with pytest.raises(ValueError, match=r"the gradient of (eigh|svd): .* values are equal"):
         way(gradient)(hg.tensor(x, dtype))
 
@@ -222,7 +224,7 @@ def test_a_pivot_of_zero_hides_no_nan(size):
         *(getattr(np.linalg, name) for name in "det inv pinv svdvals trace diagonal".split()),
         *(np.linalg.matrix_norm, np.linalg.vector_norm, np.linalg.matrix_transpose),
         lambda x: np.linalg.solve(x, np.arange(3.0)),
-        lambda x: np.linalg.solve(a=definite(3), b=x),
+        lambda x: np.linalg.solve(a=np.tri(3), b=x),
         lambda x: np.linalg.slogdet(x).logabsdet,
         lambda x: np.linalg.cholesky(x @ x.T, upper=True),
         lambda x: np.linalg.eigvalsh(x + x.T, "U"),
