@@ -3,7 +3,7 @@
 1. Its value, and its gradients by its inputs and by the Variables, are those of Python's loops.
 2. An embedding's gradient is sparse, and a bfloat16 one is rounded once.
 3. It leaves the random generator where Python's loops do.
-4. A registered op sees only the values that it does in Python's loops, and no more often.
+4. A registered op sees only the values that it does in Python's loops, and as often.
 """
 
 import warnings
@@ -76,14 +76,14 @@ def _compare(what, found, expected, reference):
 
 
 def _compare_calls(what, program, real):
-    """Under vmap, examples that have the same input share a call. jacfwd calls again."""
     seen = libraries.seen_by_registered_op
     for x in seen:
         is_real = any(np.allclose(x, y, 0, 1e-6) for y in real)
         assert is_real, f"{what}: a registered op saw {x}, which no Python loop gives it"
-    if "jacfwd" not in program.used:
-        is_right = len(seen) <= len(real) if "vmap" in program.used else len(seen) == len(real)
-        assert is_right, f"{what}: a registered op ran {len(seen)} times, not {len(real)}"
+    if "jacfwd" not in program.used:  # which calls its function again
+        assert len(seen) == len(real), (
+            f"{what}: a registered op ran {len(seen)} times, not {len(real)}"
+        )
 
 
 def _check(draw, program, taped):

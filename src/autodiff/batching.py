@@ -17,7 +17,7 @@ from ..ops.basic import BROADCAST, RESHAPE, filled_like
 from ..ops.creation import zeros
 from ..ops.draws import ADVANCE, INTEGERS, ON_THE_STATE, RESTORE, next_draw
 from ..ops.shape import stack
-from .callbacks import is_callback, last_results, unknown_results
+from .callbacks import is_callback, is_registered, last_results, unknown_results
 from .streams import Stream
 
 # By the op's name, for the records that have no `batch` of their own. See `batching_rules.py`.
@@ -42,6 +42,7 @@ class Batching(Transform):
     def __init__(self, size: int, own_draws: bool = False) -> None:
         self.size, self._own_draws = size, own_draws
         self._stream: Stream | None = None
+        self.runs_one_example = False  # for now, in a branch that only that one takes
 
     def example_of(self, value: Tensor) -> Batched:
         return Batched(self, value)
@@ -60,7 +61,9 @@ class Batching(Transform):
         return RESHAPE(x.value, (self.size, *missing, *x.shape)) if missing else x.value
 
     def takes(self, op: Op, inputs: Inputs) -> bool:
-        return (self._own_draws and op in ON_THE_STATE) or super().takes(op, inputs)
+        # A registered op may draw numbers of its own, so equal inputs need not give equal results.
+        may_draw = op in ON_THE_STATE or (is_registered(op) and not self.runs_one_example)
+        return (self._own_draws and may_draw) or super().takes(op, inputs)
 
     def rewrite(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
         if self._own_draws and op in ON_THE_STATE:
@@ -84,13 +87,14 @@ class Batching(Transform):
             tuple(map(self.example_of, made)) if isinstance(made, tuple) else self.example_of(made)
         )
 
-    def _on_the_state(self, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
+    def _on_the_state(self, op: Op, inputs: Inputs, attrs: Attributes) -> Tensor:
         """The examples' streams are seeded at their first draw, and again once a state is set."""
         if op is RESTORE and not self.owns(inputs[0]):
             self._stream = None
         is_own = attrs[0] if op is ADVANCE else self.owns(inputs[-1])
         if self._stream is None and not is_own:
-            return apply(op, inputs, attrs)
+            shared: Tensor = apply(op, inputs, attrs)
+            return shared
         if self._stream is None:
             with changed(device=None):
                 states = INTEGERS(next_draw(), (self.size, 2), 0, 2**62 - 1)

@@ -22,6 +22,11 @@ def is_callback(op: Op) -> bool:
     return op.on_host and op.result_specs is None and op not in (*ON_THE_STATE, SET_ATTRIBUTE)
 
 
+def is_registered(op: Op) -> bool:
+    """Only the ops of `register_op` have that attribute."""
+    return op.attributes == ("options",)
+
+
 def _call(inputs: Sequence[Any], options: dict[str, Any]) -> object:
     plain = int, float, str, tuple, type(None)
     shown = {

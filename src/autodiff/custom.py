@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import ops
 from ..core.context import changed, context
-from ..core.dispatch import IDENTITY, Op, apply, is_differentiated, peek
+from ..core.dispatch import IDENTITY, Op, Runner, apply, is_differentiated, peek
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, Transformed, Variable
@@ -62,6 +62,46 @@ def _checked(name: str, returned: Any, inputs: Sequence[Any]) -> list[Tensor | N
     return gradients
 
 
+class _Reads(Runner):
+    """Notes the differentiated tensors whose values Python takes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+
+    def refuse(self, cause: str) -> None:
+        if hasattr(self, "tensors"):  # its own presence does not keep a trace from replaying
+            super().refuse(cause)
+
+    def reading(self, tensor: Tensor, how: str) -> None:
+        if is_differentiated(tensor):
+            self.tensors.append(tensor)
+        super().reading(tensor, how)
+
+
+def _gradients(name: str, rule: Callable[[], Any], inputs: Sequence[Any]) -> list[Tensor | None]:
+    """A rule's results. If it read values, their own derivatives would lack terms, and so raise."""
+    if not context().recorders:
+        return _checked(name, rule(), inputs)
+    with changed(runner=(reads := _Reads())):
+        returned = rule()
+    gradients = _checked(name, returned, inputs)
+    if not reads.tensors:
+        return gradients
+
+    def refuse(*_: object) -> list[Tensor | None]:
+        raise MissingRule(
+            f"{name}: for forward mode and higher derivatives, its gradient rule must be written "
+            "in hotgrad's ops, and read no values"
+        )
+
+    trap = CustomRule(name, refuse, len(reads.tensors))
+    return [
+        x if x is None else x + attach(trap, tuple(reads.tensors), (filled_like(x, 0),))[0]
+        for x in gradients
+    ]
+
+
 def _or_zeros(upstream: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> list[Tensor]:
     return [filled_like(y, 0) if g is None else g for g, y in zip(upstream, outputs, strict=True)]
 
@@ -104,8 +144,8 @@ def _run_custom(f: Function, materialize: bool, args: Any, kwargs: dict[str, Any
 
     def backward(g: Any, outputs: Any, inputs: Any) -> list[Tensor | None]:
         with rewound({x: then for x, then in values.items() if peek(x) is not peek(then)}):
-            found = rule(*(_or_zeros(g, outputs) if materialize else g))
-        return _checked(name, found, inputs)
+            upstream = _or_zeros(g, outputs) if materialize else g
+            return _gradients(name, lambda: rule(*upstream), inputs)
 
     custom = CustomRule(name, backward, count, sees_none=not materialize and len(outputs) > 1)
     reads = [x for x in (*reachable, *_closure_of(rule)) if isinstance(x, Transformed)]
@@ -176,7 +216,7 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
                 f"{name}: registered with no gradient; give it one, or NOT_DIFFERENTIABLE"
             )
         upstream = tuple(_or_zeros(g, out)) if isinstance(out, tuple) else g
-        return _checked(name, gradient(inputs, out, upstream, **options), inputs)
+        return _gradients(name, lambda: gradient(inputs, out, upstream, **options), inputs)
 
     rule = None if gradient is NOT_DIFFERENTIABLE else backward
     op = _numpy_op(name, forward, rule)

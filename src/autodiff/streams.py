@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -35,15 +34,17 @@ class Stream:
     def rewind(self) -> None:
         self._base, self._drawn = self.start, 0
 
-    def run(self, owner: Transform, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
+    def run(self, owner: Transform, op: Op, inputs: Inputs, attrs: Attributes) -> Tensor:
         """Call it outside the owner."""
         if self.start is None:
             self.start = self._base = self._begin()
         if op is not ADVANCE:
-            state: Any = inputs[-1]
+            state = inputs[-1]
+            assert state is not None
             self._base, self._drawn = self._given.get(state.id, (state, 0))
             return state
-        base: Any = self._base
+        base = self._base
+        assert base is not None
         with owner.active(), changed(device=None):
             state = base + np.array([0, self._drawn]) if self._drawn else base
         self._given[state.id] = base, self._drawn

@@ -73,14 +73,16 @@ def _staged_branch(predicate: Tensor, if_true: Branch, if_false: Branch) -> list
         staging.captured[first] = start = reserve(count)
         for body, end in zip(bodies, ends, strict=True) if count is None else ():
             body.results.append(first if end is None else end)
-    if not bodies[0].results:
-        return []
+    wanted = len(results) - (count is None)
+    if not bodies[0].results:  # an op needs one, even where the bodies only check indices
+        for body in bodies:
+            body.results.append(staging.value_of(predicate))
     whole, captured = staging.finish([], [])
     bodies = [reading_first(replace(x, arguments=whole.arguments)) for x in bodies]
     made = _COND(bodies, [predicate, *captured])
     if count is None:
-        settle(start, made.pop())
-    return made
+        settle(start, made[-1])
+    return made[:wanted]
 
 
 def _specs(if_true: Body, if_false: Body) -> list[TensorSpec]:

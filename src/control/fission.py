@@ -129,6 +129,8 @@ def in_stages(
     slices = sorted(needed & values.keys() - {None, *outer})
     made_after = {value for node in after for value in node.outputs}
     outputs = sorted((_inputs_of(after) | {*body.results[carries:]}) - values.keys() - made_after)
+    if inside and not (outputs or carries):  # they only check values, and an op needs a result
+        outputs = [inside[-1].output]
     lighter = replace(
         body,
         nodes=inside,

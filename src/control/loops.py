@@ -78,14 +78,16 @@ def _staged_loop(step: Step, init: list[Tensor], xs: list[Tensor], course: Cours
     # A carry that is only passed on, such as a table of weights, is as good as captured.
     changes = [new is not old for new, old in zip(following, carries, strict=True)]
     changes[:1] = [True] if length == WHILE else changes[:1]
+    # An op needs a result, even where the body only checks indices.
+    spare = [] if outputs or any(changes) else [zeros((0,), device="cpu")]
     staging.captured |= {
         x.value: y for x, y, is_new in zip(carries, init, changes, strict=True) if not is_new
     }
-    first, results = chosen(init, changes), chosen(following, changes) + outputs
+    first, results = chosen(init, changes), chosen(following, changes) + outputs + spare
     body, captured = staging.finish(chosen(carries, changes) + slices, results)
 
     def run(body: Body, xs: list[Tensor]) -> Pair:
-        if not body.results:
+        if not body.results:  # all has moved out of it
             return [], []
         op = _WHILE if length == WHILE else _SCAN
         made = op(
@@ -98,7 +100,7 @@ def _staged_loop(step: Step, init: list[Tensor], xs: list[Tensor], course: Cours
     last = [IDENTITY(old) if new is None else new for old, new in pairs]
     if count is None:
         settle(init[-1], last[-1])
-    return last[: course.carries], stacked
+    return last[: course.carries], stacked[: len(outputs)]
 
 
 def _specs(body: Body, course: Course) -> list[TensorSpec]:

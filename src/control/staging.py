@@ -169,8 +169,7 @@ class Staging(Transform):
 
     def rewrite(self, op: Op, inputs: Any, attrs: Attributes) -> Results:
         if op in ON_THE_STATE:
-            state: Tensor = self.stream.run(self, op, inputs, attrs)
-            return state
+            return self.stream.run(self, op, inputs, attrs)
         arrays = (self._guess if is_callback(op) else _results_of)(op, inputs, attrs)
         devices = (x.device for x in inputs if x is not None)
         device = attrs[0] if op is COPY else next(devices, CPU)

@@ -127,9 +127,13 @@ def _for_each_example(batch: Batching, work: Branch) -> list[Tensor]:
 
     for at in range(batch.size):
         example = _OneExample(batch, at, first_state)
-        with example.active():
-            made = work()
-            end = None if example.stream.start is None else ADVANCE(0)
+        batch.runs_one_example = True
+        try:
+            with example.active():
+                made = work()
+                end = None if example.stream.start is None else ADVANCE(0)
+        finally:
+            batch.runs_one_example = False
         results = list(map(example.put, results or [None] * len(made), made))
         if end is not None:
             states[1] = example.put(states[1], end)

@@ -61,6 +61,26 @@ def test_the_function_may_use_numpy():
     assert_close(hg.grad(sinh)(1.0), np.cosh(1))
 
 
+def test_a_rule_that_reads_values_has_no_derivative_of_its_own():
+    def slope(x, g):
+        return g * np.cos(x.numpy())
+
+    custom = hg.custom_gradient(lambda x: (hg.sin(x), lambda g: slope(x, g)))
+    registered = hg.register_op("sine_in_numpy", np.sin, lambda inputs, _, g: slope(inputs[0], g))
+    for sine in custom, registered:
+        assert_close(hg.jvp(sine, [1.0], [1.0])[1], np.cos(1))
+        assert_close(hg.grad(lambda w, f=sine: w * hg.grad(f)(1.0))(2.0), np.cos(1))
+        for second in hg.grad(hg.grad(sine)), hg.jacfwd(hg.grad(sine)):
+            with pytest.raises(TypeError, match="must be written in hotgrad's ops"):
+                second(1.0)
+
+
+def test_a_rule_may_print_what_it_differentiates(capsys):
+    square = hg.custom_gradient(lambda x: (x * x, lambda g: print(x) or 2 * x * g))
+    assert hg.grad(hg.grad(square))(3.0).item() == 2
+    assert "3." in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("materialize", [True, False])
 def test_an_unused_outputs_upstream(materialize):
     seen = []

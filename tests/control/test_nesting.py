@@ -194,6 +194,10 @@ def test_a_registered_op_does_not_run_again_for_the_gradient():
     assert (value.item(), slope.item(), seen) == (24, 24, [2, 3, 4])
 
 
+def test_under_vmap_a_registered_op_runs_for_each_example_of_a_shared_input():
+    assert hg.vmap(lambda x: x + noisy(1.0))(hg.zeros(3)).tolist() == [2, 3, 4]
+
+
 def test_under_vmap_a_registered_op_sees_only_the_examples_that_reach_it():
     def f(x, w):
         return hg.cond(x != 0, lambda: inverse((x * w)[None, None])[0, 0], lambda: x * w)
@@ -413,3 +417,15 @@ def test_a_traced_scan_that_multiplies_in_place_under_a_tape(ids):
     for _ in range(3):
         slope = hg.grad(lambda x: traced(x, hg.tensor(ids)).sum())(hg.ones(3))
         assert slope.tolist() == (2 ** np.bincount(np.ravel(ids), minlength=3)).tolist()
+
+
+@short_and_long
+def test_a_body_with_no_results_still_checks_its_indices(steps):
+    def check(i):
+        hg.take(hg.ones(3), i)
+
+    with pytest.raises(IndexError, match="index 9"):
+        hg.scan(lambda c, i: (c, check(i)), 0, hg.full(steps, 9))
+    with pytest.raises(IndexError, match="index 9"):
+        hg.scan(lambda c, i: (c, hg.cond(i > 0, check, lambda i: None, i)), 0, hg.full(steps, 9))
+    assert hg.cond(False, check, lambda i: None, 9) is None
