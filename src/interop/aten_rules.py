@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from .. import ops
+from ..core.dispatch import is_differentiated
 from ..core.tensor import Tensor
 from ..kernels.launchers.indexing import REFUSED
 from ..ops.arguments import along
@@ -80,11 +81,9 @@ def _axes(axes: Sequence[int] | None) -> tuple[int, ...] | None:
 
 # Elementwise.
 
-for _name in (
-    "cos cosh erf exp expm1 log log1p reciprocal rsqrt sigmoid sin sinh sqrt tan tanh"
-).split():
+for _name in ("cos erf exp expm1 log log1p reciprocal rsqrt sigmoid sin sqrt tan tanh").split():
     rule(_name, "result", "fractions")(getattr(ops, _name))
-for _name in "abs ceil floor relu square".split():
+for _name in "ceil floor relu square".split():
     rule(_name, "result", "numbers")(getattr(ops, _name))
 for _name in "gelu hardswish leaky_relu mish silu".split():
     rule(_name)(getattr(ops, _name))
@@ -120,6 +119,12 @@ def _scaled(x: Any, factor: float) -> Any:
 rule("add.Tensor add.Scalar", "result", "any")(lambda a, b, alpha: a + _scaled(b, alpha))
 rule("sub.Tensor sub.Scalar", "result", "numbers")(lambda a, b, alpha: a - _scaled(b, alpha))
 rule("rsub.Tensor rsub.Scalar", "result", "numbers")(lambda a, b, alpha: b - _scaled(a, alpha))
+
+
+@rule("abs", "result", "numbers")
+def _abs(x: Tensor) -> Tensor:
+    """PyTorch's gradient at NaN is zero, which lets a loss mask out targets that are missing."""
+    return abs(ops.where(ops.isnan(x), ops.stop_gradient(x), x) if is_differentiated(x) else x)
 
 
 @rule("pow.Tensor_Scalar", "result", "numbers")
@@ -184,13 +189,15 @@ rule("hardtanh")(functools.partial(_clamp, torch.nn.functional.hardtanh))
 
 @rule("hardsigmoid")
 def _hardsigmoid(x: Tensor) -> Tensor:
+    require(x.dtype != "float64", "float64")  # where PyTorch's slope is still float32's sixth
     return ops.where(abs(x) < 3, x + 3, ops.clip(ops.stop_gradient(x) + 3, 0, 6)) / 6
 
 
 @rule("elu")
-def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Any:
     require(input_scale == 1, "a scale for the input")
-    return _scaled(ops.elu(x, alpha), scale)
+    is_nan = ops.isnan(x)  # where PyTorch passes the gradient on
+    return _scaled(ops.where(is_nan, x, ops.elu(ops.where(is_nan, 0, x), alpha)), scale)
 
 
 @rule("softplus")
@@ -266,8 +273,11 @@ rule("index.Tensor", takes="any")(
 
 @rule("cat", "result", "any")
 def _cat(tensors: list[Tensor], axis: int) -> Tensor:
-    """PyTorch passes over an empty vector, whatever the others' shape."""
-    return ops.concat([x for x in tensors if x.shape != (0,)] or tensors, axis)
+    """PyTorch passes over an empty vector, whatever the others' shape, but for its gradient."""
+    shape = list(next((x.shape for x in tensors if x.shape != (0,)), (0,)))
+    shape[axis] = 0
+    kept = [x for x in tensors if x.shape != (0,) or is_differentiated(x)] or tensors
+    return ops.concat([x.reshape(shape) if x.shape == (0,) else x for x in kept], axis)
 
 
 @rule("slice.Tensor", takes="any")
@@ -337,8 +347,21 @@ rule("sum", "result", "any")(lambda x, _: ops.sum(x))
 rule("sum.dim_IntList", "result", "any")(lambda x, axes, keep, _: ops.sum(x, _axes(axes), keep))
 rule("mean", "result", "fractions")(lambda x, _: ops.mean(x))
 rule("mean.dim", "result", "fractions")(lambda x, axes, keep, _: ops.mean(x, _axes(axes), keep))
-rule("amax", takes="any")(lambda x, axes, keep: ops.max(x, _axes(axes), keep))
-rule("amin", takes="any")(lambda x, axes, keep: ops.min(x, _axes(axes), keep))
-rule("cumsum", "result", "any")(lambda x, axis, _: ops.cumulative_sum(x, axis))
 rule("softmax.int", "result", "fractions")(lambda x, axis, _: ops.softmax(x, axis))
 rule("log_softmax.int", "result", "fractions")(lambda x, axis, _: ops.log_softmax(x, axis))
+
+
+@rule("cumsum", "result", "any")
+def _cumsum(x: Tensor, axis: int, _: object) -> Tensor:
+    require(x.dtype != "bool", "a result of booleans")
+    return ops.cumulative_sum(x, axis)
+
+
+def _extreme(op: Callable[..., Tensor], x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    if is_differentiated(x):  # one NaN makes PyTorch's gradient NaN for all that it is reduced with
+        x = x * ops.where(ops.any(ops.isnan(x), _axes(axes), True), math.nan, 1.0).astype(x.dtype)
+    return op(x, _axes(axes), keep)
+
+
+rule("amax", takes="any")(functools.partial(_extreme, ops.max))
+rule("amin", takes="any")(functools.partial(_extreme, ops.min))

@@ -18,14 +18,14 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.operator_schemas import normalize_function
 from torch.utils._pytree import tree_leaves
 
-from .aten_nodes import SYMBOLS, UNDER_AUTOCAST, name_of
+from .aten_nodes import SYMBOLS, UNDER_AUTOCAST, example_of, is_aten, name_of, named_arguments
 
-DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+_DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 READS_DATA = "hotgrad_data"  # in the `meta` of a `detach` that stands for `.data`
 
 _KNOWN_FUNCTIONS = (
     *(abs, bool, divmod, float, int, len, max, min, pow, round, slice, torch.Size, torch._check),
-    *(DATA_ATTRIBUTE, _enter_autocast, _exit_autocast, torch._C._set_grad_enabled),
+    *(_DATA_ATTRIBUTE, _enter_autocast, _exit_autocast, torch._C._set_grad_enabled),
     torch._C._log_api_usage_once,
 )
 _KNOWN_MODULES = set(
@@ -40,8 +40,6 @@ _KNOWN_METHODS = set(
 )
 _AUTOGRAD_METHODS = {"backward", "detach_", "requires_grad_", "retain_grad"}
 _METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default  # which Dynamo's guards make too
-# Their Python functions turn autograd off for the call, which a trace does not show.
-_HIDDEN_FROM_AUTOGRAD = "linspace.Tensor", "linspace.Scalar_", "logspace.Tensor", "logspace.Scalar_"
 _RESHAPES_IN_PLACE = {"squeeze_", "t_", "transpose_", "unsqueeze_"}
 
 
@@ -151,7 +149,7 @@ class _AsEager(fx.Interpreter):
             if UNDER_AUTOCAST in node.meta:
                 break
             node.meta[UNDER_AUTOCAST] = torch.is_autocast_enabled("cpu")
-            node.meta[READS_DATA] = n.target is DATA_ATTRIBUTE and name_of(node) == "detach"
+            node.meta[READS_DATA] = n.target is _DATA_ATTRIBUTE and name_of(node) == "detach"
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -160,7 +158,7 @@ class _AsEager(fx.Interpreter):
                 self._blocks.append(target(*args))  # type: ignore[no-untyped-call]
         elif target is _exit_autocast:
             self._leave()
-        elif target is DATA_ATTRIBUTE:
+        elif target is _DATA_ATTRIBUTE:
             return args[0].detach()
         elif args and _is_idle_dropout(target, args, kwargs):
             return args[0]
@@ -182,9 +180,22 @@ def in_aten_ops(module: fx.GraphModule) -> fx.GraphModule:
     for node in traced.graph.find_nodes(op="get_attr"):
         if isinstance(operator.attrgetter(node.target)(traced), FakeTensor):
             raise UntraceableError("its graph makes a tensor in a way that cannot be traced")
-    for node in list(traced.graph.nodes):
-        if node.target is _METADATA_CHECK:
-            traced.graph.erase_node(node)
-        elif name_of(node).startswith(_HIDDEN_FROM_AUTOGRAD):
-            raise UntraceableError(f"its graph calls {name_of(node)}")
+    for node in traced.graph.find_nodes(op="call_function", target=_METADATA_CHECK):
+        traced.graph.erase_node(node)
     return traced
+
+
+def copy_for_pytorch(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+    """Add a traced node to a graph that PyTorch runs, with what tracing left out of it."""
+    # The Python function of a factory, such as `linspace`, turns autograd off for the call.
+    names = {each.name for each in named_arguments(node)} if is_aten(node) else set()
+    is_factory = "pin_memory" in names and "non_blocking" not in names
+
+    def argument(each: fx.Node) -> fx.Node:
+        is_cut = is_factory and isinstance(example_of(each), torch.Tensor)
+        return graph.call_method("detach", (copies[each],)) if is_cut else copies[each]
+
+    copy = graph.node_copy(node, argument)
+    if node.meta.get(READS_DATA):
+        copy.target = _DATA_ATTRIBUTE
+    return copy

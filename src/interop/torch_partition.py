@@ -23,7 +23,7 @@ from .aten_nodes import (
     why_not,
 )
 from .aten_rules import RULES
-from .aten_tracing import DATA_ATTRIBUTE, READS_DATA
+from .aten_tracing import READS_DATA, copy_for_pytorch
 
 Reasons = dict[fx.Node, str | None]
 _REAL_VIEW = "PyTorch or the caller needs it as a real view"
@@ -251,7 +251,5 @@ def split(
                 copies[node] = graph.call_function(operator.getitem, (call, place))
         else:
             for node in nodes:
-                copies[node] = graph.node_copy(node, copies.__getitem__)
-                if node.meta.get(READS_DATA):
-                    copies[node].target = DATA_ATTRIBUTE
+                copies[node] = copy_for_pytorch(graph, node, copies)
     return fx.GraphModule(module, graph)

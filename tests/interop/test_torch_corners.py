@@ -32,9 +32,11 @@ def slopes(function, points):
         (torch.sinc, [0.0], [0]),
         (lambda x: torch.xlogy(x, torch.zeros(1)), [0.0], [0]),
         (functional.hardswish, [-3.0, 3.0], [0, 1]),
+        (lambda x: x.abs().where(x == x, 0), [-2.0, math.nan], [-1, 0]),
+        (lambda x: functional.elu(x).where(x == x, 0), [2.0, math.nan], [1, 0]),
     ],
 )
-def test_gradients_that_a_forward_decomposition_gets_wrong(function, points, expected):
+def test_gradients_that_are_easily_got_wrong(function, points, expected):
     assert slopes(compiled(lambda x: function(x) * 1), points) == expected
 
 
