@@ -37,7 +37,7 @@ STATEMENTS = [
     "{new} = {a}.detach()",
     "{new} = {a}.data",
     "{new} = {b}; {a}.data.mul_(0.5)",
-    "{new} = {b} + (part := {a}[1:, 1:]).as_strided((1, 1), part.stride())",
+    "{new} = functional.pad((v := {a}[:, 1:]).as_strided(v.shape, v.stride()), (0, 1))",
     "{new} = torch.ones_like({a})",
     "{new} = {a}.mul_(0.5)",
     "{new} = {a}.add_({b}.cos())",

@@ -180,14 +180,19 @@ class Sample:
         return draws.seen
 
     def _is_rounding(self, what, mine, eager, tensors, differentiate):
-        """Whether terms that cancel explain a larger error, which must then vanish in float64."""
-        theirs, terms = eager[what], _largest(tensors) * _largest(eager.values())
-        if not _within(mine, theirs, theirs.dtype, terms).all():
+        """Whether terms that cancel explain a larger error, which must then vanish in float64.
+
+        It may be as large as their roundings, or a few times eager PyTorch's own error.
+        """
+        if not mine.is_floating_point():
             return False
         wide = [_copy(x, _floats(torch.Tensor.double)(x)) for x in tensors]
         functions = self._compiled(wide, differentiate, hotgrad.torch.Explanation()), self.function
         ours, exact = (_observe(each, wide, differentiate)[what] for each in functions)
-        return _within(ours, exact, torch.float32, _largest([exact])).all()
+        theirs, terms = eager[what], _largest(tensors) * _largest(eager.values())
+        is_as_near = (mine - exact).abs() <= 4 * _largest([theirs - exact])
+        is_small = (is_as_near & theirs.isfinite()) | _within(mine, theirs, theirs.dtype, terms)
+        return is_small.all() and _within(ours, exact, torch.float32, _largest([exact])).all()
 
     def _first_difference(self, ours, eager, tensors, differentiate, counts):
         # After an op of PyTorch's, our own `clone` can only go by the strides that tracing gives.
@@ -204,7 +209,7 @@ class Sample:
             return None
         for what in (name for name, x in eager.items() if torch.is_tensor(x)):
             mine, theirs = (each[what].detach().to_dense() for each in (ours, eager))
-            if mine.equal(theirs):
+            if (mine == theirs).all():
                 continue
             has_no_sums = self.is_elementwise and theirs.shape == eager["result 0"].shape
             scale = theirs.double().abs().nan_to_num(0, 0, 0) if has_no_sums else _largest([theirs])

@@ -219,7 +219,7 @@ rule("to.dtype to.device to.dtype_layout to.other type_as _to_copy", "keyword", 
 )
 rule("clone contiguous alias lift_fresh_copy", takes="any")(lambda x, *_: x)
 rule("detach", takes="any")(ops.stop_gradient)
-for _names, _make in {
+_FILLED: dict[str, Callable[..., Tensor]] = {
     "zeros": lambda shape, *_, dtype: ops.zeros(shape, dtype),
     "ones": lambda shape, *_, dtype: ops.ones(shape, dtype),
     "full": lambda shape, value, *_, dtype: ops.full(shape, value, dtype),
@@ -230,8 +230,9 @@ for _names, _make in {
     "new_zeros": lambda x, shape, *_, dtype: ops.zeros(shape, dtype),
     "new_ones": lambda x, shape, *_, dtype: ops.ones(shape, dtype),
     "new_full": lambda x, shape, value, *_, dtype: ops.full(shape, value, dtype),
-}.items():
-    rule(_names, "keyword", "any")(_make)
+}
+for _name, _make in _FILLED.items():
+    rule(_name, "keyword", "any")(_make)
 
 
 @rule("arange.start_step", "keyword", "numbers")

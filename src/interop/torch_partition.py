@@ -112,7 +112,7 @@ def _exposed_to_unseen_writes(graph: fx.Graph) -> set[fx.Node]:
     """
     reached = _memory(node for node in graph.nodes if node.meta.get(READS_DATA))
     later, exposed = set[Hashable](), set[fx.Node]()
-    for node in reversed(graph.nodes if reached else []):
+    for node in reversed(list[fx.Node](graph.nodes if reached else ())):
         if later & _memory([node, *node.all_input_nodes]):
             exposed.add(node)
         later |= reached & _memory(_written_by(node))
