@@ -75,12 +75,12 @@ def check_op(name, limit=None):
     return counts, differences
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser("python -m fuzz.operator_database", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=OPS, metavar="NAME", help="these ops")
     parser.add_argument("--samples", type=int, help="at most this many for each op")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     check = functools.partial(check_op, limit=arguments.samples)
     start, totals, failed = time.monotonic(), Counter(), []
     names, context = arguments.only or list(OPS), multiprocessing.get_context("spawn")

@@ -1,31 +1,53 @@
-"""A slice of `python -m fuzz.operator_database`, and checks that it would see a fault."""
+"""A slice of `python -m fuzz.operator_database`, and checks that it would see a fault.
+
+Importing the database changes PyTorch's global settings, so each test has a process of its own.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 pytest.importorskip("expecttest")
 
-import hotgrad as hg  # noqa: E402
-from fuzz import operator_database  # noqa: E402
-from hotgrad.interop.aten_rules import RULES  # noqa: E402
+SLICE = """
+from fuzz.operator_database import OPS, main
 
-WITH_CORNERS = "cat clamp_min gather index_select pow sinc xlogy nn.functional.hardswish".split()
-WITH_CORNERS += [f"nn.functional.{name}" for name in ("binary_cross_entropy", "celu", "nll_loss")]
+names = [*list(OPS)[::12], *"cat clamp_min gather index_select pow sinc xlogy".split()]
+names += [f"nn.functional.{x}" for x in "binary_cross_entropy celu hardswish nll_loss".split()]
+raise SystemExit(main(["--samples", "3", "--only", *names]))
+"""
+WITH_FAULTY_RULES = """
+import hotgrad as hg
+from fuzz.operator_database import main
+from hotgrad.interop.aten_rules import RULES
+
+faulty = {
+    "exp": lambda x: hg.exp(hg.clip(x, -50, 50)),
+    "abs": lambda x: hg.where(x < 0, -x, x),
+    "index_select": lambda x, axis, indices: hg.take(x, indices, axis),
+}
+for name, function in faulty.items():
+    RULES[name] = RULES[name]._replace(function=function)
+raise SystemExit(main(["--samples", "3", "--only", *faulty]))
+"""
 
 
-@pytest.mark.parametrize("name", sorted({*list(operator_database.OPS)[::12], *WITH_CORNERS}))
-def test_a_few_samples(name):
-    assert operator_database.check_op(name, limit=3)[1] == []
+def run(program):
+    root = Path(__file__).parents[2]
+    return subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    ("name", "faulty", "says"),
-    [
-        ("exp", lambda x: hg.exp(hg.clip(x, -50, 50)), "times 100: result 0"),
-        ("abs", lambda x: hg.where(x < 0, -x, x), "rounded: gradient 0"),
-        ("index_select", lambda x, axis, at: hg.take(x, at, axis), "integers negated: no error"),
-    ],
-)
-def test_a_faulty_rule_is_caught(name, faulty, says, monkeypatch):
-    monkeypatch.setitem(RULES, name, RULES[name]._replace(function=faulty))
-    assert any(says in line for line in operator_database.check_op(name, limit=3)[1])
+def test_a_few_samples_of_some_ops():
+    done = run(SLICE)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " 0  differences" in done.stdout
+
+
+def test_faulty_rules_are_caught():
+    done = run(WITH_FAULTY_RULES)
+    assert done.returncode == 1 and "FAILED: exp abs index_select" in done.stdout, done.stderr
+    for says in "times 100: result 0", "rounded: gradient 0", "integers negated: no error":
+        assert says in done.stdout
