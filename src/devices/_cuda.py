@@ -11,7 +11,7 @@ from ..core.typing import NumpyArray
 from ..kernels.arrays.array import Array, from_numpy
 from ..kernels.arrays.planning import Planning, on_device
 from ..kernels.cuda.fusion import run_fused
-from ..kernels.cuda.planning import refuse_bfloat16, templates_of
+from ..kernels.cuda.planning import plannable, refuse_bfloat16, templates_of
 from ..kernels.cuda.runtime.exchange import CudaArray, borrow
 from ..kernels.cuda.runtime.gpu import gpu_at, have_variants
 from ..tracing.bodies import Body
@@ -38,10 +38,10 @@ class CudaDevice(Device):
             return gpu.download(handle)
 
     def execute(self, op: Operation, inputs: Sequence[Any]) -> Any:
-        if op._op.on_host:
+        if (function := plannable(op._op)) is None:
             return NotImplemented
         if not op._updated:
-            made = self._templates.run(op._op.cpu, tuple(inputs), op._attrs)
+            made = self._templates.run(function, tuple(inputs), op._attrs)
             return NotImplemented if made is None else made
         # An update is planned each time, since its launch holds its Variables' addresses.
         with Planning() as launches:

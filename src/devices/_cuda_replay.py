@@ -20,6 +20,7 @@ from ..kernels.arrays.array import Array, empty, from_numpy
 from ..kernels.arrays.planning import Planning, add_to_plan, on_device, planned
 from ..kernels.cuda.fusion import run_fused
 from ..kernels.cuda.kernels.delivery import deliver
+from ..kernels.cuda.planning import plannable
 from ..kernels.cuda.runtime.gpu import Gpu, have_variants
 from ..kernels.cuda.runtime.memory import PrivatePool
 from ..kernels.cuda.runtime.stream import Buffer
@@ -55,9 +56,9 @@ class _Decomposing(Runner):
 
     def plan(self, op: Op, arrays: Sequence[Any], attrs: Attributes) -> Any:
         """The Variables of an update come as one tuple, and its inputs as another."""
-        if not op.on_host:
+        if function := plannable(op):
             with Planning() as launches:
-                made = op.cpu(*arrays, *attrs)
+                made = function(*arrays, *attrs)
             if have_variants(launches):
                 add_to_plan(launches)
                 return made

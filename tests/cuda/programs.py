@@ -2,8 +2,6 @@
 
 import itertools
 
-import numpy as np
-
 from hotgrad.kernels.cuda.kernels import (
     attention,
     batch_norm,
@@ -18,15 +16,17 @@ from hotgrad.kernels.cuda.kernels import (
     optimizers,
     products,
     random,
+    recurrent,
     reductions,
     sliding,
     softmax,
+    sorting,
     spreads,
-    squares,
     tiles,
 )
 
 FLOATS, BOTH = ("float32", "float64"), (False, True)
+WIDTHS = 1, 4
 PREDICATES = "truth equal not_equal less less_equal greater greater_equal logical_not is"
 
 
@@ -56,12 +56,14 @@ def _chain(dtype):
 
 
 def tiled_kernels(dtype):
-    tiling = squares.tiling_for(np.dtype(dtype))
+    tiling, tilings = attention.tiling_for(dtype), tiles.tilings(dtype)
     return [
-        convolution.convolve(tiling),
-        convolution.weight_gradient(tiling),
+        *_each(convolution.convolve, tilings, BOTH),
+        *_each(convolution.weight_gradient, tilings, BOTH),
         attention.attend(tiling),
-        *_each(attention.attend_grad, [tiling], BOTH),
+        *_each(attention.attend_grad, [tiling], BOTH, [1]),
+        *_each(products.tiled_product, tilings[1:], [True], [False]),
+        *_each(products.tiled_product, tilings[:1], BOTH, BOTH),
     ]
 
 
@@ -69,29 +71,38 @@ def other_kernels(dtype):
     return [
         _chain(dtype),
         attention.upstream_terms(dtype),
-        *_each(sliding.windowed, ["filtered", "mean", "largest"], BOTH, [dtype]),
-        sliding.filter_sums(dtype),
+        *_each(sliding.windowed, ["filtered", "mean", "largest"], BOTH, [dtype], WIDTHS),
+        *_each(sliding.filter_sums, [dtype], WIDTHS),
         *_each(_formula, ["multiply"], [dtype], [3, 17], BOTH),
         mapping.elementwise("cast", (dtype, "int64", "int64", "int64"), 2, False),
         mapping.elementwise("cast", ("int32", dtype, dtype, dtype), 1, True),
-        *_each(reductions.reduction, "sum max min prod squares find".split(), [dtype], [1], [2]),
+        *_each(
+            reductions.reduction, "sum max min prod squares find".split(), [dtype], [1], [2], [""]
+        ),
+        *_each(reductions.reduction, ["squares", "find"], [dtype], [1], [1], ["kept", "reduced"]),
+        mapping.transposing_copy(dtype, 2),
         reductions.running_sum(dtype),
         *_each(softmax.softmax, ["softmax", "probabilities"], [dtype], [dtype], BOTH),
         *_each(softmax.softmax, ["log_softmax", "logsumexp"], [dtype], [dtype], [False]),
         softmax.softmax("classes", dtype, "int64", False),
         softmax.softmax("classes", dtype, "int32", True),
-        *_each(norms.normalization, [dtype], BOTH, BOTH),
-        norms.parameter_sums(dtype),
-        batch_norm.channel_mix(dtype),
-        batch_norm.channel_terms(dtype),
+        *_each(norms.normalization, [dtype], BOTH, BOTH, WIDTHS),
+        *_each(norms.parameter_sums, [dtype], WIDTHS),
+        *_each(batch_norm.distance_sums, [dtype], WIDTHS),
+        *_each(batch_norm.channel_mix, [dtype], WIDTHS, BOTH),
+        *_each(batch_norm.gradient_sums, [dtype], WIDTHS),
+        batch_norm.finish_moments(dtype),
+        batch_norm.finish_gradients(dtype),
+        *_each(recurrent.recurrent_step, [dtype], [3, 4]),
+        *_each(recurrent.recurrent_step_grad, [dtype], [3, 4]),
+        sorting.sort_tiles(dtype, True),
+        sorting.merge_runs(dtype, False),
         *_each(spreads.finish, [dtype], [1], [2], BOTH),
-        *_each(indexing.indexed, ["gather", "scatter"], [dtype]),
+        *_each(indexing.indexed, ["gather", "scatter"], [dtype], [1]),
+        indexing.indexed("gather", dtype, 4),
         indexing.count_up(dtype),
         *_each(random.random_reals, ["uniform", "normal", "dropout"], [dtype]),
         *_each(optimizers.optimizer_step, "sgd nesterov adam adamw rmsprop".split(), [dtype]),
-        *(tiles.tiled_product(dtype, *tile, True, False) for tile in tiles.TILES[dtype]),
-        *_each(tiles.tiled_product, [dtype], *zip(tiles.TILES[dtype][0]), [False], BOTH),
-        tiles.tiled_product(dtype, *tiles.TILES[dtype][0], True, True),
     ]
 
 
@@ -99,13 +110,14 @@ def whole_number_kernels():
     return [
         *formulas_in("int64"),
         *_each(_formula, ["add", "less", "where", "maximum"], ["int32", "uint8"]),
-        *_each(reductions.reduction, ["sum", "max", "find"], ["int64", "uint8"], [2], [1]),
+        *_each(reductions.reduction, ["sum", "max", "find"], ["int64", "uint8"], [2], [1], [""]),
         *_each(reductions.running_sum, ["int64", "uint8"]),
         *_each(products.integer_product, ["int64", "bool"], [2]),
         checks.within(),
-        *_each(indexing.indexed, ["gather", "scatter", "wrap"], ["int64"]),
-        indexing.indexed("gather", "uint8"),
-        indexing.indexed("scatter", "int32"),
+        *_each(indexing.indexed, ["gather", "scatter", "wrap"], ["int64"], [1]),
+        indexing.indexed("gather", "uint8", 4),
+        indexing.indexed("scatter", "int32", 1),
+        *_each(sorting.sort_tiles, ["int64", "uint8"], [False]),
         *_each(indexing.first_places, BOTH),
         delivery.deliver(),
         softmax.valid_labels(),

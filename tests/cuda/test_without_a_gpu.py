@@ -74,6 +74,17 @@ def test_integer_kernels_assemble_without_spills_or_stray_float64(tmp_path):
 
 
 @needs_numba
+@pytest.mark.parametrize("by_keys", [False, True])
+def test_two_blocks_of_attention_s_gradient_fit_a_newer_gpu_without_spills(by_keys, tmp_path):
+    from hotgrad.kernels.cuda.kernels import attention
+    from hotgrad.kernels.cuda.runtime import compiler
+
+    program = attention.attend_grad(attention.tiling_for("float32"), by_keys, 2)
+    report = assembled(compiler.compile_ptx(program, (9, 0)), "sm_90", tmp_path)
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+
+
+@needs_numba
 def test_every_kernel_is_listed():
     import programs
 
@@ -88,13 +99,16 @@ def test_every_kernel_is_listed():
 
 @needs_numba
 def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
-    from hotgrad.kernels.cuda.kernels import mapping, softmax, tiles
+    from hotgrad.kernels.cuda.kernels import batch_norm, mapping, products, sliding, softmax, tiles
     from hotgrad.kernels.cuda.runtime import compiler
 
+    tiling = tiles.tilings("float32")[0]
     for program, instructions in [
         (mapping.elementwise("multiply", ("float32",) * 4, 2, True), "ld.global.v4 st.global.v4"),
         (softmax.softmax("classes", "float32", "int64", False), "shfl.sync ld.global.v4"),
-        (tiles.tiled_product("float32", 128, 8, True, False), "ld.shared.v4 fma.rn.f32"),
+        (products.tiled_product(tiling, True, False), "ld.global.v4 ld.shared.v4 fma.rn.f32"),
+        (batch_norm.channel_mix("float32", 4, False), "ld.global.v4 st.global.v4"),
+        (sliding.windowed("filtered", True, "float32", 4), "ld.global.v4 st.global.v4"),
     ]:
         ptx = compiler.compile_ptx(program, (9, 0))
         assert [each for each in instructions.split() if each not in ptx] == []

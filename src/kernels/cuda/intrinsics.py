@@ -66,6 +66,12 @@ def shuffle(value: Any, lane: int) -> Any:
     return cuda.shfl_sync(0xFFFFFFFF, value, lane)
 
 
+@device_function
+def low_word(value: Any) -> Any:
+    """The low 32 bits, unsigned. Arithmetic that ends in this takes half the instructions."""
+    return types.uint32(value)
+
+
 def _for_a_constant(kind: Any, count: Any, generate: Any) -> Any:
     """Given None, Numba asks again with the count as a literal."""
     if not hasattr(count, "literal_value"):

@@ -41,7 +41,7 @@ sync_block, fence, shuffle, atomic_add = (
 shared, registers, pointer_at = words.shared, words.registers, words.pointer_at
 load4, store4, divide, scale_bits = words.load4, words.store4, words.divide, words.scale_bits
 launch_shared, compare_and_swap = words.launch_shared, words.compare_and_swap
-maths, rounded = words.maths, words.rounded
+maths, rounded, low_word = words.maths, words.rounded, words.low_word
 
 
 @device_function

@@ -8,19 +8,27 @@ from typing import Any
 
 from ..arrays.array import Array
 from ..arrays.planning import Planning, planned_like
+from ..launchers import indexing
 from ..launchers.elementwise import copy
 from .fusion import run_fused
-from .kernels import variants  # noqa: F401 (importing registers them)
+from .kernels import sorting, variants  # noqa: F401 (importing registers them)
 from .runtime.commands import slot_address
 from .runtime.gpu import Gpu, have_variants
 from .runtime.memory import SlotPool
 from .runtime.stream import Buffer
 from .runtime.templates import VECTOR_BYTES, Result, Template, Templates
 
+_IN_PLACE_OF_THE_HOST = {indexing.sorting_order: sorting.sorting_order}
+
 
 def refuse_bfloat16(*dtypes: Any) -> None:
     if any(dtype.kind == "V" for dtype in dtypes):
         raise TypeError("a GPU cannot hold bfloat16 tensors. Use float32 there")
+
+
+def plannable(op: Any) -> Callable[..., Any] | None:
+    """The function that lists an op's launches, unless only the host can run the op."""
+    return _IN_PLACE_OF_THE_HOST.get(op.cpu) if op.on_host else op.cpu
 
 
 def _template(

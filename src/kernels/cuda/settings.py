@@ -8,7 +8,7 @@ from typing import Any
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "matmul": ("auto", "cublas", "numba"),
     "tf32": (False, True),
-    "graphs": (False, True),
+    "graphs": (True, False),
 }
 
 

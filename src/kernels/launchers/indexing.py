@@ -158,7 +158,7 @@ def sorted_values(x: Array, axis: int, descending: bool) -> Array:
 def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> Array:
     """The first `count` places of a stable sort. NaN counts as the largest value."""
     if x.size and count and count <= max(x.shape[axis] // _HEAP_SHARE, _SMALL_HEAP):
-        return _select_first(x, axis, descending, count)
+        return select_first(x, axis, descending, count)
     values = np.moveaxis(x.numpy(), axis, -1)
     if not x.size:
         order = np.empty(values.shape, np.int64)[..., :count]
@@ -169,7 +169,8 @@ def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> A
     return from_numpy(np.ascontiguousarray(np.moveaxis(order, -1, axis), np.int64))
 
 
-def _select_first(x: Array, axis: int, descending: bool, count: int) -> Array:
+def select_first(x: Array, axis: int, descending: bool, count: int) -> Array:
+    """`sorting_order` by a kernel, for a result that is not empty."""
     axes = (*range(axis), *range(axis + 1, x.ndim), axis)
     rows = x.size // x.shape[axis]
     moved, out = contiguous(permute(x, axes)), empty((rows, count), np.int64)

@@ -3,7 +3,7 @@
 An LSTM is told from a GRU by having a cell state.
 """
 
-from ..arrays.array import Array, empty
+from ..arrays.array import Array, empty, scalar
 from ..arrays.launch import Kernel
 from .bfloat16_products import serial_tile
 from .elementwise import contiguous, copy, full, writable
@@ -11,6 +11,8 @@ from .products import linear
 
 _RECUR, _RECUR_GRAD = Kernel("recurrent", "recur"), Kernel("recurrent", "recur_grad")
 _MOST_LANES = 16  # of a vector, on any target
+# The last operand under autocast. The CPU goes by its `tile`, which says nothing about a GPU.
+_MAY_ROUND = scalar(True, bool)
 
 
 def _dense(x: Array | None) -> Array | None:
@@ -70,6 +72,7 @@ def recur(
         _RECUR(
             *(gates, memory, out, weight_hh, _dense(lengths), last_hidden, last_cell),
             *(*_workspaces(weight_hh, batch, units), _dense(bias_hh)),
+            _MAY_ROUND if autocast else None,
             reverse=reverse,
             tile=_tile(autocast, out),
         )
@@ -109,6 +112,7 @@ def recur_grad(
             *(*map(_dense, (gates, memory, out)), weight_hh, _dense(lengths), by_hidden, by_cell),
             *_workspaces(weight_hh, batch, gates.shape[2]),
             *(*map(_dense, (g, hidden, cell)), slopes, hidden_slopes, previous),
+            _MAY_ROUND if autocast else None,
             reverse=reverse,
             tile=_tile(autocast, out),
         )

@@ -58,8 +58,17 @@ def test_formulas_on_integers(dtype):
 @pytest.mark.parametrize(
     ("shape", "axis"),
     sized(
-        [((3, 5), 0), ((3, 5), 1), ((2, 3, 2), (0, 2)), ((2100,), None)],
-        [((1 << 24,), None), ((4097, 1001), 0), ((4097, 1001), 1), ((33, 65, 129), (0, 2))],
+        [((3, 5), 0), ((3, 5), 1), ((2, 3, 2), (0, 2)), ((2100,), None), ((4, 8), 0), ((4, 8), 1)],
+        [
+            ((1 << 24,), None),
+            ((4097, 1001), 0),
+            ((4097, 1001), 1),
+            ((33, 65, 129), (0, 2)),
+            ((601, 1004), 0),
+            ((601, 1004), 1),
+            ((33, 65, 132), (0, 2)),
+            ((33, 65, 132), 1),
+        ],
     ),
 )
 def test_reductions(shape, axis, dtype):
@@ -77,8 +86,21 @@ def test_running_sums(shape, dtype):
     assert_as_on_cpu(lambda x: hg.cumulative_sum(x, axis=0), (9 + normal(shape)).astype(dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bool"])
+@pytest.mark.parametrize("shape", sized([(2, 9, 33)], [(3, 70, 5, 45), (1000, 517)]))
+def test_copies_that_transpose(shape, dtype):
+    def turned(x):
+        views = hg.moveaxis(x, -1, 0), hg.moveaxis(x[::-1, ..., 1:], -1, 1)
+        return [view.reshape(-1) for view in views]
+
+    assert_as_on_cpu(turned, normal(shape).clip(0).astype(dtype), tolerance=0)
+
+
 ROWS = pytest.mark.parametrize(
-    "shape", sized([(3, 35), (1, 1025), (1, 2050)], [(4099, 768), (65, 50257), (2, 300_001)])
+    "shape",
+    sized(
+        [(3, 35), (2, 8), (1, 1025), (1, 2050)], [(4099, 768), (65, 50257), (2, 300_001), (9, 2052)]
+    ),
 )
 
 
@@ -101,12 +123,16 @@ def test_row_norms(shape, dtype):
 
 
 @each_float
-@pytest.mark.parametrize("shape", sized([(3, 2, 2, 2)], [(64, 33, 14, 14)]))
-def test_batch_norm(shape, dtype):
+@pytest.mark.parametrize("channels", [1, -1])
+@pytest.mark.parametrize(
+    "shape",
+    sized([(3, 2, 2, 2), (9, 4)], [(64, 33, 14, 14), (7, 5, 9, 140), (1, 3, 501), (5001, 24)]),
+)
+def test_batch_norm(shape, channels, dtype):
     def normalized(x, weight, bias):
-        return hg.batch_norm(x, None, None, weight, bias, training=True)
+        return hg.batch_norm(hg.moveaxis(x, channels, 1), None, None, weight, bias, training=True)
 
-    weight = normal(shape[1], dtype, 1)
+    weight = normal(shape[channels], dtype, 1)
     assert_as_on_cpu(
         with_gradients(normalized),
         normal(shape, dtype),
@@ -116,8 +142,38 @@ def test_batch_norm(shape, dtype):
     )
 
 
+@pytest.mark.parametrize("outlier", [5, 30, 1e4])
+def test_batch_norm_is_accurate_when_its_guess_of_the_mean_is_far_off(outlier):
+    x = normal((sized([300], [200_000])[-1], 1))
+    x[0] = outlier
+    found = hg.batch_norm(hg.tensor(x, device="cuda"), None, None, training=True, eps=0)
+    expected = (x - x.mean(dtype="float64")) / x.std(dtype="float64")
+    np.testing.assert_allclose(found.numpy(), expected, 5e-6, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "uint8"])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    sized(
+        [((5, 1), 1), ((11, 3), 0), ((2, 80), 1)],
+        [((700, 19), 1), ((3, 4608), 1), ((4609, 2), 0), ((2, 30_011), 1)],
+    ),
+)
+def test_sorting_is_stable_and_puts_nan_last(shape, axis, dtype):
+    x = np.random.default_rng(0).integers(0, shape[axis] // 2 + 2, shape).astype(dtype)
+    if x.dtype.kind == "f":
+        x.flat[::4] = np.resize([np.nan, -0.0, np.inf, -np.inf, 0.0], x.flat[::4].size)
+
+    def orders(x):
+        counts = {1, shape[axis] // 7, shape[axis] // 2}
+        firsts = [hg.top_k(x, k, axis, largest)[1] for k in counts for largest in (False, True)]
+        return [hg.sort(x, axis), hg.argsort(x, axis), hg.argsort(x, axis, True), *firsts]
+
+    assert_as_on_cpu(orders, x)
+
+
 @each_float
-@pytest.mark.parametrize("shape", sized([(4, 3)], [(5000, 129)]))
+@pytest.mark.parametrize("shape", sized([(4, 3), (3, 8)], [(5000, 129), (999, 132)]))
 def test_gathers_and_scatters_with_repeated_indices(shape, dtype):
     ids = np.random.default_rng(0).integers(-shape[0], shape[0], 2 * shape[0])
     assert_as_on_cpu(with_gradients(lambda x: hg.take(x, ids, axis=0)), normal(shape, dtype))

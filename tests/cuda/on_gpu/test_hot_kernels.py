@@ -40,11 +40,13 @@ def test_matmul(case, dtype, configure, mode):
         check_product(*case, dtype)
 
 
-@pytest.mark.parametrize(("tile", "layout"), [((128, 8), "plain"), ((64, 4), "transposed")])
+@pytest.mark.parametrize(
+    ("tile", "layout"), [((128, 64, 8, 8), "plain"), ((64, 64, 4, 16), "transposed")]
+)
 def test_matmul_in_the_large_tiles(tile, layout, configure, monkeypatch):
     configure(matmul="numba")
-    monkeypatch.setitem(products.TILES, "float32", [tile])
-    check_product((tile[0] - 1, 9), (9, tile[0] - 3), layout, layout, "float32")
+    monkeypatch.setattr(products, "tiling_for", lambda *_: products.Tiling("float32", *tile))
+    check_product((tile[0] - 1, 9), (9, tile[1] - 3), layout, layout, "float32")
 
 
 SHAPES = sized([(3, 5), (2, 8), (2, 4, 3), (1, 11), (0, 3)], [(4096, 4096), (64, 33, 785)])

@@ -1,5 +1,6 @@
 """Attention, convolution, pooling and the fused loss, beside the CPU's."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from test_general_kernels import with_gradients
 
 import hotgrad as hg
 from hotgrad.kernels.cuda.kernels import linear_loss
+from hotgrad.ops.recurrent import Inputs, recur
 
 
 def check(function, shapes, dtype):
@@ -26,7 +28,10 @@ def check(function, shapes, dtype):
 @pytest.mark.parametrize("kind", ["plain", "causal", "offset", "masked", "dropout"])
 @pytest.mark.parametrize(
     "sizes",
-    sized([(2, 1, 18, 19, 3, 2)], [(4, 2, 130, 201, 40, 72), (1, 1, 1, 70, 130, 5)]),
+    sized(
+        [(2, 1, 18, 19, 3, 2), (1, 1, 5, 9, 8, 4)],
+        [(4, 2, 130, 201, 40, 72), (2, 2, 67, 67, 33, 66), (1, 1, 1, 70, 130, 5)],
+    ),
     ids=str,
 )
 def test_attention(sizes, kind, dtype):
@@ -67,11 +72,18 @@ def test_a_hidden_key_counts_for_nothing_even_if_it_is_nan():
             ((1, 2, 5, 4), (3, 2, 3, 3), {"padding": 1}),
             ((2, 4, 5, 3), (2, 2, 2, 1), {"stride": 2, "dilation": (2, 1), "groups": 2}),
             ((2, 3, 4, 5), (3, 1, 3, 2), {"stride": (1, 2), "padding": 1, "groups": 3}),
+            ((2, 4, 5, 6), (16, 4, 2, 2), {}),
+            ((1, 4, 5, 9), (4, 1, 2, 6), {"stride": (3, 2), "padding": (1, 2), "groups": 4}),
         ],
         [
             ((5, 33, 29, 31), (70, 33, 3, 3), {"padding": 1}),
             ((4, 3, 64, 64), (16, 3, 7, 7), {"padding": 3, "stride": 2}),
             ((4, 40, 33, 33), (40, 1, 5, 5), {"padding": 2, "stride": 2, "groups": 40}),
+            ((3, 12, 19, 41), (12, 1, 3, 7), {"stride": (2, 3), "dilation": (3, 2), "groups": 12}),
+            ((2, 133, 9, 20), (133, 1, 3, 3), {"padding": 4, "dilation": 2, "groups": 133}),
+            ((9, 12, 47, 45), (176, 12, 3, 3), {"padding": 2, "dilation": 2}),
+            ((3, 24, 17, 15), (40, 12, 3, 2), {"padding": 1, "stride": (2, 3), "groups": 2}),
+            ((600, 1, 3, 1), (5, 1, 3, 1), {}),
         ],
     ),
     ids=str,
@@ -81,9 +93,76 @@ def test_convolution(image, weight, options, dtype):
 
 
 @pytest.mark.parametrize("pool", [hg.max_pool2d, hg.avg_pool2d])
-@pytest.mark.parametrize("shape", sized([(1, 2, 6, 5)], [(8, 33, 28, 29)]))
+@pytest.mark.parametrize(
+    "shape", sized([(1, 2, 6, 5), (1, 8, 3, 10)], [(8, 33, 28, 29), (3, 20, 15, 37)])
+)
 def test_pooling(pool, shape):
     check(lambda x: pool(x, 3, stride=2, padding=1, ceil_mode=True), [shape], "float32")
+
+
+@each_float
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("sizes", sized([(3, 3, 2, 2)], [(37, 9, 21, 68)]), ids=str)
+def test_recurrent_layers(sizes, padded, kind, dtype):
+    batch, length, features, units = sizes
+    lengths = np.arange(batch) * 2 % (length + 1) if padded else None
+
+    def run(x, hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh):
+        inputs = Inputs(
+            *(x, weight_ih / features, weight_hh / units, bias_ih, bias_hh, hidden),
+            *(cell if kind == "LSTM" else None, lengths if lengths is None else hg.tensor(lengths)),
+        )
+        results = [recur(kind, inputs, reverse) for reverse in (False, True)]
+        return hg.concat(
+            [each.reshape(-1) for out, state in results for each in (out, *state, cell)]
+        )
+
+    rows = (4 if kind == "LSTM" else 3) * units
+    shapes = (batch, length, features), *[(batch, units)] * 2, (rows, features), (rows, units)
+    check(run, (*shapes, (rows,), (rows,)), dtype)
+
+
+def launches_of(function, driver_calls):
+    driver_calls.clear()
+    result = function()
+    return result, [call[0] for call in driver_calls].count("cuLaunchKernel")
+
+
+def test_a_recurrent_step_is_one_product_and_one_kernel_each_way(configure, driver_calls):
+    configure(matmul="numba")
+    layer, counts = hg.nn.LSTM(2, 2).to("cuda"), []
+    for length in (3, 4):
+        x = hg.ones((2, length, 2), device="cuda")
+        both = partial(with_gradients(lambda x: layer(x)[0]), x)
+        with hg.device("cuda"):
+            counts.append(launches_of(both, driver_calls)[1])
+    assert counts[1] - counts[0] == 4
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_recurrent_layer_s_products_follow_autocast(autocast, monkeypatch):
+    from hotgrad.kernels.cuda.kernels import products
+
+    seen = set()
+    monkeypatch.setattr(products, "_uses_cublas", lambda: True)
+    monkeypatch.setattr(products, "_by_cublas", lambda *arguments: seen.add(arguments[-1]))
+    layer = hg.nn.GRU(3, 5).to("cuda")
+    with hg.device("cuda"), hg.autocast() if autocast else nullcontext():
+        with_gradients(lambda x: layer(x)[0])(hg.ones((2, 3, 3)))
+    assert seen == {autocast}
+
+
+def test_a_batch_norm_takes_three_launches_each_way(driver_calls):
+    x, weight = hg.tensor(normal((5, 4, 3)), device="cuda"), hg.ones(4, device="cuda")
+
+    def normalized(x, weight, bias):
+        return hg.batch_norm(x, None, None, weight, bias, training=True)
+
+    (_, pull_back), count = launches_of(
+        partial(hg.vjp, normalized, x, weight, weight), driver_calls
+    )
+    assert (count, launches_of(partial(pull_back, x), driver_calls)[1]) == (3, 3)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

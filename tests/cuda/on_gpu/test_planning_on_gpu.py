@@ -44,7 +44,7 @@ def test_an_epilogue_and_a_chain_are_one_launch(dtype, configure, driver_calls):
         y = hg.tanh(x @ w + bias)
         return hg.where(y > 0, y * y, 0.5 - y)
 
-    configure(matmul="numba")
+    configure(matmul="numba", graphs=False)
     arrays = normal((3, 4), dtype), normal((4, 5), dtype, 1), normal(5, dtype, 2)
     operands, traced = [hg.tensor(x, device="cuda") for x in arrays], hg.function(layer)
     for _ in range(3):

@@ -20,6 +20,7 @@ from ...arrays.array import Array
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
 from ..language import (
+    SIMULATED,
     Program,
     block,
     device_function,
@@ -27,41 +28,55 @@ from ..language import (
     grid_thread,
     grid_threads,
     load4,
+    low_word,
     maths,
     registers,
     shared,
     specialised,
-    store4,
     sync_block,
     thread,
 )
 from ..runtime.gpu import Gpu, variant
 from .aliases import DeviceFunction, Pointer, Real, Sizes, Strides
 from .formulas import larger
+from .lanes import fill, lanes, width_for
 from .random import dropout_rates, key_of, word_at
-from .squares import (
-    SQUARE,
+from .tiles import (
+    Matrix,
     Tiling,
-    add_outer_product,
     corner_of,
-    fill_square,
+    for_each_quad,
+    matrix_reader,
     multiplier,
+    outer_products,
+    pitch_of,
     stager,
-    tiling_for,
+    store_quad,
 )
 
-# One head of an array: its pointer, its first element, its two steps, and its number of lines.
-Matrix = tuple[Pointer, int, int, int, int]
+_SQUARE = 16  # a thread's sums
+_STEPS = "int64[5] "  # an array's four, and whether its features go by fours
+
+
+def tiling_for(dtype: str) -> Tiling:
+    """At this depth, a product's stages take just the room of its result."""
+    side = 16 if SIMULATED else 256 // np.dtype(dtype).itemsize
+    return Tiling(dtype, side, side, 4, side // 4)
 
 
 @device_function
 def _head_of(x: Pointer, steps: Strides, sample: int, head: int, lines: int) -> Matrix:
-    return x, sample * steps[0] + head * steps[1], steps[2], steps[3], lines
+    return x, sample * steps[0] + head * steps[1], steps[2], steps[3], lines, steps[4]
 
 
 @device_function
-def _transposed(x: Matrix, lines: int) -> Matrix:
-    return x[0], x[1], x[3], x[2], lines
+def _share_of(sizes: Sizes, length: int, side: int) -> Sizes:
+    """The block's head among all, its sample, head and key head, its first line and its chunk."""
+    rest, chunk = divide(block(), sizes[6])
+    number, own = divide(rest, divide(length + side - 1, side)[0])
+    sample, head = divide(number, sizes[0])
+    heads = low_word(number), low_word(sample), low_word(head), low_word(divide(head, sizes[1])[0])
+    return heads[0], heads[1], heads[2], heads[3], low_word(own) * side, low_word(chunk)
 
 
 @device_function
@@ -84,57 +99,75 @@ class _Parts(NamedTuple):
 
 @functools.cache
 def _parts(tiling: Tiling) -> _Parts:
-    real, side, pitch = np.dtype(tiling.dtype).type, tiling.side, tiling.pitch
-    corner, depth = corner_of(tiling), tiling.depth
-    zero, one, lowest = real(0), real(1), real(-math.inf)
-
-    @device_function
-    def element(x: Matrix, line: int, k: int) -> Real:
-        return x[0][x[1] + line * x[2] + k * x[3]] if line < x[4] else zero
-
-    by_features, by_lines = stager(tiling, element, True), stager(tiling, element, False)
-    add_products = multiplier(tiling, by_features, by_features)
+    real, (dtype, side, _, _, depth) = np.dtype(tiling.dtype).type, tiling
+    corner, pitch, add, write = (
+        corner_of(tiling),
+        pitch_of(side),
+        outer_products(tiling),
+        lanes(4).write,
+    )
+    zero, one, lowest, half = real(0), real(1), real(-math.inf), side // 2
+    multiply = multiplier(tiling, matrix_reader(dtype, True), matrix_reader(dtype, True))
+    begin, fetch, put = stager(matrix_reader(dtype, False), side, half, tiling.threads)
+    loads, store_all = side * half // tiling.threads, for_each_quad(tiling, store_quad)
 
     @device_function
     def inner_products(
-        tile: Pointer, staging: Pointer, a: Matrix, top: int, b: Matrix, edge: int, features: int
+        tile: Pointer, a: Matrix, top: int, b: Matrix, edge: int, features: int
     ) -> None:
-        sums, (row, column) = registers(real, SQUARE), corner()
-        fill_square(sums, zero)
-        add_products(sums, staging, a, top, b, edge, 0, features)
-        for at in range(0, SQUARE, 4):
-            place = (row + (at >> 2)) * pitch + column
-            store4(tile, place, sums[at], sums[at + 1], sums[at + 2], sums[at + 3])
+        sums, (row, column) = registers(real, _SQUARE), corner()
+        multiply(sums, tile, a, top, b, edge, 0, features)
+        sync_block()
+        for at in range(4):
+            write(tile, (row + at) * pitch + column, sums, 4 * at)
         sync_block()
 
     @device_function
-    def weigh(
-        sums: Pointer, staging: Pointer, tile: Pointer, x: Matrix, first: int, features: Sizes
+    def add_unless_hidden(
+        sums: Pointer, tile: Pointer, first: int, staging: Pointer, count: int
     ) -> None:
-        """Add the lines of `x` from `first` on, times their weights. `features` is a range."""
-        (row, column), turned = corner(), _transposed(x, features[1])
-        for start in range(0, min(side, x[4] - first), depth):
-            by_lines(staging, 0, turned, features[0], first + start, x[4])
+        row, column = corner()
+        for k in range(count):
+            weights = load4(tile, first + k * pitch + row)
+            values = load4(staging, k * pitch + column)
+            for at in range(_SQUARE):
+                weight = weights[at >> 2]
+                if weight != zero or maths.copysign(one, weight) > zero:
+                    sums[at] += weight * values[at & 3]
+
+    @device_function
+    def weigh(
+        sums: Pointer, room: Any, tile: Pointer, x: Matrix, first: int, features: Sizes
+    ) -> None:
+        """Add the lines of `x` from `first` on, times their weights. `features` is a range.
+
+        The room is for half a tile, and for a flag that is set once a value is not finite.
+        """
+        (staging, doubtful), turned = room, (x[0], x[1], x[3], x[2], features[1], x[5])
+        held, left = registers(real, loads), min(side, x[4] - first)
+        cursor, start = fetch(held, turned, begin(turned, features[0], first), left), 0
+        while left > 0:
+            put(staging, 0, held)
+            probe = zero
+            for at in range(loads):
+                probe += held[at] * zero
+            if probe != zero:
+                doubtful[0] = one
             sync_block()
-            for k in range(depth):
-                weights = load4(tile, (start + k) * pitch + row)
-                values = load4(staging, k * pitch + column)
-                if maths.isfinite((values[0] + values[1]) + (values[2] + values[3])):
-                    add_outer_product(sums, weights, values)
-                    continue
-                for at in range(SQUARE):
-                    weight = weights[at >> 2]
-                    if weight != zero or maths.copysign(one, weight) > zero:
-                        sums[at] += weight * values[at & 3]
+            left -= half
+            cursor = fetch(held, turned, cursor, left)
+            if doubtful[0] == zero:
+                add(sums, tile, start, staging, 0)
+                add(sums, tile, start + depth * pitch, staging, depth * pitch)
+            else:
+                add_unless_hidden(sums, tile, start, staging, min(left + half, half))
+            start += half * pitch
             sync_block()
 
     @device_function
     def store(x: Matrix, sums: Pointer, top: int, features: Sizes) -> None:
-        row, column = corner()
-        for at in range(SQUARE):
-            line, feature = top + row + (at >> 2), features[0] + column + (at & 3)
-            if line < x[4] and feature < features[1]:
-                x[0][x[1] + line * x[2] + feature * x[3]] = sums[at]
+        target = x[0], x[1] + top * x[2] + features[0] * x[3], x[2], x[3], x[4] - top, x[5]
+        store_all(0, (sums, (target, features[1] - features[0], 0)))
 
     @device_function
     def bias_of(mask: Matrix, has_mask: int, query: int, key: int, limits: Sizes) -> Real:
@@ -142,7 +175,7 @@ def _parts(tiling: Tiling) -> _Parts:
         queries, keys, diagonal = limits
         if query >= queries or key >= keys or key - query > diagonal:
             return lowest
-        return element(mask, query, key) if has_mask else zero
+        return mask[0][mask[1] + query * mask[2] + key * mask[3]] if has_mask else zero
 
     @device_function
     def kept(dropout: Any, number: int) -> Real:
@@ -157,16 +190,16 @@ def _parts(tiling: Tiling) -> _Parts:
 
 @specialised
 def attend(tiling: Tiling) -> Program:
-    real, side, pitch = np.dtype(tiling.dtype).type, tiling.side, tiling.pitch
+    real, side, pitch = np.dtype(tiling.dtype).type, tiling.width, pitch_of(tiling.width)
     zero, one, lowest, hidden = real(0), real(1), real(-math.inf), real(-0.0)
     inner_products, weigh, store, bias_of, kept = _parts(tiling)
-    corner, room, area, count = corner_of(tiling), tiling.staging, side * pitch, tiling.threads
+    corner, room, area, count = corner_of(tiling), side * pitch // 2, side * pitch, tiling.threads
     parts = count // side  # threads that share a query's softmax
 
     @device_function
     def scale_rows(sums: Pointer, factors: Pointer) -> None:
         four = load4(factors, corner()[0])
-        for at in range(SQUARE):
+        for at in range(_SQUARE):
             sums[at] *= four[at >> 2]
 
     def kernel(
@@ -189,13 +222,12 @@ def attend(tiling: Tiling) -> Program:
         threshold: Real,
         dropout_scale: Real,
     ) -> None:
-        heads, group, queries, keys, features, out_features, chunks = sizes
-        staging, tile, sums = shared(real, room), shared(real, area), registers(real, SQUARE)
+        _, _, queries, keys, features, out_features, _ = sizes
+        staging = shared(real, room), shared(real, 1)
+        tile, sums = shared(real, area), registers(real, _SQUARE)
         by_thread, factors = shared(real, count), shared(real, side)
-        rest, chunk = divide(block(), chunks)
-        number, own = divide(rest, divide(queries + side - 1, side)[0])
-        (sample, head), (part, lane) = divide(number, heads), divide(thread(), side)
-        key_head, first_query = divide(head, group)[0], own * side
+        number, sample, head, key_head, first_query, chunk = _share_of(sizes, queries, side)
+        part, lane = divide(thread(), side)
         own_q = _head_of(q, q_steps, sample, head, queries)
         own_k = _head_of(k, k_steps, sample, key_head, keys)
         own_v = _head_of(v, v_steps, sample, key_head, keys)
@@ -203,9 +235,10 @@ def attend(tiling: Tiling) -> Program:
         limits, query = (queries, keys, _diagonal(offset, queries, keys, flags)), first_query + lane
         dropout = flags[3], key_of(draw) if flags[3] else (0, 0), threshold, dropout_scale
         span, top, shift, mass = (chunk * side, out_features), lowest, zero, zero
-        fill_square(sums, zero)
+        staging[1][0] = zero
+        fill(sums, _SQUARE, zero)
         for first in range(0, min(keys, first_query + side + limits[2]), side):
-            inner_products(tile, staging, own_k, first, own_q, first_query, features)
+            inner_products(tile, own_k, first, own_q, first_query, features)
             best = top
             for row in range(part, side, parts):
                 bias = bias_of(own_mask, flags[2], query, first + row, limits)
@@ -243,8 +276,8 @@ def attend(tiling: Tiling) -> Program:
         store(_head_of(out, out_steps, sample, head, queries), sums, first_query, span)
 
     pointers = f"*{tiling.dtype} " * 6, "*int64 *int64"
-    numbers = "int64[7]", "int64[4] " * 6, f"{tiling.dtype} " * 3
-    return Program(kernel, *pointers, *numbers, most_threads=count, least_blocks=1)
+    numbers = "int64[7] int64[4]", _STEPS * 5, f"{tiling.dtype} " * 3
+    return tiling.program(kernel, *pointers, *numbers)
 
 
 @specialised
@@ -275,12 +308,12 @@ def upstream_terms(dtype: str) -> Program:
 
 
 @specialised
-def attend_grad(tiling: Tiling, by_keys: bool) -> Program:
+def attend_grad(tiling: Tiling, by_keys: bool, least_blocks: int) -> Program:
     """`own_grad` is the queries' gradient, or `by_keys` the keys', with the values' in `v_grad`."""
-    real, side, pitch = np.dtype(tiling.dtype).type, tiling.side, tiling.pitch
+    real, side, pitch = np.dtype(tiling.dtype).type, tiling.width, pitch_of(tiling.width)
     zero, lowest, hidden = real(0), real(-math.inf), real(-0.0)
     inner_products, weigh, store, bias_of, kept = _parts(tiling)
-    room, area, parts = tiling.staging, side * pitch, tiling.threads // side
+    room, area, parts = side * pitch // 2, side * pitch, tiling.threads // side
 
     def kernel(
         own_grad: Pointer,
@@ -307,13 +340,12 @@ def attend_grad(tiling: Tiling, by_keys: bool) -> Program:
         threshold: Real,
         dropout_scale: Real,
     ) -> None:
-        heads, group, queries, keys, features, out_features, chunks = sizes
-        staging, weights, slopes = shared(real, room), shared(real, area), shared(real, area)
-        sums, v_sums = registers(real, SQUARE), registers(real, SQUARE)
-        length, (rest, chunk) = keys if by_keys else queries, divide(block(), chunks)
-        number, own = divide(rest, divide(length + side - 1, side)[0])
-        (sample, head), (part, lane) = divide(number, heads), divide(thread(), side)
-        key_head, top = divide(head, group)[0], own * side
+        _, _, queries, keys, features, out_features, _ = sizes
+        staging = shared(real, room), shared(real, 1)
+        weights, slopes = shared(real, area), shared(real, area)
+        sums, v_sums = registers(real, _SQUARE), registers(real, _SQUARE)
+        length, (part, lane) = keys if by_keys else queries, divide(thread(), side)
+        number, sample, head, key_head, top, chunk = _share_of(sizes, length, side)
         by_query = (
             _head_of(q, q_steps, sample, head, queries),
             _head_of(g, g_steps, sample, head, queries),
@@ -328,11 +360,13 @@ def attend_grad(tiling: Tiling, by_keys: bool) -> Program:
         dropout = flags[3], key_of(draw) if flags[3] else (0, 0), threshold, dropout_scale
         start = max(top - limits[2], 0) if by_keys else 0
         end = queries if by_keys else min(keys, top + side + limits[2])
-        fill_square(sums, zero)
-        fill_square(v_sums, zero)
+        staging[1][0] = zero
+        fill(sums, _SQUARE, zero)
+        fill(v_sums, _SQUARE, zero)
         for first in range(start, end, side):
-            inner_products(weights, staging, theirs[0], first, ours[0], top, features)
-            inner_products(slopes, staging, theirs[1], first, ours[1], top, out_features)
+            for which in range(2):  # two calls would each keep their addresses in registers
+                tile, depth = (slopes, out_features) if which else (weights, features)
+                inner_products(tile, theirs[which], first, ours[which], top, depth)
             for row in range(part, side, parts):
                 query, key = (first + row, top + lane) if by_keys else (top + lane, first + row)
                 bias, at = bias_of(own_mask, flags[2], query, key, limits), row * pitch + lane
@@ -357,8 +391,10 @@ def attend_grad(tiling: Tiling, by_keys: bool) -> Program:
             store(own_v_grad, v_sums, top, (chunk * side, out_features))
 
     pointers = f"*{tiling.dtype} " * 9, "*int64 *int64"
-    numbers = "int64[7]", "int64[4] " * 8, f"{tiling.dtype} " * 3
-    return Program(kernel, *pointers, *numbers, most_threads=tiling.threads, least_blocks=1)
+    numbers = "int64[7] int64[4]", _STEPS * 7, f"{tiling.dtype} " * 3
+    return Program(
+        kernel, *pointers, *numbers, most_threads=tiling.threads, least_blocks=least_blocks
+    )
 
 
 def _launch(
@@ -367,18 +403,18 @@ def _launch(
     """The blocks share the lines of the first of `own`, and `width` features."""
     statistics, q, k, v, mask, draw, offset = map(gpu.resident, launch.operands[1:8])
     tiling, settings, (batch, heads, queries, features) = (
-        tiling_for(q.dtype),
+        tiling_for(q.dtype.name),
         launch.settings,
         q.shape,
     )
-    chunks = tiling.tiles(width)
+    chunks = tiling.blocks(1, width)
     sizes = heads, heads // k.shape[1], queries, k.shape[2], features, v.shape[3], chunks
     flags = settings.causal, offset is not None, mask is not None, draw is not None
-    if blocks := batch * heads * tiling.tiles(own[0].shape[2]) * chunks:
+    if blocks := batch * heads * tiling.blocks(own[0].shape[2], width):
         gpu.launch(
             *(program, blocks, tiling.threads),
             *(*own, *extra, statistics, q, k, v, mask, draw, offset, sizes, flags),
-            *(array.strides for array in (*own, q, k, v, mask or q)),
+            *((*x.strides, width_for(gpu, x) == 4) for x in (*own, q, k, v, mask or q)),
             *(settings.scale, *dropout_rates(settings.dropout)),
         )
 
@@ -386,15 +422,17 @@ def _launch(
 @variant("attention", "attend")
 def _attend(gpu: Gpu, launch: Launch) -> None:
     out = launch.operands[0]
-    _launch(gpu, attend(tiling_for(out.dtype)), launch, out.shape[3], [out], [])
+    _launch(gpu, attend(tiling_for(out.dtype.name)), launch, out.shape[3], [out], [])
 
 
 @variant("attention", "attend_grad")
 def _attend_grad(gpu: Gpu, launch: Launch) -> None:
     out, g, q_grad, k_grad, v_grad = map(gpu.resident, (launch.operands[0], *launch.operands[8:]))
-    terms, tiling = planned((*out.shape[:3], 2), out.dtype), tiling_for(out.dtype)
+    terms, tiling = planned((*out.shape[:3], 2), out.dtype), tiling_for(out.dtype.name)
     described = out.shape, out.strides, g.strides
     gpu.launch_over(upstream_terms(out.dtype.name), terms.size // 2, terms, out, g, *described)
+    # Two blocks to a processor would spill registers on an older GPU.
+    least = 2 if gpu.capability >= (9, 0) and out.dtype == np.float32 else 1
     width, own = q_grad.shape[3], [k_grad, v_grad, g]
-    _launch(gpu, attend_grad(tiling, False), launch, width, [q_grad, v_grad, g], [terms])
-    _launch(gpu, attend_grad(tiling, True), launch, max(width, out.shape[3]), own, [terms])
+    _launch(gpu, attend_grad(tiling, False, least), launch, width, [q_grad, v_grad, g], [terms])
+    _launch(gpu, attend_grad(tiling, True, least), launch, max(width, out.shape[3]), own, [terms])

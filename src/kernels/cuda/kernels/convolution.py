@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,163 +13,199 @@ import numpy as np
 from ...arrays.array import Array
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
-from ...launchers.elementwise import copy
+from ...launchers.elementwise import contiguous, copy
 from ...launchers.reductions import total
-from ...launchers.views import reshape
-from ..language import Program, block, device_function, divide, registers, shared, specialised
+from ...launchers.views import permute, reshape
+from ..language import (
+    Program,
+    block,
+    device_function,
+    divide,
+    load4,
+    registers,
+    shared,
+    specialised,
+)
 from ..runtime.gpu import Gpu, variant
-from .aliases import DeviceFunction, Pointer, Real, Sizes, Strides
-from .squares import SQUARE, Tiling, corner_of, fill_square, multiplier, stager, tiling_for
+from .aliases import Pointer, Sizes, Strides
+from .lanes import lanes, width_for
+from .tiles import Reader, Tiling, for_each_quad, matrix_reader, multiplier, store_quad, tiling_for
 
-_SPLIT_PIXELS = 512  # a share of a weight's gradient sums at least so many
+_SPLIT_PIXELS = 256  # a share of a weight's gradient sums at least so many
 
-# `sizes` are the output's batch, height, width and channels, then the input's height, width and
-# channels, and then the window's height and width.
-_SIZES, _SLIDE, _STEPS = "int64[9]", "int64[6]", "int64[4]"
-
-
-@device_function
-def _pixel_at(number: int, sizes: Sizes) -> tuple[int, int, int]:
-    rest, x = divide(number, sizes[2])
-    image, y = divide(rest, sizes[1])
-    return image, y, x
+# An image as a matrix of pixels by taps: its pointer and strides, the shape of the pixels (batch,
+# height, width), that of the taps (lines, columns, channels), its own height and width, and the
+# slide. Channels are dense.
+Windows = tuple[Pointer, Strides, Sizes, Sizes, Sizes, Sizes]
+_WINDOWS = "int64[3] int64[3] int64[3] int64[2] int64[6]"
 
 
 @device_function
-def _tap_at(number: int, sizes: Sizes) -> tuple[int, int, int]:
-    """The line and column of the window, and the input channel, which runs fastest."""
-    rest, channel = divide(number, sizes[6])
-    line, column = divide(rest, sizes[8])
-    return line, column, channel
+def _digits(number: int, shape: Sizes) -> Sizes:
+    rest, last = divide(number, shape[2])
+    first, middle = divide(rest, shape[1])
+    return first, middle, last
 
 
 @device_function
-def _output_place(pixel: int, channel: int, sizes: Sizes, steps: Strides) -> int:
-    image, y, x = _pixel_at(pixel, sizes)
-    return image * steps[0] + y * steps[1] + x * steps[2] + channel * steps[3]
+def _counted_on(digits: Sizes, distance: int, shape: Sizes) -> Sizes:
+    """For a short distance, this is far quicker than dividing."""
+    first, middle, last = digits[0], digits[1], digits[2] + distance
+    while last >= shape[2]:
+        first, middle = (first + 1, 0) if middle + 1 == shape[1] else (first, middle + 1)
+        last -= shape[2]
+    return first, middle, last
 
 
 @device_function
-def _weight_place(output: int, tap: int, sizes: Sizes, steps: Strides) -> int:
-    line, column, channel = _tap_at(tap, sizes)
-    return output * steps[0] + channel * steps[1] + line * steps[2] + column * steps[3]
+def _offset(digits: Sizes, steps: Strides) -> int:
+    return digits[0] * steps[0] + digits[1] * steps[1] + digits[2] * steps[2]
 
 
-def _window_reader(zero: Real) -> DeviceFunction:
+@functools.cache
+def _window_reader(dtype: str, by_taps: bool, wide: bool) -> Reader:
+    """The depth runs `by_taps` or by pixels. Quads are of taps, and if `wide` of one pixel."""
+    zero = np.dtype(dtype).type(0)
+
     @device_function
-    def window_element(operand: Any, pixel: int, tap: int) -> Real:
-        values, steps, sizes, slide = operand
-        stride_down, stride_across, top, left, dilation_down, dilation_across = slide
-        (image, y, x), (line, column, channel) = _pixel_at(pixel, sizes), _tap_at(tap, sizes)
-        y = y * stride_down - top + line * dilation_down
-        x = x * stride_across - left + column * dilation_across
-        inside = image < sizes[0] and line < sizes[7] and 0 <= y < sizes[4] and 0 <= x < sizes[5]
-        at = image * steps[0] + y * steps[1] + x * steps[2] + channel * steps[3]
-        return values[at] if inside else zero
+    def start(x: Windows, line: int, k: int) -> Any:
+        return _digits(line if by_taps else k, x[2]), _digits(k if by_taps else line, x[3])
 
-    return window_element
+    @device_function
+    def advance(x: Windows, cursor: Any, distance: int) -> Any:
+        if by_taps:
+            return cursor[0], _counted_on(cursor[1], distance, x[3])
+        return _counted_on(cursor[0], distance, x[2]), cursor[1]
+
+    @device_function
+    def locate(windows: Windows, pixel: Sizes, tap: Sizes) -> tuple[bool, int]:
+        _, steps, pixels, taps, (height, width), slide = windows
+        y = pixel[1] * slide[0] - slide[2] + tap[0] * slide[4]
+        x = pixel[2] * slide[1] - slide[3] + tap[1] * slide[5]
+        inside = (pixel[0] < pixels[0]) & (tap[0] < taps[0])
+        inside &= (y >= 0) & (y < height) & (x >= 0) & (x < width)
+        return inside, _offset((pixel[0], y, x), steps) + tap[2]
+
+    @device_function
+    def read(held: Pointer, first: int, x: Windows, cursor: Any, left: int) -> None:
+        pixel, tap = cursor
+        held[first] = held[first + 1] = held[first + 2] = held[first + 3] = zero
+        if wide:
+            inside, at = locate(x, pixel, tap)
+            if inside & (left > 0):
+                held[first], held[first + 1], held[first + 2], held[first + 3] = load4(x[0], at)
+            return
+        for lane in range(4):
+            inside, at = locate(x, pixel, tap)
+            if inside & (left > 0):
+                held[first + lane] = x[0][at]
+            tap = _counted_on(tap, 1, x[3])
+
+    return Reader(by_taps, start, advance, read)
 
 
 @specialised
-def convolve(tiling: Tiling) -> Program:
-    """A tile is pixels by output channels. An absent scale, bias or addend has a zero in `has`."""
-    real, side, room = np.dtype(tiling.dtype).type, tiling.side, tiling.staging
-    zero, corner = real(0), corner_of(tiling)
+def convolve(tiling: Tiling, wide: bool) -> Program:
+    """A tile is pixels by output channels, and `weight` is a dense matrix of taps by those."""
+    real, (dtype, height, width, span, _) = np.dtype(tiling.dtype).type, tiling
+    zero, room, square, write = real(0), tiling.staging, span * span, lanes(4).write
+    multiply = multiplier(tiling, _window_reader(dtype, True, wide), matrix_reader(dtype, False))
 
     @device_function
-    def filter_element(operand: Any, output: int, tap: int) -> Real:
-        values, steps, sizes = operand
-        return values[_weight_place(output, tap, sizes, steps)] if output < sizes[3] else zero
+    def finish(target: Any, row: int, column: int, sums: Pointer, first: int) -> None:
+        (out, scale, bias, addend), out_steps, addend_steps, pixels, options, top, edge = target
+        outputs, has_scale, has_bias, has_addend, relu, by_fours = options
+        pixel, output = _digits(top + row, pixels), edge + column
+        if pixel[0] >= pixels[0] or output >= outputs:
+            return
+        at = _offset(pixel, out_steps) + output
+        for lane in range(4):
+            if output + lane < outputs:
+                value = sums[first + lane]
+                value = value * scale[output + lane] if has_scale else value
+                value = value + bias[output + lane] if has_bias else value
+                if has_addend:
+                    value += addend[_offset(pixel, addend_steps) + output + lane]
+                sums[first + lane] = zero if relu and value < zero else value
+                if not by_fours:
+                    out[at + lane] = sums[first + lane]
+        if by_fours:
+            write(out, at, sums, first)
 
-    add_products = multiplier(
-        tiling, stager(tiling, _window_reader(zero), True), stager(tiling, filter_element, True)
-    )
+    finish_all = for_each_quad(tiling, finish)
 
     def kernel(
         out: Pointer,
-        x: Pointer,
         weight: Pointer,
         scale: Pointer,
         bias: Pointer,
         addend: Pointer,
-        sizes: Sizes,
+        x: Pointer,
+        steps: Strides,
+        pixels: Sizes,
+        taps: Sizes,
+        bounds: Sizes,
         slide: Sizes,
         out_steps: Strides,
-        x_steps: Strides,
-        weight_steps: Strides,
         addend_steps: Strides,
-        has: Sizes,
+        options: Sizes,
     ) -> None:
-        staging, sums, (row, column) = shared(real, room), registers(real, SQUARE), corner()
-        has_scale, has_bias, has_addend, relu = has
-        down, over = divide(block(), divide(sizes[3] + side - 1, side)[0])
-        windows, filters = (x, x_steps, sizes, slide), (weight, weight_steps, sizes)
-        fill_square(sums, zero)
-        depth = sizes[6] * sizes[7] * sizes[8]
-        add_products(sums, staging, windows, down * side, filters, over * side, 0, depth)
-        for at in range(SQUARE):
-            pixel, output = down * side + row + (at >> 2), over * side + column + (at & 3)
-            if pixel < sizes[0] * sizes[1] * sizes[2] and output < sizes[3]:
-                value = sums[at] * scale[output] if has_scale else sums[at]
-                value = value + bias[output] if has_bias else value
-                if has_addend:
-                    value += addend[_output_place(pixel, output, sizes, addend_steps)]
-                value = zero if relu and value < zero else value
-                out[_output_place(pixel, output, sizes, out_steps)] = value
+        staging, sums, outputs = shared(real, room), registers(real, square), options[0]
+        down, over = divide(block(), divide(outputs + width - 1, width)[0])
+        top, edge, depth = down * height, over * width, taps[0] * taps[1] * taps[2]
+        filters = weight, 0, 1, outputs, outputs, options[5]
+        multiply(
+            sums, staging, (x, steps, pixels, taps, bounds, slide), top, filters, edge, 0, depth
+        )
+        arrays = out, scale, bias, addend
+        finish_all(0, (sums, (arrays, out_steps, addend_steps, pixels, options, top, edge)))
 
-    parameters = f"*{tiling.dtype} " * 6, _SIZES, _SLIDE, f"{_STEPS} " * 5
-    return Program(kernel, *parameters, most_threads=tiling.threads, least_blocks=2)
+    return tiling.program(kernel, f"*{dtype} " * 6, _WINDOWS, "int64[3] int64[3] int64[6]")
 
 
 @specialised
-def weight_gradient(tiling: Tiling) -> Program:
-    """A tile is output channels by taps, over one of `splits` shares of the pixels."""
-    real, side, room = np.dtype(tiling.dtype).type, tiling.side, tiling.staging
-    zero, corner = real(0), corner_of(tiling)
-    window_element = _window_reader(zero)
-
-    @device_function
-    def upstream_element(operand: Any, output: int, pixel: int) -> Real:
-        values, steps, sizes = operand
-        return values[_output_place(pixel, output, sizes, steps)] if output < sizes[3] else zero
-
-    turned = device_function(lambda operand, tap, pixel: window_element(operand, pixel, tap))
-    add_products = multiplier(
-        tiling, stager(tiling, upstream_element, False), stager(tiling, turned, False)
-    )
+def weight_gradient(tiling: Tiling, wide: bool) -> Program:
+    """A tile is taps by output channels, over a share of the pixels. `g` is a matrix of those."""
+    real, (dtype, height, width, span, _) = np.dtype(tiling.dtype).type, tiling
+    room, square = tiling.staging, span * span
+    multiply = multiplier(tiling, _window_reader(dtype, False, wide), matrix_reader(dtype, False))
+    store_all = for_each_quad(tiling, store_quad)
 
     def kernel(
         shares: Pointer,
         g: Pointer,
         x: Pointer,
-        sizes: Sizes,
+        steps: Strides,
+        pixels: Sizes,
+        taps: Sizes,
+        bounds: Sizes,
         slide: Sizes,
-        share_steps: Strides,
-        g_steps: Strides,
-        x_steps: Strides,
-        share_pixels: int,
+        sizes: Sizes,
     ) -> None:
-        staging, sums, (row, column) = shared(real, room), registers(real, SQUARE), corner()
-        taps, pixels = sizes[6] * sizes[7] * sizes[8], sizes[0] * sizes[1] * sizes[2]
-        rest, over = divide(block(), divide(taps + side - 1, side)[0])
-        share, down = divide(rest, divide(sizes[3] + side - 1, side)[0])
-        start, end = share * share_pixels, min((share + 1) * share_pixels, pixels)
-        upstream, windows = (g, g_steps, sizes), (x, x_steps, sizes, slide)
-        fill_square(sums, zero)
-        add_products(sums, staging, upstream, down * side, windows, over * side, start, end)
-        for at in range(SQUARE):
-            output, tap = down * side + row + (at >> 2), over * side + column + (at & 3)
-            if output < sizes[3] and tap < taps:
-                place = _weight_place(share * sizes[3] + output, tap, sizes, share_steps)
-                shares[place] = sums[at]
+        staging, sums = shared(real, room), registers(real, square)
+        (outputs, g_step, by_fours, share_pixels), rows = sizes, taps[0] * taps[1] * taps[2]
+        rest, over = divide(block(), divide(outputs + width - 1, width)[0])
+        share, down = divide(rest, divide(rows + height - 1, height)[0])
+        top, edge, start = down * height, over * width, share * share_pixels
+        end = min(start + share_pixels, pixels[0] * pixels[1] * pixels[2])
+        windows, upstream = (
+            (x, steps, pixels, taps, bounds, slide),
+            (g, 0, 1, g_step, outputs, by_fours),
+        )
+        multiply(sums, staging, windows, top, upstream, edge, start, end)
+        target = shares, (share * rows + top) * outputs + edge, outputs, 1, rows - top, by_fours
+        store_all(0, (sums, (target, outputs - edge, 0)))
 
-    parameters = f"*{tiling.dtype} " * 3, _SIZES, _SLIDE, f"{_STEPS} " * 3, "int64"
-    return Program(kernel, *parameters, most_threads=tiling.threads, least_blocks=2)
+    return tiling.program(kernel, f"*{dtype} " * 3, _WINDOWS, "int64[4]")
 
 
 def slide_of(launch: Launch) -> Sizes:
     x = launch.settings
     return x.stride_down, x.stride_across, x.top, x.left, x.dilation_down, x.dilation_across
+
+
+def _windows(launch: Launch, x: Array, out: Array, window: Sizes) -> tuple[object, ...]:
+    return x, x.strides[:3], out.shape[:3], (*window, x.shape[3]), x.shape[1:3], slide_of(launch)
 
 
 @contextmanager
@@ -178,38 +215,44 @@ def finer_shares(gpu: Gpu, shares: Array, wanted: int) -> Iterator[Array]:
     finer = planned((count * -(-wanted // count), *shape), shares.dtype)
     yield finer
     with gpu.planned():
-        copy(total(reshape(finer, (count, -1, *shape)), (1,), False), shares)
+        parts = reshape(finer, (count, -1, *shape))
+        copy(finer if wanted <= count else total(parts, (1,), False), shares)
 
 
 @variant("convolution", "convolve")
 def _convolve(gpu: Gpu, launch: Launch) -> None:
     out, x, weight, *_, scale, bias, addend = launch.operands
     x, weight, addend = map(gpu.resident, (x, weight, addend))
-    tiling, sizes = tiling_for(x.dtype), (*out.shape, *x.shape[1:], *weight.shape[2:])
-    has = scale is not None, bias is not None, addend is not None, launch.settings.relu
+    with gpu.planned():
+        filters = contiguous(permute(weight, (2, 3, 1, 0)))
+    shape = math.prod(out.shape[:3]), out.shape[3]
+    tiling, by_fours = (
+        tiling_for(x.dtype.name, *shape, gpu.processors),
+        width_for(gpu, out, filters),
+    )
+    has = [each is not None for each in (scale, bias, addend)]
     gpu.launch(
-        convolve(tiling),
-        tiling.tiles(math.prod(out.shape[:3])) * tiling.tiles(out.shape[3]),
-        tiling.threads,
-        *(out, x, weight, scale, bias, addend, sizes, slide_of(launch)),
-        *(out.strides, x.strides, weight.strides, (addend or out).strides, has),
+        *(convolve(tiling, width_for(gpu, x) == 4), tiling.blocks(*shape), tiling.threads),
+        *(out, filters, scale, bias, addend, *_windows(launch, x, out, weight.shape[2:])),
+        *(out.strides[:3], (addend or out).strides[:3]),
+        (shape[1], *has, launch.settings.relu, by_fours == 4),
     )
 
 
 @variant("convolution", "weight_gradient")
 def _weight_gradient(gpu: Gpu, launch: Launch) -> None:
     g, x, shares = map(gpu.resident, launch.operands[:3])
-    tiling, sizes = tiling_for(x.dtype), (*g.shape, *x.shape[1:], *shares.shape[3:])
-    pixels = math.prod(g.shape[:3])
-    tiles = tiling.tiles(g.shape[3]) * tiling.tiles(math.prod(shares.shape[2:]))
-    wanted = max(min(4 * gpu.processors // tiles, pixels // _SPLIT_PIXELS), 1)
-    with finer_shares(gpu, shares, wanted) as finer:
-        count, taps = finer.shape[0], math.prod(finer.shape[2:])
-        steps = taps, math.prod(finer.shape[3:]), finer.shape[4], 1
+    pixels, shape = math.prod(g.shape[:3]), (math.prod(shares.shape[2:]), g.shape[3])
+    with gpu.planned():
+        rows = reshape(g, (pixels, shape[1]))
+    most = max(pixels // _SPLIT_PIXELS, 1)
+    tiling = tiling_for(x.dtype.name, *shape, gpu.processors / most)
+    tiles = tiling.blocks(*shape)
+    wanted = max(min(gpu.most_blocks * 128 // (tiles * tiling.threads), most), 1)
+    with finer_shares(gpu, permute(shares, (0, 3, 4, 2, 1)), wanted) as finer:
+        count, by_fours = finer.shape[0], width_for(gpu, rows) == 4
         gpu.launch(
-            weight_gradient(tiling),
-            count * tiles,
-            tiling.threads,
-            *(finer, g, x, sizes, slide_of(launch), steps, g.strides, x.strides),
-            -(-pixels // count),
+            *(weight_gradient(tiling, width_for(gpu, x) == 4), count * tiles, tiling.threads),
+            *(finer, rows, *_windows(launch, x, g, shares.shape[3:])),
+            (shape[1], rows.strides[0], by_fours, -(-pixels // count)),
         )

@@ -16,11 +16,13 @@ from ..language import (
     divide,
     grid_thread,
     grid_threads,
+    registers,
     specialised,
     stored,
 )
 from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, variant
 from .aliases import Element, Pointer, Sizes, Strides
+from .lanes import fill, lanes, width_for
 
 _GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio, which spreads evenly spaced ids
 
@@ -43,12 +45,22 @@ def _report_first_bad_index(
 
 
 @specialised
-def indexed(action: str, dtype: str) -> Program:
-    """Operands have three axes: (outer, indexed, inner). "wrap" only makes indices positive."""
+def indexed(action: str, dtype: str, width: int) -> Program:
+    """Operands have three axes: (outer, indexed, inner). "wrap" only makes indices positive.
+
+    A gather may move `width` elements at a time, which the inner axis then counts as one.
+    """
     zero = np.dtype(dtype).type(0) if dtype.startswith("float") else 0
+    kind, (read, write, _) = np.dtype(dtype).type, lanes(width)
 
     def gather(picked: Pointer, at: int, table: Pointer, place: int, index: int) -> None:
-        picked[at] = table[place] if index >= 0 else zero
+        found = registers(kind, width)
+        fill(found, width, zero)
+        if index >= 0:
+            values = read(table, place)
+            for lane in range(width):
+                found[lane] = values[lane]
+        write(picked, at, found, 0)
 
     def scatter(picked: Pointer, at: int, table: Pointer, place: int, index: int) -> None:
         if index >= 0:
@@ -125,9 +137,15 @@ def _launch(
     length = launch.settings.length if action == "wrap" else table.shape[1]
     lowest = {REFUSED: 0, SKIPPED: -1}.get(negatives, -length)
     limits = lowest, length, negatives == SKIPPED, gpu.fault_code(launch)
-    steps = [(0, 0, 1)] * 2 if action == "wrap" else [picked.strides, table.strides]
-    operands = picked, table, indices, gpu.status, indices.shape, *steps, indices.strides, limits
-    gpu.launch_over(indexed(action, stored(picked.dtype)), indices.size, *operands)
+    picked, table, indices = map(gpu.resident, (picked, table, indices))
+    width = width_for(gpu, picked, table) if action == "gather" and not indices.strides[2] else 1
+    steps = [
+        (0, 0, 1) if action == "wrap" else (*x.strides[:2], width * x.strides[2])
+        for x in (picked, table)
+    ]
+    shape = *indices.shape[:2], indices.shape[2] // width
+    operands = picked, table, indices, gpu.status, shape, *steps, indices.strides, limits
+    gpu.launch_over(indexed(action, stored(picked.dtype), width), indices.size // width, *operands)
 
 
 @variant("any_dtype_indexing", "gather")

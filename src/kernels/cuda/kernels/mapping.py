@@ -11,20 +11,30 @@ import numpy as np
 from ...arrays.array import Array
 from ...arrays.launch import Launch
 from ..language import (
+    WARP,
     Program,
+    block,
+    blocks,
     device_function,
     divide,
     grid_thread,
     grid_threads,
     load4,
+    offset_of,
+    shared,
     specialised,
     store4,
     stored,
+    sync_block,
+    thread,
+    threads,
 )
 from ..runtime.gpu import Gpu, variant
 from .axes import Axis, columns, merged, steps_in
 from .formulas import formulas_for
 from .generated import TAKE_A_PARAMETER
+
+_SHORTEST_SIDE = 8  # of a matrix that is worth copying by squares
 
 
 class Link(NamedTuple):
@@ -138,6 +148,63 @@ def elementwise(name: str, dtypes: tuple[str, ...], rank: int, by_fours: bool) -
     )
 
 
+@specialised
+def transposing_copy(dtype: str, rank: int) -> Program:
+    """A block turns a square in shared memory, so that it both reads and writes side by side.
+
+    `sizes` are the count of squares, the length and the output's step of the input's dense axis,
+    and the length and the input's step of the output's.
+    """
+    kind, room = np.dtype(dtype).type, WARP * (WARP + 1)
+
+    def kernel(out: Any, x: Any, sizes: Any, shape: Any, out_steps: Any, x_steps: Any) -> None:
+        (count, rows, out_step, length, x_step), square = sizes, shared(kind, room)
+        lane, first, warps = thread() & (WARP - 1), thread() >> 5, threads() >> 5
+        for number in range(block(), count, blocks()):
+            rest, over = divide(number, (length + WARP - 1) >> 5)
+            rest, down = divide(rest, (rows + WARP - 1) >> 5)
+            top, edge = down * WARP, over * WARP
+            source = offset_of(rest, shape, x_steps) + edge * x_step + top + lane
+            target = offset_of(rest, shape, out_steps) + top * out_step + edge + lane
+            at, end = first, min(WARP, length - edge) if top + lane < rows else 0
+            while at < end:
+                square[at * (WARP + 1) + lane], at = x[source + at * x_step], at + warps
+            sync_block()
+            at, end = first, min(WARP, rows - top) if edge + lane < length else 0
+            while at < end:
+                out[target + at * out_step], at = square[lane * (WARP + 1) + at], at + warps
+            sync_block()
+
+    return Program(kernel, f"*{dtype} *{dtype} int64[5]", f"int64[{rank}] " * 3)
+
+
+def _transposes(gpu: Gpu, out: Array, x: Array, axes: Sequence[Axis]) -> bool:
+    """Copy by squares, if the two arrays are dense along different axes."""
+    *outer, (length, (step, x_step, *_)) = axes
+    dense = next((axis for axis in outer if axis[1][1] == 1), None)
+    if dense is None or step != 1 or x_step in (0, 1) or min(dense[0], length) < _SHORTEST_SIDE:
+        return False
+    outer.remove(dense)
+    shape, out_steps, x_steps, *_ = columns(merged(outer, 4))
+    count = math.prod(shape) * -(-dense[0] // WARP) * -(-length // WARP)
+    program, sizes = (
+        transposing_copy(stored(x.dtype), len(shape)),
+        (count, dense[0], dense[1][0], length, x_step),
+    )
+    gpu.launch(
+        program,
+        min(count, 2 * gpu.most_blocks),
+        gpu.block // 2,
+        out,
+        x,
+        sizes,
+        shape,
+        out_steps,
+        x_steps,
+    )
+    return True
+
+
 def _goes_by_fours(axes: Sequence[Axis], addresses: Sequence[int], sizes: Sequence[int]) -> bool:
     (length, inner), outer = axes[-1], [steps for _, steps in axes[:-1]]
     if inner[0] != 1 or length < 4 or (length % 4 and outer):
@@ -166,6 +233,9 @@ def apply_formula(gpu: Gpu, link: Link) -> None:
         program = elementwise(name, dtypes, len(axes), by_fours)
         gpu.launch_over(program, count, *addresses, parameter, count, *columns(axes))
 
+    is_copy = name in ("copy", "cast") and out.dtype == inputs[0].dtype
+    if is_copy and _transposes(gpu, out, operands[1], axes):
+        return None
     if not _goes_by_fours(axes, addresses, sizes):
         return launch(axes, False)
     length, inner = axes[-1]

@@ -6,19 +6,10 @@ import numpy as np
 
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
-from ..language import (
-    Program,
-    device_function,
-    divide,
-    grid_thread,
-    grid_threads,
-    load4,
-    maths,
-    shared,
-    specialised,
-)
+from ..language import Program, device_function, load4, maths, registers, shared, specialised
 from ..runtime.gpu import Gpu, variant
 from .aliases import Pointer, Real, Sizes
+from .lanes import FOLDING_ROOM, fill, lanes, own_columns, sums_writer, walk_for, width_for
 from .rows import MOST_WARPS, is_long, launch_rows, team
 from .spreads import rescaling, trust
 
@@ -30,10 +21,10 @@ def _standardized(value: Real, moments: tuple[Real, ...]) -> Real:
 
 
 @specialised
-def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
+def normalization(dtype: str, backward: bool, whole_block: bool, width: int) -> Program:
     """Backward, it leaves each row's four moments in `extra`. Forward, that is the bias."""
     real, (place, total, _) = np.dtype(dtype).type, team(whole_block)
-    zero, one = real(0), real(1)
+    zero, one, (read, write, _) = real(0), real(1), lanes(width)
     trusted, find_scaling = trust(dtype), rescaling(dtype, whole_block)
 
     @device_function
@@ -43,11 +34,15 @@ def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
         _, _, member, size = place()
         mean = squares = zero
         if centered:
-            for column in range(member, count, size):
-                mean += x[first + column]
+            for column in range(member * width, count, size * width):
+                values = read(x, first + column)
+                for lane in range(width):
+                    mean += values[lane]
             mean = total(mean, scratch) / real(count)
-        for column in range(member, count, size):
-            squares += (x[first + column] - mean) * (x[first + column] - mean)
+        for column in range(member * width, count, size * width):
+            values = read(x, first + column)
+            for lane in range(width):
+                squares += (values[lane] - mean) * (values[lane] - mean)
         zoom, residual, variance = one, zero, total(squares, scratch) / real(count)
         if not trusted(mean, variance + eps):
             found = find_scaling(x, (first, count, (count,), (1,)), centered, eps, scratch)
@@ -69,10 +64,24 @@ def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
         rows, count, x_step, _, centered, weighted, biased = sizes
         for row in range(start, rows, stride):
             own = moments(x, row * x_step, count, centered, eps, scratch)
-            for column in range(member, count, size):
-                value = _standardized(x[row * x_step + column], own)
-                value = value * weight[column] if weighted else value
-                out[row * count + column] = value + extra[column] if biased else value
+            for column in range(member * width, count, size * width):
+                values, found = read(x, row * x_step + column), registers(real, width)
+                weights = read(weight, column) if weighted else values
+                biases = read(extra, column) if biased else values
+                for lane in range(width):
+                    value = _standardized(values[lane], own)
+                    value = value * weights[lane] if weighted else value
+                    found[lane] = value + biases[lane] if biased else value
+                write(out, row * count + column, found, 0)
+
+    @device_function
+    def weigh(
+        ups: Pointer, g: Pointer, at: int, weight: Pointer, column: int, weighted: int
+    ) -> None:
+        upstream = read(g, at + column)
+        weights = read(weight, column) if weighted else upstream
+        for lane in range(width):
+            ups[lane] = upstream[lane] * weights[lane] if weighted else upstream[lane]
 
     def pull_back(
         out: Pointer,
@@ -87,17 +96,22 @@ def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
         rows, count, x_step, g_step, centered, weighted, _ = sizes
         for row in range(start, rows, stride):
             own = moments(x, row * x_step, count, centered, eps, scratch)
-            unweighted = aligned = zero
-            for column in range(member, count, size):
-                up = g[row * g_step + column] * (weight[column] if weighted else one)
-                unweighted += up
-                aligned += up * _standardized(x[row * x_step + column], own)
+            ups, unweighted, aligned = registers(real, width), zero, zero
+            for column in range(member * width, count, size * width):
+                values = read(x, row * x_step + column)
+                weigh(ups, g, row * g_step, weight, column, weighted)
+                for lane in range(width):
+                    unweighted += ups[lane]
+                    aligned += ups[lane] * _standardized(values[lane], own)
             unweighted = total(unweighted, scratch) / real(count) if centered else zero
             aligned = total(aligned, scratch) / real(count)
-            for column in range(member, count, size):
-                up = g[row * g_step + column] * (weight[column] if weighted else one)
-                unit = _standardized(x[row * x_step + column], own)
-                out[row * count + column] = (up - unweighted - unit * aligned) * own[3] * own[0]
+            for column in range(member * width, count, size * width):
+                values = read(x, row * x_step + column)
+                weigh(ups, g, row * g_step, weight, column, weighted)
+                for lane in range(width):
+                    unit = _standardized(values[lane], own)
+                    ups[lane] = (ups[lane] - unweighted - unit * aligned) * own[3] * own[0]
+                write(out, row * count + column, ups, 0)
             if member == 0:
                 extra[4 * row], extra[4 * row + 1] = own[0], own[1]
                 extra[4 * row + 2], extra[4 * row + 3] = own[2], own[3]
@@ -106,28 +120,31 @@ def normalization(dtype: str, backward: bool, whole_block: bool) -> Program:
 
 
 @specialised
-def parameter_sums(dtype: str) -> Program:
-    """The weight's and the bias's gradients over each chunk of the rows, as (chunks, 2, count)."""
-    zero = np.dtype(dtype).type(0)
+def parameter_sums(dtype: str, width: int) -> Program:
+    """The weight's and the bias's gradients, as (splits, 2, count)."""
+    real, read, write_sums = np.dtype(dtype).type, lanes(width).read, sums_writer(width)
+    zero, both = real(0), 2 * width
 
-    def kernel(partial: Pointer, x: Pointer, g: Pointer, moments: Pointer, sizes: Sizes) -> None:
-        rows, count, x_step, g_step, chunks = sizes
-        for index in range(grid_thread(), chunks * count, grid_threads()):
-            chunk, column = divide(index, count)
-            by_weight = by_bias = zero
-            for row in range(chunk, rows, chunks):
-                up = g[row * g_step + column]
-                unit = _standardized(x[row * x_step + column], load4(moments, 4 * row))
-                by_weight, by_bias = by_weight + up * unit, by_bias + up
-            partial[2 * chunk * count + column] = by_weight
-            partial[(2 * chunk + 1) * count + column] = by_bias
+    def kernel(
+        partial: Pointer, x: Pointer, g: Pointer, moments: Pointer, steps: Sizes, walk: Sizes
+    ) -> None:
+        scratch, sums = shared(real, FOLDING_ROOM), registers(real, both)
+        column, first, step, end, split = own_columns(walk)
+        fill(sums, both, zero)
+        for row in range(first, end, step):
+            values, upstream = read(x, row * steps[0] + column), read(g, row * steps[1] + column)
+            own = load4(moments, 4 * row)
+            for lane in range(width):
+                sums[lane] += upstream[lane] * _standardized(values[lane], own)
+                sums[width + lane] += upstream[lane]
+        write_sums(partial, sums, scratch, walk, column, split)
 
-    return Program(kernel, f"*{dtype} " * 4, "int64[5]")
+    return Program(kernel, f"*{dtype} " * 4, "int64[2] int64[6]")
 
 
 @variant("norms", "normalize")
 def _normalize(gpu: Gpu, launch: Launch) -> None:
-    out, x, weight, bias = launch.operands
+    out, x, weight, bias = operands = list(map(gpu.resident, launch.operands))
     sizes = (
         *x.shape,
         x.strides[0],
@@ -136,16 +153,19 @@ def _normalize(gpu: Gpu, launch: Launch) -> None:
         weight is not None,
         bias is not None,
     )
-    program = normalization(x.dtype.name, False, is_long(x.shape[1]))
+    program = normalization(x.dtype.name, False, is_long(x.shape[1]), width_for(gpu, *operands))
     launch_rows(gpu, program, *x.shape, out, x, None, weight, bias, launch.settings.eps, sizes)
 
 
 @variant("norms", "normalize_grad")
 def _normalize_grad(gpu: Gpu, launch: Launch) -> None:
-    out, partial, g, x, weight = launch.operands
+    out, partial, g, x, weight = map(gpu.resident, launch.operands)
+    width = width_for(gpu, out, g, x, weight)
     moments, steps = planned((x.shape[0], 4), x.dtype), (*x.shape, x.strides[0], g.strides[0])
-    program = normalization(x.dtype.name, True, is_long(x.shape[1]))
+    program = normalization(x.dtype.name, True, is_long(x.shape[1]), width)
     sizes = *steps, launch.settings.centered, weight is not None, 0
     launch_rows(gpu, program, *x.shape, out, x, g, weight, moments, launch.settings.eps, sizes)
-    operands = partial, x, g, moments, (*steps, partial.shape[0])
-    gpu.launch_over(parameter_sums(x.dtype.name), partial.size // 2, *operands)
+    if partial.size:
+        walk = walk_for(gpu, x.shape[0], x.shape[1], width)._replace(splits=partial.shape[0])
+        program = parameter_sums(x.dtype.name, width)
+        gpu.launch(program, *walk.grid, partial, x, g, moments, steps[2:], walk)

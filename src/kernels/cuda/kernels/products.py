@@ -6,16 +6,31 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from ...arrays.array import Array, scalar
 from ...arrays.launch import Launch
+from ...launchers.views import move_axis
 from .. import settings
-from ..language import Program, grid_thread, grid_threads, offset_of, specialised, stored
+from ..language import (
+    Program,
+    block,
+    divide,
+    grid_thread,
+    grid_threads,
+    offset_of,
+    registers,
+    shared,
+    specialised,
+    stored,
+)
 from ..runtime import cublas
 from ..runtime.gpu import Gpu, variant
 from .aliases import Pointer, Sizes, Strides
 from .axes import Axis, columns, merged, steps_in
+from .lanes import width_for
 from .mapping import Link, apply_formula
-from .tiles import TILES, tiled_product
+from .tiles import Tiling, for_each_quad, matrix_reader, multiplier, store_quad, tiling_for
 
 _MOST_CALLS = 64  # to cuBLAS, for a batch that one call cannot cover
 
@@ -61,20 +76,45 @@ def _by_cublas(
     return True
 
 
+@specialised
+def tiled_product(tiling: Tiling, a_by_depth: bool, b_by_depth: bool) -> Program:
+    """Steps are (outer batch, inner batch, row, column). The flags say how the operands lie."""
+    real, (dtype, height, width, span, _) = np.dtype(tiling.dtype).type, tiling
+    room, square, store_all = tiling.staging, span * span, for_each_quad(tiling, store_quad)
+    product = multiplier(tiling, matrix_reader(dtype, a_by_depth), matrix_reader(dtype, b_by_depth))
+
+    def kernel(
+        out: Pointer, a: Pointer, b: Pointer, sizes: Sizes, to: Strides, sa: Strides, sb: Strides
+    ) -> None:
+        rows, columns, depth, inner_batch, adding, out_by_fours, a_by_fours, b_by_fours = sizes
+        staging, sums = shared(real, room), registers(real, square)
+        rest, over = divide(block(), divide(columns + width - 1, width)[0])
+        matrix, down = divide(rest, divide(rows + height - 1, height)[0])
+        (outer, inner), top, edge = divide(matrix, inner_batch), down * height, over * width
+        left = a, outer * sa[0] + inner * sa[1], sa[2], sa[3], rows, a_by_fours
+        right = b, outer * sb[0] + inner * sb[1], sb[3], sb[2], columns, b_by_fours
+        product(sums, staging, left, top, right, edge, 0, depth)
+        first = outer * to[0] + inner * to[1] + top * to[2] + edge * to[3]
+        target = out, first, to[2], to[3], rows - top, out_by_fours
+        store_all(0, (sums, (target, columns - edge, adding)))
+
+    return tiling.program(kernel, f"*{dtype} " * 3, "int64[8]", "int64[4] " * 3)
+
+
 def _by_numba(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool) -> None:
     (out, a, b), (*outer, (first, first_steps), (second, second_steps)) = operands, batch
-    rows, width = out.shape[-2:]
-    # The largest tile that still gives every processor a block.
-    for side, span in TILES[out.dtype.name]:  # noqa: B007
-        blocks = first * second * -(-rows // side) * -(-width // side)
-        if 16 * blocks >= gpu.most_blocks and 2 * min(rows, width) > side:
-            break
+    shape, count = out.shape[-2:], first * second
+    tiling = tiling_for(out.dtype.name, shape[0], shape[1], gpu.processors / count)
     by_depth = abs(a.strides[-1]) <= abs(a.strides[-2]), abs(b.strides[-2]) < abs(b.strides[-1])
-    program = tiled_product(out.dtype.name, side, span, *by_depth)
-    sizes = rows, width, a.shape[-1], second, adding
+    by_fours = [
+        width_for(gpu, x if by_rows else move_axis(x, x.ndim - 2, x.ndim - 1)) == 4
+        for x, by_rows in zip(operands, (True, by_depth[0], not by_depth[1]), strict=True)
+    ]
+    sizes = *shape, a.shape[-1], second, adding, *by_fours
     steps = [(first_steps[at], second_steps[at], *x.strides[-2:]) for at, x in enumerate(operands)]
+    program, blocks = tiled_product(tiling, *by_depth), count * tiling.blocks(*shape)
     for addresses in _starts(gpu, operands, outer):
-        gpu.launch(program, blocks, (side // span) ** 2, *addresses, sizes, *steps)
+        gpu.launch(program, blocks, tiling.threads, *addresses, sizes, *steps)
 
 
 def _adds_in_place(launch: Launch) -> bool:
@@ -82,17 +122,20 @@ def _adds_in_place(launch: Launch) -> bool:
     return addend is not None and addend.storage is out.storage
 
 
-def multiply(gpu: Gpu, launch: Launch) -> None:
-    """All of a product's launch but its epilogue."""
-    (out, a, b, _, _), adding = launch.operands, _adds_in_place(launch)
+def multiply_arrays(gpu: Gpu, out: Array, a: Array, b: Array, adding: bool, autocast: bool) -> None:
     if not out.size:
         return
     operands = out, gpu.resident(a), gpu.resident(b)
     steps = zip(*(steps_in(x, out.shape)[:-2] for x in operands), strict=True)
     batch = merged(zip(out.shape[:-2], steps, strict=True), 3, least=2)
-    autocast = bool(launch.settings.autocast)
     if not (_uses_cublas() and _by_cublas(gpu, operands, batch, adding, autocast)):
         _by_numba(gpu, operands, batch, adding)
+
+
+def multiply(gpu: Gpu, launch: Launch) -> None:
+    """All of a product's launch but its epilogue."""
+    out, a, b, _, _ = launch.operands
+    multiply_arrays(gpu, out, a, b, _adds_in_place(launch), bool(launch.settings.autocast))
 
 
 def epilogue_of(launch: Launch) -> Link | None:

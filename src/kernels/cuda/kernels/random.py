@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ..language import (
     device_function,
     grid_thread,
     grid_threads,
+    low_word,
     maths,
     scale_bits,
     specialised,
@@ -24,14 +26,14 @@ _WORD = 0xFFFFFFFF
 
 @device_function
 def _mix(x: int, y: int, rotation: int) -> tuple[int, int]:
-    x = (x + y) & _WORD
-    return x, ((y << rotation | y >> (32 - rotation)) & _WORD) ^ x
+    x = low_word(x + y)
+    return x, low_word(low_word(y << rotation | y >> (32 - rotation)) ^ x)
 
 
 @device_function
 def _threefry(low: int, high: int, counter: int) -> tuple[int, int]:
-    a, b, c = low, high, low ^ high ^ 0x1BD11BDA
-    x, y = (counter + a) & _WORD, ((counter >> 32) + b) & _WORD
+    a, b, c = low_word(low), low_word(high), low_word(low ^ high ^ 0x1BD11BDA)
+    x, y = low_word(counter + a), low_word((counter >> 32) + b)
     for number in range(1, 6):
         odd = number & 1
         x, y = _mix(x, y, 13 if odd else 17)
@@ -39,8 +41,8 @@ def _threefry(low: int, high: int, counter: int) -> tuple[int, int]:
         x, y = _mix(x, y, 26 if odd else 16)
         x, y = _mix(x, y, 6 if odd else 24)
         a, b, c = b, c, a
-        x, y = (x + a) & _WORD, (y + b + number) & _WORD
-    return x, y
+        x, y = low_word(x + a), low_word(y + low_word(b + number))
+    return x & _WORD, y & _WORD
 
 
 @device_function
@@ -49,57 +51,69 @@ def key_of(draw: Pointer) -> tuple[int, int]:
 
 
 @device_function
+def _words_at(key: tuple[int, int], number: int) -> tuple[int, int]:
+    """A word of the first half of some 32, and the one that comes 16 later."""
+    return _threefry(key[0], key[1], (number >> 5 << 4) + (number & 15))
+
+
+@device_function
 def word_at(key: tuple[int, int], number: int) -> int:
-    x, y = _threefry(key[0], key[1], (number >> 5 << 4) + (number & 15))
+    x, y = _words_at(key, number)
     return y if number & 16 else x
+
+
+@device_function
+def _with_gap(number: int, bit: int) -> int:
+    """Count, leaving out the numbers that have a bit."""
+    return 2 * number - (number & (bit - 1))
 
 
 @specialised
 def random_reals(kind: str, dtype: str) -> Program:
-    real = np.dtype(dtype).type
-    zero, one, turn, unit = (
-        real(0),
-        real(1),
-        real(2 * math.pi),
-        real(2.0 ** -(np.finfo(real).nmant + 1)),
-    )
+    """A thread makes all the elements that share its words."""
+    real, normal, dropout = np.dtype(dtype).type, kind == "normal", kind == "dropout"
+    zero, one, turn = real(0), real(1), real(2 * math.pi)
+    unit = real(1 if dropout else 2.0 ** -(np.finfo(real).nmant + 1))
+    apart = 16 if dropout or dtype == "float32" else 8
 
-    def narrow(key: tuple[int, int], index: int) -> Real:
-        return real(word_at(key, index) >> 8) * unit
+    def narrow(key: tuple[int, int], index: int) -> tuple[Real, Real]:
+        x, y = _words_at(key, index)
+        return real(low_word(x >> 8)) * unit, real(low_word(y >> 8)) * unit
 
-    def wide(key: tuple[int, int], index: int) -> Real:
-        return real(word_at(key, 2 * index) << 21 | word_at(key, 2 * index + 1) >> 11) * unit
+    def wide(key: tuple[int, int], index: int) -> tuple[Real, Real]:
+        high, low = _words_at(key, 2 * index), _words_at(key, 2 * index + 1)
+        return real(high[0] << 21 | low[0] >> 11) * unit, real(high[1] << 21 | low[1] >> 11) * unit
 
-    fraction = device_function(narrow if dtype == "float32" else wide)
+    fractions = device_function(narrow if apart == 16 else wide)
 
-    def uniform(
-        key: tuple[int, int], index: int, x: Pointer, low: Real, width: Real, most: Real
-    ) -> Real:
-        return min(low + width * fraction(key, index), most)
-
-    def normal(
-        key: tuple[int, int], index: int, x: Pointer, mean: Real, deviation: Real, _: Real
-    ) -> Real:
-        """Box and Muller's method, on the two halves of each 256 elements."""
-        radius = maths.sqrt(real(-2) * maths.log(one - fraction(key, index & ~128)))
-        angle = fraction(key, index | 128) * turn
-        return mean + deviation * (radius * (maths.sin(angle) if index & 128 else maths.cos(angle)))
-
-    def dropout(
-        key: tuple[int, int], index: int, x: Pointer, threshold: Real, scale: Real, _: Real
-    ) -> Real:
-        return x[index] * scale if real(word_at(key, index) >> 8) >= threshold else zero
-
-    value = device_function({"uniform": uniform, "normal": normal, "dropout": dropout}[kind])
+    @device_function
+    def put(
+        out: Pointer, x: Pointer, count: int, at: int, drawn: Real, angle: Real, p: Any
+    ) -> None:
+        if at >= count:
+            return
+        if dropout:
+            out[at] = x[at] * p[1] if drawn >= p[0] else zero
+        elif normal:  # Box and Muller's method, on the two halves of each 256 elements
+            radius = maths.sqrt(real(-2) * maths.log(one - drawn))
+            out[at] = p[0] + p[1] * (radius * maths.cos(angle * turn))
+            if at + 128 < count:
+                out[at + 128] = p[0] + p[1] * (radius * maths.sin(angle * turn))
+        else:
+            out[at] = min(p[0] + p[1] * drawn, p[2])
 
     def kernel(
-        out: Pointer, draw: Pointer, x: Pointer, count: int, a: Real, b: Real, c: Real
+        out: Pointer, draw: Pointer, x: Pointer, count: int, groups: int, a: Real, b: Real, c: Real
     ) -> None:
         key = key_of(draw)
-        for index in range(grid_thread(), count, grid_threads()):
-            out[index] = value(key, index, x, a, b, c)
+        for group in range(grid_thread(), groups, grid_threads()):
+            index = _with_gap(_with_gap(group, apart), 128) if normal else _with_gap(group, apart)
+            drawn = fractions(key, index)
+            angles = fractions(key, index + 128) if normal else drawn
+            put(out, x, count, index, drawn[0], angles[0], (a, b, c))
+            put(out, x, count, index + apart, drawn[1], angles[1], (a, b, c))
 
-    return Program(kernel, f"*{dtype} *int64 *{dtype} int64", f"{dtype} " * 3)
+    return Program(kernel, f"*{dtype} *int64 *{dtype} int64 int64", f"{dtype} " * 3)
 
 
 @specialised
@@ -129,7 +143,8 @@ def _reals(gpu: Gpu, launch: Launch) -> None:
     else:
         a, b, c = settings.low, settings.width, settings.largest
     program = random_reals(launch.kernel.name, out.dtype.name)
-    gpu.launch_over(program, out.size, out, draw, x, out.size, a, b, c)
+    groups = -(-out.size // 256) * 64 if launch.kernel.name == "normal" else -(-out.size // 32) * 16
+    gpu.launch_over(program, groups, out, draw, x, out.size, groups, a, b, c)
 
 
 @variant("random", "integers")

@@ -10,14 +10,17 @@ from ...arrays.array import Array, scalar
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
 from ..language import (
+    SIMULATED,
     WARP,
     Program,
     block,
+    blocks,
     device_function,
     divide,
     grid_thread,
     grid_threads,
     offset_of,
+    registers,
     shared,
     shuffle,
     specialised,
@@ -28,13 +31,15 @@ from ..language import (
 )
 from ..runtime.gpu import Gpu, variant
 from .aliases import DeviceFunction, Element, Pointer, Real, Sizes, Strides
-from .axes import columns, kept_and_reduced
+from .axes import Axis, columns, kept_and_reduced
 from .formulas import larger, smaller
+from .lanes import fill, is_aligned, lanes
 
 # As the CPU numbers them.
 _KINDS = "sum", "max", "min", "prod", "squares", "argmax", "argmin", "running_sum"
 _LARGEST_BLOCK = 256
 _SHORTEST_PIECE = 4 * WARP  # of a running sum
+_FEWEST_FOR_FOURS = 16 if SIMULATED else 1 << 18  # a smaller array needs its threads more
 _NOWHERE = 2**63 - 1
 _TERMS: dict[str, DeviceFunction] = {
     "real": device_function(lambda x, center, place: x),
@@ -56,11 +61,11 @@ def _folding(kind: str, total: type[Element]) -> tuple[Element, DeviceFunction]:
 
 
 @specialised
-def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int) -> Program:
+def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int, fours: str) -> Program:
     """`across` threads of a block share each result, and so do `splits` blocks.
 
     "squares" sums the squared distances from a center, and "find" gives the first place of a NaN
-    or of the center.
+    or of the center. `fours` may say that the last "kept" or "reduced" axis counts aligned fours.
     """
     widens = kind in ("sum", "prod") and not dtype.startswith("float")
     result = "int64" if kind == "find" or widens else dtype
@@ -70,6 +75,10 @@ def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int) -> Progr
     divided: DeviceFunction = device_function(
         (lambda value, by: value) if total is np.int64 else lambda value, by: value / by
     )
+    # These are second passes, which start on what the first has left in the cache.
+    element, backwards = np.dtype(dtype).type, kind in ("squares", "find")
+    width, held = 4 if fours else 1, 4 if fours == "kept" else 1
+    read, room, along = lanes(width).read, held * _LARGEST_BLOCK, width // held
 
     def kernel(
         out: Pointer,
@@ -83,29 +92,38 @@ def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int) -> Progr
         reduced_steps: Strides,
     ) -> None:
         results, length, splits, across, along_rows, center_step = sizes
-        totals = shared(total, _LARGEST_BLOCK)
-        width = divide(threads(), across)[0]
+        totals, own = shared(total, room), registers(total, held)
+        beside = divide(threads(), across)[0]
         if along_rows:
-            slot, lane = divide(thread(), across)
+            slot, member = divide(thread(), across)
         else:
-            lane, slot = divide(thread(), width)
-        group, split = divide(block(), splits)
-        at, own = group * width + slot, start
+            member, slot = divide(thread(), beside)
+        group, split = divide(blocks() - 1 - block() if backwards else block(), splits)
+        at = group * beside + slot
+        fill(own, held, start)
         if at < results:
-            first, center = offset_of(at, kept, kept_steps), centers[at * center_step]
-            for place in range(split * across + lane, length, splits * across):
-                value = x[first + offset_of(place, reduced, reduced_steps)]
-                own = combine(own, term(value, center, place))
+            first, wanted = offset_of(at, kept, kept_steps), registers(element, held)
+            for lane in range(held):
+                wanted[lane] = centers[(at * held + lane) * center_step]
+            for place in range(split * across + member, length, splits * across):
+                values = read(x, first + offset_of(place, reduced, reduced_steps))
+                for lane in range(width):
+                    found = term(values[lane], wanted[lane % held], place * along + lane % along)
+                    own[lane % held] = combine(own[lane % held], found)
         gap = across >> 1
         while gap:
-            totals[thread()] = own
+            for lane in range(held):
+                if gap <= member < 2 * gap:
+                    totals[lane * _LARGEST_BLOCK + thread()] = own[lane]
             sync_block()
-            if lane < gap:
-                own = combine(own, totals[thread() + (gap if along_rows else gap * width)])
-            sync_block()
+            other = thread() + (gap if along_rows else gap * beside)
+            for lane in range(held):
+                if member < gap:
+                    own[lane] = combine(own[lane], totals[lane * _LARGEST_BLOCK + other])
             gap >>= 1
-        if at < results and lane == 0:
-            out[split * results + at] = divided(own, divisor)
+        if at < results and member == 0:
+            for lane in range(held):
+                out[(split * results + at) * held + lane] = divided(own[lane], divisor)
 
     divisor = result if result.startswith("float") else "float32"
     shapes = f"int64[{kept_rank}] " * 2 + f"int64[{reduced_rank}] " * 2
@@ -114,6 +132,14 @@ def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int) -> Progr
 
 def _power_of_two_above(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
+
+
+def _in_fours(axes: list[Axis], others: list[Axis]) -> list[Axis] | None:
+    """The axes, with the last counting fours, if it is dense and those are all aligned alike."""
+    *outer, (size, (step,)) = axes
+    if step != 1 or size % 4 or any(steps[0] % 4 for _, steps in outer + others):
+        return None
+    return [*outer, (size // 4, (4,))]
 
 
 def reduce_into(
@@ -128,19 +154,26 @@ def reduce_into(
     """`axes` has a bit for each reduced axis. The output and the center are row-major."""
     if not out.size:
         return
+    x, fours = gpu.resident(x), ""
     kept, reduced = kept_and_reduced(x, axes)
-    length = math.prod(size for size, _ in reduced)
     along_rows = out.size == 1 or abs(reduced[-1][1][0]) < abs(kept[-1][1][0])
-    width = 1 if along_rows else min(_power_of_two_above(out.size), WARP)
-    across = min(_power_of_two_above(-(-length // 4)), gpu.block // width)
-    width = min(_power_of_two_above(out.size), gpu.block // across)
-    groups = -(-out.size // width)
+    if x.dtype.kind == "f" and x.size >= _FEWEST_FOR_FOURS and is_aligned(gpu, x):
+        if along_rows and (wide := _in_fours(reduced, kept)):
+            fours, reduced = "reduced", wide
+        elif wide := _in_fours(kept, reduced):
+            fours, kept = "kept", wide
+    results, length = (math.prod(size for size, _ in group) for group in (kept, reduced))
+    width = 1 if along_rows else min(_power_of_two_above(results), WARP)
+    each = 16 if results * length >= 4 * gpu.most_blocks * gpu.block else 4  # for a thread
+    across = min(_power_of_two_above(-(-length // each)), gpu.block // width)
+    width = min(_power_of_two_above(results), gpu.block // across)
+    groups = -(-results // width)
     splits = max(min(gpu.most_blocks // groups, length // (16 * across)), 1)
     target = out if splits == 1 else planned((splits, out.size), out.dtype)
     centers = scalar(0, x.dtype) if center is None else center
-    sizes = out.size, length, splits, across, along_rows, center is not None
+    sizes = results, length, splits, across, along_rows, center is not None
     gpu.launch(
-        reduction(kind, stored(x.dtype), len(kept), len(reduced)),
+        reduction(kind, stored(x.dtype), len(kept), len(reduced), fours),
         groups * splits,
         width * across,
         *(target, x, centers, divisor if splits == 1 else 1, sizes),

@@ -1,8 +1,9 @@
 """Softmax and its relatives. Cross-entropy gives the loss and its gradient in one launch.
 
 A row is walked in *quads*: runs of four elements that start at aligned addresses, so that the
-first and the last may reach past its ends. A row that fits in shared memory is read only once.
-A few longer ones are cut into pieces, which one launch sums up and a second one writes.
+first and the last may reach past its ends. What fits in half of the shared memory is read only
+once, and the other half lets a second block read while this one writes. A few very long rows are
+cut into pieces, which one launch sums up and a second one writes.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from ...arrays.launch import Launch
 from ...arrays.planning import planned
 from ...launchers.elementwise import copy
 from ..language import (
-    SIMULATED,
     WARP,
     Program,
     atomic_add,
@@ -44,7 +44,8 @@ from .rows import LONGEST_FOR_A_WARP, MOST_WARPS, is_long, team
 # As the CPU numbers them.
 _KINDS = "softmax", "log_softmax", "logsumexp", "classes", "probabilities"
 _WHOLE, _SUM_PIECES, _WRITE_PIECES = range(3)
-_MOST_THREADS = {"float32": 1024, "float64": 512}  # float64 needs twice the registers
+_MOST_THREADS = 512
+_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 
 
 @device_function
@@ -99,10 +100,9 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
     @device_function
     def read_again(four: Pointer, row: Any, column: int, turn: int) -> None:
         """Each thread has its own places in the cache, side by side with the others'."""
-        x, first, classes, cache, on_chip = row
-        if on_chip:
-            for lane in range(4):
-                four[lane] = cache[(4 * turn + lane) * threads() + thread()]
+        x, first, classes, cache, cached_turns = row
+        if turn < cached_turns:
+            four[0], four[1], four[2], four[3] = load4(cache, 4 * (turn * threads() + thread()))
         else:
             read(four, x, first, column, classes)
 
@@ -121,16 +121,23 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
     @device_function
     def scan(four: Pointer, row: Any, walk: Sizes, scratch: Pointer) -> tuple[Real, Real]:
         """The largest logit, and the sum of the exponentials below that."""
-        x, first, classes, cache, on_chip = row
-        own_top, own_mass, turn = lowest, zero, 0
+        x, first, classes, cache, cached_turns = row
+        own_top, own_mass, turn, ahead = lowest, zero, 0, registers(real, 4)
+        read(ahead, x, first, walk[0], classes)
         for column in range(walk[0], walk[1], walk[2]):
-            read(four, x, first, column, classes)
+            four[0], four[1], four[2], four[3] = ahead[0], ahead[1], ahead[2], ahead[3]
+            if column + walk[2] < walk[1]:  # it arrives while this quad is worked on
+                read(ahead, x, first, column + walk[2], classes)
+            if turn < cached_turns:
+                store4(cache, 4 * (turn * threads() + thread()), four[0], four[1], four[2], four[3])
             best = own_top
             for lane in range(4):
                 best = four[lane] if four[lane] > best else best
-                if on_chip:
-                    cache[(4 * turn + lane) * threads() + thread()] = four[lane]
             own_top, own_mass, turn = best, rebased(own_mass, own_top, best), turn + 1
+            if maths.isfinite(best):
+                for lane in range(4):
+                    own_mass += maths.exp(four[lane] - best)
+                continue
             for lane in range(4):
                 own_mass += zero if four[lane] == lowest else rebased(one, four[lane], best)
         top = largest(own_top, scratch)
@@ -190,13 +197,13 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
     ) -> None:
         scratch, cache, four = shared(real, MOST_WARPS), launch_shared(real), registers(real, 4)
         rows, classes, row_step, label_step, column_step = sizes
-        stage, pieces, piece_length, on_chip, x_lane, out_lane = method
+        stage, pieces, piece_length, cached_turns, x_lane, out_lane = method
         start, stride, member, size = place()
         for unit in range(start, rows * pieces, stride):
             number, piece = divide(unit, pieces)
             low = piece * piece_length - ((x_lane + number * row_step) & last_lane)
             walk = low + 4 * member, min(low + piece_length, classes), 4 * size
-            row = x, number * row_step, classes, cache, on_chip
+            row = x, number * row_step, classes, cache, cached_turns
             label = int(labels[number * label_step]) + 0 if by_class else -1
             targets = (
                 labels,
@@ -233,25 +240,41 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
                 values[number] = found if counts else zero if _is_ignored(label, options) else nan
                 if not (counts or _is_ignored(label, options)):
                     _report_first_bad_label(status, labels, rows, classes, label_step, options)
-            factor, turn = weight / mass + (top - top), 0
+            factor, turns = (
+                weight / mass + (top - top),
+                divide(max(walk[1] - walk[0] + walk[2] - 1, 0), walk[2])[0],
+            )
             aligned = (out_lane + number * classes + low) & last_lane == 0
-            for column in range(walk[0], walk[0] if values_only else walk[1], walk[2]):
+            # Backwards, while the end of a long row is still in the L2 cache.
+            for turn in range(-1 if values_only else turns - 1, -1, -1):
+                column = walk[0] + turn * walk[2]
                 if counts:
                     read_again(four, row, column, turn)
-                for lane in range(4):
-                    if not (counts and 0 <= column + lane < classes):
-                        four[lane] = zero
-                    elif logarithm:
+                if not counts:
+                    four[0] = four[1] = four[2] = four[3] = zero
+                elif logarithm:
+                    for lane in range(4):
                         four[lane] = four[lane] - top - log_mass + (top - top)
-                    else:
-                        wanted = target(targets, column + lane) if is_loss else zero
+                elif by_chance or (by_class and column <= label < column + 4):
+                    for lane in range(4):
+                        if 0 <= column + lane < classes:
+                            wanted = target(targets, column + lane)
+                            four[lane] = maths.exp(four[lane] - top) * factor - wanted
+                else:
+                    for lane in range(4):
+                        wanted = targets[5] if by_class else zero
                         four[lane] = maths.exp(four[lane] - top) * factor - wanted
                 write(out, number * classes, four, column, classes, aligned)
-                turn += 1  # noqa: SIM113 (a plain counter compiles to less)
 
     parameters = f"*{dtype} " * 4, f"*{label_dtype} *int64 {dtype} int64[5] int64[6] int64[3]"
-    most = _MOST_THREADS[dtype] if whole_block else None
-    return Program(kernel, *parameters, most_threads=most, takes_shared_memory=True)
+    bounds = (_MOST_THREADS, 2 if dtype == "float32" else 1) if whole_block else (None, None)
+    return Program(
+        kernel,
+        *parameters,
+        most_threads=bounds[0],
+        least_blocks=bounds[1],
+        takes_shared_memory=True,
+    )
 
 
 def _label_options(gpu: Gpu, launch: Launch) -> Sizes:
@@ -273,18 +296,15 @@ def _softmax(gpu: Gpu, launch: Launch) -> None:
     if x.strides[1] != 1 and classes > 1:
         with gpu.planned():
             x = copy(x, planned(x.shape, x.dtype))
-    quads, pieces = (classes + 6) // 4, 1
+    quads, pieces, room = (classes + 6) // 4, 1, gpu.shared_bytes // 2 - _RESERVED_BYTES
     if not is_long(classes):
         team_size, size = WARP, min(rows * WARP, gpu.block)
-    elif SIMULATED or classes <= 8 * LONGEST_FOR_A_WARP:
-        team_size = size = gpu.block
     else:
-        team_size = size = _MOST_THREADS[x.dtype.name]
-    cache_bytes = -(-quads // team_size) * 4 * size * item
-    if cache_bytes > gpu.shared_bytes or kind == "logsumexp":
-        cache_bytes = 0
+        team_size = size = gpu.block * (2 if 2 * classes * item > room else 1)
     if is_long(classes) and classes * item > gpu.shared_bytes:
         pieces = min(-(-2 * gpu.processors // rows), classes // LONGEST_FOR_A_WARP)
+    reads_twice = pieces == 1 and kind != "logsumexp"
+    turns = min(-(-quads // team_size), room // (4 * size * item)) if reads_twice else 0
     sums = planned((rows * pieces, 4), x.dtype) if pieces > 1 else None
     sizes = rows, classes, x.strides[0], *(*(labels.strides if labels else ()), 0, 0)[:2]
     options = _label_options(gpu, launch) if kind == "classes" else (0, 0, 0)
@@ -295,7 +315,7 @@ def _softmax(gpu: Gpu, launch: Launch) -> None:
             min(-(-rows * pieces * team_size // size), gpu.most_blocks),
             size,
             *(out, x, values, sums, labels, gpu.status, launch.settings.label_smoothing, sizes),
-            (stage, pieces, 4 * -(-quads // pieces), cache_bytes > 0, *lanes),
+            (stage, pieces, 4 * -(-quads // pieces), turns, *lanes),
             options,
-            shared_bytes=cache_bytes,
+            shared_bytes=turns * 4 * size * item,
         )

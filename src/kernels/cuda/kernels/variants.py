@@ -12,9 +12,11 @@ from . import (
     optimizers,
     products,
     random,
+    recurrent,
     reductions,
     sliding,
     softmax,
+    sorting,
     spreads,
 )
 
@@ -30,8 +32,10 @@ __all__ = [
     "optimizers",
     "products",
     "random",
+    "recurrent",
     "reductions",
     "sliding",
     "softmax",
+    "sorting",
     "spreads",
 ]

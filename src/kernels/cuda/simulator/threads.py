@@ -189,6 +189,10 @@ def store4(pointer: Pointer, index: int, *values: Any) -> None:
         pointer[index + lane] = value
 
 
+def low_word(value: int) -> int:
+    return value & 0xFFFFFFFF
+
+
 def divide(a: int, b: int) -> tuple[int, int]:
     if a < 0 or b <= 0:
         raise ValueError(f"a kernel divided {a} by {b}")
