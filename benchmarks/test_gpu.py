@@ -7,6 +7,7 @@ import pytest
 from .cases import gpu
 from .cases.kernels import bias_add, broadcast_mul, cross_entropy
 from .cases.models import STEPS
+from .cases.networks import HEADLINE, LARGE
 from .cases.shapes import LISTED
 from .harness.arena import STEADY, Entry, Pace
 from .harness.worker import call_in_new_process
@@ -20,8 +21,8 @@ MEMORY_BOUND = [
 ]
 MODES = {
     "plain": ("hotgrad", ()),
-    "traced": ("traced", ()),
-    "as graphs": ("traced", (("HOTGRAD_CUDA_GRAPHS", "1"),)),
+    "traced": ("traced", (("HOTGRAD_CUDA_GRAPHS", "0"),)),
+    "as graphs": ("traced", ()),
 }
 has_gpu = functools.cache(lambda: call_in_new_process(gpu.has_gpu))
 
@@ -66,3 +67,16 @@ def test_gpu_steps(bench, name, mode):
     library, variables = MODES[mode]
     ours = Entry(library, gpu.GpuStep(name), variables)
     beside_pytorch(bench, f"steps, {mode}", ours, Pace(8, 0.15))
+
+
+@pytest.mark.parametrize("name", gpu.OPS)
+def test_gpu_ops(bench, name):
+    beside_pytorch(bench, "other ops", Entry("hotgrad", gpu.GpuOp(name)), STEADY)
+
+
+@pytest.mark.parametrize("autocast", ["", "-bf16"])
+@pytest.mark.parametrize("name", HEADLINE | LARGE)
+def test_gpu_networks(bench, name, autocast):
+    """`torch.compile` is left out, since it takes minutes."""
+    case, group = gpu.GpuNetwork(name), "GPU, networks" + " under autocast" * bool(autocast)
+    bench.race_peers(group, case, [f"torch{autocast}"], Pace(4, 0.15), f"traced{autocast}")

@@ -8,7 +8,39 @@ from .. import frameworks
 from ..harness.timing import Case, fastest
 from .data import integers, normal
 from .kernels import Kernel, _peer_spellings
-from .training import Step
+from .networks import HEADLINE, LARGE
+from .training import Step, Training
+
+# hotgrad's spelling and PyTorch's, of the module, a matrix, and the numbers of some of its rows.
+OPS = {
+    "sort": (lambda hg, x, _: hg.sort(x), lambda _, x, __: x.sort().values),
+    "top_k": (lambda hg, x, _: hg.top_k(x, 10)[0], lambda _, x, __: x.topk(10).values),
+    "random.normal": (
+        lambda hg, x, _: hg.random.normal(x.shape, device="cuda"),
+        lambda torch, x, _: torch.randn_like(x),
+    ),
+    "dropout": (
+        lambda hg, x, _: hg.dropout(x, 0.3),
+        lambda torch, x, _: torch.dropout(x, 0.3, True),
+    ),
+    "max_pool2d": (
+        lambda hg, x, _: hg.max_pool2d(x.reshape((64, 64, 64, -1)), 2),
+        lambda torch, x, _: torch.max_pool2d(x.reshape((64, 64, 64, -1)), 2),
+    ),
+    "max_pool2d, channels last": (
+        lambda hg, x, _: hg.max_pool2d(hg.moveaxis(x.reshape((64, 64, 64, -1)), 3, 1), 2),
+        lambda torch, x, _: torch.max_pool2d(x.reshape((64, 64, 64, -1)).movedim(3, 1), 2),
+    ),
+    "a gather of rows": (lambda _, x, ids: x[ids],) * 2,
+    "argmax": (lambda module, x, _: module.argmax(x, 1),) * 2,
+    "var": (lambda hg, x, _: hg.var(x, 1), lambda _, x, __: x.var(1, correction=0)),
+    "sum of each column": (lambda module, x, _: module.sum(x, 0),) * 2,
+    "layer_norm": (
+        lambda hg, x, _: hg.layer_norm(x),
+        lambda torch, x, _: torch.layer_norm(x, x.shape[1:]),
+    ),
+}
+_RANDOM = "random.normal", "dropout"
 
 
 def has_gpu():
@@ -81,8 +113,43 @@ class GpuCopy(_Queued):
         return self._repeated(x.clone, torch.cuda.synchronize)
 
 
+@dataclass(frozen=True)
+class GpuOp(_Queued):
+    """One of OPS, on a square matrix."""
+
+    name: str
+    side = 4096
+
+    def prepare(self, library):
+        ours, theirs = OPS[self.name]
+        arrays = normal((self.side, self.side), 1), integers(self.side, 2, self.side)
+        if library == "hotgrad":
+            import hotgrad as hg
+
+            x, ids = (hg.tensor(each, device="cuda") for each in arrays)
+            return self._repeated(lambda: ours(hg, x, ids), x.device.synchronize)
+        import torch
+
+        x, ids = (torch.tensor(each, device="cuda") for each in arrays)
+        return self._repeated(lambda: theirs(torch, x, ids), torch.cuda.synchronize)
+
+    def evidence(self, work):
+        result = work().to("cpu").numpy()
+        # Each library has random numbers of its own, so only their spread can agree.
+        return [result.std(dtype=float).round(1) if self.name in _RANDOM else result]
+
+
 class GpuStep(Step):
     flops = 0  # the measured limit is the CPU's
 
     def prepare(self, library):
         return frameworks.training_step(self.model, library, device="cuda")
+
+
+@dataclass(frozen=True)
+class GpuNetwork(Training):
+    name: str
+    tolerance = 0.05  # PyTorch lets cuDNN round to TF32, and the differences of losses are compared
+
+    def prepare(self, library):
+        return frameworks.network_step((HEADLINE | LARGE)[self.name], library, device="cuda")
