@@ -8,7 +8,7 @@ ARGS ?=
 FROM ?= .
 # The instruction sets to build: all, a list, or native, which is the widest that this processor runs.
 # A native build is also a quick one, as meson.options describes.
-BUILD_FOR ?= $(if $(filter fuzz benchmark benchmark-gpu,$(MAKECMDGOALS)),all,native)
+BUILD_FOR ?= $(if $(filter fuzz fuzz-backend benchmark benchmark-gpu,$(MAKECMDGOALS)),all,native)
 # How many cases `make fuzz` runs, and which.
 CASES ?= 20000
 SEED ?= 0
@@ -21,7 +21,7 @@ BUILD_TOOLS = $(PYPROJECT); print(*settings["build-system"]["requires"], sep="\n
 DEMO_PACKAGES = $(PYPROJECT); print(*settings["project"]["optional-dependencies"]["demo"], sep="\n")
 
 .PHONY: demo test test-sim test-compiled test-gpu test-arm64 test-avx512 test-windows fuzz \
-    sanitize wheel lint docs benchmark benchmark-gpu clean always
+    fuzz-backend sanitize wheel lint docs benchmark benchmark-gpu clean always
 
 # Installing the example's packages takes one core, so it goes on beside the build.
 demo: $(VENV)/.build-tools
@@ -54,6 +54,9 @@ test-windows: $(VENV)/.build-tools
 
 fuzz: $(VENV)/.with-dev
 	$(IN_VENV) python -m fuzz --cases $(CASES) --seed $(SEED) $(ARGS)
+
+fuzz-backend: $(VENV)/.with-dev
+	$(IN_VENV) python -m fuzz.operator_database $(ARGS)
 
 sanitize: $(VENV)/.with-dev
 	$(IN_VENV) .ci/sanitize $(ARGS)
