@@ -32,6 +32,7 @@ from .lanes import lanes, width_for
 from .tiles import Reader, Tiling, for_each_quad, matrix_reader, multiplier, store_quad, tiling_for
 
 _SPLIT_PIXELS = 256  # a share of a weight's gradient sums at least so many
+_SPLIT_THREADS = 1152  # for each processor: three rounds of as many as fit there
 
 # An image as a matrix of pixels by taps: its pointer and strides, the shape of the pixels (batch,
 # height, width), that of the taps (lines, columns, channels), its own height and width, and the
@@ -248,7 +249,7 @@ def _weight_gradient(gpu: Gpu, launch: Launch) -> None:
     most = max(pixels // _SPLIT_PIXELS, 1)
     tiling = tiling_for(x.dtype.name, *shape, gpu.processors / most)
     tiles = tiling.blocks(*shape)
-    wanted = max(min(gpu.most_blocks * 128 // (tiles * tiling.threads), most), 1)
+    wanted = max(min(_SPLIT_THREADS * gpu.processors // (tiles * tiling.threads), most), 1)
     with finer_shares(gpu, permute(shares, (0, 3, 4, 2, 1)), wanted) as finer:
         count, by_fours = finer.shape[0], width_for(gpu, rows) == 4
         gpu.launch(
