@@ -151,5 +151,10 @@ class GpuNetwork(Training):
     name: str
     tolerance = 0.05  # PyTorch lets cuDNN round to TF32, and the differences of losses are compared
 
+    @property
+    def later_steps(self):
+        """In two, this one's loss falls too little to stand out from bfloat16's rounding."""
+        return 8 if self.name == "mobile_large" else 2
+
     def prepare(self, library):
         return frameworks.network_step((HEADLINE | LARGE)[self.name], library, device="cuda")

@@ -20,9 +20,10 @@ class Training(Case):
     """Work that returns a loss. How far it falls checks the gradients and the update too."""
 
     tolerance = 2e-3
+    later_steps = 2
 
     def evidence(self, work):
-        first, *later = (work() for _ in range(3))
+        first, *later = (work() for _ in range(1 + self.later_steps))
         return [np.array(first), first - np.array(later)]
 
 
