@@ -113,7 +113,7 @@ def _exchange(*arguments: Any) -> tuple[Array, ...]:
             message = message.view(np.uint8) if message.dtype == bool else message
             if how == "broadcast":
                 world.Bcast(message, root)
-            elif how in ("max", "min") and message.dtype.kind == "f":
+            elif how in ("max", "min") and message.dtype in (np.float32, np.float64):
                 _reduce_to_extremes(world, message, how)
             else:
                 world.Allreduce(mpi.IN_PLACE, message, getattr(mpi, _REDUCTIONS[how]))

@@ -410,7 +410,8 @@ OF_PACKAGES = {
         read, change = lambda: layer.weight.item(), lambda v: layer.weight.data.fill_(v)""",
     "a DataFrame": """
         import pandas; table = pandas.DataFrame({"a": [1.0]})
-        read, change = lambda: table["a"].sum(), lambda v: table.__setitem__("a", v)""",
+        read = lambda: table["a"].sum()
+        def change(v): table["a"] = v""",
     "a ufunc of SciPy's": "import scipy.special; read = lambda: scipy.special.gammaln(box.value)",
 }
 
