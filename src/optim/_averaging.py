@@ -11,8 +11,10 @@ import numpy as np
 from .. import ops
 from .._state import check_keys, check_type, fitted
 from ..core.context import changed
+from ..core.promotion import promote_floats
 from ..core.tensor import Variable
 from ..kernels.arrays.array import promote_types
+from ..ops.compensated import COMPENSATED_RESIDUAL, COMPENSATED_SUM, SCALED_DIFFERENCE
 from ..ops.noise import probability
 from ._parameters import checked_parameters
 
@@ -47,11 +49,10 @@ class EMA:
             for param, average, residual in zip(
                 self.params, self.averages, self._residuals, strict=True
             ):
-                # A residual that shows beside its average is from before that was assigned to.
-                owed = ops.where(average + residual == average, residual, 0)
-                step = (param - average - owed) * (1 - self.decay) + owed
-                moved = average + step
-                residual.assign(step - (moved - average))
+                target, before, rate = promote_floats("EMA", param, average, 1 - self.decay)
+                step = ops.astype(SCALED_DIFFERENCE(target, before, rate), average.dtype)
+                moved = COMPENSATED_SUM(average, residual, step)
+                residual.assign(COMPENSATED_RESIDUAL(average, residual, step))
                 average.assign(moved)
 
     @contextmanager

@@ -259,3 +259,19 @@ def test_a_state_that_had_a_schedule_warns_an_optimiser_without_one():
         with warnings.catch_warnings(action="error"):
             optim.SGD(params, schedule).load_state_dict(state)
             optim.SGD(params, 0.1).load_state_dict(optim.SGD(params, 0.2).state_dict())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize("decay", [0.0, 0.9, 0.9999])
+def test_an_average_follows_a_moving_weight_to_its_last_places(dtype, decay):
+    walk = hg.tensor(4 + np.random.default_rng(0).normal(0, 0.01, (300, 20)).cumsum(0), dtype=dtype)
+    weight = hg.Variable(walk[0])
+    averages = hg.optim.EMA([weight], decay)
+    exact = walk.astype("float64").numpy()
+    expected = exact[0].astype(np.longdouble)
+    for row, values in zip(walk, exact, strict=True):
+        weight.assign(row)
+        averages.update()
+        expected += (values - expected) * (1 - decay)
+    found = averages.averages[0].numpy()
+    np.testing.assert_allclose(found, expected.astype(float), 1e-14 if dtype == "float64" else 2e-7)
