@@ -9,12 +9,27 @@ from .arguments import distinct_axes, integer, named, real
 from .basic import BROADCAST
 from .creation import stop_gradient
 from .elementwise import maximum
+from .formulas import formula
 from .precision import rounded_once
 from .reductions import sum
 from .spreads import NORM, SCALED_RATIO, SHRINK, norm, zoomed
 
 __all__ = ["cosine_similarity", "normalize"]
 _LEAST_QUICK_EPS = 1e-20  # with a smaller one, norms matter that SHRINK could make subnormal
+_SHRINK_SQUARED = 2.0**-32
+
+
+@formula(
+    cost=1,
+    vjp=[
+        lambda g, b, c: _SHRUNK_PRODUCT(g, c, b),
+        lambda g, a, c: _SHRUNK_PRODUCT(g, c, a),
+        lambda g, a, b: _SHRUNK_PRODUCT(a, b, g),
+    ],
+)
+def _SHRUNK_PRODUCT(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """The first two operands are those whose magnitudes cancel."""
+    return a * b * _SHRINK_SQUARED * c
 
 
 def _shrunk_length(x: Tensor, axes: Axes, eps: float) -> Tensor:
@@ -52,6 +67,6 @@ def cosine_similarity(a: TensorLike, b: TensorLike, axis: int = -1, *, eps: floa
         return sum(_unit(a, axes, 2, eps) * _unit(b, axes, 2, eps), axes)
     # One side is scaled first, so that no product overflows. A constant does that more cheaply.
     of_a, of_b = _shrunk_length(a, axes, eps), _shrunk_length(b, axes, eps)
-    fixed = stop_gradient(of_a)
-    scaled = SCALED_RATIO(a, fixed, convert("cosine_similarity", SHRINK**2, a.dtype))
-    return (sum(scaled * b, axes, True) / of_b * (fixed / of_a)).squeeze(axes)
+    inverse = 1 / stop_gradient(of_a)
+    total = sum(_SHRUNK_PRODUCT(a, inverse, b), axes, True)
+    return (total / of_b / (of_a * inverse)).squeeze(axes)
