@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import gc
 import importlib.util
 import os
@@ -37,6 +38,25 @@ def _is_standard(module: str, file: str) -> bool:
     )
 
 
+def _asks_for_a_level(code: CodeType, is_logging: bool, caller_is_watched: bool) -> bool:
+    """Logging is not watched, but the user's code can branch on what it answers."""
+    if is_logging:
+        return caller_is_watched and code.co_name in ("isEnabledFor", "getEffectiveLevel")
+    return "getLogger" in code.co_names and "level" in code.co_names
+
+
+def _logging_levels() -> tuple[object, ...]:
+    """All that decides which messages are logged. A new logger changes nothing until it is set."""
+    import logging  # the code that asks has imported it already
+
+    root = logging.root
+    loggers = [
+        x for x in (root, *root.manager.loggerDict.values()) if isinstance(x, logging.Logger)
+    ]
+    changed = [(x.name, x.level, x.disabled) for x in loggers if x.level or x.disabled]
+    return root.manager.disable, *changed
+
+
 class Listener:
     """What a `CodeWatcher` reports to."""
 
@@ -61,6 +81,10 @@ class Listener:
             self._note_library_code(code, module)
             return not module.startswith(_DRIVERS)
         is_standard = _is_standard(module, code.co_filename)
+        if _asks_for_a_level(code, is_standard and package == "logging", caller_is_watched):
+            self._reach.guard_answer(_logging_levels, "a logger's level")
+        if is_standard and module == "abc" and caller_is_watched:
+            self._reach.guard_answer(abc.get_cache_token, "the classes registered with an ABC")
         if is_standard and (package in _SILENT or module in _IMPORTING):
             return False
         if is_standard or package == "numpy" or module.startswith("namedtuple_"):

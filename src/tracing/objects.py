@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import re
 import weakref
 from collections.abc import Mapping
 from contextvars import ContextVar
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from ..core.containers import REGISTERED
 from ..core.tensor import Deferred, Variable
@@ -20,6 +21,14 @@ from .sources import ABSENT
 _READERS_OF_NAMES = getattr, hasattr, setattr, vars, dir, operator.attrgetter, operator.methodcaller
 _FIELD_OF_A_TEMPLATE = re.compile(r"\{\w*(\[.*\])?\.[^\W\d]")  # as in "{0.rate}".format(x)
 _NUMBERED_WEIGHT = re.compile(r"(weight|bias)_[ih]h_l\d")
+
+
+@runtime_checkable
+class _Empty(Protocol):
+    pass
+
+
+_OF_EVERY_PROTOCOL = frozenset({*dir(_Empty), "__annotations__", "__orig_bases__"})
 
 
 def is_layer(value: object) -> bool:
@@ -62,6 +71,15 @@ def computes_names(value: object) -> bool:
     if type(value) is str:
         return _FIELD_OF_A_TEMPLATE.search(value) is not None
     return any(value is each for each in _READERS_OF_NAMES)
+
+
+def protocol_members(value: Any) -> list[str]:
+    """The attributes that `isinstance` looks for, if the value is a `typing.Protocol`."""
+    if not (issubclass(type(value), type) and vars(value).get("_is_protocol")):
+        return []
+    bases = [x for x in value.__mro__ if vars(x).get("_is_protocol")]
+    names = [x for base in bases for x in (*vars(base), *inspect.get_annotations(base))]
+    return [x for x in names if x not in _OF_EVERY_PROTOCOL]
 
 
 def registered_contents(value: object) -> tuple[tuple[Any, ...], Any]:

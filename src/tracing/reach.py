@@ -9,6 +9,7 @@ seen before the function can change it. Attributes go by name alone: `x.rate` an
 from __future__ import annotations
 
 import inspect
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -108,6 +109,10 @@ class Reach:
         holder = holder or self._start
         self.guards.append(Guard(holder.slot, source, check, path))
         return Place(len(self.guards), source.read(holder.value), path)
+
+    def guard_answer(self, ask: Callable[[], object], path: str) -> None:
+        """Guard state that only a call can show."""
+        self.add(None, sources.Computed(lambda _: ask()), checks.Equal(ask()), path)
 
     def weak_root(self, value: object) -> sources.Source:
         return sources.WeakRoot(weakref.ref(value, self.on_death))
@@ -209,6 +214,8 @@ class Reach:
     def _drain(self) -> None:
         while self._pending and not self.is_over:
             place, use = self._pending.popleft()
+            for name in objects.protocol_members(place.value):
+                self.name_attribute(name, Use.IDENTITY)
             if known.is_plain(place.value):
                 if objects.computes_names(place.value):
                     self.name_every_attribute(objects.is_the_user_s)
@@ -268,7 +275,7 @@ class Reach:
         value, kind, guard = place.value, type(place.value), self.guards[place.slot - 1]
         if cause := known.why_unknown(value):
             where = "" if guard.path in cause else f" ({guard.path})"
-            self.causes.append(cause.replace(", which", f"{where}, which"))
+            self.causes.append(re.sub(r"(?=, which|\. Use)", lambda _: where, cause))
             return
         if issubclass(kind, np.ndarray):
             self.compared_bytes += value.nbytes

@@ -307,6 +307,26 @@ REPLAYED = {
             print("tracing", file=sys.stderr)
             print("tracing", box.value, file=box.log, flush=True)
             return box.value""",
+    **{
+        question: f"""
+            log, parent = logging.getLogger("probe.levels.child"), logging.getLogger("probe.levels")
+            read, change = lambda: 1 + {question}, lambda v: parent.setLevel(int(v))
+            change(1)"""
+        for question in (
+            "log.isEnabledFor(2)",
+            "log.getEffectiveLevel()",
+            "logging.getLogger('probe.levels').level",
+            "parent.level",
+        )
+    },
+    "a class that is registered with an ABC": """
+        class Kind(abc.ABC): pass
+        read, change = lambda: 1 + isinstance(box, Kind), lambda v: Kind.register(Box)""",
+    "a protocol's method": """
+        @typing.runtime_checkable
+        class Scaled(typing.Protocol):
+            def scale(self): ...
+        read, change = lambda: 1 + isinstance(box, Scaled), lambda v: setattr(box, "scale", id)""",
     "logging": """
         box.log = logging.getLogger("probe")
         read = lambda: box.log.info("%s", box) or logging.debug("tracing") or getattr(box, name)""",
@@ -457,3 +477,9 @@ def test_what_is_not_understood_runs_eagerly(name):
     assert seen == expected
     assert ["runs eagerly" in each for each in caught] == [True]
     assert function.cache_info().hits == 0
+
+
+def test_the_warning_says_where_a_generator_was_found():
+    source = "table = {'a': 1, 'rng': np.random.default_rng()}; read = lambda: table.get('a')"
+    _, [warning], _ = run(source, hg.function)
+    assert "numpy.random (table['rng'])" in warning
