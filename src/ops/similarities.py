@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from ..core.dispatch import Op
 from ..core.promotion import as_float, convert, promote_floats
 from ..core.tensor import Tensor
 from ..core.typing import Axes, TensorLike
 from .arguments import distinct_axes, integer, named, real
-from .basic import BROADCAST
+from .basic import BROADCAST, elementwise
 from .creation import stop_gradient
 from .elementwise import maximum
-from .formulas import formula
+from .formulas import loop_only
 from .precision import rounded_once
 from .reductions import sum
 from .spreads import NORM, SCALED_RATIO, SHRINK, norm, zoomed
@@ -19,17 +20,23 @@ _LEAST_QUICK_EPS = 1e-20  # with a smaller one, norms matter that SHRINK could m
 _SHRINK_SQUARED = 2.0**-32
 
 
-@formula(
-    cost=1,
-    vjp=[
-        lambda g, b, c: _SHRUNK_PRODUCT(g, c, b),
-        lambda g, a, c: _SHRUNK_PRODUCT(g, c, a),
-        lambda g, a, b: _SHRUNK_PRODUCT(a, b, g),
-    ],
-)
+@loop_only(cost=1)
 def _SHRUNK_PRODUCT(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """The first two operands are those whose magnitudes cancel."""
     return a * b * _SHRINK_SQUARED * c
+
+
+SHRUNK_PRODUCT: Op = elementwise(
+    "shrunk_product",
+    "a b c",
+    [
+        lambda g, b, c: SHRUNK_PRODUCT(g, c, b),
+        lambda g, a, c: SHRUNK_PRODUCT(g, c, a),
+        lambda g, a, b: SHRUNK_PRODUCT(a, b, g),
+    ],
+    decomposition=_SHRUNK_PRODUCT,
+    module=__name__,
+)
 
 
 def _shrunk_length(x: Tensor, axes: Axes, eps: float) -> Tensor:
@@ -68,5 +75,5 @@ def cosine_similarity(a: TensorLike, b: TensorLike, axis: int = -1, *, eps: floa
     # One side is scaled first, so that no product overflows. A constant does that more cheaply.
     of_a, of_b = _shrunk_length(a, axes, eps), _shrunk_length(b, axes, eps)
     inverse = 1 / stop_gradient(of_a)
-    total = sum(_SHRUNK_PRODUCT(a, inverse, b), axes, True)
+    total = sum(SHRUNK_PRODUCT(a, inverse, b), axes, True)
     return (total / of_b / (of_a * inverse)).squeeze(axes)
