@@ -33,10 +33,9 @@ class Comparison:
     def __init__(self, first: Recording, second: Recording, point: Point) -> None:
         self.conditions: list[Condition] = []
         self._sides, self._point = (first, second), point
-        # For the values of each side, a label that equal values share.
-        self._labels: list[dict[int | None, object]] = [
-            {None: None} | {number: name for name, number in side.inputs.items()}
-            for side in self._sides
+        # For the values of each side, a label shared by those with the same elements in order.
+        self._labels: list[dict[int, object]] = [
+            {number: name for name, number in side.inputs.items()} for side in self._sides
         ]
         self._constants: list[dict[int, Any]] = [{**side.constants} for side in self._sides]
         self.difference = self._compare_steps() or self._compare_outputs()
@@ -48,7 +47,12 @@ class Comparison:
                 label = object()
                 for labels, queue in zip(self._labels, queues, strict=True):
                     labels.update({n: (label, at) for at, n in enumerate(queue.popleft().outputs)})
-            elif not any(self._skip(side, queue) for side, queue in enumerate(queues) if queue):
+            elif not any(
+                skip(side, queue)
+                for skip in (self._skip, self._skip_reshape)
+                for side, queue in enumerate(queues)
+                if queue
+            ):
                 names = sorted({repr(queue[0].op.label) for queue in queues if queue})
                 if len(names) == 1 and all(queues):
                     return f"an argument of {names[0]}"
@@ -89,11 +93,13 @@ class Comparison:
 
     def _same_value(self, a: int | None, b: int | None) -> list[tuple[Any, Any]] | None:
         """The pairs that must be equal for two values to be, or None if they cannot be."""
-        if a in self._labels[0] and b in self._labels[1]:
-            return [] if self._labels[0][a] == self._labels[1][b] else None
-        if a is None or b is None or a not in self._constants[0] or b not in self._constants[1]:
-            return None
+        if a is None or b is None:
+            return [] if a is b else None
         specs = self._sides[0].specs[a], self._sides[1].specs[b]
+        if a in self._labels[0] and b in self._labels[1]:
+            return [specs] if self._labels[0][a] == self._labels[1][b] else None
+        if a not in self._constants[0] or b not in self._constants[1]:
+            return None
         x, y = self._constants[0][a], self._constants[1][b]
         if isinstance(x, Tensor) and isinstance(y, Tensor):
             return [specs] if x is y or x.numpy().tobytes() == y.numpy().tobytes() else None
@@ -134,11 +140,17 @@ class Comparison:
             pairs.append((attrs[-1], 1))
         elif op.name == "index":
             pairs += [(part.step or 1, 1) for part in attrs[0] if isinstance(part, slice)]
-        if not self._tried(pairs):
-            return False
+        return self._tried(pairs) and self._pass_on(side, queue)
+
+    def _skip_reshape(self, side: int, queue: deque[Step]) -> bool:
+        """It keeps the elements in order, and shapes are compared wherever a value is used."""
+        return queue[0].op.name == "reshape" and self._pass_on(side, queue)
+
+    def _pass_on(self, side: int, queue: deque[Step]) -> bool:
+        """Drop the next step, and let its result stand for its input."""
+        _, inputs, _, (result, *_) = queue.popleft()
         tables: list[dict[Any, Any]] = [self._labels[side], self._constants[side]]
         for known in tables:
             if inputs[0] in known:
                 known[result] = known[inputs[0]]
-        queue.popleft()
         return True

@@ -43,8 +43,9 @@ cpdef check_part_count(str name, count):
 
 def split_evenly(Tensor x not None, count, axis):
     cdef int place = normalize_axis("split", axis, x.array.layout.ndim)
-    cdef int64_t length = x.shape[place], size, part
-    if count < 1 or length % count:
+    cdef int64_t part
+    length = x.shape[place]  # not a C integer, since an export may leave it free
+    if count < 1 or length - length // count * count:
         raise ValueError(f"split: {length} elements do not make {count} equal parts")
     check_part_count("split", count)
     size = length // count

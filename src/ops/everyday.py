@@ -114,7 +114,8 @@ def diff(
         one_slice = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
         parts = promote("diff", *(part for part in (prepend, x, append) if part is not None))
         x = concat([part if part.ndim else broadcast_to(part, one_slice) for part in parts], axis)
-    if n >= x.shape[axis]:
+    # Only a long loop is cut short, since an export must have the same ops at every size.
+    if n > 16 and n >= x.shape[axis]:
         return x[along(axis, slice(0))]
     for _ in range(n):
         later, earlier = x[along(axis, slice(1, None))], x[along(axis, slice(-1))]

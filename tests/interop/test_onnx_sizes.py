@@ -50,6 +50,11 @@ RIGHT = {
     "looked up": lambda x: x + hg.embedding(hg.arange(x.shape[1]), TABLE),
     "last of each": lambda x: x[hg.arange(len(x)), x.shape[1] - 1],
     "class token": lambda x: hg.concat([hg.broadcast_to(TABLE[:1], (len(x), 1, 4)), x], 1),
+    "tiled token": lambda x: hg.concat([hg.tile(TABLE[0], (len(x), 1, 1)), x], 1),
+    "tiled rows": lambda x: (hg.tile(TABLE[:2], (len(x), 1)), hg.tile(x, (2, x.shape[1], 1))),
+    "differences": lambda x: (hg.diff(x, axis=0), hg.diff(x, 2, axis=1)),
+    "guidance": lambda x: operator.sub(*hg.split(hg.concat([x, hg.tanh(x)]), 2)),
+    "halves": lambda x: hg.split(x, 2, axis=1),
     "padded to four": lambda x: hg.pad(x, [(0, 0), (0, -x.shape[1] % 4), (0, 0)]),
     "in pairs": lambda x: x.reshape(len(x), -1, 8),
     "flat": lambda x: x.reshape(-1, 4).T.flatten(),
@@ -79,7 +84,7 @@ RIGHT = {
 @pytest.mark.parametrize("example", [(1, 1), (4, 4)])
 def test_it_exports_and_is_right(name, example, tmp_path):
     f = RIGHT[name]
-    if name in ("third", "in pairs", "strided"):
+    if name in ("third", "in pairs", "strided", "halves"):
         example = 3, 6
     hg.export_onnx(lambda x: f(x), (normal(*example, 4),), tmp_path / "f", dynamic_axes=LENGTH)
     model = load(tmp_path / "f")
@@ -95,6 +100,10 @@ REFUSED = {
     "multiple": lambda x: x if len(x) % 16 else x[::-1],
     "both axes": lambda x: -x if x.size == 4 * 35 else x,
     "square": lambda x: x.swapaxes(0, 1) if len(x) == x.shape[1] else x,
+    "reshaped": lambda x: x.reshape(-1, 2, 2) if len(x) == 7 else x,
+    "reshaped and back": lambda x: hg.softmax(x.reshape(-1, 2) if len(x) == 7 else x).reshape(
+        x.shape
+    ),
     "squeeze": lambda x: x.squeeze(),
     "loop": lambda x: sum(x[at] for at in range(len(x))),
     "halving": lambda x: x if len(x) < 3 else -REFUSED["halving"](x[::2]),
