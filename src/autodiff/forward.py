@@ -12,6 +12,7 @@ from ..core.placement import pulled_to
 from ..core.tensor import Tensor, array_of, next_id
 from ..core.typing import Attributes
 from ..ops.basic import ADD, BROADCAST, SUM_TO, filled_like
+from .conditional import TAKES_CONDITIONALS, Conditional, flag_of, only_if, unwrapped
 from .tape import Tape
 
 
@@ -25,7 +26,7 @@ class Tangents(Recorder):
     def __init__(self) -> None:
         self._level = next_id()
 
-    def give(self, tensor: Tensor, tangent: Tensor | MissingRule) -> None:
+    def give(self, tensor: Tensor, tangent: Tensor | Conditional | MissingRule) -> None:
         if tensor._tangents is None:
             tensor._tangents = {}
         tensor._tangents[self._level] = tangent
@@ -45,11 +46,14 @@ class Tangents(Recorder):
             return
         recorders = context().recorders
         try:
+            push = _push
             for tangent in tangents:
                 if isinstance(tangent, MissingRule):
                     raise tangent
+                if type(tangent) is Conditional and op not in TAKES_CONDITIONALS:
+                    push = _push_conditionals
             with changed(recorders=recorders[: recorders.index(self)], device=None):
-                found = _push(op, inputs, attrs, result, tangents)
+                found = push(op, inputs, attrs, result, tangents)
         except MissingRule as missing:
             found = [MissingRule(*missing.args)] * len(outputs)
         for output, tangent in zip(outputs, found, strict=True):
@@ -83,6 +87,28 @@ def _push(
         return _transpose_rule(op, inputs, attrs, result, tangents)
     total = reduce(ADD, terms)
     return [total if total.shape == result.shape else BROADCAST(total, result.shape)]
+
+
+def _push_conditionals(
+    op: Op, inputs: tuple[Any, ...], attrs: Attributes, result: Any, tangents: list[Any]
+) -> list[Any]:
+    """The tangents with each flag go separately, since one that is masked may meet an infinity."""
+    is_linear, groups = op.jvp == "linear", [tangents]
+    if not is_linear:
+        flags = dict.fromkeys(id(flag_of(t)) for t in tangents if t is not None)
+        groups = [[t if id(flag_of(t)) == flag else None for t in tangents] for flag in flags]
+    found = []
+    for given, live, is_masked in map(unwrapped, groups):
+        pushed = _push(op, inputs, attrs, result, given)
+        found.append([only_if(t, live, is_masked and is_linear) for t in pushed])
+    return [_sum([t for t in terms if t is not None]) for terms in zip(*found, strict=True)]
+
+
+def _sum(terms: list[Any]) -> Any:
+    if len(terms) < 2:
+        return terms[0] if terms else None
+    values, live, is_masked = unwrapped(terms)
+    return only_if(reduce(ADD, values), live, is_masked)
 
 
 def _is_nonzero(gradient: Tensor) -> bool:

@@ -20,5 +20,5 @@ class Tape(Recorder):
         sources: list[Tensor],
         keep: bool,
         stops_at_sources: bool = False,
-        rounds: bool = True,
+        finishes: bool = True,
     ) -> list[Tensor | None]: ...

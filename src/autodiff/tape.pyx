@@ -24,8 +24,10 @@ from ..core.op import PASS as _PASS
 from ..core.placement import pulled_to
 from ..ops.basic import ADD as _ADD
 from ..ops.basic import SUM_TO
+from .conditional import TAKES_CONDITIONALS, masked, only_if, unwrapped
+from .conditional import Conditional as _Conditional
 
-cdef object PASS = _PASS
+cdef object PASS = _PASS, Conditional = _Conditional
 cdef Op ADD = _ADD
 
 # A slot's marks: it depends on a source, it is one, and its gradient goes no further.
@@ -162,6 +164,15 @@ cdef int add_partial(list totals, int64_t slot, Partial partial, Tensor like) ex
     return 0
 
 
+cdef int add_conditional(
+    Context state, list totals, int64_t slot, object gradient, Tensor like
+) except -1:
+    (totals[slot], gradient), live, is_masked = unwrapped((totals[slot], gradient))
+    aggregate(state, totals, slot, gradient, False, like)
+    totals[slot] = only_if(totals[slot], live, is_masked)
+    return 0
+
+
 cdef int aggregate(
     Context state, list totals, int64_t slot, object gradient, bint given_up, Tensor like
 ) except -1:
@@ -169,6 +180,8 @@ cdef int aggregate(
 
     `given_up` says that the caller has no further use for the gradient.
     """
+    if type(gradient) is Conditional or type(<object>PyList_GET_ITEM(totals, slot)) is Conditional:
+        return add_conditional(state, totals, slot, gradient, like)
     if type(gradient) is Partial:
         return add_partial(totals, slot, <Partial>gradient, like)
     given_up = given_up and isinstance(gradient, Tensor) and is_private(gradient)
@@ -409,11 +422,17 @@ cdef class Tape(Recorder):
             last = index if slot >= 0 and needed[slot] else last
         if node.checkpointed and last >= 0:
             node = node.with_tensors()
+        live, is_masked = None, False
+        if type(upstream) is Conditional:
+            upstream, live, is_masked = upstream.value, upstream.live, upstream.is_masked
         for index in range(last + 1):
             slot = self.link(node, index)
             if slot < 0 or not needed[slot]:
                 continue
             rule, like = node.op.vjp[index], self.abstract_tensors[slot]
+            if rule is PASS and live is not None:
+                add_conditional(state, totals, slot, only_if(upstream, live, is_masked), like)
+                continue
             if rule is PASS:
                 aggregate(state, totals, slot, upstream, index == last, <Tensor>like)
                 continue
@@ -425,6 +444,8 @@ cdef class Tape(Recorder):
             (<Tensor>upstream).array.donated = False
             if index == last:
                 upstream = None
+            if live is not None:
+                gradient = only_if(gradient, live, is_masked and node.op.jvp == "linear")
             aggregate(state, totals, slot, gradient, True, <Tensor>like)
         return 0
 
@@ -433,10 +454,11 @@ cdef class Tape(Recorder):
     ) except -1:
         cdef int64_t count = node.inputs, index, slot
         cdef list upstreams = [], needs = []
-        cdef bint reached = False
+        cdef bint reached = False, is_conditional = False
         for index in range(count, count + node.outputs):
             upstreams.append(self.take(totals, self.link(node, index), needed))
             reached |= upstreams[index - count] is not None
+            is_conditional |= type(upstreams[index - count]) is Conditional
         for index in range(count):
             slot = self.link(node, index)
             needs.append(slot >= 0 and needed[slot] != 0)
@@ -444,6 +466,9 @@ cdef class Tape(Recorder):
             return 0
         if node.checkpointed:
             node = node.with_tensors()
+        live = None
+        if is_conditional and node.op not in TAKES_CONDITIONALS:
+            upstreams, live, _ = unwrapped(upstreams)
         cdef bint donates_g = False
         if not state.recorders and node.op.backward is not None and (
             node.op.backward.may_overwrite_g
@@ -465,13 +490,19 @@ cdef class Tape(Recorder):
             gradient, gradients[index] = gradients[index], None
             if needs[index] and gradient is not None:
                 slot = self.link(node, index)
+                if live is not None:
+                    gradient = only_if(gradient, live)
                 aggregate(state, totals, slot, gradient, True, self.abstract_tensors[slot])
         return 0
 
     cdef int round_total(self, list totals, int64_t slot) except -1:
         if slot >= 0 and is_narrow(self.abstract_tensors[slot]):
-            if totals[slot] is not None and not is_narrow(totals[slot]):
-                totals[slot] = apply(<Op>ASTYPE, (totals[slot],), (numpy_dtype(BFLOAT16),))
+            total, live, is_masked = totals[slot], None, False
+            if type(total) is Conditional:
+                total, live, is_masked = total.value, total.live, total.is_masked
+            if total is not None and not is_narrow(total):
+                total = apply(<Op>ASTYPE, (total,), (numpy_dtype(BFLOAT16),))
+                totals[slot] = total if live is None else Conditional(total, live, is_masked)
         return 0
 
     cdef dict finished_by(self, list nodes, list sources):
@@ -489,11 +520,12 @@ cdef class Tape(Recorder):
 
     def backward(
         self, list targets, list seeds, list sources, bint keep, bint stops_at_sources=False,
-        bint rounds=True,
+        bint finishes=True,
     ):
         """The sources' gradients, or None. Unless asked to `keep` them, nodes are freed in turn.
 
-        Without `rounds`, that of a bfloat16 source may be float32, for a caller that adds to it.
+        A caller that adds to them passes `finishes=False`. They may then be `Conditional`, and that
+        of a bfloat16 source may be float32.
         """
         cdef Context state = context()
         cdef list ends = [self.slot_of(<Tensor?>target) for target in targets]
@@ -505,7 +537,7 @@ cdef class Tape(Recorder):
         cdef Node node
         cdef bint narrow = self.has_bfloat16
         # Each float32 total is rounded as soon as it is whole, to free its memory.
-        cdef dict finished = self.finished_by(nodes, starts if rounds else []) if narrow else None
+        cdef dict finished = self.finished_by(nodes, starts * finishes) if narrow else None
         if not keep:
             self.nodes, self.spent = [], True
         # Each rule runs where its op ran, whatever block the backward pass is called in.
@@ -528,9 +560,12 @@ cdef class Tape(Recorder):
                 if narrow:
                     for slot in finished.get(index, ()):
                         self.round_total(totals, slot)
-            if narrow and rounds:
+            if finishes:
                 for slot in starts:
-                    self.round_total(totals, slot)
+                    if narrow:
+                        self.round_total(totals, slot)
+                    if slot >= 0 and type(totals[slot]) is Conditional:
+                        totals[slot] = masked(totals[slot])
         finally:
             state.rule, state.device, state.autocast = outer_rule, outer_device, outer_autocast
         return [None if slot < 0 else totals[slot] for slot in starts]

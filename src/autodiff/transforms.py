@@ -15,6 +15,7 @@ from ..core.typing import Structure
 from ..ops.basic import filled_like
 from ..ops.draws import ADVANCE, RESTORE
 from ..ops.shape import moveaxis, reshape
+from .conditional import masked
 from .forward import MissingRule, Tangents
 from .gradient_tape import seed_for, zeros_for
 from .mapping import ELEMENTS_AT_ONCE, for_each_direction, jacobians
@@ -156,7 +157,8 @@ def _jvp(
         level.give(tensor, IDENTITY(tangent))
     with changed(recorders=(*context().recorders, level), may_read=False):
         outputs = TensorTree(name, f(*inputs.holding(inputs.tensors)))
-    found = [level.of(output) for output in outputs.tensors]
+    with changed(device=None):
+        found = [masked(level.of(output)) for output in outputs.tensors]
     for tangent in found:
         if isinstance(tangent, MissingRule):
             raise tangent

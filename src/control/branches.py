@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..autodiff.batching import AsTheyAre, Batching
+from ..autodiff.conditional import only_if
 from ..autodiff.streams import reserve, settle
 from ..core.dispatch import IDENTITY, Op, is_differentiated
 from ..core.tensor import Tensor
@@ -27,14 +28,19 @@ from . import unstaged
 from .buffers import reading_first, updated_by
 from .derivatives import (
     DENSE,
+    SOMETIMES,
     Maybe,
-    dense,
+    covering,
+    flags_of,
     gradient_kinds,
     has_tangents,
+    packed,
+    parts_of,
+    pattern_of,
     pull_back,
     push_forward,
-    rows_of,
     summed_in,
+    unpacked,
 )
 from .loops import example_by_example
 from .marks import chosen, present, spread
@@ -116,7 +122,9 @@ def _backward(
     needs: Sequence[bool], g: Maybe, inputs: Sequence[Tensor], if_true: Body, if_false: Body
 ) -> list[Any]:
     (predicate, *captured), bodies = inputs, (if_true, if_false)
-    both = zip(*(gradient_kinds(body, needs[1:], present(g)) for body in bodies), strict=True)
+    found = (gradient_kinds(body, needs[1:], pattern_of(g)) for body in bodies)
+    each_kinds, patterns = zip(*found, strict=True)
+    both, pattern = zip(*each_kinds, strict=True), covering(*patterns)
     kinds = [
         DENSE if DENSE in pair else max(chosen(pair, present(pair)), default=None) for pair in both
     ]
@@ -126,25 +134,27 @@ def _backward(
         found = pull_back(body, captured, needs[1:], g)
         for each, x, kind in zip(found, captured, kinds, strict=True):
             if kind is not None:
-                parts += [dense(each, x, summed_in(x))] if kind == DENSE else rows_of(each, x, kind)
-        return parts
+                parts += parts_of(each, x, kind)
+        return parts + flags_of(found, captured, pattern)
 
     rest = iter(branch(predicate, *(partial(pulled, body) for body in bodies)))
     gradients = [
         next(rest) if kind == DENSE else gradient_of_rows(x, next(rest), next(rest))
         for x, kind in chosen(list(zip(captured, kinds, strict=True)), present(kinds))
     ]
-    return [None, *spread(gradients, present(kinds))]
+    flags = spread(list(rest), [exists == SOMETIMES for exists in pattern])
+    pairs = zip(spread(gradients, pattern), flags, strict=True)
+    return [None, *(only_if(gradient, live, True) for gradient, live in pairs)]
 
 
 def _forward(inputs: Sequence[Tensor], tangents: Maybe, if_true: Body, if_false: Body) -> list[Any]:
-    moved = list(map(max, *(has_tangents(x, present(tangents[1:])) for x in (if_true, if_false))))
+    moved = covering(*(has_tangents(x, pattern_of(tangents[1:])) for x in (if_true, if_false)))
 
     def pushed(body: Body) -> list[Tensor]:
-        pairs = zip(*push_forward(body, inputs[1:], tangents[1:]), strict=True)
-        return [dense(tangent, y, y.dtype) for y, tangent in chosen(list(pairs), moved)]
+        results, found = push_forward(body, inputs[1:], tangents[1:])
+        return packed(found, results, moved)
 
-    return spread(branch(inputs[0], partial(pushed, if_true), partial(pushed, if_false)), moved)
+    return unpacked(branch(inputs[0], partial(pushed, if_true), partial(pushed, if_false)), moved)
 
 
 def _batch(batch: Batching, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:

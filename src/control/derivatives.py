@@ -1,7 +1,8 @@
 """The derivatives of a body, and which of them exist at all.
 
 A derivative that does not exist is not the same as zero: zero times an infinite slope is NaN, and
-a dense zero makes an optimiser touch every row. So the rules ask first, by a dry run.
+a dense zero makes an optimiser touch every row. So the rules ask first, by a dry run. One that
+exists only in some steps or branches goes in and out of a body with a flag.
 """
 
 from __future__ import annotations
@@ -11,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from ..autodiff.conditional import flag_of, masked, only_if, value_of
 from ..autodiff.forward import MissingRule, Tangents
 from ..autodiff.tape import Tape
 from ..core.context import changed, context
-from ..core.dispatch import IDENTITY
+from ..core.dispatch import IDENTITY, moved
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor
 from ..core.typing import DType
@@ -24,10 +26,26 @@ from ..ops.lookup import RowSparse
 from .marks import chosen, present, spread
 from .staging import Body, dry_run
 
-Maybe = Sequence[Tensor | None]
+Maybe = Sequence[Any]  # derivatives, each of which may be `Conditional` or None
 Marks = Sequence[bool]
 # The kind of a gradient: None if there is none, this, or the number of rows of a sparse one.
 DENSE = -1
+# Whether each of some derivatives exists. Only NEVER is false, so a pattern also serves as marks.
+Pattern = tuple[int, ...]
+NEVER, SOMETIMES, ALWAYS = range(3)
+
+
+def pattern_of(terms: Maybe) -> Pattern:
+    return tuple(NEVER if x is None else ALWAYS if flag_of(x) is None else SOMETIMES for x in terms)
+
+
+def covering(first: Pattern, second: Pattern) -> Pattern:
+    return tuple(a if a == b else SOMETIMES for a, b in zip(first, second, strict=True))
+
+
+def width(pattern: Pattern) -> int:
+    """How many tensors `packed` gives."""
+    return len(pattern) - pattern.count(NEVER) + pattern.count(SOMETIMES)
 
 
 def summed_in(x: Tensor) -> DType:
@@ -41,11 +59,45 @@ def repeated(value: int, shape: Sequence[int], dtype: DType, like: Tensor) -> Te
     return made
 
 
-def dense(found: Tensor | None, like: Tensor, dtype: DType) -> Tensor:
+def _dense(found: Tensor | None, like: Tensor, dtype: DType) -> Tensor:
     if found is None:
         return repeated(0, like.shape, dtype, like)
     found = as_tensor("gradient", found)
     return found if found.dtype == dtype else found.astype(dtype)
+
+
+def flags_of(terms: Maybe, likes: Sequence[Tensor], pattern: Pattern) -> list[Tensor]:
+    """For each derivative that sometimes exists, whether it does."""
+    return [
+        repeated(int(term is not None), (), np.dtype(bool), like)
+        if (live := flag_of(term)) is None
+        else moved(live, like.device)
+        for term, like, exists in zip(terms, likes, pattern, strict=True)
+        if exists == SOMETIMES
+    ]
+
+
+def packed(
+    terms: Maybe, likes: Sequence[Tensor], pattern: Pattern, widens: bool = False
+) -> list[Tensor]:
+    """Derivatives as tensors that a body can take or give: their values, and then their flags."""
+    pairs = chosen(list(zip(terms, likes, strict=True)), pattern)
+    values = [_dense(masked(term), x, summed_in(x) if widens else x.dtype) for term, x in pairs]
+    return values + flags_of(terms, likes, pattern)
+
+
+def unpacked(tensors: Sequence[Any], pattern: Pattern) -> list[Any]:
+    values = spread(tensors, pattern)
+    flags = spread(tensors[sum(map(bool, pattern)) :], [x == SOMETIMES for x in pattern])
+    return [only_if(x, live, True) for x, live in zip(values, flags, strict=True)]
+
+
+def unstacked(tensors: Sequence[Tensor], pattern: Pattern) -> list[Any]:
+    """`unpacked` for the outputs of a loop. Each exists if it does in any step."""
+    count = sum(map(bool, pattern))
+    return unpacked(
+        [*tensors[:count], *(x.any() for x in tensors[count : width(pattern)])], pattern
+    )
 
 
 def pull_back(
@@ -66,7 +118,7 @@ def pull_back(
     targets, seeds = (arguments if totals else []) + results, [*totals, *seeds]
     given = present(seeds)
     found = tape.backward(
-        chosen(targets, given), chosen(seeds, given), sources, False, rounds=False
+        chosen(targets, given), chosen(seeds, given), sources, False, finishes=False
     )
     return spread(found, wanted)
 
@@ -94,32 +146,48 @@ def _asked(body: Body, key: object, question: Callable[[Callable[[int], Tensor]]
     return body.cache[key]
 
 
-def gradient_kinds(body: Body, wanted: Marks, seeded: Marks) -> list[int | None]:
-    """For each argument, if the marked results have upstream gradients."""
+def _placeholders(
+    new: Callable[[int], Tensor], values: Sequence[int], pattern: Pattern
+) -> list[Any]:
+    tensors = list(map(new, chosen(values, pattern)))
+    flags = [new(x).any() for x, exists in zip(values, pattern, strict=True) if exists == SOMETIMES]
+    return unpacked(tensors + flags, pattern)
 
-    def ask(new: Callable[[int], Tensor]) -> list[int | None]:
-        seeds = spread(list(map(new, chosen(body.results, seeded))), seeded)
-        return [
+
+def gradient_kinds(body: Body, wanted: Marks, seeded: Pattern) -> tuple[list[int | None], Pattern]:
+    """Of the arguments' gradients, from the pattern of the upstream ones."""
+
+    def ask(new: Callable[[int], Tensor]) -> tuple[list[int | None], Pattern]:
+        seeds = _placeholders(new, body.results, seeded)
+        found = pull_back(body, list(map(new, body.arguments)), wanted, seeds)
+        kinds = [
             None if x is None else x.ids.size if isinstance(x, RowSparse) else DENSE
-            for x in pull_back(body, list(map(new, body.arguments)), wanted, seeds)
+            for x in map(value_of, found)
         ]
+        return kinds, pattern_of(found)
 
-    kinds: list[int | None] = _asked(body, ("gradients", *wanted, *seeded), ask)
-    return kinds
-
-
-def has_tangents(body: Body, moved: Marks) -> tuple[bool, ...]:
-    """For each result, if the marked arguments have tangents."""
-
-    def ask(new: Callable[[int], Tensor]) -> tuple[bool, ...]:
-        tangents = spread(list(map(new, chosen(body.arguments, moved))), moved)
-        return present(push_forward(body, list(map(new, body.arguments)), tangents)[1])
-
-    found: tuple[bool, ...] = _asked(body, ("tangents", *moved), ask)
+    found: tuple[list[int | None], Pattern] = _asked(body, ("gradients", *wanted, *seeded), ask)
     return found
 
 
-def rows_of(found: RowSparse | None, table: Tensor, count: int) -> list[Tensor]:
+def has_tangents(body: Body, moving: Pattern) -> Pattern:
+    """The pattern of the results' tangents, from that of the arguments'."""
+
+    def ask(new: Callable[[int], Tensor]) -> Pattern:
+        tangents = _placeholders(new, body.arguments, moving)
+        return pattern_of(push_forward(body, list(map(new, body.arguments)), tangents)[1])
+
+    found: Pattern = _asked(body, ("tangents", *moving), ask)
+    return found
+
+
+def parts_of(term: Any, like: Tensor, kind: int) -> list[Tensor]:
+    """The tensors of a gradient of that kind, without its flag."""
+    found = masked(term)
+    return [_dense(found, like, summed_in(like))] if kind == DENSE else _rows_of(found, like, kind)
+
+
+def _rows_of(found: RowSparse | None, table: Tensor, count: int) -> list[Tensor]:
     """The ids and rows of a sparse gradient, padded with rows that count for nothing."""
     spare = count - (0 if found is None else found.ids.size)
     if found is not None and not spare:

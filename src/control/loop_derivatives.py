@@ -2,6 +2,7 @@
 
 Which carries have a derivative may change over the first steps: a carry starts as a constant, or
 its last value is never used. Those steps are *peeled*, which means that each is a loop of its own.
+If it never stops changing, as when two carries swap places, flags tell at each step.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+from ..autodiff.conditional import either, flag_of, only_if, value_of
 from ..core.tensor import Tensor
 from ..ops.basic import ADD, CONCAT
 from ..ops.lookup import RowSparse, gradient_of_rows
@@ -18,15 +20,23 @@ from .buffers import as_buffer
 from .course import WHILE, Course
 from .derivatives import (
     DENSE,
+    NEVER,
+    SOMETIMES,
     Maybe,
-    dense,
+    Pattern,
+    covering,
+    flags_of,
     gradient_kinds,
     has_tangents,
+    packed,
+    parts_of,
+    pattern_of,
     pull_back,
     push_forward,
     repeated,
-    rows_of,
-    summed_in,
+    unpacked,
+    unstacked,
+    width,
 )
 from .marks import chosen, present, spread
 from .staging import Body
@@ -34,7 +44,6 @@ from .unstaged import Step
 
 Pair = tuple[list[Tensor], list[Tensor]]
 Loop = Callable[[Step, Sequence[Tensor], Sequence[Tensor], int, bool], Pair]
-Pattern = tuple[bool, ...]  # which carries have a derivative
 
 
 class _Stretch(NamedTuple):
@@ -53,7 +62,7 @@ class _Stretch(NamedTuple):
             xs = [x[first : first + self.length] for x in xs]
         if self.before == self.after:
             return loop(step, carries, xs, self.length, reverse)
-        count = len(carries) - sum(self.before) + sum(self.after)
+        count = len(carries) - width(self.before) + width(self.after)
 
         def only_step(_: list[Tensor], slices: list[Tensor]) -> Pair:
             following, outputs = step(carries, slices)
@@ -64,14 +73,13 @@ class _Stretch(NamedTuple):
 
 
 def _stretches(
-    pattern: Pattern, following: Callable[[Pattern], Sequence[bool]], length: int
+    pattern: Pattern, following: Callable[[Pattern], Pattern], length: int
 ) -> Iterator[_Stretch]:
     seen = [pattern]
     while len(seen) - 1 != length:
-        after = tuple(following(pattern))
+        after = following(pattern)
         if after in seen:
-            # If carries take turns, as when two are swapped, all of them get a derivative.
-            while (more := tuple(map(max, pattern, following(pattern)))) != pattern:
+            while (more := covering(pattern, following(pattern))) != pattern:
                 pattern = more
             left = length if length == WHILE else length - len(seen) + 1
             yield _Stretch(len(seen) - 1, left, pattern, pattern)
@@ -80,16 +88,28 @@ def _stretches(
         seen.append(pattern := after)
 
 
-def _joined(pieces: list[tuple[int, Any]], like: Tensor, reverse: bool) -> Tensor | None:
+def _joined(pieces: list[tuple[int, Any]], like: Tensor, reverse: bool) -> Any:
     """The derivative of a sequence, from the length and the part, if any, of each stretch."""
     found = [x for _, x in pieces if x is not None]
     if not found:
         return None
+    dtype = value_of(found[0]).dtype
     parts = [
-        repeated(0, (length, *like.shape), found[0].dtype, like) if x is None else x
+        repeated(0, (length, *like.shape), dtype, like) if x is None else value_of(x)
         for length, x in (pieces[::-1] if reverse else pieces)
     ]
-    return parts[0] if len(parts) == 1 else CONCAT(*parts, 0)
+    whole = parts[0] if len(parts) == 1 else CONCAT(*parts, 0)
+    return only_if(whole, either(list(map(flag_of, found))), True)
+
+
+def _each_step(terms: Maybe, slices: Sequence[Tensor]) -> list[Any]:
+    """Derivatives of sequences, with a step's slices in place of their values."""
+    pairs = zip(spread(slices, present(terms)), terms, strict=True)
+    return [only_if(x, flag_of(term)) for x, term in pairs]
+
+
+def _values_of(terms: Maybe) -> list[Tensor]:
+    return [value_of(term) for term in terms if term is not None]
 
 
 def values_to_keep(body: Body, course: Course) -> list[int]:
@@ -127,68 +147,65 @@ class _Backward:
         self.by_xs: list[list[Any]] = [[] for _ in self.xs]
         self.by_captured: list[list[Any]] = [[] for _ in self.captured]
 
-    def kinds(self, pattern: Pattern) -> list[int | None]:
-        return gradient_kinds(self.body, self.wanted, (*pattern, *present(self.seeds)))
+    def kinds(self, pattern: Pattern) -> tuple[list[int | None], Pattern]:
+        return gradient_kinds(self.body, self.wanted, pattern + pattern_of(self.seeds))
 
     def run(self, loop: Loop, stretch: _Stretch) -> None:
         body, course, captured = self.body, self.course, self.captured
-        _, of_xs, kinds = course.parts(self.kinds(stretch.before))
-        has_xs, given = present(of_xs), present(self.seeds)
+        (_, _, kinds), (_, of_xs, exist) = map(course.parts, self.kinds(stretch.before))
         length, is_peeled = stretch.length, stretch.before != stretch.after
-        large = [
-            kind == DENSE and not (is_peeled or fission.fits(x.size, length))
-            for x, kind in zip(captured, kinds, strict=True)
-        ]
-        stacked = [kind is not None and not big for kind, big in zip(kinds, large, strict=True)]
-        count, sequences = sum(stretch.before), len(self.xs)
-
-        def terms(found: Maybe, likes: Sequence[Tensor], marks: Sequence[bool]) -> list[Tensor]:
-            pairs = chosen(list(zip(found, likes, strict=True)), marks)
-            return [dense(each, x, summed_in(x)) for each, x in pairs]
+        large = tuple(
+            exists if kind == DENSE and not (is_peeled or fission.fits(x.size, length)) else NEVER
+            for x, kind, exists in zip(captured, kinds, exist, strict=True)
+        )
+        stacked = tuple(NEVER if big else exists for exists, big in zip(exist, large, strict=True))
+        has_xs, count, sequences = tuple(of_xs), width(stretch.before), len(self.xs)
 
         def step(carries: list[Tensor], slices: list[Tensor]) -> Pair:
             xs, rest = slices[:sequences], slices[sequences:]
             known = self.unread | dict(zip(self.kept, rest, strict=False))
             arguments = [known[x] for x in body.arguments[: course.carries]] + xs + captured
-            seeds = spread(carries[:count], stretch.before) + spread(rest[len(self.kept) :], given)
-            totals = [None] * (course.carries + sequences) + spread(carries[count:], large)
+            seeds = unpacked(carries, stretch.before)
+            seeds += _each_step(self.seeds, rest[len(self.kept) :])
+            totals = [None] * (course.carries + sequences) + unpacked(carries[count:], large)
             found = pull_back(body, arguments, self.wanted, seeds, totals, known)
             by_carries, by_xs, by_captured = course.parts(found)
-            outputs = terms(by_xs, xs, has_xs)
-            for each, x, kind in chosen(
-                list(zip(by_captured, captured, kinds, strict=True)), stacked
-            ):
-                outputs += (
-                    [dense(each, x, summed_in(x))] if kind == DENSE else rows_of(each, x, kind)
-                )
-            following = terms(by_carries, self.init, stretch.after)
-            return following + terms(by_captured, captured, large), outputs
+            outputs = packed(by_xs, xs, has_xs, widens=True)
+            outputs += flags_of(by_captured, captured, stacked)
+            for each in chosen(list(zip(by_captured, captured, kinds, strict=True)), stacked):
+                outputs += parts_of(*each)
+            following = packed(by_carries, self.init, stretch.after, widens=True)
+            return following + packed(by_captured, captured, large, widens=True), outputs
 
-        first = terms(self.by_carries, self.init, stretch.before)
-        first += terms([None] * len(captured), captured, large)
-        xs = [*self.xs, *self.kept.values(), *chosen(self.seeds, given)]
+        first = packed(self.by_carries, self.init, stretch.before, widens=True)
+        first += packed([None] * len(captured), captured, large, widens=True)
+        xs = [*self.xs, *self.kept.values(), *_values_of(self.seeds)]
         last, outputs = stretch.run(loop, step, first, xs, not course.reverse)
-        self.by_carries = spread(last, stretch.after)
-        totals, rest = iter(last[sum(stretch.after) :]), iter(outputs)
-        for pieces, has in zip(self.by_xs, has_xs, strict=True):
-            pieces.append((length, next(rest) if has else None))
-        for found, kind, big in zip(self.by_captured, kinds, large, strict=True):
-            if kind == DENSE:
-                found.append(next(totals) if big else next(rest).sum(0))
+        self.by_carries = unpacked(last, stretch.after)
+        for pieces, piece in zip(self.by_xs, unstacked(outputs, has_xs), strict=True):
+            pieces.append((length, piece))
+        totals, rest = unpacked(last[width(stretch.after) :], large), iter(outputs[width(has_xs) :])
+        flags = [next(rest).any() if exists == SOMETIMES else None for exists in stacked]
+        for found, kind, total, live in zip(self.by_captured, kinds, totals, flags, strict=True):
+            if total is not None:
+                found.append((value_of(total), flag_of(total)))
+            elif kind == DENSE:
+                found.append((next(rest).sum(0), live))
             elif kind is not None:
                 ids, rows = next(rest), next(rest)
-                found.append((ids.flatten(), rows.reshape(ids.size, rows.shape[-1])))
+                found.append(((ids.flatten(), rows.reshape(ids.size, rows.shape[-1])), live))
 
 
-def _total(terms: list[Any], like: Tensor) -> Any:
-    """Of dense gradients, and of sparse ones as pairs of ids and rows."""
-    whole = [x for x in terms if isinstance(x, Tensor)]
-    if sparse := [x for x in terms if not isinstance(x, Tensor)]:
+def _total(terms: list[tuple[Any, Tensor | None]], like: Tensor) -> Any:
+    """Of dense gradients, and of sparse ones as pairs of ids and rows. Each comes with its flag."""
+    live = either([flag for _, flag in terms])
+    whole = [x for x, _ in terms if isinstance(x, Tensor)]
+    if sparse := [x for x, _ in terms if not isinstance(x, Tensor)]:
         ids, rows = (CONCAT(*parts, 0) for parts in zip(*sparse, strict=True))
         if not whole:
-            return gradient_of_rows(like, ids, rows)
+            return only_if(gradient_of_rows(like, ids, rows), live, True)
         whole.append(RowSparse(like, ids, rows)._dense())
-    return reduce(ADD, whole) if whole else None
+    return only_if(reduce(ADD, whole), live, True) if whole else None
 
 
 def gradients(
@@ -197,9 +214,9 @@ def gradients(
     work = _Backward(needs, g, out, inputs, body, course)
 
     def following(pattern: Pattern) -> Pattern:
-        return present(work.kinds(pattern)[: course.carries])
+        return work.kinds(pattern)[1][: course.carries]
 
-    for stretch in _stretches(present(work.by_carries), following, course.length):
+    for stretch in _stretches(pattern_of(work.by_carries), following, course.length):
         work.run(loop, stretch)
     likes = map(body.like, course.parts(body.arguments)[1])
     by_xs = [_joined(*pair, not course.reverse) for pair in zip(work.by_xs, likes, strict=True)]
@@ -209,34 +226,29 @@ def gradients(
 def tangents(loop: Loop, inputs: Any, given: Maybe, body: Body, course: Course) -> list[Any]:
     """The loop again, with the carries' tangents as more carries."""
     (init, xs, captured), (by_init, by_xs, by_captured) = course.parts(inputs), course.parts(given)
-    count, moving = course.carries, present(by_xs)
+    count, moving = course.carries, pattern_of(by_xs) + pattern_of(by_captured)
     pieces: list[list[Any]] = [[] for _ in body.results[count:]]
 
     def reached(pattern: Pattern) -> Pattern:
-        return has_tangents(body, (*pattern, *moving, *present(by_captured)))
-
-    def filled(found: Maybe, likes: Sequence[Tensor], marks: Pattern) -> list[Tensor]:
-        return [
-            dense(t, x, x.dtype) for t, x in chosen(list(zip(found, likes, strict=True)), marks)
-        ]
+        return has_tangents(body, pattern + moving)
 
     def run(stretch: _Stretch, values: list[Tensor], moved: Maybe) -> tuple[list[Tensor], Maybe]:
         has_output = reached(stretch.before)[count:]
 
         def step(carries: list[Tensor], slices: list[Tensor]) -> Pair:
-            seeds = spread(carries[count:], stretch.before) + spread(slices[len(xs) :], moving)
+            seeds = unpacked(carries[count:], stretch.before) + _each_step(by_xs, slices[len(xs) :])
             arguments = carries[:count] + slices[: len(xs)] + captured
             results, found = push_forward(body, arguments, seeds + by_captured)
-            following = results[:count] + filled(found[:count], init, stretch.after)
-            return following, filled(found[count:], results[count:], has_output)
+            following = results[:count] + packed(found[:count], init, stretch.after)
+            return following, packed(found[count:], results[count:], has_output)
 
-        first = values + filled(moved, init, stretch.before)
-        last, outputs = stretch.run(loop, step, first, xs + chosen(by_xs, moving), course.reverse)
-        for parts, piece in zip(pieces, spread(outputs, has_output), strict=True):
+        first = values + packed(moved, init, stretch.before)
+        last, outputs = stretch.run(loop, step, first, xs + _values_of(by_xs), course.reverse)
+        for parts, piece in zip(pieces, unstacked(outputs, has_output), strict=True):
             parts.append((stretch.length, piece))
-        return last[:count], spread(last[count:], stretch.after)
+        return last[:count], unpacked(last[count:], stretch.after)
 
-    stretches = list(_stretches(present(by_init), lambda x: reached(x)[:count], course.length))
+    stretches = list(_stretches(pattern_of(by_init), lambda x: reached(x)[:count], course.length))
     if course.length != WHILE:
         state: tuple[list[Tensor], Maybe] = init, by_init
         for stretch in stretches:
@@ -244,16 +256,16 @@ def tangents(loop: Loop, inputs: Any, given: Maybe, body: Body, course: Course) 
         likes = map(body.like, body.results[count:])
         pairs = zip(pieces, likes, strict=True)
         return [*state[1], *(_joined(*pair, course.reverse) for pair in pairs)]
-    ever = tuple(map(any, zip(*(stretch.before for stretch in stretches), strict=True)))
+    ever = reduce(covering, (stretch.before for stretch in stretches))
 
     def from_here(at: int, values: list[Tensor], moved: Maybe) -> list[Tensor]:
         """A `while_loop` may end before a peeled step, so the rest is in a loop of at most one."""
         if at == len(stretches) - 1:
-            return filled(run(stretches[at], values, moved)[1], init, ever)
+            return packed(run(stretches[at], values, moved)[1], init, ever)
 
         def rest(carries: list[Tensor], _: list[Tensor]) -> Pair:
             return [~carries[0], *from_here(at + 1, *run(stretches[at], values, moved))], []
 
-        return loop(rest, [values[0], *filled(moved, init, ever)], [], WHILE, False)[0][1:]
+        return loop(rest, [values[0], *packed(moved, init, ever)], [], WHILE, False)[0][1:]
 
-    return spread(from_here(0, init, by_init), ever)
+    return unpacked(from_here(0, init, by_init), ever)

@@ -159,8 +159,24 @@ def _keeping_carries(*arguments: Any) -> tuple[Tensor, ...]:
     return (*rest[:count], *(concat(pair[::-1] if course.reverse else pair) for pair in pairs))
 
 
+def _carries_take_turns(inputs: Sequence[Tensor], body: Body, course: Course) -> bool:
+    """Whether what some carry leads to never settles, as when two swap places."""
+    floats = [x._is_float for x in inputs[: course.carries]]
+    others = [False] * (len(inputs) - course.carries)
+    for start in chosen(range(course.carries), floats):
+        marks, seen = [at == start for at in range(course.carries)], []
+        while marks not in seen:
+            seen.append(marks)
+            marks = list(map(min, body.reached_by(marks + others), floats))
+        if marks != seen[-1]:
+            return True
+    return False
+
+
 def _steps_from_constants(inputs: Sequence[Tensor], body: Body, course: Course) -> int:
     """How many steps start from a carry that is not differentiated, but later is."""
+    if _carries_take_turns(inputs, body, course):  # then any step may
+        return course.length
     marks, steps = list(map(is_differentiated, inputs)), 0
     while steps < course.length:
         reached = zip(body.reached_by(marks)[: course.carries], inputs, strict=False)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..autodiff.batching import Batching
+from ..autodiff.conditional import TAKES_CONDITIONALS
 from ..core.context import changed
 from ..core.dispatch import Op, peek
 from ..core.tensor import Tensor, Transformed, wrap
@@ -116,6 +117,7 @@ def control(
         **rules,
     )
     native = Op(name, cpu, "*inputs", attributes, takes_bfloat16=True, overwrites=True, **rules)
+    TAKES_CONDITIONALS.update((native, twin))
     return Control(native, twin, unrolled)
 
 

@@ -59,7 +59,7 @@ class OpRecord:
         defaults: dict[str, object] | None = None,
         vjp: Sequence[Callable[..., Any] | in_place | None] | None = None,
         backward: Callable[..., Any] | in_place | None = None,
-        jvp: Literal["elementwise", "linear", "multilinear"] | None = None,
+        jvp: Literal["elementwise", "linear", "multilinear"] | Callable[..., Any] | None = None,
         batch: Callable[..., Any] | None = None,
         decomposition: Callable[..., Any] | None = None,
         primitive: str | Primitive | None = None,

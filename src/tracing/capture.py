@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from ..autodiff.conditional import flag_of, value_of
 from ..core.context import changed
 from ..core.tensor import Tensor
 from ..graph.graph import READ, Graph
@@ -163,7 +164,10 @@ class Capture:
         known, tensors = set[int](), list(self.outputs.tensors)
         for tensor in tensors:
             known.add(id(tensor))
-            tensors += [x for x in (tensor._tangents or {}).values() if isinstance(x, Tensor)]
+            for tangent in (tensor._tangents or {}).values():
+                tensors += [
+                    x for x in (value_of(tangent), flag_of(tangent)) if isinstance(x, Tensor)
+                ]
         varying: set[int | None] = {*graph.arguments}
         for node in graph.nodes:
             if node.op is READ or node.op.on_host or not varying.isdisjoint(node.inputs):

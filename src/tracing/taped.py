@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ..autodiff.conditional import flag_of, masked, only_if
 from ..autodiff.op_log import OpLog
 from ..autodiff.tape import Tape
 from ..core.context import changed, context
@@ -46,6 +47,14 @@ class Stage(NamedTuple):
     inputs: list[Finder]
     upstream: slice  # its share of the backward pass's upstream gradients
     gradients: slice  # and of its results
+    flagged: list[int]  # the gradients that may not exist. Their flags follow the last gradient
+
+    def gradients_among(self, results: Gradients) -> list[Any]:
+        found: list[Any] = list(results[self.gradients])
+        for at in reversed(self.flagged):
+            live = found.pop()
+            found[at] = only_if(found[at], live, True)
+        return found
 
 
 class Unfused(NamedTuple):
@@ -91,8 +100,8 @@ class TapedProgram(Program):
         upstream: Gradients = [None] * self.stages[-1].upstream.stop
         upstream[stage.upstream] = given
         if is_observed(context()):
-            return self.unfused(kept, upstream)[stage.gradients]
-        return self.passes.backward(saved, upstream)[stage.gradients]
+            return stage.gradients_among(self.unfused(kept, upstream))
+        return stage.gradients_among(self.passes.backward(saved, upstream))
 
 
 class _Outsiders(Recorder):
@@ -229,14 +238,17 @@ class TapedCapture(Capture):
             ends, first_upstream, first = [tensors[at] for at in places], len(late), len(values)
             seeds = [new_argument(tracer, planned(y.shape, y.dtype), late) for y in ends]
             found = self._tape.backward(
-                ends, seeds, list(inputs), True, stops_at_sources=True, rounds=False
+                ends, seeds, list(inputs), True, stops_at_sources=True, finishes=False
             )
+            flags = [flag_of(g) for g in found if g is not None]
+            found = list(map(masked, found))
             if any(isinstance(gradient, Deferred) for gradient in found):
                 raise Unrepeatable  # a plan would make a sparse gradient dense
-            values += [tracer.value_of(IDENTITY(g)) for g in found if g is not None]
+            values += [tracer.value_of(IDENTITY(g)) for g in found + flags if g is not None]
             finders = [f for f, g in zip(inputs.values(), found, strict=True) if g is not None]
             shares = slice(first_upstream, len(late)), slice(first, len(values))
-            stages.append(Stage(places, finders, *shares))
+            flagged = [at for at, live in enumerate(flags) if live is not None]
+            stages.append(Stage(places, finders, *shares, flagged))
             inputs |= {tensors[at]: _in_results(at) for at in places}
         return stages, values
 

@@ -1,0 +1,103 @@
+"""Derivatives that may turn out not to exist, such as that of a tensor which one branch uses.
+
+Zeros cannot stand in for them, since zero times an infinite slope is NaN. So such a derivative
+carries a flag through the rules, and becomes zeros only where it joins another or is handed out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from ..core.dispatch import IDENTITY, Op, Partial, is_differentiated, moved
+from ..core.tensor import Tensor
+from ..ops.logic import where
+from ..ops.lookup import RowSparse
+
+# The ops whose rules take such derivatives as they are.
+TAKES_CONDITIONALS: set[Op] = set()
+
+
+class Conditional:
+    """`value` if the boolean `live` is true. If not, `value` is garbage, unless it `is_masked`."""
+
+    __slots__ = ("is_masked", "live", "value")
+
+    def __init__(self, value: Any, live: Tensor, is_masked: bool = False) -> None:
+        self.value, self.live, self.is_masked = value, live, is_masked
+
+
+def flag_of(term: Any) -> Tensor | None:
+    return term.live if type(term) is Conditional else None
+
+
+def value_of(term: Any) -> Any:
+    return term.value if type(term) is Conditional else term
+
+
+def only_if(term: Any, live: Tensor | None, is_masked: bool = False) -> Any:
+    if term is None or live is None:
+        return term
+    if type(term) is Conditional:
+        return Conditional(term.value, term.live & moved(live, term.live.device))
+    return Conditional(term, live, is_masked)
+
+
+def either(flags: Sequence[Any]) -> Tensor | None:
+    """The flag of a sum, from those of its terms. None stands for one that always exists."""
+    if not flags or any(flag is None for flag in flags):
+        return None
+    found: Tensor = reduce(lambda a, b: a if a is b else a | moved(b, a.device), flags)
+    return found
+
+
+def _mark_in_batch(batch: Any, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:
+    x, live = inputs
+    return IDENTITY(batch.whole(x)) if batch.owns(live) else op(x.value, live)
+
+
+# Tells a higher derivative that `x` is a constant unless `live`.
+_MARK = Op(
+    "only_if",
+    lambda x, live: x,
+    "x live",
+    vjp=[lambda g, live: Conditional(g, live), None],
+    jvp=lambda inputs, tangents: [only_if(tangents[0], inputs[1])],
+    batch=_mark_in_batch,
+    decomposition=lambda x, live: x,
+    takes_bfloat16=True,
+    module=__name__,
+)
+
+
+TAKES_CONDITIONALS.add(_MARK)
+
+
+def _zero_unless(live: Tensor, x: Any) -> Any:
+    if x is None or not x._is_float:
+        return x
+    x = where(live := moved(live, x.device), x, 0)
+    return _MARK(x, live) if is_differentiated(x) else x
+
+
+def masked(term: Any) -> Any:
+    """An ordinary derivative, which is zero if this one does not exist."""
+    if type(term) is not Conditional or term.is_masked:
+        return value_of(term)
+    value, live = term.value, term.live
+    if isinstance(value, Partial):
+        return Partial(value.op, *(_zero_unless(live, x) for x in value.inputs), *value.attrs)
+    if isinstance(value, RowSparse):
+        ids = where(moved(live, value.ids.device), value.ids, -1)
+        return RowSparse(value, ids, _zero_unless(live, value.rows))
+    return _zero_unless(live, value)
+
+
+def unwrapped(terms: Sequence[Any]) -> tuple[list[Any], Tensor | None, bool]:
+    """Ordinary derivatives for a linear function, the flag of its result, and if that is masked."""
+    found = [term for term in terms if term is not None]
+    live = flag_of(found[0])
+    if all(flag_of(term) is live and not isinstance(value_of(term), Partial) for term in found):
+        return list(map(value_of, terms)), live, live is None or all(x.is_masked for x in found)
+    return list(map(masked, terms)), either(list(map(flag_of, found))), True
