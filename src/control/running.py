@@ -105,18 +105,15 @@ def control(
     def decomposition(*arguments: Any) -> tuple[Tensor, ...]:
         return tuple(unrolled(*arguments))
 
-    rules = {"label": name.partition("_keeping")[0], "decomposition": decomposition, **rules}
-    twin = Op(
-        f"{name}_in_python",
-        on_host,
-        "*inputs",
-        attributes,
-        on_host=True,
-        result_specs=lambda *arguments: list(specs(*arguments[-count:])),
-        takes_bfloat16=True,
+    rules = {
+        "label": name.partition("_keeping")[0],
+        "decomposition": decomposition,
+        "result_specs": lambda *arguments: list(specs(*arguments[-count:])),
+        "takes_bfloat16": True,
         **rules,
-    )
-    native = Op(name, cpu, "*inputs", attributes, takes_bfloat16=True, overwrites=True, **rules)
+    }
+    twin = Op(f"{name}_in_python", on_host, "*inputs", attributes, on_host=True, **rules)
+    native = Op(name, cpu, "*inputs", attributes, overwrites=True, **rules)
     TAKES_CONDITIONALS.update((native, twin))
     return Control(native, twin, unrolled)
 

@@ -66,7 +66,7 @@ class Operation:
     def _planned(self) -> Any:
         """The results as the CPU would lay them out. Bad input raises the CPU's error."""
         arrays = [array and planned_like(array) for array in self._arrays]
-        if not self._op.on_host:
+        if not self._op.on_host and self._op.result_specs is None:
             with Planning():
                 return self._call(arrays)
         if self._op.result_specs is None:
