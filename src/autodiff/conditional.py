@@ -98,6 +98,9 @@ def unwrapped(terms: Sequence[Any]) -> tuple[list[Any], Tensor | None, bool]:
     """Ordinary derivatives for a linear function, the flag of its result, and if that is masked."""
     found = [term for term in terms if term is not None]
     live = flag_of(found[0])
-    if all(flag_of(term) is live and not isinstance(value_of(term), Partial) for term in found):
-        return list(map(value_of, terms)), live, live is None or all(x.is_masked for x in found)
+    # What goes into a masked buffer is masked first, or the whole buffer would have to be again.
+    if live is not None and all(
+        flag_of(x) is live and not (x.is_masked or isinstance(x.value, Partial)) for x in found
+    ):
+        return list(map(value_of, terms)), live, False
     return list(map(masked, terms)), either(list(map(flag_of, found))), True
