@@ -61,7 +61,7 @@ def tiled_kernels(dtype):
         *_each(convolution.convolve, tilings, BOTH),
         *_each(convolution.weight_gradient, tilings, BOTH),
         attention.attend(tiling),
-        *_each(attention.attend_grad, [tiling], BOTH, [1]),
+        *_each(attention.attend_grad, [tiling], BOTH, [1 if dtype == "float64" else None]),
         *_each(products.tiled_product, tilings[1:], [True], [False]),
         *_each(products.tiled_product, tilings[:1], BOTH, BOTH),
     ]

@@ -308,12 +308,13 @@ def upstream_terms(dtype: str) -> Program:
 
 
 @specialised
-def attend_grad(tiling: Tiling, by_keys: bool, least_blocks: int) -> Program:
+def attend_grad(tiling: Tiling, by_keys: bool, least_blocks: int | None) -> Program:
     """`own_grad` is the queries' gradient, or `by_keys` the keys', with the values' in `v_grad`."""
     real, side, pitch = np.dtype(tiling.dtype).type, tiling.width, pitch_of(tiling.width)
     zero, lowest, hidden = real(0), real(-math.inf), real(-0.0)
     inner_products, weigh, store, bias_of, kept = _parts(tiling)
     room, area, parts = side * pitch // 2, side * pitch, tiling.threads // side
+    in_a_loop = tiling.dtype == "float32"  # each dtype spills registers in the other's form
 
     def kernel(
         own_grad: Pointer,
@@ -364,9 +365,13 @@ def attend_grad(tiling: Tiling, by_keys: bool, least_blocks: int) -> Program:
         fill(sums, _SQUARE, zero)
         fill(v_sums, _SQUARE, zero)
         for first in range(start, end, side):
-            for which in range(2):  # two calls would each keep their addresses in registers
-                tile, depth = (slopes, out_features) if which else (weights, features)
-                inner_products(tile, theirs[which], first, ours[which], top, depth)
+            if in_a_loop:
+                for which in range(2):
+                    tile, depth = (slopes, out_features) if which else (weights, features)
+                    inner_products(tile, theirs[which], first, ours[which], top, depth)
+            else:
+                inner_products(weights, theirs[0], first, ours[0], top, features)
+                inner_products(slopes, theirs[1], first, ours[1], top, out_features)
             for row in range(part, side, parts):
                 query, key = (first + row, top + lane) if by_keys else (top + lane, first + row)
                 bias, at = bias_of(own_mask, flags[2], query, key, limits), row * pitch + lane
@@ -431,8 +436,8 @@ def _attend_grad(gpu: Gpu, launch: Launch) -> None:
     terms, tiling = planned((*out.shape[:3], 2), out.dtype), tiling_for(out.dtype.name)
     described = out.shape, out.strides, g.strides
     gpu.launch_over(upstream_terms(out.dtype.name), terms.size // 2, terms, out, g, *described)
-    # Two blocks to a processor would spill registers on an older GPU.
-    least = 2 if gpu.capability >= (9, 0) and out.dtype == np.float32 else 1
+    # On an older GPU, any such bound makes float32 spill registers.
+    least = 1 if out.dtype == np.float64 else 2 if gpu.capability >= (9, 0) else None
     width, own = q_grad.shape[3], [k_grad, v_grad, g]
     _launch(gpu, attend_grad(tiling, False, least), launch, width, [q_grad, v_grad, g], [terms])
     _launch(gpu, attend_grad(tiling, True, least), launch, max(width, out.shape[3]), own, [terms])
