@@ -32,6 +32,8 @@ cython_flags = [
 ]
 # Fusing a multiply and an add is always explicit, so that a vector's body and tail round alike.
 add_project_arguments('-ffp-contract=off', '-fno-math-errno', language: 'c')
+# A call of an undeclared function would link, and fail only when the module is imported.
+add_project_arguments('-Werror=implicit-function-declaration', language: 'c')
 # Cython drops `const` from its temporaries, a .pxi has functions that not every user needs, and a
 # test for NaN is compiled for integers too.
 add_project_arguments(
