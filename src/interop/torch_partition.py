@@ -28,6 +28,7 @@ from .aten_tracing import READS_DATA, copy_for_pytorch
 Reasons = dict[fx.Node, str | None]
 _REAL_VIEW = "PyTorch or the caller needs it as a real view"
 _WAS_IN_PLACE = "hotgrad_was_in_place"  # so its example has its operand's memory, but is no view
+_RETURNED = "hotgrad_returned"  # so the caller may ask autograd for its gradient
 _WHOLE_VIEWS = set(
     "alias contiguous detach flatten moveaxis movedim permute reshape squeeze t to transpose "
     "unflatten unsqueeze view".split()
@@ -119,6 +120,34 @@ def _exposed_to_unseen_writes(graph: fx.Graph) -> set[fx.Node]:
     return exposed
 
 
+def _requires_grad(node: fx.Node) -> bool:
+    if isinstance(example_of(node), list | tuple):
+        return any(map(_requires_grad, node.users))
+    return getattr(node.meta.get("tensor_meta"), "requires_grad", False)
+
+
+def _mark_returned(graph: fx.Graph) -> set[fx.Node]:
+    """Mark the results whose gradients the caller can ask for. Give the views among them.
+
+    Only views that the graph also uses are given. Those uses must be of the caller's own view.
+    """
+    views = set[fx.Node]()
+    for node in filter(_requires_grad, graph.output_node().all_input_nodes):
+        # `contiguous`, `to` and the like may give the very tensor that they take.
+        names = [node]
+        while (base := _base_of(names[-1])) and _shape_of(base) == _shape_of(node):
+            names.append(base)
+        if any(_requires_grad(user) and user not in names for x in names for user in x.users):
+            views.update(filter(_base_of, names))
+            names[-1].meta[_RETURNED] = True
+    return views
+
+
+def _shape_of(node: fx.Node) -> str:
+    """As text, since comparing symbolic sizes would tie the graph to them."""
+    return str(getattr(example_of(node), "shape", None))
+
+
 def _may_see_layouts(node: fx.Node) -> bool:
     is_foreign = isinstance(node.target, OpOverload) and not is_aten(node)
     return is_foreign or "stride" in name_of(node) or "storage" in name_of(node)
@@ -168,9 +197,11 @@ def reasons_to_stay(graph: fx.Graph) -> Reasons:
     """For each op, why it stays in PyTorch, or None if hotgrad runs it."""
     exposed = _exposed_to_unseen_writes(graph)
     _make_out_of_place(graph, exposed)
-    written, reasons = _written_memory(graph), Reasons()
+    written, returned_views, reasons = _written_memory(graph), _mark_returned(graph), Reasons()
     for node in (each for each in graph.nodes if each.op == "call_function"):
-        if node.target is operator.getitem:
+        if node in returned_views:
+            reasons[node] = "it is a view that the graph both returns and uses"
+        elif node.target is operator.getitem:
             reasons[node] = reasons.get(node.all_input_nodes[0], "its input is PyTorch's")
         elif _base_of(node) and memory_of(node) & written:
             reasons[node] = "it is a view of a tensor that is written to"
@@ -192,7 +223,8 @@ def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
     """Number the parts in the order that they run. The odd ones are hotgrad's.
 
     One of PyTorch's ops goes before hotgrad's present part, and so leaves that whole, if it needs
-    nothing from it and neither writes to what the other uses.
+    nothing from it and neither writes to what the other uses. Autograd sees a part as one step, so
+    a part ends before it would use a tensor that it returns: a hook on that must see every use.
     """
     parts: dict[fx.Node, int] = {}
     ours, used, changed = 1, set[Hashable](), dict[Hashable, fx.Node]()
@@ -204,6 +236,8 @@ def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
             continue
         if reason is None:  # within a part, a new value is known only under the name that it got
             must_wait = any(changed.get(at, x) is not x for x in inputs for at in memory_of(x))
+            if any(_RETURNED in x.meta and parts.get(x) == ours for x in inputs):
+                must_wait = must_wait or _requires_grad(node)
         else:
             clashes = _memory(_written_by(node)) & used or _memory(inputs) & changed.keys()
             must_wait = needs_ours or keeps_its_turn(node) or bool(clashes)
