@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.utils import numpy_operator_wrapper, numpy_to_tensor_wrapper
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.operator_schemas import normalize_function
+from torch.nn import attention
 from torch.utils._pytree import tree_leaves
 
 from .aten_nodes import SYMBOLS, UNDER_AUTOCAST, example_of, is_aten, name_of, named_arguments
@@ -26,7 +28,7 @@ READS_DATA = "hotgrad_data"  # in the `meta` of a `detach` that stands for `.dat
 _KNOWN_FUNCTIONS = (
     *(abs, bool, divmod, float, int, len, max, min, pow, round, slice, torch.Size, torch._check),
     *(_DATA_ATTRIBUTE, _enter_autocast, _exit_autocast, torch._C._set_grad_enabled),
-    torch._C._log_api_usage_once,
+    *(torch._C._log_api_usage_once, attention._backend_from_string, attention._sdpa_kernel),
 )
 _KNOWN_MODULES = set(
     "_operator einops.einops einops.packing math operator torch._C._fft torch._C._linalg "
@@ -65,10 +67,13 @@ def _is_known_call(node: fx.Node) -> bool:
     if target is getattr:
         is_tensor = isinstance(_example(node.args[0]), torch.Tensor)
         return node.args[1] in _KNOWN_ATTRIBUTES or not is_tensor
+    # Dynamo's stand-ins for NumPy are written in PyTorch's ops, but `random` may also set a seed.
+    if isinstance(target, numpy_to_tensor_wrapper):
+        return getattr(target.f, "__module__", None) != "torch._numpy.random"
     if target is getattr(torch.Tensor, name, None):
         return _is_known_method(name)
     return (
-        isinstance(target, OpOverload | OpOverloadPacket)
+        isinstance(target, OpOverload | OpOverloadPacket | numpy_operator_wrapper)
         or target in _KNOWN_FUNCTIONS
         or getattr(target, "__module__", None) in _KNOWN_MODULES
         or target is getattr(torch._C._VariableFunctions, name, None)
@@ -115,11 +120,17 @@ def _is_idle_dropout(target: Any, args: Any, kwargs: Any) -> bool:
     return options.get("training", options.get("train")) is False or options.get("p") == 0
 
 
+def sdpa_kernel(names: list[str], set_priority: bool) -> None:
+    """Choose the kernels of PyTorch's attention, with arguments that a graph can hold."""
+    attention._sdpa_kernel([getattr(attention.SDPBackend, x) for x in names], set_priority)
+
+
 class _AsEager(fx.Interpreter):
-    """Runs a graph for `make_fx`, which by itself strays from eager PyTorch in three ways.
+    """Runs a graph for `make_fx`, which by itself strays from eager PyTorch in four ways.
 
     It notes autocast's blocks without entering them, which changes dtypes. An idle dropout gives it
-    a copy, not the input itself, which changes what a later write reaches. And it misses `.data`.
+    a copy, not the input itself, which changes what a later write reaches. And it misses `.data`
+    and the blocks of `sdpa_kernel`.
     """
 
     def __init__(self, module: fx.GraphModule) -> None:
@@ -129,8 +140,10 @@ class _AsEager(fx.Interpreter):
 
     def run_whole(self, *sources: Any) -> Any:
         self._inputs = sources
+        kernels = attention._cur_sdpa_kernel_backends()
         try:
-            return self.run(initial_env=dict(zip(self._sources, sources, strict=True)))
+            with attention.sdpa_kernel(kernels):  # to restore them, should the trace fail
+                return self.run(initial_env=dict(zip(self._sources, sources, strict=True)))
         finally:
             while self._blocks:
                 self._leave()
@@ -158,6 +171,9 @@ class _AsEager(fx.Interpreter):
                 self._blocks.append(target(*args))  # type: ignore[no-untyped-call]
         elif target is _exit_autocast:
             self._leave()
+        elif target is attention._sdpa_kernel:
+            graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+            graph.call_function(sdpa_kernel, ([each.name for each in args[0]], args[1]))
         elif target is _DATA_ATTRIBUTE:
             return args[0].detach()
         elif args and _is_idle_dropout(target, args, kwargs):

@@ -1,11 +1,13 @@
 """The back end under PyTorch's hooks, modes and options, and `explain`."""
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
+from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_steps import compiled  # noqa: E402
 
@@ -78,6 +80,30 @@ def test_a_call_that_tracing_would_lose_keeps_its_effect():
         return y, x @ x
 
     assert [y.dtype for y in compiled(function)(torch.eye(2))] == [torch.bfloat16, torch.float32]
+
+
+def test_a_choice_of_attention_kernels_holds_for_the_attention_that_pytorch_runs():
+    def function(x):
+        q = x.exp().half()[None, None]  # which hotgrad does not take
+        with sdpa_kernel(SDPBackend.MATH):
+            chosen = functional.scaled_dot_product_attention(q, q, q)
+        return chosen, functional.scaled_dot_product_attention(q, q, q)
+
+    x = torch.linspace(-1, 1, 12).view(3, 4).requires_grad_()
+    assert "exp" in explain(function, x).on_hotgrad
+    for found, expected in zip(compiled(function)(x), function(x), strict=True):
+        assert found.grad_fn.name() == expected.grad_fn.name()
+        torch.testing.assert_close(found, expected)
+
+
+def test_numpy_s_arithmetic_on_sizes_leaves_the_rest_on_hotgrad():
+    def function(x):
+        return x @ x.T / (2 * np.sqrt(x.shape[1]))
+
+    assert "matmul" in explain(function, torch.ones(3, 4)).on_hotgrad
+    ours = compiled(function)
+    for width in (4, 9, 16, 4):
+        torch.testing.assert_close(ours(torch.ones(3, width)), torch.full((3, 3), width**0.5 / 2))
 
 
 def test_a_sparse_gradient_from_pytorch():
