@@ -28,7 +28,7 @@ from .aten_tracing import READS_DATA, copy_for_pytorch
 Reasons = dict[fx.Node, str | None]
 _REAL_VIEW = "PyTorch or the caller needs it as a real view"
 _WAS_IN_PLACE = "hotgrad_was_in_place"  # so its example has its operand's memory, but is no view
-_RETURNED = "hotgrad_returned"  # so the caller may ask autograd for its gradient
+_RETURNED = "hotgrad_returned"  # and also used by the graph
 _WHOLE_VIEWS = set(
     "alias contiguous detach flatten moveaxis movedim permute reshape squeeze t to transpose "
     "unflatten unsqueeze view".split()
@@ -126,26 +126,27 @@ def _requires_grad(node: fx.Node) -> bool:
     return getattr(node.meta.get("tensor_meta"), "requires_grad", False)
 
 
-def _mark_returned(graph: fx.Graph) -> set[fx.Node]:
-    """Mark the results whose gradients the caller can ask for. Give the views among them.
-
-    Only views that the graph also uses are given. Those uses must be of the caller's own view.
-    """
-    views = set[fx.Node]()
-    for node in filter(_requires_grad, graph.output_node().all_input_nodes):
-        # `contiguous`, `to` and the like may give the very tensor that they take.
-        names = [node]
-        while (base := _base_of(names[-1])) and _shape_of(base) == _shape_of(node):
-            names.append(base)
-        if any(_requires_grad(user) and user not in names for x in names for user in x.users):
-            views.update(filter(_base_of, names))
-            names[-1].meta[_RETURNED] = True
-    return views
-
-
 def _shape_of(node: fx.Node) -> str:
     """As text, since comparing symbolic sizes would tie the graph to them."""
     return str(getattr(example_of(node), "shape", None))
+
+
+def _names_of(node: fx.Node) -> set[fx.Node]:
+    """It and the earlier nodes that may be the same tensor, as `contiguous` or `to` can give."""
+    if not _base_of(node):
+        return {node}
+    op = node.all_input_nodes[0] if node.target is operator.getitem else node
+    bases = [x for x in op.all_input_nodes if memory_of(x) & memory_of(node)]
+    return {node, op}.union(*(_names_of(x) for x in bases if _shape_of(x) == _shape_of(node)))
+
+
+def _mark_returned(graph: fx.Graph) -> None:
+    """Mark the results that the graph also uses, since the caller may ask for their gradients."""
+    for node in filter(_requires_grad, graph.output_node().all_input_nodes):
+        names = _names_of(node)
+        if any(_requires_grad(user) and user not in names for x in names for user in x.users):
+            for name in names:
+                name.meta[_RETURNED] = True
 
 
 def _may_see_layouts(node: fx.Node) -> bool:
@@ -197,9 +198,10 @@ def reasons_to_stay(graph: fx.Graph) -> Reasons:
     """For each op, why it stays in PyTorch, or None if hotgrad runs it."""
     exposed = _exposed_to_unseen_writes(graph)
     _make_out_of_place(graph, exposed)
-    written, returned_views, reasons = _written_memory(graph), _mark_returned(graph), Reasons()
+    _mark_returned(graph)
+    written, reasons = _written_memory(graph), Reasons()
     for node in (each for each in graph.nodes if each.op == "call_function"):
-        if node in returned_views:
+        if _RETURNED in node.meta and _base_of(node):  # its uses must be of the caller's own view
             reasons[node] = "it is a view that the graph both returns and uses"
         elif node.target is operator.getitem:
             reasons[node] = reasons.get(node.all_input_nodes[0], "its input is PyTorch's")
@@ -219,15 +221,29 @@ def takes_any_op(reasons: Reasons) -> bool:
     return any(reason is None and not is_bookkeeping(node) for node, reason in reasons.items())
 
 
+def _results_reached(nodes: list[fx.Node]) -> dict[fx.Node, set[fx.Node]]:
+    """For each op with a gradient, the graph's last results from which a gradient can reach it."""
+    reached: dict[fx.Node, set[fx.Node]] = {}
+    for node in filter(_requires_grad, reversed(nodes)):
+        later = {result for user in node.users for result in reached.get(user, ())}
+        if later or any(user.op == "output" for user in node.users):
+            reached[node] = later or {node}
+    return reached
+
+
 def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
     """Number the parts in the order that they run. The odd ones are hotgrad's.
 
     One of PyTorch's ops goes before hotgrad's present part, and so leaves that whole, if it needs
-    nothing from it and neither writes to what the other uses. Autograd sees a part as one step, so
-    a part ends before it would use a tensor that it returns: a hook on that must see every use.
+    nothing from it and neither writes to what the other uses.
+
+    Autograd sees a part as one step. So a part ends before it would use a tensor that it returns,
+    whose hooks must see every use. And all its ops lead to the same results, so that the backward
+    pass of one result neither frees what another has saved nor calls the hooks of its weights.
     """
     parts: dict[fx.Node, int] = {}
     ours, used, changed = 1, set[Hashable](), dict[Hashable, fx.Node]()
+    reached, results = _results_reached(list(reasons)), dict[int, set[fx.Node]]()
     for node, reason in reasons.items():
         inputs = node.all_input_nodes
         needs_ours = any(parts.get(each, 0) >= ours for each in inputs)
@@ -236,8 +252,9 @@ def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
             continue
         if reason is None:  # within a part, a new value is known only under the name that it got
             must_wait = any(changed.get(at, x) is not x for x in inputs for at in memory_of(x))
-            if any(_RETURNED in x.meta and parts.get(x) == ours for x in inputs):
-                must_wait = must_wait or _requires_grad(node)
+            if _requires_grad(node) and not is_bookkeeping(node):
+                must_wait |= any(_RETURNED in x.meta and parts.get(x) == ours for x in inputs)
+                must_wait |= node in reached and results.get(ours, reached[node]) != reached[node]
         else:
             clashes = _memory(_written_by(node)) & used or _memory(inputs) & changed.keys()
             must_wait = needs_ours or keeps_its_turn(node) or bool(clashes)
@@ -246,6 +263,8 @@ def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
         parts[node] = ours if reason is None else ours - 1
         if reason is None:
             used |= _memory(inputs)
+            if node in reached:
+                results.setdefault(ours, reached[node])
             changed |= {at: x for x in _written_by(node) for at in memory_of(x)}
     return parts
 

@@ -1,4 +1,4 @@
-"""A tensor that a graph both returns and uses has eager PyTorch's place in autograd."""
+"""Each tensor that a graph returns has eager PyTorch's place in autograd."""
 
 import pytest
 
@@ -24,6 +24,8 @@ CASES = {
     "a view of a view": lambda y: (used(inner := (view := y[1:]).T), view, inner),
     "renamed after its use": lambda y: (used(y), y.float().contiguous()),
     "renamed before its use": lambda y: (used(y.to(torch.float32)), y),
+    "renamed in a list": lambda y: (used(y) + nn.functional.mse_loss(y, y.cos()), y),
+    "the first piece": lambda y: (used((both := y.chunk(2, 1))[0] * both[1]), both[0]),
     "changed in place": lambda y: (used(z := (y - 0.1).relu_()), z),
     "one of two results": lambda y: (used(top := y.max(1).values), top),
     "used for two results": lambda y: (used(y.max(1).values), y),
@@ -60,10 +62,22 @@ def test_the_gradient_of_features_that_a_forward_hook_keeps():
     assert_same(*found)
 
 
-def test_a_use_that_has_no_gradient_does_not_cut_the_graph():
+def test_each_result_has_a_backward_pass_of_its_own():
+    first, second = (torch.ones(2, requires_grad=True) for _ in range(2))
+    seen = []
+    second.register_hook(seen.append)
+    one, other = compiled(lambda x, y: (x.square().sum(), (y * y * y).sum()))(first, second)
+    one.backward()
+    assert first.grad.tolist() == [2, 2] and seen == []
+    other.backward()
+    assert [x.tolist() for x in seen] == [[3, 3]]
+
+
+def test_a_graph_with_one_differentiable_result_is_one_step():
     def function(x):
         y = x.exp()
-        return y, y > 1, x.sin()
+        return used(y) + used(x), y.detach() > 1
 
-    first, _, last = compiled(function)(torch.ones(3, requires_grad=True))
-    assert first.grad_fn is last.grad_fn
+    x = torch.ones(3, requires_grad=True)
+    loss, _ = compiled(function)(x)
+    assert [step.variable is x for step, _ in loss.grad_fn.next_functions] == [True]
