@@ -10,7 +10,7 @@ from ..core.tensor import Tensor
 from ..core.typing import TensorLike, TensorSpec
 from ..kernels.arrays.array import Array
 from ..kernels.launchers import indexing as _indexing
-from .arguments import integer, named
+from .arguments import flag, integer, named
 from .basic import BROADCAST, RESHAPE
 from .indexing import on_axis, pick, take_along_axis
 from .logic import isnan, where
@@ -84,12 +84,12 @@ def order_random_keys(keys: Tensor) -> Tensor:
 
 def argsort(x: TensorLike, axis: int | None = -1, descending: bool = False) -> Tensor:
     """The indices that sort an axis. Equal elements keep their order, and NaN counts as largest."""
-    return _ORDER(*on_axis("argsort", x, axis), bool(descending))
+    return _ORDER(*on_axis("argsort", x, axis), flag("argsort: descending", descending))
 
 
 def sort(x: TensorLike, axis: int | None = -1, descending: bool = False) -> Tensor:
     """Sort along an axis. NaN counts as largest."""
-    return _SORT(*on_axis("sort", x, axis), bool(descending))
+    return _SORT(*on_axis("sort", x, axis), flag("sort: descending", descending))
 
 
 @named

@@ -369,6 +369,8 @@ def test_numpy_s_third_argument_is_not_read_as_keepdims(name):
 @pytest.mark.parametrize(
     "call",
     [
+        lambda x: x.argsort(-1, "stable"),
+        lambda x: hg.sort(x, -1, "stable"),
         lambda x: x.astype("float32", "F"),
         lambda x: x.clip(0, 1, np.empty((2, 3))),
         lambda x: x.cumsum(0, np.float32),
