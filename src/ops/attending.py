@@ -283,6 +283,6 @@ def attention(
         bool(causal),
         scale,
         p,
-        may_round(q, k, v, mask),
+        may_round(q),
     )
     return out if len(leading) == 2 else RESHAPE(out, (*leading, *out.shape[2:]))

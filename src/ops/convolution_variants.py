@@ -59,7 +59,7 @@ def _transposed(
     if any(map(any, missing)):  # the convolution that this is the gradient of has more outputs
         x = pad(x, [(0, 0), (0, 0), *missing])
     shape = len(x), outputs, *lengths
-    out: Tensor = CONVOLVE_TRANSPOSED(x, weight, shape, slides, groups, may_round(x, weight))
+    out: Tensor = CONVOLVE_TRANSPOSED(x, weight, shape, slides, groups, may_round(x))
     out = out if bias is None else out + bias[:, None, None]
     out = out if axes == 2 else squeeze(CHANNELS_LAST(out), 2)
     return out if is_batch else out[0]

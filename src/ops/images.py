@@ -235,7 +235,7 @@ def _convolve(
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"a bias of shape {bias.shape} does not fit a weight of {weight.shape}")
     batched = x.ndim == axes + 2
-    x, attributes = x if batched else x[None], (slides, groups, False, may_round(x, weight, bias))
+    x, attributes = x if batched else x[None], (slides, groups, False, may_round(x))
     if axes == 1:
         x, weight = CHANNELS_LAST(expand_dims(x, 2)), expand_dims(weight, 2)
         out = squeeze(CHANNELS_LAST(CONVOLVE(x, weight, bias, *attributes)), 2)

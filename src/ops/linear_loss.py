@@ -278,7 +278,7 @@ def linear_cross_entropy(
     flat = RESHAPE(labels, (labels.size,))
     problem = RESHAPE(x, (labels.size, x.shape[-1])), weight, bias, flat, ignored, smoothing
     fuses = weight.shape[0] >= FEWEST_CLASSES and x.size > 0
-    autocast = may_round(x, weight, bias, labels)
+    autocast = may_round(x)
     if reduction == "none":
         return RESHAPE((_EACH if fuses else _each_unfused)(*problem, autocast), labels.shape)
     if fuses:

@@ -11,7 +11,6 @@ from typing import ParamSpec, TypeVar, cast
 import numpy as np
 
 from ..core.context import autocasting, context
-from ..core.device import CPU
 from ..core.dispatch import ASTYPE
 from ..core.promotion import as_tensor, holds_bfloat16
 from ..core.tensor import Tensor
@@ -33,16 +32,9 @@ def autocast(enabled: bool = True) -> AbstractContextManager[None]:
     return autocasting(enabled)
 
 
-def may_round(*tensors: Tensor | None) -> bool:
-    """The `autocast` attribute for an op on these tensors, of which the first gives the dtype."""
-    state, first = context(), tensors[0]
-    return (
-        state.autocast
-        and state.device is None
-        and first is not None
-        and first.dtype == _FLOAT32
-        and all(each is None or each.device is CPU for each in tensors)
-    )
+def may_round(x: Tensor) -> bool:
+    """The `autocast` attribute for an op whose dtype is that of `x`."""
+    return context().autocast and x.dtype == _FLOAT32
 
 
 def rounded_once(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

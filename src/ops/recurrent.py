@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..core.context import context
 from ..core.dispatch import Op, Partial, is_differentiated
 from ..core.op import BY_DECOMPOSITION, in_place
 from ..core.promotion import promote_optional
@@ -19,6 +18,7 @@ from .basic import filled_like
 from .host import is_exporting
 from .logic import where
 from .matrix_products import LINEAR
+from .precision import may_round
 from .reductions import SUM
 from .shape import concat, split, stack, unstack
 from .transcendental import sigmoid, tanh
@@ -264,7 +264,7 @@ def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
         and inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
         and inputs.x.dtype.itemsize > 2
     )
-    # As for a product, this holds on any device.
-    autocast = context().autocast and inputs.x.dtype == "float32"
-    outputs, _, _, *state = (_in_steps if is_short else RECUR)(*inputs, reverse, autocast)
+    outputs, _, _, *state = (_in_steps if is_short else RECUR)(
+        *inputs, reverse, may_round(inputs.x)
+    )
     return outputs, tuple(state)

@@ -120,11 +120,24 @@ class SplitReplay:
         return [next(inner if from_body else outer) for from_body in self._from_body]
 
 
+def _with_each_copy_once(graph: Graph) -> Graph:
+    """Each op copies its own operands between devices, so one that is used often has many."""
+    first: dict[tuple[int | None, Device], int] = {}
+    same: dict[int | None, int] = {}
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(node := node._replace(inputs=tuple(same.get(x, x) for x in node.inputs)))
+        if node.op is COPY:
+            same[node.output] = first.setdefault((node.inputs[0], node.attrs.device), node.output)
+    return drop_dead_work(replace(graph, nodes=nodes))
+
+
 def replay_across_devices(graph: Graph) -> Callable[[list[Tensor]], list[Tensor]]:
     """A function from the graph's arguments to its results."""
     device, *others = dict.fromkeys(graph.devices.values())
     if others or not device._replays:
         return graph.interpret
+    graph = _with_each_copy_once(graph)
     inside = [node for node in graph.nodes if _is_on(device, graph, node)]
     outside = [node for node in graph.nodes if not _is_on(device, graph, node)]
     made = {value for node in inside for value in node.outputs}

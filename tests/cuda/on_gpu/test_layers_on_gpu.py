@@ -10,6 +10,7 @@ from test_general_kernels import with_gradients
 
 import hotgrad as hg
 from hotgrad.kernels.cuda.kernels import linear_loss
+from hotgrad.ops.linear_loss import FEWEST_CLASSES
 from hotgrad.ops.recurrent import Inputs, recur
 
 
@@ -141,7 +142,7 @@ def test_a_recurrent_step_is_one_product_and_one_kernel_each_way(configure, driv
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_recurrent_layer_s_products_follow_autocast(autocast, monkeypatch):
+def test_the_products_of_a_recurrent_layer_and_a_fused_loss_follow_autocast(autocast, monkeypatch):
     from hotgrad.kernels.cuda.kernels import products
 
     seen = set()
@@ -150,6 +151,8 @@ def test_a_recurrent_layer_s_products_follow_autocast(autocast, monkeypatch):
     layer = hg.nn.GRU(3, 5).to("cuda")
     with hg.device("cuda"), hg.autocast() if autocast else nullcontext():
         with_gradients(lambda x: layer(x)[0])(hg.ones((2, 3, 3)))
+        weight, labels = hg.ones((FEWEST_CLASSES, 3)), hg.zeros(2, "int64")
+        with_gradients(lambda x: hg.linear_cross_entropy(x, weight, labels))(hg.ones((2, 3)))
     assert seen == {autocast}
 
 

@@ -95,3 +95,16 @@ def test_a_graph_leaves_only_copies_outside_it(configure, driver_calls):
     assert launches(driver_calls) == 0
     assert [call[0] for call in driver_calls].count("cuGraphLaunch") == 1
     assert (total.item(), doubled.tolist()) == (3, [2, 2, 2])
+
+
+def test_a_tensor_on_the_host_is_copied_once_however_often_it_is_used(driver_calls):
+    x, scales = hg.ones(3, device="cuda"), hg.tensor([1.0, 2.0, 3.0])
+    copies = []
+    for uses in (1, 4):
+        traced = hg.function(lambda x, uses=uses: sum(x * scales for _ in range(uses)))
+        for _ in range(3):
+            driver_calls.clear()
+            total = traced(x)
+        copies.append(sum("HtoD" in call[0] for call in driver_calls))
+        assert total.tolist() == [uses, 2 * uses, 3 * uses]
+    assert copies[0] == copies[1]
