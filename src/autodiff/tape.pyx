@@ -133,6 +133,14 @@ cdef inline bint is_private(object tensor) noexcept:
     return count_references(<PyObject*>tensor) == 1 and is_unshared(<Tensor>tensor)
 
 
+cdef bint is_wanted_by_a_log(Context state, Tensor tensor) except -1:
+    """A checkpoint keeps each input that it cannot make again, but only once the op has run."""
+    for recorder in state.recorders:
+        if type(recorder) is OpLog and tensor.version not in (<OpLog>recorder).made:
+            return True
+    return False
+
+
 cdef int donate_results(Node node) except -1:
     """Offer for overwriting those of an op's results that will die with its node."""
     cdef PyObject* result
@@ -145,7 +153,9 @@ cdef int donate_results(Node node) except -1:
     return 0
 
 
-cdef int add_partial(list totals, int64_t slot, Partial partial, Tensor like) except -1:
+cdef int add_partial(
+    Context state, list totals, int64_t slot, Partial partial, Tensor like
+) except -1:
     cdef PyObject* operands[4]
     cdef Py_ssize_t index
     cdef tuple inputs = partial.inputs
@@ -154,7 +164,7 @@ cdef int add_partial(list totals, int64_t slot, Partial partial, Tensor like) ex
     if like.array.layout.dtype == BFLOAT16 and not (total is None and partial.op.takes_bfloat16):
         total, inputs = widened(total), tuple(map(widened, inputs))
     if total is not None and is_private(total):
-        (<Tensor>total).array.donated = True
+        (<Tensor>total).array.donated = not (state.recorders and is_wanted_by_a_log(state, total))
     operands[0] = <PyObject*>total
     for index in range(len(inputs)):
         operands[index + 1] = items_of(inputs)[index]
@@ -183,7 +193,7 @@ cdef int aggregate(
     if type(gradient) is Conditional or type(<object>PyList_GET_ITEM(totals, slot)) is Conditional:
         return add_conditional(state, totals, slot, gradient, like)
     if type(gradient) is Partial:
-        return add_partial(totals, slot, <Partial>gradient, like)
+        return add_partial(state, totals, slot, <Partial>gradient, like)
     given_up = given_up and isinstance(gradient, Tensor) and is_private(gradient)
     cdef Tensor other = fitted(<Tensor?>gradient, like)
     cdef PyObject* arrays[2]
@@ -204,7 +214,7 @@ cdef int aggregate(
         state.recorders or state.runner is not None or state.transform is not None
         or other.is_abstract or (<Tensor>total).is_abstract
     ):
-        donor.array.donated = True
+        donor.array.donated = not is_wanted_by_a_log(state, donor)
         totals[slot] = apply_pair(ADD, total, other, ())
         donor.array.donated = False
     else:  # nothing is watching, so even the tensor can stay

@@ -196,3 +196,23 @@ def test_a_wrapped_module_is_still_a_child(wrap, clone):
     twin.load_state_dict({"0.weight": 2 * V[None]})
     assert_close(twin(X), [2 * X @ V])
     assert_close(model(X), [X @ V])
+
+
+COPIED_BY_NUMPY = hg.register_op("copied_by_numpy", np.copy)
+
+
+@pytest.mark.parametrize("whole", [lambda x: x, lambda x: x[:]])
+@pytest.mark.parametrize("source", ["callback", "earlier", "draw"])
+def test_a_gradient_in_a_block_is_not_added_to_a_term_that_the_block_keeps(source, whole):
+    hg.random.seed(1)
+    term = hg.random.uniform(X.shape, dtype="float64").numpy()
+    make_term = {
+        "callback": lambda: COPIED_BY_NUMPY(term),
+        "earlier": [hg.tensor(term) + 0].pop,
+        "draw": lambda: hg.random.uniform(X.shape, dtype="float64"),
+    }[source]
+    with_that_slope = hg.custom_gradient(lambda x: (x.sum(), lambda g: make_term()))
+    slope = hg.grad(lambda x: hg.sin(whole(x)).sum() + with_that_slope(x))
+    hg.random.seed(1)
+    found = hg.grad(lambda x: hg.checkpoint(lambda x: hg.sin(slope(x)))(x).sum())(X)
+    assert_close(found, -np.cos(np.cos(X) + term) * np.sin(X), 1e-12)

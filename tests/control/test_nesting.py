@@ -429,3 +429,19 @@ def test_a_body_with_no_results_still_checks_its_indices(steps):
     with pytest.raises(IndexError, match="index 9"):
         hg.scan(lambda c, i: (c, hg.cond(i > 0, check, lambda i: None, i)), 0, hg.full(steps, 9))
     assert hg.cond(False, check, lambda i: None, 9) is None
+
+
+def sorted_in_a_cond(x):
+    return hg.cond(x[0] > 0, lambda: hg.sort(x * x), lambda: x)
+
+
+@both_ways
+@pytest.mark.parametrize("block", [hg.checkpoint, lambda f: hg.checkpoint(hg.checkpoint(f))])
+@pytest.mark.parametrize("whole", [lambda x: x, lambda x: x[:], lambda x: x[[2, 0, 1]]])
+def test_a_checkpoint_around_a_gradient_with_a_term_made_in_python(whole, block, wrap):
+    """The checkpoint keeps that term, so the next one must not be added to it in place."""
+    slope = hg.grad(lambda x: hg.sin(whole(x)).sum() + sorted_in_a_cond(x).sum())
+    found = wrap(hg.grad(lambda x: block(lambda x: hg.sin(slope(x)))(x).sum()))
+    x = np.array([0.9, -0.4, 0.6])
+    for _ in range(2):
+        assert_close(found(hg.tensor(x)), np.cos(np.cos(x) + 2 * x) * (2 - np.sin(x)), 1e-12)
