@@ -149,7 +149,7 @@ class GpuStep(Step):
 @dataclass(frozen=True)
 class GpuNetwork(Training):
     name: str
-    tolerance = 0.05  # PyTorch lets cuDNN round to TF32, and the differences of losses are compared
+    tolerance = 0.05  # the differences of losses are compared, under autocast too
 
     @property
     def later_steps(self):

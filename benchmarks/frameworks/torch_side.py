@@ -9,6 +9,8 @@ from torch.nn import functional
 from ..cases.networks import initial_value
 from . import torch_networks
 
+torch.backends.cudnn.allow_tf32 = False  # so that float32 means the same in both libraries
+
 
 class Ops:
     """PyTorch's functions under hotgrad's names."""
@@ -58,7 +60,6 @@ def _descend(optimizer, loss):
 
 
 def training_step(model, backend=None, device="cpu", bfloat16=False):
-    torch.backends.cudnn.allow_tf32 = False
     weights = {name: as_tensor(x, device).requires_grad_() for name, x in model.initial_weights()}
     kind = getattr(torch.optim, model.optimizer)
     optimizer = kind(weights.values(), lr=model.learning_rate, fused=True)
