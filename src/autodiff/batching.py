@@ -105,11 +105,17 @@ class Batching(Transform):
         with self.outside():
             return is_differentiated(tensor.value if self.owns(tensor) else tensor)
 
+    def _call_inside(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.active():
+            return function(*arguments)
+
     def attach(
         self, rule: CustomRule, inputs: Inputs, outputs: tuple[Tensor, ...], reads: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
         """The tapes outside get the rule for all the examples at once."""
         if not any(map(self.owns, (*inputs, *outputs, *reads))):
+            if self.runs_one_example:  # the rule needs this batch to pick what it closes over
+                rule = rule._replace(backward=partial(self._call_inside, rule.backward))
             return super().attach(rule, inputs, outputs, reads)
         given = inputs[: rule.count_given]
 

@@ -81,7 +81,7 @@ class _Reads(Runner):
 
 def _gradients(name: str, rule: Callable[[], Any], inputs: Sequence[Any]) -> list[Tensor | None]:
     """A rule's results. If it read values, their own derivatives would lack terms, and so raise."""
-    if not context().recorders:
+    if not context().recorders and context().transform is None:  # which hides the tapes outside it
         return _checked(name, rule(), inputs)
     with changed(runner=(reads := _Reads())):
         returned = rule()

@@ -5,8 +5,9 @@ Under vmap, the examples may go different ways. Each then runs alone, inside `_O
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 import numpy as np
 
@@ -77,8 +78,17 @@ class _OneExample(Transform):
     def __init__(self, batch: Batching, at: int, first_state: Callable[[], Tensor]) -> None:
         with batch.outside(), changed(device=None):
             self._flag = batch.example_of(as_tensor("vmap", np.arange(batch.size) == at))
-        self._at, self._first_id = at, next_id()
+        self._batch, self._at, self._first_id = batch, at, next_id()
         self.stream = Stream(lambda: self._pick(first_state()))
+
+    @contextmanager
+    def active(self) -> Iterator[Self]:
+        earlier, self._batch.runs_one_example = self._batch.runs_one_example, True
+        try:
+            with super().active():
+                yield self
+        finally:
+            self._batch.runs_one_example = earlier
 
     def _pick(self, x: Tensor) -> Tensor:
         picked: Tensor = _PICK(x, self._flag, self._at)
@@ -127,13 +137,9 @@ def _for_each_example(batch: Batching, work: Branch) -> list[Tensor]:
 
     for at in range(batch.size):
         example = _OneExample(batch, at, first_state)
-        batch.runs_one_example = True
-        try:
-            with example.active():
-                made = work()
-                end = None if example.stream.start is None else ADVANCE(0)
-        finally:
-            batch.runs_one_example = False
+        with example.active():
+            made = work()
+            end = None if example.stream.start is None else ADVANCE(0)
         results = list(map(example.put, results or [None] * len(made), made))
         if end is not None:
             states[1] = example.put(states[1], end)
