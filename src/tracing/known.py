@@ -43,7 +43,9 @@ _PURE = dict.fromkeys(
     "hotgrad": "load save export_onnx memory_stats empty_cache get_config show_config "
     "get_num_threads set_num_threads set_convolution configure_cuda",
 }
-_ALSO_PURE = frozenset({"posix.fspath", "nt.fspath", "sys.intern", "sys.exc_info", "sys.exception"})
+_ALSO_PURE = frozenset(
+    "posix.fspath nt.fspath sys.intern sys.exc_info sys.exception sys._getframemodulename".split()
+)
 _ADVICE = {
     "random": "it draws from Python's random module. Use hotgrad.random",
     "numpy.random": "it draws from numpy.random. Use hotgrad.random",
