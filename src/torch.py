@@ -13,6 +13,7 @@ try:
 except ImportError as error:
     raise ImportError("hotgrad.torch needs PyTorch: pip install 'hotgrad[torch]'") from error
 from torch import fx
+from torch._dynamo.exc import SkipFrame
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -69,6 +70,8 @@ def _translated(module: fx.GraphModule, explanation: Explanation) -> Callable[..
 
 
 def _compile(module: fx.GraphModule, explanation: Explanation) -> Callable[..., Any]:
+    if aten_tracing.gives_data_a_gradient(module):
+        raise SkipFrame("it writes a tensor that has a gradient through .data")
     explanation.graphs += 1
     try:
         aten_tracing.check_calls(module)

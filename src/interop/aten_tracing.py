@@ -112,6 +112,15 @@ def check_calls(module: fx.GraphModule) -> None:
             raise UntraceableError(f"its graph takes a {type(x).__name__}")
 
 
+def gives_data_a_gradient(module: fx.GraphModule) -> bool:
+    """Whether it writes something that has a gradient into the `.data` of an input.
+
+    Dynamo reads that attribute again after the graph, which gives a tensor without the gradient.
+    """
+    reads = module.graph.find_nodes(op="call_function", target=_DATA_ATTRIBUTE)
+    return any(x.args[0] in sources_of(module) and _example(x).requires_grad for x in reads)
+
+
 def _is_idle_dropout(target: Any, args: Any, kwargs: Any) -> bool:
     if "dropout" not in getattr(target, "__name__", ""):
         return False

@@ -59,6 +59,17 @@ def test_a_write_through_data_leaves_the_rest_on_hotgrad():
     assert model.scale == 4.6
 
 
+def test_a_gradient_flows_through_what_is_written_to_returned_data():
+    def write(x, buffer):
+        data = buffer.data
+        data[0] = x * 3
+        return data
+
+    x = torch.ones(2, requires_grad=True)
+    compiled(write)(x, torch.zeros(2, 2)).sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
 def test_data_that_is_returned_is_the_real_tensor_s():
     x = torch.ones(2, requires_grad=True)
     data, square = compiled(lambda x: (x.data, x * x))(x)
