@@ -4,7 +4,7 @@ import pytest
 
 from .cases.generation import Generation, largest_logit_error, peak_megabytes
 from .cases.layers import LAYERS, Layer
-from .cases.torch_loops import NewStep
+from .cases.training import Step
 from .harness.arena import BRISK, Entry, Pace
 from .harness.plugin import needs_proc
 from .harness.tables import PEER_NAMES
@@ -22,7 +22,7 @@ def test_layer(bench, name):
 @both_modes
 def test_unet(bench, mode):
     bench.race_peers(
-        f"U-Net, {mode}", NewStep("unet"), ["torch", "compile"], Pace(6, 0.25), OURS[mode]
+        f"U-Net, {mode}", Step("unet"), ["torch", "compile"], Pace(6, 0.25), OURS[mode]
     )
 
 

@@ -183,7 +183,6 @@ class Program(Case):
     name: str
     longer: int = 1  # a factor on its size
     tolerance = 1e-4
-    released = False
 
     def prepare(self, library):
         m, (build, size) = _jax() if library == "jax" else _hotgrad(), PROGRAMS[self.name]

@@ -110,7 +110,7 @@ def bfloat16_attention(draw, name):
 
 @entry("bfloat16_linear_loss", weight=2)
 def bfloat16_linear_loss(draw, name):
-    rows, features, classes = draw.size(100), draw.size(100), draw.size(900)
+    rows, features, classes = draw.size(100), draw.size(100), draw.size(900, draw.pick(1, 512))
 
     def ours(x, weight, labels):
         with _rounding_everything():
