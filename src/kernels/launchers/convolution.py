@@ -40,7 +40,7 @@ _FEW_TILES = 128
 # A weight's gradient is split over the pixels until it has this many tasks, for any thread count.
 _GRADIENT_TASKS = 16
 # A share has at least so many, so that its products take ten times as long as writing its sums.
-_SPLIT_PIXELS = 1024
+_SPLIT_PIXELS, _SPLIT_TILES = 1024, 128
 
 
 class Epilogue(NamedTuple):
@@ -243,8 +243,9 @@ def _splits(g: Array, x: Array, slides: Slides, by_transform: bool) -> int:
     if by_transform:
         lines = g.shape[0] * -(-g.shape[1] // _TILE)  # a share is whole lines of tiles
         tasks = _blocks(x.shape[3], x) * _blocks(g.shape[3], x)
-        # Writing a share costs as much as ten tiles. The root weighs that against idle cores.
-        most = min(1 << max(math.isqrt(_tiles(g) // 8).bit_length() - 1, 0), lines)
+        # With few tiles and few tasks, smaller shares are still better than idle cores.
+        small_shares = 1 << max(math.isqrt(_tiles(g) // (8 * tasks)).bit_length() - 1, 0)
+        most = min(max(_tiles(g) // _SPLIT_TILES, small_shares), lines)
     else:
         tasks, most = (
             -(-taps * x.shape[3] // _GRADIENT_ROWS) * _blocks(g.shape[3], x),
