@@ -37,6 +37,9 @@ interleaving = meson.get_compiler('c').get_supported_arguments(
 # Integer ops wrap around, and so does arithmetic on the bits of a NaN.
 wrapping = interleaved + ['any_dtype_formulas', 'any_dtype_indexing', 'any_dtype_reductions', 'random']
 
+# A gather's loop is a few instructions, and takes 1.7 times as long if it spans two cache lines.
+aligning = meson.get_compiler('c').get_supported_arguments('-falign-loops=64')
+
 smaller = ['-O2'] + meson.get_compiler('c').get_supported_arguments(
   '-fno-align-functions', '-fno-align-jumps', '-fno-align-loops',
 )
@@ -93,6 +96,7 @@ foreach family : families
           + (family in interleaved and not emulating ? interleaving : [])
           + (isa == 'generic' ? generic_flags : [])
           + (isa == 'generic' and family in tiled and dtype == 'float32' ? peeling : [])
+          + (family == 'any_dtype_indexing' and isa != 'generic' ? aligning : [])
           + (family in wrapping ? ['-fwrapv'] : [])
           + (family in compact and not emulating ? compacting : [])
           + (get_option('quick') and dtype == 'float64' ? ['-Og', '-fno-schedule-insns'] : [])
