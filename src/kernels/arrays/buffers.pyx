@@ -124,11 +124,28 @@ cdef int shrink_cache(int64_t limit) except -1:
     return 0
 
 
+cdef Storage pop_larger(int size_class):
+    """A spare buffer of up to twice the size, or None."""
+    cdef Storage found = None
+    cdef int larger
+    lock_module()
+    for larger in range(size_class + 1, min(size_class + 5, CLASS_COUNT)):
+        if found is None and free_lists[larger]:
+            found = pop(larger)
+    unlock_module()
+    return found
+
+
 cdef Storage allocate_fresh(int64_t nbytes, int size_class):
     # Spare buffers of other sizes may not raise the footprint far above the most ever in use.
     cdef int64_t most = max(peak, in_use + nbytes), piece
     cdef int64_t slack = SLACK_BYTES // 4 if one_off_runs else most // 4 + SLACK_BYTES
-    shrink_cache(min(cache_limit, most + slack - in_use) - nbytes)
+    cdef int64_t room = min(cache_limit, most + slack - in_use) - nbytes
+    # A step with many sizes would otherwise free buffers that it needs again, every time.
+    cdef Storage larger = pop_larger(size_class) if cached > room and nbytes >= HUGE_PAGE else None
+    if larger is not None:
+        return larger
+    shrink_cache(room)
     cdef int64_t pieces = max(SLAB_BYTES // nbytes, 1) if cache_limit else 1
     cdef Region region = new_region(nbytes * pieces)
     if region is None:
