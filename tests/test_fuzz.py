@@ -76,8 +76,16 @@ def with_a_wrong_second_derivative(x):
     return x * hg.stop_gradient(2 * x) - hg.stop_gradient(x * x)
 
 
+# An op, since a function that asked for the number of threads itself would not be replayed.
+SCALE_BY_THREADS = hg.register_op(
+    "scale_by_threads",
+    lambda x: x * (1 + np.finfo(x.dtype).eps * (hg.get_num_threads() > 1)),
+    lambda inputs, out, g: g,
+)
+
+
 def with_bits_that_depend_on_threads(x):
-    return x * x * (1 + np.finfo(x.dtype).eps.item() * (hg.get_num_threads() > 1))
+    return SCALE_BY_THREADS(x * x)
 
 
 @pytest.mark.parametrize(
