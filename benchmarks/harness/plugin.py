@@ -111,7 +111,7 @@ class Bench:
         """Files a row that sets the first of `entries` beside the others and the release."""
         ours = next(iter(entries))
         library, case, variables = entries[ours]
-        if self.release and case.released:
+        if self.release:
             entries = entries | {"release": Entry(library, case, variables + self.release)}
         times = self.times(entries, pace)
         self.row(group, case.name, times.pop(ours), times, case.flops, case.bytes_moved)

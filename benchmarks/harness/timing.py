@@ -18,7 +18,6 @@ class Case:
     flops = 0  # in float32 terms: a float64 operation counts twice
     bytes_moved = 0
     units = 1  # times are reported per unit
-    released = True  # whether the last release has all that the case calls
 
     def prepare(self, library):
         """Returns a function without arguments that does the work in `library`."""
