@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import hotgrad.torch
-from hotgrad.interop import aten_tracing
+from hotgrad.interop.torch import aten_tracing
 
 SEED = 42  # which the database's random ops set for themselves
 ROUNDINGS = 32  # that a result may be off by, or 2 in bfloat16

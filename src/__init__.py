@@ -38,20 +38,22 @@ _LATER = {
         "autodiff.transforms": "grad hessian hvp jacfwd jacobian jacrev jvp value_and_grad vjp",
         "autodiff.mapping": "vmap",
         "control.flow": "cond scan while_loop",
-        "interop.onnx_export": "export_onnx",
+        "interop.onnx.export": "export_onnx",
         "kernels.launchers.convolution": "set_convolution",
-        "ops.everyday": "array_split atleast_2d cumprod diag diff hstack outer trace vstack",
-        "ops.inverses": "acos acosh asin asinh atan atan2 atanh log2 log10",
-        "ops.segments": "segment_max segment_sum",
-        "ops.convolution_variants": "conv3d conv_transpose1d conv_transpose2d",
-        "ops.group_norms": "group_norm",
-        "ops.attending": "attention",
-        "ops.images": "conv1d conv2d",
-        "ops.pooling": "avg_pool1d avg_pool2d max_pool1d max_pool2d",
-        "ops.linear_loss": "linear_cross_entropy",
-        "ops.resizing": "adaptive_avg_pool2d interpolate",
-        "ops.rotary": "rope",
-        "ops.similarities": "cosine_similarity normalize",
+        "ops.shape.numpy_helpers": (
+            "array_split atleast_2d cumprod diag diff hstack outer trace vstack"
+        ),
+        "ops.math.inverse_functions": "acos acosh asin asinh atan atan2 atanh log2 log10",
+        "ops.math.segments": "segment_max segment_sum",
+        "ops.nn.convolution_variants": "conv3d conv_transpose1d conv_transpose2d",
+        "ops.nn.group_norm": "group_norm",
+        "ops.nn.attention": "attention",
+        "ops.nn.convolution": "conv1d conv2d",
+        "ops.nn.pooling": "avg_pool1d avg_pool2d max_pool1d max_pool2d",
+        "ops.nn.linear_loss": "linear_cross_entropy",
+        "ops.nn.resizing": "adaptive_avg_pool2d interpolate",
+        "ops.nn.rotary": "rope",
+        "ops.nn.similarities": "cosine_similarity normalize",
         "tracing": "function profile",
     }.items()
     for name in names.split()
@@ -78,11 +80,30 @@ if _TYPE_CHECKING:
     )
     from .control.flow import cond, scan, while_loop
     from .core.containers import register_structure
-    from .interop.onnx_export import export_onnx
+    from .interop.onnx.export import export_onnx
     from .kernels.launchers.convolution import set_convolution
-    from .ops.attending import attention
-    from .ops.convolution_variants import conv3d, conv_transpose1d, conv_transpose2d
-    from .ops.everyday import (
+    from .ops.math.inverse_functions import (
+        acos,
+        acosh,
+        asin,
+        asinh,
+        atan,
+        atan2,
+        atanh,
+        log2,
+        log10,
+    )
+    from .ops.math.segments import segment_max, segment_sum
+    from .ops.nn.attention import attention
+    from .ops.nn.convolution import conv1d, conv2d
+    from .ops.nn.convolution_variants import conv3d, conv_transpose1d, conv_transpose2d
+    from .ops.nn.group_norm import group_norm
+    from .ops.nn.linear_loss import linear_cross_entropy
+    from .ops.nn.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+    from .ops.nn.resizing import adaptive_avg_pool2d, interpolate
+    from .ops.nn.rotary import rope
+    from .ops.nn.similarities import cosine_similarity, normalize
+    from .ops.shape.numpy_helpers import (
         array_split,
         atleast_2d,
         cumprod,
@@ -93,15 +114,6 @@ if _TYPE_CHECKING:
         trace,
         vstack,
     )
-    from .ops.group_norms import group_norm
-    from .ops.images import conv1d, conv2d
-    from .ops.inverses import acos, acosh, asin, asinh, atan, atan2, atanh, log2, log10
-    from .ops.linear_loss import linear_cross_entropy
-    from .ops.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-    from .ops.resizing import adaptive_avg_pool2d, interpolate
-    from .ops.rotary import rope
-    from .ops.segments import segment_max, segment_sum
-    from .ops.similarities import cosine_similarity, normalize
     from .tracing import function, profile
 
     # Not in `__all__`, since `from hotgrad import *` must not need ml_dtypes.

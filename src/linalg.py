@@ -18,12 +18,12 @@ from .core.typing import Axis, Shape, Sizes, TensorLike
 from .kernels.arrays.array import normalize_axis
 from .ops.arguments import integer, named
 from .ops.basic import RESHAPE
-from .ops.determinants import DET, SLOGDET
-from .ops.factorizations import EIGH, EIGVALSH, PINV, QR, SVD, SVDVALS
-from .ops.linear_systems import CHOLESKY, INVERSE, SOLVE, SOLVE_TRIANGULAR
-from .ops.logic import CHECK_RANGE
+from .ops.linalg.determinants import DET, SLOGDET
+from .ops.linalg.factorizations import EIGH, EIGVALSH, PINV, QR, SVD, SVDVALS
+from .ops.linalg.linear_systems import CHOLESKY, INVERSE, SOLVE, SOLVE_TRIANGULAR
+from .ops.math.logic import CHECK_RANGE
+from .ops.math.variance import zoomed
 from .ops.precision import rounded_once
-from .ops.spreads import zoomed
 
 __all__ = [
     "cholesky",

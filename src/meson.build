@@ -11,7 +11,7 @@ for path in sorted(root.rglob("*")):
 sources = run_command(tools_python, '-c', list_sources, meson.current_source_dir(), check: true)
 
 modules = []
-families = []
+families = {}
 op_sources = []
 foreach source : sources.stdout().split()
   if not source.endswith('.pyx')
@@ -20,7 +20,7 @@ foreach source : sources.stdout().split()
       op_sources += source
     endif
   elif source.startswith('kernels/cpu/')
-    families += fs.stem(source)
+    families += {fs.stem(source): source}
   else
     modules += source
   endif
@@ -39,7 +39,7 @@ py.install_sources('kernels/v1.pxd', subdir: 'hotgrad/kernels')
 
 # Each elementwise function is defined once, in ops/. Its CPU loop and GPU function are made here.
 generated_formulas = custom_target(
-  input: ['../tools/generate_formulas.py', 'kernels/cpu/hand_written.pxi', op_sources],
+  input: ['../tools/generate_formulas.py', 'kernels/cpu/elementwise/hand_written.pxi', op_sources],
   output: [
     'generated.py', 'generated_vectors.pxi', 'generated_cheap_loops.pxi',
     'generated_costly_loops.pxi',
@@ -52,8 +52,8 @@ generated_formulas = custom_target(
 
 # Cython translates each source once, whatever the targets.
 pyx_files = modules
-foreach family : families
-  pyx_files += 'kernels/cpu' / family + '.pyx'
+foreach _, source : families
+  pyx_files += source
 endforeach
 c_files = []
 foreach source : pyx_files

@@ -20,9 +20,9 @@ from .kernels.arrays.array import FLOAT_NAMES, float_info, is_float_dtype, scala
 from .kernels.launchers import random as _random
 from .ops.arguments import integer, integers, named, real
 from .ops.draws import ADVANCE, INTEGERS, RESTORE, drawing, next_draw
-from .ops.logic import CHECK_RANGE
-from .ops.noise import probability
-from .ops.sorting import order_random_keys
+from .ops.math.logic import CHECK_RANGE
+from .ops.math.sorting import order_random_keys
+from .ops.nn.dropout import probability
 
 __all__ = [
     "bernoulli",

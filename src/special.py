@@ -10,8 +10,8 @@ from .core.tensor import Tensor
 from .core.typing import TensorLike
 from .ops import log, log1p, where
 from .ops.arguments import named
-from .ops.error_functions import erfc, erfinv, log_ndtr, ndtr
-from .ops.gamma_functions import digamma, lgamma
+from .ops.math.error_functions import erfc, erfinv, log_ndtr, ndtr
+from .ops.math.gamma_functions import digamma, lgamma
 from .ops.precision import rounded_once
 
 __all__ = ["digamma", "erfc", "erfinv", "lgamma", "log_ndtr", "logit", "ndtr", "xlogy"]

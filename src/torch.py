@@ -18,9 +18,9 @@ from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ._public import publish
-from .interop import aten_tracing, torch_calls, torch_partition
-from .interop.aten_nodes import is_bookkeeping, name_of
-from .interop.torch_function import Stretch
+from .interop.torch import aten_tracing, call_checks, partition
+from .interop.torch.aten_nodes import is_bookkeeping, name_of
+from .interop.torch.function import Stretch
 
 __all__ = ["Explanation", "backend", "explain"]
 
@@ -57,12 +57,12 @@ class Explanation:
 
 def _translated(module: fx.GraphModule, explanation: Explanation) -> Callable[..., Any]:
     traced = aten_tracing.in_aten_ops(module)
-    reasons = torch_partition.reasons_to_stay(traced.graph)
+    reasons = partition.reasons_to_stay(traced.graph)
     run: Callable[..., Any] = module.forward
-    if torch_partition.takes_any_op(reasons):
-        whole = torch_partition.split(traced, torch_partition.assign_parts(reasons), Stretch)
-        written = torch_partition.written_inputs(traced.graph)
-        run = torch_calls.unless_inputs_overlap(module, whole.forward, written)
+    if partition.takes_any_op(reasons):
+        whole = partition.split(traced, partition.assign_parts(reasons), Stretch)
+        written = partition.written_inputs(traced.graph)
+        run = call_checks.unless_inputs_overlap(module, whole.forward, written)
     for node, reason in reasons.items():
         if not is_bookkeeping(node):
             explanation._note(node, reason)
@@ -76,7 +76,7 @@ def _compile(module: fx.GraphModule, explanation: Explanation) -> Callable[..., 
     try:
         aten_tracing.check_calls(module)
         with _disable_saved_tensors_hooks_during_tracing(), _disable_current_modes():
-            return torch_calls.outside_modes(_translated(module, explanation))
+            return call_checks.outside_modes(_translated(module, explanation))
     except aten_tracing.UntraceableError as error:
         reason = str(error)
     except Exception as error:  # whatever the cause, PyTorch can run the graph
@@ -85,7 +85,7 @@ def _compile(module: fx.GraphModule, explanation: Explanation) -> Callable[..., 
     for node in module.graph.nodes:
         if node.op.startswith("call"):
             explanation._note(node, reason)
-    return torch_calls.outside_modes(module.forward)
+    return call_checks.outside_modes(module.forward)
 
 
 def backend(

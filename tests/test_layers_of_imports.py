@@ -60,4 +60,4 @@ def test_imports_point_down():
 def test_there_is_no_cycle():
     graph = {name: targets - {name} for name, targets in imports_by_module().items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("core.tensor") < order.index("ops.elementwise") < order.index("__init__")
+    assert order.index("core.tensor") < order.index("ops.math.arithmetic") < order.index("__init__")

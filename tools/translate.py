@@ -39,8 +39,8 @@ class Job(NamedTuple):
 def module_options(source: Path, package: Path) -> list[str]:
     """A family of kernels has no use for the shared code, and its modules are private."""
     folders = source.relative_to(package).parent.parts
-    if folders == ("kernels", "cpu"):
-        return ["--module-name", f"hotgrad.kernels.cpu._{source.stem}"]
+    if folders[:2] == ("kernels", "cpu"):
+        return ["--module-name", ".".join(["hotgrad", *folders, f"_{source.stem}"])]
     name = ".".join(["hotgrad", *folders, source.stem])
     return ["--module-name", name, "--shared", SHARED_MODULE]
 

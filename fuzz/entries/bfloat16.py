@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import hotgrad as hg
 from hotgrad.kernels.launchers.bfloat16_products import force_tile
-from hotgrad.ops.recurrent import Inputs, recur
+from hotgrad.ops.nn.recurrent import Inputs, recur
 
 from ..cases import Case, entry
 from ..operands import constant, grid, integers, real

@@ -8,9 +8,9 @@ from .. import ops
 from ..core.promotion import as_float, as_tensor, promote_floats
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
-from ..ops import inverses
 from ..ops.arguments import named
-from ..ops.bits import (
+from ..ops.math import inverse_functions
+from ..ops.math.bitwise import (
     bitwise_and,
     bitwise_invert,
     bitwise_left_shift,
@@ -92,12 +92,12 @@ __all__ = [
 ]
 
 abs = unary(ops.abs)
-acos = unary(inverses.acos)
-acosh = unary(inverses.acosh)
-asin = unary(inverses.asin)
-asinh = unary(inverses.asinh)
-atan = unary(inverses.atan)
-atanh = unary(inverses.atanh)
+acos = unary(inverse_functions.acos)
+acosh = unary(inverse_functions.acosh)
+asin = unary(inverse_functions.asin)
+asinh = unary(inverse_functions.asinh)
+atan = unary(inverse_functions.atan)
+atanh = unary(inverse_functions.atanh)
 ceil = unary(ops.ceil)
 cos = unary(ops.cos)
 cosh = unary(ops.cosh)
@@ -108,9 +108,9 @@ isfinite = unary(ops.isfinite)
 isinf = unary(ops.isinf)
 isnan = unary(ops.isnan)
 log = unary(ops.log)
-log10 = unary(inverses.log10)
+log10 = unary(inverse_functions.log10)
 log1p = unary(ops.log1p)
-log2 = unary(inverses.log2)
+log2 = unary(inverse_functions.log2)
 logical_not = unary(ops.logical_not)
 negative = unary(ops.negative)
 reciprocal = unary(ops.reciprocal)
@@ -124,7 +124,7 @@ tan = unary(ops.tan)
 tanh = unary(ops.tanh)
 
 add = binary(ops.add)
-atan2 = binary(inverses.atan2)
+atan2 = binary(inverse_functions.atan2)
 divide = binary(ops.divide)
 equal = binary(ops.equal)
 floor_divide = binary(ops.floor_divide)
@@ -180,7 +180,7 @@ def trunc(x: TensorLike, /) -> Tensor:
 
 def copysign(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The magnitude of `x1` with the sign of `x2`, which may be that of -0.0."""
-    return inverses.copying_sign(x1, x2)
+    return inverse_functions.copying_sign(x1, x2)
 
 
 def signbit(x: TensorLike, /) -> Tensor:
@@ -190,7 +190,7 @@ def signbit(x: TensorLike, /) -> Tensor:
 
 def hypot(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`sqrt(x1**2 + x2**2)`, without overflow. At the origin its gradient is zero."""
-    return inverses.taking_length(x1, x2)
+    return inverse_functions.taking_length(x1, x2)
 
 
 @named

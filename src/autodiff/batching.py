@@ -14,9 +14,9 @@ from ..core.transform import CustomRule, Transform, as_tuple, attach, described
 from ..core.typing import Attributes, Inputs, Results
 from ..kernels.launchers.elementwise import Formula
 from ..ops.basic import BROADCAST, RESHAPE, filled_like
-from ..ops.creation import zeros
 from ..ops.draws import ADVANCE, INTEGERS, ON_THE_STATE, RESTORE, next_draw
-from ..ops.shape import stack
+from ..ops.shape.creation import zeros
+from ..ops.shape.manipulation import stack
 from .callbacks import is_callback, is_registered, last_results, unknown_results
 from .streams import Stream
 

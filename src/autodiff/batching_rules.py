@@ -18,9 +18,9 @@ from ..kernels.arrays.planning import planned
 from ..kernels.launchers import views as _views
 from ..ops.basic import BROADCAST, RESHAPE, filled_like
 from ..ops.host import is_exporting
-from ..ops.indexing import GATHER, SCATTER_ADD, spread_indices
-from ..ops.logic import where
-from ..ops.shape import moveaxis
+from ..ops.math.logic import where
+from ..ops.shape.indexing import GATHER, SCATTER_ADD, spread_indices
+from ..ops.shape.manipulation import moveaxis
 from .batching import RULES, Batching, elementwise, one_by_one
 
 Attrs = dict[str, Any]

@@ -12,8 +12,8 @@ from typing import Any
 
 from ..core.dispatch import IDENTITY, Op, Partial, is_differentiated, moved
 from ..core.tensor import Tensor
-from ..ops.logic import where
-from ..ops.lookup import RowSparse
+from ..ops.math.logic import where
+from ..ops.nn.embedding import RowSparse
 
 # The ops whose rules take such derivatives as they are.
 TAKES_CONDITIONALS: set[Op] = set()

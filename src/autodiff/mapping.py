@@ -16,8 +16,8 @@ from ..core.structure import flatten, has_children, open_level, unflatten
 from ..core.tensor import Tensor
 from ..core.typing import DType, Structure
 from ..kernels.arrays.array import normalize_axis
-from ..ops.creation import eye, zeros
-from ..ops.shape import concat, moveaxis, reshape, stack
+from ..ops.shape.creation import eye, zeros
+from ..ops.shape.manipulation import concat, moveaxis, reshape, stack
 from . import batching_rules  # noqa: F401 (importing gives the ops their rules)
 from .batching import Batching
 from .tape import Tape

@@ -14,7 +14,7 @@ from ..core.tensor import Tensor
 from ..core.typing import Structure
 from ..ops.basic import filled_like
 from ..ops.draws import ADVANCE, RESTORE
-from ..ops.shape import moveaxis, reshape
+from ..ops.shape.manipulation import moveaxis, reshape
 from .conditional import masked
 from .forward import MissingRule, Tangents
 from .gradient_tape import seed_for, zeros_for

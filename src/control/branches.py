@@ -19,11 +19,11 @@ from ..core.typing import TensorSpec
 from ..kernels.arrays.array import Array, empty
 from ..kernels.launchers.elementwise import writable
 from ..kernels.launchers.views import reshape
-from ..ops.creation import stop_gradient
 from ..ops.draws import ADVANCE
 from ..ops.host import is_exporting
-from ..ops.logic import where
-from ..ops.lookup import gradient_of_rows
+from ..ops.math.logic import where
+from ..ops.nn.embedding import gradient_of_rows
+from ..ops.shape.creation import stop_gradient
 from . import unstaged
 from .buffers import reading_first, updated_by
 from .derivatives import (

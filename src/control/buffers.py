@@ -16,10 +16,10 @@ from ..graph.graph import Graph, Node
 from ..graph.passes import drop_dead_work
 from ..ops.basic import RESHAPE
 from ..ops.conversion import COPYING
-from ..ops.indexing import GATHER, SCATTER_ADD
-from ..ops.lookup import EMBEDDING
-from ..ops.slicing import ADD_TO_SUBSCRIPT, SUBSCRIPT
-from ..ops.updates import SCATTER_SET, SET_SUBSCRIPT, UPDATES
+from ..ops.nn.embedding import EMBEDDING
+from ..ops.shape.indexing import GATHER, SCATTER_ADD
+from ..ops.shape.slicing import ADD_TO_SUBSCRIPT, SUBSCRIPT
+from ..ops.shape.updates import SCATTER_SET, SET_SUBSCRIPT, UPDATES
 from .staging import Body
 
 _VIEWS = IDENTITY, RESHAPE

@@ -21,8 +21,8 @@ from ..core.promotion import as_tensor
 from ..core.tensor import Tensor
 from ..core.typing import DType
 from ..ops.basic import BROADCAST, CONCAT
-from ..ops.creation import full
-from ..ops.lookup import RowSparse
+from ..ops.nn.embedding import RowSparse
+from ..ops.shape.creation import full
 from .marks import chosen, present, spread
 from .staging import Body, dry_run
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..autodiff.conditional import either, flag_of, only_if, value_of
 from ..core.tensor import Tensor
 from ..ops.basic import ADD, CONCAT
-from ..ops.lookup import RowSparse, gradient_of_rows
+from ..ops.nn.embedding import RowSparse, gradient_of_rows
 from . import fission
 from .buffers import as_buffer
 from .course import WHILE, Course

@@ -22,11 +22,11 @@ from ..core.tensor import Tensor
 from ..core.typing import TensorSpec
 from ..kernels.arrays.array import Array, empty
 from ..kernels.launchers.elementwise import writable
-from ..ops.creation import zeros
 from ..ops.draws import ADVANCE
 from ..ops.host import is_exporting
-from ..ops.logic import where
-from ..ops.shape import concat, moveaxis, reshape
+from ..ops.math.logic import where
+from ..ops.shape.creation import zeros
+from ..ops.shape.manipulation import concat, moveaxis, reshape
 from . import fission, loop_derivatives, unstaged
 from .buffers import reading_first, updated_carries
 from .course import WHILE, Course

@@ -22,8 +22,8 @@ from ..core.typing import Attributes, Inputs
 from ..ops.basic import filled_like
 from ..ops.draws import ADVANCE, ON_THE_STATE
 from ..ops.host import EXPECT
-from ..ops.logic import where
-from ..ops.shape import stack
+from ..ops.math.logic import where
+from ..ops.shape.manipulation import stack
 from .staging import cannot_assign
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ..kernels._call cimport Call
-from ..kernels.cpu.block cimport MAP_OPERANDS, BlockFunction
+from ..kernels.cpu.elementwise.block cimport MAP_OPERANDS, BlockFunction
 
 cdef enum:
     MAX_LINKS = 16

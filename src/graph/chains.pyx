@@ -6,7 +6,7 @@ from ..kernels.arrays.array cimport Array, broadcast_view, same_shape
 from ..kernels._call cimport Call, Layout, ceil_div, item_size
 from ..kernels.arrays.launch cimport Launch
 from ..kernels.launchers.views cimport merged_rows
-from ..kernels.cpu.block cimport Block, BlockFunction
+from ..kernels.cpu.elementwise.block cimport Block, BlockFunction
 from ..kernels.cpu.sharing cimport for_shares
 
 from ..kernels.launchers.elementwise import MAP

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..ops.activations import RELU
 from ..ops.basic import ADD
-from ..ops.images import CONVOLVE, FOLD_NORM, FUSED_CONVOLVE
-from ..ops.normalization import BATCH_NORM
+from ..ops.nn.activations import RELU
+from ..ops.nn.convolution import CONVOLVE, FOLD_NORM, FUSED_CONVOLVE
+from ..ops.nn.normalization import BATCH_NORM
 from .graph import Graph, Node
 
 

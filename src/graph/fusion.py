@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..core.typing import TensorSpec
-from ..ops.activations import RELU, RELU_GRAD
 from ..ops.basic import ADD, CONCAT
-from ..ops.images import CONVOLVE
-from ..ops.matrix_products import BIAS_ADD, LINEAR, MATMUL, PRODUCT
-from ..ops.pooling import MAX_POOL, UNPOOL
+from ..ops.linalg.matrix_products import BIAS_ADD, LINEAR, MATMUL, PRODUCT
+from ..ops.nn.activations import RELU, RELU_GRAD
+from ..ops.nn.convolution import CONVOLVE
+from ..ops.nn.pooling import MAX_POOL, UNPOOL
 from .graph import Graph, Node
 
 # A product of at most this depth spends much of its time on reading and writing the sum.

@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from ..core.typing import Sizes, TensorSpec
 from ..ops.basic import ADD, RESHAPE, SUM_TO
-from ..ops.linear_loss import FEWEST_CLASSES, LINEAR_LOSS
-from ..ops.losses import CROSS_ENTROPY
-from ..ops.matrix_products import BROADCAST_MUL, LINEAR, PRODUCT
+from ..ops.linalg.matrix_products import BROADCAST_MUL, LINEAR, PRODUCT
+from ..ops.nn.linear_loss import FEWEST_CLASSES, LINEAR_LOSS
+from ..ops.nn.losses import CROSS_ENTROPY
 from .graph import Graph, Node
 
 # At this size the one op was measured to be a few percent faster, and at 12 MB it was level.

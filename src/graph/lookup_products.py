@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from ..core.dispatch import Op
 from ..core.typing import Sizes, TensorSpec
-from ..ops.activations import RELU_GRAD
 from ..ops.basic import ADD, FULL, RESHAPE
-from ..ops.indexing import SCATTER_ADD
-from ..ops.lookup import ADDING_ROWS, EMBEDDING
-from ..ops.matrix_products import PRODUCT
-from ..ops.recurrent import RECUR
+from ..ops.linalg.matrix_products import PRODUCT
+from ..ops.nn.activations import RELU_GRAD
+from ..ops.nn.embedding import ADDING_ROWS, EMBEDDING
+from ..ops.nn.recurrent import RECUR
+from ..ops.shape.indexing import SCATTER_ADD
 from .graph import Graph, Node
 
 # With this many ids for each row of the table, three quarters of the multiplications go.

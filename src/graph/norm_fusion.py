@@ -10,15 +10,15 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.dispatch import Op
-from ..ops.activations import RELU, RELU_GRAD, SILU, SILU_GRAD
 from ..ops.basic import ADD, BROADCAST, MULTIPLY, SUM_TO
-from ..ops.fused_norms import (
+from ..ops.nn.activations import RELU, RELU_GRAD, SILU, SILU_GRAD
+from ..ops.nn.fused_norms import (
     ACTIVATED_BATCH_NORM,
     BATCH_NORM_INPUT_GRAD,
     BATCH_NORM_SUMS,
     GATE_GRAD,
 )
-from ..ops.normalization import BATCH_NORM, BATCH_NORM_GRAD
+from ..ops.nn.normalization import BATCH_NORM, BATCH_NORM_GRAD
 from .graph import Graph, Node
 
 # The inputs that a batch norm shares with its gradient.

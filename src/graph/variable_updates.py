@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..core.tensor import Variable
-from ..ops.updates import UPDATE_VARIABLE, UPDATES
+from ..ops.shape.updates import UPDATE_VARIABLE, UPDATES
 from .graph import ASSIGN, READ, Graph, Node
 
 

@@ -71,7 +71,7 @@ cdef struct SoftmaxSettings:
     double label_smoothing
 
 cdef struct ReduceSettings:
-    int64_t kind  # from reducing.pxd
+    int64_t kind  # from kinds.pxd
     int64_t axes  # a bit for each reduced axis
     double divisor  # of a float result
 
@@ -99,7 +99,7 @@ cdef struct CountSettings:
 
 cdef struct ScatterSettings:
     int64_t negatives  # where IndexSettings has it
-    int64_t how  # from combining.pxi
+    int64_t how  # from scatter_reduce.pxi
 
 cdef struct RotarySettings:
     int64_t interleaved

@@ -12,7 +12,7 @@ from .launchers.elementwise cimport Formula, along_axis, cast
 from .launchers.products cimport multiply_into, product_shape
 from .launchers.reductions cimport reduce_axes
 from .launchers.softmax cimport cross_entropy, loss_options
-from .cpu.reducing cimport SUM
+from .cpu.reduce.kinds cimport SUM
 
 import numpy as np
 

@@ -7,7 +7,7 @@ import math
 from .. import ops
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
-from ..ops.attending import attention
+from ..ops.nn.attention import attention
 from ._basic import Linear
 from ._common import (
     check_batch_first,

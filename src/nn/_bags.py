@@ -8,7 +8,7 @@ from .. import ops
 from ..core.promotion import as_indices
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
-from ..ops.logic import CHECK_RANGE
+from ..ops.math.logic import CHECK_RANGE
 from ._basic import Embedding
 from ._common import like_weights
 

@@ -10,7 +10,7 @@ from ..core.tensor import Tensor, Variable
 from ..core.typing import Shape, TensorLike
 from ..ops.arguments import integer
 from ..ops.conversion import tensor
-from ..ops.noise import probability
+from ..ops.nn.dropout import probability
 
 
 def check_sizes(layer: object, least: int = 1, /, **sizes: object) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from .. import ops
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
-from ..ops.convolution_variants import conv3d, conv_transpose1d, conv_transpose2d
-from ..ops.images import PADDING_MODES, checked_padding_mode, conv1d, conv2d
+from ..ops.nn.convolution import PADDING_MODES, checked_padding_mode, conv1d, conv2d
+from ..ops.nn.convolution_variants import conv3d, conv_transpose1d, conv_transpose2d
 from ._common import check_sizes, like_weights, per_axis, uniform_weights
 from ._module import Module
 

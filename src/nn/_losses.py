@@ -5,7 +5,7 @@ from __future__ import annotations
 from .. import ops
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
-from ..ops.similarities import cosine_similarity
+from ..ops.nn.similarities import cosine_similarity
 from ._common import like_weights
 from ._module import Module
 

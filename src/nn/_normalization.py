@@ -11,8 +11,8 @@ from .. import ops
 from ..core.context import changed
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
-from ..ops.group_norms import group_norm
-from ..ops.normalization import move_average
+from ..ops.nn.group_norm import group_norm
+from ..ops.nn.normalization import move_average
 from ._common import check_probability, check_sizes, like_weights, per_axis
 from ._module import Module
 

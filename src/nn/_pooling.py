@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
-from ..ops.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from ..ops.resizing import adaptive_avg_pool2d, interpolate
+from ..ops.nn.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from ..ops.nn.resizing import adaptive_avg_pool2d, interpolate
 from ._common import like_weights, per_axis
 from ._module import Module
 

@@ -6,8 +6,8 @@ from .. import ops
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
-from ..ops.logic import CHECK_RANGE
-from ..ops.recurrent import Inputs, State, recur
+from ..ops.math.logic import CHECK_RANGE
+from ..ops.nn.recurrent import Inputs, State, recur
 from ._common import (
     check_batch_first,
     check_probability,

@@ -4,48 +4,35 @@ Families that not every model uses are not listed here. `hotgrad` imports those 
 """
 
 # ruff: noqa: F403
-from . import (
-    activations,
-    contractions,
-    creation,
-    elementwise,
-    indexing,
-    logic,
-    lookup,
-    losses,
-    matrix_products,
-    noise,
-    normalization,
-    reductions,
-    shape,
-    sorting,
-    spreads,
-    transcendental,
-    updates,
-)
-from .activations import *
-from .contractions import *
-from .creation import *
-from .elementwise import *
-from .indexing import *
-from .logic import *
-from .lookup import *
-from .losses import *
-from .matrix_products import *
-from .noise import *
-from .normalization import *
-from .reductions import *
-from .shape import *
-from .sorting import *
-from .spreads import *
-from .transcendental import *
-from .updates import *
+from .linalg import contractions, matrix_products
+from .linalg.contractions import *
+from .linalg.matrix_products import *
+from .math import arithmetic, logic, reductions, sorting, transcendental, variance
+from .math.arithmetic import *
+from .math.logic import *
+from .math.reductions import *
+from .math.sorting import *
+from .math.transcendental import *
+from .math.variance import *
+from .nn import activations, losses, normalization
+from .nn import dropout as noise
+from .nn import embedding as lookup
+from .nn.activations import *
+from .nn.dropout import *
+from .nn.embedding import *
+from .nn.losses import *
+from .nn.normalization import *
+from .shape import creation, indexing, manipulation, updates
+from .shape.creation import *
+from .shape.indexing import *
+from .shape.manipulation import *
+from .shape.updates import *
 
 __all__: list[str] = []
 __all__ += activations.__all__
 __all__ += contractions.__all__
 __all__ += creation.__all__
-__all__ += elementwise.__all__
+__all__ += arithmetic.__all__
 __all__ += indexing.__all__
 __all__ += logic.__all__
 __all__ += lookup.__all__
@@ -54,8 +41,8 @@ __all__ += matrix_products.__all__
 __all__ += noise.__all__
 __all__ += normalization.__all__
 __all__ += reductions.__all__
-__all__ += shape.__all__
+__all__ += manipulation.__all__
 __all__ += sorting.__all__
-__all__ += spreads.__all__
+__all__ += variance.__all__
 __all__ += transcendental.__all__
 __all__ += updates.__all__

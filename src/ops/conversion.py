@@ -18,7 +18,7 @@ from ..kernels.arrays.array import DTYPE_NAMES, has_stray_bytes
 from ..kernels.arrays.dlpack import to_ndarray
 from ..kernels.arrays.foreign import is_on_gpu
 from ..kernels.launchers.elementwise import copy
-from .shape import stack
+from .shape.manipulation import stack
 
 _STRAY_BYTES = "from_dlpack: only a copy can make a tensor of booleans whose bytes are not 0 or 1"
 COPYING = Op(

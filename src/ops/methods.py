@@ -25,9 +25,9 @@ from ..core.typing import DeviceLike, DTypeLike, NumpyArray, TensorLike
 from ..kernels.arrays.array import Array
 from . import protocols
 from .conversion import COPYING, made, stack_nested
-from .elementwise import adding, dividing, multiplying, subtracting
-from .subscripts import subscript
-from .updates import Picker
+from .math.arithmetic import adding, dividing, multiplying, subtracting
+from .shape.subscripts import subscript
+from .shape.updates import Picker
 
 
 def numpy(self: Tensor) -> NumpyArray:
@@ -124,8 +124,8 @@ def _repr(self: Tensor) -> str:
 
 
 def _bitwise(name: str) -> Callable[..., Tensor]:
-    """An operator of bits.py, which is imported on first use."""
-    return lambda *operands: getattr(import_late("hotgrad.ops.bits"), name)(*operands)
+    """An operator of bitwise.py, which is imported on first use."""
+    return lambda *operands: getattr(import_late("hotgrad.ops.math.bitwise"), name)(*operands)
 
 
 def _logical_or_bitwise(

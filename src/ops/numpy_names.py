@@ -12,36 +12,37 @@ from typing import Any
 import numpy as np
 
 from ..core.tensor import Tensor
-from . import bits, everyday, inverses
-from .shape import moveaxis
+from .math import bitwise, inverse_functions
+from .shape import numpy_helpers
+from .shape.manipulation import moveaxis
 
 # Each takes NumPy's arguments in NumPy's order, or those of them that we have.
 _OPS: dict[Any, Callable[..., Any]] = {
-    np.arccos: inverses.acos,
-    np.arccosh: inverses.acosh,
-    np.arcsin: inverses.asin,
-    np.arcsinh: inverses.asinh,
-    np.arctan: inverses.atan,
-    np.arctan2: inverses.atan2,
-    np.arctanh: inverses.atanh,
-    np.array_split: everyday.array_split,
-    np.atleast_2d: everyday.atleast_2d,
-    np.bitwise_and: bits.bitwise_and,
-    np.bitwise_or: bits.bitwise_or,
-    np.bitwise_xor: bits.bitwise_xor,
-    np.copysign: lambda a, b: inverses.copying_sign(a, b),
-    np.cumprod: everyday.cumprod,
-    np.diag: everyday.diag,
-    np.diff: everyday.diff,
-    np.hstack: everyday.hstack,
-    np.hypot: lambda a, b: inverses.taking_length(a, b),
-    np.invert: bits.bitwise_invert,
-    np.left_shift: bits.bitwise_left_shift,
-    np.log2: inverses.log2,
-    np.log10: inverses.log10,
-    np.right_shift: bits.bitwise_right_shift,
-    np.trace: everyday.trace,
-    np.vstack: everyday.vstack,
+    np.arccos: inverse_functions.acos,
+    np.arccosh: inverse_functions.acosh,
+    np.arcsin: inverse_functions.asin,
+    np.arcsinh: inverse_functions.asinh,
+    np.arctan: inverse_functions.atan,
+    np.arctan2: inverse_functions.atan2,
+    np.arctanh: inverse_functions.atanh,
+    np.array_split: numpy_helpers.array_split,
+    np.atleast_2d: numpy_helpers.atleast_2d,
+    np.bitwise_and: bitwise.bitwise_and,
+    np.bitwise_or: bitwise.bitwise_or,
+    np.bitwise_xor: bitwise.bitwise_xor,
+    np.copysign: lambda a, b: inverse_functions.copying_sign(a, b),
+    np.cumprod: numpy_helpers.cumprod,
+    np.diag: numpy_helpers.diag,
+    np.diff: numpy_helpers.diff,
+    np.hstack: numpy_helpers.hstack,
+    np.hypot: lambda a, b: inverse_functions.taking_length(a, b),
+    np.invert: bitwise.bitwise_invert,
+    np.left_shift: bitwise.bitwise_left_shift,
+    np.log2: inverse_functions.log2,
+    np.log10: inverse_functions.log10,
+    np.right_shift: bitwise.bitwise_right_shift,
+    np.trace: numpy_helpers.trace,
+    np.vstack: numpy_helpers.vstack,
 }
 
 

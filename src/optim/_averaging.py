@@ -14,8 +14,8 @@ from ..core.context import changed
 from ..core.promotion import promote_floats
 from ..core.tensor import Variable
 from ..kernels.arrays.array import promote_types
-from ..ops.compensated import COMPENSATED_RESIDUAL, COMPENSATED_SUM, SCALED_DIFFERENCE
-from ..ops.noise import probability
+from ..ops.math.moving_average import COMPENSATED_RESIDUAL, COMPENSATED_SUM, SCALED_DIFFERENCE
+from ..ops.nn.dropout import probability
 from ._parameters import checked_parameters
 
 

@@ -16,9 +16,9 @@ from ..core.tensor import Tensor
 from ..core.typing import Structure, TensorLike
 from ..kernels.arrays.array import float_info
 from ..kernels.launchers.optimizers import global_norm
-from ..ops.logic import CHECK_RANGE
-from ..ops.lookup import RowSparse
-from ..ops.spreads import NORM, SCALED_RATIO, SHRINK
+from ..ops.math.logic import CHECK_RANGE
+from ..ops.math.variance import NORM, SCALED_RATIO, SHRINK
+from ..ops.nn.embedding import RowSparse
 
 _NAME = "clip_by_global_norm"
 

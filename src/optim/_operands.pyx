@@ -3,7 +3,7 @@ from ..core.tensor cimport Tensor, Variable
 from ..kernels._call cimport BFLOAT16
 from ..kernels.arrays.array cimport same_shape
 
-from ..ops.lookup import RowSparse
+from ..ops.nn.embedding import RowSparse
 
 
 cdef inline bint fits(object given, Variable param) noexcept:

@@ -25,7 +25,7 @@ from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
 from ..kernels.arrays.array import Array, from_numpy, promote_types
 from ..kernels.launchers.optimizers import optimizer_step
-from ..ops.lookup import RowSparse
+from ..ops.nn.embedding import RowSparse
 from ._operands import line_up
 from ._own_rules import step_by_update
 from ._parameters import as_list, checked_parameters

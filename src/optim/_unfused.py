@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import ops
 from ..core.tensor import Tensor
-from ..ops.lookup import RowSparse
+from ..ops.nn.embedding import RowSparse
 
 
 def _stepped(

@@ -14,15 +14,15 @@ from hotgrad.kernels.cuda.kernels import (
     mapping,
     norms,
     optimizers,
+    pooling,
     products,
     random,
     recurrent,
     reductions,
-    sliding,
     softmax,
     sorting,
-    spreads,
     tiles,
+    variance,
 )
 
 FLOATS, BOTH = ("float32", "float64"), (False, True)
@@ -71,8 +71,8 @@ def other_kernels(dtype):
     return [
         _chain(dtype),
         attention.upstream_terms(dtype),
-        *_each(sliding.windowed, ["filtered", "mean", "largest"], BOTH, [dtype], WIDTHS),
-        *_each(sliding.filter_sums, [dtype], WIDTHS),
+        *_each(pooling.windowed, ["filtered", "mean", "largest"], BOTH, [dtype], WIDTHS),
+        *_each(pooling.filter_sums, [dtype], WIDTHS),
         *_each(_formula, ["multiply"], [dtype], [3, 17], BOTH),
         mapping.elementwise("cast", (dtype, "int64", "int64", "int64"), 2, False),
         mapping.elementwise("cast", ("int32", dtype, dtype, dtype), 1, True),
@@ -97,7 +97,7 @@ def other_kernels(dtype):
         *_each(recurrent.recurrent_step_grad, [dtype], [3, 4]),
         sorting.sort_tiles(dtype, True),
         sorting.merge_runs(dtype, False),
-        *_each(spreads.finish, [dtype], [1], [2], BOTH),
+        *_each(variance.finish, [dtype], [1], [2], BOTH),
         *_each(indexing.indexed, ["gather", "scatter"], [dtype], [1]),
         indexing.indexed("gather", dtype, 4),
         indexing.count_up(dtype),

@@ -99,7 +99,7 @@ def test_every_kernel_is_listed():
 
 @needs_numba
 def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
-    from hotgrad.kernels.cuda.kernels import batch_norm, mapping, products, sliding, softmax, tiles
+    from hotgrad.kernels.cuda.kernels import batch_norm, mapping, pooling, products, softmax, tiles
     from hotgrad.kernels.cuda.runtime import compiler
 
     tiling = tiles.tilings("float32")[0]
@@ -108,7 +108,7 @@ def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
         (softmax.softmax("classes", "float32", "int64", False), "shfl.sync ld.global.v4"),
         (products.tiled_product(tiling, True, False), "ld.global.v4 ld.shared.v4 fma.rn.f32"),
         (batch_norm.channel_mix("float32", 4, False), "ld.global.v4 st.global.v4"),
-        (sliding.windowed("filtered", True, "float32", 4), "ld.global.v4 st.global.v4"),
+        (pooling.windowed("filtered", True, "float32", 4), "ld.global.v4 st.global.v4"),
     ]:
         ptx = compiler.compile_ptx(program, (9, 0))
         assert [each for each in instructions.split() if each not in ptx] == []

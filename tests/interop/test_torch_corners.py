@@ -12,7 +12,7 @@ from torch.nn import functional  # noqa: E402
 from torch_steps import compiled  # noqa: E402
 
 import hotgrad as hg  # noqa: E402
-from hotgrad.interop import aten_rules  # noqa: E402
+from hotgrad.interop.torch import aten_rules  # noqa: E402
 from hotgrad.torch import explain  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:hotgrad left")

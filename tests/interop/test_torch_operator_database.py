@@ -22,7 +22,7 @@ raise SystemExit(main(["--samples", "3", "--only", *names]))
 WITH_FAULTY_RULES = """
 import hotgrad as hg
 from fuzz.operator_database import main
-from hotgrad.interop.aten_rules import RULES
+from hotgrad.interop.torch.aten_rules import RULES
 
 faulty = {
     "exp": lambda x: hg.exp(hg.clip(x, -50, 50)),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hotgrad as hg
-from hotgrad.ops.sorting import order_random_keys
+from hotgrad.ops.math.sorting import order_random_keys
 
 
 def normal(shape, dtype=np.float32):

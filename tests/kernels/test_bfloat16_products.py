@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 import hotgrad as hg
 from hotgrad.kernels.launchers.bfloat16_products import force_tile, has_fast_tile, has_tile
-from hotgrad.ops.matrix_products import NARROW_PRODUCT
+from hotgrad.ops.linalg.matrix_products import NARROW_PRODUCT
 
 # Rows, depth and columns: every edge of a tile, and several blocks along each axis.
 SIZES = [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hotgrad as hg
-from hotgrad.ops import attending, images, normalization, pooling
+from hotgrad.ops import nn as layers
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -132,10 +132,10 @@ def test_the_decompositions_agree(name, monkeypatch):
     arrays = operands(shapes, "float64")
     fused = with_gradients(ours, arrays)[0]
     for module, ops in {
-        images: ["CONVOLVE"],
-        pooling: ["MAX_POOL", "AVG_POOL"],
-        normalization: ["LAYER_NORM", "RMS_NORM", "BATCH_NORM"],
-        attending: ["ATTENTION"],
+        layers.convolution: ["CONVOLVE"],
+        layers.pooling: ["MAX_POOL", "AVG_POOL"],
+        layers.normalization: ["LAYER_NORM", "RMS_NORM", "BATCH_NORM"],
+        layers.attention: ["ATTENTION"],
     }.items():
         for op in ops:
 

@@ -1,5 +1,6 @@
-# Each .pyx here is a family of kernels: written once, and compiled for each target of targets.py and
-# each of its dtypes. A family named any_dtype_* serves every dtype, and is compiled once per target.
+# Each .pyx below this folder is a family of kernels: written once, and compiled for each target of
+# targets.py and each of its dtypes. A family named any_dtype_* serves every dtype, and is compiled
+# once per target. All their modules are installed side by side, so no two may share a name.
 targets = {}
 table = run_command(tools_python, '-I', files('../targets.py'), check: true)
 foreach row : table.stdout().strip().split('\n')
@@ -29,7 +30,7 @@ shared_flags = ['-fno-trapping-math'] + meson.get_compiler('c').get_supported_ar
 )
 
 # Polynomials are long chains of dependent operations, which run faster side by side.
-interleaved = ['attention', 'batch_norm', 'functions', 'linear_loss', 'softmax']
+interleaved = ['attention', 'batch_norm', 'transcendental', 'linear_loss', 'softmax']
 interleaving = meson.get_compiler('c').get_supported_arguments(
   '-fschedule-insns', '-fsched-pressure',
 )
@@ -79,7 +80,7 @@ endforeach
 # The C compiler makes a module of each family for each target. A macro gives each module's entry
 # point the name of its file.
 kernel_modules = []
-foreach family : families
+foreach family, source : families
   foreach target_name : built
     target = targets[target_name]
     if target_name != target['isa'] and family not in target['families']
@@ -91,7 +92,7 @@ foreach family : families
       name = f'_@family@_@target_name@' + suffix_of[dtype]
       kernel_modules += py.extension_module(
         name,
-        translated[f'kernels/cpu/@family@.pyx'],
+        translated[source],
         c_args: target['flags'] + shared_flags
           + (family in interleaved and not emulating ? interleaving : [])
           + (isa == 'generic' ? generic_flags : [])

@@ -8,7 +8,7 @@ from ..arrays.launch cimport Kernel, launch
 from .elementwise cimport contiguous
 from .views cimport move_axis, reshape_to
 
-from .spreads import Scaling
+from .variance import Scaling
 
 cdef Kernel MOMENTS = Kernel("batch_norm", "channel_moments")
 cdef Kernel FORWARD = Kernel("batch_norm", "batch_norm")

@@ -15,7 +15,7 @@ from ..system.debug import count_python_path
 from . import depthwise
 from .bfloat16_products import serial_tile
 from .elementwise import Formula, contiguous, copy
-from .images import Slide, Slides, channels_first
+from .pooling import Slide, Slides, channels_first
 from .products import fused_product
 from .reductions import total
 from .views import narrow, permute, reshape, subscript

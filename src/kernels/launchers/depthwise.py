@@ -4,7 +4,7 @@ from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
 from ..system.debug import count_python_path
 from .elementwise import contiguous
-from .images import Slides, channels_first, channels_last
+from .pooling import Slides, channels_first, channels_last
 from .reductions import total
 from .views import permute, reshape
 

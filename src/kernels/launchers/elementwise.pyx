@@ -10,7 +10,7 @@ from ..arrays.array cimport (
 )
 from .._call cimport BOOL, MAX_RANK, Layout, Settings, compute_dtype, is_float, item_size
 from ..arrays.launch cimport Kernel, Launch, launch
-from ..cpu.block cimport Block, BlockFunction
+from ..cpu.elementwise.block cimport Block, BlockFunction
 
 from ..arrays.launch import load_family
 
@@ -127,7 +127,7 @@ cdef class Formula:
     cdef int load(self, int dtype) except -1:
         cdef Entry entry = Entry(0, self.arity, 2, False, False, 0)
         computed = numpy_dtype(compute_dtype(dtype))
-        for family in ("formulas", "functions") if is_float(dtype) else ():
+        for family in ("arithmetic", "transcendental") if is_float(dtype) else ():
             found = load_family(family, computed.name).FORMULAS.get(self.formula)
             if found is not None:
                 entry.function, entry.arity, entry.cost = found

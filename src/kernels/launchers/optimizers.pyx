@@ -2,7 +2,7 @@
 from ..arrays.array cimport Array, is_dense, new_array, new_array_like, same_shape, scalar_array
 from .._call cimport FLOAT32, FLOAT64, INT64, NO_DTYPE, Layout, Settings, is_float, promote
 from ..arrays.launch cimport Kernel, launch
-from ..cpu.optimizer_call cimport *
+from ..cpu.elementwise.optimizer_call cimport *
 
 from .elementwise import contiguous, copy
 

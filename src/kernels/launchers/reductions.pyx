@@ -9,7 +9,7 @@ from .._call cimport (
 from .elementwise cimport contiguous, filled
 from ..arrays.launch cimport Kernel, launch
 from .views cimport reshape_to, three_axes
-from ..cpu.reducing cimport *
+from ..cpu.reduce.kinds cimport *
 
 cdef enum:
     PREFIX_ROW_BYTES = 256  # of `product_grad`: 16 for each lane of the widest vector

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays.array import Array, empty, from_numpy
 from ..arrays.launch import Kernel
-from .images import channels_first, channels_last
+from .pooling import channels_first, channels_last
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray

@@ -4,7 +4,7 @@ from .._call cimport BOOL, Layout, Settings, is_float
 from .elementwise cimport contiguous, copy, filled
 from ..arrays.launch cimport Kernel, launch
 from .views cimport merged_rows
-from ..cpu.softmax_call cimport *
+from ..cpu.loss.softmax_call cimport *
 
 import numbers
 import operator

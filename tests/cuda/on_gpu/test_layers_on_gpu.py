@@ -10,8 +10,8 @@ from test_general_kernels import with_gradients
 
 import hotgrad as hg
 from hotgrad.kernels.cuda.kernels import linear_loss
-from hotgrad.ops.linear_loss import FEWEST_CLASSES
-from hotgrad.ops.recurrent import Inputs, recur
+from hotgrad.ops.nn.linear_loss import FEWEST_CLASSES
+from hotgrad.ops.nn.recurrent import Inputs, recur
 
 
 def check(function, shapes, dtype):
@@ -170,7 +170,7 @@ def test_a_batch_norm_takes_three_launches_each_way(driver_calls):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_fused_loss_goes_by_blocks(reduction, monkeypatch):
-    monkeypatch.setattr("hotgrad.ops.linear_loss.FEWEST_CLASSES", 2)
+    monkeypatch.setattr("hotgrad.ops.nn.linear_loss.FEWEST_CLASSES", 2)
     classes = sized([9], [512])[-1]
     monkeypatch.setattr(linear_loss, "BLOCK_BYTES", 2 * 4 * classes)
 

@@ -21,7 +21,7 @@ from .aliases import DeviceFunction, Pointer, Real, Sizes
 from .formulas import formulas_for
 from .lanes import FOLDING_ROOM, Walk, fill, lanes, own_columns, sums_writer, walk_for, width_for
 from .rows import LONGEST_FOR_A_WARP, MOST_WARPS, launch_rows, team
-from .spreads import rescaling, trust
+from .variance import rescaling, trust
 
 _RELU, _SILU = ACTIVATIONS.index("relu"), ACTIVATIONS.index("silu")
 # The `Scaling` if the moments are the input's own, or else the mean. Then the variance, the weight,

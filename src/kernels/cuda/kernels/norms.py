@@ -11,7 +11,7 @@ from ..runtime.gpu import Gpu, variant
 from .aliases import Pointer, Real, Sizes
 from .lanes import FOLDING_ROOM, fill, lanes, own_columns, sums_writer, walk_for, width_for
 from .rows import MOST_WARPS, is_long, launch_rows, team
-from .spreads import rescaling, trust
+from .variance import rescaling, trust
 
 
 @device_function

@@ -1,4 +1,4 @@
-"""The CPU's stream of random numbers, which `cpu/random_words.pxi` defines."""
+"""The CPU's stream of random numbers, which `cpu/random/random_words.pxi` defines."""
 
 from __future__ import annotations
 

@@ -10,14 +10,14 @@ from . import (
     mapping,
     norms,
     optimizers,
+    pooling,
     products,
     random,
     recurrent,
     reductions,
-    sliding,
     softmax,
     sorting,
-    spreads,
+    variance,
 )
 
 __all__ = [
@@ -30,12 +30,12 @@ __all__ = [
     "mapping",
     "norms",
     "optimizers",
+    "pooling",
     "products",
     "random",
     "recurrent",
     "reductions",
-    "sliding",
     "softmax",
     "sorting",
-    "spreads",
+    "variance",
 ]

@@ -1,0 +1,289 @@
+"""Running a node of an ATen graph on hotgrad's tensors, and finding out whether that can be done.
+
+What PyTorch would hold in bfloat16, under autocast or in such a model, may be held in float32 here,
+and is rounded when it leaves. The op that makes it runs under `hotgrad.autocast`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Container, Hashable, MutableMapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_aggregate, map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from ...core.context import changed
+from ...core.dispatch import peek
+from ...core.tensor import Tensor, wrap
+from ...kernels.arrays.planning import Planning, planned
+from ...ops.conversion import COPYING
+from . import aten_layers  # noqa: F401  # for the rules that it adds
+from .aten_rules import COMPOSITES, RULES, Dtypes, Updated, require
+from .used_rows import narrowed
+
+DTYPES = {
+    getattr(torch, name): name
+    for name in ("bool", "uint8", "int32", "int64", "bfloat16", "float32", "float64")
+}
+SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
+_NUMBERS = (int, float, bool, *SYMBOLS)
+_SIZES: dict[object, Callable[..., int]] = {
+    torch.ops.aten.sym_size.int: lambda x, axis: x.shape[axis],
+    torch.ops.aten.sym_numel.default: lambda x: x.size,
+}
+# The dtypes that PyTorch allows for the arguments of these names, which are not operands.
+_SELECTORS = {
+    "index": {torch.int32, torch.int64},
+    "indices": {torch.int32, torch.int64},
+    "mask": {torch.bool},
+    "condition": {torch.bool},
+    "attn_mask": {torch.bool},
+    "target": {torch.int64},
+}
+_SCALAR_TYPES = "number", "Optional[number]", "Tensor"  # in a schema, those that take a number
+UNDER_AUTOCAST = "hotgrad_autocast"  # in a node's `meta`
+Values = MutableMapping[fx.Node, Any]
+
+
+def name_of(node: fx.Node) -> str:
+    """Such as "linear", or with its overload "add.Tensor"."""
+    if isinstance(node.target, OpOverload):
+        return str(node.target).removeprefix("aten.").removesuffix(".default")
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def example_of(node: fx.Node) -> Any:
+    """The node's value while tracing: tensors without memory, whose sizes may be symbols."""
+    return node.meta.get("val")
+
+
+def is_bookkeeping(node: fx.Node) -> bool:
+    """Whether it only picks one of several results, or reckons with sizes."""
+    if node.target is operator.getitem or node.target in _SIZES:
+        return True
+    values = [example_of(each) for each in (node, *node.all_input_nodes)]
+    return not isinstance(node.target, OpOverload) and all(isinstance(x, _NUMBERS) for x in values)
+
+
+def is_aten(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+
+
+def keeps_its_turn(node: fx.Node) -> bool:
+    """Whether it may do more than its schema says: turn gradients off, say, or run a user's op."""
+    return not (is_aten(node) or is_bookkeeping(node))
+
+
+def all_arguments(node: fx.Node) -> list[Any]:
+    """Every argument of the op's schema, in order."""
+    assert isinstance(node.target, OpOverload)
+    later = node.target._schema.arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in later)]
+
+
+def named_arguments(node: fx.Node) -> dict[torch.Argument, Any]:
+    assert isinstance(node.target, OpOverload)
+    return dict(zip(node.target._schema.arguments, all_arguments(node), strict=True))
+
+
+def _cast(value: Any, dtype: str) -> Any:
+    if isinstance(value, list | tuple):
+        return [_cast(each, dtype) for each in value]
+    return value.astype(dtype) if isinstance(value, Tensor) and value.dtype != dtype else value
+
+
+def _widened(dtype: str) -> str:
+    return "float32" if dtype == "bfloat16" else dtype
+
+
+def evaluate(node: fx.Node, values: Values) -> None:
+    """Add the node's value, and give a new one to any argument that it changes."""
+    example = example_of(node)
+    if is_bookkeeping(node):
+        function: Any = _SIZES.get(node.target, node.target)
+        values[node] = function(*map_arg(node.args, values.__getitem__))
+    elif (pieces := node.meta.get("hotgrad_pieces")) is not None:
+        (values[node],) = run_graph(pieces, [values[each] for each in node.all_input_nodes])
+    else:
+        rule, given = RULES[name_of(node)], all_arguments(node)
+        arguments = narrowed(node, list(map_arg(given, values.__getitem__)))
+        dtype = DTYPES[(example[0] if isinstance(example, list | tuple) else example).dtype]
+        if rule.dtype == "common":
+            arguments = _cast(arguments, DTYPES[torch.result_type(*map_arg(given, example_of))])
+        elif rule.dtype == "result":
+            arguments = _cast(arguments, _widened(dtype))
+        keywords = {"dtype": dtype} if rule.dtype == "keyword" else {}
+        with changed(autocast=dtype == "bfloat16"):
+            result = rule.function(*arguments, **keywords)
+        if isinstance(result, Updated):
+            values.update({given[place]: new for place, new in result.arguments.items()})
+            result = result.result
+        values[node] = result if dtype == "bfloat16" else _cast(result, dtype)
+
+
+def memory_of(node: fx.Node) -> set[Hashable]:
+    """The storages that the node's tensors lie in. A view has its base's."""
+    tensors = [x for x in tree_leaves(example_of(node)) if isinstance(x, torch.Tensor)]
+    return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
+
+
+def _stands_for_a_copy(node: fx.Node, values: Values) -> bool:
+    """Whether the node's value is an operand's memory, where PyTorch would have made a copy."""
+    return any(
+        isinstance(values[operand], Tensor)
+        and peek(values[operand]).storage is peek(values[node]).storage
+        and example_of(operand).dtype == example_of(node).dtype
+        and memory_of(operand) != memory_of(node)
+        for operand in node.all_input_nodes
+    )
+
+
+def run_graph(
+    graph: fx.Graph, inputs: list[Any], values: Values | None = None, lent: Container[object] = ()
+) -> list[Any]:
+    """The outputs, in a list even if there is one. `values` is left with that of every node.
+
+    `lent` has the storages that PyTorch may write to later, so that a clone must be a real one.
+    """
+    values = {} if values is None else values
+    values.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in graph.nodes:
+        if node.op == "call_function":
+            evaluate(node, values)
+            made = values[node]
+            is_lent = isinstance(made, Tensor) and peek(made).storage in lent
+            if is_lent and _stands_for_a_copy(node, values):
+                values[node] = COPYING(made)
+    outputs = map_arg(graph.output_node().args[0], values.__getitem__)
+    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+
+def hint(size: Any) -> Any:
+    """What a symbol stood for while tracing. Asking this way does not tie the graph to it."""
+    value = size.node.hint if isinstance(size, SYMBOLS) else size
+    if value is None:
+        raise NotImplementedError("a size that depends on the data")
+    return value
+
+
+def _stand_in(example: Any) -> Any:
+    if isinstance(example, _NUMBERS):
+        return hint(example)
+    if not isinstance(example, torch._subclasses.FakeTensor):
+        raise NotImplementedError(f"a {type(example).__name__}")
+    if example.device.type != "cpu" or example.layout != torch.strided:
+        raise NotImplementedError(f"a tensor on {example.device}, or a sparse one")
+    if example.dtype not in DTYPES:
+        raise NotImplementedError(str(example.dtype))
+    return wrap(planned([hint(size) for size in example.shape], DTYPES[example.dtype]))
+
+
+def _try_out(node: fx.Node) -> None:
+    """Run the node on arrays without memory, and raise unless it gives PyTorch's shapes."""
+
+    def shapes(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [shapes(each) for each in value]
+        return value.shape if isinstance(value, Tensor) else value
+
+    values = {each: map_aggregate(example_of(each), _stand_in) for each in node.all_input_nodes}
+    expected = map_aggregate(example_of(node), _stand_in)
+    with Planning(), changed(recorders=(), runner=None, device=None):
+        evaluate(node, values)
+    require(shapes(values[node]) == shapes(expected), "these shapes")
+
+
+def _dtypes_of(value: Any) -> set[torch.dtype]:
+    examples = tree_leaves(map_arg(value, example_of))
+    return {x.dtype for x in examples if isinstance(x, torch.Tensor)}
+
+
+def _fits(number: float, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point:
+        return not torch.finfo(dtype).max < abs(number) < math.inf
+    return dtype == torch.bool or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+
+
+def _check_dtypes(node: fx.Node, takes: Dtypes) -> None:
+    """Tracing lets some calls pass that PyTorch's kernels refuse, so those must not be taken."""
+    operands, results, numbers = set[torch.dtype](), _dtypes_of(node), []
+    for argument, value in named_arguments(node).items():
+        found = _dtypes_of(value)
+        if argument.name not in _SELECTORS:
+            operands |= found
+        elif found - _SELECTORS[argument.name]:
+            may_be_float = argument.name in ("attn_mask", "target")
+            require(may_be_float, f"{argument.name} of this dtype")
+            operands |= found
+        if str(argument.type) in _SCALAR_TYPES and type(value) in (int, float):
+            numbers.append(value)
+    dtypes = operands | results
+    for number in numbers:
+        require(all(_fits(number, each) for each in dtypes), f"{number} with this dtype")
+    if takes == "floats":
+        mixed = {torch.bfloat16, torch.float32} if node.meta.get(UNDER_AUTOCAST) else set()
+        require(all(each.is_floating_point for each in dtypes), "integers or booleans here")
+        require(len(dtypes) == 1 or dtypes == mixed, "operands of different dtypes")
+    elif takes == "fractions":
+        require(all(each.is_floating_point for each in results), "integers or booleans here")
+    elif takes == "numbers":
+        require(torch.bool not in dtypes, "booleans here")
+
+
+def _is_composite(node: fx.Node) -> bool:
+    """Whether it is listed, and this overload of it has no kernel or gradient of its own."""
+    keys = torch.DispatchKey.CompositeImplicitAutograd, torch.DispatchKey.CPU
+    return (
+        isinstance(node.target, OpOverload)
+        and name_of(node).partition(".")[0] in COMPOSITES
+        and [node.target.has_kernel_for_dispatch_key(key) for key in keys] == [True, False]
+    )
+
+
+def _pieces_of(node: fx.Node) -> fx.Graph:
+    """The ops that a composite one calls, each of which hotgrad can run."""
+
+    def call(*inputs: Any) -> Any:
+        given = dict(zip(node.all_input_nodes, inputs, strict=True))
+        args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
+        return [node.target(*args, **kwargs)]  # type: ignore[operator]
+
+    examples = [example_of(each) for each in node.all_input_nodes]
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, node.meta[UNDER_AUTOCAST]):
+        graph: fx.Graph = make_fx(call, tracing_mode="symbolic")(*examples).graph
+    for piece in graph.nodes:
+        if piece.op not in ("placeholder", "output"):
+            require(piece.op == "call_function" and not why_not(piece), f"its {name_of(piece)}")
+    require(_dtypes_of(graph.output_node().args) == _dtypes_of(node), "it under autocast")
+    return graph
+
+
+def why_not(node: fx.Node) -> str | None:
+    """Why hotgrad cannot run the node, or None if it can."""
+    try:
+        if is_bookkeeping(node):
+            pass
+        elif not is_aten(node):
+            return "it is not an ATen op"
+        elif any(argument.is_write for argument in named_arguments(node)):
+            return "it writes to a tensor that is shared"
+        elif name_of(node) in RULES:
+            _check_dtypes(node, RULES[name_of(node)].takes)
+        elif _is_composite(node):
+            map_aggregate(example_of(node), _stand_in)
+            node.meta["hotgrad_pieces"] = _pieces_of(node)
+        else:
+            return "hotgrad has no such op"
+        _try_out(node)
+    except NotImplementedError as error:
+        return f"hotgrad does not take {str(error) or 'this call'}"
+    except Exception as error:  # whatever the cause, PyTorch can run the op
+        return f"hotgrad does not take this call ({type(error).__name__}: {error})"
+    return None

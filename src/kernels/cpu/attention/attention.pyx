@@ -1,0 +1,390 @@
+"""Attention, a tile of scores at a time, so that its memory is linear in the length.
+
+A tile holds a row for each key and a lane for each query, so softmax needs no sum across lanes.
+Arrays are (batch, heads, length, features), and those that are written have dense rows. Keys and
+values may have fewer heads, each serving a run of the queries' heads. Their gradients do not.
+
+A hidden key has a weight of zero, but zero times NaN is NaN. So where a mask hides anything and a
+result is not finite, the work is done again carefully, with the hidden pairs left out.
+"""
+from ..._call cimport Call, Task, ceil_div, round_up, run_tasks, thread_count
+from ...system.debug cimport count_path
+from ..gemm.product cimport PRODUCT_SCRATCH, Multiply
+from ..gemm.rounding_tile cimport RoundingTile
+from ..simd.vectors cimport *
+
+from ...._imports import import_late
+
+include "../simd/matrices.pxi"
+include "../simd/vector_math.pxi"
+include "../random/random_words.pxi"
+
+# The products' module for the same target and dtype.
+cdef Multiply multiply = <Multiply><size_t>import_late(
+    __name__.replace("attention", "products")
+).MULTIPLY
+
+cdef enum:
+    OUT = 0
+    STATISTICS = 1  # (batch, heads, 2, queries): each softmax's shift, and one over its total
+    Q = 2
+    K = 3
+    V = 4
+    MASK = 5  # added to the scores, or absent
+    DRAW = 6
+    OFFSET = 7  # an int64: how many keys further than its own place a causal query sees. Or absent
+    UPSTREAM = 8  # these four are the backward pass's
+    Q_GRAD = 9
+    K_GRAD = 10
+    V_GRAD = 11
+
+cdef enum:
+    QUERIES = 64
+    KEYS = 128
+    MAX_FEATURES = 1024
+
+cdef struct Space:
+    real scores[KEYS * QUERIES]
+    real slopes[KEYS * QUERIES]
+    real extra[KEYS * QUERIES]  # the mask's tile, and later dropout's
+    real shifts[QUERIES]
+    real totals[QUERIES]
+    real factors[QUERIES]
+    real q[MAX_FEATURES * QUERIES]  # transposed, as is the next
+    real upstream[MAX_FEATURES * QUERIES]
+    char hidden[KEYS * QUERIES]  # filled only for a careful tile
+
+cdef struct Tile:
+    const Call* call
+    char* scratch
+    Space* space
+    int64_t head  # counted through the whole batch
+    int64_t sample
+    int64_t query_head
+    int64_t key_head
+    int64_t query
+    int64_t queries
+    int64_t width  # the queries, rounded up to whole vectors
+    int64_t key
+    int64_t keys
+    bint careful
+    bint for_queries  # whether a backward pass makes the queries' gradient
+    bint for_keys  # and those of the keys and values
+
+
+cdef inline Matrix rows_of(const Tile* tile, int operand, int64_t row) noexcept nogil:
+    cdef const int64_t* steps = tile.call.layouts[operand].strides
+    cdef int64_t head = tile.key_head if operand == K or operand == V else tile.query_head
+    cdef int64_t offset = tile.sample * steps[0] + head * steps[1]
+    return matrix(<real*>tile.call.data[operand] + offset + row * steps[2], steps[2], steps[3])
+
+
+cdef inline int64_t features(const Tile* tile, int operand) noexcept nogil:
+    return tile.call.layouts[operand].shape[3]
+
+
+cdef inline Matrix by_keys(const Tile* tile, real* values) noexcept nogil:
+    return matrix(values, tile.width, 1)
+
+
+cdef void product_into(
+    const Tile* tile, Matrix out, bint adding, Matrix a, Matrix b, int64_t rows, int64_t depth,
+    int64_t columns,
+) noexcept nogil:
+    cdef Product p = bare_product(rows, columns, depth, a, b, out)
+    if adding:
+        p.addend = out
+    if tile.call.settings.attend.tile:
+        count_path("attention: bfloat16 tile")
+        (<RoundingTile*>tile.call.settings.attend.tile).multiply(&p, tile.scratch)
+    else:
+        multiply(&p, tile.scratch)
+
+
+cdef void turn_queries(const Tile* tile, real* target, int operand, real scale) noexcept nogil:
+    cdef Matrix source = transposed(rows_of(tile, operand, tile.query))
+    cdef int64_t size = features(tile, operand) * tile.width, i
+    for i in range(size if tile.width != tile.queries else 0):
+        target[i] = 0
+    copy_block(target, tile.width, &source, features(tile, operand), tile.queries)
+    for i in range(size if scale != 1 else 0):
+        target[i] *= scale
+
+
+cdef inline int64_t query_block(const Call* call) noexcept nogil:
+    """Narrow blocks leave out more of a short causal triangle."""
+    cdef bint causal = call.settings.attend.causal
+    return QUERIES // 2 if causal and call.layouts[Q].shape[2] <= 256 else QUERIES
+
+
+cdef inline int64_t query_blocks(const Call* call) noexcept nogil:
+    return ceil_div(call.layouts[Q].shape[2], query_block(call))
+
+
+cdef inline int64_t offset_of(const Call* call) noexcept nogil:
+    """Held to the range in which it matters, so that no sum with it overflows."""
+    cdef int64_t offset = (<int64_t*>call.data[OFFSET])[0] if call.data[OFFSET] else 0
+    return min(max(offset, -call.layouts[Q].shape[2]), call.layouts[K].shape[2])
+
+
+cdef int64_t start_queries(Tile* tile, int64_t query) noexcept nogil:
+    """Move to a block of queries, and count the keys that it can see."""
+    cdef const Call* call = tile.call
+    tile.query, tile.queries = query, min(query_block(call), call.layouts[Q].shape[2] - query)
+    tile.width = round_up(tile.queries, LANES)
+    turn_queries(tile, tile.space.q, Q, call.settings.attend.scale)
+    if call.settings.attend.causal:
+        return min(call.layouts[K].shape[2], query + tile.queries + offset_of(call))
+    return call.layouts[K].shape[2]
+
+
+cdef bint load_mask(const Tile* tile) noexcept nogil:
+    """False if it hides the whole tile."""
+    cdef Matrix source = transposed(submatrix(rows_of(tile, MASK, tile.query), 0, tile.key))
+    cdef real* extra = tile.space.extra
+    cdef int64_t i
+    for i in range(tile.keys * tile.width if tile.width != tile.queries else 0):
+        extra[i] = -libm.INFINITY
+    copy_block(extra, tile.width, &source, tile.keys, tile.queries)
+    for i in range(tile.keys * tile.width // LANES):
+        if any_lane(not_equal(load(extra + i * LANES), splat(-libm.INFINITY))):
+            return True
+    return False
+
+
+cdef bint score(const Tile* tile) noexcept nogil:
+    """Fill the tile with masked scores, unless every one of them is hidden."""
+    cdef real* scores = tile.space.scores
+    cdef vec hidden = splat(-libm.INFINITY), added
+    cdef int64_t diagonal = tile.query + offset_of(tile.call) - tile.key, i, count, at
+    if tile.call.data[MASK] and not load_mask(tile):
+        count_path("attention: wholly masked tile")
+        return False
+    product_into(
+        tile, by_keys(tile, scores), False, rows_of(tile, K, tile.key), by_keys(tile, tile.space.q),
+        tile.keys, features(tile, Q), tile.width,
+    )
+    for i in range(tile.keys * tile.width // LANES if tile.call.data[MASK] else 0):
+        added = load(tile.space.extra + i * LANES)
+        store(
+            scores + i * LANES,
+            select(equal(added, hidden), hidden, load(scores + i * LANES) + added),
+        )
+    for i in range(max(diagonal, 0), tile.keys if tile.call.settings.attend.causal else 0):
+        count, at = min(i - diagonal, tile.width), i * tile.width
+        while count > 0:
+            store(scores + at, keep_some(hidden, load(scores + at), count))
+            count, at = count - LANES, at + LANES
+    for i in range(tile.keys * tile.width if tile.careful else 0):
+        tile.space.hidden[i] = scores[i] == -libm.INFINITY
+    return True
+
+
+cdef void drop(const Tile* tile, real* out, const real* values) noexcept nogil:
+    """Dropout numbers the weights as an array of (batch, heads, keys, queries) would."""
+    cdef const Call* call = tile.call
+    cdef uint64_t key = key_of(call.data[DRAW])
+    cdef int64_t i, row = tile.head * call.layouts[K].shape[2] + tile.key
+    count_path("attention: dropout")
+    for i in range(tile.keys):
+        drop_run(
+            out + i * tile.width, values + i * tile.width, key,
+            (row + i) * call.layouts[Q].shape[2] + tile.query, tile.queries,
+            call.settings.attend.dropout,
+        )
+
+
+cdef inline vec usable(vec shift) noexcept nogil:
+    return select(equal(shift, splat(-libm.INFINITY)), splat(0), shift)
+
+
+cdef inline vec exponentiate(
+    real* scores, int64_t width, vec shift, vec factor, int keys
+) noexcept nogil:
+    """Turn a few keys' scores into weights side by side, and sum them."""
+    cdef vec weights[4]
+    cdef vec total = splat(0)
+    cdef int i
+    for i in range(keys):
+        weights[i] = vexp_nonpositive(load(scores + i * width) - shift) * factor
+    for i in range(keys):
+        store(scores + i * width, weights[i])
+        total += weights[i]
+    return total
+
+
+cdef void absorb(const Tile* tile, int64_t at) noexcept nogil:
+    """Turn some lanes' scores into weights, and note how their earlier sums must shrink."""
+    cdef Space* space = tile.space
+    cdef real* scores = space.scores + at
+    cdef vec earlier = load(space.shifts + at), top = earlier, total = splat(0), weight, shift
+    cdef int64_t width = tile.width, i
+    for i in range(tile.keys):
+        top = larger(load(scores + i * width), top)
+    shift = usable(top)
+    for i in range(tile.keys // 4):
+        total += exponentiate(scores + 4 * i * width, width, shift, splat(1), 4)
+    for i in range(tile.keys // 4 * 4, tile.keys):
+        total += exponentiate(scores + i * width, width, shift, splat(1), 1)
+    weight = vexp_nonpositive(earlier - shift)
+    store(space.shifts + at, top)
+    store(space.factors + at, weight)
+    store(space.totals + at, fma(load(space.totals + at), weight, total))
+
+
+cdef void scale_rows(Matrix m, const real* factors, int64_t rows, int64_t columns) noexcept nogil:
+    """With no factors, clear the rows."""
+    cdef int64_t row, at
+    cdef vec value = splat(0)
+    for row in range(rows):
+        line, at = element(m, row, 0), 0
+        while at < columns:
+            if factors:
+                value = load_some(line + at, columns - at) * splat(factors[row])
+            store_some(line + at, value, columns - at)
+            at += LANES
+
+
+cdef void add_visible(
+    const Tile* tile, Matrix out, const real* weights, Matrix terms, bint to_keys, int64_t columns
+) noexcept nogil:
+    """Add weighted rows of `terms` to `out`, for the pairs that are not hidden."""
+    cdef int64_t key, query, at, left
+    cdef vec weight, term
+    for key in range(tile.keys):
+        for query in range(tile.queries):
+            if tile.space.hidden[key * tile.width + query]:
+                continue
+            weight = splat(weights[key * tile.width + query])
+            target = element(out, key if to_keys else query, 0)
+            source, at = element(terms, query if to_keys else key, 0), 0
+            while at < columns:
+                left = min(columns - at, LANES)
+                term = read_lanes(source + at * terms.column_step, terms.column_step, left)
+                store_some(target + at, fma(weight, term, load_some(target + at, left)), left)
+                at += LANES
+
+
+cdef inline void sum_over_keys(
+    const Tile* tile, int target, bint adding, real* weights, int source
+) noexcept nogil:
+    """Each query's row of operand `target` gets the keys' rows of `source`, weighted."""
+    cdef Matrix out = rows_of(tile, target, tile.query), terms = rows_of(tile, source, tile.key)
+    cdef int64_t columns = features(tile, source)
+    if tile.careful:
+        scale_rows(out, NULL, 0 if adding else tile.queries, columns)
+        add_visible(tile, out, weights, terms, False, columns)
+    else:
+        product_into(
+            tile, out, adding, transposed(by_keys(tile, weights)), terms, tile.queries, tile.keys,
+            columns,
+        )
+
+
+cdef inline void sum_over_queries(
+    const Tile* tile, int target, real* weights, int source
+) noexcept nogil:
+    """Add to each key's row of operand `target` the queries' rows of `source`, weighted."""
+    cdef Matrix out = rows_of(tile, target, tile.key), terms = rows_of(tile, source, tile.query)
+    cdef int64_t columns = features(tile, source)
+    if tile.careful:
+        add_visible(tile, out, weights, terms, True, columns)
+    else:
+        product_into(
+            tile, out, True, by_keys(tile, weights), terms, tile.keys, tile.queries, columns
+        )
+
+
+cdef bint may_have_leaked(const Tile* tile, int operand, int64_t first, int64_t end) noexcept nogil:
+    """Whether something is hidden, and these rows of a result are not all finite."""
+    if not (tile.call.data[MASK] or tile.call.settings.attend.causal):
+        return False
+    cdef Matrix result = rows_of(tile, operand, 0)
+    cdef int64_t columns = features(tile, operand), row, at
+    cdef ivec seen = splat_int(0)
+    cdef vec value
+    for row in range(first, end):
+        at = 0
+        while at < columns:
+            value = load_some(element(result, row, at), columns - at)
+            seen |= to_bits(value - value)  # zero if it is finite, and else NaN
+            at += LANES
+    return any_lane(not_equal(from_bits(seen), splat(0)))
+
+
+cdef inline Tile tile_of(void* context, int64_t head, char* scratch) noexcept nogil:
+    cdef const Call* call = <Call*>context
+    cdef int64_t heads = call.layouts[Q].shape[1], group = heads // call.layouts[K].shape[1]
+    return Tile(
+        call=call, scratch=scratch, space=<Space*>(scratch + <int>PRODUCT_SCRATCH), head=head,
+        sample=head // heads, query_head=head % heads, key_head=head % heads // group, query=0,
+        queries=0, width=0, key=0, keys=0, careful=False, for_queries=True, for_keys=True,
+    )
+
+
+cdef void attend_queries(Tile tile, int64_t seen) noexcept nogil:
+    """`seen` is how many keys they can see."""
+    cdef const Call* call = tile.call
+    cdef int64_t i
+    cdef Matrix out = rows_of(&tile, OUT, tile.query)
+    cdef Matrix statistics = submatrix(rows_of(&tile, STATISTICS, 0), 0, tile.query)
+    cdef Space* space = tile.space
+    cdef bint started = False
+    for i in range(tile.width):
+        space.shifts[i], space.totals[i] = -libm.INFINITY, 0
+    while tile.key < seen:
+        tile.keys = min(KEYS, seen - tile.key)
+        if score(&tile):
+            for i in range(tile.width // LANES):
+                absorb(&tile, i * LANES)
+            if call.data[DRAW]:
+                drop(&tile, space.scores, space.scores)
+            if started:
+                count_path("attention: several tiles of keys")
+                scale_rows(out, space.factors, tile.queries, features(&tile, V))
+            sum_over_keys(&tile, OUT, started, space.scores, V)
+            started = True
+        tile.key += KEYS
+    for i in range(tile.queries):
+        statistics.data[i] = 0 if space.shifts[i] == -libm.INFINITY else space.shifts[i]
+        element(statistics, 1, i)[0] = 0 if space.totals[i] == 0 else 1 / space.totals[i]
+    scale_rows(
+        out, element(statistics, 1, 0) if started else NULL, tile.queries, features(&tile, V)
+    )
+
+
+cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const Call* call = <Call*>context
+    cdef int64_t blocks = query_blocks(call)
+    cdef Tile tile = tile_of(context, index // blocks, scratch)
+    cdef int64_t seen = start_queries(&tile, index % blocks * query_block(call))
+    if blocks > 1:
+        count_path("attention: several blocks of queries")
+    if call.settings.attend.causal:
+        count_path("attention: causal" if query_block(call) < QUERIES else "attention: long causal")
+    attend_queries(tile, seen)
+    if may_have_leaked(&tile, OUT, tile.query, tile.query + tile.queries):
+        count_path("attention: careful forward")
+        tile.careful = True
+        attend_queries(tile, seen)
+
+
+cdef int run_heads(Call* call, Task task, int64_t tasks_per_head) noexcept nogil:
+    cdef const int64_t* shape = call.layouts[Q].shape
+    cdef int64_t tasks = shape[0] * shape[1] * tasks_per_head, i
+    if call.layouts[Q].size * call.layouts[K].shape[2] > 65536:
+        count_path("attention: on threads")
+        run_tasks(call, task, call, tasks)
+    else:
+        for i in range(tasks):
+            task(call, i, call.scratch)
+    return 0
+
+
+cdef int attend(Call* call) noexcept nogil:
+    return run_heads(call, attend_block, query_blocks(call))
+
+
+include "attention_backward.pxi"
+
+KERNELS = {"attend": <size_t>attend, "attend_grad": <size_t>attend_grad}

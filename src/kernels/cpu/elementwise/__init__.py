@@ -1,0 +1,1 @@
+"""Elementwise formulas, the loop that maps them over any layout, and optimiser steps."""

@@ -1,0 +1,1 @@
+"""Cholesky, LU and triangular solves."""

@@ -1,0 +1,1 @@
+"""Normalisation layers, variances and vector norms."""

@@ -1,0 +1,383 @@
+"""One layer and direction of an LSTM or a GRU over whole sequences, and its backward pass.
+
+The hidden weights are packed once, in blocks of units. At each step a strip of sequences is
+multiplied by a block, and goes through the gates while its sums are in L1. Every sequence counts
+its own steps, from its first or its last element, so short ones simply finish early.
+
+Sequences are (batch, length, features) and states (batch, hidden). All but the weight are dense.
+"""
+from libc.string cimport memset
+
+from ..._call cimport Call, ceil_div, round_up, run_tasks, thread_count
+from ...system.debug cimport count_path
+from ..gemm.rounding_tile cimport RoundingTile
+from ..simd.vectors cimport *
+
+include "../simd/matrices.pxi"
+include "../gemm/tiles.pxi"
+include "../simd/vector_math.pxi"
+include "../gemm/packed.pxi"
+include "recurrent_cells.pxi"
+
+# The operands of both passes. Each of the cell state's is absent for a GRU.
+cdef enum:
+    GATES = 0  # the forward pass finds the input's projections here, and leaves the gates
+    MEMORY = 1
+    OUT = 2
+    WEIGHT = 3
+    LENGTHS = 4  # int64, or absent
+    HIDDEN_STATE = 5  # updated in place, as is the next. In the backward pass, their gradients
+    CELL_STATE = 6
+    PACKED_WEIGHT = 7  # space for the weight, with the units rounded up to whole vectors
+    FACTORS = 8  # (2, batch, room): space for the rows that this step and the next multiply
+    BIAS = 9  # the forward pass's last; may be absent
+    UPSTREAM = 9  # the backward pass's, from here on; may be absent
+    FIRST_HIDDEN = 10
+    FIRST_CELL = 11
+    SLOPES = 12  # the gradient of the input's projections. It may be GATES
+    HIDDEN_SLOPES = 13  # that of the hidden state's; absent for an LSTM, where they are equal
+    PREVIOUS = 14  # receives the hidden state that each step started from
+
+cdef enum:
+    BLOCK_VECTORS = 4  # of units. Their columns then fill whole tiles, for any number of gates
+    DEPTH_BLOCK = 1024  # the depth that is summed in registers at a time (bits); by hand
+    ROW_GROUP = 48  # the sequences whose sums wait for the next block of the depth; by hand
+    # The vector multiply-adds that are worth a thread: about a microsecond of them; by hand.
+    TASK_WORK = 6144
+    # What each thread adds to a step that is shared out, in the same unit; from 16 Intel cores.
+    BARRIER_WORK = 4096
+
+cdef struct Job:
+    const Call* call
+    RoundingTile tile  # or else the float32 routines of packed.pxi
+    bint backward
+    int64_t gates
+    int64_t batch
+    int64_t length
+    int64_t hidden
+    int64_t blocks
+    int64_t row_tasks
+    int64_t block_tasks
+    int64_t step
+
+cdef struct Block:
+    int64_t first  # unit
+    int64_t units
+    Packed weight
+
+
+cdef inline real* operand(const Job* job, int index) noexcept nogil:
+    return <real*>job.call.data[index]
+
+
+cdef inline int64_t length_of(const Job* job, int64_t row) noexcept nogil:
+    cdef const int64_t* lengths = <int64_t*>job.call.data[LENGTHS]
+    return job.length if lengths == NULL else max(min(lengths[row], job.length), 0)
+
+
+cdef inline int64_t position(const Job* job, int64_t row, int64_t step) noexcept nogil:
+    """Which of all the batch's elements a sequence is at, at a step of this pass."""
+    if job.backward != (job.call.settings.recur.reverse != 0):
+        step = length_of(job, row) - 1 - step
+    return row * job.length + step
+
+
+cdef inline real* factors(const Job* job, int64_t row, int64_t step) noexcept nogil:
+    return operand(job, FACTORS) + (step % 2 * job.batch + row) * job.call.layouts[FACTORS].shape[2]
+
+
+cdef inline Block block_of(const Job* job, int64_t index) noexcept nogil:
+    cdef int64_t vectors = ceil_div(job.hidden, LANES)
+    cdef Block block
+    block.first = vectors * index // job.blocks * LANES
+    cdef int64_t width = vectors * (index + 1) // job.blocks * LANES - block.first
+    block.units = min(width, job.hidden - block.first)
+    block.weight.data = operand(job, PACKED_WEIGHT) + block.first * job.gates * job.hidden
+    block.weight.depth = job.hidden * (job.gates if job.backward else 1)
+    block.weight.columns = width * (1 if job.backward else job.gates)
+    return block
+
+
+cdef void pack_block(void* context, int64_t index, char* scratch) noexcept nogil:
+    """For the forward pass, all the gates of a vector of units lie side by side."""
+    cdef const Job* job = <Job*>context
+    cdef const int64_t* steps = job.call.layouts[WEIGHT].strides
+    cdef Matrix weight = matrix(operand(job, WEIGHT), steps[0], steps[1]), source
+    cdef Block block = block_of(job, index)
+    cdef int64_t unit = 0, count, gate
+    while unit < block.units:
+        count = min(block.units - unit, LANES)
+        if job.backward:
+            source = submatrix(weight, 0, block.first + unit)
+            job.tile.pack_columns(block.weight, unit, source, count)
+        for gate in range(0 if job.backward else job.gates):
+            source = transposed(submatrix(weight, gate * job.hidden + block.first + unit, 0))
+            job.tile.pack_columns(block.weight, unit * job.gates + gate * LANES, source, count)
+        unit += LANES
+
+
+cdef inline Cell cell_at(const Job* job, int64_t at, int64_t unit, int64_t lanes) noexcept nogil:
+    return Cell(
+        lanes, job.hidden, operand(job, GATES) + at * job.gates * job.hidden + unit,
+        operand(job, MEMORY) + at * job.hidden + unit,
+    )
+
+
+cdef inline void forward_lanes(
+    const Job* job, int64_t row, int64_t step, int64_t at, int64_t unit, const real* sums,
+    int64_t lanes, int gates,
+) noexcept nogil:
+    cdef Cell cell = cell_at(job, at, unit, lanes)
+    cdef int64_t in_state = row * job.hidden + unit
+    cdef real* state = operand(job, HIDDEN_STATE) + in_state
+    cdef vec from_hidden[4]
+    cdef vec out
+    cdef int gate
+    for gate in range(gates):
+        from_hidden[gate] = load(sums + gate * LANES)
+    for gate in range(gates if operand(job, BIAS) else 0):
+        from_hidden[gate] += load_some(operand(job, BIAS) + gate * cell.hidden + unit, lanes)
+    if gates == 4:
+        out = lstm_forward(cell, from_hidden, operand(job, CELL_STATE) + in_state)
+    else:
+        out = gru_forward(cell, from_hidden, load_some(state, lanes))
+    store_some(state, out, lanes)
+    store_some(operand(job, OUT) + at * cell.hidden + unit, out, lanes)
+    store(factors(job, row, step + 1) + unit, out)
+
+
+cdef inline void backward_lanes(
+    const Job* job, int64_t row, int64_t step, int64_t at, int64_t unit, const real* sums,
+    int64_t lanes, int gates,
+) noexcept nogil:
+    cdef Cell cell = cell_at(job, at, unit, lanes)
+    cdef int64_t in_state = row * job.hidden + unit, here = at * job.hidden + unit
+    cdef int64_t before = here + (job.hidden if job.call.settings.recur.reverse else -job.hidden)
+    cdef int64_t in_slopes = at * gates * job.hidden + unit, left = length_of(job, row) - step
+    cdef real* carried = operand(job, HIDDEN_STATE) + in_state
+    cdef vec g = load_some(carried, lanes), previous, memory
+    cdef vec slopes[4]
+    cdef vec hidden_slopes[3]
+    if step:
+        g += load(sums)
+    if left == 0:
+        store_some(carried, g, lanes)
+        return
+    if operand(job, UPSTREAM):
+        g += load_some(operand(job, UPSTREAM) + here, lanes)
+    previous = load_some(
+        operand(job, FIRST_HIDDEN) + in_state if left == 1 else operand(job, OUT) + before, lanes
+    )
+    store_some(operand(job, PREVIOUS) + here, previous, lanes)
+    if gates == 4:
+        memory = load_some(
+            operand(job, FIRST_CELL) + in_state if left == 1 else operand(job, MEMORY) + before,
+            lanes,
+        )
+        lstm_backward(cell, g, memory, operand(job, CELL_STATE) + in_state, slopes)
+        store_some(carried, splat(0), lanes)
+        store_gates(cell, factors(job, row, step + 1) + unit, slopes, 4)
+    else:
+        store_some(carried, gru_backward(cell, g, previous, slopes, hidden_slopes), lanes)
+        store_gates(cell, factors(job, row, step + 1) + unit, hidden_slopes, 3)
+        store_gates(cell, operand(job, HIDDEN_SLOPES) + in_slopes, hidden_slopes, 3)
+    store_gates(cell, operand(job, SLOPES) + in_slopes, slopes, gates)
+
+
+cdef inline void finish_units(
+    const Job* job, const Block* block, int64_t row, int64_t step, const real* sums, bint backward,
+    int gates,
+) noexcept nogil:
+    cdef int64_t at = position(job, row, step), unit = block.first, end = unit + block.units
+    while unit + LANES <= end:  # with no test of the lanes, the gates' polynomials overlap
+        if backward:
+            backward_lanes(job, row, step, at, unit, sums, LANES, gates)
+        else:
+            forward_lanes(job, row, step, at, unit, sums, LANES, gates)
+        unit, sums = unit + LANES, sums + (LANES if backward else gates * LANES)
+    if unit < end and backward:
+        backward_lanes(job, row, step, at, unit, sums, end - unit, gates)
+    elif unit < end:
+        forward_lanes(job, row, step, at, unit, sums, end - unit, gates)
+
+
+cdef void finish_row(
+    const Job* job, const Block* block, int64_t row, int64_t step, const real* sums
+) noexcept nogil:
+    """Take one sequence's sums through the gates. Constants make a loop for each case."""
+    if job.backward and job.gates == 4:
+        finish_units(job, block, row, step, sums, True, 4)
+    elif job.backward:
+        finish_units(job, block, row, step, sums, True, 3)
+    elif job.gates == 4:
+        finish_units(job, block, row, step, sums, False, 4)
+    else:
+        finish_units(job, block, row, step, sums, False, 3)
+
+
+cdef inline void prefetch_units(const real* place, int64_t count) noexcept nogil:
+    cdef int64_t line
+    for line in range(ceil_div(count * sizeof(real), LINE_BYTES)):
+        prefetch(<char*>place + line * LINE_BYTES)
+
+
+cdef inline void prefetch_row(
+    const Job* job, const Block* block, int64_t row, int64_t step
+) noexcept nogil:
+    """Ask for what the gates will touch, which then arrives during the multiplication."""
+    cdef int64_t at = position(job, row, step), here = at * job.hidden + block.first, gate
+    cdef int64_t in_state = row * job.hidden + block.first
+    cdef Cell cell = cell_at(job, at, block.first, block.units)
+    for gate in range(job.gates):
+        prefetch_units(cell.gates + gate * job.hidden, block.units)
+    prefetch_units(operand(job, HIDDEN_STATE) + in_state, block.units)
+    if operand(job, CELL_STATE):
+        prefetch_units(operand(job, CELL_STATE) + in_state, block.units)
+    for gate in range(job.gates if job.backward else 1):
+        prefetch_units(factors(job, row, step + 1) + gate * job.hidden + block.first, block.units)
+    if job.backward:
+        prefetch_units(operand(job, PREVIOUS) + here, block.units)
+        if operand(job, UPSTREAM):
+            prefetch_units(operand(job, UPSTREAM) + here, block.units)
+        here += job.hidden if job.call.settings.recur.reverse else -job.hidden
+    prefetch_units(operand(job, MEMORY) + here, block.units)
+    prefetch_units(operand(job, OUT) + here, block.units)
+
+
+cdef void step_group(
+    const Job* job, const Block* block, const int64_t* rows, int64_t count, int64_t step, real* sums
+) noexcept nogil:
+    """One step of some sequences, for one block of units."""
+    cdef int64_t depth = block.weight.depth, width = block.weight.columns
+    cdef int64_t parts = ceil_div(depth, DEPTH_BLOCK), part, done, height, r
+    cdef const real* strip[TILE_ROWS]
+    cdef real* place
+    cdef bint last
+    for part in range(parts):
+        done, last = 0, part == parts - 1
+        while done < count:
+            height, place = strip_height(count - done), sums + (done * width if parts > 1 else 0)
+            for r in range(height):
+                strip[r] = factors(job, rows[done + r], step)
+                if last:
+                    prefetch_row(job, block, rows[done + r], step)
+            if step or not job.backward:
+                job.tile.multiply_packed(
+                    place, strip, height, block.weight, depth * part // parts,
+                    depth * (part + 1) // parts,
+                )
+            for r in range(height if last else 0):
+                finish_row(job, block, rows[done + r], step, place + r * width)
+            done += height
+
+
+cdef void step_share(const Job* job, int64_t task, int64_t step, char* scratch) noexcept nogil:
+    """One step of a task's sequences and blocks."""
+    cdef int64_t down = task % job.row_tasks, across = task // job.row_tasks
+    cdef int64_t first = job.blocks * across // job.block_tasks
+    cdef int64_t end = job.blocks * (across + 1) // job.block_tasks
+    cdef int64_t end_row = job.batch * (down + 1) // job.row_tasks, index, row, count
+    cdef int64_t rows[ROW_GROUP + TILE_ROWS]
+    cdef Block block
+    for index in range(first, end):
+        # Successive steps walk in opposite directions, to start on what is still in cache.
+        block = block_of(job, first + end - 1 - index if step % 2 else index)
+        count = 0
+        for row in range(job.batch * down // job.row_tasks, end_row):
+            # The backward pass takes one more step, for the gradient of the first state.
+            if step < length_of(job, row) + job.backward:
+                rows[count] = row
+                count += 1
+            if row + 1 == end_row or (count >= ROW_GROUP and end_row - row > TILE_ROWS):
+                step_group(job, &block, rows, count, step, <real*>scratch)
+                count = 0
+
+
+cdef void one_step(void* context, int64_t task, char* scratch) noexcept nogil:
+    step_share(<Job*>context, task, (<Job*>context).step, scratch)
+
+
+cdef void all_steps(void* context, int64_t task, char* scratch) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef int64_t step
+    for step in range(job.length + job.backward):
+        step_share(job, task, step, scratch)
+
+
+cdef void share_out(Job* job) noexcept nogil:
+    """Threads take blocks of a weight that is too large for each to cache, and else sequences."""
+    cdef int64_t threads = thread_count(job.call), vectors = ceil_div(job.hidden, LANES)
+    cdef int64_t per_row = job.gates * job.hidden * vectors
+    cdef int64_t strips = ceil_div(job.batch, TILE_ROWS)
+    # A lone row waits for the weights to load, and takes as long as two.
+    cdef int64_t per_step = max(per_row * max(job.batch, 2) // TASK_WORK, 1)
+    cdef int64_t in_all = max(per_row * job.batch * job.length // TASK_WORK, 1)
+    # With two strips for each thread, a weight that spills from L2 was measured to cost no more
+    # than sharing out every step.
+    cdef int64_t room = job.call.machine.l2_bytes * min(strips // threads, 2) // 2
+    job.blocks = ceil_div(vectors, BLOCK_VECTORS)
+    job.block_tasks = 1 if per_row * VECTOR_BYTES <= room else min(threads, job.blocks, per_step)
+    # Below four rows, a step waits for the weight to load from L2.
+    cdef int64_t by_rows = per_row * max(ceil_div(job.batch, threads), 4)
+    cdef int64_t by_blocks = per_row * max(job.batch, 4) // threads + BARRIER_WORK * threads
+    if by_rows <= by_blocks and per_row * VECTOR_BYTES <= job.call.machine.l2_bytes // 2:
+        job.block_tasks = 1
+    job.blocks = min(round_up(job.blocks, job.block_tasks), vectors)
+    if job.block_tasks == 1:
+        job.row_tasks = min(threads, in_all, job.batch)
+    else:
+        job.row_tasks = min(min(threads, per_step) // job.block_tasks, strips)
+
+
+cdef void clear_padding(const Job* job, int index) noexcept nogil:
+    cdef int64_t row, length, width
+    for row in range(job.batch if operand(job, index) and job.call.data[LENGTHS] else 0):
+        length, width = length_of(job, row), job.call.layouts[index].shape[2]
+        memset(
+            operand(job, index) + (row * job.length + length) * width, 0,
+            (job.length - length) * width * sizeof(real),
+        )
+
+
+cdef void run(const Call* call, bint backward) noexcept nogil:
+    cdef const int64_t* shape = call.layouts[OUT].shape
+    cdef Job job
+    cdef int64_t row, index, longest = 0
+    job.call, job.backward = call, backward
+    job.tile.pack_columns, job.tile.multiply_packed = pack_columns, multiply_packed
+    if call.settings.recur.tile:
+        count_path("recurrent: bfloat16 tile")
+        job.tile = (<RoundingTile*>call.settings.recur.tile)[0]
+    job.batch, job.length, job.hidden = shape[0], shape[1], shape[2]
+    job.gates = call.layouts[WEIGHT].shape[0] // job.hidden
+    share_out(&job)
+    for index in range(3):
+        clear_padding(&job, (SLOPES if backward else GATES) + index)
+    for row in range(job.batch):
+        longest = max(longest, length_of(&job, row))
+        if not backward:
+            copy_line(
+                factors(&job, row, 0), operand(&job, HIDDEN_STATE) + row * job.hidden, 1, job.hidden
+            )
+    run_tasks(call, pack_block, &job, job.blocks)
+    if job.block_tasks == 1:
+        count_path("recurrent: whole sequences to a task")
+        run_tasks(call, all_steps, &job, job.row_tasks)
+        return
+    count_path("recurrent: blocks of units to a task")
+    for index in range(longest + backward):
+        job.step = index
+        run_tasks(call, one_step, &job, job.row_tasks * job.block_tasks)
+
+
+cdef int recur(Call* call) noexcept nogil:
+    run(call, False)
+    return 0
+
+
+cdef int recur_grad(Call* call) noexcept nogil:
+    run(call, True)
+    return 0
+
+
+KERNELS = {"recur": <size_t>recur, "recur_grad": <size_t>recur_grad}

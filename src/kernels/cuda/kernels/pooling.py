@@ -1,0 +1,224 @@
+"""Depthwise convolution and pooling. Images are row-major (batch, height, width, channels)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...arrays.array import Array
+from ...arrays.launch import Launch
+from ..language import (
+    Program,
+    device_function,
+    divide,
+    grid_thread,
+    grid_threads,
+    registers,
+    shared,
+    specialised,
+)
+from ..runtime.gpu import Gpu, variant
+from .aliases import Pointer, Sizes
+from .convolution import finer_shares, slide_of
+from .lanes import FOLDING_ROOM, fill, lanes, own_columns, walk_for, width_for
+
+_STRIP = 4  # the pixels of a line that one thread makes, which share their taps
+_TAPS = 5  # of a window's line, whose gradients one thread sums
+_RUN = 16  # the pixels of a line that it takes at a time
+
+
+@device_function
+def _first_read(place: int, stride: int, padding: int, dilation: int) -> Sizes:
+    """A cursor at the pixel that a window's first tap reads."""
+    return place * stride - padding, 0, dilation, 0
+
+
+@device_function
+def _first_reader(place: int, stride: int, padding: int, dilation: int) -> Sizes:
+    """A cursor at the window whose first tap reads a pixel, unless it misses that by some."""
+    (window, missed), (whole, rest) = divide(place + padding, stride), divide(dilation, stride)
+    return window, missed, -whole, rest
+
+
+@device_function
+def _next_tap(cursor: Sizes, stride: int) -> Sizes:
+    place, missed, whole, rest = cursor
+    if missed < rest:
+        return place + whole - 1, missed - rest + stride, whole, rest
+    return place + whole, missed - rest, whole, rest
+
+
+@specialised
+def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
+    """A thread takes a strip of `out`. The kinds are "filtered", "mean" and "largest".
+
+    `sizes` are the count of threads, the strips in a line, the height and width of `out`, the
+    height, width and channels of `source`, and the window's height and width. In the transpose, a
+    strip's pixels lie a stride apart, so that the same taps reach them all.
+    """
+    real, (read, write, _) = np.dtype(dtype).type, lanes(width)
+    filtered, averaged, largest = kind == "filtered", kind == "mean", kind == "largest"
+    chooses, routes = largest and not transposed, largest and transposed
+    zero, start, held = real(0), real(-math.inf if chooses else 0), _STRIP * width
+    first_tap, whole = _first_reader if transposed else _first_read, np.dtype(f"i{real().nbytes}")
+    tap_type = whole.type
+
+    @device_function
+    def take(found: Pointer, best: Pointer, first: int, operands: Any, at: int, tap: int) -> None:
+        source, chosen, weights = operands
+        values = read(source, at)
+        if routes:
+            taps = read(chosen, at)
+            for lane in range(width):
+                found[first + lane] += values[lane] if taps[lane] == tap else zero
+            return
+        for lane in range(width):
+            value, own = values[lane], first + lane
+            if not chooses:
+                found[own] += value * weights[lane] if filtered else value
+            elif found[own] < value or value != value or best[own] < 0:
+                found[own], best[own] = value, tap
+
+    def kernel(
+        out: Pointer,
+        source: Pointer,
+        filters: Pointer,
+        bias: Pointer,
+        chosen: Pointer,
+        sizes: Sizes,
+        slide: Sizes,
+        has_bias: int,
+        relu: int,
+    ) -> None:
+        count, strips, out_height, out_width, height, breadth, channels, lines, columns = sizes
+        found, best = registers(real, held), registers(tap_type, held)
+        weights = registers(real, width)
+        apart, jump = (slide[1], 1) if transposed else (1, slide[1])
+        for index in range(grid_thread(), count, grid_threads()):
+            rest, channel = divide(index * width, channels)
+            out_line, strip = divide(rest, strips)
+            (image, out_y), (group, phase) = divide(out_line, out_height), divide(strip, apart)
+            out_x = group * _STRIP * apart + phase
+            for own in range(held):
+                found[own], best[own] = bias[channel + own % width] if has_bias else start, -1
+            down = first_tap(out_y, slide[0], slide[2], slide[4])
+            leftmost = first_tap(out_x, slide[1], slide[3], slide[5])
+            for line in range(lines):
+                across, row = leftmost, (image * height + down[0]) * breadth
+                is_read = down[1] == 0 and 0 <= down[0] < height
+                for tap in range(line * columns, (line + 1) * columns if is_read else 0):
+                    if across[1] == 0:
+                        if filtered:
+                            given = read(filters, tap * channels + channel)
+                            for lane in range(width):
+                                weights[lane] = given[lane]
+                        for pixel in range(_STRIP):
+                            x = across[0] + pixel * jump
+                            if 0 <= x < breadth:
+                                at = (row + x) * channels + channel
+                                take(found, best, pixel * width, (source, chosen, weights), at, tap)
+                    across = _next_tap(across, slide[1])
+                down = _next_tap(down, slide[0])
+            for own in range(held):
+                value = found[own] / real(lines * columns) if averaged else found[own]
+                found[own] = zero if relu and value < zero else value
+            for pixel in range(_STRIP):
+                if out_x + pixel * apart < out_width:
+                    at = (out_line * out_width + out_x + pixel * apart) * channels + channel
+                    write(out, at, found, pixel * width)
+                    if chooses:
+                        write(chosen, at, best, pixel * width)
+
+    return Program(kernel, f"*{dtype} " * 4, f"*{whole.name}", "int64[9] int64[6] int64 int64")
+
+
+@specialised
+def filter_sums(dtype: str, width: int) -> Program:
+    """`out` is (splits, window's height, window's width, channels).
+
+    The walk's rows are runs of pixels. Its columns are the channels of each few taps of a line.
+    """
+    real, (read, write, add_down) = np.dtype(dtype).type, lanes(width)
+    zero, held = real(0), _TAPS * width
+
+    def kernel(
+        out: Pointer, g: Pointer, x: Pointer, sizes: Sizes, slide: Sizes, walk: Sizes
+    ) -> None:
+        pieces, runs, out_height, out_width, height, breadth, channels, lines, columns = sizes
+        scratch, sums = shared(real, FOLDING_ROOM), registers(real, held)
+        column, first, step, end, split = own_columns(walk)
+        rest, channel = divide(column, channels)
+        line, piece = divide(rest, pieces)
+        taps = columns - piece * _TAPS
+        fill(sums, held, zero)
+        for number in range(first, end, step):
+            out_line, run = divide(number, runs)
+            image, out_y = divide(out_line, out_height)
+            y = out_y * slide[0] - slide[2] + line * slide[4]
+            last = min((run + 1) * _RUN, out_width) if 0 <= y < height else 0
+            for out_x in range(run * _RUN, last):
+                upstream = read(g, (out_line * out_width + out_x) * channels + channel)
+                for tap in range(_TAPS):
+                    over = out_x * slide[1] - slide[3] + (piece * _TAPS + tap) * slide[5]
+                    if tap < taps and 0 <= over < breadth:
+                        at = ((image * height + y) * breadth + over) * channels + channel
+                        values = read(x, at)
+                        for lane in range(width):
+                            sums[tap * width + lane] += upstream[lane] * values[lane]
+        for tap in range(_TAPS):
+            if tap < columns:
+                add_down(sums, tap * width, scratch, walk)
+            if split >= 0 and tap < taps:
+                at = ((split * lines + line) * columns + piece * _TAPS + tap) * channels + channel
+                write(out, at, sums, tap * width)
+
+    return Program(kernel, f"*{dtype} " * 3, "int64[9] int64[6] int64[6]")
+
+
+def _slide_over(
+    gpu: Gpu,
+    kind: str,
+    transposed: bool,
+    arrays: tuple[Array | None, ...],
+    window: Sizes,
+    slide: Sizes,
+    relu: int = 0,
+) -> None:
+    out, source, filters, bias, chosen = map(gpu.resident, arrays)
+    width, apart = width_for(gpu, out, source, filters, chosen), slide[1] if transposed else 1
+    strips = -(-out.shape[2] // (_STRIP * apart)) * apart
+    count = out.shape[0] * out.shape[1] * strips * out.shape[3] // width
+    sizes = count, strips, *out.shape[1:3], *source.shape[1:], *window
+    arguments = out, source, filters, bias, chosen, sizes, slide, bias is not None, relu
+    gpu.launch_over(windowed(kind, transposed, out.dtype.name, width), count, *arguments)
+
+
+@variant("depthwise", "depthwise", "depthwise_input_grad")
+def _depthwise(gpu: Gpu, launch: Launch) -> None:
+    transposed, window = launch.kernel.name != "depthwise", launch.operands[2].shape[:2]
+    arrays, relu = (*launch.operands, None), launch.settings.relu
+    _slide_over(gpu, "filtered", transposed, arrays, window, slide_of(launch), relu)
+
+
+@variant("depthwise", "depthwise_weight_grad")
+def _depthwise_weight_grad(gpu: Gpu, launch: Launch) -> None:
+    g, x, shares = map(gpu.resident, launch.operands)
+    (_, lines, columns, channels), runs = shares.shape, -(-g.shape[2] // _RUN)
+    pieces, rows = -(-columns // _TAPS), g.shape[0] * g.shape[1] * runs
+    walk = walk_for(gpu, rows, lines * pieces * channels, width_for(gpu, g, x), fewest=1)
+    with finer_shares(gpu, shares, walk.splits) as sums:
+        walk = walk._replace(splits=sums.shape[0])
+        sizes = pieces, runs, *g.shape[1:3], *x.shape[1:], lines, columns
+        program = filter_sums(x.dtype.name, walk.width)
+        gpu.launch(program, *walk.grid, sums, g, x, sizes, slide_of(launch), walk)
+
+
+@variant("pooling", "pool", "unpool")
+def _pool(gpu: Gpu, launch: Launch) -> None:
+    (image, pooled, chosen), x = launch.operands, launch.settings
+    transposed, kind = launch.kernel.name == "unpool", "mean" if chosen is None else "largest"
+    arrays = *((image, pooled) if transposed else (pooled, image)), None, None, chosen
+    slide = x.stride_down, x.stride_across, x.padding_down, x.padding_across, 1, 1
+    _slide_over(gpu, kind, transposed, arrays, (x.height, x.width), slide)

@@ -1,0 +1,143 @@
+"""The last step of a variance or a norm, and the slow, safe way to one for extreme values."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from ...arrays.launch import Launch
+from ..language import Program, device_function, maths, offset_of, shared, specialised
+from ..runtime.gpu import Gpu, variant
+from .aliases import DeviceFunction, Pointer, Real, Sizes, Strides
+from .axes import columns, kept_and_reduced
+from .formulas import larger
+from .rows import MOST_WARPS, is_long, launch_rows, team
+
+# A run of elements: the first one's place, their count, and the shape and strides of their axes.
+Line = tuple[int, int, Sizes, Strides]
+
+
+@device_function
+def _kahan_add(total: Real, error: Real, term: Real) -> tuple[Real, Real]:
+    """A long sum stays accurate this way without float64, which is slow on most GPUs."""
+    corrected = term - error
+    new_total = total + corrected
+    return new_total, (new_total - total) - corrected
+
+
+@functools.cache
+def trust(dtype: str) -> DeviceFunction:
+    """A device function that says whether a quick mean and variance are right, as on the CPU."""
+    real, exponent = np.dtype(dtype).type, 80 if dtype == "float32" else 800
+    least, most, off_center = real(2.0**-exponent), real(2.0**exponent), real(65536)
+    return device_function(
+        lambda mean, variance: least < variance < most and mean * mean < variance * off_center
+    )
+
+
+@functools.cache
+def rescaling(dtype: str, whole_block: bool) -> DeviceFunction:
+    """A device function that a whole team calls. It gives the zoom, the center, the residual and
+    the zoomed sum of squares. The zoom is zero if the elements are all zero or not all finite.
+    """
+    real, (place, total, largest) = np.dtype(dtype).type, team(whole_block)
+    zero, half, one, two, infinity = real(0), real(0.5), real(1), real(2), real(math.inf)
+    least = real(np.finfo(dtype).smallest_normal)
+    most = one / least
+
+    @device_function
+    def sums(
+        x: Pointer, line: Line, zoom: Real, center: Real, scratch: Pointer
+    ) -> tuple[Real, ...]:
+        (first, count, shape, steps), (_, _, member, size) = line, place()
+        distances = squares = distances_error = squares_error = zero
+        for at in range(member, count, size):
+            distance = x[first + offset_of(at, shape, steps)] * zoom - center
+            distances, distances_error = _kahan_add(distances, distances_error, distance)
+            squares, squares_error = _kahan_add(squares, squares_error, distance * distance)
+        return total(distances, scratch), total(squares, scratch)
+
+    @device_function
+    def find_scaling(
+        x: Pointer, line: Line, centered: int, eps: Real, scratch: Pointer
+    ) -> tuple[Real, ...]:
+        (first, count, shape, steps), (_, _, member, size) = line, place()
+        top = zoom = center = residual = squares = zero
+        for at in range(member, count, size):
+            top = larger(top, abs(x[first + offset_of(at, shape, steps)]))
+        top = largest(top, scratch)
+        if zero < top < infinity:
+            top, zoom = larger(top, maths.sqrt(eps)), one
+            while top * zoom > one and zoom > least:
+                zoom *= half
+            while top * zoom < half and zoom < most:
+                zoom *= two
+            distances = zero
+            for _ in range(3 if centered else 1):  # each round mends the last one's rounding
+                center += distances / real(count)
+                distances, squares = sums(x, line, zoom, center, scratch)
+            residual = distances / real(count) if centered else zero
+            squares = larger(squares - residual * distances, zero)
+            if squares == zero:  # epsilon is all there is, so it must not be zoomed away
+                center, residual, zoom = center / zoom, residual / zoom, one
+        return zoom, center, residual, squares
+
+    return find_scaling
+
+
+@specialised
+def finish(dtype: str, kept_rank: int, reduced_rank: int, whole_block: bool) -> Program:
+    real, place = np.dtype(dtype).type, team(whole_block).place
+    zero, one = real(0), real(1)
+    trusted, find_scaling = trust(dtype), rescaling(dtype, whole_block)
+
+    def kernel(
+        out: Pointer,
+        scalings: Pointer,
+        x: Pointer,
+        variances: Pointer,
+        means: Pointer,
+        divisor: Real,
+        eps: Real,
+        sizes: Sizes,
+        kept: Sizes,
+        kept_steps: Strides,
+        reduced: Sizes,
+        reduced_steps: Strides,
+    ) -> None:
+        scratch, (start, stride, member, _) = shared(real, MOST_WARPS), place()
+        results, count, centered, root = sizes
+        for at in range(start, results, stride):
+            zoom, residual, variance = one, zero, variances[at]
+            center = means[at] if centered else zero
+            if not trusted(center, variance + eps):
+                line = offset_of(at, kept, kept_steps), count, reduced, reduced_steps
+                found = find_scaling(x, line, centered, eps, scratch)
+                if found[0] != zero:
+                    zoom, center, residual = found[0], found[1], found[2]
+                    variance = found[3] / divisor
+            if member == 0:
+                out[at] = (maths.sqrt(variance) if root else variance / zoom) / zoom
+            if member == 0 and centered:
+                scalings[at], scalings[results + at] = zoom, center
+                scalings[2 * results + at] = residual
+                scalings[3 * results + at] = maths.sqrt(variance + eps * zoom * zoom)
+
+    shapes = f"int64[{kept_rank}] " * 2 + f"int64[{reduced_rank}] " * 2
+    return Program(kernel, f"*{dtype} " * 5, dtype, dtype, "int64[4]", shapes)
+
+
+@variant("variance", "finish")
+def _finish(gpu: Gpu, launch: Launch) -> None:
+    out, _, x, _, means = launch.operands
+    settings = launch.settings
+    kept, reduced = kept_and_reduced(x, settings.axes)
+    count = math.prod(size for size, _ in reduced)
+    program = finish(x.dtype.name, len(kept), len(reduced), is_long(count))
+    sizes = out.size, count, means is not None, settings.takes_root
+    arguments = *launch.operands, settings.divisor, settings.eps, sizes
+    launch_rows(
+        gpu, program, out.size, max(count, 1), *arguments, *columns(kept), *columns(reduced)
+    )

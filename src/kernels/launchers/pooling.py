@@ -1,0 +1,106 @@
+"""Windows on images, and pooling. Images are NCHW to callers, and channels-last in memory."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from ..arrays.array import Array, empty
+from ..arrays.launch import Kernel
+from .elementwise import contiguous
+from .indexing import pad
+from .views import permute, reshape
+
+_POOL, _UNPOOL = Kernel("pooling", "pool"), Kernel("pooling", "unpool")
+_FEW_CHANNELS = 4  # they fill the narrowest vector of float32
+
+
+class Slide(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int
+    padding: int
+    dilation: int = 1
+    overhang: int = 0  # more padding at the far end, which only pooling has
+
+    def positions(self, length: int) -> int:
+        room = length + 2 * self.padding + self.overhang
+        return (room - self.dilation * (self.size - 1) - 1) // self.stride + 1
+
+
+Slides = tuple[Slide, Slide]
+
+
+def channels_last(x: Array, margins: Sequence[tuple[int, int]] = ()) -> Array:
+    x = permute(x, (0, 2, 3, 1))
+    return pad(x, [(0, 0), *margins, (0, 0)], 0) if any(map(any, margins)) else contiguous(x)
+
+
+def channels_first(x: Array) -> Array:
+    return permute(x, (0, 3, 1, 2))
+
+
+class _Window(TypedDict):
+    """The settings of the pooling kernels."""
+
+    height: int
+    width: int
+    stride_down: int
+    stride_across: int
+    padding_down: int
+    padding_across: int
+
+
+def _window(slides: Slides) -> _Window:
+    down, across = slides
+    return {
+        "height": down.size,
+        "width": across.size,
+        "stride_down": down.stride,
+        "stride_across": across.stride,
+        "padding_down": down.padding,
+        "padding_across": across.padding,
+    }
+
+
+def _pools_by_planes(x: Array) -> bool:
+    """A few channels would leave most lanes idle, so each is taken as an image of its own."""
+    return 1 < x.shape[1] <= _FEW_CHANNELS and x.contiguous
+
+
+def _as_planes(x: Array) -> Array:
+    return reshape(x, (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
+
+
+def _pooled(x: Array, slides: Slides, largest: bool) -> tuple[Array, Array | None]:
+    batch, channels, height, width = x.shape
+    if _pools_by_planes(x):
+        planes, taps = _pooled(_as_planes(x), slides, largest)
+        shape = batch, channels, *planes.shape[2:]
+        return reshape(planes, shape), taps and reshape(taps, shape)
+    out = empty((batch, slides[0].positions(height), slides[1].positions(width), channels), x.dtype)
+    chosen = empty(out.shape, np.dtype(f"i{x.dtype.itemsize}")) if largest else None
+    name = "max_pool2d" if largest else "avg_pool2d"
+    _POOL(channels_last(x), out, chosen, op_name=name, **_window(slides))
+    return channels_first(out), chosen and channels_first(chosen)
+
+
+def max_pool(x: Array, slides: Slides) -> tuple[Array, Array | None]:
+    """The largest of each window, and which of its taps was the first to hold that."""
+    return _pooled(x, slides, True)
+
+
+def avg_pool(x: Array, slides: Slides) -> Array:
+    return _pooled(x, slides, False)[0]
+
+
+def unpool(g: Array, chosen: Array | None, shape: tuple[int, ...], slides: Slides) -> Array:
+    """The gradient of max pooling, or with no chosen taps that of average pooling."""
+    if _pools_by_planes(g):
+        planes = shape[0] * shape[1], 1, *shape[2:]
+        return reshape(unpool(_as_planes(g), chosen and _as_planes(chosen), planes, slides), shape)
+    out = empty((shape[0], *shape[2:], shape[1]), g.dtype)
+    operands = out, channels_last(g), chosen and channels_last(chosen)
+    _UNPOOL(*operands, op_name="pool2d_grad", **_window(slides))
+    return channels_first(out)

@@ -1,0 +1,136 @@
+"""Products along an axis, which overflow or underflow only if the result does.
+
+The CPU has kernels for them and their gradients. The forms in ops serve all else.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.dispatch import Op
+from ...core.op import BY_DECOMPOSITION
+from ...core.promotion import ASTYPE
+from ...core.tensor import Tensor
+from ...kernels.launchers.reductions import product_grad, running_product
+from ..shape.creation import ones_like, stop_gradient
+from ..shape.manipulation import concat, moveaxis, reshape, stack
+from .arithmetic import abs, clip, floor
+from .logic import where
+
+_LARGEST_POWER = 2040  # of two. Half of it is in float64's range
+
+
+class _Balanced(NamedTuple):
+    """Factors along the first axis, scaled so that all their running products are near one."""
+
+    factors: Tensor  # in float64, where rounding errors do not add up
+    exponents: Tensor  # the power of two that each has been divided by
+    totals: Tensor  # the running sums of those
+
+
+def _times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
+    exponent = clip(exponent, -_LARGEST_POWER, _LARGEST_POWER)
+    half = floor(exponent / 2)
+    return x * 2.0**half * 2.0 ** (exponent - half)
+
+
+def _balanced(x: Tensor) -> _Balanced:
+    wide = ASTYPE(x, np.dtype(np.float64))
+    sizes = abs(stop_gradient(wide))
+    logarithms = where((sizes > 0) & (sizes < math.inf), sizes, 1).log()
+    totals = floor(logarithms.cumsum(0) / math.log(2))
+    exponents = concat([totals[:1], totals[1:] - totals[:-1]])
+    return _Balanced(_times_power_of_two(wide, -exponents), exponents, totals)
+
+
+def _woven(at_even: Tensor, at_odd: Tensor) -> Tensor:
+    half = len(at_odd)
+    pairs = reshape(stack([at_even[:half], at_odd], 1), (2 * half, *at_odd.shape[1:]))
+    return concat([pairs, at_even[half:]]) if len(at_even) > half else pairs
+
+
+def running_in_pairs(x: Tensor) -> Tensor:
+    """Along the first axis, from those of its pairs. With no division, zeros need no care."""
+    if len(x) < 2:
+        return x
+    at_odd = running_in_pairs(x[:-1:2] * x[1::2])
+    return _woven(concat([x[:1], at_odd[: (len(x) - 1) // 2] * x[2::2]]), at_odd)
+
+
+def _carried_sums(terms: Tensor, x: Tensor) -> Tensor:
+    """Likewise, each `sums[i] = terms[i] + x[i] * sums[i - 1]`."""
+    if len(x) < 2:
+        return terms
+    at_odd = _carried_sums(terms[1::2] + x[1::2] * terms[:-1:2], x[:-1:2] * x[1::2])
+    later = terms[2::2] + x[2::2] * at_odd[: (len(x) - 1) // 2]
+    return _woven(concat([terms[:1], later]), at_odd)
+
+
+def _total_in_pairs(x: Tensor) -> Tensor:
+    while len(x) > 1:
+        pairs = x[:-1:2] * x[1::2]
+        x = concat([pairs, x[-1:]]) if len(x) % 2 else pairs
+    return x
+
+
+def product_in_ops(x: Tensor) -> Tensor:
+    """Along the first axis, which is not empty, and is kept."""
+    if not x._is_float:
+        return _total_in_pairs(x)
+    factors, _, totals = _balanced(x)
+    return ASTYPE(_times_power_of_two(_total_in_pairs(factors), totals[-1:]), x.dtype)
+
+
+def _running_in_ops(x: Tensor, axis: int) -> Tensor:
+    factors, _, totals = _balanced(moveaxis(x, axis, 0))
+    products = _times_power_of_two(running_in_pairs(factors), totals)
+    return moveaxis(ASTYPE(products, x.dtype), 0, axis)
+
+
+def _delayed(x: Tensor) -> Tensor:
+    return concat([ones_like(x[:1]), x[:-1]])
+
+
+def _gradient_in_ops(g: Tensor, x: Tensor, axis: int) -> Tensor:
+    if not x.size:
+        return x * g
+    g, (factors, exponents, totals) = moveaxis(g, axis, 0), _balanced(moveaxis(x, axis, 0))
+    before, backwards = running_in_pairs(_delayed(factors)), _delayed(factors[::-1])
+    if len(g) == 1:
+        others = before * running_in_pairs(backwards)[::-1]
+        gradient = g * _times_power_of_two(others, totals[-1:] - exponents)
+    else:
+        after = _carried_sums(_times_power_of_two(g, totals)[::-1], backwards)[::-1]
+        gradient = _times_power_of_two(before * after, -exponents)
+    return moveaxis(ASTYPE(gradient, x.dtype), 0, axis)
+
+
+def _along_next_axis(batch: Any, op: Op, inputs: Sequence[Tensor], attrs: dict[str, int]) -> Any:
+    return op(*map(batch.whole, inputs), attrs["axis"] + 1)
+
+
+# `g` is the gradient of the running products, or with a size of 1 on the axis, of the last one.
+PRODUCT_GRAD = Op(
+    "prod_grad",
+    product_grad,
+    "g x",
+    "axis",
+    vjp=BY_DECOMPOSITION,
+    batch=_along_next_axis,
+    decomposition=_gradient_in_ops,
+    module=__name__,
+)
+RUNNING_PRODUCT = Op(
+    "cumprod",
+    running_product,
+    "x",
+    "axis",
+    vjp=[lambda g, x, axis: PRODUCT_GRAD(g, x, axis)],
+    batch=_along_next_axis,
+    decomposition=_running_in_ops,
+    module=__name__,
+)

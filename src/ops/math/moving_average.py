@@ -1,0 +1,30 @@
+"""The steps of a moving average that keeps what rounding takes off it, by Kahan's summation."""
+
+from __future__ import annotations
+
+from ...core.tensor import Tensor
+from ..formulas import formula, inlined
+from .logic import where
+
+
+@formula(cost=1, vjp=[None, None, None])
+def SCALED_DIFFERENCE(a: Tensor, b: Tensor, factor: Tensor) -> Tensor:
+    return (a - b) * factor
+
+
+@inlined
+def _with_residual(total: Tensor, residual: Tensor, step: Tensor) -> Tensor:
+    """A residual that shows beside its total is from before that was assigned to."""
+    return step + where(total + residual == total, residual, 0)
+
+
+@formula(cost=1, vjp=[None, None, None])
+def COMPENSATED_SUM(total: Tensor, residual: Tensor, step: Tensor) -> Tensor:
+    return total + _with_residual(total, residual, step)
+
+
+@formula(cost=1, vjp=[None, None, None])
+def COMPENSATED_RESIDUAL(total: Tensor, residual: Tensor, step: Tensor) -> Tensor:
+    """What rounding takes off `COMPENSATED_SUM` of the same operands."""
+    whole = _with_residual(total, residual, step)
+    return whole - (total + whole - total)

@@ -1,0 +1,102 @@
+"""Sorting, and the largest elements."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...core.dispatch import Op
+from ...core.op import BY_DECOMPOSITION
+from ...core.tensor import Tensor
+from ...core.typing import TensorLike, TensorSpec
+from ...kernels.arrays.array import Array
+from ...kernels.launchers import indexing as _indexing
+from ..arguments import flag, integer, named
+from ..basic import BROADCAST, RESHAPE
+from ..shape.indexing import on_axis, pick, take_along_axis
+from ..shape.manipulation import PAD, moveaxis
+from ..shape.ranges import positions
+from .logic import isnan, where
+
+__all__ = ["argsort", "sort", "top_k"]
+
+
+def _order_in_ops(x: Tensor, axis: int, descending: bool, count: int | None) -> Tensor:
+    """A bitonic network, with ties broken by place. Padding comes after every real element."""
+    values, length = moveaxis(x, axis, -1), x.shape[axis]
+    width = 1 << max(length - 1, 0).bit_length()
+    values = PAD(values, (*[(0, 0)] * (x.ndim - 1), (0, width - length)), 0)
+    shape, size = values.shape, 2
+    order = BROADCAST(positions(width), shape)
+    while size <= width and x.size:
+        gap = size // 2
+        while gap:
+            pairs = (values.size // (2 * gap), 2, gap)
+            low, high = RESHAPE(values, pairs), RESHAPE(order, pairs)
+            a, b, i, j = low[:, :1], low[:, 1:], high[:, :1], high[:, 1:]
+            tied = (a == b) | (isnan(a) & isnan(b))
+            after = ((b > a) | isnan(b)) if descending else ((a > b) | isnan(a))
+            after = where(tied | (i >= length) | (j >= length), i > j, after)
+            runs = positions(pairs[0])[:, None, None] * (2 * gap) % width // size
+            swap = after != (runs % 2 == 1)
+            values, order = where(swap, low[:, ::-1], low), where(swap, high[:, ::-1], high)
+            gap //= 2
+        size *= 2
+    return moveaxis(RESHAPE(order, shape)[..., : length if count is None else count], -1, axis)
+
+
+def _order_spec(x: Array, axis: int, descending: bool, count: int | None) -> TensorSpec:
+    length = x.shape[axis] if count is None else count
+    return TensorSpec((*x.shape[:axis], length, *x.shape[axis + 1 :]), np.dtype(np.int64))
+
+
+_ORDER = Op(
+    "argsort",
+    _indexing.sorting_order,
+    "x",
+    "axis descending count",
+    defaults={"count": None},
+    decomposition=_order_in_ops,
+    result_specs=_order_spec,
+    on_host=True,
+)
+_SORT = Op(
+    "sort",
+    _indexing.sorted_values,
+    "x",
+    "axis descending",
+    vjp=BY_DECOMPOSITION,
+    decomposition=lambda x, axis, descending: pick(x, _ORDER(x, axis, descending), axis, "sort"),
+    result_specs=lambda x, axis, descending: TensorSpec(x.shape, x.dtype),
+    on_host=True,
+)
+_ORDER_EVEN_KEYS = Op(
+    "order_even_keys",
+    _indexing.order_even_keys,
+    "keys",
+    decomposition=lambda keys: _ORDER(keys, 0, False),
+)
+
+
+def order_random_keys(keys: Tensor) -> Tensor:
+    """`argsort` of a vector that was drawn evenly from all int64, which buckets sort faster."""
+    return _ORDER_EVEN_KEYS(keys) if keys.size <= _indexing.MOST_EVEN_KEYS else argsort(keys)
+
+
+def argsort(x: TensorLike, axis: int | None = -1, descending: bool = False) -> Tensor:
+    """The indices that sort an axis. Equal elements keep their order, and NaN counts as largest."""
+    return _ORDER(*on_axis("argsort", x, axis), flag("argsort: descending", descending))
+
+
+def sort(x: TensorLike, axis: int | None = -1, descending: bool = False) -> Tensor:
+    """Sort along an axis. NaN counts as largest."""
+    return _SORT(*on_axis("sort", x, axis), flag("sort: descending", descending))
+
+
+@named
+def top_k(x: TensorLike, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` largest or smallest values along an axis, in order, and their indices."""
+    x, axis = on_axis("top_k", x, axis)
+    if integer("k", k, 0) > x.shape[axis]:
+        raise ValueError(f"k is {k}, but axis {axis} of shape {x.shape} is shorter")
+    indices = _ORDER(x, axis, bool(largest), int(k))
+    return take_along_axis(x, indices, axis), indices

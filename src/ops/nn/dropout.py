@@ -1,0 +1,45 @@
+"""Dropout."""
+
+from __future__ import annotations
+
+from ...core.dispatch import IDENTITY, Op, read
+from ...core.promotion import as_float
+from ...core.tensor import Tensor, wrap
+from ...core.typing import TensorLike
+from ...kernels.launchers import random as _random
+from ...kernels.launchers.elementwise import full
+from ..arguments import real
+from ..draws import next_draw
+from ..math.logic import where
+
+__all__ = ["dropout"]
+
+
+def _dropout_in_ops(x: Tensor, draw: Tensor, p: float) -> Tensor:
+    ones = full(x.shape, 1, x.dtype)
+    scales = wrap(_random.dropout(ones, read(draw, "dropout"), p))
+    return where(scales == 0, 0, x * scales)
+
+
+# The mask is not kept: the backward pass makes it again from the draw.
+DROPOUT: Op = Op(
+    "dropout",
+    _random.dropout,
+    "x draw",
+    "p",
+    vjp=[lambda g, draw, p: DROPOUT(g, draw, p), None],
+    jvp="linear",
+    decomposition=_dropout_in_ops,
+)
+
+
+def probability(what: str, p: float) -> float:
+    if not 0 <= real(what, p) <= 1:
+        raise ValueError(f"{what} must be from 0 to 1, not {p}")
+    return float(p)
+
+
+def dropout(x: TensorLike, p: float = 0.5, *, training: bool = True) -> Tensor:
+    """In `training`, zero each element with probability `p`, and scale the rest to make up."""
+    x, p = as_float("dropout", x), probability("dropout: p", p)
+    return DROPOUT(x, next_draw(), p) if training and p else IDENTITY(x)

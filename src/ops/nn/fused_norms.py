@@ -1,0 +1,117 @@
+"""Batch normalisation joined with its neighbours. Only a trace's plan asks for these ops."""
+
+from __future__ import annotations
+
+from ...core.dispatch import Op
+from ...core.op import BY_DECOMPOSITION
+from ...core.tensor import Tensor
+from ...kernels.launchers import batch_norm as _batch_norm
+from ...kernels.launchers import channel_gates as _gates
+from ..math.reductions import sum
+from .activations import RELU, RELU_GRAD, SILU_GRAD, silu
+from .normalization import BATCH_NORM, channel_units, column
+
+
+def _activated(
+    x: Tensor,
+    center: Tensor,
+    variance: Tensor,
+    own: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    addend: Tensor | None,
+    eps: float,
+    activation: str | None,
+) -> Tensor:
+    out: Tensor = BATCH_NORM(x, center, variance, own, weight, bias, eps)
+    out = out if addend is None else out + addend
+    return RELU(out) if activation == "relu" else silu(out) if activation == "silu" else out
+
+
+def _sums(
+    g: Tensor,
+    gate: Tensor | None,
+    offset: Tensor | None,
+    rectified: Tensor | None,
+    x: Tensor,
+    center: Tensor,
+    variance: Tensor,
+    own: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: str | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    g = g if gate is None else g * gate
+    g = g if offset is None else g + offset
+    if rectified is not None:
+        g = RELU_GRAD(g, rectified)
+    elif activation is not None:
+        normed = BATCH_NORM(x, center, variance, own, weight, bias, eps)
+        g = (RELU_GRAD if activation == "relu" else SILU_GRAD)(g, normed)
+    (unit, _), axes = channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
+    return g, sum(g * unit, axes), sum(g, axes)
+
+
+def _input_grad(
+    up: Tensor,
+    x: Tensor,
+    center: Tensor,
+    variance: Tensor,
+    own: Tensor | None,
+    weight: Tensor | None,
+    by_weight: Tensor,
+    by_bias: Tensor,
+    eps: float,
+) -> Tensor:
+    unit, scale = channel_units(x, center, variance, own, eps)
+    if own is not None:
+        count = x.size // max(x.shape[1], 1)
+        up = up - (unit * column(by_weight, x) + column(by_bias, x)) / count
+    return up * (scale if weight is None else scale * column(weight, x))
+
+
+# The activation, "relu", "silu" or None, of a batch norm plus an addend of its shape.
+ACTIVATED_BATCH_NORM = Op(
+    "activated_batch_norm",
+    _batch_norm.activated_batch_norm,
+    "x center variance own weight bias addend",
+    "eps activation",
+    label="batch_norm",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_activated,
+    module=__name__,
+)
+# The gradient of a batch norm in two steps. The first takes `g * gate + offset` back through the
+# activation, and gives that with the weight's and the bias's gradients. The second gives that of x.
+BATCH_NORM_SUMS = Op(
+    "batch_norm_sums",
+    _batch_norm.batch_norm_sums,
+    "upstream gate offset rectified x center variance own weight bias",
+    "eps activation",
+    label="batch_norm_grad",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_sums,
+    overwrites=True,
+    module=__name__,
+)
+BATCH_NORM_INPUT_GRAD = Op(
+    "batch_norm_input_grad",
+    _batch_norm.batch_norm_input_grad,
+    "upstream x center variance own weight by_weight by_bias",
+    "eps",
+    label="batch_norm_grad",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_input_grad,
+    overwrites=True,
+    module=__name__,
+)
+# The sum of a product over each channel of each image, without the product in memory.
+GATE_GRAD = Op(
+    "gate_grad",
+    _gates.gate_grad,
+    "upstream x",
+    vjp=BY_DECOMPOSITION,
+    decomposition=lambda g, x: sum(g * x, tuple(range(2, x.ndim)), True),
+    module=__name__,
+)

@@ -1,0 +1,293 @@
+"""The cross-entropy of a linear layer, without ever holding all of its logits.
+
+The gradients take two products that need the logits. So that those are made only once, a sum of
+losses makes its gradients in the forward pass, and the backward pass only scales them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...core.dispatch import Op, is_differentiated
+from ...core.op import BY_DECOMPOSITION, in_place
+from ...core.promotion import as_tensor, promote_optional
+from ...core.tensor import Tensor
+from ...core.typing import TensorLike
+from ...kernels.arrays.array import Array
+from ...kernels.launchers.linear_loss import linear_loss
+from ...kernels.launchers.reductions import total
+from ...kernels.launchers.softmax import loss_options
+from ..arguments import named
+from ..basic import BROADCAST, MULTIPLY, RESHAPE
+from ..linalg.matrix_products import LINEAR
+from ..math.arithmetic import div_no_nan
+from ..math.logic import where
+from ..math.reductions import sum
+from ..precision import may_round, rounded_once
+from .losses import CROSS_ENTROPY
+
+__all__ = ["linear_cross_entropy"]
+
+# With fewer classes than fill a chunk or two, the kernel has nothing to share among threads, and
+# the logits are small anyway.
+FEWEST_CLASSES = 512
+
+_NAME = "linear_cross_entropy"
+Wanted = tuple[bool, bool, bool]  # the gradients of x, of the weight and of the bias
+_NONE = False, False, False
+
+
+def _kept(x: Tensor, labels: Tensor, ignored: int | None) -> Tensor:
+    """`x` with zeros in the ignored rows, which may have held NaN."""
+    return x if ignored is None else where((labels.astype("int64") != ignored)[:, None], x, 0)
+
+
+def _unfused(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    scales: Tensor | None,
+    ignored: int | None,
+    smoothing: float,
+    wanted: Wanted,
+    name: str = _NAME,
+    autocast: bool = False,
+) -> tuple[Tensor, ...]:
+    x = _kept(x, labels, ignored)
+    losses, slopes = CROSS_ENTROPY(LINEAR(x, weight, bias, autocast), labels, ignored, smoothing)
+    if scales is not None:
+        slopes = slopes * _kept(scales[:, None], labels, ignored)
+    by_x = [slopes @ weight] if wanted[0] else []
+    by_weight = [slopes.mT @ x] if wanted[1] else []
+    by_bias = [sum(slopes, 0)] if wanted[2] else []
+    return losses, *by_x, *by_weight, *by_bias
+
+
+# It gives the rows' losses, and then the wanted gradients of `sum(scales * losses)`.
+LINEAR_LOSS = Op(
+    "linear_cross_entropy_grad",
+    linear_loss,
+    "x weight bias labels scales",
+    "ignored smoothing wanted name autocast",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_unfused,
+    can_fail=True,
+    module=__name__,
+)
+
+
+def _by_input(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    remaining = iter(gradients)
+    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+
+
+def _each_rule(
+    needs: Sequence[bool],
+    g: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignored: int | None,
+    smoothing: float,
+    autocast: bool,
+) -> list[Tensor | None]:
+    wanted = tuple(needs[:3])
+    _, *gradients = LINEAR_LOSS(
+        x, weight, bias, labels, g, ignored, smoothing, wanted, _NAME, autocast
+    )
+    return _by_input(gradients, needs)
+
+
+def _each_on_cpu(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    labels: Array,
+    ignored: int | None,
+    smoothing: float,
+    autocast: bool,
+) -> Array:
+    return linear_loss(x, weight, bias, labels, None, ignored, smoothing, _NONE, _NAME, autocast)[0]
+
+
+def _each_unfused(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignored: int | None,
+    smoothing: float,
+    autocast: bool,
+) -> Tensor:
+    return _unfused(x, weight, bias, labels, None, ignored, smoothing, _NONE, _NAME, autocast)[0]
+
+
+# The loss of each row. Their upstream gradients are not known yet, so its rule remakes the logits.
+_EACH = Op(
+    "linear_cross_entropy_of_rows",
+    _each_on_cpu,
+    "x weight bias labels",
+    "ignored smoothing autocast",
+    label=_NAME,
+    backward=_each_rule,
+    decomposition=_each_unfused,
+    can_fail=True,
+    module=__name__,
+)
+
+
+def _scaled_in_ops(
+    gradient: Tensor,
+    g: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignored: int | None,
+    smoothing: float,
+    which: Wanted,
+) -> Tensor:
+    if any(each is not None and is_differentiated(each) for each in (x, weight, bias)):
+        # No derivative passes through the kernel's gradients, so this one is made again.
+        _, gradient = _unfused(x, weight, bias, labels, None, ignored, smoothing, which)
+    return gradient * g
+
+
+# One of the gradients that the forward pass made, times the upstream gradient.
+_SCALED = Op(
+    "linear_cross_entropy_scaling",
+    lambda gradient, g, *_: MULTIPLY.cpu(gradient, g),
+    "gradient g x weight bias labels",
+    "ignored smoothing which",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_scaled_in_ops,
+    overwrites=True,
+    module=__name__,
+)
+
+
+def _sum_rule(
+    needs: Sequence[bool],
+    g: Sequence[Tensor],
+    out: tuple[Tensor, ...],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignored: int | None,
+    smoothing: float,
+    wanted: Wanted,
+    autocast: bool,
+) -> list[Tensor | None]:
+    problem = x, weight, bias, labels, ignored, smoothing
+    made = _by_input(out[1:], (*wanted, False))
+    if any(need and gradient is None for need, gradient in zip(needs, made, strict=True)):
+        # The op was traced with no tape in sight, and is now replayed under one.
+        return _each_rule(needs, BROADCAST(g[0], labels.shape), *problem, autocast)
+    return [
+        _SCALED(gradient, g[0], *problem, (at == 0, at == 1, at == 2)) if needs[at] else None
+        for at, gradient in enumerate(made)
+    ]
+
+
+def _sum_on_cpu(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    labels: Array,
+    ignored: int | None,
+    smoothing: float,
+    wanted: Wanted,
+    autocast: bool,
+) -> tuple[Array, ...]:
+    losses, *made = linear_loss(
+        x, weight, bias, labels, None, ignored, smoothing, wanted, _NAME, autocast
+    )
+    return total(losses, (0,), False), *made
+
+
+def _sum_unfused(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignored: int | None,
+    smoothing: float,
+    wanted: Wanted,
+    autocast: bool,
+) -> tuple[Tensor, ...]:
+    losses, *made = _unfused(x, weight, bias, labels, None, ignored, smoothing, wanted)
+    return sum(losses), *made
+
+
+# The sum of the losses, and then its wanted gradients, which only its own rule may use.
+_SUM = Op(
+    _NAME,
+    _sum_on_cpu,
+    "x weight bias labels",
+    "ignored smoothing wanted autocast",
+    backward=in_place(_sum_rule),
+    decomposition=_sum_unfused,
+    can_fail=True,
+    module=__name__,
+)
+
+
+def _check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> None:
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"shape {x.shape} does not fit a weight of shape {weight.shape}")
+    if weight.shape[0] == 0:
+        raise ValueError(f"a weight of shape {weight.shape} has no classes")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"a bias of shape {bias.shape} does not fit a weight of shape {weight.shape}"
+        )
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"labels must be integers, not {labels.dtype}")
+    if labels.shape != x.shape[:-1]:
+        raise ValueError(f"labels of shape {labels.shape} do not fit x of shape {x.shape}")
+
+
+@named
+@rounded_once
+def linear_cross_entropy(
+    x: TensorLike,
+    weight: TensorLike,
+    labels: TensorLike,
+    bias: TensorLike | None = None,
+    *,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`softmax_cross_entropy(linear(x, weight, bias), labels)`, without holding all the logits.
+
+    Labels are integers. Rows labelled `ignore_index` count for nothing and cost nothing. For a mean
+    or a sum, the gradients that a tape could ask for are made in the same pass.
+    """
+    ignored, smoothing = loss_options(ignore_index, label_smoothing)
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if weight is None:
+        raise TypeError("the weight is None")
+    x, weight, bias = promote_optional(_NAME, x, weight, bias)
+    labels = as_tensor(_NAME, labels)
+    _check_shapes(x, weight, bias, labels)
+    flat = RESHAPE(labels, (labels.size,))
+    problem = RESHAPE(x, (labels.size, x.shape[-1])), weight, bias, flat, ignored, smoothing
+    fuses = weight.shape[0] >= FEWEST_CLASSES and x.size > 0
+    autocast = may_round(x)
+    if reduction == "none":
+        return RESHAPE((_EACH if fuses else _each_unfused)(*problem, autocast), labels.shape)
+    if fuses:
+        wanted = tuple([each is not None and is_differentiated(each) for each in problem[:3]])
+        loss: Tensor = _SUM(*problem, wanted, autocast)[0]
+    else:
+        loss = sum(_each_unfused(*problem, autocast))
+    if reduction == "sum":
+        return loss
+    if ignored is None:
+        return loss / max(labels.size, 1)
+    return div_no_nan(loss, sum(flat.astype("int64") != ignored).astype(loss.dtype))

@@ -1,0 +1,258 @@
+"""Layer, RMS and batch normalisation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...core.context import changed
+from ...core.dispatch import Op, is_differentiated
+from ...core.op import BY_DECOMPOSITION, in_place
+from ...core.promotion import promote_optional
+from ...core.tensor import Tensor, Variable
+from ...core.typing import Axes, Axis, TensorLike
+from ...kernels.launchers import batch_norm as _batch_norm
+from ...kernels.launchers import norms as _norms
+from ...kernels.launchers.variance import Scaling
+from ..arguments import named, real
+from ..basic import RESHAPE
+from ..math.arithmetic import clip, maximum, rsqrt, sqrt, square
+from ..math.reductions import mean, sum
+from ..math.variance import var, zoomed
+from ..precision import rounded_once
+from ..shape.creation import zeros
+
+__all__ = ["batch_norm", "layer_norm", "rms_norm"]
+_EPSILONS = {2: 2.0**-7, 4: 2.0**-23, 8: 2.0**-52}  # of the floats, by their size in bytes
+_FARTHEST_STALL = 1e-4  # of a running statistic from its target, as a share of it
+
+
+def affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    scaled = unit if weight is None else unit * weight
+    return scaled if bias is None else scaled + bias
+
+
+def _standardized(x: Tensor, axes: Axes, centered: bool, eps: float) -> tuple[Tensor, Tensor]:
+    """The standardised elements, and one over their standard deviation."""
+    distances, zoom = zoomed(x, axes, centered, eps)
+    deviation = sqrt(mean(square(distances), axes, True) + square(math.sqrt(eps) * zoom))
+    return distances / deviation, zoom / deviation
+
+
+def _through_moments(up: Tensor, unit: Tensor, axes: Axis, centered: bool) -> Tensor:
+    """A gradient less the parts that only move the mean and the variance."""
+    rest = up - unit * mean(up * unit, axes, True)
+    return rest - mean(up, axes, True) if centered else rest
+
+
+def rows_grad(
+    g: Tensor, x: Tensor, weight: Tensor | None, centered: bool, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    (unit, scale), rows = _standardized(x, (x.ndim - 1,), centered, eps), tuple(range(x.ndim - 1))
+    by_x = _through_moments(affine(g, weight, None), unit, -1, centered) * scale
+    return by_x, sum(g * unit, rows), sum(g, rows)
+
+
+def column(vector: Tensor | None, x: Tensor) -> Any:
+    return None if vector is None else RESHAPE(vector, (vector.size, *[1] * (x.ndim - 2)))
+
+
+def channel_units(
+    x: Tensor, center: Tensor, variance: Tensor, own: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    if own is not None:
+        return _standardized(x, (0, *range(2, x.ndim)), True, eps)
+    scale = column(rsqrt(variance + eps), x)
+    return (x - column(center, x)) * scale, scale
+
+
+def _channels(
+    x: Tensor,
+    center: Tensor,
+    variance: Tensor,
+    own: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    unit, _ = channel_units(x, center, variance, own, eps)
+    return affine(unit, column(weight, x), column(bias, x))
+
+
+def _channels_grad(
+    g: Tensor,
+    x: Tensor,
+    center: Tensor,
+    variance: Tensor,
+    own: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    (unit, scale), axes = channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
+    up = affine(g, column(weight, x), None)
+    by_x = (up if own is None else _through_moments(up, unit, axes, True)) * scale
+    return by_x, sum(g * unit, axes), sum(g, axes)
+
+
+def _channels_rule(
+    g: Tensor,
+    x: Tensor,
+    center: Tensor,
+    variance: Tensor,
+    own: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+) -> list[Tensor | None]:
+    by_x, by_weight, by_bias = BATCH_NORM_GRAD(g, x, center, variance, own, weight, eps)
+    return [by_x, None, None, None, by_weight, by_bias]
+
+
+def _moments_in_ops(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The Scaling is left as zeros, since only kernels read it."""
+    axes = (0, *range(2, x.ndim))
+    values, zoom = zoomed(x, axes, False)
+    rough = mean(values, axes, True)
+    center = RESHAPE((rough + mean(values - rough, axes, True)) / zoom, x.shape[1:2])
+    return center, var(x, axes), zeros((len(Scaling._fields), x.shape[1]), x.dtype)
+
+
+def _rows_op(name: str) -> Op:
+    gradient = Op(
+        f"{name}_grad",
+        _norms.normalize_grad,
+        "g x weight",
+        "centered eps",
+        vjp=BY_DECOMPOSITION,
+        decomposition=rows_grad,
+    )
+    return Op(
+        name,
+        _norms.normalize,
+        "x weight bias",
+        "centered eps",
+        backward=gradient,
+        decomposition=lambda x, weight, bias, centered, eps: affine(
+            _standardized(x, (x.ndim - 1,), centered, eps)[0], weight, bias
+        ),
+    )
+
+
+LAYER_NORM, RMS_NORM = _rows_op("layer_norm"), _rows_op("rms_norm")
+_MOMENTS = Op(
+    "channel_moments",
+    _batch_norm.channel_moments,
+    "x",
+    "eps",
+    label="batch_norm",
+    decomposition=_moments_in_ops,
+)
+BATCH_NORM_GRAD = Op(
+    "batch_norm_grad",
+    _batch_norm.batch_norm_grad,
+    "g x center variance own weight",
+    "eps",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_channels_grad,
+    overwrites=True,
+)
+# `own` is the input's Scaling, given if the moments are its own. The rule then goes through them.
+BATCH_NORM = Op(
+    "batch_norm",
+    _batch_norm.batch_norm,
+    "x center variance own weight bias",
+    "eps",
+    backward=in_place(_channels_rule),
+    decomposition=_channels,
+)
+
+
+def check_vectors(x: Tensor, axis: int, eps: float, **vectors: Tensor | None) -> float:
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"shape {x.shape} has too few axes")
+    for what, vector in vectors.items():
+        if vector is not None and vector.shape != (x.shape[axis],):
+            raise ValueError(f"{what} of shape {vector.shape} does not fit shape {x.shape}")
+    if not real("eps", eps) >= 0:
+        raise ValueError(f"eps must not be negative, as {eps} is")
+    return float(eps)
+
+
+def move_average(average: Variable, target: Tensor, momentum: float) -> None:
+    """Move a running statistic by `momentum` of its distance from `target`.
+
+    A step of less than half its last place would be lost, and it would stop short of the target.
+    Where that could be far short, it always moves by at least one place.
+    """
+    epsilon = _EPSILONS[average.dtype.itemsize]
+    with changed(recorders=()):
+        start = average if average.dtype == target.dtype else average.astype(target.dtype)
+        distance = target - start
+        step = momentum * distance
+        if 0 < momentum < epsilon / _FARTHEST_STALL:
+            longest = maximum(abs(step), abs(start) * (0.51 * epsilon))
+            step = clip(distance, -longest, longest)
+        moved = start + step
+    average.assign(moved)
+
+
+@named
+def layer_norm(
+    x: TensorLike,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Give the last axis mean 0 and variance 1, then scale and shift each element."""
+    x, weight, bias = promote_optional("layer_norm", x, weight, bias)
+    return LAYER_NORM(x, weight, bias, True, check_vectors(x, -1, eps, weight=weight, bias=bias))
+
+
+@named
+def rms_norm(x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-5) -> Tensor:
+    """Divide the last axis by its root mean square, then scale each element."""
+    x, weight = promote_optional("rms_norm", x, weight)
+    return RMS_NORM(x, weight, None, False, check_vectors(x, -1, eps, weight=weight))
+
+
+@named
+@rounded_once
+def batch_norm(
+    x: TensorLike,
+    running_mean: TensorLike | None = None,
+    running_var: TensorLike | None = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel (axis 1), then scale and shift it.
+
+    In `training`, or with no running statistics, this uses the batch's own. Running ones must then
+    be Variables, and move towards those by `momentum`.
+    """
+    running = running_mean, running_var
+    x, center, variance, weight, bias = promote_optional("batch_norm", x, *running, weight, bias)
+    eps = check_vectors(
+        x, 1, eps, running_mean=center, running_var=variance, weight=weight, bias=bias
+    )
+    if (center is None) != (variance is None):
+        raise ValueError("give both running_mean and running_var, or neither")
+    if center is not None and not training:
+        exact = is_differentiated(center) or is_differentiated(variance)
+        return (_channels if exact else BATCH_NORM)(x, center, variance, None, weight, bias, eps)
+    count, momentum = x.size // max(x.shape[1], 1), real("momentum", momentum)
+    if count < 2:
+        raise ValueError(
+            f"training needs more than one value for each channel, not shape {x.shape}"
+        )
+    if center is not None and not all(isinstance(each, Variable) for each in running):
+        raise TypeError("in training, running_mean and running_var must be Variables")
+    own_mean, own_variance, scaling = _MOMENTS(x, eps)
+    out = BATCH_NORM(x, own_mean, own_variance, scaling, weight, bias, eps)
+    if isinstance(running_mean, Variable) and isinstance(running_var, Variable):
+        with changed(recorders=()):
+            unbiased = own_variance * (count / (count - 1))
+        move_average(running_mean, own_mean, momentum)
+        move_average(running_var, unbiased, momentum)
+    return out

@@ -1,0 +1,144 @@
+"""Interpolation and adaptive pooling, which both mix a patch of the input for each output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...core.dispatch import Op
+from ...core.promotion import as_float
+from ...core.tensor import Tensor
+from ...core.typing import Shape, TensorLike
+from ...kernels.launchers import resampling as _resampling
+from ...kernels.launchers.resampling import Resize, taps_of
+from ..arguments import integers, named, real
+from ..conversion import tensor
+from ..math.arithmetic import STRONG_MULTIPLY
+from ..math.reductions import mean
+from ..shape.creation import add_n
+from ..shape.indexing import take
+from ..shape.manipulation import expand_dims, squeeze
+
+__all__ = ["adaptive_avg_pool2d", "interpolate"]
+
+_UNCHANGED = Resize("nearest", 1, 1, 1.0)
+_AXES_OF_MODE = {"nearest": (1, 2), "linear": (1,), "bilinear": (2,)}
+_LONGEST = 2**28  # an axis, so that its table of taps stays within memory
+_SMALL_IMAGE = 128  # a result's height plus its width
+
+
+def _resample_in_ops(x: Tensor, down: Resize, across: Resize) -> Tensor:
+    for axis, resize in (2, down), (3, across):
+        spans, weights = taps_of(resize, x.dtype)
+        first, counts = spans.T
+        x = add_n(
+            [
+                STRONG_MULTIPLY(
+                    take(x, first + tap * (tap < counts), axis),
+                    tensor(column[:, None] if axis == 2 else column),
+                )
+                for tap, column in enumerate(weights.T)
+            ]
+        )
+    return x
+
+
+def _transposed(resize: Resize) -> Resize:
+    return resize._replace(transposed=not resize.transposed)
+
+
+_RESAMPLE: Op = Op(
+    "resample",
+    _resampling.resample,
+    "x",
+    "down across",
+    label="interpolate",
+    vjp=[lambda g, down, across: _RESAMPLE(g, _transposed(down), _transposed(across))],
+    jvp="linear",
+    decomposition=_resample_in_ops,
+    module=__name__,
+)
+
+
+def _for_each_axis(what: str, values: Sequence[float], axes: int) -> list[float]:
+    if len(values) not in (1, axes):
+        raise ValueError(f"{what} {tuple(values)} does not suit {axes} axes")
+    return list(values) * (axes // len(values))
+
+
+def _check_lengths(x: Tensor, before: Sequence[int], after: Sequence[float]) -> None:
+    if not all(1 <= length <= _LONGEST for length in (*before, *after)):
+        raise ValueError(f"cannot resize shape {x.shape} to {tuple(after)}")
+
+
+def _nearest_step(x: Tensor, old: int, new: int, step: float, after: Sequence[int]) -> float:
+    """PyTorch's choice of pixels on the CPU, where small images have a kernel of their own."""
+    is_small = len(after) == 2 and sum(after) <= _SMALL_IMAGE
+    if is_small and new in (old, 2 * old):
+        return old / new
+    return step if x.dtype == np.float64 and not is_small else float(np.float32(step))
+
+
+@named
+def interpolate(
+    x: TensorLike,
+    size: Shape | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+) -> Tensor:
+    """Resize (batch, channels) and one or two more axes, to a `size` or by a `scale_factor`.
+
+    The modes are "nearest", "linear" for one axis, and "bilinear" for two. Pixels are squares, and
+    the images' edges match, unless `align_corners` matches the centres of the corner pixels.
+    """
+    x = as_float("interpolate", x)
+    before, axes = x.shape[2:], x.ndim - 2
+    if not isinstance(mode, str) or mode not in _AXES_OF_MODE:
+        raise ValueError(f"the mode must be 'nearest', 'linear' or 'bilinear', not {mode!r}")
+    if axes not in _AXES_OF_MODE[mode]:
+        raise ValueError(f"mode {mode!r} does not suit shape {x.shape}")
+    if align_corners and mode == "nearest":
+        raise ValueError("align_corners needs the mode 'linear' or 'bilinear'")
+    if (size is None) == (scale_factor is None):
+        raise ValueError("give either size or scale_factor")
+    if size is not None:
+        after = _for_each_axis("size", integers("size", size), axes)
+        _check_lengths(x, before, after)
+        steps = [old / new for old, new in zip(before, after, strict=True)]
+    else:
+        given = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor]
+        factors = _for_each_axis("scale_factor", [real("scale_factor", f) for f in given], axes)
+        after = np.multiply(before, factors).tolist()
+        _check_lengths(x, before, after)
+        steps = [1 / factor for factor in factors]
+    lengths, resizes = [math.floor(length) for length in after], []
+    for old, new, step in zip(before, lengths, steps, strict=True):
+        if mode == "nearest":
+            resizes.append(Resize(mode, old, new, _nearest_step(x, old, new, step, lengths)))
+        elif align_corners:
+            resizes.append(Resize("corners", old, new, (old - 1) / max(new - 1, 1)))
+        else:
+            resizes.append(Resize("linear", old, new, step))
+    return (
+        _RESAMPLE(x, *resizes)
+        if axes == 2
+        else squeeze(_RESAMPLE(expand_dims(x, 2), _UNCHANGED, *resizes), 2)
+    )
+
+
+@named
+def adaptive_avg_pool2d(x: TensorLike, size: Shape) -> Tensor:
+    """The means of windows that cover each image evenly, and give `size` rows and columns."""
+    x = as_float("adaptive_avg_pool2d", x)
+    if x.ndim not in (3, 4):
+        raise ValueError(f"expected (batch, channels) and 2 more axes, not shape {x.shape}")
+    after = _for_each_axis("size", integers("size", size), 2)
+    _check_lengths(x, x.shape[-2:], after)
+    if after == [1, 1]:
+        return mean(x, (-2, -1), keepdims=True)
+    pairs = zip(x.shape[-2:], map(int, after), strict=True)
+    resizes = [Resize("average", old, new, old / new) for old, new in pairs]
+    return _RESAMPLE(x, *resizes) if x.ndim == 4 else _RESAMPLE(x[None], *resizes)[0]
