@@ -55,10 +55,6 @@ if host_machine.system() == 'windows'
   if meson.get_compiler('c').get_id() == 'gcc'
     add_project_arguments('-Wa,-muse-unaligned-vector-move', language: 'c')
   endif
-  # Each module has its own start-up code there, so the wheel needs this to stay under 6 MB.
-  add_project_arguments(
-    meson.get_compiler('c').get_supported_arguments('-fno-align-jumps'), language: 'c',
-  )
   # So that the wheel needs none of the compiler's own libraries.
   add_project_link_arguments('-static', '-Wl,--gc-sections', '-s', language: 'c')
 endif

@@ -41,19 +41,6 @@ wrapping = interleaved + ['any_dtype_formulas', 'any_dtype_indexing', 'any_dtype
 # A gather's loop is a few instructions, and takes 1.7 times as long if it spans two cache lines.
 aligning = meson.get_compiler('c').get_supported_arguments('-falign-loops=64')
 
-smaller = ['-O2'] + meson.get_compiler('c').get_supported_arguments(
-  '-fno-align-functions', '-fno-align-jumps', '-fno-align-loops',
-)
-
-# These leave their long loops to the products' module, so they are compiled to keep the wheel small.
-compact = ['linalg']
-compacting = smaller + meson.get_compiler('c').get_supported_arguments('-fno-asynchronous-unwind-tables')
-
-# The generic target serves few processors, so it gives up some speed for a smaller wheel.
-generic_flags = smaller + meson.get_compiler('c').get_supported_arguments('-freorder-blocks-algorithm=simple')
-tiled = ['convolution', 'products']
-peeling = meson.get_compiler('c').get_supported_arguments('-fpeel-loops')
-
 wanted = get_option('targets')
 if wanted == ['native']
   # The widest set that this machine runs, which is all that a build for its own use needs.
@@ -95,11 +82,8 @@ foreach family, source : families
         translated[source],
         c_args: target['flags'] + shared_flags
           + (family in interleaved and not emulating ? interleaving : [])
-          + (isa == 'generic' ? generic_flags : [])
-          + (isa == 'generic' and family in tiled and dtype == 'float32' ? peeling : [])
-          + (family == 'any_dtype_indexing' and isa != 'generic' ? aligning : [])
+          + (family == 'any_dtype_indexing' ? aligning : [])
           + (family in wrapping ? ['-fwrapv'] : [])
-          + (family in compact and not emulating ? compacting : [])
           + (get_option('quick') and dtype == 'float64' ? ['-Og', '-fno-schedule-insns'] : [])
           + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@', f'-DPyInit__@family@=PyInit_@name@'],
         subdir: 'hotgrad/kernels/cpu',
