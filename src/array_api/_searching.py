@@ -15,6 +15,7 @@ from ..core.dispatch import read
 from ..core.promotion import as_indices, as_tensor, promote
 from ..core.tensor import Tensor
 from ..core.typing import NumpyArray, TensorLike
+from ..kernels.arrays.array import is_bfloat16
 from ..ops.arguments import named
 from ..ops.conversion import tensor
 
@@ -123,7 +124,7 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
 def _unique(name: str, x: TensorLike) -> UniqueAllResult:
     x = as_tensor(name, x)
     values = read(x, name).numpy()
-    if x.dtype.kind == "V":  # NumPy does not sort the NaN of bfloat16
+    if is_bfloat16(x.dtype):  # NumPy does not sort the NaN of bfloat16
         values = values.astype(np.float32)
     _, first, inverse, counts = np.unique(values, True, True, True, equal_nan=False)
     indices = _beside(x, first)

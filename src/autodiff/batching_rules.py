@@ -37,7 +37,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
 
 rule("astype identity tensor stop_gradient to check_range wrap_indices")(elementwise)
-rule("softmax logsumexp logsumexp_grad integer_matmul bfloat16_matmul")(elementwise)
+rule("softmax logsumexp logsumexp_grad integer_matmul")(elementwise)
 rule("conv2d_weight_grad unique order_even_keys")(one_by_one)
 
 
@@ -160,7 +160,7 @@ def _with_equal_ranks(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any
     return op(*(x[(None,) * (rank + 1 - x.ndim)] for x in aligned), **attrs)
 
 
-@rule("linear bfloat16_linear layer_norm rms_norm")
+@rule("linear layer_norm rms_norm")
 def _by_rows(batch: Batching, op: Op, inputs: Any, attrs: Attrs) -> Any:
     x, *parameters = inputs
     return NotImplemented if any(map(batch.owns, parameters)) else op(x.value, *parameters, **attrs)

@@ -11,6 +11,7 @@ from functools import reduce
 from typing import Any
 
 from ..core.dispatch import IDENTITY, Op, Partial, is_differentiated, moved
+from ..core.op import ANY_DTYPE
 from ..core.tensor import Tensor
 from ..ops.math.logic import where
 from ..ops.nn.embedding import RowSparse
@@ -66,7 +67,7 @@ _MARK = Op(
     jvp=lambda inputs, tangents: [only_if(tangents[0], inputs[1])],
     batch=_mark_in_batch,
     decomposition=lambda x, live: x,
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
     module=__name__,
 )
 

@@ -391,11 +391,11 @@ cdef class Tape(Recorder):
         return 0
 
     cdef int round_total(self, list totals, int64_t slot) except -1:
-        if slot >= 0 and is_narrow(self.abstract_tensors[slot]):
+        if slot >= 0 and is_bfloat16(self.abstract_tensors[slot]):
             total, live, is_masked = totals[slot], None, False
             if type(total) is Conditional:
                 total, live, is_masked = total.value, total.live, total.is_masked
-            if total is not None and not is_narrow(total):
+            if total is not None and not is_bfloat16(total):
                 total = apply(<Op>ASTYPE, (total,), (numpy_dtype(BFLOAT16),))
                 totals[slot] = total if live is None else Conditional(total, live, is_masked)
         return 0
@@ -430,9 +430,9 @@ cdef class Tape(Recorder):
         cdef const unsigned char* needed = marks
         cdef int64_t slot, index, at
         cdef Node node
-        cdef bint narrow = self.has_bfloat16
+        cdef bint rounds = self.has_bfloat16
         # Each float32 total is rounded as soon as it is whole, to free its memory.
-        cdef dict finished = self.finished_by(nodes, starts * finishes) if narrow else None
+        cdef dict finished = self.finished_by(nodes, starts * finishes) if rounds else None
         if not keep:
             self.nodes, self.spent = [], True
         # Each rule runs where its op ran, whatever block the backward pass is called in.
@@ -445,19 +445,19 @@ cdef class Tape(Recorder):
             for index in range(len(nodes) - 1, -1, -1):
                 state.rule = node = <Node>nodes[index]
                 nodes[index], state.autocast = None, node.autocast
-                if narrow and node.op is not IDENTITY:
+                if rounds and node.op is not IDENTITY:
                     for at in range(node.inputs, node.inputs + node.outputs):
                         self.round_total(totals, self.link(node, at))
                 if node.op.vjp is None:
                     self.pull_all(state, node, totals, needed)
                 else:
                     self.pull_each(state, node, totals, needed)
-                if narrow:
+                if rounds:
                     for slot in finished.get(index, ()):
                         self.round_total(totals, slot)
             if finishes:
                 for slot in starts:
-                    if narrow:
+                    if rounds:
                         self.round_total(totals, slot)
                     if slot >= 0 and type(totals[slot]) is Conditional:
                         totals[slot] = masked(totals[slot])

@@ -10,12 +10,12 @@ cdef inline bint looks_alike(Tensor a, Tensor b) noexcept:
     )
 
 
-cdef inline bint is_narrow(object tensor) noexcept:
+cdef inline bint is_bfloat16(object tensor) noexcept:
     return isinstance(tensor, Tensor) and (<Tensor>tensor).array.layout.dtype == BFLOAT16
 
 
 cdef object widened(object term):
-    return apply(<Op>ASTYPE, (term,), (numpy_dtype(FLOAT32),)) if is_narrow(term) else term
+    return apply(<Op>ASTYPE, (term,), (numpy_dtype(FLOAT32),)) if is_bfloat16(term) else term
 
 
 cdef inline Tensor fitted(Tensor gradient, Tensor like):
@@ -56,7 +56,9 @@ cdef int add_partial(
     cdef tuple inputs = partial.inputs
     total = totals[slot]
     totals[slot] = None
-    if like.array.layout.dtype == BFLOAT16 and not (total is None and partial.op.takes_bfloat16):
+    if like.array.layout.dtype == BFLOAT16 and (
+        total is not None or "bfloat16" not in partial.op.dtypes.makes
+    ):
         total, inputs = widened(total), tuple(map(widened, inputs))
     if total is not None and is_private(total):
         (<Tensor>total).array.donated = not (state.recorders and is_wanted_by_a_log(state, total))

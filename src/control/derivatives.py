@@ -20,6 +20,7 @@ from ..core.dispatch import IDENTITY, moved
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor
 from ..core.typing import DType
+from ..kernels.arrays.array import is_bfloat16
 from ..ops.basic import BROADCAST, CONCAT
 from ..ops.nn.embedding import RowSparse
 from ..ops.shape.creation import full
@@ -50,7 +51,7 @@ def width(pattern: Pattern) -> int:
 
 def summed_in(x: Tensor) -> DType:
     """The dtype in which the terms of its gradient are added up."""
-    return np.dtype(np.float32) if x.dtype.itemsize == 2 else x.dtype
+    return np.dtype(np.float32) if is_bfloat16(x.dtype) else x.dtype
 
 
 def repeated(value: int, shape: Sequence[int], dtype: DType, like: Tensor) -> Tensor:

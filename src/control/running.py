@@ -10,6 +10,7 @@ from ..autodiff.batching import Batching
 from ..autodiff.conditional import TAKES_CONDITIONALS
 from ..core.context import changed
 from ..core.dispatch import Op, peek
+from ..core.op import ANY_DTYPE
 from ..core.tensor import Tensor, Transformed, wrap
 from ..core.typing import TensorSpec
 from ..graph.lowering import lower
@@ -109,7 +110,7 @@ def control(
         "label": name.partition("_keeping")[0],
         "decomposition": decomposition,
         "result_specs": lambda *arguments: list(specs(*arguments[-count:])),
-        "takes_bfloat16": True,
+        "dtypes": ANY_DTYPE,
         **rules,
     }
     twin = Op(f"{name}_in_python", on_host, "*inputs", attributes, on_host=True, **rules)

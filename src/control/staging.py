@@ -15,7 +15,7 @@ from ..autodiff.tape import Tape
 from ..core.context import changed, context
 from ..core.device import CPU, Device
 from ..core.dispatch import COPY, IDENTITY, Op, apply, record
-from ..core.op import BY_DECOMPOSITION
+from ..core.op import ANY_DTYPE, BY_DECOMPOSITION
 from ..core.operation import Operation
 from ..core.tensor import Tensor, Transformed, Variable, array_of
 from ..core.transform import CustomRule, Transform, active_transforms, as_tuple, attach, described
@@ -119,7 +119,7 @@ _CUSTOM = Op(
     "body name count_given has_gradient count_outputs count_inputs",
     vjp=BY_DECOMPOSITION,
     decomposition=_with_staged_rule,
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
     module=__name__,
 )
 

@@ -15,6 +15,7 @@ from ..autodiff.batching import AsTheyAre, Batched, Batching
 from ..autodiff.streams import Stream, reserve, settle
 from ..core.context import changed, context
 from ..core.dispatch import IDENTITY, Op, Recorder, apply, peek
+from ..core.op import ANY_DTYPE
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor, Variable, next_id
 from ..core.transform import CustomRule, Transform, attach
@@ -55,7 +56,7 @@ _PICK: Op = Op(
     jvp="linear",
     batch=_pick_in_batch,
     decomposition=lambda x, flag, at: x,
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
     module=__name__,
 )
 _PUT: Op = Op(
@@ -67,7 +68,7 @@ _PUT: Op = Op(
     jvp="linear",
     batch=_put_in_batch,
     decomposition=lambda others, y, flag, at: where(flag, y, others),
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
     module=__name__,
 )
 

@@ -15,6 +15,7 @@ from .._forks import register_at_fork
 from .._imports import import_late
 from .._public import claim
 from ..kernels.arrays.array import Array, from_numpy
+from .op import ANY_DTYPE, WITHOUT_BFLOAT16, Dtypes, OpRecord
 from .typing import DeviceLike, DType, Handle, NumpyArray
 
 if TYPE_CHECKING:
@@ -104,7 +105,11 @@ class Device:
             raise TypeError(f"cannot pickle {self}: register it, or move its tensors to 'cpu'")
         return resolve, (str(self),)
 
-    # What follows is for the devices that stand on others.
+    def _dtypes(self, op: OpRecord) -> Dtypes:
+        """What an op takes and makes here. By default bfloat16 is moved, but not computed with."""
+        return ANY_DTYPE if op.dtypes is ANY_DTYPE else WITHOUT_BFLOAT16
+
+    # What follows is for the devices that are built on others.
 
     def _adopt(self, array: Array) -> Handle:
         """A handle to the values of an array from anywhere else."""
@@ -143,6 +148,9 @@ class _Cpu(Device):
 
     def __hash__(self) -> int:
         return hash("cpu")
+
+    def _dtypes(self, op: OpRecord) -> Dtypes:
+        return op.dtypes
 
 
 CPU = _Cpu()

@@ -7,7 +7,7 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from ..kernels.arrays.array cimport (
     Array, address, count_references, device_array, is_sole_owner, items_of, numpy_dtype, tuple_of,
 )
-from ..kernels._call cimport BFLOAT16, FLOAT32, FLOAT64
+from ..kernels._call cimport BFLOAT16, FLOAT32, FLOAT64, NO_DTYPE
 from ..kernels.launchers.elementwise cimport Formula, copy
 from .claims cimport Claim, claim, claims_open, wait_for_writers
 from .context cimport Context, context
@@ -20,7 +20,7 @@ from ..kernels.launchers.elementwise import cast
 from .context import changed
 from .device import CPU
 from .execution import copy_across, run_on
-from .op import PASS, Primitive
+from .op import ANY_DTYPE, PASS, Primitive
 
 
 cdef extern from *:
@@ -233,7 +233,7 @@ cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
     cdef Context state = context()
     cdef tuple recorders = state.recorders
     cdef Py_ssize_t index
-    cdef bint placed = state.device is not None, narrow = False
+    cdef bint placed = state.device is not None, has_bfloat16 = False
     for index in range(count):
         if <object>inputs[index] is not None:
             if (<Tensor?><object>inputs[index]).is_abstract and not (
@@ -241,9 +241,9 @@ cdef object apply_at(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs):
             ):
                 return apply(op, checked(tuple_of(inputs, count)), attrs)
             placed |= (<Tensor>inputs[index]).array.device is not None
-            narrow |= (<Tensor>inputs[index]).array.layout.dtype == BFLOAT16
-    if narrow and not op.takes_bfloat16:
-        result = apply_widened(op, tuple_of(inputs, count), attrs, placed)
+            has_bfloat16 |= (<Tensor>inputs[index]).array.layout.dtype == BFLOAT16
+    if has_bfloat16 and op.dtypes is not ANY_DTYPE:
+        result = apply_in_float32(op, tuple_of(inputs, count), attrs, placed)
         if result is not None:
             return result
     if placed and not op.handles_devices:
@@ -274,16 +274,20 @@ cdef object recast(object tensor, int source, int target):
     return apply(<Op>ASTYPE, (tensor,), (numpy_dtype(target),))
 
 
-cdef object apply_widened(Op op, tuple inputs, tuple attrs, bint placed):
-    """Apply an op in float32 in place of bfloat16. None if the map kernel will see to that.
+cdef object apply_in_float32(Op op, tuple inputs, tuple attrs, bint placed):
+    """Apply an op to float32 copies of its bfloat16 inputs. None if it takes them as they are.
 
     Tapes, traces and devices see the casts and a float32 op, so they need know nothing more.
     """
-    cdef bint mixed = False
-    for tensor in inputs:
-        if tensor is not None:
-            mixed |= (<Tensor>tensor).array.layout.dtype in (FLOAT32, FLOAT64)
-    if type(op.cpu) is Formula and not (placed or mixed):
+    takes, _, mixes = device_for(op, inputs)._dtypes(op) if placed else op.dtypes
+    cdef bint mixed = False, taken = True
+    cdef Py_ssize_t index
+    cdef int dtype
+    for index in range(len(inputs)):
+        dtype = NO_DTYPE if inputs[index] is None else (<Tensor>inputs[index]).array.layout.dtype
+        mixed |= dtype in (FLOAT32, FLOAT64)
+        taken &= dtype != BFLOAT16 or "bfloat16" in takes[min(index, len(takes) - 1)]
+    if taken and (mixes or not mixed):
         return None
     result = apply(op, tuple([recast(each, BFLOAT16, FLOAT32) for each in inputs]), attrs)
     if mixed:
@@ -294,7 +298,7 @@ cdef object apply_widened(Op op, tuple inputs, tuple attrs, bint placed):
 
 
 ASTYPE = Op(
-    "astype", cast, "x", "dtype", jvp="linear", takes_bfloat16=True,
+    "astype", cast, "x", "dtype", jvp="linear", dtypes=ANY_DTYPE,
     vjp=[PASS],  # the tape casts it back, and to bfloat16 only once it has summed the terms
     primitive=Primitive("astype", lambda x, dtype: {"dtype": dtype}),
 )

@@ -14,7 +14,7 @@ def transfer(Array array not None, device):
 
 IDENTITY = Op(
     "identity", same_array, vjp=[PASS], jvp="linear", decomposition=lambda x: x,
-    takes_bfloat16=True, ignores_device_block=True,
+    dtypes=ANY_DTYPE, ignores_device_block=True,
 )
 # The tape brings each gradient back to its source's device.
 COPY = Op("to", transfer, "x", "device", vjp=[PASS], jvp="linear", handles_devices=True)
@@ -33,7 +33,10 @@ def made_by_device(op):
     )
 
 
-cdef object common_device(Op op, tuple inputs):
+cdef object device_for(Op op, tuple inputs):
+    """Where an op must run: on the device of the enclosing block, or else on that of its inputs."""
+    if context().device is not None and not op.ignores_device_block:
+        return context().device
     found = CPU
     for tensor in inputs:
         if tensor is not None and tensor.device is not CPU:
@@ -88,7 +91,7 @@ cdef object apply_quickly(Op op, PyObject** inputs, Py_ssize_t count, tuple attr
 
 cdef object apply_after_moving(Op op, tuple inputs, tuple attrs):
     """Copy the inputs to where the op must run, and apply it. None if they are all there."""
-    device = (None if op.ignores_device_block else context().device) or common_device(op, inputs)
+    device = device_for(op, inputs)
     if not inputs and device is not CPU:
         return apply(made_by_device(op), (), (device, op, attrs))
     if all([x is None or x.device is device for x in inputs]):

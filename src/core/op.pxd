@@ -49,12 +49,12 @@ cdef class OpRecord:
     cdef public object decomposition
     cdef readonly object primitive
     cdef readonly object result_specs
+    cdef readonly object dtypes
     cdef readonly bint differentiable
     cdef readonly bint differentiated_by_decomposition
     cdef readonly bint on_host
     cdef readonly bint can_fail
     cdef readonly bint overwrites
-    cdef readonly bint takes_bfloat16
     cdef readonly bint ignores_device_block
     cdef readonly bint handles_devices
     cdef readonly bint keeps_inputs

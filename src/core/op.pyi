@@ -11,6 +11,15 @@ class Primitive(NamedTuple):
     name: str
     options: Callable[..., dict[str, Any] | None] = ...
 
+class Dtypes(NamedTuple):
+    takes: tuple[frozenset[str], ...]
+    makes: frozenset[str]
+    mixes: bool = False
+
+WITHOUT_BFLOAT16: Dtypes
+ANY_ONE_DTYPE: Dtypes
+ANY_DTYPE: Dtypes
+
 def find_op(name: str, module: str | None = None) -> OpRecord: ...
 def all_ops() -> list[OpRecord]: ...
 
@@ -43,7 +52,7 @@ class OpRecord:
     on_host: bool
     can_fail: bool
     overwrites: bool
-    takes_bfloat16: bool
+    dtypes: Dtypes
     ignores_device_block: bool
     handles_devices: bool
     keeps_inputs: bool
@@ -67,7 +76,7 @@ class OpRecord:
         on_host: bool = False,
         can_fail: bool = False,
         overwrites: bool = False,
-        takes_bfloat16: bool = False,
+        dtypes: Dtypes = ...,
         ignores_device_block: bool = False,
         handles_devices: bool = False,
         keeps_inputs: bool = True,

@@ -8,6 +8,7 @@ from ..kernels.arrays.array cimport items_of, tuple_of
 from collections import namedtuple
 
 from .._imports import import_late
+from ..kernels.arrays.array import DTYPE_NAMES
 
 
 cdef extern from "Python.h":
@@ -27,6 +28,19 @@ Primitive.__doc__ = """Which of `devices.PRIMITIVES` an op is.
 `options(*arrays, *attrs)` gives the primitive's options, or None for a call that must be
 decomposed all the same.
 """
+
+Dtypes = namedtuple("Dtypes", ["takes", "makes", "mixes"], defaults=[False])
+Dtypes.__doc__ = """The names of the dtypes that an op's kernels work on, with no cast around them.
+
+`takes` has a set for each input, and its last set also stands for any further inputs. `makes` is
+the set for the results. With `mixes`, each input and result may have any dtype of its set.
+Without it, the float inputs must all have one dtype.
+"""
+_ALL = frozenset(DTYPE_NAMES)
+_STANDARD = _ALL - {"bfloat16"}
+WITHOUT_BFLOAT16 = Dtypes((_STANDARD,), _STANDARD)
+ANY_ONE_DTYPE = Dtypes((_ALL,), _ALL)  # of an elementwise formula
+ANY_DTYPE = Dtypes((_ALL,), _ALL, mixes=True)  # of an op that does no arithmetic on floats
 
 cdef dict ops_by_name = {}
 
@@ -151,8 +165,9 @@ cdef class OpRecord:
       if it `keeps_inputs`, or might.
     - `can_fail` says that it checks values, such as indices, so it is never dead work.
     - `overwrites` says that it can put its result in its first input, if that is donated.
-    - `takes_bfloat16` says that its code works on that dtype, as an elementwise formula's does.
-      For any other op the dispatch widens the inputs to float32, and rounds the results.
+    - `dtypes` lists the `Dtypes` that it takes and makes on the CPU. `Device._dtypes(op)` answers
+      for any device. Where bfloat16 is not taken, the dispatch casts it to float32, and rounds the
+      results back.
 
     Rules, which are written in ops
     - `vjp` has a `Rule` for each input's gradient, or PASS, or None for none. The tape undoes
@@ -176,7 +191,7 @@ cdef class OpRecord:
     def __init__(
         self, name, cpu, inputs="x", attributes="", *, label=None, defaults=None, vjp=None,
         backward=None, jvp=None, batch=None, decomposition=None, primitive=None, result_specs=None,
-        on_host=False, can_fail=False, overwrites=False, takes_bfloat16=False,
+        on_host=False, can_fail=False, overwrites=False, dtypes=WITHOUT_BFLOAT16,
         ignores_device_block=False, handles_devices=False, keeps_inputs=True, module=None,
         recipe=None,
     ):
@@ -189,7 +204,7 @@ cdef class OpRecord:
         self.result_specs, self.on_host, self.can_fail = result_specs, on_host, can_fail
         self.overwrites, self.ignores_device_block = overwrites, ignores_device_block
         self.handles_devices, self.keeps_inputs = handles_devices, keeps_inputs
-        self.takes_bfloat16 = takes_bfloat16 or handles_devices
+        self.dtypes = ANY_DTYPE if handles_devices else dtypes
         if self.arity > MAX_INPUTS:
             raise TypeError(f"{name}: an op has at most {<int>MAX_INPUTS} inputs")
         self.differentiated_by_decomposition = vjp is BY_DECOMPOSITION

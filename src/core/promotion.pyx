@@ -251,12 +251,12 @@ def promote_optional(str name, first, *others):
     )
 
 
-cdef bint is_bfloat16(object data) except -1:
+cdef bint has_bfloat16(object data) except -1:
     if isinstance(data, Tensor):
         return (<Tensor>data).array.layout.dtype == BFLOAT16
     if type(data) is list or type(data) is tuple:
         first = data[0] if data else None
-        return isinstance(first, (Tensor, cnp.ndarray)) and is_bfloat16(first)
+        return isinstance(first, (Tensor, cnp.ndarray)) and has_bfloat16(first)
     return isinstance(data, cnp.ndarray) and (
         cnp.PyTypeNum_ISUSERDEF(cnp.PyArray_TYPE(<cnp.ndarray>data))
         and dtype_code(data.dtype) == BFLOAT16
@@ -266,10 +266,10 @@ cdef bint is_bfloat16(object data) except -1:
 def holds_bfloat16(tuple args, dict kwargs):
     """Whether an argument is a bfloat16 tensor or array, or a list that starts with one."""
     for each in args:
-        if is_bfloat16(each):
+        if has_bfloat16(each):
             return True
     for each in kwargs.values():
-        if is_bfloat16(each):
+        if has_bfloat16(each):
             return True
     return False
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.device import Device, resolve
+from ..core.op import WITHOUT_BFLOAT16, Dtypes, OpRecord
 from ..core.operation import Operation
 from ..core.typing import NumpyArray
 from ..kernels.arrays.array import Array, from_numpy
@@ -70,6 +71,9 @@ class CudaDevice(Device):
     def memory_stats(self) -> dict[str, int]:
         """The bytes that are "in_use", and those that are spare and "cached"."""
         return self._gpu.pool.stats()
+
+    def _dtypes(self, op: OpRecord) -> Dtypes:
+        return WITHOUT_BFLOAT16
 
     def _view(self, handle: Array) -> CudaArray:
         return CudaArray(self._gpu, handle, writable=False)

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..core.device import CPU
+from ..core.dispatch import ASTYPE
 from ..core.typing import TensorSpec
+from ..kernels.arrays.array import is_bfloat16
 from ..ops.basic import ADD, CONCAT
 from ..ops.linalg.matrix_products import BIAS_ADD, LINEAR, MATMUL, PRODUCT
 from ..ops.nn.activations import RELU, RELU_GRAD
@@ -41,7 +44,7 @@ def rectify_after_pooling(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes, specs=specs)
 
 
-def _as_product(node: Node) -> Node:
+def _as_product(graph: Graph, node: Node) -> Node:
     if node.op is MATMUL:
         return Node.of(
             PRODUCT,
@@ -49,6 +52,7 @@ def _as_product(node: Node) -> Node:
             a=node.operands.a,
             b=node.operands.b,
             autocast=node.attrs.autocast,
+            dtype=graph.specs[node.output].dtype,
         )
     if node.op is LINEAR:
         x, weight, bias = node.inputs
@@ -60,13 +64,18 @@ def _as_product(node: Node) -> Node:
             addend=bias,
             transpose_b=True,
             autocast=node.attrs.autocast,
+            dtype=graph.specs[node.output].dtype,
         )
     return node
 
 
 def _absorbed(graph: Graph, maker: Node, node: Node) -> Node | None:
     """One node that does both, where `maker` gives one of the inputs of `node`."""
-    shape = graph.specs[node.output].shape
+    shape, dtype = graph.specs[node.output]
+    if node.op is ASTYPE:
+        rounds = is_bfloat16(dtype) and graph.specs[maker.output].dtype == "float32"
+        makes = graph.devices.get(node.output, CPU)._dtypes(maker.op).makes
+        return maker.changed(node.outputs, dtype=dtype) if rounds and "bfloat16" in makes else None
     if shape != graph.specs[maker.output].shape or maker.attrs.relu:
         return None
     if maker.op is PRODUCT and (maker.operands.mask is not None or maker.attrs.by_columns):
@@ -86,12 +95,12 @@ def _absorbed(graph: Graph, maker: Node, node: Node) -> Node | None:
 
 
 def fuse_into_products(graph: Graph) -> Graph:
-    """Do a bias, a sum, relu or its gradient while a product's tile is in registers."""
+    """Do a bias, a sum, relu, its gradient or rounding while a product's tile is in registers."""
     uses = graph.use_counts()
     makers: dict[int | None, Node] = {}
     nodes = []
-    for node in map(_as_product, graph.nodes):
-        if node.op in (ADD, BIAS_ADD, RELU, RELU_GRAD):
+    for node in [_as_product(graph, each) for each in graph.nodes]:
+        if node.op in (ADD, ASTYPE, BIAS_ADD, RELU, RELU_GRAD):
             for value in node.inputs:
                 maker = makers.get(value) if uses[value] == 1 else None
                 if maker and (fused := _absorbed(graph, maker, node)):
@@ -112,7 +121,7 @@ class _Run(NamedTuple):
 
 def _shallow_depth(graph: Graph, node: Node) -> int:
     """The depth of a shallow `addend + a.T @ b` on matrices, and 0 for any other node."""
-    if node.op is not PRODUCT:
+    if node.op is not PRODUCT or graph.touches_bfloat16(node):
         return 0
     attrs, operands = node.attrs, node.operands
     if not attrs.transpose_a or attrs.transpose_b or attrs.by_columns or attrs.relu:

@@ -12,6 +12,7 @@ from ..core.device import Device
 from ..core.dispatch import IDENTITY, Op, apply, assign, same_array, update
 from ..core.tensor import Tensor, Variable
 from ..core.typing import Attributes, TensorSpec
+from ..kernels.arrays.array import is_bfloat16
 
 # These two stand in nodes only. They name one Variable.
 READ, ASSIGN = Op("read", same_array, ""), Op("assign", same_array)
@@ -89,6 +90,11 @@ class Graph:
             return node._replace(attr_values=tuple(values))
 
         return replace(self, nodes=[changed_node(x) if x.subgraphs else x for x in self.nodes])
+
+    def touches_bfloat16(self, node: Node) -> bool:
+        """Whether an input or an output has that dtype, which the op in its place may not take."""
+        values = node.inputs + node.outputs
+        return any(is_bfloat16(self.specs[x].dtype) for x in values if x is not None)
 
     def use_counts(self) -> Counter[int | None]:
         """How many times each value is taken by a node, or returned."""

@@ -103,6 +103,8 @@ def _fused(graph: Graph, loss: Node) -> Graph | None:
     linear = links.makers.get(logits[-1])
     if not linear or linear.op is not LINEAR or any(links.uses[value] > 1 for value in logits):
         return None
+    if graph.touches_bfloat16(linear):
+        return None
     scales, gradients = None, {}
     if links.uses[backprop]:
         scaling = next(iter(links.takers[backprop]), None)

@@ -37,7 +37,8 @@ class _Rewriter:
 
     def __init__(self, graph: Graph) -> None:
         self.specs, self.nodes, self._uses = list(graph.specs), list[Node](), graph.use_counts()
-        self._makers = {value: node for node in graph.nodes for value in node.outputs}
+        usable = [node for node in graph.nodes if not graph.touches_bfloat16(node)]
+        self._makers = {value: node for node in usable for value in node.outputs}
         self._sums: dict[tuple[int, int, int], int] = {}
 
     def _shape(self, value: int) -> Sizes:
@@ -190,6 +191,6 @@ def multiply_tables(graph: Graph) -> Graph:
     new = _Rewriter(graph)
     rules = new.product, new.recurrence, new.weight_gradient, new.table_gradient
     for node in graph.nodes:
-        if not any(rule(node) for rule in rules):
+        if graph.touches_bfloat16(node) or not any(rule(node) for rule in rules):
             new.nodes.append(node)
     return replace(graph, nodes=new.nodes, specs=new.specs)

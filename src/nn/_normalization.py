@@ -11,6 +11,7 @@ from .. import ops
 from ..core.context import changed
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
+from ..kernels.arrays.array import is_bfloat16
 from ..ops.nn.group_norm import group_norm
 from ..ops.nn.normalization import move_average
 from ._common import check_probability, check_sizes, like_weights, per_axis
@@ -209,7 +210,7 @@ class InstanceNorm2d(_BatchNorm):
         out = group_norm(x, self.num_features, self.weight, self.bias, self.eps)
         if mean is not None and variance is not None and len(x):
             with changed(recorders=()):
-                wide = x.astype(np.float32) if x.dtype.itemsize == 2 else x
+                wide = x.astype(np.float32) if is_bfloat16(x.dtype) else x
                 spread = ops.mean(ops.var(wide, (2, 3), correction=1), 0)
                 center = ops.mean(wide, (0, 2, 3))
             move_average(mean, center, self.momentum)

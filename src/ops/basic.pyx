@@ -1,13 +1,12 @@
 """The ops that the tape itself needs, and that other ops' rules are written in."""
 from libc.stdint cimport int64_t
 
-from ..kernels.arrays.array cimport normalize_axis
 from ..core.context cimport context
 from ..core.dispatch cimport Op, apply
 from ..core.tensor cimport Tensor, wrap
 from ..kernels.arrays.array cimport normalize_axis
 
-from ..core.op import PASS, Primitive, in_place
+from ..core.op import ANY_DTYPE, ANY_ONE_DTYPE, PASS, Primitive, in_place
 from ..core.operation import ELEMENTWISE_PRIMITIVES
 from ..core.placement import made_on
 from ..kernels.arrays.array import Array
@@ -26,7 +25,7 @@ def elementwise(
     return Op(
         name, Formula(label, len(inputs.split()), formula), inputs, attributes, label=label,
         vjp=vjp, jvp="elementwise", decomposition=decomposition, module=module,
-        primitive=formula if formula in ELEMENTWISE_PRIMITIVES else None,
+        primitive=formula if formula in ELEMENTWISE_PRIMITIVES else None, dtypes=ANY_ONE_DTYPE,
     )
 
 
@@ -87,7 +86,7 @@ FULL = Op(
     decomposition=lambda shape, value, dtype: BROADCAST(wrap(full((), value, dtype)), shape),
 )
 RESHAPE = Op(
-    "reshape", _views.reshape, "x", "shape", takes_bfloat16=True,
+    "reshape", _views.reshape, "x", "shape", dtypes=ANY_DTYPE,
     vjp=[lambda g, x_shape: RESHAPE(g, x_shape)], jvp="linear",
     primitive=Primitive(
         "reshape", lambda x, shape: {"shape": _views.reshape(planned(x.shape, bool), shape).shape}
@@ -95,11 +94,11 @@ RESHAPE = Op(
 )
 PERMUTE = Op(
     "permute_dims", _views.permute, "x", "axes", vjp=[_unpermute], jvp="linear",
-    primitive=Primitive("permute_dims", lambda x, axes: {"axes": axes}), takes_bfloat16=True,
+    primitive=Primitive("permute_dims", lambda x, axes: {"axes": axes}), dtypes=ANY_DTYPE,
 )
 BROADCAST = Op(
     "broadcast_to", Array.broadcast_to, "x", "shape", vjp=[PASS], jvp="linear",
-    primitive=Primitive("broadcast_to", lambda x, shape: {"shape": shape}), takes_bfloat16=True,
+    primitive=Primitive("broadcast_to", lambda x, shape: {"shape": shape}), dtypes=ANY_DTYPE,
 )
 SUM_TO = Op(
     "sum_to", _reductions.sum_to, "x", "shape", label="sum",
@@ -108,12 +107,12 @@ SUM_TO = Op(
 # The bounds of the parts follow each other, and cover the axis.
 SPLIT = Op(
     "split", _views.split, "x", "axis bounds", backward=_join_parts, jvp="linear",
-    decomposition=_split_by_slices, takes_bfloat16=True,
+    decomposition=_split_by_slices, dtypes=ANY_DTYPE,
 )
 CONCAT = Op(
     "concat", _views.concatenate, "*parts", "axis", backward=_split_whole, jvp="linear",
     primitive=Primitive("concat", lambda *arguments: {"axis": arguments[len(arguments) - 1]}),
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
 )
 
 PRODUCT_RULE = in_place(lambda g, b: g * b), in_place(lambda g, a: g * a)

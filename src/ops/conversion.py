@@ -9,7 +9,7 @@ import numpy as np
 from ..core.context import changed, context
 from ..core.device import CPU, foreign_gpu_array, resolve
 from ..core.dispatch import IDENTITY, Op, moved
-from ..core.op import PASS
+from ..core.op import ANY_DTYPE, PASS
 from ..core.promotion import convert, promote
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, wrap
@@ -21,9 +21,7 @@ from ..kernels.launchers.elementwise import copy
 from .shape.manipulation import stack
 
 _STRAY_BYTES = "from_dlpack: only a copy can make a tensor of booleans whose bytes are not 0 or 1"
-COPYING = Op(
-    "tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x, takes_bfloat16=True
-)
+COPYING = Op("tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x, dtypes=ANY_DTYPE)
 
 
 def tensor(

@@ -18,6 +18,7 @@ from ..core.dispatch import is_differentiated, peek, read
 from ..core.structure import flatten, unflatten
 from ..core.tensor import Tensor, Transformed, Variable
 from ..core.typing import Axis, NumpyArray
+from ..kernels.arrays.array import is_bfloat16
 from ..kernels.arrays.dlpack import as_bfloat16
 from .conversion import tensor
 
@@ -261,14 +262,13 @@ def _dlpack(
         copy = True  # the copy runs forwards
     if self.device is not CPU:
         copy = True  # so that the capsule says that it is one
-    is_bfloat16 = values.dtype.kind == "V"
-    exporter: Any = values.view(np.uint16) if is_bfloat16 else values
+    exporter: Any = values.view(np.uint16) if is_bfloat16(values.dtype) else values
     if max_version is not None and max_version[0] >= 1:
         capsule = exporter.__dlpack__(stream=stream, max_version=max_version, copy=copy)
     else:
         exporter = exporter.copy() if copy else np.asarray(_Writable(exporter))
         capsule = exporter.__dlpack__(stream=stream)
-    return as_bfloat16(capsule) if is_bfloat16 else capsule
+    return as_bfloat16(capsule) if is_bfloat16(values.dtype) else capsule
 
 
 def _dlpack_device(self: Tensor) -> tuple[int, int]:

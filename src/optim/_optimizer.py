@@ -23,7 +23,7 @@ from ..core.placement import rebind
 from ..core.promotion import convert
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
-from ..kernels.arrays.array import Array, from_numpy, promote_types
+from ..kernels.arrays.array import Array, from_numpy, is_bfloat16, promote_types
 from ..kernels.launchers.optimizers import optimizer_step
 from ..ops.nn.embedding import RowSparse
 from ._operands import line_up
@@ -364,7 +364,7 @@ class Optimizer:
     def _moment_names(self, layout: Layout) -> list[list[str]]:
         pairs = zip(self._members, layout, strict=True)
         return [
-            [x for x in names if x is not None] + [_MASTER] * (param.dtype.itemsize == 2)
+            [x for x in names if x is not None] + [_MASTER] * is_bfloat16(param.dtype)
             for members, (_, names) in pairs
             for param in members
         ]
@@ -407,7 +407,7 @@ class Optimizer:
     def _fitted(self, index: int, grad: TensorLike, param: Variable) -> Tensor:
         name = f"{self._name}.step: gradient {index}"
         tensor: Tensor
-        if isinstance(grad, RowSparse) and grad.dtype.itemsize == 2:
+        if isinstance(grad, RowSparse) and is_bfloat16(grad.dtype):
             grad = RowSparse(param, grad.ids, grad.rows.astype(param.dtype))
         if isinstance(grad, RowSparse) and grad.dtype == param.dtype:
             tensor = grad._distinct()

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 import hotgrad as hg
 from hotgrad.kernels.launchers.bfloat16_products import force_tile, has_fast_tile, has_tile
-from hotgrad.ops.linalg.matrix_products import NARROW_PRODUCT
+from hotgrad.ops.linalg.matrix_products import PRODUCT
 
 # Rows, depth and columns: every edge of a tile, and several blocks along each axis.
 SIZES = [
@@ -80,9 +80,9 @@ def test_batches_addends_relu_and_masks(rows, autocast, forced):
         expected = rounded(a) @ rounded(b) + addend
         for left, right in [(a, b.astype(np.float32)), (a.astype(np.float32), b)]:
             operands = list(map(hg.asarray, (addend, left, right)))
-            plain = NARROW_PRODUCT(*operands, None, autocast=autocast)
+            plain = PRODUCT(*operands, None, autocast=autocast)
             assert_summed_in_float32(plain, expected, 1030)
-            gated = NARROW_PRODUCT(*operands, hg.asarray(mask), relu=True, autocast=autocast)
+            gated = PRODUCT(*operands, hg.asarray(mask), relu=True, autocast=autocast)
             assert_summed_in_float32(gated, np.maximum(expected, 0) * (mask > 0), 1030)
 
 

@@ -11,10 +11,10 @@ from ...kernels.launchers.pooling import Slides
 from .builder import Builder, Value
 from .rules import count_up, nan_where, nans_of, reduced, rule
 
-rule("matmul bfloat16_matmul")(lambda g, out, a, b, _: g("MatMul", a, b))
+rule("matmul")(lambda g, out, a, b, _: g("MatMul", a, b))
 
 
-@rule("linear bfloat16_linear")
+@rule("linear")
 def _linear(g: Builder, out: Value, x: Value, weight: Value, bias: Value | None, _: bool) -> str:
     product = g("MatMul", x, g("Transpose", weight))
     return product if bias is None else g("Add", product, bias)

@@ -21,6 +21,7 @@ from ...core.ragged import code_of
 from ...core.tensor import Tensor, Transformed, Variable, wrap
 from ...core.transform import Transform, as_tuple, described
 from ...core.typing import Attributes, DType, Inputs, Results
+from ...kernels.arrays.array import is_bfloat16
 from ...kernels.arrays.planning import Planning, planned
 from ...ops.basic import FULL
 from ...ops.host import EXPORTED_CHECK
@@ -192,7 +193,7 @@ class _Recorder(Transform):
 
 
 def _widened(x: Tensor | None) -> Tensor | None:
-    return ASTYPE(x, np.dtype(np.float32)) if x is not None and x.dtype.itemsize == 2 else x
+    return ASTYPE(x, np.dtype(np.float32)) if x is not None and is_bfloat16(x.dtype) else x
 
 
 @contextmanager

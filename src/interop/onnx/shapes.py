@@ -177,13 +177,13 @@ def _extreme(x: Tensor, axes: Sequence[int], keep: bool) -> Shape:
 _shape_rule("argmax")(lambda x, axis, keep, _: _extreme(x, [axis], keep))
 
 
-@_shape_rule("matmul bfloat16_matmul")
+@_shape_rule("matmul")
 def _matmul(a: Tensor, b: Tensor, *_: Any) -> Shape:
     _require(a.shape[-1] == b.shape[-2])
     return (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
-@_shape_rule("linear bfloat16_linear")
+@_shape_rule("linear")
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, _: bool) -> Shape:
     _require(x.shape[-1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1]))
     return (*x.shape[:-1], weight.shape[0])

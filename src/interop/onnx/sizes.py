@@ -23,6 +23,7 @@ import numpy as np
 from ...core.promotion import promote
 from ...core.ragged import SymbolicSize, identity_of
 from ...core.tensor import Tensor
+from ...kernels.arrays.array import is_bfloat16
 from ...ops.basic import FULL
 
 Size = Any  # an int or a FreeSize, which stands in for one
@@ -279,7 +280,7 @@ def _beside(size: FreeSize, tensor: Tensor, is_divided: bool) -> Tensor | int:
     if dtype.kind in "iu" and dtype.itemsize < 8:
         if not np.iinfo(dtype).min <= size <= np.iinfo(dtype).max:
             raise ValueError(f"{size} does not fit in {dtype}")
-    elif dtype.itemsize == 2:  # the op depends on whether bfloat16 can hold the number
+    elif is_bfloat16(dtype):  # the op depends on whether bfloat16 can hold the number
         return int(size)
     return FULL((), size, dtype)
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from ...core.dispatch import peek
 from ...core.tensor import Tensor, wrap
-from ...kernels.arrays.array import Array, dtype_named, empty, from_numpy
+from ...kernels.arrays.array import Array, dtype_named, empty, from_numpy, is_bfloat16
 from ...kernels.arrays.planning import may_change
 from ...kernels.launchers.elementwise import copy
 from ...tracing.two_passes import Forward
@@ -60,7 +60,7 @@ def _writable(tensor: Tensor, strides: Sequence[int]) -> Array:
 
 def _exported(array: Array) -> torch.Tensor:
     values = array.numpy(writable=True)
-    if values.dtype.itemsize == 2:  # bfloat16, which PyTorch does not take from NumPy
+    if is_bfloat16(values.dtype):  # bfloat16, which PyTorch does not take from NumPy
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)
 

@@ -60,6 +60,11 @@ def is_float_dtype(dtype):
     return is_float(dtype_code(dtype))
 
 
+def is_bfloat16(dtype):
+    """Unlike a comparison with that dtype, this works where ml_dtypes is not installed."""
+    return dtype_code(dtype) == BFLOAT16
+
+
 def float_info(dtype):
     """`numpy.finfo`, which does not itself know bfloat16."""
     if checked_dtype(dtype) == BFLOAT16:

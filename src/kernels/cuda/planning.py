@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..arrays.array import Array
+from ..arrays.array import Array, is_bfloat16
 from ..arrays.planning import Planning, planned_like
 from ..launchers import indexing
 from ..launchers.elementwise import copy
@@ -22,7 +22,7 @@ _IN_PLACE_OF_THE_HOST = {indexing.sorting_order: sorting.sorting_order}
 
 
 def refuse_bfloat16(*dtypes: Any) -> None:
-    if any(dtype.kind == "V" for dtype in dtypes):
+    if any(map(is_bfloat16, dtypes)):
         raise TypeError("a GPU cannot hold bfloat16 tensors. Use float32 there")
 
 

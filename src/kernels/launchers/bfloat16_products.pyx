@@ -73,7 +73,9 @@ cdef int launch_in_bfloat16(str name, tuple operands, bint relu, bint autocast) 
     settings.product.relu, settings.product.autocast = relu, autocast
     if out.layout.dtype == BFLOAT16:
         sums = new_array(FLOAT32, out.layout.ndim, out.layout.shape)
-        launch_in_bfloat16(name, (sums, a, b, addend, mask), relu, True)
+        operands = sums, a, b, addend, mask
+        if not launch_in_bfloat16(name, operands, relu, autocast or (narrow_a and narrow_b)):
+            launch(Kernel("products", "product"), name, FLOAT32, operands, &settings)
         copy(sums, out)
     elif autocast and out.layout.dtype == FLOAT32 and (
         tile_pays(sides[0], sides[1], a.layout.shape[a.layout.ndim - 1])

@@ -12,5 +12,6 @@ def fused_product(
     flip_out: bool,
     relu: bool,
     autocast: bool = False,
+    dtype: object = None,
 ) -> Array: ...
 def linear(x: Array, weight: Array, bias: Array | None, autocast: bool = False) -> Array: ...

@@ -1,10 +1,11 @@
 """Matrix products of arrays, with NumPy's rules for vectors and batches."""
 from ..arrays.array cimport (
-    Array, broadcast_into, broadcast_view, matrix_transpose, new_array, same_shape,
+    Array, broadcast_into, broadcast_view, checked_dtype, matrix_transpose, new_array, numpy_dtype,
+    same_shape,
 )
-from .._call cimport BFLOAT16, Layout, Settings, compute_dtype
+from .._call cimport BFLOAT16, FLOAT32, Layout, Settings, compute_dtype, promote
 from .bfloat16_products cimport launch_in_bfloat16
-from .elementwise cimport Formula
+from .elementwise cimport Formula, cast
 from ..arrays.launch cimport Kernel, launch
 from .views cimport merged_rows, with_new_axis
 
@@ -45,7 +46,11 @@ cdef int multiply_into(
 ) except -1:
     """The caller has checked the shapes. With a vector operand there is no addend or mask."""
     cdef Settings settings
-    cdef bint narrow = a.layout.dtype == BFLOAT16 or b.layout.dtype == BFLOAT16
+    cdef bint narrow = BFLOAT16 in (a.layout.dtype, b.layout.dtype, out.layout.dtype)
+    if addend is not None and addend.layout.dtype == BFLOAT16:
+        addend = cast(addend, numpy_dtype(FLOAT32))
+    if mask is not None and mask.layout.dtype == BFLOAT16:
+        mask = cast(mask, numpy_dtype(FLOAT32))
     if b.layout.ndim == 1:
         b, out = with_new_axis(b, 1), with_new_axis(out, out.layout.ndim)
     if a.layout.ndim == 1:
@@ -71,20 +76,25 @@ cdef int multiply_into(
     return launch(PRODUCT, name, out.layout.dtype, operands, &settings)
 
 
-cdef Array product(str name, Array addend, Array a, Array b, Array mask, bint relu, bint autocast):
+cdef Array product(
+    str name, Array addend, Array a, Array b, Array mask, bint relu, bint autocast, int dtype
+):
     cdef Layout shape
     cdef Array out
     product_shape(name, a, b, &shape)
-    if addend is not None and addend.donated and same_shape(&addend.layout, &shape):
+    if addend is not None and addend.donated and addend.layout.dtype == dtype and (
+        same_shape(&addend.layout, &shape)
+    ):
         out, addend.donated = addend, False
     else:
-        out = new_array(compute_dtype(a.layout.dtype), shape.ndim, shape.shape)
+        out = new_array(dtype, shape.ndim, shape.shape)
     multiply_into(name, out, a, b, addend, mask, relu, autocast)
     return out
 
 
 def matmul(Array a not None, Array b not None, bint autocast=False):
-    return product("matmul", None, a, b, None, False, autocast)
+    cdef int dtype = promote(a.layout.dtype, b.layout.dtype)
+    return product("matmul", None, a, b, None, False, autocast, dtype)
 
 
 def integer_matmul(Array a not None, Array b not None):
@@ -100,18 +110,19 @@ def integer_matmul(Array a not None, Array b not None):
 
 def fused_product(
     Array addend, Array a not None, Array b not None, Array mask, bint flip_a, bint flip_b,
-    bint flip_out, bint relu, bint autocast=False,
+    bint flip_out, bint relu, bint autocast=False, dtype=None,
 ):
     """`addend + a @ b`, through relu if asked, and zero where `mask <= 0`.
 
-    The flips transpose an operand first, or lay the result out by columns.
+    The flips transpose an operand first, or lay the result out by columns. The result has the
+    `dtype` given, or else that of the sums.
     """
+    cdef int code = compute_dtype(a.layout.dtype) if dtype is None else checked_dtype(dtype)
     a, b = matrix_transpose(a) if flip_a else a, matrix_transpose(b) if flip_b else b
     if flip_out and addend is None and mask is None:
-        return matrix_transpose(
-            product("matmul", None, matrix_transpose(b), matrix_transpose(a), None, relu, autocast)
-        )
-    return product("matmul", addend, a, b, mask, relu, autocast)
+        a, b = matrix_transpose(b), matrix_transpose(a)
+        return matrix_transpose(product("matmul", None, a, b, None, relu, autocast, code))
+    return product("matmul", addend, a, b, mask, relu, autocast, code)
 
 
 def linear(Array x not None, Array weight not None, Array bias, bint autocast=False):
@@ -122,4 +133,5 @@ def linear(Array x not None, Array weight not None, Array bias, bint autocast=Fa
         raise ValueError(
             f"linear: a bias of shape {bias.shape} does not fit a weight of shape {weight.shape}"
         )
-    return product("linear", bias, x, matrix_transpose(weight), None, False, autocast)
+    cdef int dtype = promote(x.layout.dtype, weight.layout.dtype)
+    return product("linear", bias, x, matrix_transpose(weight), None, False, autocast, dtype)

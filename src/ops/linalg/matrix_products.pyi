@@ -9,7 +9,6 @@ BROADCAST_MUL: Op
 INTEGER_MATMUL: Op
 LINEAR: Op
 MATMUL: Op
-NARROW_PRODUCT: Op
 PRODUCT: Op
 
 def matmul(a: TensorLike, b: TensorLike) -> Tensor: ...

@@ -7,10 +7,11 @@ from ...core.tensor cimport Tensor
 
 import math
 
+from ...kernels.arrays.array import FLOAT_NAMES, promote_types
 from ...kernels.launchers import products as _products
 from ...kernels.launchers.elementwise import add_bias
 from ...core.promotion import ASTYPE, Promoting, promote, promote_floats, promote_optional
-from ...core.op import BY_DECOMPOSITION, PASS
+from ...core.op import BY_DECOMPOSITION, PASS, Dtypes
 from ..nn.activations import RELU, RELU_GRAD
 from ..basic import PRODUCT_RULE, RESHAPE, elementwise
 from ..math.reductions import SUM
@@ -32,15 +33,8 @@ cdef inline bint has_dtype(object x, int dtype) noexcept:
     return isinstance(x, Tensor) and (<Tensor>x).array.layout.dtype == dtype
 
 
-cdef inline bint stays_on_cpu(object a, object b) except -1:
-    return (
-        (<Tensor>a).array.device is None and (<Tensor>b).array.device is None
-        and context().device is None
-    )
-
-
 cdef inline bint are_mixed(object a, object b) noexcept:
-    """Whether one is float32 and the other bfloat16, which a product reads as it lies."""
+    """Whether one is float32 and the other bfloat16, which a product reads without a cast."""
     return (has_dtype(b, BFLOAT16) and has_dtype(a, FLOAT32)) or (
         has_dtype(a, BFLOAT16) and has_dtype(b, FLOAT32)
     )
@@ -50,22 +44,14 @@ cdef object as_float32(object x):
     return ASTYPE(x, numpy_dtype(FLOAT32)) if has_dtype(x, BFLOAT16) else x
 
 
-cdef object apply_product(Op op, tuple inputs):
-    """Apply MATMUL or LINEAR, whose sums are float32, and round those if all was bfloat16."""
-    a, b = inputs[0], inputs[1]
-    cdef bint narrow_a = has_dtype(a, BFLOAT16), narrow_b = has_dtype(b, BFLOAT16), on_cpu
-    if not (narrow_a or narrow_b or context().autocast):
-        return apply(op, inputs, EXACT)
-    others = tuple([as_float32(each) for each in inputs[2:]])
-    on_cpu = stays_on_cpu(a, b) and all([x is None or stays_on_cpu(x, x) for x in others])
-    if not on_cpu:
-        a, b = as_float32(a), as_float32(b)
-    elif narrow_a or narrow_b:
-        op = NARROW_MATMUL if op is MATMUL else NARROW_LINEAR
-    # The tile rounds nothing of two bfloat16 factors, nor of their result's gradient.
-    autocast = context().autocast or (on_cpu and narrow_a and narrow_b)
-    result = apply(op, (a, b, *others), (autocast,))
-    return ASTYPE(result, numpy_dtype(BFLOAT16)) if narrow_a and narrow_b else result
+cdef tuple autocast_for(object a, object b):
+    """The attributes of MATMUL or LINEAR.
+
+    Two bfloat16 factors, and their result's gradient, lose nothing by being rounded.
+    """
+    if context().autocast or (has_dtype(a, BFLOAT16) and has_dtype(b, BFLOAT16)):
+        return (True,)
+    return EXACT
 
 
 cdef inline int rank(object tensor) noexcept:
@@ -90,14 +76,12 @@ cdef bint has_batch_of(const Layout* layout, const Layout* other) noexcept:
 cdef object gradient(
     Tensor like, Tensor a, Tensor b, bint autocast, bint transpose_a, bint transpose_b
 ):
-    """A product that lies in memory as `like` does, and adds itself into place if it can."""
+    """A product with the layout of `like`. If it can, it adds itself to the total so far."""
     cdef const Layout* wanted = &like.array.layout
     cdef bint by_columns = 1 == wanted.strides[wanted.ndim - 2] < wanted.strides[wanted.ndim - 1]
     cdef Partial partial = Partial.__new__(Partial)
     partial.op, partial.inputs = PRODUCT, (a, b, None)
-    if has_dtype(a, BFLOAT16) or has_dtype(b, BFLOAT16):
-        partial.op = NARROW_PRODUCT
-    partial.attrs = transpose_a, transpose_b, by_columns, False, autocast
+    partial.attrs = transpose_a, transpose_b, by_columns, False, autocast, None
     # The sums are float32. For a bfloat16 `like`, the tape must round them before it adds them.
     if wanted.dtype != BFLOAT16 and has_batch_of(&a.array.layout, wanted) and (
         rank(b) == 2 or has_batch_of(&b.array.layout, wanted)
@@ -131,15 +115,21 @@ def _bias_gradient(g, int axis):
     return SUM(g, (*range(axis), *range(axis + 1, rank(g))))
 
 
-def _product_in_ops(addend, a, b, mask, transpose_a, transpose_b, by_columns, relu, autocast):
+def _product_in_ops(
+    addend, a, b, mask, transpose_a, transpose_b, by_columns, relu, autocast, dtype
+):
+    if has_dtype(a, BFLOAT16) and has_dtype(b, BFLOAT16):
+        a = as_float32(a)  # so that the sums are not rounded before the epilogue
     out = MATMUL(a.mT if transpose_a else a, b.mT if transpose_b else b, autocast)
     out = out if addend is None else addend + out
     out = RELU(out) if relu else out
-    return out if mask is None else RELU_GRAD(out, mask)
+    out = out if mask is None else RELU_GRAD(out, mask)
+    return out if dtype is None or dtype == out.dtype else ASTYPE(out, dtype)
 
 
 def _linear_in_ops(x, weight, bias, autocast):
-    return x @ weight.mT if bias is None else bias + x @ weight.mT
+    dtype = promote_types(x.dtype, weight.dtype)
+    return _product_in_ops(bias, x, weight, None, False, True, False, False, autocast, dtype)
 
 
 def _integer_matmul_in_ops(a, b):
@@ -152,18 +142,21 @@ def _integer_matmul_in_ops(a, b):
     return total.astype(a.dtype)
 
 
-# The operands of these have at least two axes. PRODUCT is `addend + a @ b`, through relu if asked,
-# and zero where `mask <= 0`. With `by_columns` its result is column-major. With
-# `autocast` the factors may be rounded to bfloat16.
+# Any operand of a float32 product may be bfloat16, and so may its result. The sums are float32.
+_FLOATS = Dtypes((frozenset(FLOAT_NAMES),), frozenset(FLOAT_NAMES), mixes=True)
+# The factors of these have at least two axes. With `autocast` they may be rounded to bfloat16.
+# PRODUCT is `addend + a @ b`, through relu if asked, and zero where `mask <= 0`. With `by_columns`
+# its result is column-major. That has the `dtype` given, or else the dtype of the sums.
 PRODUCT = Op(
     "fused_product", _products.fused_product, "addend a b mask",
-    "transpose_a transpose_b by_columns relu autocast", label="matmul",
-    defaults=dict.fromkeys(["transpose_a", "transpose_b", "by_columns", "relu", "autocast"], False),
-    vjp=BY_DECOMPOSITION, decomposition=_product_in_ops, overwrites=True,
+    "transpose_a transpose_b by_columns relu autocast dtype", label="matmul",
+    defaults=dict.fromkeys(["transpose_a", "transpose_b", "by_columns", "relu", "autocast"], False)
+    | {"dtype": None},
+    vjp=BY_DECOMPOSITION, decomposition=_product_in_ops, overwrites=True, dtypes=_FLOATS,
 )
 MATMUL = Op(
     "matmul", _products.matmul, "a b", "autocast", defaults={"autocast": False},
-    vjp=[_matmul_left, _matmul_right], jvp="multilinear", primitive="matmul",
+    vjp=[_matmul_left, _matmul_right], jvp="multilinear", primitive="matmul", dtypes=_FLOATS,
 )
 INTEGER_MATMUL = Op(
     "integer_matmul", _products.integer_matmul, "a b", label="matmul",
@@ -171,24 +164,7 @@ INTEGER_MATMUL = Op(
 )
 LINEAR = Op(
     "linear", _products.linear, "x weight bias", "autocast", defaults={"autocast": False},
-    vjp=[_linear_input, _linear_weight, PASS], decomposition=_linear_in_ops,
-)
-# The same three on the CPU, where a factor is bfloat16 and is read as it lies. Results, addends and
-# biases are float32. They are ops apart, so that no pass over a graph mistakes them for the others.
-NARROW_PRODUCT = Op(
-    "bfloat16_fused_product", _products.fused_product, "addend a b mask",
-    "transpose_a transpose_b by_columns relu autocast", label="matmul", defaults=PRODUCT.defaults,
-    vjp=BY_DECOMPOSITION, decomposition=_product_in_ops, overwrites=True, takes_bfloat16=True,
-)
-NARROW_MATMUL = Op(
-    "bfloat16_matmul", _products.matmul, "a b", "autocast", label="matmul",
-    vjp=[_matmul_left, _matmul_right], jvp="multilinear", takes_bfloat16=True,
-    decomposition=lambda a, b, autocast: MATMUL(as_float32(a), as_float32(b)),
-)
-NARROW_LINEAR = Op(
-    "bfloat16_linear", _products.linear, "x weight bias", "autocast", label="linear",
-    vjp=[_linear_input, _linear_weight, PASS], takes_bfloat16=True,
-    decomposition=lambda x, weight, bias, autocast: LINEAR(as_float32(x), as_float32(weight), bias),
+    vjp=[_linear_input, _linear_weight, PASS], decomposition=_linear_in_ops, dtypes=_FLOATS,
 )
 BIAS_ADD = Op(
     "bias_add", add_bias, "x bias", "axis", vjp=[PASS, _bias_gradient], overwrites=True,
@@ -203,9 +179,7 @@ def matmul(a, b):
     if not (are_alike_floats(a, b) or are_mixed(a, b)):
         a, b = promote("matmul", a, b)
     if rank(a) > 1 and rank(b) > 1 and is_float((<Tensor>a).array.layout.dtype):
-        if has_dtype(a, BFLOAT16) or has_dtype(b, BFLOAT16) or context().autocast:
-            return apply_product(MATMUL, (a, b))
-        return apply_pair(MATMUL, a, b, EXACT)
+        return apply_pair(MATMUL, a, b, autocast_for(a, b))
     if not (rank(a) and rank(b) and a.shape[rank(a) - 1] == b.shape[max(rank(b) - 2, 0)]):
         raise ValueError(f"matmul: cannot multiply shapes {a.shape} and {b.shape}")
     if rank(b) == 1:
@@ -226,8 +200,8 @@ def linear(x, weight, bias=None):
     if rank(x) == 0:
         raise ValueError(f"linear: shape () does not fit a weight of shape {weight.shape}")
     if rank(x) == 1:
-        return apply_product(LINEAR, (x[None], weight, bias))[0]
-    return apply_product(LINEAR, (x, weight, bias))
+        return apply(LINEAR, (x[None], weight, bias), autocast_for(x, weight))[0]
+    return apply(LINEAR, (x, weight, bias), autocast_for(x, weight))
 
 
 def bias_add(x, bias, axis=-1):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...core.context import changed, context
 from ...core.dispatch import Op, Partial
+from ...core.op import ANY_DTYPE
 from ...core.promotion import as_indices, as_tensor
 from ...core.tensor import Deferred, Tensor
 from ...core.typing import TensorLike
@@ -80,7 +81,7 @@ EMBEDDING = Op(
         weight, ids, 0, False, REFUSED, "embedding"
     ),
     can_fail=True,
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
 )
 
 

@@ -13,6 +13,7 @@ from ...core.dispatch import Op, Partial, is_differentiated
 from ...core.op import BY_DECOMPOSITION, in_place
 from ...core.promotion import promote_optional
 from ...core.tensor import Tensor
+from ...kernels.arrays.array import is_bfloat16
 from ...kernels.launchers import recurrent as _recurrent
 from ..basic import filled_like
 from ..host import is_exporting
@@ -262,7 +263,7 @@ def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
     is_short = (
         not is_exporting()
         and inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
-        and inputs.x.dtype.itemsize > 2
+        and not is_bfloat16(inputs.x.dtype)
     )
     outputs, _, _, *state = (_in_steps if is_short else RECUR)(
         *inputs, reverse, may_round(inputs.x)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...core.context import context
 from ...core.dispatch import IDENTITY, Op, same_array
+from ...core.op import ANY_DTYPE
 from ...core.placement import made_on, placed_on
 from ...core.promotion import as_dtype, as_indices, as_tensor, convert, default_dtype, promote
 from ...core.structure import flatten, flatten_like, unflatten
@@ -44,7 +45,7 @@ _STOP = Op(
     "stop_gradient",
     same_array,
     decomposition=lambda x: x,
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
     ignores_device_block=True,
 )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...core.dispatch import Op, Partial
-from ...core.op import PASS, Primitive
+from ...core.op import ANY_DTYPE, PASS, Primitive
 from ...core.promotion import as_indices, as_tensor, promote
 from ...core.tensor import Tensor
 from ...core.typing import Sizes, TensorLike
@@ -101,7 +101,7 @@ GATHER: Op = Op(
     decomposition=gather_in_ops,
     primitive=Primitive("take_along_axis", lambda x, indices, *attrs: _if_checked(*attrs)),
     can_fail=True,
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
 )
 SCATTER_ADD: Op = Op(
     "scatter_add",

@@ -3,7 +3,7 @@ from ...core.dispatch cimport Op, Partial
 
 import math
 
-from ...core.op import PASS, Primitive
+from ...core.op import ANY_DTYPE, PASS, Primitive
 from ...kernels.launchers import views as _views
 from ..basic import BROADCAST, FULL, RESHAPE
 from .indexing import add_at
@@ -42,10 +42,10 @@ def _subscript_rule(g, x_shape, key):
 SUBSCRIPT = Op(
     "index", _views.subscript, "x", "key",
     vjp=[_subscript_rule], jvp="linear",
-    primitive=Primitive("index", lambda x, key: {"key": key}), takes_bfloat16=True,
+    primitive=Primitive("index", lambda x, key: {"key": key}), dtypes=ANY_DTYPE,
 )
 ADD_TO_SUBSCRIPT = Op(
     "index_add", _views.add_to_subscript, "base values", "shape key",
     vjp=[PASS, lambda g, key: SUBSCRIPT(g, key)], jvp="linear", decomposition=_add_by_scatter,
-    overwrites=True, takes_bfloat16=True,
+    overwrites=True, dtypes=ANY_DTYPE,
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...core.dispatch import Op
-from ...core.op import BY_DECOMPOSITION
+from ...core.op import ANY_DTYPE, BY_DECOMPOSITION
 from ...core.promotion import as_indices, as_tensor, convert
 from ...core.tensor import Tensor
 from ...core.typing import Attributes, TensorLike
@@ -123,7 +123,7 @@ SET_SUBSCRIPT: Op = Op(
     jvp="linear",
     decomposition=_set_subscript_in_ops,
     overwrites=True,
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
 )
 SCATTER_SET: Op = Op(
     "scatter_set",
@@ -140,7 +140,7 @@ SCATTER_SET: Op = Op(
     decomposition=_set_in_ops,
     can_fail=True,
     overwrites=True,
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
 )
 _SCATTER_COMBINE = Op(
     "scatter_combine",
@@ -171,7 +171,7 @@ UPDATE_VARIABLE = Op(
     label="at",
     decomposition=lambda variables, inputs, op, attrs: [op(*variables, *inputs, *attrs)],
     can_fail=True,
-    takes_bfloat16=True,
+    dtypes=ANY_DTYPE,
 )
 
 
