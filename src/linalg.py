@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from . import ops
 from ._public import publish
 from .core.dispatch import IDENTITY
+from .core.dispatch import is_differentiated
 from .core.promotion import as_dtype, as_float, as_tensor, promote, promote_floats
 from .core.tensor import Tensor
 from .core.typing import Axis, Shape, Sizes, TensorLike
@@ -173,7 +174,8 @@ def eigh(x: TensorLike, /) -> EighResult:
 
     Only the lower triangle is read.
     """
-    return EighResult(*EIGH(_square(as_float("eigh", x))))
+    x = _square(as_float("eigh", x))
+    return EighResult(*EIGH(x, is_differentiated(x)))
 
 
 @named
@@ -193,7 +195,8 @@ def qr(x: TensorLike, /, *, mode: Literal["reduced", "complete"] = "reduced") ->
 @named
 def svd(x: TensorLike, /, *, full_matrices: bool = True) -> SVDResult:
     """`U`, the descending singular values `S`, and `Vh`. Unless full, `x` is `U * S @ Vh`."""
-    return SVDResult(*SVD(_matrices(as_float("svd", x)), _flag("full_matrices", full_matrices)))
+    x = _matrices(as_float("svd", x))
+    return SVDResult(*SVD(x, _flag("full_matrices", full_matrices), is_differentiated(x)))
 
 
 @named

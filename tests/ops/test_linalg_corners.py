@@ -134,6 +134,11 @@ def through_svd(function, x):
     return u * function(values) @ vh
 
 
+def rebuilt(x):
+    u, values, vh = linalg.svd(x, full_matrices=False)
+    return u * values @ vh
+
+
 def rotated(values):
     q = np.linalg.qr(normal(len(values), len(values))).Q
     return q * values @ q.T
@@ -155,6 +160,63 @@ def test_nor_has_a_function_that_is_zero_there_or_a_tangent(through):
         hg.grad(lambda x: through(hg.log, x).sum())(hg.eye(3))
     x = hg.tensor(rotated([1, 1, 1, 1]), "float32")
     assert np.isnan(hg.jvp(lambda x: through(hg.sqrt, x), [x], [hg.ones((4, 4))])[1]).all()
+
+
+def in_a_branch(function):
+    return lambda x: hg.cond(x[0, 0] > -1, function, function, x)
+
+
+def in_a_scan(function):
+    return lambda x: hg.scan(lambda c, _: (c, function(c)), x, None, length=1)[1]
+
+
+def traced_beforehand(function):
+    traced = hg.function(function)
+    for dtype in "float32", "float64":
+        traced(hg.eye(3, dtype=dtype))
+    return traced
+
+
+@each_way
+@each_dtype
+@pytest.mark.parametrize(
+    ("loss", "x"),
+    [
+        (lambda x: through_eigh(hg.log, x)[0, 1], np.eye(3)),
+        (lambda x: through_svd(hg.log, x)[2, 1], np.eye(3)),
+        (lambda x: through_eigh(hg.sin, x)[0, 2], np.diag([0.0, 5, 0])),
+        (lambda x: (y := rebuilt(x))[0, 1] - y[1, 0], np.zeros((3, 3))),
+        (lambda x: rebuilt(x)[3, 2], np.eye(4, 3) * [2, 1, 0]),
+        (lambda x: rebuilt(x)[2, 3], np.eye(3, 4) * [2, 1, 0, 0]),
+    ],
+)
+def test_a_tie_does_not_look_unread_where_its_gradients_happen_to_be_zero(loss, x, dtype, way):
+    """The true slopes are 1 or 1/2, but with LAPACK's vectors every upstream gradient is 0."""
+    x = hg.tensor(x, dtype)
+    with pytest.raises(ValueError, match="values are equal"):
+        way(hg.grad(loss))(x)
+    assert np.isnan(hg.jvp(loss, [x], [hg.tensor(normal(*x.shape), dtype)])[1])
+
+
+@pytest.mark.parametrize("wrap", [in_a_branch, in_a_scan, traced_beforehand, hg.checkpoint])
+def test_nor_does_one_that_is_read_outside_the_function_that_made_it(wrap):
+    eigh = wrap(lambda x: tuple(linalg.eigh(x)))
+
+    def logarithm(x):
+        values, vectors = eigh(x)
+        return (vectors * hg.log(values) @ vectors.mT)[..., 0, 1].sum()
+
+    with pytest.raises(ValueError, match="values are equal"):
+        hg.grad(logarithm)(hg.eye(3))
+
+
+def test_ties_that_a_function_flattens_are_unread_and_only_derivatives_perturb_them():
+    x = np.diag([-1.0, -1, 2])
+    gradient = hg.grad(lambda x: through_eigh(hg.relu, x).sum())(hg.tensor(x))
+    np.testing.assert_allclose(
+        gradient, np.array([[0, 0, 2], [0, 0, 2], [2, 2, 3]]) / 3, atol=1e-14
+    )
+    np.testing.assert_array_equal(linalg.eigh(x).eigenvectors, np.eye(3))
 
 
 @each_dtype

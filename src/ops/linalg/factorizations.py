@@ -16,7 +16,7 @@ from ..basic import filled_like
 from ..shape.manipulation import concat
 from .linear_systems import SOLVE_TRIANGULAR, mirror_lower
 from .matrix_products import MATMUL
-from .spectral_gaps import checked, over_gaps, over_sizes, over_sums
+from .spectral_gaps import checked, over_gaps, over_sizes, over_sums, perturb_ties
 
 _Upstream = Sequence[Tensor | None]
 
@@ -89,6 +89,13 @@ def _spin(basis: Tensor, g: Tensor) -> Tensor:
     return inside - inside.mT
 
 
+def _eigh(x: NumpyArray, perturb: bool) -> tuple[NumpyArray, ...]:
+    values, vectors = np.linalg.eigh(x)
+    if perturb:
+        perturb_ties(values, vectors)
+    return values, vectors
+
+
 def _eigh_backward(g: _Upstream, out: Sequence[Tensor]) -> list[Tensor]:
     (values, vectors), (by_values, by_vectors) = out, g
     terms = []
@@ -101,7 +108,13 @@ def _eigh_backward(g: _Upstream, out: Sequence[Tensor]) -> list[Tensor]:
 
 
 EIGH = lapack_op(
-    "eigh", np.linalg.eigh, lambda n, _: [(n,), (n, n)], symmetric=True, backward=_eigh_backward
+    "eigh",
+    _eigh,
+    lambda n, *_: [(n,), (n, n)],
+    "x",
+    "perturb",
+    symmetric=True,
+    backward=_eigh_backward,
 )
 EIGVALSH = lapack_op(
     "eigvalsh",
@@ -109,7 +122,7 @@ EIGVALSH = lapack_op(
     lambda n, _: [(n,)],
     symmetric=True,
     vjp=BY_DECOMPOSITION,
-    decomposition=lambda x: EIGH(x)[0],
+    decomposition=lambda x: EIGH(x, False)[0],
 )
 
 
@@ -150,18 +163,25 @@ def _svd_backward(g: _Upstream, out: Sequence[Tensor]) -> list[Tensor]:
     return [gradient]
 
 
-def _svd_shapes(rows: int, columns: int, full: bool) -> list[Sizes]:
+def _svd(x: NumpyArray, full: bool, perturb: bool) -> tuple[NumpyArray, ...]:
+    u, values, vh = np.linalg.svd(x, full)
+    if perturb:
+        perturb_ties(values, u, vh.mT)
+    return u, values, vh
+
+
+def _svd_shapes(rows: int, columns: int, full: bool, _: bool) -> list[Sizes]:
     count = min(rows, columns)
     return [(rows, rows if full else count), (count,), (columns if full else count, columns)]
 
 
-SVD = lapack_op("svd", np.linalg.svd, _svd_shapes, "x", "full", backward=_svd_backward)
+SVD = lapack_op("svd", _svd, _svd_shapes, "x", "full perturb", backward=_svd_backward)
 SVDVALS = lapack_op(
     "svdvals",
     np.linalg.svdvals,
     lambda rows, columns: [(min(rows, columns),)],
     vjp=BY_DECOMPOSITION,
-    decomposition=lambda x: SVD(x, False)[1],
+    decomposition=lambda x: SVD(x, False, False)[1],
 )
 
 

@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import math
 
-from ...core.context import changed
-from ...core.dispatch import Op, is_differentiated
+import numpy as np
+
+from ...core.context import changed, context
+from ...core.dispatch import Op, is_differentiated, peek
 from ...core.tensor import Tensor
+from ...core.typing import NumpyArray
 from ...kernels.arrays.array import float_info
 from ...kernels.launchers.elementwise import Formula
 from ..math.arithmetic import abs, div_no_nan
@@ -54,6 +57,23 @@ def _pair_sums(values: Tensor) -> Tensor:
     return values[..., None, :] + values[..., None]
 
 
+def perturb_ties(values: NumpyArray, *bases: NumpyArray) -> None:
+    """Add noise the size of rounding error, in place, to the columns of tied or zero values.
+
+    A column counts as unread if its gradient and its value's are zero. In a basis as special as the
+    identity, that happens by coincidence too, as in `logm(I)[0, 1]`. With noise it does not.
+    """
+    size = 4 * np.finfo(values.dtype).eps
+    tied = values == 0 if len(bases) > 1 else np.zeros(values.shape, bool)  # only svd has two
+    close = np.abs(values[..., 1:] - values[..., :-1]) <= size * np.abs(values[..., 1:])
+    tied[..., 1:] |= close
+    tied[..., :-1] |= close
+    for seed, basis in enumerate(bases if tied.any() else ()):
+        columns = basis[..., : values.shape[-1]]
+        noise = np.random.default_rng(seed).uniform(-size, size, columns.shape[-2:])
+        columns += noise * tied[..., None, :]
+
+
 def over_sizes(x: Tensor, sizes: Tensor) -> Tensor:
     """`x / sizes`, for singular values, which may be zero."""
     return _OVER_GAPS(x, sizes, where(sizes == 0, math.nan, sizes))
@@ -92,11 +112,22 @@ def _relative_error(
     return where(isnan(error), 0, error)  # a NaN spreads by itself
 
 
+def _are_far_apart(values: Tensor) -> bool:
+    """Whether the gaps alone keep `_relative_error` within the tolerance, if they can be read."""
+    state = context()
+    if state.runner or state.transform or type(values) is not Tensor or values.device != "cpu":
+        return False
+    found = peek(values).numpy()
+    sizes, gaps = np.abs(found), np.abs(found[..., 1:] - found[..., :-1])
+    least = float(sizes.max()) * 2 * found.shape[-1] * _epsilon(values) / _tolerance(values)
+    return bool(sizes.all() and float(gaps.min(initial=math.inf)) > least)
+
+
 def checked(
     name: str, turns: Tensor, values: Tensor, by_values: Tensor | None, by_vectors: list[Tensor]
 ) -> Tensor:
     """`turns`, which `over_gaps` made from those gradients, if it can be relied on."""
-    if not turns.size:
+    if not turns.size or _are_far_apart(values):
         return turns
     with changed(recorders=()):
         slopes = zeros_like(values) if by_values is None else by_values
