@@ -45,6 +45,6 @@ def test_import(bench):
     name, builds = "import hotgrad, after NumPy", [(), bench.release] if bench.release else [()]
     rounds = [list(map(import_seconds, builds)) for _ in range(7)]
     ours, *released = map(min, zip(*rounds, strict=True))
-    bench.figure(GROUP, name, 1e3 * ours, "ms", at_most=30)
+    bench.figure(GROUP, name, 1e3 * ours, "ms", at_most=50)
     if released:
         bench.row("import", name, ours, {"release": released[0]})

@@ -43,7 +43,8 @@ _LATER = {
         "ops.shape.numpy_helpers": (
             "array_split atleast_2d cumprod diag diff hstack outer trace vstack"
         ),
-        "ops.math.inverse_functions": "acos acosh asin asinh atan atan2 atanh log2 log10",
+        "ops.math.inverse_functions": "acos acosh asin asinh atan atan2 atanh",
+        "ops.math.transcendental": "log2 log10",
         "ops.math.segments": "segment_max segment_sum",
         "ops.nn.convolution_variants": "conv3d conv_transpose1d conv_transpose2d",
         "ops.nn.group_norm": "group_norm",
@@ -90,10 +91,9 @@ if _TYPE_CHECKING:
         atan,
         atan2,
         atanh,
-        log2,
-        log10,
     )
     from .ops.math.segments import segment_max, segment_sum
+    from .ops.math.transcendental import log2, log10
     from .ops.nn.attention import attention
     from .ops.nn.convolution import conv1d, conv2d
     from .ops.nn.convolution_variants import conv3d, conv_transpose1d, conv_transpose2d

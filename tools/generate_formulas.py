@@ -40,7 +40,6 @@ class Definition:
     constants: Constants
     path: Path
     node: ast.FunctionDef
-    is_compact: bool = False
 
     @property
     def parameters(self) -> list[str]:
@@ -95,7 +94,6 @@ def read_definition(node: ast.FunctionDef, constants: Constants, path: Path) -> 
             definition.cost = cost
         case _:
             definition.refuse(node, "its cost must be written as a positive whole number")
-    definition.is_compact = "compact=True" in map(ast.unparse, decorator.keywords)
     numbers = [
         each.arg
         for each in node.args.args
@@ -168,19 +166,26 @@ class Translator:
             case ast.Call(ast.Name("where"), [condition, if_true, if_false], []):
                 choices = self.code(if_true), self.code(if_false)
                 return self.spell("where", self.code(condition, "condition"), *choices)
-            case ast.Call(ast.Name("polynomial"), [ast.Name() as x, ast.Name(name)], []) if (
-                isinstance(coefficients := constants.get(name), tuple)
-            ):
-                *others, total = (self.spell("constant", repr(each)) for each in coefficients)
-                for coefficient in reversed(others):
-                    total = self.spell("multiply-add", total, self.code(x), coefficient)
-                return total
+            case ast.Call(ast.Name("polynomial"), [ast.Name() as x, wide], []):
+                return self.polynomial(x, wide)
+            case ast.Call(ast.Name("polynomial"), [ast.Name() as x, wide, narrow], []):
+                return self.spell("by dtype", self.polynomial(x, wide), self.polynomial(x, narrow))
             case ast.Call(ast.Name(name), arguments, []) if formula_name(name) in self.definitions:
                 called = self.definitions[formula_name(name)]
                 if len(arguments) != len(called.parameters):
                     self.definition.refuse(node, f"{name} takes {', '.join(called.parameters)}")
                 return f"{called.name}_of({', '.join(map(self.code, arguments))})"
         self.definition.refuse(node, f"`{ast.unparse(node)}` is not in the vocabulary of formulas")
+
+    def polynomial(self, x: ast.expr, series: ast.expr) -> str:
+        """Horner's rule, unrolled."""
+        coefficients = self.definition.constants.get(ast.unparse(series))
+        if not isinstance(coefficients, tuple):
+            self.definition.refuse(series, f"`{ast.unparse(series)}` is not a constant tuple")
+        *others, total = (self.spell("constant", repr(each)) for each in coefficients)
+        for coefficient in reversed(others):
+            total = self.spell("multiply-add", total, self.code(x), coefficient)
+        return total
 
     def spell(self, what: object, *parts: str) -> str:
         return self.SPELLINGS[what].format(*parts)
@@ -194,6 +199,7 @@ class VectorTranslator(Translator):
         "inf": "libm.INFINITY",
         "nan": "libm.NAN",
         "multiply-add": "fma({}, {}, {})",
+        "by dtype": "({1} if BITS == 32 else {0})",
         "where": "select({}, {}, {})",
         ast.Invert: "(~{})",
         ast.BitAnd: "({} & {})",
@@ -215,6 +221,7 @@ class ScalarTranslator(Translator):
         "inf": "math.inf",
         "nan": "math.nan",
         "multiply-add": "({} * {} + {})",  # a device function for each would compile slowly
+        "by dtype": "({1} if is_float32 else {0})",
         "where": "({1} if {0} else {2})",
         ast.Invert: "(not {})",
         ast.BitAnd: "({} & {})",
@@ -249,8 +256,7 @@ def vector_loops(definitions: list[Definition]) -> Iterator[str]:
         yield f"\ncdef inline vec {name}_lanes(vec a, vec b, vec c) noexcept nogil:"
         yield f"    return {name}_of({', '.join(OPERANDS[: len(each.parameters)])})"
         yield f"\ncdef void {name}_rows(const Block* block) noexcept nogil:"
-        loop = "map_rows_by_calls" if each.is_compact else "map_rows"
-        yield f"    {loop}(block, {name}_lanes, {arity})"
+        yield f"    map_rows(block, {name}_lanes, {arity})"
         yield f'\nFORMULAS["{name}"] = <size_t>{name}_rows, {arity}, {each.cost}'
 
 
@@ -260,6 +266,7 @@ def scalar_module(definitions: dict[str, Definition]) -> Iterator[str]:
     yield "import math\n"
     yield f"TAKE_A_PARAMETER = {tuple(each.name for each in loops if each.attributes)}\n"
     yield "def float_formulas(real, device_function, hand_written):"
+    yield '    is_float32 = real.__name__ == "float32"\n'
     for name, definition in definitions.items():
         if not definition.body:
             yield f'    {name}_of = device_function(hand_written["{name}"])\n'

@@ -81,7 +81,7 @@ for name in ("negative", "square", "exp", "expm1", "sin", "cos", "tanh", "abs", 
     op(name, _unary(name))
 for name in ("floor", "ceil", "round", "isnan", "isfinite", "ones_like", "tril", "triu"):
     op(name, _unary(name))
-for name in ("sqrt", "reciprocal", "log", "log1p"):
+for name in ("sqrt", "reciprocal", "log", "log1p", "log2", "log10"):
     op(name, _of_positive(name))
 for name in ("add", "subtract", "multiply", "divide", "logaddexp", "maximum", "minimum"):
     op(name, _binary(name))
@@ -89,6 +89,8 @@ for name in ("not_equal", "less", "less_equal", "greater", "greater_equal"):
     op(name, _binary(name))
 for name in ("logical_and", "logical_or", "logical_xor"):
     op(name, _logical(name))
+op("asin", lambda m, chances: m.asin(chances))
+op("atan", _unary("atan"))
 op("logical_not", lambda m, p: m.logical_not(p))
 op("equal", lambda m, x, y: x == y)
 op("add_scalar", lambda m, x: x + 2.5)

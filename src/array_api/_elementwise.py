@@ -9,7 +9,7 @@ from ..core.promotion import as_float, as_tensor, promote_floats
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
 from ..ops.arguments import named
-from ..ops.math import inverse_functions
+from ..ops.math import arithmetic, inverse_functions, transcendental
 from ..ops.math.bitwise import (
     bitwise_and,
     bitwise_invert,
@@ -108,9 +108,9 @@ isfinite = unary(ops.isfinite)
 isinf = unary(ops.isinf)
 isnan = unary(ops.isnan)
 log = unary(ops.log)
-log10 = unary(inverse_functions.log10)
+log10 = unary(transcendental.log10)
 log1p = unary(ops.log1p)
-log2 = unary(inverse_functions.log2)
+log2 = unary(transcendental.log2)
 logical_not = unary(ops.logical_not)
 negative = unary(ops.negative)
 reciprocal = unary(ops.reciprocal)
@@ -122,14 +122,17 @@ sqrt = unary(ops.sqrt)
 square = unary(ops.square)
 tan = unary(ops.tan)
 tanh = unary(ops.tanh)
+trunc = unary(arithmetic.trunc)
 
 add = binary(ops.add)
 atan2 = binary(inverse_functions.atan2)
+copysign = binary(arithmetic.copysign)
 divide = binary(ops.divide)
 equal = binary(ops.equal)
 floor_divide = binary(ops.floor_divide)
 greater = binary(ops.greater)
 greater_equal = binary(ops.greater_equal)
+hypot = binary(arithmetic.hypot)
 less = binary(ops.less)
 less_equal = binary(ops.less_equal)
 logaddexp = binary(ops.logaddexp)
@@ -172,25 +175,9 @@ def conj(x: TensorLike, /) -> Tensor:
     return +as_tensor("conj", x)
 
 
-def trunc(x: TensorLike, /) -> Tensor:
-    """Round towards zero."""
-    x = as_tensor("trunc", x)
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x)) if x._is_float else +x
-
-
-def copysign(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """The magnitude of `x1` with the sign of `x2`, which may be that of -0.0."""
-    return inverse_functions.copying_sign(x1, x2)
-
-
 def signbit(x: TensorLike, /) -> Tensor:
     """True where `x` is negative or -0.0."""
     return copysign(1, as_float("signbit", x)) < 0
-
-
-def hypot(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`sqrt(x1**2 + x2**2)`, without overflow. At the origin its gradient is zero."""
-    return inverse_functions.taking_length(x1, x2)
 
 
 @named

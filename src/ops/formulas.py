@@ -1,6 +1,6 @@
 """How an elementwise function on floats is defined: once, for the CPU, the GPU and other devices.
 
-A definition is a decorated function at the top level of a file in this folder:
+A definition is a decorated function at the top level of a file under ops/:
 
     @float_function(cost=5, vjp=[lambda g, out: g * out * (1 - out)])
     def logistic(x: Tensor) -> Tensor:
@@ -12,13 +12,14 @@ using only:
 
 - its parameters, numbers, the file's constants, and constant expressions of `math`;
 - `+ - * /`, single comparisons, `& | ~` between comparisons, and `where`;
-- `polynomial(name, COEFFICIENTS)`, with a tuple that is one of the file's constants;
+- `polynomial(name, COEFFICIENTS)`, with a tuple that is one of the file's constants. A second,
+  shorter tuple may follow, for float32;
 - calls of other definitions, by position. Case and leading underscores do not count, so `square`
   means the definition `_SQUARE`.
 
 A back end may have a function of its own to use in place of a body: see hand_written.pxi in
-kernels/cpu, and formulas.py in kernels/cuda/kernels. A body of `return hand_written()` says that
-both do.
+kernels/cpu/elementwise, and formulas.py in kernels/cuda/kernels. A body of `return hand_written()`
+says that both do.
 """
 
 from __future__ import annotations
@@ -47,17 +48,12 @@ class FloatFunction(Protocol):
     def __call__(self, x: TensorLike) -> Tensor: ...
 
 
-def formula(
-    *, cost: int, vjp: Rules, label: str | None = None, compact: bool = False
-) -> Callable[[Body], Op]:
+def formula(*, cost: int, vjp: Rules, label: str | None = None) -> Callable[[Body], Op]:
     """Make an op of a definition. Its tensors are the inputs, and a last `float` an attribute.
 
     `cost` is roughly the time that an element takes, counted in additions. It decides when threads
     are worth waking. `vjp` and `label` are as for any `Op`; with `BY_DECOMPOSITION` the body is
     differentiated. Every device runs the primitives itself, so their bodies never run on tensors.
-
-    A loop holds several copies of its formula. A long one that is seldom used should be `compact`:
-    it is then compiled once, and called from a loop that all such formulas share.
     """
 
     def define(body: Body) -> Op:
@@ -78,9 +74,7 @@ def formula(
     return define
 
 
-def float_function(
-    *, cost: int, vjp: Rules, compact: bool = False
-) -> Callable[[Body], FloatFunction]:
+def float_function(*, cost: int, vjp: Rules) -> Callable[[Body], FloatFunction]:
     """Like `formula`, but give the op's public function, with the definition's docstring."""
 
     def define(body: Body) -> FloatFunction:
@@ -118,8 +112,12 @@ def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
     return a * b + c
 
 
-def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+def polynomial(
+    x: Tensor, coefficients: Sequence[float], for_float32: Sequence[float] | None = None
+) -> Tensor:
     """By Horner's rule, with the constant term first. In a formula, the build unrolls this."""
+    if for_float32 is not None and x.dtype != "float64":
+        coefficients = for_float32
     total = x * coefficients[-1] + coefficients[-2]
     for coefficient in coefficients[-3::-1]:
         total = total * x + coefficient

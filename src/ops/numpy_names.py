@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..core.tensor import Tensor
-from .math import bitwise, inverse_functions
+from .math import arithmetic, bitwise, inverse_functions, transcendental
 from .shape import numpy_helpers
 from .shape.manipulation import moveaxis
 
@@ -30,16 +30,16 @@ _OPS: dict[Any, Callable[..., Any]] = {
     np.bitwise_and: bitwise.bitwise_and,
     np.bitwise_or: bitwise.bitwise_or,
     np.bitwise_xor: bitwise.bitwise_xor,
-    np.copysign: lambda a, b: inverse_functions.copying_sign(a, b),
+    np.copysign: arithmetic.copysign,
     np.cumprod: numpy_helpers.cumprod,
     np.diag: numpy_helpers.diag,
     np.diff: numpy_helpers.diff,
     np.hstack: numpy_helpers.hstack,
-    np.hypot: lambda a, b: inverse_functions.taking_length(a, b),
+    np.hypot: arithmetic.hypot,
     np.invert: bitwise.bitwise_invert,
     np.left_shift: bitwise.bitwise_left_shift,
-    np.log2: inverse_functions.log2,
-    np.log10: inverse_functions.log10,
+    np.log2: transcendental.log2,
+    np.log10: transcendental.log10,
     np.right_shift: bitwise.bitwise_right_shift,
     np.trace: numpy_helpers.trace,
     np.vstack: numpy_helpers.vstack,

@@ -129,7 +129,6 @@ def test_nextafter_and_signs_to_the_last_bit(dtype):
 def test_bitwise_operators(dtype, device):
     a, b = operands(dtype, 2)
     for op in operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift:
-        b = b[b >= 0] if "shift" in op.__name__ else b
         x, y = hg.tensor(a, device=device), hg.tensor(b, device=device)
         for ours, expected in (op(x, y), op(a, b)), (op(x, 3), op(a, 3)), (op(3, y), op(3, b)):
             np.testing.assert_array_equal(ours.numpy(), expected, strict=True)

@@ -20,7 +20,7 @@ DEFINED = [
     op
     for op in all_ops()
     if type(op.cpu) is Formula and op.decomposition is not None and op.jvp != "linear"
-    if op.name != "bitwise_and"  # which takes integers
+    if not op.name.startswith("bitwise")  # those take integers
 ]
 
 
@@ -73,6 +73,20 @@ def test_a_polynomial_is_unrolled_with_its_constant_first(tmp_path):
     assert formulas(float, lambda function: function, {})["curve"](10, None, None, None) == 296
 
 
+def test_float32_may_have_a_shorter_polynomial(tmp_path):
+    source = """
+        _LONG = 1, 2, 3
+        _SHORT = 4, 5
+
+        @formula(cost=1, vjp=None)
+        def _CURVE(x): return polynomial(x, _LONG, _SHORT)
+    """
+    assert generate(tmp_path, source).stderr == ""
+    make = runpy.run_path(str(tmp_path / "generated.py"))["float_formulas"]
+    curves = [make(real, lambda f: f, {})["curve"] for real in (np.float64, np.float32)]
+    assert [curve(10, None, None, None) for curve in curves] == [321, 54]
+
+
 @pytest.mark.parametrize(
     ("body", "says"),
     [
@@ -82,6 +96,7 @@ def test_a_polynomial_is_unrolled_with_its_constant_first(tmp_path):
         ("return x * (x > 0)", "`x > 0` is not a number"),
         ("return where(x, 1, 2)", "`x` is not a condition"),
         ("x += 1; return x", "only `name = value`"),
+        ("return polynomial(x, x)", "`x` is not a constant tuple"),
         ("y = x", "must end by returning"),
         ("return hand_written()", "own.pxi has no f_of"),
     ],

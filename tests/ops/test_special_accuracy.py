@@ -5,6 +5,7 @@ An error is counted in epsilons of the dtype, relative to the result.
 
 import numpy as np
 import pytest
+from numpy_device import NumPyDevice
 from scipy import special
 
 import hotgrad as hg
@@ -62,27 +63,55 @@ def errors(actual, expected, scale=None):
     return np.abs(actual.numpy()[held] - expected[held]) / scale[held] / info.eps
 
 
-@both_floats
-@pytest.mark.parametrize(
-    ("function", "reference", "domain"),
-    [
-        (hg.asin, np.arcsin, cosines),
-        (hg.acos, np.arccos, cosines),
-        (hg.atan, np.arctan, reals),
-        (hg.asinh, np.arcsinh, reals),
-        (hg.acosh, np.arccosh, lambda dtype: 1 + positives(dtype)),
-        (hg.atanh, np.arctanh, cosines),
-        (hg.log2, np.log2, positives),
-        (hg.log10, np.log10, positives),
-        (hg.special.erfinv, special.erfinv, cosines),
-        (hg.special.logit, special.logit, chances),
-    ],
-    ids=lambda each: each.__name__,
+FUNCTIONS = [
+    (hg.asin, np.arcsin, cosines),
+    (hg.acos, np.arccos, cosines),
+    (hg.atan, np.arctan, reals),
+    (hg.asinh, np.arcsinh, reals),
+    (hg.acosh, np.arccosh, lambda dtype: 1 + positives(dtype)),
+    (hg.atanh, np.arctanh, cosines),
+    (hg.log2, np.log2, positives),
+    (hg.log10, np.log10, positives),
+    (hg.special.erfinv, lambda x: np.copysign(special.erfinv(x), x), cosines),  # for -0.0
+    (hg.special.logit, special.logit, chances),
+]
+each_function = pytest.mark.parametrize(
+    ("function", "reference", "domain"), FUNCTIONS, ids=[row[0].__name__ for row in FUNCTIONS]
 )
+loop_and_body = pytest.mark.parametrize("device", ["cpu", NumPyDevice()], ids=["loop", "body"])
+
+
+@both_floats
+@each_function
 def test_against_numpy_and_scipy(function, reference, domain, dtype):
     x = domain(dtype).astype(dtype)
     with np.errstate(divide="ignore"):
         assert errors(function(x), reference(x.astype(float))).max() < 5
+
+
+@both_floats
+@loop_and_body
+@each_function
+def test_zeros_subnormals_and_the_ends_of_the_domain(function, reference, domain, device, dtype):
+    info = np.finfo(dtype)
+    x = [0, info.smallest_subnormal, info.tiny / 3, 0.5, 1, 1 + info.eps, 3, info.max, np.inf]
+    x = np.array([*x, *np.negative(x), np.nan], dtype)
+    with np.errstate(all="ignore"):
+        actual = function(hg.tensor(x, device=device)).numpy()
+        expected = reference(x.astype(float)).astype(dtype)
+    np.testing.assert_allclose(actual, expected, 3 * info.eps, info.smallest_subnormal)
+    numbers = ~np.isnan(expected)
+    assert np.signbit(actual[numbers]).tolist() == np.signbit(expected[numbers]).tolist()
+
+
+@pytest.mark.parametrize(
+    "function", [*(row[0] for row in FUNCTIONS), hg.special.ndtr, hg.special.log_ndtr]
+)
+def test_each_is_one_op(function):
+    x = hg.full(3, 0.5)
+    with hg.profile() as profile:
+        function(x)
+    assert [(row.name, row.calls) for row in profile.totals()] == [(function.__name__, 1)]
 
 
 @both_floats
@@ -166,11 +195,17 @@ def test_the_slopes_of_log_ndtr_far_below_zero(dtype):
 
 
 @both_floats
-def test_whole_powers_have_whole_logarithms(dtype):
+@loop_and_body
+def test_whole_powers_have_whole_logarithms(device, dtype):
     info = np.finfo(dtype)
     powers = np.arange(info.minexp - info.nmant, info.maxexp)
-    assert hg.log2(np.ldexp(1.0, powers).astype(dtype)).tolist() == powers.tolist()
-    assert hg.log10(hg.tensor([10**n for n in range(11)], dtype)).tolist() == list(range(11))
+    x = hg.tensor(np.ldexp(1.0, powers), dtype, device=device)
+    assert hg.log2(x).tolist() == powers.tolist()
+    # Another device's result is only as exact as its `pow`.
+    most = int(-np.log10(info.tiny))
+    powers = range(-most, most + 2) if device == "cpu" else range(11)
+    x = hg.tensor([float(f"1e{n}") for n in powers], dtype, device=device)
+    assert hg.log10(x).tolist() == list(powers)
 
 
 def test_values_and_slopes_at_the_ends():

@@ -12,7 +12,7 @@ from ...core.typing import DTypeLike, TensorLike
 from ...kernels.arrays.array import is_float_dtype
 from ..arguments import named
 from ..basic import ADD, MULTIPLY, NEGATIVE, SUBTRACT, filled_like
-from ..formulas import float_function, formula, hand_written, inlined
+from ..formulas import float_function, fma, formula, hand_written, inlined
 from .logic import where
 
 __all__ = [
@@ -149,10 +149,37 @@ def _ROUND(x: Tensor) -> Tensor:
     return where((rest > 0.5) | ((rest == 0.5) & odd), -(-down - 1), down)  # -0.3 gives -0.0
 
 
+@formula(cost=1, vjp=[_flat])
+def _TRUNC(x: Tensor) -> Tensor:
+    return where(x < 0, ceil(x), floor(x))
+
+
 @inlined
 def copy_sign(size: Tensor | float, sign: Tensor) -> Tensor:
     """The magnitude of `size` with the sign of `sign`, which may be that of -0.0."""
     return where((sign < 0) | (1 / sign < 0), -abs(size), abs(size))
+
+
+@formula(
+    cost=2,
+    vjp=[
+        lambda g, a, b: g * (sign(a) * _COPYSIGN(filled_like(b, 1), b)),
+        lambda g: filled_like(g, 0),
+    ],
+)
+def _COPYSIGN(a: Tensor, b: Tensor) -> Tensor:
+    return copy_sign(a, b)
+
+
+@formula(
+    cost=3,
+    vjp=[lambda g, out, a: g * div_no_nan(a, out), lambda g, out, b: g * div_no_nan(b, out)],
+)
+def _HYPOT(a: Tensor, b: Tensor) -> Tensor:
+    large = maximum(abs(a), abs(b))
+    ratio = div_no_nan(minimum(abs(a), abs(b)), large)
+    is_infinite = (abs(a) == math.inf) | (abs(b) == math.inf)
+    return where(is_infinite, math.inf, large * sqrt(fma(ratio, ratio, 1)))
 
 
 @inlined
@@ -205,6 +232,7 @@ _dividing_safely = Promoting(_DIV_NO_NAN, "float32")
 _dividing_down = Promoting(_FLOOR_DIVIDE, "int64")
 _taking_remainder, _raising = Promoting(_REMAINDER, "int64"), Promoting(_POW, "int64")
 _taking_larger, _taking_smaller = Promoting(_MAXIMUM, bool), Promoting(_MINIMUM, bool)
+_copying_sign, _taking_length = Promoting(_COPYSIGN, "float32"), Promoting(_HYPOT, "float32")
 _POWERS: dict[object, Op] = {1: IDENTITY, 2: _SQUARE, 3: _CUBE, -1: reciprocal.op}
 
 
@@ -272,6 +300,22 @@ def round(x: TensorLike) -> Tensor:
     """Round to the nearest whole number, and halves to the even one."""
     x = as_tensor("round", x)
     return _ROUND(x) if x._is_float else +x
+
+
+def trunc(x: TensorLike) -> Tensor:
+    """Round towards zero."""
+    x = as_tensor("trunc", x)
+    return _TRUNC(x) if x._is_float else +x
+
+
+def copysign(a: TensorLike, b: TensorLike) -> Tensor:
+    """The magnitude of `a` with the sign of `b`, which may be that of -0.0."""
+    return _copying_sign(a, b)
+
+
+def hypot(a: TensorLike, b: TensorLike) -> Tensor:
+    """`sqrt(a**2 + b**2)`, without overflow. At the origin its gradient is zero."""
+    return _taking_length(a, b)
 
 
 def add(a: TensorLike, b: TensorLike) -> Tensor:

@@ -1,7 +1,10 @@
-"""The bitwise operators. All but AND are arithmetic, which wraps around."""
+"""The bitwise operators. For a device that lacks them, they decompose into wrapping arithmetic."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from ...core.dispatch import Op
 from ...core.promotion import promote
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
@@ -9,6 +12,7 @@ from ..arguments import named
 from ..basic import elementwise
 from ..shape.ranges import positions
 from .arithmetic import minimum
+from .logic import where
 
 
 def _and_in_ops(a: Tensor, b: Tensor) -> Tensor:
@@ -19,7 +23,27 @@ def _and_in_ops(a: Tensor, b: Tensor) -> Tensor:
     return ((bits_a * bits_b * powers).sum(-1) + sign).astype(a.dtype)
 
 
-_AND = elementwise("bitwise_and", "a b", decomposition=_and_in_ops, module=__name__)
+def _limited(count: Tensor) -> Tensor:
+    """As in NumPy, a count that is negative or too large shifts every bit out."""
+    bits = 8 * count.dtype.itemsize
+    return where(count < 0, bits, minimum(count, bits))
+
+
+def _right_shift_in_ops(a: Tensor, count: Tensor) -> Tensor:
+    count = _limited(count)
+    half = count // 2  # in two steps, since 2**count may not fit
+    return a // 2**half // 2 ** (count - half)
+
+
+def _binary(name: str, decomposition: Callable[[Tensor, Tensor], Tensor]) -> Op:
+    return elementwise(name, "a b", decomposition=decomposition, module=__name__)
+
+
+_AND = _binary("bitwise_and", _and_in_ops)
+_OR = _binary("bitwise_or", lambda a, b: a + b - _AND(a, b))
+_XOR = _binary("bitwise_xor", lambda a, b: a + b - 2 * _AND(a, b))
+_LEFT_SHIFT = _binary("bitwise_left_shift", lambda a, count: a * 2 ** _limited(count))
+_RIGHT_SHIFT = _binary("bitwise_right_shift", _right_shift_in_ops)
 
 
 def _whole(*operands: TensorLike) -> tuple[Tensor, ...]:
@@ -40,34 +64,35 @@ def bitwise_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 def bitwise_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 | x2`."""
     a, b = _whole(x1, x2)
-    return a | b if a.dtype == bool else a + b - _AND(a, b)
+    return a | b if a.dtype == bool else _OR(a, b)
 
 
 @named
 def bitwise_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 ^ x2`."""
     a, b = _whole(x1, x2)
-    return a ^ b if a.dtype == bool else a + b - 2 * _AND(a, b)
+    return a ^ b if a.dtype == bool else _XOR(a, b)
 
 
 @named
 def bitwise_invert(x: TensorLike, /) -> Tensor:
     """`~x`."""
     (a,) = _whole(x)
-    return ~a if a.dtype == bool else -a - 1
+    return ~a if a.dtype == bool else (-1 if a.dtype.kind == "i" else 255) - a
+
+
+def _shifted(shift: Op, x1: TensorLike, x2: TensorLike) -> Tensor:
+    """Booleans are shifted as int64."""
+    return shift(*(x.astype("int64") if x.dtype == bool else x for x in _whole(x1, x2)))
 
 
 @named
 def bitwise_left_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 << x2`."""
-    a, count = _whole(x1, x2)
-    return a * 2**count
+    return _shifted(_LEFT_SHIFT, x1, x2)
 
 
 @named
 def bitwise_right_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 >> x2`, which keeps the sign."""
-    a, count = _whole(x1, x2)
-    count = minimum(count, 8 * a.dtype.itemsize)
-    half = count // 2  # in two steps, since 2**count may not fit
-    return a // 2**half // 2 ** (count - half)
+    return _shifted(_RIGHT_SHIFT, x1, x2)

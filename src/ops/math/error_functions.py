@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
+from ...core.op import BY_DECOMPOSITION
 from ...core.promotion import as_float
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
-from ..formulas import float_function, formula, polynomial
+from ..formulas import float_function, formula, inlined, polynomial
 from ..precision import rounded_once
 from .arithmetic import abs, floor, log, minimum, sqrt, square
 from .logic import where
@@ -46,7 +47,7 @@ _FAR_SERIES = (
 )  # fmt: skip
 
 
-@formula(cost=8, compact=True, label="log_ndtr", vjp=[lambda g, out, a: g * ((a + out) * out - 1)])
+@formula(cost=8, label="log_ndtr", vjp=[lambda g, out, a: g * ((a + out) * out - 1)])
 def _NORMAL_EXCESS(a: Tensor) -> Tensor:
     """By how much a standard normal exceeds `a >= 0` on average, if it does.
 
@@ -57,51 +58,49 @@ def _NORMAL_EXCESS(a: Tensor) -> Tensor:
     return inverse * polynomial(t, _EXCESS_SERIES)
 
 
-@formula(
-    cost=16,
-    compact=True,
-    label="erfc",
-    vjp=[lambda g, x, rate: g * (exp(-rate * square(x)) * (-2 * math.sqrt(rate / math.pi)))],
-)
-def _SCALED_ERFC(x: Tensor, rate: float) -> Tensor:
-    """`erfc(x * sqrt(rate))` for a rate of 1 or 1 / 2, whose root would round `x`."""
+@inlined
+def _scaled_erfc(x: Tensor, rate: float, stretch: float) -> Tensor:
+    """`erfc(x * sqrt(rate))`, without rounding that product. `stretch` is `sqrt(2 * rate)`."""
     size = minimum(abs(x), _BEYOND_ANY_TAIL)
     # exp would magnify the rounding of the square, so that is worked out from a short head.
     head = floor(size * 64) * (1 / 64)
     rest = (size - head) * (size + head)
     squared = head * head + rest
     bell = exp(-rate * squared) * (1 - rate * (head * head - squared + rest))
-    a = where(rate == 1, size * math.sqrt(2), size)
+    a = size * stretch
     tail = bell * ((2 / _ROOT_OF_TWO_PI) / (a + _NORMAL_EXCESS(a)))
     return where(x < 0, 2 - tail, tail)
 
 
-def erfc(x: TensorLike) -> Tensor:
+@float_function(cost=16, vjp=[lambda g, x: g * (exp(-square(x)) * (-2 / math.sqrt(math.pi)))])
+def erfc(x: Tensor) -> Tensor:
     """`1 - erf(x)`, accurate where it is tiny."""
-    return _SCALED_ERFC(as_float("erfc", x), 1.0)
+    return _scaled_erfc(x, 1, math.sqrt(2))
 
 
-@rounded_once
-def ndtr(x: TensorLike) -> Tensor:
+@float_function(cost=16, vjp=[lambda g, x: g * (exp(-0.5 * square(x)) * (1 / _ROOT_OF_TWO_PI))])
+def ndtr(x: Tensor) -> Tensor:
     """The chance that a standard normal is below `x`."""
-    return 0.5 * _SCALED_ERFC(-as_float("ndtr", x), 0.5)
+    return 0.5 * _scaled_erfc(-x, 0.5, 1)
+
+
+@formula(cost=36, vjp=BY_DECOMPOSITION)
+def _LOG_NDTR(x: Tensor) -> Tensor:
+    # Each side gets zero where it is not taken, so that its gradient stays finite there.
+    is_low = x < 0
+    a = where(is_low, -x, 0)
+    low = -0.5 * a * a - (log(a + _NORMAL_EXCESS(a)) + math.log(_ROOT_OF_TWO_PI))
+    high = log1p(-ndtr(-where(is_low, 0, x)))
+    return where(is_low, low, high)
 
 
 @rounded_once
 def log_ndtr(x: TensorLike) -> Tensor:
     """`log(ndtr(x))`, accurate in both tails, as is its gradient."""
-    x = as_float("log_ndtr", x)
-    # Each side gets zero where it is not taken, so that its gradient stays finite there.
-    is_low = x < 0
-    a = where(is_low, -x, 0)
-    low = -0.5 * a * a - (log(a + _NORMAL_EXCESS(a)) + math.log(_ROOT_OF_TWO_PI))
-    high = log1p(-0.5 * _SCALED_ERFC(where(is_low, 0, x), 0.5))
-    return where(is_low, low, high)
+    return _LOG_NDTR(as_float("log_ndtr", x))
 
 
-@float_function(
-    cost=22, compact=True, vjp=[lambda g, out: g * (exp(square(out)) * (math.sqrt(math.pi) / 2))]
-)
+@float_function(cost=22, vjp=[lambda g, out: g * (exp(square(out)) * (math.sqrt(math.pi) / 2))])
 def erfinv(x: Tensor) -> Tensor:
     """The inverse of `erf`, for `x` from -1 to 1."""
     w = -log((1 - x) * (1 + x))

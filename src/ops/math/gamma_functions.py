@@ -66,7 +66,7 @@ def _two_squares(y: Tensor) -> Tensor:
     return square(1 / y) + square(1 / (y + 1))
 
 
-@formula(cost=20, compact=True, vjp=BY_DECOMPOSITION)
+@formula(cost=20, vjp=BY_DECOMPOSITION)
 def _DIGAMMA_GRAD(g: Tensor, x: Tensor) -> Tensor:
     y = where(x < 0, 1 - x, x)
     steps = _two_squares(y + 6) + _two_squares(y + 4) + _two_squares(y + 2) + _two_squares(y)
@@ -78,7 +78,7 @@ def _DIGAMMA_GRAD(g: Tensor, x: Tensor) -> Tensor:
     return g * where(x < 0, poles - upright, upright)
 
 
-@float_function(cost=24, compact=True, vjp=[_DIGAMMA_GRAD])
+@float_function(cost=24, vjp=[_DIGAMMA_GRAD])
 def digamma(x: Tensor) -> Tensor:
     """The derivative of `lgamma`. It is NaN at the negative whole numbers."""
     size = abs(x)
@@ -95,7 +95,7 @@ def digamma(x: Tensor) -> Tensor:
     return upright - where(x < 0, cotangent, where(moves_up, 1 / x, 0))
 
 
-@float_function(cost=26, compact=True, vjp=[lambda g, x: g * digamma(x)])
+@float_function(cost=26, vjp=[lambda g, x: g * digamma(x)])
 def lgamma(x: Tensor) -> Tensor:
     """The logarithm of the absolute value of the gamma function."""
     size = abs(x)

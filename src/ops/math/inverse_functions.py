@@ -1,81 +1,107 @@
-"""The inverse trigonometric and hyperbolic functions, and logarithms to other bases.
-
-Each loop adds to the size of the wheel, so most of these are composed of a few formulas.
-"""
+"""The inverse trigonometric and hyperbolic functions."""
 
 from __future__ import annotations
 
 import math
 
-from ...core.promotion import Promoting, as_float
+from ...core.op import BY_DECOMPOSITION
+from ...core.promotion import Promoting
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
-from ..basic import filled_like
-from ..formulas import float_function, fma, formula, polynomial
-from ..precision import rounded_once
-from ..shape.creation import stop_gradient
-from .arithmetic import abs, copy_sign, div_no_nan, log, maximum, minimum, round, sign, sqrt
-from .logic import isfinite, where
+from ..formulas import float_function, fma, formula, inlined, polynomial
+from .arithmetic import abs, copy_sign, div_no_nan, hypot, maximum, minimum, sqrt
+from .logic import where
 from .transcendental import log1p
 
-# A Chebyshev fit of (atan(r) / r - 1) / r**2 in r**2, for r up to tan(pi / 8).
+__all__ = ["acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh"]
+
+# Chebyshev fits of (asin(r) / r - 1) / r**2 in r**2, for r up to 1 / 2.
+_ASIN_SERIES = (
+    0.16666666666666669, 0.07499999999998433, 0.04464285714635543, 0.030381944138531247,
+    0.02237217294214989, 0.017352392720869973, 0.013971212973552933, 0.011479177415184906,
+    0.01032281435018578, 0.005457506718640358, 0.01740087944269402, -0.014851887071247204,
+    0.028757851367421566,
+)  # fmt: skip
+_ASIN_SERIES_FLOAT32 = 0.166666724, 0.0749885507, 0.0450013801, 0.0265545422, 0.0380850236
+# Chebyshev fits of (atan(r) / r - 1) / r**2 in r**2, for r up to tan(pi / 8).
 _ATAN_SERIES = (
     -0.3333333333333333, 0.1999999999999555, -0.142857142846703, 0.1111111101539884,
     -0.09090904578363243, 0.07692183084988473, -0.06664508587737544, 0.05858113611572696,
     -0.0508521650971275, 0.03922367097955391, -0.019165732840266198,
 )  # fmt: skip
-_HUGE = 1e9  # beside its square, one is lost in rounding
+_ATAN_SERIES_FLOAT32 = -0.333333318, 0.199995405, -0.142639556, 0.107437315, -0.0645192821
+_HUGE = 1e9  # above this, x**2 + 1 rounds to x**2
 
 
-@formula(
-    cost=2,
-    vjp=[
-        lambda g, a, b: g * (sign(a) * _COPYSIGN(filled_like(b, 1), b)),
-        lambda g: filled_like(g, 0),
-    ],
-)
-def _COPYSIGN(a: Tensor, b: Tensor) -> Tensor:
-    return copy_sign(a, b)
+@inlined
+def _reduced_asin(size: Tensor) -> Tensor:
+    """`asin(size)` below 1 / 2, and `acos(size) / 2` from there on."""
+    squared = where(size < 0.5, size * size, fma(size, -0.5, 0.5))
+    sine = where(size < 0.5, size, sqrt(squared))
+    return fma(sine * squared, polynomial(squared, _ASIN_SERIES, _ASIN_SERIES_FLOAT32), sine)
 
 
-@formula(
-    cost=3,
-    vjp=[lambda g, out, a: g * div_no_nan(a, out), lambda g, out, b: g * div_no_nan(b, out)],
-)
-def _HYPOT(a: Tensor, b: Tensor) -> Tensor:
-    large = maximum(abs(a), abs(b))
-    ratio = div_no_nan(minimum(abs(a), abs(b)), large)
-    is_infinite = (abs(a) == math.inf) | (abs(b) == math.inf)
-    return where(is_infinite, math.inf, large * sqrt(fma(ratio, ratio, 1)))
+@formula(cost=3, vjp=BY_DECOMPOSITION)
+def _ASIN_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    return g / sqrt((1 - x) * (1 + x))  # 1 - x**2 would lose digits near the ends
 
 
-def _over_squares(top: Tensor, a: Tensor, b: Tensor) -> Tensor:
+@float_function(cost=6, vjp=[_ASIN_GRAD])
+def asin(x: Tensor) -> Tensor:
+    """The inverse of `sin`, from -pi / 2 to pi / 2."""
+    angle = _reduced_asin(abs(x))
+    return copy_sign(where(abs(x) < 0.5, angle, fma(angle, -2, math.pi / 2)), x)
+
+
+@float_function(cost=6, vjp=[lambda g, x: -_ASIN_GRAD(g, x)])
+def acos(x: Tensor) -> Tensor:
+    """The inverse of `cos`, from 0 to pi."""
+    angle = _reduced_asin(abs(x))
+    near_an_end = where(x < 0, fma(angle, -2, math.pi), 2 * angle)
+    return where(abs(x) < 0.5, math.pi / 2 - copy_sign(angle, x), near_an_end)
+
+
+@inlined
+def _small_atan(r: Tensor) -> Tensor:
+    """`atan(r)` for angles within pi / 8 of zero."""
+    squared = r * r
+    return fma(r * squared, polynomial(squared, _ATAN_SERIES, _ATAN_SERIES_FLOAT32), r)
+
+
+def _over_squares(top: Tensor, a: Tensor, b: Tensor | float) -> Tensor:
     """`top / (a**2 + b**2)`, without overflow."""
-    length = _HYPOT(a, b)
+    length = hypot(a, b)
     return top / length / length
+
+
+@float_function(cost=6, vjp=[lambda g, x: _over_squares(g, x, 1)])
+def atan(x: Tensor) -> Tensor:
+    """The inverse of `tan`, from -pi / 2 to pi / 2."""
+    # The angle is measured from the nearest of 0, pi / 4 and pi / 2.
+    size = abs(x)
+    is_flat = size < math.sqrt(2) - 1
+    is_steep = size > math.sqrt(2) + 1
+    tangent = where(is_steep, -1, size - 1) / where(is_steep, size, size + 1)
+    angle = _small_atan(where(is_flat, size, tangent))
+    angle = where(is_steep, math.pi / 2 + angle, where(is_flat, angle, math.pi / 4 + angle))
+    return copy_sign(angle, x)
 
 
 @formula(
     cost=8,
-    compact=True,
     vjp=[lambda g, y, x: g * _over_squares(x, y, x), lambda g, y, x: -g * _over_squares(y, y, x)],
 )
 def _ATAN2(y: Tensor, x: Tensor) -> Tensor:
     small = minimum(abs(y), abs(x))
     large = maximum(abs(y), abs(x))
     ratio = where(small == math.inf, 1, div_no_nan(small, large))
-    # The series is for angles within pi / 8 of zero, or of the diagonal.
-    is_diagonal = ratio > math.sqrt(2) - 1
-    ratio = where(is_diagonal, (ratio - 1) / (ratio + 1), ratio)
-    squared = ratio * ratio
-    angle = fma(ratio * squared, polynomial(squared, _ATAN_SERIES), ratio)
+    is_diagonal = ratio > math.sqrt(2) - 1  # and then the angle is measured from pi / 4
+    angle = _small_atan(where(is_diagonal, (ratio - 1) / (ratio + 1), ratio))
     angle = where(is_diagonal, math.pi / 4 + angle, angle)
     angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
     return copy_sign(where(copy_sign(1, x) < 0, math.pi - angle, angle), y)
 
 
-copying_sign = Promoting(_COPYSIGN, "float32")
-taking_length = Promoting(_HYPOT, "float32")
 _taking_angle = Promoting(_ATAN2, "float32")
 
 
@@ -84,31 +110,7 @@ def atan2(y: TensorLike, x: TensorLike) -> Tensor:
     return _taking_angle(y, x)
 
 
-def atan(x: TensorLike) -> Tensor:
-    """The inverse of `tan`, from -pi / 2 to pi / 2."""
-    return _taking_angle(as_float("atan", x), 1)
-
-
-def _other_side(x: Tensor) -> Tensor:
-    """`sqrt(1 - x**2)`, in a form that keeps its digits and its infinite slope at either end."""
-    return sqrt(1 - x) * sqrt(1 + x)
-
-
-@rounded_once
-def asin(x: TensorLike) -> Tensor:
-    """The inverse of `sin`, from -pi / 2 to pi / 2."""
-    x = as_float("asin", x)
-    return _ATAN2(x, _other_side(x))
-
-
-@rounded_once
-def acos(x: TensorLike) -> Tensor:
-    """The inverse of `cos`, from 0 to pi."""
-    x = as_float("acos", x)
-    return _ATAN2(_other_side(x), x)
-
-
-@float_function(cost=12, compact=True, vjp=[lambda g, x: g / taking_length(x, 1)])
+@float_function(cost=12, vjp=[lambda g, x: g / hypot(x, 1)])
 def asinh(x: Tensor) -> Tensor:
     """The inverse of `sinh`."""
     size = abs(x)
@@ -118,34 +120,26 @@ def asinh(x: Tensor) -> Tensor:
     return copy_sign(where(is_huge, near + math.log(2), near), x)
 
 
-@rounded_once
-def acosh(x: TensorLike) -> Tensor:
+@formula(cost=3, vjp=BY_DECOMPOSITION)
+def _ACOSH_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    return g / (sqrt(x - 1) * sqrt(x + 1))  # x**2 could overflow
+
+
+@float_function(cost=10, vjp=[_ACOSH_GRAD])
+def acosh(x: Tensor) -> Tensor:
     """The inverse of `cosh` that is not negative."""
-    return 2 * asinh(sqrt(0.5 * (as_float("acosh", x) - 1)))
+    is_huge = x > _HUGE  # and then this is log(x) + log(2)
+    near = log1p((x - 1) + where(is_huge, 0, sqrt((x - 1) * (x + 1))))
+    return where(x < 1, math.nan, where(is_huge, near + math.log(2), near))
 
 
-@rounded_once
-def atanh(x: TensorLike) -> Tensor:
+@formula(cost=2, vjp=BY_DECOMPOSITION)
+def _ATANH_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    return g / ((1 - x) * (1 + x))
+
+
+@float_function(cost=10, vjp=[_ATANH_GRAD])
+def atanh(x: Tensor) -> Tensor:
     """The inverse of `tanh`."""
-    x = as_float("atanh", x)
-    return 0.5 * (log1p(x) - log1p(-x))
-
-
-def _logarithm(x: Tensor, base: int) -> Tensor:
-    near = log(x) / math.log(base)
-    # People count digits and bits with these, so a whole power must not be off by a rounding.
-    fixed = stop_gradient(near)
-    whole = round(fixed)
-    return near - where((base**whole == x) & isfinite(whole), fixed - whole, 0)
-
-
-@rounded_once
-def log2(x: TensorLike) -> Tensor:
-    """The logarithm to base 2, which is exact for a power of 2."""
-    return _logarithm(as_float("log2", x), 2)
-
-
-@rounded_once
-def log10(x: TensorLike) -> Tensor:
-    """The logarithm to base 10."""
-    return _logarithm(as_float("log10", x), 10)
+    size = abs(x)
+    return copy_sign(0.5 * log1p(2 * size / (1 - size)), x)

@@ -1,4 +1,4 @@
-"""Exponential, trigonometric and hyperbolic functions, and their relatives."""
+"""Exponential, logarithmic, trigonometric and hyperbolic functions, and their relatives."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ...core.promotion import Promoting
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
 from ..formulas import float_function, fma, formula, hand_written, inlined
-from .arithmetic import STRONG_MULTIPLY, abs, copy_sign, maximum, square
+from .arithmetic import STRONG_MULTIPLY, abs, copy_sign, log, maximum, pow, round, square
 from .logic import isinf, where
 
 __all__ = [
@@ -47,6 +47,31 @@ def log1p(x: Tensor) -> Tensor:
 
 
 @inlined
+def _whole_at_powers(logarithm: Tensor, x: Tensor, base: float) -> Tensor:
+    """People count bits and digits with logarithms, so that of a power must be a whole number."""
+    whole = round(logarithm)
+    return where((abs(logarithm - whole) < 1e-4) & (pow(base, whole) == x), whole, logarithm)
+
+
+@float_function(cost=6, vjp=[lambda g, x: g / x * (1 / math.log(2))])
+def log2(x: Tensor) -> Tensor:
+    """The logarithm to base 2, which is exact for a power of 2."""
+    return _whole_at_powers(log(x) / math.log(2), x, 2)
+
+
+@float_function(cost=6, vjp=[lambda g, x: g * (1 / math.log(10)) / x])
+def log10(x: Tensor) -> Tensor:
+    """The logarithm to base 10, which is exact for a power of 10."""
+    return _whole_at_powers(log(x) / math.log(10), x, 10)
+
+
+@formula(cost=10, vjp=BY_DECOMPOSITION)
+def XLOGY(x: Tensor, y: Tensor) -> Tensor:
+    # Only a logarithm that is not finite is replaced, so that the gradient by `x` stays right.
+    return x * log(where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
+
+
+@inlined
 def exp_nonpositive(x: Tensor) -> Tensor:
     """`exp(x)` where `x <= 0`. The CPU's is faster for that, and gives zero for a subnormal."""
     return exp(x)
@@ -62,6 +87,14 @@ def sigmoid(x: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     decay = exp_nonpositive(-abs(x))
     return where(x < 0, decay, 1) / (1 + decay)
+
+
+@float_function(cost=14, vjp=[lambda g, x: g / (x * (1 - x))])
+def logit(x: Tensor) -> Tensor:
+    """`log(x / (1 - x))`, the inverse of `sigmoid`."""
+    is_central = abs(x - 0.5) < 0.25  # there the ratio is near one, and would lose digits
+    ratio = where(is_central, 2 * x - 1, x) / (1 - x)
+    return where(is_central, log1p(ratio), log(ratio))
 
 
 def _share_of_sum(g: Tensor, a: Tensor, b: Tensor) -> Tensor:

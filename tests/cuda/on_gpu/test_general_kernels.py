@@ -51,7 +51,7 @@ def test_formulas_on_integers(dtype):
     for name in "add subtract multiply maximum less floor_divide remainder".split():
         assert_as_on_cpu(getattr(hg, name), x[:, None], x)
     assert_as_on_cpu(lambda x: [x**3, -x, abs(x), x.astype(bool), x.astype("float64")], x)
-    assert_as_on_cpu(lambda a, b: [a & b, a | b, ~a, a >> 2], x[:, None], x)
+    assert_as_on_cpu(lambda a, b: [a & b, a | b, a ^ b, ~a, a << b, a >> b], x[:, None], x)
 
 
 @each_float

@@ -43,7 +43,8 @@ ctypedef fused other_number:
 
 # The first parameter chooses the formula within a loop.
 cdef enum:
-    ADD, SUBTRACT, MULTIPLY, MAXIMUM, MINIMUM, POW, FLOOR_DIVIDE, REMAINDER, COPY, AND
+    ADD, SUBTRACT, MULTIPLY, MAXIMUM, MINIMUM, POW, FLOOR_DIVIDE, REMAINDER, COPY
+    AND, OR, XOR, LEFT_SHIFT, RIGHT_SHIFT
     EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, IS_NAN, IS_INF, IS_FINITE, IS_ZERO
 
 cdef enum:
@@ -182,6 +183,19 @@ cdef inline void combine_row(
     elif formula == AND:
         for i in range(count):
             out[i] = a[i] & b[i]
+    elif formula == OR:
+        for i in range(count):
+            out[i] = a[i] | b[i]
+    elif formula == XOR:
+        for i in range(count):
+            out[i] = a[i] ^ b[i]
+    # As in NumPy, a count that is negative or too large shifts every bit out.
+    elif formula == LEFT_SHIFT:
+        for i in range(count):
+            out[i] = <integer>(<uint64_t>a[i] << b[i]) if <uint64_t>b[i] < 64 else 0
+    elif formula == RIGHT_SHIFT:
+        for i in range(count):
+            out[i] = <integer>(<int64_t>a[i] >> min(<uint64_t>b[i], <uint64_t>63))
     elif formula == POW:
         for i in range(count):
             out[i] = <integer>power(a[i], b[i])
@@ -332,6 +346,10 @@ WHOLE = {
     "floor_divide": (<size_t>combine, 2, FLOOR_DIVIDE),
     "remainder": (<size_t>combine, 2, REMAINDER),
     "bitwise_and": (<size_t>combine, 2, AND),
+    "bitwise_or": (<size_t>combine, 2, OR),
+    "bitwise_xor": (<size_t>combine, 2, XOR),
+    "bitwise_left_shift": (<size_t>combine, 2, LEFT_SHIFT),
+    "bitwise_right_shift": (<size_t>combine, 2, RIGHT_SHIFT),
     "copy": (<size_t>combine, 1, COPY),
 }
 PREDICATES = {

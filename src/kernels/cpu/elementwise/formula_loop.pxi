@@ -82,9 +82,3 @@ cdef inline void map_rows(const Block* block, Formula formula, int arity) noexce
             store(out, first)
     if own.streaming:
         finish_streaming()
-
-
-cdef void map_rows_by_calls(const Block* block, Formula formula, int arity) noexcept nogil:
-    """The same with a call for each vector, which keeps a long formula's code small."""
-    cdef volatile size_t hidden = <size_t>formula  # from the compiler, which would inline it
-    map_rows(block, <Formula>hidden, arity)

@@ -67,6 +67,10 @@ _WHOLE: Formulas = {
     "minimum": lambda a, b, c, p: smaller(a, b),
     "pow": _whole_power,
     "bitwise_and": lambda a, b, c, p: a & b,
+    "bitwise_or": lambda a, b, c, p: a | b,
+    "bitwise_xor": lambda a, b, c, p: a ^ b,
+    "bitwise_left_shift": lambda a, b, c, p: np.int64(a) << np.int64(b) if 0 <= b < 64 else 0,
+    "bitwise_right_shift": lambda a, b, c, p: np.int64(a) >> np.int64(b if 0 <= b < 64 else 63),
     "floor_divide": lambda a, b, c, p: 0 if b == 0 else -a if b == -1 else a // b,
     "remainder": lambda a, b, c, p: 0 if b == 0 or b == -1 else a % b,
 }
