@@ -1,7 +1,7 @@
-"""Replacing a file all at once, and clearing up after writers that were killed.
+"""Replacing a file atomically, and cleaning up after writers that were killed.
 
-A writer works in a hidden folder beside its target, which also takes in any temporary file that a
-library makes. It locks a file there, and the system releases that lock however the writer ends.
+A writer works in a hidden folder beside its target, so any temporary file that a library makes is
+in there too. It holds a lock on a file in that folder, which the system releases when it exits.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-# Version 0.1 left plain files, with no host in their names and no lock.
-_PARTIAL_NAME = re.compile(r"\..+\.(?P<host>[0-9a-f]{8}-)?[0-9a-f]{12}\.partial", re.DOTALL)
-# Some shared file systems keep each host's locks apart, so other hosts' work must also be idle.
+_PARTIAL_NAME = re.compile(r"\..+\.(?P<host>[0-9a-f]{8}-)[0-9a-f]{12}\.partial", re.DOTALL)
+# On some shared file systems a host cannot see another's locks. So another host's folder is only
+# removed once it has been idle for this long.
 _IDLE_SECONDS = 3600
 _WAIT_FOR_READERS_SECONDS = 10
 
@@ -108,16 +108,13 @@ def _clear_dead_partials(parent: Path) -> None:
                     _clear_if_dead(parent / name, match["host"])
 
 
-def _clear_if_dead(partial: Path, host: str | None) -> None:
+def _clear_if_dead(partial: Path, host: str) -> None:
     if partial.is_symlink():
         return
     if host != _this_host():
         touched = max(path.stat().st_mtime for path in (partial, *partial.glob("*")))
         if time.time() - touched < _IDLE_SECONDS:
             return
-    if host is None:
-        partial.unlink()
-        return
     with _locked(partial):
         shutil.rmtree(partial, ignore_errors=True)
     if sys.platform == "win32":

@@ -210,12 +210,12 @@ def test_many_threads_save_and_load_one_path(path):
     assert os.listdir(path.parent) == [path.name]
 
 
-def test_what_no_lock_speaks_for_is_cleared_only_when_idle(path):
-    old_version, other_host, not_ours = (
-        path.with_name(f".a.{token}.partial") for token in ("0" * 12, "00000000-" + "0" * 12, "b")
+def test_another_host_s_partial_folder_is_cleared_only_when_idle(path):
+    other_host, not_ours = (
+        path.with_name(f".a.{token}.partial") for token in ("00000000-" + "0" * 12, "b")
     )
     other_host.mkdir()
-    files = [old_version, other_host / "new", not_ours]
+    files = [other_host / "new", not_ours]
     for file in files:
         file.touch()
     hg.save(path, {})
