@@ -11,8 +11,7 @@ from numpy.typing import DTypeLike
 
 from . import ops
 from ._public import publish
-from .core.dispatch import IDENTITY
-from .core.dispatch import is_differentiated
+from .core.dispatch import IDENTITY, is_differentiated
 from .core.promotion import as_dtype, as_float, as_tensor, promote, promote_floats
 from .core.tensor import Tensor
 from .core.typing import Axis, Shape, Sizes, TensorLike

@@ -2,6 +2,8 @@
 
 Zeros cannot stand in for them, since zero times an infinite slope is NaN. So such a derivative
 carries a flag through the rules, and becomes zeros only where it joins another or is handed out.
+
+Under vmap a branch is taken by some examples only, so a gradient may have a flag for each element.
 """
 
 from __future__ import annotations
@@ -10,9 +12,12 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from ..core.dispatch import IDENTITY, Op, Partial, is_differentiated, moved
+from ..core.context import changed
+from ..core.dispatch import Op, Partial, is_differentiated, moved
 from ..core.op import ANY_DTYPE
 from ..core.tensor import Tensor
+from ..core.typing import Attributes
+from ..ops.basic import BROADCAST, SUM_TO, filled_like
 from ..ops.math.logic import where
 from ..ops.nn.embedding import RowSparse
 
@@ -29,8 +34,13 @@ class Conditional:
         self.value, self.live, self.is_masked = value, live, is_masked
 
 
+def _any(live: Tensor | None) -> Tensor | None:
+    return live.any() if live is not None and live.ndim else live
+
+
 def flag_of(term: Any) -> Tensor | None:
-    return term.live if type(term) is Conditional else None
+    """Whether any of the derivative exists, or None if it always does."""
+    return _any(term.live) if type(term) is Conditional else None
 
 
 def value_of(term: Any) -> Any:
@@ -55,16 +65,21 @@ def either(flags: Sequence[Any]) -> Tensor | None:
 
 def _mark_in_batch(batch: Any, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:
     x, live = inputs
-    return IDENTITY(batch.whole(x)) if batch.owns(live) else op(x.value, live)
+    return op(batch.whole(x), batch.aligned(live, x.ndim))
 
 
-# Tells a higher derivative that `x` is a constant unless `live`.
-_MARK = Op(
+def _mark_tangent(inputs: Sequence[Tensor], tangents: Sequence[Any]) -> list[Any]:
+    tangent = only_if(tangents[0], inputs[1])
+    return [masked(tangent) if inputs[1].ndim else tangent]  # forward mode has only whole flags
+
+
+# Tells derivatives that `x` is a constant except where `live`.
+VARIES_IF = Op(
     "only_if",
     lambda x, live: x,
     "x live",
     vjp=[lambda g, live: Conditional(g, live), None],
-    jvp=lambda inputs, tangents: [only_if(tangents[0], inputs[1])],
+    jvp=_mark_tangent,
     batch=_mark_in_batch,
     decomposition=lambda x, live: x,
     dtypes=ANY_DTYPE,
@@ -72,14 +87,14 @@ _MARK = Op(
 )
 
 
-TAKES_CONDITIONALS.add(_MARK)
+TAKES_CONDITIONALS.add(VARIES_IF)
 
 
 def _zero_unless(live: Tensor, x: Any) -> Any:
     if x is None or not x._is_float:
         return x
     x = where(live := moved(live, x.device), x, 0)
-    return _MARK(x, live) if is_differentiated(x) else x
+    return VARIES_IF(x, live) if is_differentiated(x) else x
 
 
 def masked(term: Any) -> Any:
@@ -95,13 +110,55 @@ def masked(term: Any) -> Any:
     return _zero_unless(live, value)
 
 
-def unwrapped(terms: Sequence[Any]) -> tuple[list[Any], Tensor | None, bool]:
+def unwrapped(
+    terms: Sequence[Any], by_element: bool = False
+) -> tuple[list[Any], Tensor | None, bool]:
     """Ordinary derivatives for a linear function, the flag of its result, and if that is masked."""
     found = [term for term in terms if term is not None]
-    live = flag_of(found[0])
+    flags = [x.live if type(x) is Conditional else None for x in found]
+    live = flags[0]
     # What goes into a masked buffer is masked first, or the whole buffer would have to be again.
-    if live is not None and all(
-        flag_of(x) is live and not (x.is_masked or isinstance(x.value, Partial)) for x in found
+    if (
+        live is not None
+        and not live.ndim
+        and all(
+            flag is live and not (x.is_masked or isinstance(x.value, Partial))
+            for x, flag in zip(found, flags, strict=True)
+        )
     ):
         return list(map(value_of, terms)), live, False
-    return list(map(masked, terms)), either(list(map(flag_of, found))), True
+    live = either(flags)
+    return list(map(masked, terms)), live if by_element else _any(live), True
+
+
+def gradients_by_element(
+    op: Op, needs: Sequence[bool], g: Conditional, out: Tensor, inputs: Any, attrs: Attributes
+) -> list[Any]:
+    """`op.gradients` of a masked `g` with a flag for each element, which it passes on if it can."""
+    found = list(op.gradients(needs, g.value, out, inputs, attrs))
+    if op.jvp in ("linear", "multilinear"):  # the rule shows where it sends the live elements
+        with changed(recorders=()):
+            ones = [filled_like(x, 1) if x is not None and x._is_float else x for x in inputs]
+            given = tuple(ones) if op.jvp == "multilinear" else inputs
+            reach = op.gradients(
+                needs, where(g.live, 1, filled_like(g.value, 0)), out, given, attrs
+            )
+    for at, x in enumerate(inputs):
+        gradient = found[at]
+        if gradient is None or not needs[at]:
+            continue
+        if op.jvp == "elementwise" or op is VARIES_IF:
+            term = only_if(gradient, g.live)
+            gradient, live = masked(term), term.live
+        elif op.jvp in ("linear", "multilinear") and not isinstance(gradient, RowSparse):
+            gradient, reached = (
+                y.alone() if isinstance(y, Partial) else y for y in (gradient, reach[at])
+            )
+            live = (reached != 0) | (gradient != 0)
+        else:
+            found[at] = only_if(gradient, flag_of(g))
+            continue
+        if gradient.shape != x.shape:
+            live = SUM_TO(BROADCAST(live, gradient.shape).astype("float32"), x.shape) > 0
+        found[at] = Conditional(gradient, live, True)
+    return found

@@ -24,7 +24,7 @@ from ..core.op import PASS as _PASS
 from ..core.placement import pulled_to
 from ..ops.basic import ADD as _ADD
 from ..ops.basic import SUM_TO
-from .conditional import TAKES_CONDITIONALS, masked, only_if, unwrapped
+from .conditional import TAKES_CONDITIONALS, gradients_by_element, masked, only_if, unwrapped
 from .conditional import Conditional as _Conditional
 
 cdef object PASS = _PASS, Conditional = _Conditional
@@ -319,6 +319,9 @@ cdef class Tape(Recorder):
             node = node.with_tensors()
         live, is_masked = None, False
         if type(upstream) is Conditional:
+            if upstream.live.ndim:
+                totals[self.link(node, node.inputs)] = upstream
+                return self.pull_all(state, node, totals, needed)
             upstream, live, is_masked = upstream.value, upstream.live, upstream.is_masked
         for index in range(last + 1):
             slot = self.link(node, index)
@@ -362,10 +365,13 @@ cdef class Tape(Recorder):
         if node.checkpointed:
             node = node.with_tensors()
         live = None
-        if is_conditional and node.op not in TAKES_CONDITIONALS:
+        cdef bint by_element = (
+            is_conditional and type(node.out) is not tuple and upstreams[0].live.ndim
+        )
+        if is_conditional and not by_element and node.op not in TAKES_CONDITIONALS:
             upstreams, live, _ = unwrapped(upstreams)
         cdef bint donates_g = False
-        if not state.recorders and node.op.backward is not None and (
+        if not (state.recorders or by_element) and node.op.backward is not None and (
             node.op.backward.may_overwrite_g
         ):
             if type(node.out) is not tuple:
@@ -374,10 +380,16 @@ cdef class Tape(Recorder):
                 donate_results(node)
         if donates_g:
             (<Tensor>upstreams[0]).array.donated = True
-        cdef list gradients = list(node.op.gradients(
-            needs, upstreams if type(node.out) is tuple else upstreams[0], node.out,
-            node.all_inputs(), node.attrs,
-        ))
+        cdef list gradients
+        if by_element:
+            gradients = gradients_by_element(
+                node.op, needs, upstreams[0], node.out, node.all_inputs(), node.attrs
+            )
+        else:
+            gradients = list(node.op.gradients(
+                needs, upstreams if type(node.out) is tuple else upstreams[0], node.out,
+                node.all_inputs(), node.attrs,
+            ))
         if donates_g:
             (<Tensor>upstreams[0]).array.donated = False
         upstreams = None

@@ -74,7 +74,7 @@ cdef int add_partial(
 cdef int add_conditional(
     Context state, list totals, int64_t slot, object gradient, Tensor like
 ) except -1:
-    (totals[slot], gradient), live, is_masked = unwrapped((totals[slot], gradient))
+    (totals[slot], gradient), live, is_masked = unwrapped((totals[slot], gradient), True)
     aggregate(state, totals, slot, gradient, False, like)
     totals[slot] = only_if(totals[slot], live, is_masked)
     return 0

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..autodiff.batching import AsTheyAre, Batching
-from ..autodiff.conditional import only_if
+from ..autodiff.conditional import VARIES_IF, only_if
 from ..autodiff.streams import reserve, settle
 from ..core.dispatch import IDENTITY, Op, is_differentiated
 from ..core.tensor import Tensor
@@ -23,7 +23,6 @@ from ..ops.draws import ADVANCE
 from ..ops.host import is_exporting
 from ..ops.math.logic import where
 from ..ops.nn.embedding import gradient_of_rows
-from ..ops.shape.creation import stop_gradient
 from . import unstaged
 from .buffers import reading_first, updated_by
 from .derivatives import (
@@ -171,13 +170,18 @@ def _batch(batch: Batching, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:
         summed_in(x) != x.dtype and is_differentiated(x) for x in captured if not batch.owns(x)
     )
     if rounds or not all(body.is_harmless for body in bodies):
-        return example_by_example(batch, op, inputs, attrs)
+        with batch.active():
+            for at, x in enumerate(captured):
+                alone = [place == at for place in range(len(captured))]
+                if batch.owns(x) and is_differentiated(x):
+                    if_true, if_false = (any(body.reached_by(alone)) for body in bodies)
+                    if if_true != if_false:
+                        captured[at] = VARIES_IF(x, predicate if if_true else ~predicate)
+        return example_by_example(batch, op, (predicate, *captured), attrs)
     with batch.active():
         # Both run. No gradient may come from the one that is not taken, since it may be NaN.
         sides = [
-            body(
-                [where(taken, x, stop_gradient(x)) if is_differentiated(x) else x for x in captured]
-            )
+            body([VARIES_IF(x, taken) if is_differentiated(x) else x for x in captured])
             for body, taken in zip(bodies, (predicate, ~predicate), strict=True)
         ]
         results = [where(predicate, *pair) for pair in zip(*sides, strict=True)]

@@ -180,3 +180,83 @@ def test_rows_that_only_the_other_branch_uses_stay_as_they_are(dtype):
         loss = hg.cond(used[0] > 0, lambda: used, lambda: unused).sum()
     hg.optim.AdamW([table], lr=0.5).step(tape.gradient(loss, [table]))
     assert (table[:, 0] == 1).tolist() == [True, False, True]
+
+
+ROWS = np.array([[0.0, 4, 9], [1, 2, 3], [0, 0, 1], [5, 1, 2]])  # the odd ones take the branch
+AFTER_THE_ROOT = {
+    "nothing": lambda y: y,
+    "elementwise": lambda y: hg.tanh(y * y + 1) - y,
+    "sum": lambda y: y.sum() * hg.ones(3, "float64"),
+    "views": lambda y: hg.concat([y[::-1].reshape(3, 1)[1:, 0], y[:1]]),
+    "product": lambda y: y @ np.tri(3),
+    "gather": lambda y: y[hg.tensor([0, 0, 2])],
+}
+BRANCHES = {
+    "harmless": lambda y: y * y,
+    "may fail": lambda y: y * y[(y[0] > 9).astype("int64")],
+    "nested": lambda y: hg.cond(y[1] > 1.2, hg.sin, hg.zeros_like, y),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, hg.function], ids=["eager", "traced"])
+@pytest.mark.parametrize(
+    ("after", "taken", "derivative"),
+    [(after, "harmless", hg.grad) for after in AFTER_THE_ROOT]
+    + [("elementwise", taken, d) for taken in BRANCHES for d in (hg.grad, hg.jacfwd, hg.hessian)],
+)
+def test_a_root_of_zero_outside_the_branch_that_an_example_skips(after, taken, derivative, wrap):
+    def example(scale, x, choose):
+        y = AFTER_THE_ROOT[after](hg.sqrt(x * scale))
+        return choose(x[0] > 0, lambda: BRANCHES[taken](y), lambda: x * scale).sum()
+
+    def looped(scale):
+        return sum(example(scale, x, lambda p, a, b: a() if p else b()) for x in hg.tensor(ROWS))
+
+    def mapped(scale):
+        return hg.vmap(lambda x: example(scale, x, hg.cond))(hg.tensor(ROWS)).sum()
+
+    def mapped_twice(scale):
+        rows = hg.tensor(ROWS).reshape(2, 2, 3)
+        return hg.vmap(hg.vmap(lambda x: example(scale, x, hg.cond)))(rows).sum()
+
+    scale = hg.tensor([1.0, 2, 3], "float64")
+    expected = derivative(looped)(scale).numpy()
+    assert np.isfinite(expected).all()
+    for function in mapped, mapped_twice:
+        found = wrap(derivative(function))
+        for _ in range(2):
+            np.testing.assert_allclose(found(scale), expected, 1e-12, 1e-12)
+
+
+def test_a_shared_root_of_zero_counts_only_if_some_example_takes_its_branch():
+    def loss(w, xs):
+        root = hg.sqrt(w)
+        return hg.vmap(lambda x: hg.cond(x > 0, lambda: root * x, lambda: w * x))(xs).sum()
+
+    assert hg.grad(loss)(0.0, hg.tensor([-1.0, -2])).item() == -3
+    assert hg.grad(loss)(0.0, hg.tensor([-1.0, 2])).item() == np.inf
+
+
+def test_an_example_that_takes_the_branch_keeps_its_nan():
+    def square_of_root(x):
+        root = hg.sqrt(x[0])
+        return hg.cond(x[1] > 0, lambda: root * root, lambda: x[1])
+
+    found = hg.grad(lambda xs: hg.vmap(square_of_root)(xs).sum())(hg.tensor([[0.0, 1], [0, -1]]))
+    np.testing.assert_array_equal(found, [[np.nan, 0], [0, 1]])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, hg.function], ids=["eager", "traced"])
+def test_a_variable_of_the_branch_not_taken_gets_zeros_and_decays(wrap):
+    used, unused = hg.Variable(1.0), hg.Variable(1.0)
+    optimizer = hg.optim.AdamW([used, unused], lr=0.5, weight_decay=1)
+
+    @wrap
+    def step(x):
+        with hg.GradientTape() as tape:
+            loss = hg.cond(x > 0, lambda: used * x, lambda: unused * x)
+        optimizer.step(gradients := tape.gradient(loss, optimizer.params))
+        return gradients[1]
+
+    assert [step(hg.tensor(2.0)).item() for _ in range(3)] == [0, 0, 0]
+    assert unused.item() == 1 / 8
