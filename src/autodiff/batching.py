@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..core.batching import Attrs, by_broadcasting
 from ..core.context import changed
 from ..core.dispatch import Op, apply, is_differentiated
 from ..core.promotion import as_tensor
@@ -20,9 +21,6 @@ from ..ops.shape.manipulation import stack
 from .callbacks import is_callback, is_registered, last_results, unknown_results
 from .streams import Stream
 
-# By the op's name, for the records that have no `batch` of their own. See `batching_rules.py`.
-RULES: dict[str, Callable[..., Any]] = {}
-
 
 class Batched(Transformed):
     """One example of `value`, whose first axis runs over them."""
@@ -33,16 +31,15 @@ class Batched(Transformed):
 
 
 class Batching(Transform):
-    """With `own_draws`, each example gets a random stream of its own.
+    """Rewrites each op by its `batch` rule, which `core/batching.py` describes.
 
-    An op's `batch` rule is called as `rule(batching, op, inputs, attributes by name)`. It gives the
-    results for all the examples, or NotImplemented for operands that it does not cover.
+    With `own_draws`, each example gets a random stream of its own.
     """
 
     def __init__(self, size: int, own_draws: bool = False) -> None:
         self.size, self._own_draws = size, own_draws
         self._stream: Stream | None = None
-        self.runs_one_example = False  # for now, in a branch that only that one takes
+        self.runs_one_example = False  # true inside a branch that only one example takes
 
     def example_of(self, value: Tensor) -> Batched:
         return Batched(self, value)
@@ -54,7 +51,7 @@ class Batching(Transform):
         return x if x is None else BROADCAST(x, (self.size, *x.shape))
 
     def aligned(self, x: Any, rank: int) -> Any:
-        """What broadcasts with a batch of examples that have `rank` axes."""
+        """`x`, shaped to broadcast against a batch of examples that have `rank` axes each."""
         if not self.owns(x):
             return x
         missing = (1,) * (rank - x.ndim)
@@ -68,24 +65,45 @@ class Batching(Transform):
     def rewrite(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
         if self._own_draws and op in ON_THE_STATE:
             return self._on_the_state(op, inputs, attrs)
-        made, rule = (
-            NotImplemented,
-            op.batch or (None if op.arity < 0 and op.on_host else RULES.get(op.name)),
-        )
-        rule = elementwise if type(op.cpu) is Formula else rule
-        if rule is not None:
-            made = rule(self, op, inputs, dict(zip(op.attributes, attrs, strict=True)))
+        rule = by_broadcasting if type(op.cpu) is Formula else op.batch
+        named = dict(zip(op.attributes, attrs, strict=True))
+        made = NotImplemented if rule is None else rule(self, op, inputs, named)
         if made is NotImplemented and op.decomposition is not None:
             with self.active():
                 made = op.decomposition(*inputs, *attrs)
             return made if isinstance(made, Tensor) else tuple(made)
         if made is NotImplemented:
-            made = one_by_one(self, op, inputs, dict(zip(op.attributes, attrs, strict=True)))
+            made = self.loop_over_examples(op, inputs, named)
         if isinstance(made, AsTheyAre):
             return made.results
         return (
             tuple(map(self.example_of, made)) if isinstance(made, tuple) else self.example_of(made)
         )
+
+    def loop_over_examples(self, op: Op, inputs: Any, attrs: Attrs) -> Any:
+        """Run the op for each example. In an empty batch it runs on zeros, to find the shapes."""
+        if not self.size and is_callback(op):
+            if (specs := last_results(op, inputs, tuple(attrs.values()))) is None:
+                raise unknown_results("vmap", op)
+            made = [
+                zeros((0, *x.shape), x.dtype)
+                for x in (specs if isinstance(specs, list) else [specs])
+            ]
+            return tuple(made) if isinstance(specs, list) else made[0]
+
+        def operand(x: Any, at: int) -> Any:
+            if not self.owns(x):
+                return x
+            if self.size:
+                return x.value[at]
+            return filled_like(described(x.shape, x.dtype, x.device), 0)
+
+        rows = [
+            apply(op, tuple(operand(x, at) for x in inputs), tuple(attrs.values()))
+            for at in range(max(self.size, 1))
+        ]
+        columns = [stack(column)[: self.size] for column in zip(*map(as_tuple, rows), strict=True)]
+        return tuple(columns) if isinstance(rows[0], tuple) else columns[0]
 
     def _on_the_state(self, op: Op, inputs: Inputs, attrs: Attributes) -> Tensor:
         """The examples' streams are seeded at their first draw, and again once a state is set."""
@@ -140,35 +158,6 @@ class Batching(Transform):
 
 
 class AsTheyAre(NamedTuple):
-    """A rule's results, if it has itself made examples of those that differ among them."""
+    """What a rule returns if it has already wrapped its batched results with `example_of`."""
 
     results: Results
-
-
-def elementwise(batch: Batching, op: Op, inputs: Inputs, attrs: dict[str, Any]) -> Any:
-    """For an op that broadcasts its operands' leading axes."""
-    rank = max(x.ndim for x in inputs if x is not None)
-    return op(*(batch.aligned(x, rank) for x in inputs), **attrs)
-
-
-def one_by_one(batch: Batching, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:
-    """Run the op for each example. For none, one of ours runs on zeros to give the shapes."""
-    if not batch.size and is_callback(op):
-        if (specs := last_results(op, inputs, tuple(attrs.values()))) is None:
-            raise unknown_results("vmap", op)
-        made = [
-            zeros((0, *x.shape), x.dtype) for x in (specs if isinstance(specs, list) else [specs])
-        ]
-        return tuple(made) if isinstance(specs, list) else made[0]
-
-    def operand(x: Any, at: int) -> Any:
-        if not batch.owns(x):
-            return x
-        return x.value[at] if batch.size else filled_like(described(x.shape, x.dtype, x.device), 0)
-
-    rows = [
-        apply(op, tuple(operand(x, at) for x in inputs), tuple(attrs.values()))
-        for at in range(max(batch.size, 1))
-    ]
-    columns = [stack(column)[: batch.size] for column in zip(*map(as_tuple, rows), strict=True)]
-    return tuple(columns) if isinstance(rows[0], tuple) else columns[0]

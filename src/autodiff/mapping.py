@@ -18,7 +18,6 @@ from ..core.typing import DType, Structure
 from ..kernels.arrays.array import normalize_axis
 from ..ops.shape.creation import eye, zeros
 from ..ops.shape.manipulation import concat, moveaxis, reshape, stack
-from . import batching_rules  # noqa: F401 (importing gives the ops their rules)
 from .batching import Batching
 from .tape import Tape
 

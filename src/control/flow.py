@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ..autodiff import batching_rules  # noqa: F401 (a loop's rule for vmap needs them)
 from ..autodiff.transforms import TensorTree
 from ..core.dispatch import IDENTITY, moved
 from ..core.promotion import as_tensor, convert

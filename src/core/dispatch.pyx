@@ -17,6 +17,7 @@ from .tensor cimport Deferred, Tensor, Transformed, Variable, next_id, wrap
 from functools import cache
 
 from ..kernels.launchers.elementwise import cast
+from .batching import by_broadcasting
 from .context import changed
 from .device import CPU
 from .execution import copy_across, run_on
@@ -300,7 +301,7 @@ cdef object apply_in_float32(Op op, tuple inputs, tuple attrs, bint placed):
 ASTYPE = Op(
     "astype", cast, "x", "dtype", jvp="linear", dtypes=ANY_DTYPE,
     vjp=[PASS],  # the tape casts it back, and to bfloat16 only once it has summed the terms
-    primitive=Primitive("astype", lambda x, dtype: {"dtype": dtype}),
+    primitive=Primitive("astype", lambda x, dtype: {"dtype": dtype}), batch=by_broadcasting,
 )
 
 

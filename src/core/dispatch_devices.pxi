@@ -14,10 +14,13 @@ def transfer(Array array not None, device):
 
 IDENTITY = Op(
     "identity", same_array, vjp=[PASS], jvp="linear", decomposition=lambda x: x,
-    dtypes=ANY_DTYPE, ignores_device_block=True,
+    dtypes=ANY_DTYPE, ignores_device_block=True, batch=by_broadcasting,
 )
 # The tape brings each gradient back to its source's device.
-COPY = Op("to", transfer, "x", "device", vjp=[PASS], jvp="linear", handles_devices=True)
+COPY = Op(
+    "to", transfer, "x", "device", vjp=[PASS], jvp="linear", handles_devices=True,
+    batch=by_broadcasting,
+)
 
 
 cpdef Tensor moved(Tensor tensor, device):

@@ -175,7 +175,7 @@ cdef class OpRecord:
     - `jvp` says that the op is "elementwise", "linear" or "multilinear". Or it is a function
       `(inputs, tangents, *attrs)` that gives the results' tangents. Without either, forward mode
       transposes the vjp.
-    - `batch` is the op's rule for `vmap`, which `autodiff/batching.py` describes.
+    - `batch` is the op's rule for `vmap`, which `batching.py` describes.
     - `decomposition(*inputs, *attrs)` is the op in simpler ones, for a device that lacks it. With
       `vjp=BY_DECOMPOSITION` it also runs in the op's place when that is being differentiated.
     - `primitive` is set instead for the ops that every device has.

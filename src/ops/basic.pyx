@@ -6,6 +6,7 @@ from ..core.dispatch cimport Op, apply
 from ..core.tensor cimport Tensor, wrap
 from ..kernels.arrays.array cimport normalize_axis
 
+from ..core.batching import with_leading_axis
 from ..core.op import ANY_DTYPE, ANY_ONE_DTYPE, PASS, Primitive, in_place
 from ..core.operation import ELEMENTWISE_PRIMITIVES
 from ..core.placement import made_on
@@ -14,6 +15,7 @@ from ..kernels.arrays.planning import planned
 from ..kernels.launchers import reductions as _reductions
 from ..kernels.launchers import views as _views
 from ..kernels.launchers.elementwise import Formula, full
+from .host import is_exporting
 
 
 def elementwise(
@@ -81,6 +83,23 @@ def _split_by_slices(x, axis, bounds):
     return [x[(slice(None),) * axis + (slice(*pair),)] for pair in bounds]
 
 
+def _reshape_in_batch(batch, op, inputs, attrs):
+    (x,) = inputs
+    shape = attrs["shape"]
+    shape = shape if is_exporting() else _views.reshape(planned(x.shape, bool), shape).shape
+    return op(x.value, (batch.size, *shape))
+
+
+def _permute_in_batch(batch, op, inputs, attrs):
+    return op(inputs[0].value, (0, *(axis + 1 for axis in attrs["axes"])))
+
+
+def _broadcast_in_batch(batch, op, inputs, attrs):
+    if not is_exporting():
+        planned(inputs[0].shape, bool).broadcast_to(attrs["shape"])  # for the error, if it is bad
+    return op(batch.aligned(inputs[0], len(attrs["shape"])), (batch.size, *attrs["shape"]))
+
+
 FULL = Op(
     "full", full, "", "shape value dtype",
     decomposition=lambda shape, value, dtype: BROADCAST(wrap(full((), value, dtype)), shape),
@@ -91,14 +110,17 @@ RESHAPE = Op(
     primitive=Primitive(
         "reshape", lambda x, shape: {"shape": _views.reshape(planned(x.shape, bool), shape).shape}
     ),
+    batch=_reshape_in_batch,
 )
 PERMUTE = Op(
     "permute_dims", _views.permute, "x", "axes", vjp=[_unpermute], jvp="linear",
     primitive=Primitive("permute_dims", lambda x, axes: {"axes": axes}), dtypes=ANY_DTYPE,
+    batch=_permute_in_batch,
 )
 BROADCAST = Op(
     "broadcast_to", Array.broadcast_to, "x", "shape", vjp=[PASS], jvp="linear",
     primitive=Primitive("broadcast_to", lambda x, shape: {"shape": shape}), dtypes=ANY_DTYPE,
+    batch=_broadcast_in_batch,
 )
 SUM_TO = Op(
     "sum_to", _reductions.sum_to, "x", "shape", label="sum",
@@ -107,12 +129,12 @@ SUM_TO = Op(
 # The bounds of the parts follow each other, and cover the axis.
 SPLIT = Op(
     "split", _views.split, "x", "axis bounds", backward=_join_parts, jvp="linear",
-    decomposition=_split_by_slices, dtypes=ANY_DTYPE,
+    decomposition=_split_by_slices, dtypes=ANY_DTYPE, batch=with_leading_axis,
 )
 CONCAT = Op(
     "concat", _views.concatenate, "*parts", "axis", backward=_split_whole, jvp="linear",
     primitive=Primitive("concat", lambda *arguments: {"axis": arguments[len(arguments) - 1]}),
-    dtypes=ANY_DTYPE,
+    dtypes=ANY_DTYPE, batch=with_leading_axis,
 )
 
 PRODUCT_RULE = in_place(lambda g, b: g * b), in_place(lambda g, a: g * a)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.batching import by_broadcasting
 from ..core.context import changed, context
 from ..core.device import CPU, foreign_gpu_array, resolve
 from ..core.dispatch import IDENTITY, Op, moved
@@ -21,7 +22,15 @@ from ..kernels.launchers.elementwise import copy
 from .shape.manipulation import stack
 
 _STRAY_BYTES = "from_dlpack: only a copy can make a tensor of booleans whose bytes are not 0 or 1"
-COPYING = Op("tensor", copy, vjp=[PASS], jvp="linear", decomposition=lambda x: x, dtypes=ANY_DTYPE)
+COPYING = Op(
+    "tensor",
+    copy,
+    vjp=[PASS],
+    jvp="linear",
+    decomposition=lambda x: x,
+    dtypes=ANY_DTYPE,
+    batch=by_broadcasting,
+)
 
 
 def tensor(

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
+from ..core.batching import Attrs, Batch, one_by_one
+from ..core.device import CPU
 from ..core.dispatch import Op
 from ..core.tensor import Tensor
 from ..kernels.arrays.array import Array
@@ -30,9 +33,24 @@ GIVE_BACK = Op(
 ON_THE_STATE = ADVANCE, RESTORE, GIVE_BACK
 
 
+def _draw_in_batch(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
+    """Each example gets the numbers of its own draw, however the examples are grouped."""
+    if inputs[0].device is not CPU:
+        return one_by_one(batch, op, inputs, attrs)
+    return op(inputs[0].value, **attrs | {"shape": (batch.size, *attrs["shape"])})
+
+
 def drawing(name: str, cpu: Callable[..., Array], attributes: str, module: str | None = None) -> Op:
     """An op that makes random numbers from a draw."""
-    return Op(name, cpu, "draw", attributes, decomposition=via_cpu(cpu), module=module)
+    return Op(
+        name,
+        cpu,
+        "draw",
+        attributes,
+        decomposition=via_cpu(cpu),
+        module=module,
+        batch=_draw_in_batch,
+    )
 
 
 INTEGERS = drawing("randint", integers, "shape lowest highest")

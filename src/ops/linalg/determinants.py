@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...core.batching import with_leading_axis
 from ...core.dispatch import Op
 from ...core.tensor import Tensor
 from ...core.typing import NumpyArray
 from ...kernels.launchers import linalg as _linalg
 from ..basic import RESHAPE
-from .factorizations import for_each_matrix, lapack_op
+from .factorizations import lapack_op
 from .linear_systems import INVERSE
 from .matrix_products import MATMUL
 
@@ -58,19 +59,26 @@ _SECOND_DERIVATIVE: Op = lapack_op(
     lambda n, _: [(n, n)],
     "x direction",
     vjp=[_third_derivative, lambda g, x: _SECOND_DERIVATIVE(x, g)],
-    batch=for_each_matrix,
     module=__name__,
 )
 _COFACTORS = Op(
     "cofactors",
     _linalg.cofactors,
     vjp=[lambda g, x: _SECOND_DERIVATIVE(x, g)],
-    batch=for_each_matrix,
+    batch=with_leading_axis,
     module=__name__,
 )
 DET: Op = Op(
-    "det", _linalg.determinant, vjp=[lambda g, x: _as_matrices(g) * _COFACTORS(x)], module=__name__
+    "det",
+    _linalg.determinant,
+    vjp=[lambda g, x: _as_matrices(g) * _COFACTORS(x)],
+    module=__name__,
+    batch=with_leading_axis,
 )
 SLOGDET = Op(
-    "slogdet", _linalg.sign_and_log_determinant, backward=_slogdet_backward, module=__name__
+    "slogdet",
+    _linalg.sign_and_log_determinant,
+    backward=_slogdet_backward,
+    module=__name__,
+    batch=with_leading_axis,
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.batching import with_leading_axis
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
 from ...core.tensor import Tensor
@@ -30,11 +31,6 @@ def _with_nan_spread(function: Callable[..., Any], x: NumpyArray, *others: Any) 
     for result in made if isinstance(made, tuple) else [made]:
         result[bad] = np.nan
     return made
-
-
-def for_each_matrix(batch: Any, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any]) -> Any:
-    """The rule for vmap of an op whose operands all have one batch shape."""
-    return op(*map(batch.whole, inputs), **attrs)
 
 
 def lapack_op(
@@ -75,6 +71,7 @@ def lapack_op(
         cpu,
         inputs,
         attributes,
+        batch=with_leading_axis,
         result_specs=specs,
         on_host=True,
         keeps_inputs=False,

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+from ...core.batching import Attrs, Batch, with_leading_axis
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
 from ...core.tensor import Tensor
@@ -26,6 +28,13 @@ def _part_of(x: Tensor, part: str) -> Tensor:
     return tril(x) if part == "lower" else triu(x) if part == "upper" else x
 
 
+def _with_equal_ranks(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
+    """The rule for vmap of an op that broadcasts batches of matrices, but only of one rank."""
+    rank = max(x.ndim for x in inputs)
+    aligned = [batch.aligned(x, rank) for x in inputs]
+    return op(*(x[(None,) * (rank + 1 - x.ndim)] for x in aligned), **attrs)
+
+
 # The "whole" of the square matrix -(a @ b), or only its "lower" or "upper" triangle. The gradient
 # of a solve by its matrix is one such launch.
 MINUS_PRODUCT = Op(
@@ -41,6 +50,7 @@ MINUS_PRODUCT = Op(
     jvp="multilinear",
     decomposition=lambda a, b, part: _part_of(-MATMUL(a, b), part),
     module=__name__,
+    batch=_with_equal_ranks,
 )
 
 
@@ -80,9 +90,16 @@ SOLVE_TRIANGULAR: Op = Op(
     backward=_solve_triangular_backward,
     can_fail=True,
     module=__name__,
+    batch=_with_equal_ranks,
 )
 SOLVE: Op = Op(
-    "solve", _linalg.solve, "a b", backward=_solve_backward, can_fail=True, module=__name__
+    "solve",
+    _linalg.solve,
+    "a b",
+    backward=_solve_backward,
+    can_fail=True,
+    module=__name__,
+    batch=_with_equal_ranks,
 )
 # `caller` is what its error names, since the gradients of determinants use it too.
 INVERSE = Op(
@@ -93,6 +110,7 @@ INVERSE = Op(
     vjp=[lambda g, out: MINUS_PRODUCT(MATMUL(out.mT, g), out.mT, "whole")],
     can_fail=True,
     module=__name__,
+    batch=with_leading_axis,
 )
 
 
@@ -110,6 +128,7 @@ _CHOLESKY_GRAD = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_cholesky_grad_in_ops,
     module=__name__,
+    batch=with_leading_axis,
 )
 CHOLESKY = Op(
     "cholesky",
@@ -117,4 +136,5 @@ CHOLESKY = Op(
     vjp=[lambda g, out: _CHOLESKY_GRAD(g, out)],
     can_fail=True,
     module=__name__,
+    batch=with_leading_axis,
 )

@@ -10,6 +10,7 @@ import math
 from ...kernels.arrays.array import FLOAT_NAMES, promote_types
 from ...kernels.launchers import products as _products
 from ...kernels.launchers.elementwise import add_bias
+from ...core.batching import by_broadcasting, by_rows
 from ...core.promotion import ASTYPE, Promoting, promote, promote_floats, promote_optional
 from ...core.op import BY_DECOMPOSITION, PASS, Dtypes
 from ..nn.activations import RELU, RELU_GRAD
@@ -132,6 +133,13 @@ def _linear_in_ops(x, weight, bias, autocast):
     return _product_in_ops(bias, x, weight, None, False, True, False, False, autocast, dtype)
 
 
+def _matmul_in_batch(batch, op, inputs, attrs):
+    a, b = inputs
+    if not batch.owns(a) and a.ndim == b.ndim == 2 and b.shape == (a.shape[1], 1):
+        return op(b.value[..., 0], a.mT, **attrs)[..., None]  # one product, not one for each vector
+    return by_broadcasting(batch, op, inputs, attrs)
+
+
 def _integer_matmul_in_ops(a, b):
     """A few terms of each sum at a time, since a device's `matmul` need only take floats."""
     total = (a[..., :0, None] * b[..., None, :0, :]).sum(-2)
@@ -157,14 +165,16 @@ PRODUCT = Op(
 MATMUL = Op(
     "matmul", _products.matmul, "a b", "autocast", defaults={"autocast": False},
     vjp=[_matmul_left, _matmul_right], jvp="multilinear", primitive="matmul", dtypes=_FLOATS,
+    batch=_matmul_in_batch,
 )
 INTEGER_MATMUL = Op(
     "integer_matmul", _products.integer_matmul, "a b", label="matmul",
-    decomposition=_integer_matmul_in_ops,
+    decomposition=_integer_matmul_in_ops, batch=by_broadcasting,
 )
 LINEAR = Op(
     "linear", _products.linear, "x weight bias", "autocast", defaults={"autocast": False},
     vjp=[_linear_input, _linear_weight, PASS], decomposition=_linear_in_ops, dtypes=_FLOATS,
+    batch=by_rows,
 )
 BIAS_ADD = Op(
     "bias_add", add_bias, "x bias", "axis", vjp=[PASS, _bias_gradient], overwrites=True,

@@ -6,11 +6,11 @@ The CPU has kernels for them and their gradients. The forms in ops serve all els
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ...core.batching import with_leading_axis
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
 from ...core.promotion import ASTYPE
@@ -109,10 +109,6 @@ def _gradient_in_ops(g: Tensor, x: Tensor, axis: int) -> Tensor:
     return moveaxis(ASTYPE(gradient, x.dtype), 0, axis)
 
 
-def _along_next_axis(batch: Any, op: Op, inputs: Sequence[Tensor], attrs: dict[str, int]) -> Any:
-    return op(*map(batch.whole, inputs), attrs["axis"] + 1)
-
-
 # `g` is the gradient of the running products, or with a size of 1 on the axis, of the last one.
 PRODUCT_GRAD = Op(
     "prod_grad",
@@ -120,7 +116,7 @@ PRODUCT_GRAD = Op(
     "g x",
     "axis",
     vjp=BY_DECOMPOSITION,
-    batch=_along_next_axis,
+    batch=with_leading_axis,
     decomposition=_gradient_in_ops,
     module=__name__,
 )
@@ -130,7 +126,7 @@ RUNNING_PRODUCT = Op(
     "x",
     "axis",
     vjp=[lambda g, x, axis: PRODUCT_GRAD(g, x, axis)],
-    batch=_along_next_axis,
+    batch=with_leading_axis,
     decomposition=_running_in_ops,
     module=__name__,
 )

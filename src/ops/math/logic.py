@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from ...core.batching import by_broadcasting
 from ...core.dispatch import Op
 from ...core.promotion import Promoting, as_tensor, convert, promote
 from ...core.tensor import Tensor
@@ -73,6 +74,7 @@ CHECK_RANGE = Op(
     decomposition=_check_range_in_ops,
     can_fail=True,
     ignores_device_block=True,
+    batch=by_broadcasting,
 )
 
 

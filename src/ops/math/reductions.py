@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._imports import import_late
+from ...core.batching import by_broadcasting, with_leading_axis
 from ...core.device import CPU
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION, Primitive
@@ -149,6 +150,7 @@ def _extreme(name: str, cpu: Callable[..., Array]) -> Op:
         vjp=[_share_among_ties],
         decomposition=with_axes_kept,
         primitive=Primitive(name, lambda x, axes, keepdims: {"axis": axes} if keepdims else None),
+        batch=with_leading_axis,
     )
     return op
 
@@ -168,6 +170,7 @@ SUM: Op = Op(
             {"axis": axes} if keepdims and divisor == 1 and _is_wide(x) else None
         ),
     ),
+    batch=with_leading_axis,
 )
 _MAX, _MIN = _extreme("max", _reductions.largest), _extreme("min", _reductions.smallest)
 _PROD = Op(
@@ -177,18 +180,29 @@ _PROD = Op(
     "axes keepdims",
     vjp=[_product_rule],
     decomposition=_product_in_ops,
+    batch=with_leading_axis,
 )
 _LOGSUMEXP = Op(
-    "logsumexp", _softmax.logsumexp, vjp=[_logsumexp_rule], decomposition=_logsumexp_in_ops
+    "logsumexp",
+    _softmax.logsumexp,
+    vjp=[_logsumexp_rule],
+    decomposition=_logsumexp_in_ops,
+    batch=by_broadcasting,
 )
 _SHORT_SHARES = Op(
     "logsumexp_grad",
     _softmax.shares,
     vjp=BY_DECOMPOSITION,
     decomposition=lambda x: _shares(x, _LOGSUMEXP(x)),
+    batch=by_broadcasting,
 )
 _POSITION = Op(
-    "argmax", _reductions.position, "x", "axis keepdims of_largest", decomposition=_position_in_ops
+    "argmax",
+    _reductions.position,
+    "x",
+    "axis keepdims of_largest",
+    decomposition=_position_in_ops,
+    batch=with_leading_axis,
 )
 _RUNNING_SUM: Op = Op(
     "cumulative_sum",
@@ -199,6 +213,7 @@ _RUNNING_SUM: Op = Op(
     jvp="linear",
     decomposition=lambda x, axis: _RUNNING_SUM(widened(x), axis),
     primitive=Primitive("cumulative_sum", lambda x, axis: {"axis": axis} if _is_wide(x) else None),
+    batch=with_leading_axis,
 )
 
 

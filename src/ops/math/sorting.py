@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...core.batching import one_by_one, with_leading_axis
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
 from ...core.tensor import Tensor
@@ -58,6 +59,7 @@ _ORDER = Op(
     decomposition=_order_in_ops,
     result_specs=_order_spec,
     on_host=True,
+    batch=with_leading_axis,
 )
 _SORT = Op(
     "sort",
@@ -68,12 +70,14 @@ _SORT = Op(
     decomposition=lambda x, axis, descending: pick(x, _ORDER(x, axis, descending), axis, "sort"),
     result_specs=lambda x, axis, descending: TensorSpec(x.shape, x.dtype),
     on_host=True,
+    batch=with_leading_axis,
 )
 _ORDER_EVEN_KEYS = Op(
     "order_even_keys",
     _indexing.order_even_keys,
     "keys",
     decomposition=lambda keys: _ORDER(keys, 0, False),
+    batch=one_by_one,
 )
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...core.batching import with_leading_axis
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
 from ...core.promotion import ASTYPE, as_float
@@ -154,6 +155,7 @@ NORM: Op = Op(
     "axes keepdims shrink",
     vjp=[_norm_rule],
     decomposition=_unfused_norm,
+    batch=with_leading_axis,
 )
 
 

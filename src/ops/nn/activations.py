@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ...core.batching import by_broadcasting
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION, in_place
 from ...core.promotion import as_float, as_tensor
@@ -200,6 +201,7 @@ _SOFTMAX = Op(
     vjp=[_softmax_rule],
     decomposition=_softmax_in_ops,
     overwrites=True,
+    batch=by_broadcasting,
 )
 
 

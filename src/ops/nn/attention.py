@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from ...core.batching import Attrs, Batch, merging_batches
 from ...core.dispatch import Op, is_differentiated
 from ...core.op import BY_DECOMPOSITION
 from ...core.placement import made_on
@@ -174,6 +176,11 @@ def _rule(
     return [*_ATTENTION_GRAD(g[0], *out, *rest), None, None, None]
 
 
+def _attention_in_batch(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
+    """With dropout it is decomposed. Its gradient under vmap always is, and reads no statistics."""
+    return NotImplemented if attrs["p"] else merging_batches(4)(batch, op, inputs, attrs)
+
+
 _ATTENTION_GRAD = Op(
     "attention_grad",
     _attention.attend_grad,
@@ -192,6 +199,7 @@ ATTENTION: Op = Op(
     backward=_rule,
     decomposition=_unfused,
     module=__name__,
+    batch=_attention_in_batch,
 )
 
 

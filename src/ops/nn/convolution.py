@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ...core.batching import merging_batches, one_by_one
 from ...core.dispatch import Op
 from ...core.promotion import promote_optional
 from ...core.tensor import Tensor
@@ -112,6 +113,7 @@ CONVOLVE: Op = Op(
     ],
     decomposition=_convolve_by_taps,
     module=__name__,
+    batch=merging_batches(1, one_by_one),
 )
 # `relu(convolution * scale + bias + addend)`, which only a trace's plan makes.
 FUSED_CONVOLVE = Op(
@@ -153,6 +155,7 @@ CONVOLVE_TRANSPOSED: Op = Op(
     jvp="multilinear",
     decomposition=_input_grad_by_taps,
     module=__name__,
+    batch=merging_batches(1, one_by_one),
 )
 _BY_WEIGHT: Op = Op(
     "conv2d_weight_grad",
@@ -170,6 +173,7 @@ _BY_WEIGHT: Op = Op(
     jvp="multilinear",
     decomposition=_weight_grad_by_taps,
     module=__name__,
+    batch=one_by_one,
 )
 
 # The same values, with their channels last in memory, and their gradient likewise. Sequences come
@@ -182,6 +186,7 @@ CHANNELS_LAST: Op = Op(
     jvp="linear",
     decomposition=lambda x: x,
     module=__name__,
+    batch=merging_batches(1),
 )
 
 

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
+from ...core.batching import Attrs, Batch, one_by_one
+from ...core.device import CPU
 from ...core.dispatch import IDENTITY, Op, read
 from ...core.promotion import as_float
 from ...core.tensor import Tensor, wrap
+from ...core.transform import described
 from ...core.typing import TensorLike
 from ...kernels.launchers import random as _random
 from ...kernels.launchers.elementwise import full
 from ..arguments import real
+from ..basic import filled_like
 from ..draws import next_draw
 from ..math.logic import where
 
@@ -21,6 +28,18 @@ def _dropout_in_ops(x: Tensor, draw: Tensor, p: float) -> Tensor:
     return where(scales == 0, 0, x * scales)
 
 
+def _dropout_in_batch(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
+    x, draw = inputs
+    if not math.prod((batch.size, *x.shape)):
+        return batch.whole(x)
+    if batch.owns(draw) and draw.device is not CPU:
+        return one_by_one(batch, op, inputs, attrs)
+    if batch.owns(draw):
+        return op(batch.whole(x), draw.value, **attrs)
+    scales = op(filled_like(described(x.shape, x.dtype, x.device), 1), draw, **attrs)
+    return where(scales == 0, 0, x.value * scales)
+
+
 # The mask is not kept: the backward pass makes it again from the draw.
 DROPOUT: Op = Op(
     "dropout",
@@ -30,6 +49,7 @@ DROPOUT: Op = Op(
     vjp=[lambda g, draw, p: DROPOUT(g, draw, p), None],
     jvp="linear",
     decomposition=_dropout_in_ops,
+    batch=_dropout_in_batch,
 )
 
 

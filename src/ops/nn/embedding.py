@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from ...core.batching import Attrs, Batch, one_by_one
 from ...core.context import changed, context
 from ...core.dispatch import Op, Partial
 from ...core.op import ANY_DTYPE
@@ -23,6 +26,7 @@ _FIRST_PLACES = Op(
     _indexing.first_places,
     "ids",
     decomposition=lambda ids: (ids[:, None] == ids).argmax(1) if ids.size else ids,
+    batch=one_by_one,
 )
 ADDING_ROWS = 0, False, SKIPPED, "embedding_grad"
 
@@ -71,6 +75,13 @@ def _embedding_rule(
     return Partial(SCATTER_ADD, ids, g, abstract_weight.shape, *ADDING_ROWS)
 
 
+def _embedding_in_batch(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
+    weight, ids = inputs
+    if batch.owns(weight):
+        return one_by_one(batch, op, inputs, attrs)
+    return op(weight, ids.value, **attrs)
+
+
 EMBEDDING = Op(
     "embedding",
     _indexing.look_up,
@@ -82,6 +93,7 @@ EMBEDDING = Op(
     ),
     can_fail=True,
     dtypes=ANY_DTYPE,
+    batch=_embedding_in_batch,
 )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...core.batching import with_leading_axis
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
 from ...core.promotion import as_float, as_indices, as_tensor, promote_floats, promote_optional
@@ -102,6 +103,7 @@ CROSS_ENTROPY = Op(
     decomposition=_cross_entropy_in_ops,
     can_fail=True,
     overwrites=True,
+    batch=with_leading_axis,
 )
 _WITH_PROBABILITIES = Op(
     "cross_entropy_of_probabilities",
@@ -111,6 +113,7 @@ _WITH_PROBABILITIES = Op(
     label=_NAME,
     backward=_probability_rule,
     decomposition=_cross_entropy_in_ops,
+    batch=with_leading_axis,
 )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ...core.batching import by_rows
 from ...core.context import changed
 from ...core.dispatch import Op, is_differentiated
 from ...core.op import BY_DECOMPOSITION, in_place
@@ -134,6 +135,7 @@ def _rows_op(name: str) -> Op:
         decomposition=lambda x, weight, bias, centered, eps: affine(
             _standardized(x, (x.ndim - 1,), centered, eps)[0], weight, bias
         ),
+        batch=by_rows,
     )
 
 

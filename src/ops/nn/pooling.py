@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...core.batching import merging_batches
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
 from ...core.promotion import as_float
@@ -53,6 +54,7 @@ UNPOOL = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_unpool_by_taps,
     module=__name__,
+    batch=merging_batches(2),
 )
 # It gives the largest elements, and which tap of its window each one is.
 MAX_POOL = Op(
@@ -63,6 +65,7 @@ MAX_POOL = Op(
     backward=lambda g, out, x_shape, slides: [UNPOOL(g[0], out[1], x_shape, slides)],
     decomposition=_max_pool_by_taps,
     module=__name__,
+    batch=merging_batches(1),
 )
 AVG_POOL = Op(
     "avg_pool2d",
@@ -73,6 +76,7 @@ AVG_POOL = Op(
     jvp="linear",
     decomposition=_avg_pool_by_taps,
     module=__name__,
+    batch=merging_batches(1),
 )
 
 

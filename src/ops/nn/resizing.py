@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...core.batching import merging_batches
 from ...core.dispatch import Op
 from ...core.promotion import as_float
 from ...core.tensor import Tensor
@@ -59,6 +60,7 @@ _RESAMPLE: Op = Op(
     jvp="linear",
     decomposition=_resample_in_ops,
     module=__name__,
+    batch=merging_batches(1),
 )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.batching import by_broadcasting
 from ...core.context import context
 from ...core.dispatch import IDENTITY, Op, same_array
 from ...core.op import ANY_DTYPE
@@ -47,6 +48,7 @@ _STOP = Op(
     decomposition=lambda x: x,
     dtypes=ANY_DTYPE,
     ignores_device_block=True,
+    batch=by_broadcasting,
 )
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from ...core.batching import Attrs, Batch, by_broadcasting
 from ...core.dispatch import Op, Partial
 from ...core.op import ANY_DTYPE, PASS, Primitive
 from ...core.promotion import as_indices, as_tensor, promote
@@ -13,7 +16,7 @@ from ...kernels.arrays.array import normalize_axis
 from ...kernels.launchers import indexing as _indexing
 from ...kernels.launchers.indexing import CHECKED, FROM_THE_END, REFUSED, SKIPPED
 from ..arguments import named
-from ..basic import BROADCAST, FULL, RESHAPE
+from ..basic import BROADCAST, FULL, PERMUTE, RESHAPE
 from ..host import refuse
 from ..math.logic import where
 
@@ -84,6 +87,37 @@ def _if_checked(axis: int, per_element: bool, negatives: int, name: str) -> dict
     return {"axis": axis} if per_element and negatives == CHECKED else None
 
 
+def _for_each_element(batch: Batch, shape: Any, indices: Tensor, attrs: Attrs) -> Any:
+    """A batch of indices that each name one element, and the shape of an example's picks."""
+    with batch.active():
+        places, picked = spread_indices(shape, indices, attrs["axis"], attrs["per_element"])
+    return batch.whole(places), picked
+
+
+def _gather_in_batch(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
+    (x, indices), shifted = inputs, attrs | {"axis": attrs["axis"] + 1}
+    if not (attrs["per_element"] or batch.owns(indices)):
+        return op(x.value, indices, **shifted)
+    if not (attrs["per_element"] or batch.owns(x)):
+        taken, axis = op(x, indices.value, **attrs), attrs["axis"]
+        return PERMUTE(taken, (axis, *range(axis), *range(axis + 1, taken.ndim)))
+    places, picked = _for_each_element(batch, x.shape, indices, attrs)
+    taken = GATHER(batch.whole(x), places, **shifted | {"per_element": True})
+    return RESHAPE(taken, (batch.size, *picked))
+
+
+def _scatter_in_batch(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
+    (base, indices, values), shape = inputs, attrs["shape"]
+    shifted = attrs | {"axis": attrs["axis"] + 1, "shape": (batch.size, *shape)}
+    if not (attrs["per_element"] or batch.owns(indices)):
+        rank = len(shape) - 1 + indices.ndim
+        return op(batch.whole(base), indices, batch.aligned(values, rank), **shifted)
+    places, picked = _for_each_element(batch, shape, indices, attrs)
+    values = BROADCAST(batch.aligned(values, len(picked)), (batch.size, *picked))
+    shifted["per_element"] = True
+    return SCATTER_ADD(batch.whole(base), places, RESHAPE(values, places.shape), **shifted)
+
+
 # With `per_element` an index names one element, and otherwise a whole slice. `negatives` says what
 # a negative index means, and `name` is the public op's, for errors.
 GATHER: Op = Op(
@@ -102,6 +136,7 @@ GATHER: Op = Op(
     primitive=Primitive("take_along_axis", lambda x, indices, *attrs: _if_checked(*attrs)),
     can_fail=True,
     dtypes=ANY_DTYPE,
+    batch=_gather_in_batch,
 )
 SCATTER_ADD: Op = Op(
     "scatter_add",
@@ -122,6 +157,7 @@ SCATTER_ADD: Op = Op(
     ),
     can_fail=True,
     overwrites=True,
+    batch=_scatter_in_batch,
 )
 WRAP = Op(
     "wrap_indices",
@@ -131,6 +167,7 @@ WRAP = Op(
     label="index",
     decomposition=_wrap_in_ops,
     can_fail=True,
+    batch=by_broadcasting,
 )
 
 

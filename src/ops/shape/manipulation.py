@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.batching import Attrs, Batch
 from ...core.dispatch import IDENTITY, Op, read
 from ...core.placement import made_on
 from ...core.promotion import as_tensor, convert, promote
@@ -58,7 +59,19 @@ def _pad_in_ops(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> T
     return x
 
 
-PAD = Op("pad", _indexing.pad, "x", "widths value", vjp=[_unpad], decomposition=_pad_in_ops)
+def _pad_in_batch(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
+    return op(inputs[0].value, ((0, 0), *attrs["widths"]), attrs["value"])
+
+
+PAD = Op(
+    "pad",
+    _indexing.pad,
+    "x",
+    "widths value",
+    vjp=[_unpad],
+    decomposition=_pad_in_ops,
+    batch=_pad_in_batch,
+)
 
 
 @named

@@ -4,8 +4,10 @@ from ...core.dispatch cimport Op, Partial
 import math
 
 from ...core.op import ANY_DTYPE, PASS, Primitive
+from ...kernels.arrays.planning import planned
 from ...kernels.launchers import views as _views
 from ..basic import BROADCAST, FULL, RESHAPE
+from ..host import is_exporting
 from .indexing import add_at
 from .ranges import positions
 
@@ -39,13 +41,33 @@ def _subscript_rule(g, x_shape, key):
     return Partial(ADD_TO_SUBSCRIPT, g, x_shape, key)
 
 
+def _subscript_rank(shape, key):
+    return _views.subscript(planned(shape, bool), key).ndim
+
+
+def _subscript_in_batch(batch, op, inputs, attrs):
+    if not is_exporting():
+        _subscript_rank(inputs[0].shape, attrs["key"])  # for the error, if it is bad
+    return op(inputs[0].value, (slice(None), *attrs["key"]))
+
+
+def update_in_batch(batch, op, inputs, attrs):
+    """The rule for vmap of an op that writes values into a view of a base."""
+    (base, values), changes = inputs, {"key": (slice(None), *attrs["key"])}
+    rank = _subscript_rank(attrs["shape"] if base is None else base.shape, attrs["key"])
+    if "shape" in attrs:
+        changes["shape"] = (batch.size, *attrs["shape"])
+    return op(batch.whole(base), batch.aligned(values, rank), **changes)
+
+
 SUBSCRIPT = Op(
     "index", _views.subscript, "x", "key",
     vjp=[_subscript_rule], jvp="linear",
     primitive=Primitive("index", lambda x, key: {"key": key}), dtypes=ANY_DTYPE,
+    batch=_subscript_in_batch,
 )
 ADD_TO_SUBSCRIPT = Op(
     "index_add", _views.add_to_subscript, "base values", "shape key",
     vjp=[PASS, lambda g, key: SUBSCRIPT(g, key)], jvp="linear", decomposition=_add_by_scatter,
-    overwrites=True, dtypes=ANY_DTYPE,
+    overwrites=True, dtypes=ANY_DTYPE, batch=update_in_batch,
 )

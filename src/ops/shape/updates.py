@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...core.batching import Attrs, Batch
 from ...core.dispatch import Op
 from ...core.op import ANY_DTYPE, BY_DECOMPOSITION
 from ...core.promotion import as_indices, as_tensor, convert
@@ -20,7 +21,7 @@ from ..math.logic import where
 from ..math.sorting import argsort
 from .creation import arange, zeros
 from .indexing import GATHER, SCATTER_ADD, WRAP, take
-from .slicing import ADD_TO_SUBSCRIPT, SUBSCRIPT, is_basic
+from .slicing import ADD_TO_SUBSCRIPT, SUBSCRIPT, is_basic, update_in_batch
 from .subscripts import parse, subscript
 
 __all__ = ["dynamic_slice"]
@@ -110,6 +111,14 @@ def _set_subscript_in_ops(base: Tensor, values: Tensor, key: tuple[Any, ...]) ->
     return where(chosen, ADD_TO_SUBSCRIPT(None, values, base.shape, key), base)
 
 
+def _scatter_in_batch(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
+    base, indices, values = inputs
+    if batch.owns(indices):
+        return NotImplemented
+    values = batch.aligned(values, base.ndim - 1 + indices.ndim)
+    return op(batch.whole(base), indices, values, **attrs | {"axis": attrs["axis"] + 1})
+
+
 SET_SUBSCRIPT: Op = Op(
     "index_set",
     _updates.set_subscript,
@@ -124,6 +133,7 @@ SET_SUBSCRIPT: Op = Op(
     decomposition=_set_subscript_in_ops,
     overwrites=True,
     dtypes=ANY_DTYPE,
+    batch=update_in_batch,
 )
 SCATTER_SET: Op = Op(
     "scatter_set",
@@ -141,6 +151,7 @@ SCATTER_SET: Op = Op(
     can_fail=True,
     overwrites=True,
     dtypes=ANY_DTYPE,
+    batch=_scatter_in_batch,
 )
 _SCATTER_COMBINE = Op(
     "scatter_combine",
@@ -152,6 +163,7 @@ _SCATTER_COMBINE = Op(
     decomposition=_combine_in_ops,
     can_fail=True,
     overwrites=True,
+    batch=_scatter_in_batch,
 )
 UPDATES = SET_SUBSCRIPT, ADD_TO_SUBSCRIPT, SCATTER_SET, SCATTER_ADD, _SCATTER_COMBINE
 
