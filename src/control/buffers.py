@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..core.dispatch import IDENTITY
 from ..graph.graph import Graph, Node
-from ..graph.passes import drop_dead_work
+from ..graph.rewriting import Rewriter, rewrite, rule
 from ..ops.basic import RESHAPE
 from ..ops.conversion import COPYING
 from ..ops.nn.embedding import EMBEDDING
@@ -84,7 +84,7 @@ def reading_first(body: Body) -> Body:
     if not (buffers := set(updated_by(body).values())):
         return body
     places, nodes, waiting = _versions(body)[0], list[Node](), list[Node]()
-    for node in drop_dead_work(body).nodes:
+    for node in body.pruned().nodes:
         if node.op in UPDATES and places.get(node.inputs[0]) in buffers:
             waiting.append(node)
             continue
@@ -96,24 +96,27 @@ def reading_first(body: Body) -> Body:
 
 def copying_views(graph: Graph, buffers: Sequence[int]) -> Graph:
     """A view of one of those arguments would keep an update from writing to it."""
-    places, specs, nodes = _versions(graph)[0], list(graph.specs), []
-    for node in graph.nodes:
-        if node.op is SUBSCRIPT and places.get(node.inputs[0]) in buffers:
-            specs.append(specs[node.output])
-            nodes.append(node._replace(outputs=(len(specs) - 1,)))
-            node = Node(COPYING, (len(specs) - 1,), (), node.outputs)
-        nodes.append(node)
-    return replace(graph, nodes=nodes, specs=specs)
+    places = _versions(graph)[0]
+
+    @rule(SUBSCRIPT)
+    def copy_view(rewriter: Rewriter, node: Node) -> Node | None:
+        if places.get(node.inputs[0]) not in buffers:
+            return None
+        return Node.of(
+            COPYING, node.outputs, rewriter.emit(SUBSCRIPT, *node.inputs, key=node.attrs.key)
+        )
+
+    return rewrite(graph, [copy_view])
 
 
-class Buffer(NamedTuple):
+class BufferUses(NamedTuple):
     versions: list[int]  # whose values no gradient needs
     reads: list[int]
 
 
-def as_buffer(graph: Graph, argument: int) -> Buffer | None:
+def as_buffer(graph: Graph, argument: int) -> BufferUses | None:
     """None if the graph does anything else with that value, or reads much of it."""
-    found = Buffer([argument], [])
+    found = BufferUses([argument], [])
     for node in graph.nodes:
         if any(x in found.versions for x in node.inputs[1:]):
             return None

@@ -72,13 +72,8 @@ def _stages(
             and all(fits(math.prod(body.specs[x].shape), length) for x in values)
         )
 
-    used, live = set[Any](body.results), []
-    for node in reversed(body.nodes):
-        if node.has_effect or not used.isdisjoint(node.outputs):
-            used.update(node.inputs)
-            live.append(node)
     before, rest, early = [], [], set(shared)
-    for node in reversed(live):
+    for node in body.pruned().nodes:
         is_watched = not watched.isdisjoint(node.inputs)
         watched.update(x for x in node.outputs if is_watched and body.specs[x].dtype.kind in "fV")
         is_steep = is_watched and node.op.name not in _NEVER_STEEP and node.output in watched

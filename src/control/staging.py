@@ -71,10 +71,7 @@ class Body(Graph):
 
     def reached_by(self, arguments: Sequence[bool]) -> list[bool]:
         """For each result, whether it depends on one of the marked arguments."""
-        reached: set[int | None] = set(chosen(self.arguments, arguments))
-        for node in self.nodes:
-            if not reached.isdisjoint(node.inputs):
-                reached.update(node.outputs)
+        reached = self.dependents(chosen(self.arguments, arguments))
         return [value in reached for value in self.results]
 
     def __call__(

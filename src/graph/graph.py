@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..core.context import changed
 from ..core.device import Device
 from ..core.dispatch import IDENTITY, Op, apply, assign, same_array, update
 from ..core.tensor import Tensor, Variable
 from ..core.typing import Attributes, TensorSpec
-from ..kernels.arrays.array import is_bfloat16
 
-# These two stand in nodes only. They name one Variable.
+# These two ops exist only in graphs. Their node names the Variable that is read or assigned.
 READ, ASSIGN = Op("read", same_array, ""), Op("assign", same_array)
 
 
@@ -31,9 +29,10 @@ class Node(NamedTuple):
     variables: tuple[Variable, ...] = ()
 
     @classmethod
-    def of(cls, op: Op, outputs: tuple[int, ...], **named: Any) -> Node:
-        """A node from its inputs and attributes by name. An input that is left out is absent."""
-        inputs = tuple([named.pop(name, None) for name in op.inputs])
+    def of(cls, op: Op, outputs: tuple[int, ...], /, *inputs: int | None, **named: Any) -> Node:
+        """Inputs go in order or by name, and attributes by name. An input left out is absent."""
+        if op.arity >= 0:
+            inputs += tuple([named.pop(name, None) for name in op.inputs[len(inputs) :]])
         return cls(op, inputs, op.attribute_values((), named), outputs)
 
     @property
@@ -78,9 +77,7 @@ class Graph:
     late_arguments: list[int] = field(default_factory=list)
     constants: dict[int, Tensor] = field(default_factory=dict)
     results: list[int] = field(default_factory=list)
-    devices: dict[int, Device] = field(
-        default_factory=dict
-    )  # of the values that are not on the CPU
+    devices: dict[int, Device] = field(default_factory=dict)  # of the values not on the CPU
 
     def with_subgraphs(self, change: Callable[[Graph], Graph]) -> Graph:
         """The same graph, with each of its nodes' subgraphs changed."""
@@ -91,14 +88,20 @@ class Graph:
 
         return replace(self, nodes=[changed_node(x) if x.subgraphs else x for x in self.nodes])
 
-    def touches_bfloat16(self, node: Node) -> bool:
-        """Whether an input or an output has that dtype, which the op in its place may not take."""
-        values = node.inputs + node.outputs
-        return any(is_bfloat16(self.specs[x].dtype) for x in values if x is not None)
+    def pruned(self) -> Self:
+        """Without dead code: only what leads to a result, changes a Variable or can raise."""
+        nodes = live_nodes(self.nodes, self.results)
+        used = {*self.results, *[value for node in nodes for value in node.inputs]}
+        constants = {value: tensor for value, tensor in self.constants.items() if value in used}
+        return replace(self, nodes=nodes, constants=constants)
 
-    def use_counts(self) -> Counter[int | None]:
-        """How many times each value is taken by a node, or returned."""
-        return Counter([value for node in self.nodes for value in node.inputs] + [*self.results])
+    def dependents(self, sources: Iterable[int]) -> set[int | None]:
+        """The sources, and every value that is computed from one of them."""
+        reached: set[int | None] = set(sources)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+        return reached
 
     def last_uses(self) -> list[int]:
         """The last node that takes each value: -1 for none, and past the end for a result."""
@@ -133,3 +136,15 @@ class Graph:
             for value in inputs + outputs:
                 if value is not None and last[value] <= place:
                     values.pop(value, None)
+
+
+def live_nodes(
+    nodes: Sequence[Node], wanted: Iterable[int], given: Collection[int] = (), effects: bool = True
+) -> list[Node]:
+    """The nodes that compute the wanted values from the given ones, and any that have `effects`."""
+    needed, live = set[int | None](x for x in wanted if x not in given), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs) or (effects and node.has_effect):
+            needed.update([x for x in node.inputs if x not in given] if given else node.inputs)
+            live.append(node)
+    return live[::-1]

@@ -90,7 +90,8 @@ class _Lowering:
 
     def _commit(self, variable: Variable, array: Array) -> None:
         old = self._array_of(variable)
-        # What a Variable started with is never ours to reuse, so its count stays up.
+        # A Variable's first array belongs to the caller. It keeps its holder, so that no op
+        # mistakes it for free memory and overwrites it.
         self._holders[old.storage] -= old.storage is not self.lowered.variables[variable].storage
         self._holders[array.storage] += 1
         self._current[variable] = array

@@ -20,19 +20,19 @@ def update_variables_in_place(graph: Graph) -> Graph:
         if node.op is READ:
             current.setdefault(node.variables[0], set()).add(node.output)
         elif node.op is ASSIGN:
-            (variable,), maker = node.variables, nodes[-1] if nodes else node
+            (variable,), update = node.variables, nodes[-1] if nodes else node
             held, current[variable] = current.get(variable, set()), set(node.inputs)
             if (
-                maker.op in UPDATES
-                and maker.outputs == node.inputs
-                and maker.inputs[0] in held
-                and maker.output not in graph.devices
+                update.op in UPDATES
+                and update.outputs == node.inputs
+                and update.inputs[0] in held
+                and update.output not in graph.devices
             ):
-                attrs = maker.op, maker.attr_values
-                nodes[-1] = Node(UPDATE_VARIABLE, maker.inputs[1:], attrs, (), node.variables)
-                node = Node(READ, (), (), maker.outputs, node.variables)
+                attrs = update.op, update.attr_values
+                nodes[-1] = Node(UPDATE_VARIABLE, update.inputs[1:], attrs, (), node.variables)
+                node = Node(READ, (), (), update.outputs, node.variables)
         else:
             for variable in node.variables:
                 current.pop(variable, None)
         nodes.append(node)
-    return replace(graph, nodes=nodes)
+    return replace(graph, nodes=nodes).pruned()

@@ -14,7 +14,8 @@ from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
 from ..graph.graph import READ, Graph, Node
 from ..graph.lowering import lower
-from ..graph.passes import drop_dead_work, simplify
+from ..graph.passes import simplify
+from ..graph.rewriting import Rewriter, rewrite, rule
 from ..kernels.arrays.array import Array, scalar
 from .replay import Plan
 
@@ -104,9 +105,8 @@ class SplitReplay:
             }
             crossing = [sources.get(value, value) for value in crossing]
         others = [value for value in graph.results if value not in made]
-        self._rest = drop_dead_work(
-            replace(graph, nodes=outside, constants=constants, results=crossing + others)
-        )
+        rest = replace(graph, nodes=outside, constants=constants, results=crossing + others)
+        self._rest = rest.pruned()
         self._is_whole = not (self._rest.nodes or others) and set(crossing) <= set(graph.arguments)
         self._places = [graph.arguments.index(x) for x in crossing] if self._is_whole else []
         self._count, self._from_body = len(crossing), [value in made for value in graph.results]
@@ -123,13 +123,13 @@ class SplitReplay:
 def _with_each_copy_once(graph: Graph) -> Graph:
     """Each op copies its own operands between devices, so one that is used often has many."""
     first: dict[tuple[int | None, Device], int] = {}
-    same: dict[int | None, int] = {}
-    nodes = []
-    for node in graph.nodes:
-        nodes.append(node := node._replace(inputs=tuple(same.get(x, x) for x in node.inputs)))
-        if node.op is COPY:
-            same[node.output] = first.setdefault((node.inputs[0], node.attrs.device), node.output)
-    return drop_dead_work(replace(graph, nodes=nodes))
+
+    @rule(COPY)
+    def reuse_first_copy(_: Rewriter, node: Node) -> int | None:
+        earlier = first.setdefault((node.inputs[0], node.attrs.device), node.output)
+        return None if earlier == node.output or node.output in graph.results else earlier
+
+    return rewrite(graph, [reuse_first_copy])
 
 
 def replay_across_devices(graph: Graph) -> Callable[[list[Tensor]], list[Tensor]]:

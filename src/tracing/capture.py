@@ -12,7 +12,6 @@ from ..autodiff.conditional import flag_of, value_of
 from ..core.context import changed
 from ..core.tensor import Tensor
 from ..graph.graph import READ, Graph
-from ..graph.passes import drop_dead_work
 from ..kernels.arrays.buffers import run_once
 from . import checks, sources
 from .bytecode import Use
@@ -118,7 +117,7 @@ class Capture:
         graph.arguments = list(inputs)
         for value in inputs:
             del graph.constants[value]
-        graph = drop_dead_work(graph)
+        graph = graph.pruned()
         recovery = Recovery.of(graph, tracer, self._listener.handles_errors, bool(stores))
         returns_one_tensor = not stores and graph.results and self.result is self.outputs.tensors[0]
         slots = [place.slot for place in inputs.values()]
@@ -168,10 +167,8 @@ class Capture:
                 tensors += [
                     x for x in (value_of(tangent), flag_of(tangent)) if isinstance(x, Tensor)
                 ]
-        varying: set[int | None] = {*graph.arguments}
-        for node in graph.nodes:
-            if node.op is READ or node.op.on_host or not varying.isdisjoint(node.inputs):
-                varying.update(node.outputs)
+        fresh = [y for x in graph.nodes if x.op is READ or x.op.on_host for y in x.outputs]
+        varying = graph.dependents(graph.arguments + fresh)
         for value, reference in self._tracer.made.items():
             yield value in varying and reference() is not None and id(reference()) not in known
 

@@ -18,7 +18,7 @@ from ..core.context import changed, context
 from ..core.dispatch import IDENTITY, Op, Recorder, Runner, is_differentiated, record
 from ..core.tensor import Deferred, Tensor, next_id, stand_in
 from ..core.typing import Attributes, Inputs, Results
-from ..graph.graph import READ, Graph
+from ..graph.graph import READ, Graph, live_nodes
 from ..kernels.arrays.planning import Planning, planned
 from . import checks, sources
 from .cache import is_observed
@@ -263,14 +263,10 @@ class TapedCapture(Capture):
         kept |= {value: _in_results(at) for at, value in enumerate(graph.results)}
         kept |= dict(zip(graph.arguments, map(_in_slot, input_slots), strict=True))
         saved = saved_for(backward, gradients, {*kept, *(y for x in forward for y in x.outputs)})
-        nodes, wanted = [], set[int | None](saved)
-        for node in reversed(forward):
-            if any(value in wanted and value not in kept for value in node.outputs):
-                wanted.update(node.inputs)
-                nodes.append(node)
+        nodes = live_nodes(forward, saved, given=kept, effects=False)
         arguments = saved_for(nodes, saved, set(kept))
         return Unfused(
             [kept[x] or _in_results(len(graph.results) + at) for at, x in enumerate(arguments)],
-            replace(graph, nodes=nodes[::-1], arguments=arguments, results=saved),
+            replace(graph, nodes=nodes, arguments=arguments, results=saved),
             BackwardPass(replace(graph, nodes=backward, arguments=saved, results=gradients)),
         )

@@ -6,7 +6,7 @@ simplified whole, and cut where the outputs' gradients come in.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from ..core.dispatch import peek
 from ..core.tensor import Tensor, wrap
 from ..graph.graph import Graph, Node
 from ..graph.lowering import lower
-from ..graph.passes import drop_dead_work, simplify
+from ..graph.passes import simplify
 from ..kernels.arrays.array import Array, scalar
 from ..kernels.launchers.elementwise import copy
 from .recovery import HostResults
@@ -34,20 +34,11 @@ def new_argument(tracer: Tracer, array: Array, arguments: list[int]) -> Tensor:
     return tensor
 
 
-def reached_from(graph: Graph, sources: Iterable[int]) -> set[int | None]:
-    """The values that depend on any of the sources, with those themselves."""
-    reached: set[int | None] = set(sources)
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.inputs):
-            reached.update(node.outputs)
-    return reached
-
-
 class Replay:
     """A graph, planned for each layout that its arguments come in."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._plans = drop_dead_work(graph), list[Plan]()
+        self.graph, self._plans = graph.pruned(), list[Plan]()
 
     def __call__(self, arguments: list[Tensor], log: HostResults | None = None) -> list[Tensor]:
         report = getattr(context().runner, "report", None)
@@ -94,7 +85,7 @@ class BackwardPass:
         """Ops on absent gradients alone are dropped, since zero times an infinite slope is NaN."""
         graph = self._graph
         used = [value for value, has in zip(graph.late_arguments, given, strict=True) if has]
-        absent = reached_from(graph, graph.late_arguments) - reached_from(graph, used)
+        absent = graph.dependents(graph.late_arguments) - graph.dependents(used)
         nodes = [node for node in graph.nodes if absent.isdisjoint(node.outputs)]
         zeros = {
             value: wrap(scalar(0, graph.specs[value].dtype).broadcast_to(graph.specs[value].shape))
@@ -126,11 +117,11 @@ class TwoPasses:
             raise RuntimeError("a constant of the backward pass was never computed")
         graph = simplify(graph)
         outputs, gradients = graph.results[:output_count], graph.results[output_count:]
-        late = reached_from(graph, graph.late_arguments)
+        late = graph.dependents(graph.late_arguments)
         early = [node for node in graph.nodes if late.isdisjoint(node.inputs)]
         # What only the gradients need, such as a mask or a transposed view, waits for them.
         read = [node.output for node in early if node.variables and node.outputs]
-        forward = drop_dead_work(replace(graph, nodes=early, results=outputs + read))
+        forward = replace(graph, nodes=early, results=outputs + read).pruned()
         known = {*graph.arguments, *(value for node in forward.nodes for value in node.outputs)}
         nodes = [node for node in graph.nodes if node.outputs and known.isdisjoint(node.outputs)]
         saved = saved_for(nodes, gradients, known)

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 import hotgrad as hg
 from hotgrad import nn, optim
-from hotgrad.graph import passes
+from hotgrad.graph import epilogues, passes
 from hotgrad.graph.arena import place_by_lifetime
 from hotgrad.graph.lowering import lower
+from hotgrad.graph.rewriting import rewrite
 from hotgrad.tracing.capture import Capture
 from hotgrad.tracing.places import Call
 from hotgrad.tracing.replay import Plan
@@ -24,7 +25,7 @@ def graph_of(function, *tensors):
 
 
 def names(graph):
-    return [node.op.label for node in passes.drop_dead_work(graph).nodes]
+    return [node.op.label for node in graph.pruned().nodes]
 
 
 def steps_of(function, *tensors):
@@ -42,14 +43,18 @@ def test_dead_work_goes_unless_it_can_raise():
 
 def test_small_constants_are_folded():
     graph = graph_of(lambda x: +x * hg.exp(hg.arange(3.0)) + hg.ones((99_999, 1)), hg.ones(3))
-    assert names(passes.fold_constants(graph)) == ["multiply", "full", "add"]
+    assert names(rewrite(graph, [passes.skip_identity, passes.fold_constants])) == [
+        "multiply",
+        "full",
+        "add",
+    ]
 
 
 def test_relu_s_gradient_moves_before_unpooling():
     gradient = hg.grad(lambda x: hg.sum(hg.square(hg.max_pool2d(hg.relu(x), 3, stride=2))))
     x = normal(2, 3, 7, 7)
     assert names(graph_of(gradient, x))[-2:] == ["pool2d_grad", "relu_grad"]
-    assert names(passes.rectify_after_pooling(graph_of(gradient, x)))[-2:] == [
+    assert names(rewrite(graph_of(gradient, x), [epilogues.relu_grad_before_unpooling]))[-2:] == [
         "relu_grad",
         "pool2d_grad",
     ]
