@@ -84,9 +84,12 @@ def norm(draw, name):
             return (x.abs() ** ord).sum(dim, keepdim) ** (1 / ord)
         return torch.linalg.vector_norm(x, ord, dim, keepdim)
 
-    shape, _, options, theirs = reduction(draw, reference)
+    shape, count, options, theirs = reduction(draw, reference)
     options["ord"] = order = draw.pick(2, 2, 2, 1, 3, 1.5, 0.5, math.inf, -math.inf)
-    return Case(hg.norm, theirs, [(distinct if math.isinf(order) else nonzero)(shape)], options)
+    # A slope is (norm / |x|) ** (1 - order). Below order 1 that grows with the count.
+    unit = count ** (1 / order - 1) if 0 < order < 1 else 1
+    operand = (distinct if math.isinf(order) else nonzero)(shape)
+    return Case(hg.norm, theirs, [operand], options, unit=unit)
 
 
 @entry("logsumexp", weight=3)
