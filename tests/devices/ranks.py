@@ -63,7 +63,8 @@ def rank_one_exits_at_once(started):
     if started == "started":
         distributed.rank()
     if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
-        sys.exit()
+        # Open MPI overlooks a status of 0 from before any rank joined, and then waits for ever.
+        sys.exit(0 if started == "started" else 3)
     for _ in range(2):
         with pytest.raises(RuntimeError, match="another rank has exited"):
             distributed.all_reduce(1.0)
