@@ -234,6 +234,24 @@ def test_nan_wins_a_maximum_and_bfloat16_rounds(tmp_path):
     assert exported(lambda x: x.astype("bfloat16"), (x,), tmp_path)(x)[0].tolist() == [1, 256]
 
 
+@pytest.mark.parametrize("junk", [np.nan, np.inf])
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d])
+def test_a_convolution_whose_weights_are_not_finite_is_refused(kind, junk, tmp_path):
+    layer = kind(4, 4, 3, padding=1, groups=4)
+    layer.weight.assign(layer.weight.at[0].set(junk))
+    with pytest.raises(ValueError, match="weights of a convolution hold NaN or an infinity"):
+        exported(layer, (hg.ones((2, 4, *layer.weight.shape[2:])),), tmp_path)
+
+
+@pytest.mark.parametrize("key", [-np.inf, -1e4])
+@pytest.mark.parametrize("options", [{"causal": True}, {"mask": np.tri(3, dtype=bool)}])
+def test_an_infinite_value_with_a_weight_of_zero_is_nan_unless_hidden(options, key, tmp_path):
+    q, k, v = np.ones((3, 1, 1, 3, 2), "float32")
+    k[..., 1, 0], v[..., 1, 0] = key, np.inf
+    model = exported(lambda q, k, v: hg.attention(q, k, v, **options), (q, k, v), tmp_path)
+    np.testing.assert_array_equal(np.squeeze(model(q, k, v)), [[1, 1], [np.nan, 1], [np.nan, 1]])
+
+
 def test_a_float64_convolution_and_a_norm_of_huge_values(tmp_path):
     weight = floats(2, 3, 3)(4).astype(float)
     for f, x in [

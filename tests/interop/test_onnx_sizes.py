@@ -1,5 +1,6 @@
 """A model with free axes is right at every size, and fails where its function does."""
 
+import logging
 import operator
 import random
 
@@ -111,6 +112,9 @@ REFUSED = {
     "lookup": lambda x: x * {7: 2}.get(len(x), 1),
     "past our len": lambda x, count=len: x * (count(x) == 7),
     "text": lambda x: x * len(str(x.shape)),
+    "shape as text": lambda x: -x if str(x.shape) == "(7, 3, 4)" else x,
+    "shape formatted": lambda x: -x if f"{x.shape}".startswith("(7") else x,
+    "repr": lambda x: -x if repr(len(x)) == "7" else x,
     "formatted": lambda x: x * {"7": 2}.get(f"{len(x)}", 1),
     "bfloat16": lambda x: x.astype("bfloat16") / len(x),
     "scan": lambda x: hg.scan(lambda c, row: (c + row, c), x[0], x)[1],
@@ -126,6 +130,20 @@ def test_python_that_depends_on_a_size_is_refused(name, tmp_path):
             lambda x: REFUSED[name](x), (normal(2, 3, 4),), tmp_path / "f", dynamic_axes=LENGTH
         )
     assert not list(tmp_path.iterdir())
+
+
+def test_a_shape_may_be_printed_logged_or_put_in_an_error(tmp_path, capsys, caplog):
+    def f(x):
+        print(x.shape, f"{len(x)}")
+        logging.getLogger().warning("got %s", x.shape)
+        if len(x) > 9:
+            raise ValueError(f"too many in {x.shape}")
+        return -x
+
+    hg.export_onnx(f, (normal(2, 3),), tmp_path / "f")
+    assert_agrees(load(tmp_path / "f"), f, [normal(5, 3)])
+    assert "(batch, 3) batch" in capsys.readouterr().out
+    assert "got (batch, 3)" in caplog.text
 
 
 def test_a_branch_that_the_search_misses_ends_in_an_error(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from onnx.numpy_helper import to_array
 
 from ...kernels.launchers.pooling import Slides
 from .builder import Builder, Value
@@ -28,6 +29,16 @@ def _window(slides: Slides) -> dict[str, list[int]]:
     }
 
 
+def _refuse_non_finite(g: Builder, weight: Value) -> None:
+    """Some kernels skip the zeros of padding, and others multiply them, which would give NaN."""
+    name = weight.name
+    for node in reversed(g.nodes):
+        if name in node.output and node.op_type in ("Reshape", "Transpose", "Cast"):
+            name = node.input[0]
+    if any(x.name == name and not np.isfinite(to_array(x)).all() for x in g.initializers):
+        raise ValueError("export_onnx: the weights of a convolution hold NaN or an infinity")
+
+
 @rule("conv2d")
 def _conv(
     g: Builder,
@@ -39,6 +50,7 @@ def _conv(
     groups: int,
     *_: bool,
 ) -> str:
+    _refuse_non_finite(g, weight)
     gaps = [slide.dilation for slide in slides]
     return g("Conv", x, weight, bias, group=groups, dilations=gaps, **_window(slides))
 
@@ -55,6 +67,7 @@ def _conv_transpose(
     _: bool,
 ) -> str:
     """It is computed whole, and then cut to a shape that may be free."""
+    _refuse_non_finite(g, weight)
     gaps, strides = [slide.dilation for slide in slides], [slide.stride for slide in slides]
     whole = g("ConvTranspose", x, weight, group=groups, dilations=gaps, strides=strides)
     margins = [0, 0, *(slide.padding for slide in slides)]

@@ -7,8 +7,10 @@ that is the answer. So nothing that the function does can depend on a size unsee
 
 from __future__ import annotations
 
+import linecache
 import math
 import operator
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -109,6 +111,13 @@ def _caller() -> str:
     return (
         "" if frame is None else f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}{called}"
     )
+
+
+def _only_shows_text(frame: FrameType) -> bool:
+    """Whether the code is hotgrad's own, or a statement that prints or logs."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    is_trusted = frame.f_globals.get("__name__", "").partition(".")[0] in ("hotgrad", "logging")
+    return is_trusted or bool(re.match(r"\s*(print|[\w.]+\.(debug|info|warning))\(", line))
 
 
 # Formulas.
@@ -359,12 +368,10 @@ class FreeSize(SymbolicSize):
     def __deepcopy__(self, _: object = None) -> FreeSize:
         return self
 
-    def __str__(self) -> str:
-        """Text could decide a branch too. That of a whole shape is taken to be for printing."""
-        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("hotgrad.")
-        return repr(self) if is_ours or TRIAL.get() is None else str(int(self))
-
     def __repr__(self) -> str:
+        """Text could decide a branch too, so it counts as needing the number."""
+        if TRIAL.get() is not None and not _only_shows_text(sys._getframe(1)):
+            return str(int(self))
         products = (
             " * ".join([str(n)] * (n != 1 or not atoms) + [atom.text for atom in atoms])
             for atoms, n in self.terms.items()

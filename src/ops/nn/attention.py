@@ -117,9 +117,10 @@ def _unfused(
     weights = _dropped(_weights(q, k, mask, hidden, scale), draw, p)
     if hidden is None:
         return weights @ v, statistics
-    return weights @ _finite(v) + _seen_extremes(
-        stop_gradient(v), hidden, mask is offset is None
-    ), statistics
+    extremes = _seen_extremes(stop_gradient(v), hidden, mask is offset is None)
+    # A key that is not hidden may still have a weight of zero, and that times infinity is NaN.
+    spoiled = ~all((weights != 0) | hidden | all(isfinite(v), -1)[..., None, :], -1, True)
+    return weights @ _finite(v) + where(spoiled, extremes * 0, extremes), statistics
 
 
 def _unfused_gradients(
