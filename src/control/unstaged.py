@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..autodiff.batching import AsTheyAre, Batched, Batching
+from ..autodiff.conditional import VARIES_IF
 from ..autodiff.streams import Stream, reserve, settle
 from ..core.context import changed, context
 from ..core.dispatch import IDENTITY, Op, Recorder, apply, peek
@@ -35,7 +36,9 @@ def _pick_in_batch(batch: Batching, op: Op, inputs: Any, attrs: dict[str, Any]) 
     x, flag = inputs
     if not batch.owns(flag):
         return op(x.value, flag, **attrs)
-    return AsTheyAre(x.value[attrs["at"]] if batch.owns(x) else IDENTITY(x))
+    if not batch.owns(x):
+        return AsTheyAre(IDENTITY(x))
+    return AsTheyAre(VARIES_IF(x.value, batch.aligned(flag, x.ndim))[attrs["at"]])
 
 
 def _put_in_batch(batch: Batching, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:

@@ -191,7 +191,9 @@ AFTER_THE_ROOT = {
     "product": lambda y: y @ np.tri(3),
     "gather": lambda y: y[hg.tensor([0, 0, 2])],
 }
+DOUBLED = hg.register_op("doubled", lambda x: 2 * x, lambda inputs, output, g: 2 * g)
 BRANCHES = {
+    "registered": DOUBLED,
     "harmless": lambda y: y * y,
     "may fail": lambda y: y * y[(y[0] > 9).astype("int64")],
     "nested": lambda y: hg.cond(y[1] > 1.2, hg.sin, hg.zeros_like, y),
