@@ -10,7 +10,7 @@ from pathlib import Path
 SOURCE = Path(__file__).parents[1] / "src"
 LAYERS = """
     __init__ torch interop array_api linalg special distributed nn optim random _checkpoints _state
-    _mpi devices control tracing graph autodiff ops core
+    _mpi devices control tracing autodiff graph ops core
     kernels.v1 kernels.__init__ kernels._standalone kernels._config kernels.cuda kernels.launchers
     kernels.arrays kernels.cpu kernels.system kernels
     _replacing _public _imports _forks

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 from .._imports import import_late
-from ..core.context import Recording, changed, context
+from ..core.context import TapeScope, changed, context
 from ..core.dispatch import moved
 from ..core.promotion import as_tensor, convert
 from ..core.structure import flatten, flatten_like, unflatten
@@ -31,7 +31,7 @@ def seed_for(name: str, target: Tensor, given: TensorLike | None) -> Tensor:
     return seed
 
 
-class GradientTape(Recording):
+class GradientTape(TapeScope):
     """Records the ops that its thread runs inside `with`, to give their gradients afterwards.
 
     Trainable Variables are watched automatically. Only a `persistent` tape gives gradients twice.

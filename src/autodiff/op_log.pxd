@@ -8,11 +8,11 @@ from ..core.tensor cimport Tensor
 @cython.final
 cdef class OpLog(Recorder):
     cdef OpLog outer
-    cdef list steps
-    cdef set made
+    cdef object builder
     cdef dict given
     cdef list placeholders
 
+    cdef bint made(self, Tensor tensor) except -1
     cdef object save(self, Tensor tensor)
     cdef recompute(self)
 
@@ -20,8 +20,9 @@ cdef class OpLog(Recorder):
 @cython.final
 cdef class Placeholder:
     cdef OpLog log
-    cdef int64_t version, id
-    cdef Tensor value
+    cdef object value
+    cdef int64_t id
+    cdef Tensor tensor
     cdef object __weakref__
 
 

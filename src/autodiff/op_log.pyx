@@ -5,48 +5,48 @@ first placeholder that the backward pass needs runs the logged ops, and so fills
 """
 cimport cython
 
-from ..core.dispatch cimport Op, Recorder, apply
+from ..core.dispatch cimport Op, Recorder
 from ..core.tensor cimport Tensor, snapshot
 
 import weakref
-from collections import namedtuple
 
+from .._imports import import_late
 from ..core.context import changed
-
-# Tensors go by their versions. An absent input is None.
-Step = namedtuple("Step", ["op", "inputs", "attrs", "outputs"])
 
 
 @cython.final
 cdef class OpLog(Recorder):
     """A recorder that keeps only a block's inputs. `outer` is the log of a block around it."""
 
-    def __init__(self, OpLog outer):
-        self.outer, self.steps, self.placeholders = outer, [], []
-        self.made, self.given = set(), {}
+    def __init__(self, OpLog outer, builder):
+        self.outer, self.builder, self.placeholders = outer, builder, []
+        self.given = {}  # what is kept of each tensor from outside the block, by its value
 
     cpdef record(self, Op op, tuple inputs, tuple attrs, object result):
         # A random draw or a user's callback must not run twice, so its results count as inputs.
         if op.on_host or op.cpu is None:
             return
-        cdef Tensor tensor
         cdef list taken = []
         for tensor in inputs:
-            taken.append(None if tensor is None else tensor.version)
-            if not (tensor is None or tensor.version in self.made or tensor.version in self.given):
-                self.given[tensor.version] = (
-                    snapshot(tensor) if self.outer is None else self.outer.save(tensor)
-                )
-        outputs = [tensor.version for tensor in (result if type(result) is tuple else (result,))]
-        self.made.update(outputs)
-        self.steps.append(Step(op, taken, attrs, outputs))
+            value = self.builder.find(tensor)
+            if value is None and tensor is not None:
+                value = self.builder.new_value(tensor)
+                self.given[value] = save_outside(self.outer, tensor)
+            taken.append(value)
+        self.builder.add_node(op, tuple(taken), attrs, result)
+
+    cdef bint made(self, Tensor tensor) except -1:
+        """Whether the tensor comes from a logged op, and so can be computed again."""
+        value = self.builder.find(tensor)
+        return value is not None and value not in self.given
 
     cdef object save(self, Tensor tensor):
         """What to keep in place of a tensor, for `restored` to turn back."""
-        if tensor.version not in self.made:
-            return snapshot(tensor) if self.outer is None else self.outer.save(tensor)
+        if not self.made(tensor):
+            return save_outside(self.outer, tensor)
         cdef Placeholder placeholder = Placeholder.__new__(Placeholder)
-        placeholder.log, placeholder.version, placeholder.id = self, tensor.version, tensor.id
+        placeholder.log, placeholder.id = self, tensor.id
+        placeholder.value = self.builder.find(tensor)
         self.placeholders.append(weakref.ref(placeholder))
         return placeholder
 
@@ -55,28 +55,24 @@ cdef class OpLog(Recorder):
         cdef Placeholder placeholder
         cdef list empty = [
             placeholder for placeholder in [reference() for reference in self.placeholders]
-            if placeholder is not None and placeholder.value is None
+            if placeholder is not None and placeholder.tensor is None
         ]
-        cdef set needed = {None} | {placeholder.version for placeholder in empty}
-        cdef list schedule = []  # each step, with the values that it is the last to use
-        for step in reversed(self.steps):
-            if not needed.isdisjoint(step.outputs):
-                schedule.append((step, set(step.inputs + step.outputs) - needed))
-                needed.update(step.inputs)
-        cdef dict values = {None: None}
-        for version in needed.intersection(self.given):
-            values[version] = restored(self.given[version])
-        # The tapes saw these ops the first time, and the log holds every copy between devices.
-        with changed(recorders=(), device=None):
-            for step, dying in reversed(schedule):
-                result = apply(step.op, tuple([values[each] for each in step.inputs]), step.attrs)
-                values.update(zip(step.outputs, result if type(result) is tuple else (result,)))
-                result = None
-                for version in dying:
-                    del values[version]
+        # Every tape imports this module, so `import hotgrad` would otherwise load these two.
+        live_nodes = import_late("hotgrad.graph.graph").live_nodes
+        run_nodes = import_late("hotgrad.graph.interpreter").run_nodes
+        wanted = [placeholder.value for placeholder in empty]
+        nodes = live_nodes(self.builder.graph.nodes, wanted, effects=False)
+        needed = {value for node in nodes for value in node.inputs}.intersection(self.given)
+        values = {value: restored(self.given[value]) for value in needed}
+        with changed(recorders=()):  # the tapes saw these ops the first time
+            run_nodes(nodes, values, wanted)
         for placeholder in empty:
-            placeholder.value = values[placeholder.version]
-            placeholder.value.id = placeholder.id  # by which the tapes of higher orders know it
+            placeholder.tensor = values[placeholder.value]
+            placeholder.tensor.id = placeholder.id  # by which the tapes of higher orders know it
+
+
+cdef object save_outside(OpLog outer, Tensor tensor):
+    return snapshot(tensor) if outer is None else outer.save(tensor)
 
 
 @cython.final
@@ -91,7 +87,7 @@ cdef object restored(object saved):
     if type(saved) is not Placeholder:
         return saved
     cdef Placeholder placeholder = <Placeholder>saved
-    while placeholder.value is None:  # another thread's backward pass may take it first
+    while placeholder.tensor is None:  # another thread's backward pass may take it first
         placeholder.log.recompute()
-    value, placeholder.value = placeholder.value, None
-    return value
+    tensor, placeholder.tensor = placeholder.tensor, None
+    return tensor

@@ -10,6 +10,8 @@ from typing import Any
 from .._public import own_name
 from ..core.arguments import Arguments
 from ..core.context import changed, context
+from ..graph.builder import GraphBuilder
+from ..graph.graph import Graph
 from .forward import Tangents
 from .op_log import OpLog
 from .tape import Tape
@@ -19,7 +21,7 @@ def _call_logged(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     """Call `f`, while the tapes that are recording keep placeholders for what it makes."""
     recorders = context().recorders
     outer = next((each for each in recorders if isinstance(each, OpLog)), None)
-    log = OpLog(outer)
+    log = OpLog(outer, GraphBuilder(Graph()))
     earlier = {tape: tape.op_log for tape in recorders if isinstance(tape, Tape)}
     try:
         for tape in earlier:

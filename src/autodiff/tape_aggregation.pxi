@@ -43,7 +43,7 @@ cdef inline bint is_private(object tensor) noexcept:
 cdef bint is_wanted_by_a_log(Context state, Tensor tensor) except -1:
     """A checkpoint keeps each input that it cannot make again, but only once the op has run."""
     for recorder in state.recorders:
-        if type(recorder) is OpLog and tensor.version not in (<OpLog>recorder).made:
+        if type(recorder) is OpLog and not (<OpLog>recorder).made(tensor):
             return True
     return False
 

@@ -68,8 +68,7 @@ def _staged_branch(predicate: Tensor, if_true: Branch, if_false: Branch) -> list
         with staging.active():
             results = list(map(staging.value_of, function()))
             ends.append(None if stream.start is None else staging.value_of(ADVANCE(0)))
-        bodies.append(replace(staging.body, results=results))
-        staging.body = replace(staging.body, nodes=[])
+        bodies.append(staging.take_body(results))
         counts.add(stream.count)
         stream.rewind()
     count = counts.pop() if len(counts) == 1 else None

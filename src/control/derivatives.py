@@ -142,9 +142,7 @@ def push_forward(
 
 
 def _asked(body: Body, key: object, question: Callable[[Callable[[int], Tensor]], Any]) -> Any:
-    if key not in body.cache:
-        body.cache[key] = dry_run(body, question)
-    return body.cache[key]
+    return body.cache.get(key, lambda: dry_run(body, question))
 
 
 def _placeholders(

@@ -14,10 +14,10 @@ from typing import Any
 from ..autodiff.batching import Batching
 from ..autodiff.forward import Tangents
 from ..core.context import context
-from ..core.dispatch import apply, is_differentiated
+from ..core.dispatch import is_differentiated
 from ..core.tensor import Tensor
-from ..core.transform import as_tuple
 from ..graph.graph import Node
+from ..graph.interpreter import run_nodes
 from ..kernels.launchers.elementwise import Formula
 from .staging import Body, is_on_cpu
 
@@ -96,13 +96,6 @@ def _stages(
     return before, inside[::-1], after[::-1]
 
 
-def _run_for_all_steps(steps: Batching, nodes: list[Node], values: dict[Any, Any]) -> None:
-    with steps.active():
-        for node in nodes:
-            made = apply(node.op, tuple([values[x] for x in node.inputs]), node.attr_values)
-            values.update(zip(node.outputs, as_tuple(made), strict=True))
-
-
 def in_stages(
     run: Run, body: Body, xs: Sequence[Tensor], captured: Sequence[Tensor], length: int
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -119,7 +112,8 @@ def in_stages(
     outer = body.arguments[first_captured:]
     given = [*map(steps.example_of, xs), *captured]
     values: dict[Any, Any] = {None: None, **dict(zip(body.arguments[carries:], given, strict=True))}
-    _run_for_all_steps(steps, before, values)
+    with steps.active():
+        run_nodes(before, values)
     needed = _inputs_of(inside) | {*body.results[:carries]}
     slices = sorted(needed & values.keys() - {None, *outer})
     made_after = {value for node in after for value in node.outputs}
@@ -134,5 +128,6 @@ def in_stages(
     )
     last, stacked = run(lighter, [steps.whole(values[x]) for x in slices])
     values.update(zip(outputs, map(steps.example_of, stacked), strict=True))
-    _run_for_all_steps(steps, after, values)
+    with steps.active():
+        run_nodes(after, values)
     return last, [steps.whole(values[x]) for x in body.results[carries:]]

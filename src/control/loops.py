@@ -81,7 +81,9 @@ def _staged_loop(step: Step, init: list[Tensor], xs: list[Tensor], course: Cours
     # An op needs a result, even where the body only checks indices.
     spare = [] if outputs or any(changes) else [zeros((0,), device="cpu")]
     staging.captured |= {
-        x.value: y for x, y, is_new in zip(carries, init, changes, strict=True) if not is_new
+        staging.value_of(x): y
+        for x, y, is_new in zip(carries, init, changes, strict=True)
+        if not is_new
     }
     first, results = chosen(init, changes), chosen(following, changes) + outputs + spare
     body, captured = staging.finish(chosen(carries, changes) + slices, results)
@@ -191,9 +193,8 @@ def _steps_from_constants(inputs: Sequence[Tensor], body: Body, course: Course) 
 
 def _keeping(inputs: Sequence[Tensor], body: Body, course: Course) -> list[Tensor]:
     kept = loop_derivatives.values_to_keep(body, course)
-    if "keeping" not in body.cache:
-        body.cache["keeping"] = replace(body, results=body.results + kept)
-    made = _KEEPING([body.cache["keeping"]], inputs, course._replace(kept=len(kept)))
+    keeping = body.cache.get("keeping", lambda: replace(body, results=body.results + kept))
+    made = _KEEPING([keeping], inputs, course._replace(kept=len(kept)))
     return made[: len(body.results)]
 
 

@@ -44,8 +44,8 @@ def plan_of(
     Each result is row-major, in memory of its own. Only one of the `buffers`, which are places
     among the carries, may be left where its argument is.
     """
-    key = tuple(array.strides for array in arguments), *carries.items()
-    if key not in body.cache:
+
+    def plan() -> Planned:
         graph = replace(
             body.as_graph(),
             arguments=carries_first(body.arguments, list(carries.values())),
@@ -64,8 +64,10 @@ def plan_of(
                     lowered.results[place] = copy(x, empty(x.shape, x.dtype))
                 taken.add(x.storage)
         lowered.steps += copies
-        body.cache[key] = Planned(Plan(lowered), in_place)
-    found: Planned = body.cache[key]
+        return Planned(Plan(lowered), in_place)
+
+    key = tuple(array.strides for array in arguments), *carries.items()
+    found: Planned = body.cache.get(key, plan)
     return found
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,20 +13,24 @@ from ..autodiff.forward import Tangents
 from ..autodiff.streams import Stream
 from ..autodiff.tape import Tape
 from ..core.context import changed, context
-from ..core.device import CPU, Device
-from ..core.dispatch import COPY, IDENTITY, Op, apply, record
+from ..core.device import CPU
+from ..core.dispatch import COPY, IDENTITY, Op
 from ..core.op import ANY_DTYPE, BY_DECOMPOSITION
 from ..core.operation import Operation
 from ..core.tensor import Tensor, Transformed, Variable, array_of
 from ..core.transform import CustomRule, Transform, active_transforms, as_tuple, attach, described
-from ..core.typing import Attributes, Inputs, Results, TensorSpec
-from ..graph.graph import Graph, Node
+from ..core.typing import Attributes, Inputs, Results
+from ..graph.builder import GraphBuilder
+from ..graph.graph import Graph
+from ..graph.interpreter import interpret
 from ..kernels.arrays.planning import planned
 from ..ops.basic import filled_like
 from ..ops.draws import ON_THE_STATE
+from ..tracing.plans import PlanCache
 from .marks import chosen, spread
 
 _Made = TypeVar("_Made")
+_MOST_CACHED = 64
 
 
 class Unstageable(BaseException):
@@ -36,17 +40,17 @@ class Unstageable(BaseException):
 class Staged(Transformed):
     """A value of the body that is being staged."""
 
-    def __init__(self, transform: Staging, like: Tensor, value: int) -> None:
+    def __init__(self, transform: Staging, like: Tensor) -> None:
         super().__init__(like)
-        self.transform, self.value = transform, value
+        self.transform = transform
 
 
 @dataclass(repr=False, eq=False)
 class Body(Graph):
-    """It has no constants. All that it takes from outside follows its own arguments."""
+    """The body of a loop or a branch. It has no constants: what it captures are more arguments."""
 
     # Its plans, and what its derivatives reach. A changed copy starts with none.
-    cache: dict[object, Any] = field(default_factory=dict, init=False)
+    cache: PlanCache[Any] = field(default_factory=lambda: PlanCache(_MOST_CACHED), init=False)
 
     @property
     def needs_python(self) -> bool:
@@ -77,20 +81,7 @@ class Body(Graph):
     def __call__(
         self, arguments: Sequence[Tensor], known: Mapping[int, Tensor] | None = None
     ) -> list[Tensor]:
-        """Run its ops one by one, where tapes and transforms see them.
-
-        An op whose result is `known` does not run. Only the innermost tapes are told of it.
-        """
-        values: dict[Any, Any] = {None: None, **dict(zip(self.arguments, arguments, strict=True))}
-        with changed(device=None):
-            for op, taken, attrs, outputs, _ in self.nodes:
-                inputs = tuple([values[x] for x in taken])
-                if known and outputs[0] in known:
-                    record(op, inputs, attrs, made := IDENTITY(known[outputs[0]]))
-                else:
-                    made = apply(op, inputs, attrs)
-                values.update(zip(outputs, as_tuple(made), strict=True))
-        return [values[value] for value in self.results]
+        return interpret(self, arguments, known)
 
 
 def _with_staged_rule(*arguments: Any) -> tuple[Tensor, ...]:
@@ -122,7 +113,7 @@ _CUSTOM = Op(
 
 
 class Staging(Transform):
-    """Lists the ops on its own tensors, and notes the others that they take in `captured`.
+    """Records ops without running them. The outer tensors that they take go in `captured`.
 
     If it `hoists`, an op on outer tensors alone runs at once, and so only once. Random numbers come
     from the value `stream.start`. If the body `never_runs`, the shapes that a callback would give
@@ -132,32 +123,31 @@ class Staging(Transform):
     def __init__(self, name: str, hoists: bool = False, never_runs: bool = False) -> None:
         self.name, self._hoists, self._never_runs = name, hoists, never_runs
         self._outside = {"transform": context().transform, "recorders": context().recorders}
-        self.body, self.captured = Body(), dict[int, Tensor]()
-        self._known: dict[object, tuple[int, object]] = {}
+        self._builder, self.captured = GraphBuilder(Body()), dict[int, Tensor]()
         self.stream = Stream(lambda: self.argument(described((2,), np.dtype(np.int64), CPU)))
         self.guessed: Op | None = None
 
-    def _new(self, shape: Any, dtype: Any, device: Device) -> Staged:
-        self.body.specs.append(TensorSpec(shape, dtype))
-        if device is not CPU:
-            self.body.devices[len(self.body.specs) - 1] = device
-        return Staged(self, described(shape, dtype, device), len(self.body.specs) - 1)
-
     def argument(self, like: Tensor, first_axis: int = 0) -> Staged:
-        return self._new(like.shape[first_axis:], like.dtype, like.device)
+        """A placeholder like a tensor, or like one of its slices."""
+        made = Staged(self, described(like.shape[first_axis:], like.dtype, like.device))
+        self._builder.new_value(made)
+        return made
 
-    def value_of(self, tensor: Any) -> Any:
-        if tensor is None or self.owns(tensor):
-            return tensor if tensor is None else tensor.value
-        # A tape's copy of a Variable has its id, and perhaps an earlier value.
-        array = array_of(tensor)
-        if (key := (tensor.id, id(array))) not in self._known:
-            if isinstance(tensor, Variable):  # so the tapes outside watch it, and such copies too
+    def value_of(self, tensor: Tensor | None) -> Any:
+        if tensor is not None and self._builder.find(tensor) is None:
+            value = self._builder.new_value(tensor)
+            if isinstance(tensor, Variable):  # read it now, where the tapes outside will watch it
                 with self.outside():
-                    tensor = IDENTITY(tensor)
-            value = self.argument(tensor).value
-            self._known[key], self.captured[value] = (value, array), tensor
-        return self._known[key][0]
+                    self.captured[value] = IDENTITY(tensor)
+            else:
+                self.captured[value] = tensor
+        return self._builder.find(tensor)
+
+    def take_body(self, results: list[int]) -> Body:
+        """The ops so far, as a body. Later ops start another one, with the same arguments."""
+        body = cast(Body, self._builder.graph)
+        self._builder.graph = replace(body, nodes=[])
+        return replace(body, results=results)
 
     def takes(self, op: Op, inputs: Inputs) -> bool:
         if op in ON_THE_STATE or op is _CUSTOM or is_callback(op):
@@ -172,8 +162,9 @@ class Staging(Transform):
         device = attrs[0] if op is COPY else next(devices, CPU)
         several = isinstance(arrays, list) or type(arrays) is tuple
         taken = tuple(map(self.value_of, inputs))
-        made = tuple(self._new(x.shape, x.dtype, device) for x in (arrays if several else [arrays]))
-        self.body.nodes.append(Node(op, taken, attrs, tuple(x.value for x in made)))
+        arrays = arrays if several else [arrays]
+        made = tuple(Staged(self, described(x.shape, x.dtype, device)) for x in arrays)
+        self._builder.add_node(op, taken, attrs, made)
         return made if several else made[0]
 
     def _idle(self) -> Staging | None:
@@ -224,11 +215,10 @@ class Staging(Transform):
         self, arguments: Sequence[Any], results: Sequence[Tensor]
     ) -> tuple[Body, list[Tensor]]:
         """The body, and the tensors to give it after its own arguments."""
-        values = list(map(self.value_of, results))
-        self.body.arguments = [*(x.value for x in arguments), *self.captured]
-        body, captured, self.captured = replace(self.body, results=values), self.captured, {}
-        self._known = {}
-        return body, list(captured.values())
+        body = self.take_body(list(map(self.value_of, results)))
+        body.arguments = [*map(self.value_of, arguments), *self.captured]
+        captured, self.captured = list(self.captured.values()), {}
+        return body, captured
 
 
 def cannot_assign(name: str) -> TypeError:

@@ -98,7 +98,7 @@ cdef class autocasting:
         self.leave()
 
 
-cdef class Recording:
+cdef class TapeScope:
     """The way out of a recorder's `with` block. Ctrl-C could cut a Python one short."""
 
     cdef public object _tape

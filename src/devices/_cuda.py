@@ -15,7 +15,7 @@ from ..kernels.cuda.fusion import run_fused
 from ..kernels.cuda.planning import plannable, refuse_bfloat16, templates_of
 from ..kernels.cuda.runtime.exchange import CudaArray, borrow
 from ..kernels.cuda.runtime.gpu import gpu_at, have_variants
-from ..tracing.bodies import Body
+from ..tracing.device_replay import DeviceGraph
 from ._cuda_replay import Replayer, changeable
 
 
@@ -78,7 +78,7 @@ class CudaDevice(Device):
     def _view(self, handle: Array) -> CudaArray:
         return CudaArray(self._gpu, handle, writable=False)
 
-    def _replayer(self, body: Body) -> Replayer:
+    def _replayer(self, body: DeviceGraph) -> Replayer:
         return Replayer(self, self._gpu, body)
 
 

@@ -14,6 +14,7 @@ from ..core.dispatch import Op, Runner, give_up_shared, moved, peek
 from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
 from ..core.typing import Attributes, Inputs, Results
+from ..graph.interpreter import interpret
 from ..graph.lowering import Commit, Lowered, lower
 from ..graph.passes import simplify
 from ..kernels.arrays.array import Array, empty, from_numpy
@@ -25,7 +26,7 @@ from ..kernels.cuda.runtime.gpu import Gpu, have_variants
 from ..kernels.cuda.runtime.memory import PrivatePool
 from ..kernels.cuda.runtime.stream import Buffer
 from ..kernels.launchers.elementwise import copy
-from ..tracing.bodies import Body
+from ..tracing.device_replay import DeviceGraph
 from ._cuda_step import RecordedStep
 
 
@@ -86,7 +87,7 @@ class Replayer:
     old memory.
     """
 
-    def __init__(self, device: Device, gpu: Gpu, body: Body) -> None:
+    def __init__(self, device: Device, gpu: Gpu, body: DeviceGraph) -> None:
         self._device, self._gpu, self._body = device, gpu, body
         anywhere, constants = body.without_devices()
         self._constants = [wrap(peek(x).handle or peek(x)) for x in constants]
@@ -113,7 +114,7 @@ class Replayer:
             node._replace(variables=tuple(real[x.id] for x in node.variables))
             for node in self._body.graph.nodes
         ]
-        return replace(self._body.graph, nodes=nodes).interpret(arguments)
+        return interpret(replace(self._body.graph, nodes=nodes), arguments)
 
     def _make_changeable(self, variables: list[Variable]) -> None:
         give_up_shared(variables)

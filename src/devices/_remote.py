@@ -17,7 +17,7 @@ from ..core.tensor import Tensor, Variable, wrap
 from ..core.typing import NumpyArray
 from ..kernels.arrays.array import Array
 from ..kernels.arrays.planning import on_device
-from ..tracing.bodies import Body
+from ..tracing.device_replay import DeviceGraph
 from ._channel import Channel
 from ._worker import follow_parent
 
@@ -105,14 +105,14 @@ class RemoteDevice(Device):
         self._channel.send("put", handle.key, coming, nbytes=array.size * array.dtype.itemsize)
         return handle
 
-    def _replayer(self, body: Body) -> _Replayer:
+    def _replayer(self, body: DeviceGraph) -> _Replayer:
         return _Replayer(self, body)
 
 
 class _Replayer:
     """Sends a traced function's ops once. The worker plans them, and each call is one command."""
 
-    def __init__(self, device: RemoteDevice, body: Body) -> None:
+    def __init__(self, device: RemoteDevice, body: DeviceGraph) -> None:
         self._device, self._key = device, _Key(device._channel)
         portable, self._constants = body.without_devices()
         self._specs = [body.graph.specs[value] for value in body.graph.results]

@@ -18,7 +18,7 @@ from ..kernels.arrays.array import Array, from_numpy
 from ..kernels.arrays.buffers import memory_stats
 from ..kernels.arrays.planning import alias
 from ..kernels.launchers.elementwise import copy
-from ..tracing.bodies import Body
+from ..tracing.device_replay import DeviceGraph
 
 _workers: dict[str, Worker] = {}
 
@@ -41,7 +41,9 @@ class Worker:
         self._held.pop(key, None)
 
     def stats(self) -> dict[str, int]:
-        return memory_stats() | {"tensors": sum(type(x) is not Body for x in self._held.values())}
+        return memory_stats() | {
+            "tensors": sum(type(x) is not DeviceGraph for x in self._held.values())
+        }
 
     def put(self, key: int, values: NumpyArray | Exception) -> None:
         try:
@@ -94,7 +96,7 @@ class Worker:
         self, key: int, variables: Sequence[int], inputs: Sequence[int], results: Sequence[int]
     ) -> None:
         try:
-            body: Body = _unless_error(self._held[key])
+            body: DeviceGraph = _unless_error(self._held[key])
             self._arrays(variables, changing=bool(body.written))
             arguments = [wrap(array) for array in self._arrays(inputs)]
             # Taken out, since a Variable is updated in place only if nothing else holds it.

@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from ..core.context import changed
 from ..core.device import Device
-from ..core.dispatch import IDENTITY, Op, apply, assign, same_array, update
+from ..core.dispatch import Op, same_array
 from ..core.tensor import Tensor, Variable
 from ..core.typing import Attributes, TensorSpec
 
@@ -113,29 +112,6 @@ class Graph:
         for value in self.results:
             last[value] = len(self.nodes)
         return last
-
-    def interpret(self, arguments: list[Tensor]) -> list[Tensor]:
-        """Run the ops one by one through the dispatch, where tapes and other traces see them."""
-        values: dict[Any, Any] = {None: None, **self.constants}
-        values.update(zip(self.arguments, arguments, strict=True))
-        with changed(device=None):  # the nodes hold every copy between devices
-            self._run_nodes(values)
-        return [values[value] for value in self.results]
-
-    def _run_nodes(self, values: dict[Any, Any]) -> None:
-        last = self.last_uses()
-        for place, (op, inputs, attrs, outputs, variables) in enumerate(self.nodes):
-            operands = tuple([values[value] for value in inputs])
-            if op is ASSIGN:
-                assign(variables[0], operands[0])
-            elif variables and op is not READ:
-                update(op, variables, operands, *attrs)
-            else:
-                made = IDENTITY(variables[0]) if op is READ else apply(op, operands, attrs)
-                values.update(zip(outputs, made if type(made) is tuple else (made,), strict=True))
-            for value in inputs + outputs:
-                if value is not None and last[value] <= place:
-                    values.pop(value, None)
 
 
 def live_nodes(

@@ -81,9 +81,10 @@ cdef class TraceCache:
         if program is None or program.failure is not None:
             return self._call_plain(trace, slots[0])
         self._hits += 1
-        cdef list plans = program.plans
-        if plans and state.runner is None and program.recovery is None:
-            results = plans[0].run([slots[slot] for slot in <list>program.input_slots])
+        planned = program.planned
+        plan = None if planned is None else planned.latest
+        if plan is not None and state.runner is None and program.recovery is None:
+            results = plan.run([slots[slot] for slot in <list>program.input_slots])
             if results is not None:
                 return results[0] if program.result is None else program.finish(slots, results)
         result = program.replay(slots)

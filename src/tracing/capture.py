@@ -19,10 +19,11 @@ from .guards import Guard, Guards
 from .listener import Listener
 from .outputs import Outputs, Unrepeatable
 from .places import Call, Place
+from .plans import without_collecting
 from .reach import Reach
 from .recovery import Recovery
 from .tracer import Tracer
-from .traces import Program, Trace, without_collecting
+from .traces import Program, Trace
 from .watcher import CodeWatcher
 
 # Rough costs, from the benchmarks of an op's overhead and of the guards. They only have to tell

@@ -20,10 +20,8 @@ from ..kernels.arrays.array import Array
 from ..ops.host import EXPECT
 from .outputs import Unrepeatable
 from .places import Call
+from .plans import HostResults
 from .tracer import Tracer
-
-# What each op on the host gave in the replay that failed: arrays, or an exception.
-HostResults = list[tuple[Op, Any]]
 
 
 class _Repeating(Runner):

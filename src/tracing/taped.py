@@ -16,9 +16,10 @@ from ..autodiff.op_log import OpLog
 from ..autodiff.tape import Tape
 from ..core.context import changed, context
 from ..core.dispatch import IDENTITY, Op, Recorder, Runner, is_differentiated, record
-from ..core.tensor import Deferred, Tensor, next_id, stand_in
+from ..core.tensor import Deferred, Tensor, next_id, stand_in, wrap
 from ..core.typing import Attributes, Inputs, Results
 from ..graph.graph import READ, Graph, live_nodes
+from ..graph.interpreter import interpret
 from ..kernels.arrays.planning import Planning, planned
 from . import checks, sources
 from .cache import is_observed
@@ -26,9 +27,9 @@ from .capture import Capture
 from .guards import Guard
 from .outputs import Unrepeatable
 from .places import Call
-from .recovery import HostResults
+from .plans import HostResults
 from .traces import Program, Trace
-from .two_passes import BackwardPass, Gradients, TwoPasses, new_argument, saved_for
+from .two_passes import BackwardPass, Gradients, TwoPasses, saved_for
 
 # Each stage's backward pass walks the whole tape, so a long chain of results is not traced.
 _MOST_STAGES = 4
@@ -66,7 +67,7 @@ class Unfused(NamedTuple):
 
     def __call__(self, kept: list[Tensor], upstream: Gradients) -> Gradients:
         with changed(recorders=()):
-            saved = self.recompute.interpret(kept)
+            saved = interpret(self.recompute, kept)
         return self.backward(saved, upstream, op_by_op=True)
 
 
@@ -236,7 +237,10 @@ class TapedCapture(Capture):
         for number in sorted(set(numbers.values())):
             places = [at for at in numbers if numbers[at] == number]
             ends, first_upstream, first = [tensors[at] for at in places], len(late), len(values)
-            seeds = [new_argument(tracer, planned(y.shape, y.dtype), late) for y in ends]
+            seeds = [
+                tracer.builder.new_argument(wrap(planned(y.shape, y.dtype)), late=True)
+                for y in ends
+            ]
             found = self._tape.backward(
                 ends, seeds, list(inputs), True, stops_at_sources=True, finishes=False
             )

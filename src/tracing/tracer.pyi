@@ -3,10 +3,12 @@ from typing import Any
 
 from ..core.dispatch import Runner
 from ..core.tensor import Tensor
+from ..graph.builder import GraphBuilder
 from ..graph.graph import Graph
 from .watcher import CodeWatcher
 
 class Tracer(Runner):
+    builder: GraphBuilder
     graph: Graph
     first_id: int
     live: dict[tuple[int, str], tuple[weakref.ref[Any], Any]]

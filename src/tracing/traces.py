@@ -2,41 +2,25 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ..core.context import context
 from ..core.tensor import Tensor
 from ..graph.graph import Graph
-from ..graph.lowering import lower
+from ..graph.interpreter import interpret
 from ..graph.passes import simplify
 from ..kernels.arrays.buffers import empty_cache
-from .bodies import replay_across_devices
+from .device_replay import replay_across_devices
 from .guards import Guards
 from .outputs import Recipe, Replayed, Store
 from .places import Call
-from .recovery import HostResults, Recovery
-from .replay import Plan, ResultsChanged
+from .plans import HostResults, PlannedGraph, without_collecting
+from .recovery import Recovery
+from .replay import ResultsChanged
 
-_Made = TypeVar("_Made")
-MAX_PLANS = 4  # for different layouts of the same shapes
 _LARGE_ARENA = 1 << 18
-
-
-def without_collecting(work: Callable[[], _Made]) -> _Made:
-    """Tracing makes many objects that stay, and each collection would walk them all again.
-
-    Ctrl-C could cut a context manager's exit short, and leave the collector off.
-    """
-    enabled = gc.isenabled()
-    try:
-        gc.disable()
-        return work()
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @dataclass(eq=False, slots=True)
@@ -48,17 +32,20 @@ class Program:
     result: Recipe | None  # None for the graph's one result, with nothing to store
     stores: list[Store]
     recovery: Recovery | None
-    plans: list[Plan] = field(default_factory=list)
+    planned: PlannedGraph | None = None
     failure: str | None = None  # why it turned out to be no replay of the function
     _across_devices: Callable[[list[Tensor]], list[Tensor]] | None = None
 
+    def _planned(self) -> PlannedGraph:
+        if self.planned is None:
+            self.planned = PlannedGraph(without_collecting(lambda: simplify(self.graph)))
+        return self.planned
+
     def plan(self, slots: list[Any]) -> None:
-        """Plan for the layouts of these inputs."""
-        inputs = [slots[slot] for slot in self.input_slots]
-        plan = without_collecting(lambda: Plan(lower(simplify(self.graph), inputs)))
-        self.plans = [plan, *self.plans[: MAX_PLANS - 1]]
+        """Plan for the layouts of these inputs, ahead of the first replay."""
+        plan = self._planned().plan([slots[slot] for slot in self.input_slots])
         if plan.arena_bytes > _LARGE_ARENA:
-            empty_cache()  # the plain call's buffers, which the arena replaces
+            empty_cache()  # the eager call's buffers, which the arena replaces
 
     def replay(self, slots: list[Any]) -> Any:
         """Do all that the function would, given the slots of guards that hold."""
@@ -88,18 +75,13 @@ class Program:
         return self.result(replayed)
 
     def _run(self, slots: list[Any], host_results: HostResults | None) -> list[Tensor]:
-        inputs, runner = [slots[slot] for slot in self.input_slots], context().runner
-        if self.graph.devices and runner is not None:
-            return self.graph.interpret(inputs)
-        if self.graph.devices:
-            self._across_devices = self._across_devices or replay_across_devices(self.graph)
-            return self._across_devices(inputs)
-        while True:
-            for plan in self.plans:
-                results = plan.run(inputs, getattr(runner, "report", None), host_results)
-                if results is not None:
-                    return results
-            self.plan(slots)
+        inputs = [slots[slot] for slot in self.input_slots]
+        if not self.graph.devices:
+            return self._planned()(inputs, host_results)
+        if context().runner is not None:
+            return interpret(self.graph, inputs)
+        self._across_devices = self._across_devices or replay_across_devices(self.graph)
+        return self._across_devices(inputs)
 
 
 class Failure(NamedTuple):

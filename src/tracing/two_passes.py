@@ -10,78 +10,55 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..core.context import context
 from ..core.dispatch import peek
 from ..core.tensor import Tensor, wrap
 from ..graph.graph import Graph, Node
-from ..graph.lowering import lower
+from ..graph.interpreter import interpret
 from ..graph.passes import simplify
-from ..kernels.arrays.array import Array, scalar
-from ..kernels.launchers.elementwise import copy
-from .recovery import HostResults
-from .replay import Plan
-from .tracer import Tracer
-from .traces import MAX_PLANS, without_collecting
+from ..kernels.arrays.array import scalar
+from ..ops.conversion import COPYING
+from .plans import HostResults, PlanCache, PlannedGraph
 
 Gradients = list[Tensor | None]
+_MOST_GRADIENT_PATTERNS = 32
 
 
-def new_argument(tracer: Tracer, array: Array, arguments: list[int]) -> Tensor:
-    """A tensor that the tracer's graph is given, and that is listed in `arguments`."""
-    tensor = wrap(array)
-    arguments.append(tracer.value_of(tensor))
-    del tracer.graph.constants[arguments[-1]]
-    return tensor
+def _planned(graph: Graph) -> PlannedGraph:
+    """Constant results are copied, since the plan owns them and the caller may write to them."""
+    graph = graph.pruned()
+    specs, results = list(graph.specs), list(graph.results)
+    for place, value in enumerate(graph.results):
+        if value in graph.constants:
+            results[place] = len(specs)
+            specs.append(specs[value])
+            graph.nodes.append(Node.of(COPYING, (results[place],), value))
+    return PlannedGraph(replace(graph, specs=specs, results=results))
 
 
-class Replay:
-    """A graph, planned for each layout that its arguments come in."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self._plans = graph.pruned(), list[Plan]()
-
-    def __call__(self, arguments: list[Tensor], log: HostResults | None = None) -> list[Tensor]:
-        report = getattr(context().runner, "report", None)
-        while True:
-            for plan in self._plans:
-                if (results := plan.run(arguments, report, log)) is not None:
-                    # A constant belongs to the plan, and the caller may write to what it is given.
-                    return [
-                        wrap(copy(peek(result))) if value in self.graph.constants else result
-                        for value, result in zip(self.graph.results, results, strict=True)
-                    ]
-            plan = without_collecting(lambda: Plan(lower(self.graph, arguments)))
-            self._plans = [plan, *self._plans[: MAX_PLANS - 1]]
-
-
-class Pruned(NamedTuple):
+class _PartialBackward(NamedTuple):
     """The part of a backward graph that some of its upstream gradients reach."""
 
-    replay: Replay
+    planned: PlannedGraph
     has_result: list[bool]  # for each result of the whole graph
-
-    def spread(self, results: list[Tensor]) -> Gradients:
-        rest = iter(results)
-        return [next(rest) if has else None for has in self.has_result]
 
 
 class BackwardPass:
     """A graph that takes saved values, and then the upstream gradients as its late arguments."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._pruned = graph, dict[tuple[bool, ...], Pruned]()
+        self._graph, self._parts = graph, PlanCache[_PartialBackward](_MOST_GRADIENT_PATTERNS)
 
     def __call__(
         self, saved: list[Tensor], upstream: Gradients, *, op_by_op: bool = False
     ) -> Gradients:
         """A gradient is None if none of the upstream ones that it depends on is given."""
         given = tuple([g is not None for g in upstream])
-        if (pruned := self._pruned.get(given)) is None:
-            pruned = self._pruned[given] = self._prune(given)
-        run = pruned.replay.graph.interpret if op_by_op else pruned.replay
-        return pruned.spread(run(saved + [g for g in upstream if g is not None]))
+        planned, has_result = self._parts.get(given, lambda: self._prune(given))
+        arguments = saved + [g for g in upstream if g is not None]
+        results = iter(interpret(planned.graph, arguments) if op_by_op else planned(arguments))
+        return [next(results) if has else None for has in has_result]
 
-    def _prune(self, given: tuple[bool, ...]) -> Pruned:
+    def _prune(self, given: tuple[bool, ...]) -> _PartialBackward:
         """Ops on absent gradients alone are dropped, since zero times an infinite slope is NaN."""
         graph = self._graph
         used = [value for value, has in zip(graph.late_arguments, given, strict=True) if has]
@@ -101,7 +78,7 @@ class BackwardPass:
             constants=graph.constants | zeros,
             results=[value for value in graph.results if value not in absent],
         )
-        return Pruned(Replay(part), [value not in absent for value in graph.results])
+        return _PartialBackward(_planned(part), [value not in absent for value in graph.results])
 
 
 class Forward(NamedTuple):
@@ -126,7 +103,7 @@ class TwoPasses:
         nodes = [node for node in graph.nodes if node.outputs and known.isdisjoint(node.outputs)]
         saved = saved_for(nodes, gradients, known)
         self._output_count = output_count
-        self._forward = Replay(replace(forward, late_arguments=[], results=outputs + saved))
+        self._forward = _planned(replace(forward, late_arguments=[], results=outputs + saved))
         self.backward = BackwardPass(
             replace(graph, nodes=nodes, arguments=saved, results=gradients)
         )

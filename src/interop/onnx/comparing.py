@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from ...core.tensor import Tensor
-from .recording import Recording, Step
+from ...graph.graph import Node
+from .recording import ExportGraph
 from .sizes import Condition, FreeSize, Point, evaluated
 
 _VIEWS = "reshape", "broadcast_to", "identity", "index", "sum"
 
 
-def arithmetic(recording: Recording) -> list[str]:
+def arithmetic(recording: ExportGraph) -> list[str]:
     """The ops that no comparison passes over."""
-    return [step.op.name for step in recording.steps if step.op.name not in _VIEWS]
+    return [node.op.name for node in recording.nodes if node.op.name not in _VIEWS]
 
 
 def _is_whole(value: object) -> bool:
@@ -30,7 +31,7 @@ class Comparison:
     same at any other sizes that meet the `conditions`.
     """
 
-    def __init__(self, first: Recording, second: Recording, point: Point) -> None:
+    def __init__(self, first: ExportGraph, second: ExportGraph, point: Point) -> None:
         self.conditions: list[Condition] = []
         self._sides, self._point = (first, second), point
         # For the values of each side, a label shared by those with the same elements in order.
@@ -38,10 +39,10 @@ class Comparison:
             {number: name for name, number in side.inputs.items()} for side in self._sides
         ]
         self._constants: list[dict[int, Any]] = [{**side.constants} for side in self._sides]
-        self.difference = self._compare_steps() or self._compare_outputs()
+        self.difference = self._compare_nodes() or self._compare_outputs()
 
-    def _compare_steps(self) -> str | None:
-        queues = [deque(side.steps) for side in self._sides]
+    def _compare_nodes(self) -> str | None:
+        queues = [deque(side.nodes) for side in self._sides]
         while any(queues):
             if all(queues) and self._match(queues[0][0], queues[1][0]):
                 label = object()
@@ -112,26 +113,26 @@ class Comparison:
         is_same = np.asarray(number).astype(other.dtype) == other.numpy()
         return [specs, (size, number)] if is_same else None
 
-    def _match(self, a: Step, b: Step) -> bool:
+    def _match(self, a: Node, b: Node) -> bool:
         forms = [b, b._replace(inputs=b.inputs[::-1])] if b.op.name == "equal" else [b]
-        return any(self._tried(self._same_step(a, form)) for form in forms)
+        return any(self._tried(self._same_node(a, form)) for form in forms)
 
-    def _same_step(self, a: Step, b: Step) -> list[tuple[Any, Any]] | None:
+    def _same_node(self, a: Node, b: Node) -> list[tuple[Any, Any]] | None:
         if a.op is not b.op or len(a.inputs) != len(b.inputs):
             return None
         specs = self._sides[0].specs[a.outputs[0]], self._sides[1].specs[b.outputs[0]]
         # With its axes kept, a sum's shape says all: it may or may not name an axis of size one.
-        first = int(a.op.name == "sum" and a.attrs[1])
-        pairs: list[tuple[Any, Any]] = [specs, (a.attrs[first:], b.attrs[first:])]
+        first = int(a.op.name == "sum" and a.attr_values[1])
+        pairs: list[tuple[Any, Any]] = [specs, (a.attr_values[first:], b.attr_values[first:])]
         for numbers in zip(a.inputs, b.inputs, strict=True):
             if (more := self._same_value(*numbers)) is None:
                 return None
             pairs += more
         return pairs
 
-    def _skip(self, side: int, queue: deque[Step]) -> bool:
-        """Pass over a step that changes nothing here, as code does for a batch of one."""
-        op, inputs, attrs, (result, *_) = queue[0]
+    def _skip(self, side: int, queue: deque[Node]) -> bool:
+        """Pass over a node that changes nothing here, as code does for a batch of one."""
+        op, inputs, attrs, (result, *_), _ = queue[0]
         if op.name not in _VIEWS or inputs[0] is None:
             return False
         specs = self._sides[side].specs
@@ -142,13 +143,13 @@ class Comparison:
             pairs += [(part.step or 1, 1) for part in attrs[0] if isinstance(part, slice)]
         return self._tried(pairs) and self._pass_on(side, queue)
 
-    def _skip_reshape(self, side: int, queue: deque[Step]) -> bool:
+    def _skip_reshape(self, side: int, queue: deque[Node]) -> bool:
         """It keeps the elements in order, and shapes are compared wherever a value is used."""
         return queue[0].op.name == "reshape" and self._pass_on(side, queue)
 
-    def _pass_on(self, side: int, queue: deque[Step]) -> bool:
-        """Drop the next step, and let its result stand for its input."""
-        _, inputs, _, (result, *_) = queue.popleft()
+    def _pass_on(self, side: int, queue: deque[Node]) -> bool:
+        """Drop the next node, and let its result stand for its input."""
+        _, inputs, _, (result, *_), _ = queue.popleft()
         tables: list[dict[Any, Any]] = [self._labels[side], self._constants[side]]
         for known in tables:
             if inputs[0] in known:

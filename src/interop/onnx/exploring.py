@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ...core.typing import NumpyArray
+from ...core.typing import NumpyArray, TensorSpec
 from .comparing import Comparison, arithmetic
-from .recording import Call, Recording, Refusal, Spec, Step, record
+from .recording import Call, ExportGraph, Refusal, record
 from .sizes import (
     TRIAL,
     Condition,
@@ -36,10 +37,10 @@ _SWEEP = [*range(1, 2050), *(2**n + d for n in range(12, 31) for d in (0, 1))]
 _GRID_POINTS = 4096
 
 
-class _Run(NamedTuple):
+class _TrialRun(NamedTuple):
     point: Point
     conditions: Conditions
-    recording: Recording | None  # None if the function fails there
+    recording: ExportGraph | None  # None if the function fails there
 
 
 def names_in(value: object) -> list[str]:
@@ -49,7 +50,7 @@ def names_in(value: object) -> list[str]:
     return list(dict.fromkeys(part for part in parts if isinstance(part, str)))
 
 
-def resized(specs: Mapping[str, Spec], point: Point) -> dict[str, Spec]:
+def resized(specs: Mapping[str, TensorSpec], point: Point) -> dict[str, TensorSpec]:
     return {name: with_sizes(x, lambda size: evaluated(size, point)) for name, x in specs.items()}
 
 
@@ -93,7 +94,7 @@ def _shown(point: Point) -> str:
     return ", ".join(f"{name} = {size}" for name, size in point.items())
 
 
-def _run(call: Call, specs: Mapping[str, Spec], point: Point) -> _Run:
+def _run(call: Call, specs: Mapping[str, TensorSpec], point: Point) -> _TrialRun:
     """On free sizes, and again on numbers, to see that the function took the first for such."""
     try:
         plain = record(call, resized(specs, point), Trial({}))
@@ -107,7 +108,7 @@ def _run(call: Call, specs: Mapping[str, Spec], point: Point) -> _Run:
     except Exception as error:
         failure = error
     if plain is None:
-        return _Run(point, list(trial.conditions.values()), None)
+        return _TrialRun(point, list(trial.conditions.values()), None)
     if trial.needed_number is not None:
         size, place = trial.needed_number
         reason = f"the function needs {size!s:.60} as a number ({place}), which ONNX cannot follow"
@@ -118,11 +119,11 @@ def _run(call: Call, specs: Mapping[str, Spec], point: Point) -> _Run:
     if difference := Comparison(recording, plain, point).difference:
         reason = f"{difference} changes between two calls, or when a size is left free"
         raise _refusal(reason, list(point)) if point else Refusal(reason)
-    return _Run(point, list(trial.conditions.values()), recording)
+    return _TrialRun(point, list(trial.conditions.values()), recording)
 
 
-def _all_runs(call: Call, specs: Mapping[str, Spec], example: Point) -> list[_Run]:
-    runs: list[_Run] = []
+def _all_runs(call: Call, specs: Mapping[str, TensorSpec], example: Point) -> list[_TrialRun]:
+    runs: list[_TrialRun] = []
     waiting = [(example, 0)]  # with the number of conditions that it shares with earlier runs
     while waiting:
         point, shared = waiting.pop(0)
@@ -140,7 +141,7 @@ def _all_runs(call: Call, specs: Mapping[str, Spec], example: Point) -> list[_Ru
     return runs
 
 
-def _difference(general: Recording, run: _Run) -> str | None:
+def _difference(general: ExportGraph, run: _TrialRun) -> str | None:
     """Where `general` cannot do the work of a run. What it needs to do so joins the conditions."""
     assert run.recording is not None
     comparison = Comparison(general, run.recording, run.point)
@@ -175,7 +176,7 @@ def _keys(options: list[Conditions]) -> list[list[object]]:
 
 
 def _accepted_when_empty(
-    call: Call, specs: Mapping[str, Spec], general: Recording, near: Point, name: str
+    call: Call, specs: Mapping[str, TensorSpec], general: ExportGraph, near: Point, name: str
 ) -> list[Conditions]:
     """Code has many special cases for a size of zero, so the model refuses it if it meets one."""
     others = {key: size for key, size in near.items() if key != name}
@@ -187,8 +188,11 @@ def _accepted_when_empty(
     token = TRIAL.set(Trial(others))
     try:
         run = _run(call, resized(specs, sizes), others)
-        emptied = general._replace(
-            steps=[Step(*with_sizes(tuple(step), change)) for step in general.steps],
+        emptied = replace(
+            general,
+            nodes=[
+                x._replace(attr_values=with_sizes(x.attr_values, change)) for x in general.nodes
+            ],
             specs=with_sizes(general.specs, change),
             constants={n: with_sizes(x, change) for n, x in general.constants.items()},
         )
@@ -206,8 +210,8 @@ def _positive(point: Point) -> Conditions:
 
 
 def generalize(
-    call: Call, specs: Mapping[str, Spec], example: Point
-) -> tuple[Recording, list[Conditions]]:
+    call: Call, specs: Mapping[str, TensorSpec], example: Point
+) -> tuple[ExportGraph, list[Conditions]]:
     """A recording, and lists of conditions. It is right at any sizes that meet one of the lists."""
     runs = [run for run in _all_runs(call, specs, example) if run.recording is not None]
     if not runs:

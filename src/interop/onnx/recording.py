@@ -9,7 +9,8 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +21,9 @@ from ...core.op import find_op
 from ...core.ragged import code_of
 from ...core.tensor import Tensor, Transformed, Variable, wrap
 from ...core.transform import Transform, as_tuple, described
-from ...core.typing import Attributes, DType, Inputs, Results
+from ...core.typing import Attributes, DType, Inputs, Results, TensorSpec
+from ...graph.builder import GraphBuilder
+from ...graph.graph import Graph, live_nodes
 from ...kernels.arrays.array import is_bfloat16
 from ...kernels.arrays.planning import Planning, planned
 from ...ops.basic import FULL
@@ -45,63 +48,38 @@ class Refusal(ValueError):
         super().__init__(reason if reason.startswith("export_onnx") else f"export_onnx: {reason}")
 
 
-class Spec(NamedTuple):
-    shape: tuple[Size, ...]
-    dtype: DType
+@dataclass(repr=False, eq=False)
+class ExportGraph(Graph):
+    """A graph whose sizes may be free, and whose arguments and results have names."""
 
-
-class Step(NamedTuple):
-    """An op, on values that are known by their numbers."""
-
-    op: Op
-    inputs: tuple[int | None, ...]
-    attrs: Attributes
-    outputs: tuple[int, ...]
-
-
-class Recording(NamedTuple):
-    steps: list[Step]
-    specs: list[Spec]
-    inputs: dict[str, int]
-    outputs: dict[str, int]
-    constants: dict[int, Tensor | FreeSize]
+    constants: dict[int, Any] = field(default_factory=dict)  # tensors, and free sizes
+    inputs: dict[str, int] = field(default_factory=dict)
+    outputs: dict[str, int] = field(default_factory=dict)
 
 
 Call = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 
 
-class _Recorded(Transformed):
-    def __init__(self, transform: _Recorder, spec: Spec, number: int) -> None:
-        super().__init__(described(tuple(map(code_of, spec.shape)), spec.dtype, CPU))
-        self.transform, self.number = transform, number
+class _Exported(Transformed):
+    def __init__(self, transform: _Exporter, shape: tuple[Size, ...], dtype: DType) -> None:
+        super().__init__(described(tuple(map(code_of, shape)), dtype, CPU))
+        self.transform = transform
 
     def __repr__(self) -> str:
         return f"Tensor(being exported, shape={self.shape}, dtype={self.dtype})"
 
 
-class _Recorder(Transform):
-    """Notes each op that has an ONNX form, and takes any other apart."""
+class _Exporter(Transform):
+    """Records each op that has an ONNX form, and decomposes any other."""
 
     def __init__(self, trial: Trial) -> None:
-        self.recording, self._trial = Recording([], [], {}, {}, {}), trial
-        self._numbers: dict[int, int] = {}  # of the tensors that have values, by their ids
+        self.graph, self._trial = ExportGraph(), trial
+        self.builder = GraphBuilder(self.graph)
 
-    def add(self, spec: Spec) -> _Recorded:
-        self.recording.specs.append(spec)
-        return _Recorded(self, spec, len(self.recording.specs) - 1)
-
-    def _add_known(self, tensor: Tensor) -> int:
-        self._numbers[tensor.id] = self.add(Spec(tensor.shape, tensor.dtype)).number
-        return self._numbers[tensor.id]
-
-    def number_of(self, tensor: Tensor) -> int:
-        if isinstance(tensor, _Recorded) and self.owns(tensor):
-            return tensor.number
-        if isinstance(tensor, Transformed):
+    def value_of(self, tensor: Tensor) -> int:
+        if isinstance(tensor, Transformed) and not self.owns(tensor):
             raise Refusal("the function keeps a tensor from one call to the next")
-        if tensor.id not in self._numbers:
-            self.recording.constants[self._add_known(tensor)] = tensor
-        return self._numbers[tensor.id]
+        return self.builder.value_of(tensor)
 
     def takes(self, op: Op, inputs: Inputs) -> bool:
         return True
@@ -116,13 +94,13 @@ class _Recorder(Transform):
         if any(place is not CPU for place in places):
             raise Refusal("the model and its inputs must be on the CPU")
         if op is FULL and not attrs[0] and isinstance(attrs[1], FreeSize):
-            size = self.add(Spec((), attrs[2]))
-            self.recording.constants[size.number] = attrs[1]
+            size = _Exported(self, (), attrs[2])
+            self.graph.constants[self.builder.new_value(size)] = attrs[1]
             return size
         if op.name in _MIRRORED and not op.on_host:
             op, inputs = cast(Op, find_op(_MIRRORED[op.name])), inputs[::-1]
         if rule_for(op, inputs) is not None:
-            return self._note(op, inputs, attrs)
+            return self._record(op, inputs, attrs)
         if op.decomposition is None:
             floats = {x.dtype.name for x in inputs if x is not None and x._is_float}
             which = " for float64" if "float64" in floats and not op.on_host else ""
@@ -143,13 +121,12 @@ class _Recorder(Transform):
             expected = () if op.on_host else self._planned(op, inputs, attrs)
         if op.jvp == "elementwise" and made.dtype != expected[0].dtype:
             made = ASTYPE(made, expected[0].dtype)
+        results = list(made if isinstance(made, list | tuple) else [made])
         # Tapes tell tensors apart by their ids, and a decomposition may give its input back.
-        results = [
-            _Recorded(self, Spec(x.shape, x.dtype), self.number_of(x))
-            if any(x is each for each in inputs) and self.owns(x)
-            else x
-            for x in (made if isinstance(made, list | tuple) else [made])
-        ]
+        for place, x in enumerate(results):
+            if self.owns(x) and any(x is each for each in inputs):
+                results[place] = _Exported(self, x.shape, x.dtype)
+                self.builder.alias(results[place], self.value_of(x))
         return tuple(results) if isinstance(made, list | tuple) else results[0]
 
     def _at_trial(self, value: Any) -> Any:
@@ -164,7 +141,7 @@ class _Recorder(Transform):
             made = op.cpu(*arrays, *self._at_trial(attrs))
         return tuple(map(wrap, made if isinstance(made, tuple) else (made,)))
 
-    def _note(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
+    def _record(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
         try:
             shapes = result_shapes(op.name, inputs, attrs)
         finally:
@@ -172,7 +149,7 @@ class _Recorder(Transform):
         listed = shapes if isinstance(shapes, list) else [shapes]
         if self._at_trial(listed) != [x.shape for x in expected]:
             raise Refusal(f"the shape of the result of {op.label!r} cannot be worked out")
-        numbers = tuple(x if x is None else self.number_of(x) for x in inputs)
+        values = tuple(x if x is None else self.value_of(x) for x in inputs)
         free: list[FreeSize] = []
         with_sizes(attrs, free.append)
         is_known = not (free or op is _CHECK or any(map(self.owns, inputs)))
@@ -182,13 +159,10 @@ class _Recorder(Transform):
             results = as_tuple(apply(op, inputs, attrs))
             if op is FULL and not attrs[0]:
                 return results[0]
-            outputs = tuple(map(self._add_known, results))
         else:
-            results = tuple(
-                self.add(Spec(s, x.dtype)) for s, x in zip(listed, expected, strict=True)
-            )
-            outputs = tuple(map(self.number_of, results))
-        self.recording.steps.append(Step(op, numbers, attrs, outputs))
+            pairs = zip(listed, expected, strict=True)
+            results = tuple(_Exported(self, shape, x.dtype) for shape, x in pairs)
+        self.builder.add_node(op, values, attrs, results)
         return results if isinstance(shapes, list) else results[0]
 
 
@@ -231,19 +205,11 @@ def _refusal_for(error: NoValues) -> Refusal:
     )
 
 
-def _live_steps(recording: Recording) -> list[Step]:
-    wanted, kept = set[int | None](recording.outputs.values()), []
-    for step in reversed(recording.steps):
-        if step.op is _CHECK or not wanted.isdisjoint(step.outputs):
-            wanted.update(step.inputs)
-            kept.append(step)
-    return kept[::-1]
-
-
-def record(call: Call, specs: Mapping[str, Spec], trial: Trial) -> Recording:
+def record(call: Call, specs: Mapping[str, TensorSpec], trial: Trial) -> ExportGraph:
     """The ops that `call` needs for its results. `trial` is told what it asks about free sizes."""
-    recorder = _Recorder(trial)
-    inputs = {name: recorder.add(spec) for name, spec in specs.items()}
+    exporter = _Exporter(trial)
+    graph, inputs = exporter.graph, {name: _Exported(exporter, *x) for name, x in specs.items()}
+    graph.inputs = {name: exporter.builder.new_value(x) for name, x in inputs.items()}
     with ExitStack() as stack:
         stack.enter_context(
             changed(recorders=(), runner=None, transform=None, device=None, autocast=False)
@@ -252,12 +218,12 @@ def record(call: Call, specs: Mapping[str, Spec], trial: Trial) -> Recording:
         stack.enter_context(_setting(EXPORTED_CHECK, _CHECK))
         if trial.point:
             stack.enter_context(_len_of_free_sizes())
-        stack.enter_context(recorder.active())
+        stack.enter_context(exporter.active())
         try:
             outputs = call(dict(inputs))
         except NoValues as error:
             raise _refusal_for(error) from error
-    recording = recorder.recording
-    recording.inputs.update({name: x.number for name, x in inputs.items()})
-    recording.outputs.update({name: recorder.number_of(x) for name, x in outputs.items()})
-    return recording._replace(steps=_live_steps(recording))
+    graph.outputs = {name: exporter.value_of(x) for name, x in outputs.items()}
+    checks = [node.output for node in graph.nodes if node.op is _CHECK]
+    graph.nodes = live_nodes(graph.nodes, [*graph.outputs.values(), *checks], effects=False)
+    return graph

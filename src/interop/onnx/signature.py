@@ -12,11 +12,12 @@ from ...core.containers import Attribute
 from ...core.promotion import as_tensor
 from ...core.structure import flatten, has_children, open_level, unflatten
 from ...core.tensor import Tensor
+from ...core.typing import TensorSpec
 from ...kernels.arrays.array import normalize_axis
 from ...nn._module import Module
 from ...ops.arguments import integer
 from .exploring import names_in, resized
-from .recording import Call, Spec, record
+from .recording import Call, record
 from .sizes import Trial, free_size
 
 Axes = dict[tuple[str, int], str]  # the name of each free axis, by its input and its place there
@@ -82,14 +83,14 @@ def _attributes_restored(f: object) -> Iterator[None]:
             attributes.update(before)
 
 
-def bind(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Call, dict[str, Spec]]:
+def bind(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Call, dict[str, TensorSpec]]:
     """`f` as a function from named inputs to named outputs, and the examples of the inputs."""
     leaves, structure = flatten("export_onnx", tuple(args))
     named = zip(_parameter_names(f, len(args)), args, strict=True)
     paths = [path for name, arg in named for path in _paths(name, arg)]
     places = [at for at, x in enumerate(leaves) if hasattr(x, "shape") and hasattr(x, "dtype")]
     tensors = [as_tensor("export_onnx", leaves[at]) for at in places]
-    specs = _by_name([paths[at] for at in places], [Spec(x.shape, x.dtype) for x in tensors])
+    specs = _by_name([paths[at] for at in places], [TensorSpec(x.shape, x.dtype) for x in tensors])
 
     def call(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         given = dict(zip(places, inputs.values(), strict=True))
@@ -100,7 +101,7 @@ def bind(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Call, dict[str, Sp
     return call, specs
 
 
-def named_axes(dynamic_axes: Any, examples: Mapping[str, Spec]) -> Axes:
+def named_axes(dynamic_axes: Any, examples: Mapping[str, TensorSpec]) -> Axes:
     """The `dynamic_axes` of `export_onnx`, checked."""
     given = {} if dynamic_axes is None else dynamic_axes
     if not (isinstance(given, Mapping) and all(isinstance(x, Mapping) for x in given.values())):
@@ -124,8 +125,8 @@ def named_axes(dynamic_axes: Any, examples: Mapping[str, Spec]) -> Axes:
 
 
 def with_free_axes(
-    examples: Mapping[str, Spec], axes: Axes
-) -> tuple[dict[str, Spec], dict[str, int]]:
+    examples: Mapping[str, TensorSpec], axes: Axes
+) -> tuple[dict[str, TensorSpec], dict[str, int]]:
     """The inputs with those axes free, and the size that each name has in the example."""
     sizes: dict[str, int] = {}
     for (owner, at), name in axes.items():
@@ -141,11 +142,11 @@ def with_free_axes(
         free = (
             free_size(axes[owner, at]) if (owner, at) in axes else n for at, n in enumerate(shape)
         )
-        specs[owner] = Spec(tuple(free), dtype)
+        specs[owner] = TensorSpec(tuple(free), dtype)
     return specs, sizes
 
 
-def with_batch_axes(call: Call, examples: Mapping[str, Spec], named: Axes) -> Axes:
+def with_batch_axes(call: Call, examples: Mapping[str, TensorSpec], named: Axes) -> Axes:
     """The batch is the first axis of the first input, and maybe of others that have its size.
 
     Another input may have that size by chance. If the function never compares the two, that input's
@@ -177,7 +178,7 @@ def with_batch_axes(call: Call, examples: Mapping[str, Spec], named: Axes) -> Ax
     return axes
 
 
-def _works(call: Call, specs: Mapping[str, Spec]) -> bool:
+def _works(call: Call, specs: Mapping[str, TensorSpec]) -> bool:
     try:
         record(call, specs, Trial({}))
     except Exception:

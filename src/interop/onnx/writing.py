@@ -1,4 +1,4 @@
-"""From a recording to an ONNX model."""
+"""From a recorded graph to an ONNX model."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import onnx
 from onnx import helper
 
 from ...core.ragged import identity_of
+from ...core.typing import TensorSpec
 from ...kernels._version import VERSION
 from .builder import OPSET, Builder, Value, type_code
 from .exploring import Conditions, names_in
-from .recording import Recording, Refusal, Spec
+from .recording import ExportGraph, Refusal
 from .rules import rule_for
 from .sizes import FreeSize, Size
 
@@ -23,12 +24,12 @@ def _dimension(size: Size) -> int | str | None:
     return str(size) if names_in(size) == [str(size)] else None
 
 
-def _described(name: str, spec: Spec) -> onnx.ValueInfoProto:
+def _described(name: str, spec: TensorSpec) -> onnx.ValueInfoProto:
     shape = list(map(_dimension, spec.shape))
     return helper.make_tensor_value_info(name, type_code(spec.dtype), shape)
 
 
-def _start_graph(recording: Recording, accepted: list[Conditions]) -> Builder:
+def _start_graph(recording: ExportGraph, accepted: list[Conditions]) -> Builder:
     """With the checks of the sizes. Runtimes do not see to it that axes of one name are equal."""
     axes: dict[str, list[tuple[str, int]]] = {}
     for name, number in recording.inputs.items():
@@ -48,7 +49,7 @@ def _start_graph(recording: Recording, accepted: list[Conditions]) -> Builder:
     return graph
 
 
-def write_model(recording: Recording, accepted: list[Conditions], title: str) -> onnx.ModelProto:
+def write_model(recording: ExportGraph, accepted: list[Conditions], title: str) -> onnx.ModelProto:
     """The model fails unless its sizes meet all the conditions of one of the `accepted` lists."""
     specs, graph = recording.specs, _start_graph(recording, accepted)
     names = {at: graph.rounded(name, specs[at].dtype) for name, at in recording.inputs.items()}
@@ -62,8 +63,8 @@ def write_model(recording: Recording, accepted: list[Conditions], title: str) ->
                 names[number] = graph.constant(known.numpy(), dtype)
         return Value(names[number], *specs[number])
 
-    needed = {*recording.outputs.values(), *(x for step in recording.steps for x in step.inputs)}
-    for op, inputs, attrs, outputs in recording.steps:
+    needed = {*recording.outputs.values(), *(x for node in recording.nodes for x in node.inputs)}
+    for op, inputs, attrs, outputs, _ in recording.nodes:
         rule = rule_for(op)
         assert rule is not None
         out = Value("", *specs[outputs[0]])

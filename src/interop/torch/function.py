@@ -15,13 +15,14 @@ from ...core.tensor import Tensor, wrap
 from ...kernels.arrays.array import Array, dtype_named, empty, from_numpy, is_bfloat16
 from ...kernels.arrays.planning import may_change
 from ...kernels.launchers.elementwise import copy
+from ...tracing.plans import PlanCache
 from ...tracing.two_passes import Forward
 from .aten_nodes import DTYPES, Values, example_of, hint, run_graph
 from .functional_passes import FunctionalPasses
 from .threads import on_pytorch_s_threads
 from .used_rows import mark_used_rows
 
-# Each holds plans, but none of a step's memory. With more shapes than this, all are planned again.
+# Each holds plans, but none of a step's memory.
 _MAX_SHAPES = 256
 
 
@@ -86,7 +87,7 @@ class Stretch(torch.nn.Module):
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__()
         mark_used_rows(graph)
-        self._graph, self._traces = graph, dict[object, _Traced | None]()
+        self._graph, self._traces = graph, PlanCache[_Traced | None](_MAX_SHAPES)
         nodes: Any = graph.output_node().args[0]
         examples = [x for x in map(example_of, nodes) if isinstance(x, torch.Tensor)]
         self._orders = [tuple(max(hint(step), 1) for step in x.stride()) for x in examples]
@@ -97,11 +98,7 @@ class Stretch(torch.nn.Module):
         tracked = tensors if torch.is_grad_enabled() else []
         wanted = [at for at, x in enumerate(tracked) if x.requires_grad]
         key = *[x.shape if isinstance(x, torch.Tensor) else repr(x) for x in inputs], *wanted
-        try:
-            traced = self._traces[key]
-        except KeyError:
-            kept = self._traces if len(self._traces) < _MAX_SHAPES else {}
-            self._traces = kept | {key: (traced := self._trace(inputs, wanted))}
+        traced = self._traces.get(key, lambda: self._trace(inputs, wanted))
         if traced is not None:
             try:
                 made = iter(_Replayed.apply(traced, wanted, *tensors))  # type: ignore[no-untyped-call]

@@ -16,7 +16,7 @@ from ...kernels.arrays.planning import Planning, planned, planned_like
 from ...ops.basic import CONCAT
 from ...ops.draws import ADVANCE
 from ...tracing.tracer import Tracer
-from ...tracing.two_passes import Forward, Gradients, TwoPasses, new_argument
+from ...tracing.two_passes import Forward, Gradients, TwoPasses
 from ...tracing.watcher import CodeWatcher
 
 
@@ -65,20 +65,17 @@ class FunctionalPasses:
         output_count: int,
     ) -> None:
         tracer, tape = Tracer(CodeWatcher(None)), Tape()
-        graph = tracer.graph
+        graph, argument = tracer.graph, tracer.builder.new_argument
         with Planning(), changed(runner=tracer, recorders=(), device=None, autocast=False):
-            seeded = _Seeded(new_argument(tracer, planned((1,), "int64"), graph.arguments))
-            inputs = [new_argument(tracer, planned_like(x), graph.arguments) for x in examples]
+            seeded = _Seeded(argument(wrap(planned((1,), "int64"))))
+            inputs = [argument(wrap(planned_like(x))) for x in examples]
             for place in wanted:
                 tape.follow(inputs[place])
             with changed(runner=seeded, recorders=(tape,)):
                 outputs = function(inputs)
             self.differentiable = [at for at in range(output_count) if tape.tracks(outputs[at])]
             ends = [outputs[place] for place in self.differentiable]
-            upstream = [
-                new_argument(tracer, planned(end.shape, end.dtype), graph.late_arguments)
-                for end in ends
-            ]
+            upstream = [argument(wrap(planned(end.shape, end.dtype)), late=True) for end in ends]
             gradients = tape.backward(ends, upstream, [inputs[place] for place in wanted], False)
             found = [IDENTITY(gradient) for gradient in gradients if gradient is not None]
             graph.results = [tracer.value_of(tensor) for tensor in (*outputs, *found)]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from ..core.context import changed
 from ..core.device import Device
@@ -13,21 +14,20 @@ from ..core.execution import went_through_host
 from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
 from ..graph.graph import READ, Graph, Node
-from ..graph.lowering import lower
+from ..graph.interpreter import interpret
 from ..graph.passes import simplify
 from ..graph.rewriting import Rewriter, rewrite, rule
 from ..kernels.arrays.array import Array, scalar
-from .replay import Plan
+from .plans import PlannedGraph
 
 
 @dataclass(eq=False)
-class Body:
+class DeviceGraph:
     """The ops of a graph that run on one device. They name stand-ins for the Variables."""
 
     graph: Graph
     stand_ins: list[Variable]
     written: list[int]  # the places of the Variables that it changes
-    _plan: Plan | None = field(default=None, init=False)
 
     @contextmanager
     def holding(self, arrays: list[Array]) -> Iterator[None]:
@@ -41,7 +41,7 @@ class Body:
                 arrays.append(peek(stand_in))
                 rebind(stand_in, scalar(0, bool))
 
-    def without_devices(self) -> tuple[Body, list[Tensor]]:
+    def without_devices(self) -> tuple[DeviceGraph, list[Tensor]]:
         """The same ops for the CPU, and the constants that follow their arguments."""
         nodes = [
             node._replace(op=node.attrs.op, attr_values=node.attrs.attrs)
@@ -51,14 +51,15 @@ class Body:
         ]
         arguments = [*self.graph.arguments, *self.graph.constants]
         graph = replace(self.graph, nodes=nodes, arguments=arguments, constants={}, devices={})
-        return Body(graph, self.stand_ins, self.written), list(self.graph.constants.values())
+        return DeviceGraph(graph, self.stand_ins, self.written), list(self.graph.constants.values())
+
+    @cached_property
+    def _planned(self) -> PlannedGraph:
+        return PlannedGraph(simplify(self.graph))
 
     def run_on_cpu(self, variables: list[Array], arguments: list[Tensor]) -> list[Array]:
         with self.holding(variables):
-            if self._plan is None or (results := self._plan.run(arguments)) is None:
-                self._plan = Plan(lower(simplify(self.graph), arguments))
-                results = self._plan.run(arguments)
-        return [peek(tensor) for tensor in results or ()]
+            return list(map(peek, self._planned(arguments)))
 
 
 def _is_on(device: Device, graph: Graph, node: Node) -> bool:
@@ -96,7 +97,7 @@ class SplitReplay:
             results=[value for value in graph.results if value in made],
         )
         written = [place for place, key in enumerate(stand_ins) if key in changing]
-        self.replayer = device._replayer(Body(share, list(stand_ins.values()), written))
+        self.replayer = device._replayer(DeviceGraph(share, list(stand_ins.values()), written))
         if device._replays_host_arguments:
             sources = {
                 node.output: node.operands.x
@@ -109,15 +110,15 @@ class SplitReplay:
         self._rest = rest.pruned()
         self._is_whole = not (self._rest.nodes or others) and set(crossing) <= set(graph.arguments)
         self._places = [graph.arguments.index(x) for x in crossing] if self._is_whole else []
-        self._count, self._from_body = len(crossing), [value in made for value in graph.results]
+        self._count, self._from_device = len(crossing), [value in made for value in graph.results]
 
     def __call__(self, arguments: list[Tensor]) -> list[Tensor]:
         if self._is_whole:
             return self.replayer(self._variables, [arguments[at] for at in self._places])
-        values = self._rest.interpret(arguments)
+        values = interpret(self._rest, arguments)
         inner = iter(self.replayer(self._variables, values[: self._count]))
         outer = iter(values[self._count :])
-        return [next(inner if from_body else outer) for from_body in self._from_body]
+        return [next(inner if from_device else outer) for from_device in self._from_device]
 
 
 def _with_each_copy_once(graph: Graph) -> Graph:
@@ -136,17 +137,17 @@ def replay_across_devices(graph: Graph) -> Callable[[list[Tensor]], list[Tensor]
     """A function from the graph's arguments to its results."""
     device, *others = dict.fromkeys(graph.devices.values())
     if others or not device._replays:
-        return graph.interpret
+        return partial(interpret, graph)
     graph = _with_each_copy_once(graph)
     inside = [node for node in graph.nodes if _is_on(device, graph, node)]
     outside = [node for node in graph.nodes if not _is_on(device, graph, node)]
     made = {value for node in inside for value in node.outputs}
-    if any(went_through_host(device, node.op) for node in inside):
-        return graph.interpret
+    needs_host = any(
+        went_through_host(device, node.op) or (node.op.on_host and node.op.can_fail)
+        for node in inside
+    )
     # The rest runs first, so it must not need anything from the device's share.
-    if any(node.op.on_host and node.op.can_fail for node in inside) or any(
-        not made.isdisjoint(node.inputs) for node in outside
-    ):
-        return graph.interpret
+    if needs_host or any(not made.isdisjoint(node.inputs) for node in outside):
+        return partial(interpret, graph)
     with changed(recorders=(), runner=None, device=None):
         return SplitReplay(graph, device, inside, outside)
