@@ -10,7 +10,9 @@ import numpy as np
 
 from .. import ops
 from .._state import check_keys, check_type, fitted
+from ..core.claims import Claim
 from ..core.context import changed
+from ..core.dispatch import assign, moved
 from ..core.promotion import promote_floats
 from ..core.tensor import Variable
 from ..kernels.arrays.array import promote_types
@@ -45,15 +47,19 @@ class EMA:
 
     def update(self) -> None:
         """Move each average by `1 - decay` of its distance from its parameter."""
-        with changed(recorders=()):
+        with changed(recorders=(), device=None):
             for param, average, residual in zip(
                 self.params, self.averages, self._residuals, strict=True
             ):
                 target, before, rate = promote_floats("EMA", param, average, 1 - self.decay)
                 step = ops.astype(SCALED_DIFFERENCE(target, before, rate), average.dtype)
-                moved = COMPENSATED_SUM(average, residual, step)
-                residual.assign(COMPENSATED_RESIDUAL(average, residual, step))
-                average.assign(moved)
+                step = moved(step, average.device)
+                total = COMPENSATED_SUM(average, residual, step)
+                lost = COMPENSATED_RESIDUAL(average, residual, step)
+                # The checks of `Variable.assign` would cost more than a small update does.
+                with Claim((average, residual)):
+                    assign(residual, lost)
+                    assign(average, total)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
