@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ._public import publish
 from .interop.torch import aten_tracing, call_checks, partition
 from .interop.torch.aten_nodes import is_bookkeeping, name_of
-from .interop.torch.function import Stretch
+from .interop.torch.subgraph import Subgraph
 
 __all__ = ["Explanation", "backend", "explain"]
 
@@ -60,7 +60,7 @@ def _translated(module: fx.GraphModule, explanation: Explanation) -> Callable[..
     reasons = partition.reasons_to_stay(traced.graph)
     run: Callable[..., Any] = module.forward
     if partition.takes_any_op(reasons):
-        whole = partition.split(traced, partition.assign_parts(reasons), Stretch)
+        whole = partition.split(traced, partition.assign_parts(reasons), Subgraph)
         written = partition.written_inputs(traced.graph)
         run = call_checks.unless_inputs_overlap(module, whole.forward, written)
     for node, reason in reasons.items():

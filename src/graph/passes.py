@@ -10,6 +10,7 @@ from ..core.transform import as_tuple
 from . import epilogues, linear_losses, lookup_products, norm_gradients, products
 from .graph import Graph, Node
 from .rewriting import Rewriter, rewrite, rule
+from .used_rows import used_rows_rule
 from .variable_updates import update_variables_in_place
 
 # A larger constant would hold its memory for good, where an intermediate shares the arena's.
@@ -39,6 +40,7 @@ def fold_constants(graph: Rewriter, node: Node) -> None:
 
 
 PASSES = (
+    [used_rows_rule()],
     [skip_identity, fold_constants],
     epilogues.INTO_CONVOLUTIONS,
     [linear_losses.fuse_linear_loss],

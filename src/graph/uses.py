@@ -55,6 +55,9 @@ class UseIndex:
         """The nodes that take the value, in order."""
         return [self._nodes[position] for position in sorted(self._consumers[value])]
 
+    def consumer_count(self, value: int | None) -> int:
+        return len(self._consumers[value])
+
     def is_returned(self, value: int | None) -> bool:
         return value in self._returned
 

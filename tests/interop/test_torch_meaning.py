@@ -249,7 +249,7 @@ import sys, hotgrad
 assert "torch" not in sys.modules
 import torch
 print(torch.compile(lambda x: x * 2, backend="hotgrad")(torch.ones(1)).item())
-print("hotgrad.interop.torch.function" in sys.modules)
+print("hotgrad.interop.torch.subgraph" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2.0\nTrue\n"
 

@@ -26,7 +26,6 @@ from ...kernels.arrays.planning import Planning, planned
 from ...ops.conversion import COPYING
 from . import aten_layers  # noqa: F401  # for the rules that it adds
 from .aten_rules import COMPOSITES, RULES, Dtypes, Updated, require
-from .used_rows import narrowed
 
 DTYPES = {
     getattr(torch, name): name
@@ -113,7 +112,7 @@ def evaluate(node: fx.Node, values: Values) -> None:
         (values[node],) = run_graph(pieces, [values[each] for each in node.all_input_nodes])
     else:
         rule, given = RULES[name_of(node)], all_arguments(node)
-        arguments = narrowed(node, list(map_arg(given, values.__getitem__)))
+        arguments = list(map_arg(given, values.__getitem__))
         dtype = DTYPES[(example[0] if isinstance(example, list | tuple) else example).dtype]
         if rule.dtype == "common":
             arguments = _cast(arguments, DTYPES[torch.result_type(*map_arg(given, example_of))])

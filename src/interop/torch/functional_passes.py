@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ...autodiff.tape import Tape
 from ...core.context import changed
@@ -11,13 +12,20 @@ from ...core.dispatch import IDENTITY, Op, Runner
 from ...core.tensor import Tensor, wrap
 from ...core.typing import Attributes, Inputs, Results
 from ...graph.graph import ASSIGN, READ, Graph, Node
+from ...graph.interpreter import interpret
+from ...graph.rewriting import rewrite
+from ...graph.used_rows import used_rows_rule
 from ...kernels.arrays.array import Array, scalar
 from ...kernels.arrays.planning import Planning, planned, planned_like
 from ...ops.basic import CONCAT
 from ...ops.draws import ADVANCE
+from ...ops.nn.dropout import DROPOUT
+from ...ops.shape.slicing import SUBSCRIPT
 from ...tracing.tracer import Tracer
 from ...tracing.two_passes import Forward, Gradients, TwoPasses
 from ...tracing.watcher import CodeWatcher
+
+Function = Callable[[list[Tensor]], list[Tensor]]
 
 
 class _Seeded(Runner):
@@ -50,6 +58,28 @@ def _without_variables(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes)
 
 
+class _ForwardTrace:
+    """A function's ops, with a tape that follows the `wanted` inputs."""
+
+    def __init__(self, function: Function, examples: Sequence[Array], wanted: list[int]) -> None:
+        self.tracer, self.tape = Tracer(CodeWatcher(None)), Tape()
+        inputs = [self.tracer.builder.new_argument(wrap(planned_like(x))) for x in examples]
+        self.sources = [inputs[place] for place in wanted]
+        for source in self.sources:
+            self.tape.follow(source)
+        with changed(runner=self.tracer, recorders=(self.tape,)):
+            self.outputs = function(inputs)
+        self.tracer.graph.results = [self.tracer.value_of(x) for x in self.outputs]
+
+    def with_only_used_rows(self) -> Graph | None:
+        """None if all rows are used. Dropout may move too, as its mask is not PyTorch's anyway."""
+        graph = self.tracer.graph
+        if not any(node.op is SUBSCRIPT for node in graph.nodes):
+            return None
+        narrowed = rewrite(_without_variables(graph), [used_rows_rule(DROPOUT)])
+        return narrowed if len(narrowed.specs) > len(graph.specs) else None
+
+
 class FunctionalPasses:
     """`function` takes tensors like `examples`, changes none, and gives a list of tensors.
 
@@ -57,31 +87,40 @@ class FunctionalPasses:
     that depend on them. `differentiable` then lists those.
     """
 
+    is_random: bool
+
     def __init__(
         self,
-        function: Callable[[list[Tensor]], list[Tensor]],
+        function: Function,
         examples: Sequence[Array],
         wanted: Sequence[int],
         output_count: int,
     ) -> None:
-        tracer, tape = Tracer(CodeWatcher(None)), Tape()
-        graph, argument = tracer.graph, tracer.builder.new_argument
-        with Planning(), changed(runner=tracer, recorders=(), device=None, autocast=False):
-            seeded = _Seeded(argument(wrap(planned((1,), "int64"))))
-            inputs = [argument(wrap(planned_like(x))) for x in examples]
-            for place in wanted:
-                tape.follow(inputs[place])
-            with changed(runner=seeded, recorders=(tape,)):
-                outputs = function(inputs)
+        def seeded(inputs: list[Tensor]) -> list[Tensor]:
+            with changed(runner=(runner := _Seeded(inputs[0]))):
+                outputs = function(inputs[1:])
+            self.is_random = runner.draws > 0
+            return outputs
+
+        examples, wanted = [planned((1,), "int64"), *examples], [at + 1 for at in wanted]
+        with Planning(), changed(runner=None, recorders=(), device=None, autocast=False):
+            forward = _ForwardTrace(seeded, examples, wanted)
+            # Differentiating the narrowed graph leaves those rows out of the backward pass too.
+            if narrowed := forward.with_only_used_rows():
+                forward = _ForwardTrace(partial(interpret, narrowed), examples, wanted)
+            tracer, tape, outputs = forward.tracer, forward.tape, forward.outputs
             self.differentiable = [at for at in range(output_count) if tape.tracks(outputs[at])]
             ends = [outputs[place] for place in self.differentiable]
-            upstream = [argument(wrap(planned(end.shape, end.dtype)), late=True) for end in ends]
-            gradients = tape.backward(ends, upstream, [inputs[place] for place in wanted], False)
-            found = [IDENTITY(gradient) for gradient in gradients if gradient is not None]
-            graph.results = [tracer.value_of(tensor) for tensor in (*outputs, *found)]
-        self.is_random = seeded.draws > 0
+            upstream = [
+                tracer.builder.new_argument(wrap(planned(y.shape, y.dtype)), late=True)
+                for y in ends
+            ]
+            with changed(runner=tracer):
+                gradients = tape.backward(ends, upstream, forward.sources, False)
+                found = [IDENTITY(gradient) for gradient in gradients if gradient is not None]
+            tracer.graph.results += [tracer.value_of(gradient) for gradient in found]
         self._has_gradient = [gradient is not None for gradient in gradients]
-        self._passes = TwoPasses(_without_variables(graph), len(outputs))
+        self._passes = TwoPasses(_without_variables(tracer.graph), len(outputs))
 
     def forward(self, inputs: list[Tensor], seed: int) -> Forward:
         """If it `is_random`, the seed decides its draws."""

@@ -1,4 +1,4 @@
-"""Cutting an ATen graph into the stretches that hotgrad runs, with PyTorch's ops between them."""
+"""Cutting an ATen graph into the subgraphs that hotgrad runs, with PyTorch's ops between them."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ with suppress(AttributeError):  # a PyTorch without OpenMP leaves the work to ho
     link_openmp(_address_in_pytorch("GOMP_parallel"), _address_in_pytorch("omp_get_thread_num"))
 
 
-def on_pytorch_s_threads(work: Callable[[], _Result]) -> _Result:
+def run_on_torch_threads(work: Callable[[], _Result]) -> _Result:
     usual = get_num_threads()
     try:
         set_num_threads(torch.get_num_threads())

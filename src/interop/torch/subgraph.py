@@ -1,4 +1,4 @@
-"""One stretch of a graph as a function in PyTorch's autograd, whose two passes replay as plans."""
+"""A subgraph that hotgrad runs, as a function in PyTorch's autograd that replays two plans."""
 
 from __future__ import annotations
 
@@ -19,8 +19,7 @@ from ...tracing.plans import PlanCache
 from ...tracing.two_passes import Forward
 from .aten_nodes import DTYPES, Values, example_of, hint, run_graph
 from .functional_passes import FunctionalPasses
-from .threads import on_pytorch_s_threads
-from .used_rows import mark_used_rows
+from .threads import run_on_torch_threads
 
 # Each holds plans, but none of a step's memory.
 _MAX_SHAPES = 256
@@ -73,7 +72,7 @@ def _for_hooks(tensor: Tensor) -> torch.Tensor:
 
 
 class _Traced(NamedTuple):
-    """The stretch for one set of shapes."""
+    """The subgraph for one set of shapes."""
 
     passes: FunctionalPasses
     numbers: dict[int, Any]  # the outputs that are not tensors, by their places
@@ -81,12 +80,11 @@ class _Traced(NamedTuple):
     strides: list[tuple[int, ...]]  # of the outputs that are tensors
 
 
-class Stretch(torch.nn.Module):
+class Subgraph(torch.nn.Module):
     """Stands in for a graph whose every op hotgrad can run."""
 
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__()
-        mark_used_rows(graph)
         self._graph, self._traces = graph, PlanCache[_Traced | None](_MAX_SHAPES)
         nodes: Any = graph.output_node().args[0]
         examples = [x for x in map(example_of, nodes) if isinstance(x, torch.Tensor)]
@@ -101,7 +99,7 @@ class Stretch(torch.nn.Module):
         traced = self._traces.get(key, lambda: self._trace(inputs, wanted))
         if traced is not None:
             try:
-                made = iter(_Replayed.apply(traced, wanted, *tensors))  # type: ignore[no-untyped-call]
+                made = iter(_AutogradFunction.apply(traced, wanted, *tensors))  # type: ignore[no-untyped-call]
             except (IndexError, ValueError):  # a bad index, for which PyTorch has its own error
                 pass
             else:
@@ -147,7 +145,7 @@ class Stretch(torch.nn.Module):
         return _Traced(passes, numbers, updated, list(map(_dense_strides, shapes, self._orders)))
 
 
-class _Replayed(torch.autograd.Function):
+class _AutogradFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, traced: _Traced, wanted: list[int], *tensors: torch.Tensor
@@ -160,7 +158,7 @@ class _Replayed(torch.autograd.Function):
             made = traced.passes.forward(inputs, seed)
             return made, list(map(_writable, made.outputs[:count], traced.strides))
 
-        (results, saved), arrays = on_pytorch_s_threads(run)
+        (results, saved), arrays = run_on_torch_threads(run)
         outputs = tuple(map(_exported, arrays))
         for place, value in zip(traced.updated, results[count:], strict=True):
             memories[place][...] = peek(value).numpy()
@@ -199,6 +197,6 @@ class _Replayed(torch.autograd.Function):
             return {at: _writable(g, strides) for (at, strides), g in pairs if g is not None}
 
         found: list[torch.Tensor | None] = [None] * ctx.input_count
-        for place, array in on_pytorch_s_threads(run).items():
+        for place, array in run_on_torch_threads(run).items():
             found[place] = _exported(array)
         return None, None, *found

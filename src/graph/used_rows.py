@@ -1,0 +1,85 @@
+"""The rule that leaves out the rows which a model computes and then throws away.
+
+A text classifier reads only `hidden[:, 0]`, and generation only `logits[:, -1]`. The ops before
+such a subscript treat each row by itself, so the subscript can move to their inputs:
+`f(x)[:, 0]` becomes `f(x[:, 0])`. It stops at any value that something else reads whole, as the
+backward pass of a traced step does, so the unread rows never had any effect.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..core.dispatch import ASTYPE, IDENTITY, Op
+from ..core.typing import Sizes
+from ..kernels.launchers.elementwise import Formula
+from ..ops.basic import RESHAPE
+from ..ops.conversion import COPYING
+from ..ops.linalg.matrix_products import LINEAR, MATMUL
+from ..ops.nn.normalization import LAYER_NORM, RMS_NORM
+from ..ops.shape.slicing import SUBSCRIPT
+from .graph import Node
+from .rewriting import Rewriter, RewriteRule, rule
+
+# These mix values only along the last axis of their first input. So does every elementwise op.
+_ROW_WISE = ASTYPE, COPYING, IDENTITY, LAYER_NORM, LINEAR, MATMUL, RMS_NORM
+# A value with more readers is being taken apart, as an unrolled loop does with a sequence.
+_MOST_READERS = 8
+Rows = list[range]  # the positions that are read along each axis but the last
+
+
+def _rows_read(graph: Rewriter, node: Node) -> Rows | None:
+    """None unless the node is a subscript that takes whole rows in order, and at most half."""
+    if node.op is not SUBSCRIPT:
+        return None
+    shape, key = graph.shape(node.operands.x), list[Any](x for x in node.attrs.key if x is not None)
+    if not (shape and 0 < 2 * math.prod(graph.shape(node.output)) <= math.prod(shape)):
+        return None
+    at = key.index(...) if ... in key else len(key)
+    key[at : at + 1] = [slice(None)] * (len(shape) - len(key) + (... in key))
+    taken = [range(size)[part] for size, part in zip(shape, key, strict=True)]
+    *rows, columns = (x if isinstance(x, range) else range(x, x + 1) for x in taken)
+    return rows if columns == range(shape[-1]) and all(x.step == 1 for x in rows) else None
+
+
+def _key(shape: Sizes, rows: Rows) -> tuple[slice, ...] | None:
+    """The subscript for those rows of an operand, which may be broadcast. None for all of them."""
+    pairs = list(zip(shape[:-1], rows[len(rows) + 1 - len(shape) :], strict=False))
+    if all(size in (1, len(x)) for size, x in pairs):
+        return None
+    return tuple(slice(None) if size == 1 else slice(x.start, x.stop) for size, x in pairs)
+
+
+def used_rows_rule(*more_ops: Op) -> RewriteRule:
+    """The rule. It also treats `more_ops` as working on each row of their first input."""
+
+    @rule(SUBSCRIPT)
+    def compute_only_used_rows(graph: Rewriter, node: Node) -> None:
+        whole = node.operands.x
+        if not (producer := graph.producer(whole)) or producer.has_effect or graph.devices:
+            return
+        op, is_elementwise = producer.op, type(producer.op.cpu) is Formula
+        if not (is_elementwise or op in _ROW_WISE or op in more_ops):
+            return
+        if op is MATMUL and len(graph.shape(producer.operands.b)) != 2:
+            return
+        if graph.is_returned(whole) or graph.consumer_count(whole) > _MOST_READERS:
+            return
+        readers, rows = graph.consumers(whole), _rows_read(graph, node)
+        if rows is None or any(_rows_read(graph, reader) != rows for reader in readers):
+            return
+        graph.cursor, inputs = graph.position(whole), list(producer.inputs)
+        for place, value in enumerate(inputs if is_elementwise else inputs[:1]):
+            if key := _key(graph.shape(value), rows):
+                inputs[place] = narrow = graph.emit(SUBSCRIPT, value, key=key)
+                graph.revisit(narrow)
+        part = graph.emit(op, *inputs, **producer.attrs._asdict())
+        for reader in readers:  # which may have dropped axes of one element, or added some
+            shape = graph.shape(reader.output)
+            if shape == graph.shape(part):
+                graph.replace(reader, Node.of(IDENTITY, reader.outputs, part))
+            else:
+                graph.replace(reader, Node.of(RESHAPE, reader.outputs, part, shape=shape))
+
+    return compute_only_used_rows
