@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 import threading
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -16,7 +16,7 @@ from .._imports import import_late
 from .._public import claim
 from ..kernels.arrays.array import Array, from_numpy
 from .op import ANY_DTYPE, WITHOUT_BFLOAT16, Dtypes, OpRecord
-from .typing import DeviceLike, DType, Handle, NumpyArray
+from .typing import Attributes, DeviceLike, DType, Handle, NumpyArray
 
 if TYPE_CHECKING:
     from .operation import Operation
@@ -40,8 +40,14 @@ class Device:
     """A place where tensors live. A subclass defines `copy_in`, `copy_out` and `execute`.
 
     It holds each tensor as a handle, which may be any object. `str(device)` is its name.
+
+    `launchers` maps the name of an op, such as "conv2d", to a function that runs all of it, and
+    that is tried before `execute`. It takes the inputs' handles and then the op's attributes by
+    name, and returns what `execute` would. If the op multiplies matrices, it is also given the
+    `precision` that it may round the factors to: "float64", "float32", "tf32" or "bfloat16".
     """
 
+    launchers: Mapping[str, Callable[..., Any]] = MappingProxyType({})
     _name: str | None = None
     _closed = False
     _runs_ahead = False  # `execute` returns before the work is done
@@ -50,7 +56,7 @@ class Device:
     _dlpack_device = 1, 0  # where another library finds its tensors: by default, copied to the CPU
     _replays = False  # it has a `_replayer`
     _replays_host_arguments = False  # which takes arguments that are still on the CPU
-    # If its handles are arrays: a quick `(op's CPU code, handles, attributes) -> handles or None`.
+    # If its handles are arrays: a quick `(_planner(op), handles, attributes) -> handles or None`.
     # Among the handles may be arrays of no axes on the CPU.
     _run_arrays: Callable[..., Any] | None = None
     _faults_raised: ClassVar[int] = 0  # by a read from any device
@@ -108,6 +114,29 @@ class Device:
     def _dtypes(self, op: OpRecord) -> Dtypes:
         """What an op takes and makes here. By default bfloat16 is moved, but not computed with."""
         return ANY_DTYPE if op.dtypes is ANY_DTYPE else WITHOUT_BFLOAT16
+
+    def _float32_precision(self) -> str:
+        """The `precision` of a float32 op outside autocast."""
+        return "float32"
+
+    def _launch(
+        self, op: OpRecord, arrays: Sequence[Any], inputs: Sequence[Handle], attrs: Attributes
+    ) -> Any:
+        """Call the op's launcher on `inputs`, which hold the values of `arrays`."""
+        named = dict(zip(op.attributes, attrs, strict=True))
+        if "autocast" in named:
+            precision = "bfloat16" if named.pop("autocast") else self._float32_precision()
+            is_double = any(x is not None and x.dtype == np.float64 for x in arrays)
+            named["precision"] = "float64" if is_double else precision
+        return self.launchers[op.name](*inputs, **named)
+
+    def _run(self, op: Operation, inputs: Sequence[Handle]) -> Any:
+        """By the op's launcher if it has one that accepts, and otherwise by `execute`."""
+        if op._op.name in self.launchers and not op._op.on_host:
+            made = self._launch(op._op, op._arrays, inputs, op._attrs)
+            if made is not NotImplemented:
+                return made
+        return self.execute(op, inputs)
 
     # What follows is for the devices that are built on others.
 

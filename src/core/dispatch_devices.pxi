@@ -80,7 +80,9 @@ cdef object apply_quickly(Op op, PyObject** inputs, Py_ssize_t count, tuple attr
     if device is None or (state.device is not None and state.device is not device):
         return None
     run = device._run_arrays
-    made = None if run is None else run(op.cpu, tuple(arrays), attrs)
+    if run is None:
+        return None
+    made = run(device._planner(op) if op.name in device.launchers else op.cpu, tuple(arrays), attrs)
     if made is None:
         return None
     if type(made) is tuple:

@@ -72,7 +72,7 @@ def run_on(
     if op.on_host and op.can_fail and not device._checks_ops:
         raise _needs_the_host(call, device)
     expected = [] if device._checks_ops else call.results
-    handles = device.execute(call, [array and array.handle for array in arrays])
+    handles = device._run(call, [array and array.handle for array in arrays])
     if handles is NotImplemented:
         return _decomposed(device, call)
     several = type(handles if device._checks_ops else call._planned) is tuple

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.device import Device, resolve
@@ -12,22 +13,29 @@ from ..core.typing import NumpyArray
 from ..kernels.arrays.array import Array, from_numpy
 from ..kernels.arrays.planning import Planning, on_device
 from ..kernels.cuda.fusion import run_fused
-from ..kernels.cuda.planning import plannable, refuse_bfloat16, templates_of
+from ..kernels.cuda.kernels import sorting
+from ..kernels.cuda.planning import refuse_bfloat16, templates_of
 from ..kernels.cuda.runtime.exchange import CudaArray, borrow
-from ..kernels.cuda.runtime.gpu import gpu_at, have_variants
+from ..kernels.cuda.runtime.gpu import LAUNCHERS, can_run, gpu_at
+from ..kernels.cuda.settings import float32_precision
+from ..kernels.launchers import indexing
 from ..tracing.device_replay import DeviceGraph
 from ._cuda_replay import Replayer, changeable
+
+_IN_PLACE_OF_THE_HOST = {indexing.sorting_order: sorting.sorting_order}
 
 
 class CudaDevice(Device):
     """A GPU. A handle is an array whose storage is there."""
 
+    launchers = LAUNCHERS
     _checks_ops = _runs_ahead = _replays = _replays_host_arguments = True
 
     def __init__(self, index: int) -> None:
         self._gpu, self._name, self._dlpack_device = gpu_at(index), f"cuda:{index}", (2, index)
         self._templates = templates_of(self._gpu)
         self._run_arrays = self._templates.run
+        self._planner = functools.cache(self._make_planner)  # templates are kept by its identity
 
     def copy_in(self, array: NumpyArray) -> Array:
         refuse_bfloat16(array.dtype)
@@ -39,7 +47,7 @@ class CudaDevice(Device):
             return gpu.download(handle)
 
     def execute(self, op: Operation, inputs: Sequence[Any]) -> Any:
-        if (function := plannable(op._op)) is None:
+        if (function := self._plannable(op._op)) is None:
             return NotImplemented
         if not op._updated:
             made = self._templates.run(function, tuple(inputs), op._attrs)
@@ -47,7 +55,7 @@ class CudaDevice(Device):
         # An update is planned each time, since its launch holds its Variables' addresses.
         with Planning() as launches:
             made = op._call([*map(changeable, inputs[: op._updated]), *inputs[op._updated :]])
-        if not have_variants(launches):
+        if not can_run(launches):
             return NotImplemented
         with self._gpu as gpu:
             run_fused(gpu, launches, made)
@@ -75,11 +83,33 @@ class CudaDevice(Device):
     def _dtypes(self, op: OpRecord) -> Dtypes:
         return WITHOUT_BFLOAT16
 
+    def _float32_precision(self) -> str:
+        return float32_precision()
+
+    def _run(self, op: Operation, inputs: Sequence[Any]) -> Any:
+        return self.execute(op, inputs)  # a launcher only lists work here, so it runs in a plan
+
+    def _make_planner(self, op: OpRecord) -> Callable[..., Any]:
+        """The op's launcher, called as its CPU code is. That does what the launcher declines."""
+
+        def plan(*arguments: Any) -> Any:
+            arrays, attrs = arguments[: op.arity], arguments[op.arity :]
+            made = self._launch(op, arrays, arrays, attrs)
+            return op.cpu(*arguments) if made is NotImplemented else made
+
+        return plan
+
+    def _plannable(self, op: OpRecord) -> Callable[..., Any] | None:
+        """The function that lists an op's launches, unless only the host can run the op."""
+        if op.on_host:
+            return _IN_PLACE_OF_THE_HOST.get(op.cpu)
+        return self._planner(op) if op.name in self.launchers else op.cpu
+
     def _view(self, handle: Array) -> CudaArray:
         return CudaArray(self._gpu, handle, writable=False)
 
     def _replayer(self, body: DeviceGraph) -> Replayer:
-        return Replayer(self, self._gpu, body)
+        return Replayer(self, self._gpu, body, self._plannable)
 
 
 def share(name: str, data: Any, may_copy: bool) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,13 +21,15 @@ from ..kernels.arrays.array import Array, empty, from_numpy
 from ..kernels.arrays.planning import Planning, add_to_plan, on_device, planned
 from ..kernels.cuda.fusion import run_fused
 from ..kernels.cuda.kernels.delivery import deliver
-from ..kernels.cuda.planning import plannable
-from ..kernels.cuda.runtime.gpu import Gpu, have_variants
+from ..kernels.cuda.runtime.gpu import Gpu, can_run
 from ..kernels.cuda.runtime.memory import PrivatePool
 from ..kernels.cuda.runtime.stream import Buffer
 from ..kernels.launchers.elementwise import copy
 from ..tracing.device_replay import DeviceGraph
 from ._cuda_step import RecordedStep
+
+# The function that lists an op's launches, if there is one.
+_Plannable = Callable[[Op], Callable[..., Any] | None]
 
 
 def changeable(array: Array) -> Array:
@@ -48,6 +50,10 @@ class _NeedsValues(Exception):
 class _Decomposing(Runner):
     """Plans ops on arrays without memory. One that needs a kernel that GPUs lack is decomposed."""
 
+    def __init__(self, plannable: _Plannable) -> None:
+        super().__init__()
+        self.plannable = plannable
+
     def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
         made = self.plan(op, [x if x is None else peek(x) for x in inputs], attrs)
         return tuple(map(wrap, made)) if type(made) is tuple else wrap(made)
@@ -57,10 +63,10 @@ class _Decomposing(Runner):
 
     def plan(self, op: Op, arrays: Sequence[Any], attrs: Attributes) -> Any:
         """The Variables of an update come as one tuple, and its inputs as another."""
-        if function := plannable(op):
+        if function := self.plannable(op):
             with Planning() as launches:
                 made = function(*arrays, *attrs)
-            if have_variants(launches):
+            if can_run(launches):
                 add_to_plan(launches)
                 return made
         if arrays and type(arrays[0]) is tuple:
@@ -87,8 +93,8 @@ class Replayer:
     old memory.
     """
 
-    def __init__(self, device: Device, gpu: Gpu, body: DeviceGraph) -> None:
-        self._device, self._gpu, self._body = device, gpu, body
+    def __init__(self, device: Device, gpu: Gpu, body: DeviceGraph, plannable: _Plannable) -> None:
+        self._device, self._gpu, self._body, self._plannable = device, gpu, body, plannable
         anywhere, constants = body.without_devices()
         self._constants = [wrap(peek(x).handle or peek(x)) for x in constants]
         self._graph = simplify(anywhere.graph)
@@ -129,7 +135,9 @@ class Replayer:
             inputs = [empty(x.shape, x.dtype, x.strides) for x in given]
         sources = [*inputs, *(gpu.resident(peek(x)) for x in self._constants)]
         with body.holding(list(homes)):
-            lowered = lower(self._graph, list(map(wrap, sources)), _Decomposing().plan)
+            lowered = lower(
+                self._graph, list(map(wrap, sources)), _Decomposing(self._plannable).plan
+            )
         twins = [*lowered.arguments, *map(lowered.variables.get, body.stand_ins)]
         for twin, array in zip(twins, sources + homes, strict=True):
             if twin is not None:

@@ -1,4 +1,4 @@
-"""Joining elementwise launches, and the epilogues of products, into fewer kernels."""
+"""Joining elementwise launches into fewer kernels."""
 
 from __future__ import annotations
 
@@ -14,13 +14,11 @@ from ..arrays.buffers import Storage
 from ..arrays.launch import Launch
 from .kernels.chains import Link, place_of, run_chain
 from .kernels.mapping import link_of
-from .kernels.products import epilogue_of, multiply
-from .runtime.gpu import Gpu
+from .runtime.gpu import Gpu, GpuCall
 
 # A chain has at most so many links and arrays. More would take long to compile, or spill registers.
 _MOST_LINKS, _MOST_PLACES = 32, 24
 _LOOK_BACK = 8  # the steps that a link may move up past, to join a chain
-_PRODUCTS = ("products", "product"), ("any_dtype_bfloat16", "rounded_product")
 _WRITE_ONLY_THE_FIRST = "reduce", "widen", "map"
 
 
@@ -38,17 +36,15 @@ def _step_of(link: Link) -> _Step:
     return _Step(list(link.inputs), [link.out], links=[link])
 
 
-def _steps_of(launches: Iterable[Launch]) -> Iterator[_Step]:
+def _steps_of(launches: Iterable[Launch | GpuCall]) -> Iterator[_Step]:
     for launch in launches:
-        arrays, kernel = [x for x in launch.operands if x is not None], launch.kernel
-        if (kernel.family, kernel.name) in _PRODUCTS:
-            yield _Step(arrays[:3], arrays[:1], partial(multiply, launch=launch))
-            if (link := epilogue_of(launch)) is not None:
-                yield _step_of(link)
-        elif kernel.name == "map" and (link := link_of(launch)).can_be_chained:
+        if isinstance(launch, GpuCall):
+            yield _Step(launch.read, launch.written, launch.run)
+        elif launch.kernel.name == "map" and (link := link_of(launch)).can_be_chained:
             yield _step_of(link)
         else:
-            written = arrays[:1] if kernel.name in _WRITE_ONLY_THE_FIRST else arrays
+            arrays = [x for x in launch.operands if x is not None]
+            written = arrays[:1] if launch.kernel.name in _WRITE_ONLY_THE_FIRST else arrays
             yield _Step(arrays, written, partial(Gpu.run, launch=launch))
 
 
@@ -126,7 +122,7 @@ def _joins_an_earlier(placed: list[_Step], step: _Step) -> bool:
     return False
 
 
-def run_fused(gpu: Gpu, launches: Iterable[Launch], results: Collection[Array]) -> None:
+def run_fused(gpu: Gpu, launches: Iterable[Launch | GpuCall], results: Collection[Array]) -> None:
     """Any other array that has no memory yet is temporary. It gets some only while it is needed."""
     steps = _chained(_steps_of(launches))
     last_uses = {x.storage: at for at, step in enumerate(steps) for x in step.read + step.written}

@@ -8,27 +8,19 @@ from typing import Any
 
 from ..arrays.array import Array, is_bfloat16
 from ..arrays.planning import Planning, planned_like
-from ..launchers import indexing
 from ..launchers.elementwise import copy
 from .fusion import run_fused
-from .kernels import sorting, variants  # noqa: F401 (importing registers them)
+from .kernels import variants  # noqa: F401 (importing registers them)
 from .runtime.commands import slot_address
-from .runtime.gpu import Gpu, have_variants
+from .runtime.gpu import Gpu, can_run
 from .runtime.memory import SlotPool
 from .runtime.stream import Buffer
 from .runtime.templates import VECTOR_BYTES, Result, Template, Templates
-
-_IN_PLACE_OF_THE_HOST = {indexing.sorting_order: sorting.sorting_order}
 
 
 def refuse_bfloat16(*dtypes: Any) -> None:
     if any(map(is_bfloat16, dtypes)):
         raise TypeError("a GPU cannot hold bfloat16 tensors. Use float32 there")
-
-
-def plannable(op: Any) -> Callable[..., Any] | None:
-    """The function that lists an op's launches, unless only the host can run the op."""
-    return _IN_PLACE_OF_THE_HOST.get(op.cpu) if op.on_host else op.cpu
 
 
 def _template(
@@ -44,7 +36,7 @@ def _template(
         each = made if type(made) is tuple else (made,)
         outputs = [array if array.storage.planned else copy(array) for array in each]
     refuse_bfloat16(*(array.dtype for array in outputs))
-    if not have_variants(launches):
+    if not can_run(launches):
         return None
     pool = SlotPool(len(arrays))
 

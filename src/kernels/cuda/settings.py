@@ -37,3 +37,8 @@ def configure_cuda(
             raise ValueError(f"configure_cuda: {name} is one of {_CHOICES[name]}, not {value!r}")
     current.update({name: value for name, value in given.items() if value is not None})
     return dict(current)
+
+
+def float32_precision() -> str:
+    """The precision of a float32 product outside autocast."""
+    return "tf32" if current["tf32"] else "float32"

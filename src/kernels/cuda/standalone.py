@@ -10,13 +10,14 @@ import numpy as np
 
 from ..arrays.array import Array, from_numpy, normalize_axis, promote_types
 from ..arrays.foreign import is_on_gpu, is_weak, overlaps_itself
-from ..launchers import products as _products
 from ..launchers import reductions as _reductions
 from ..launchers import softmax as _softmax
 from ..launchers.elementwise import Formula, add_bias, cast, copy
+from .kernels import products
 from .planning import templates_of
 from .runtime.exchange import CudaArray, Shared, share
 from .runtime.gpu import Gpu
+from .settings import float32_precision
 
 _MULTIPLY = Formula("broadcast_mul", 2, "multiply")
 
@@ -52,7 +53,8 @@ def _plan_delivery(result: Array, out: Array, name: str) -> Any:
 
 def _plan_matmul(a: Array, b: Array, out: Array | None) -> Any:
     left, right = _floats("matmul", a, b)
-    return _delivered("matmul", _products.matmul(left, right), out)
+    precision = "float64" if left.dtype == np.float64 else float32_precision()
+    return _delivered("matmul", products.matmul(left, right, precision), out)
 
 
 def _plan_bias_add(x: Array, bias: Array, out: Array | None, axis: int) -> Any:

@@ -10,11 +10,11 @@ import numbers
 import operator
 
 
-def _bad_label(name, label, row, classes, _):
+def bad_label(name, label, row, classes, _):
     return ValueError(f"{name}: label {label} in row {row} is not one of {classes} classes")
 
 
-cdef Kernel KERNEL = Kernel("softmax", "softmax", explain=_bad_label)
+cdef Kernel KERNEL = Kernel("softmax", "softmax", explain=bad_label)
 cdef Kernel SHARING = Kernel("softmax", "shares")
 cdef str NAME = "softmax_cross_entropy"
 LONGEST_SHARED = SHORT_ROW

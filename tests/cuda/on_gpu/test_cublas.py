@@ -12,7 +12,6 @@ from hotgrad import kernels
 from hotgrad.kernels.cuda.planning import templates_of
 from hotgrad.kernels.cuda.runtime import cublas, driver
 from hotgrad.kernels.cuda.runtime.gpu import gpu_at
-from hotgrad.kernels.launchers.bfloat16_products import force_tile
 
 pytestmark = pytest.mark.skipif(not SIMULATED, reason="the stand-in reads the simulator's memory")
 
@@ -122,17 +121,12 @@ def test_tf32_is_opt_in_and_a_setting_selects_the_numba_kernel(library, configur
     assert (library.modes, library.products) == ([0, 3], 2)
 
 
-@pytest.mark.parametrize("cpu_tile", [None, "best"])
 @pytest.mark.parametrize("wrap", [lambda f: f, hg.function], ids=["plain", "traced"])
-def test_autocast_lets_it_round_a_product_and_its_gradient(wrap, cpu_tile, library):
+def test_autocast_lets_it_round_a_product_and_its_gradient(wrap, library):
     x, w = normal((3, 4), seed=1), normal((4, 5), seed=2)
     gradient = wrap(hg.grad(lambda w, x: hg.sum(hg.square(x @ w))))
     operands = [hg.tensor(each, device="cuda") for each in (w, x)]
-    force_tile(cpu_tile)  # the GPU must not depend on what its host would choose
-    try:
-        with hg.autocast():
-            for _ in range(2):
-                assert_within(gradient(*operands), 2 * x.T @ (x @ w), 1e2, "float32")
-    finally:
-        force_tile(None)
+    with hg.autocast():
+        for _ in range(2):
+            assert_within(gradient(*operands), 2 * x.T @ (x @ w), 1e2, "float32")
     assert library.rounded == library.products == 4

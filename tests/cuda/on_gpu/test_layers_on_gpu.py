@@ -74,6 +74,9 @@ def test_a_hidden_key_counts_for_nothing_even_if_it_is_nan():
             ((2, 4, 5, 3), (2, 2, 2, 1), {"stride": 2, "dilation": (2, 1), "groups": 2}),
             ((2, 3, 4, 5), (3, 1, 3, 2), {"stride": (1, 2), "padding": 1, "groups": 3}),
             ((2, 4, 5, 6), (16, 4, 2, 2), {}),
+            ((1, 8, 3, 4), (8, 4, 2, 2), {"groups": 2}),
+            ((2, 3, 2, 2), (5, 3, 1, 1), {}),
+            ((1, 2, 4, 4), (3, 2, 1, 1), {"stride": 2}),
             ((1, 4, 5, 9), (4, 1, 2, 6), {"stride": (3, 2), "padding": (1, 2), "groups": 4}),
         ],
         [
@@ -84,6 +87,8 @@ def test_a_hidden_key_counts_for_nothing_even_if_it_is_nan():
             ((2, 133, 9, 20), (133, 1, 3, 3), {"padding": 4, "dilation": 2, "groups": 133}),
             ((9, 12, 47, 45), (176, 12, 3, 3), {"padding": 2, "dilation": 2}),
             ((3, 24, 17, 15), (40, 12, 3, 2), {"padding": 1, "stride": (2, 3), "groups": 2}),
+            ((3, 96, 14, 15), (240, 32, 3, 3), {"padding": 1, "stride": 2, "groups": 3}),
+            ((2, 12, 20, 19), (20, 3, 3, 3), {"groups": 4}),
             ((600, 1, 3, 1), (5, 1, 3, 1), {}),
         ],
     ),
@@ -130,6 +135,19 @@ def launches_of(function, driver_calls):
     return result, [call[0] for call in driver_calls].count("cuLaunchKernel")
 
 
+def test_the_launches_of_a_convolution_do_not_grow_with_its_groups(driver_calls):
+    counts = []
+    for groups in (1, 4):
+        x, weight = (
+            hg.ones((1, 8, 4, 4), device="cuda"),
+            hg.ones((8, 8 // groups, 3, 3), device="cuda"),
+        )
+        both = with_gradients(partial(hg.conv2d, stride=2, padding=1, groups=groups))
+        with hg.device("cuda"):
+            counts.append(launches_of(partial(both, x, weight), driver_calls)[1])
+    assert counts[0] == counts[1]
+
+
 def test_a_recurrent_step_is_one_product_and_one_kernel_each_way(configure, driver_calls):
     configure(matmul="numba")
     layer, counts = hg.nn.LSTM(2, 2).to("cuda"), []
@@ -153,7 +171,7 @@ def test_the_products_of_a_recurrent_layer_and_a_fused_loss_follow_autocast(auto
         with_gradients(lambda x: layer(x)[0])(hg.ones((2, 3, 3)))
         weight, labels = hg.ones((FEWEST_CLASSES, 3)), hg.zeros(2, "int64")
         with_gradients(lambda x: hg.linear_cross_entropy(x, weight, labels))(hg.ones((2, 3)))
-    assert seen == {autocast}
+    assert seen == {"bfloat16" if autocast else "float32"}
 
 
 def test_a_batch_norm_takes_three_launches_each_way(driver_calls):

@@ -31,5 +31,6 @@ def within() -> Program:
 @variant("any_dtype_checks", "within")
 def _within(gpu: Gpu, launch: Launch) -> None:
     (values,), low, high = launch.operands, launch.settings.low, launch.settings.high
-    arguments = values, values, gpu.status, low, high, values.size, gpu.fault_code(launch)
+    fault = gpu.fault_code(launch.kernel.explain, launch.op_name)
+    arguments = values, values, gpu.status, low, high, values.size, fault
     gpu.launch_over(within(), values.size, *arguments)

@@ -1,21 +1,31 @@
-"""Convolution and its weight's gradient, as products whose windows are never stored."""
+"""Convolution and its gradients, as products whose windows are never stored.
+
+One launch does all the groups: neighbouring blocks take the same tile of different groups.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from ...arrays.array import Array
-from ...arrays.launch import Launch
+from ...arrays.array import Array, empty, matrix_transpose, scalar
 from ...arrays.planning import planned
+from ...launchers.convolution import (
+    Epilogue,
+    _as_rows,
+    _finish_separately,
+    _is_depthwise,
+    _is_pointwise,
+    _phases,
+    _pixels_first,
+)
 from ...launchers.elementwise import contiguous, copy
-from ...launchers.reductions import total
-from ...launchers.views import permute, reshape
+from ...launchers.pooling import Slides, channels_first, channels_last
+from ...launchers.views import permute, reshape, subscript
 from ..language import (
     Program,
     block,
@@ -26,17 +36,20 @@ from ..language import (
     shared,
     specialised,
 )
-from ..runtime.gpu import Gpu, variant
+from ..runtime.gpu import Gpu, gpu_call, launcher
+from . import depthwise
 from .aliases import Pointer, Sizes, Strides
+from .depthwise import add_up, slide_of
 from .lanes import lanes, width_for
+from .products import multiply_into
 from .tiles import Reader, Tiling, for_each_quad, matrix_reader, multiplier, store_quad, tiling_for
 
 _SPLIT_PIXELS = 256  # a share of a weight's gradient sums at least so many
 _SPLIT_THREADS = 1152  # for each processor: three rounds of as many as fit there
 
 # An image as a matrix of pixels by taps: its pointer and strides, the shape of the pixels (batch,
-# height, width), that of the taps (lines, columns, channels), its own height and width, and the
-# slide. Channels are dense.
+# height, width), that of the taps (lines, columns, channels), its own height and width with the
+# group's first channel, and the slide. Channels are dense.
 Windows = tuple[Pointer, Strides, Sizes, Sizes, Sizes, Sizes]
 _WINDOWS = "int64[3] int64[3] int64[3] int64[2] int64[6]"
 
@@ -80,12 +93,12 @@ def _window_reader(dtype: str, by_taps: bool, wide: bool) -> Reader:
 
     @device_function
     def locate(windows: Windows, pixel: Sizes, tap: Sizes) -> tuple[bool, int]:
-        _, steps, pixels, taps, (height, width), slide = windows
+        _, steps, pixels, taps, (height, width, first), slide = windows
         y = pixel[1] * slide[0] - slide[2] + tap[0] * slide[4]
         x = pixel[2] * slide[1] - slide[3] + tap[1] * slide[5]
         inside = (pixel[0] < pixels[0]) & (tap[0] < taps[0])
         inside &= (y >= 0) & (y < height) & (x >= 0) & (x < width)
-        return inside, _offset((pixel[0], y, x), steps) + tap[2]
+        return inside, _offset((pixel[0], y, x), steps) + first + tap[2]
 
     @device_function
     def read(held: Pointer, first: int, x: Windows, cursor: Any, left: int) -> None:
@@ -114,14 +127,16 @@ def convolve(tiling: Tiling, wide: bool) -> Program:
 
     @device_function
     def finish(target: Any, row: int, column: int, sums: Pointer, first: int) -> None:
-        (out, scale, bias, addend), out_steps, addend_steps, pixels, options, top, edge = target
-        outputs, has_scale, has_bias, has_addend, relu, by_fours = options
+        (out, scale, bias, addend), out_steps, addend_steps, pixels, options, top, edge, end = (
+            target
+        )
+        _, has_scale, has_bias, has_addend, relu, by_fours, _ = options
         pixel, output = _digits(top + row, pixels), edge + column
-        if pixel[0] >= pixels[0] or output >= outputs:
+        if pixel[0] >= pixels[0] or output >= end:
             return
         at = _offset(pixel, out_steps) + output
         for lane in range(4):
-            if output + lane < outputs:
+            if output + lane < end:
                 value = sums[first + lane]
                 value = value * scale[output + lane] if has_scale else value
                 value = value + bias[output + lane] if has_bias else value
@@ -152,16 +167,17 @@ def convolve(tiling: Tiling, wide: bool) -> Program:
         options: Sizes,
     ) -> None:
         staging, sums, outputs = shared(real, room), registers(real, square), options[0]
-        down, over = divide(block(), divide(outputs + width - 1, width)[0])
+        tile, group = divide(block(), options[6])
+        down, over = divide(tile, divide(outputs + width - 1, width)[0])
         top, edge, depth = down * height, over * width, taps[0] * taps[1] * taps[2]
-        filters = weight, 0, 1, outputs, outputs, options[5]
-        multiply(
-            sums, staging, (x, steps, pixels, taps, bounds, slide), top, filters, edge, 0, depth
-        )
-        arrays = out, scale, bias, addend
-        finish_all(0, (sums, (arrays, out_steps, addend_steps, pixels, options, top, edge)))
+        windows = x, steps, pixels, taps, (bounds[0], bounds[1], group * taps[2]), slide
+        first = group * outputs
+        filters = weight, first, 1, options[6] * outputs, outputs, options[5]
+        multiply(sums, staging, windows, top, filters, edge, 0, depth)
+        arrays, edge, end = (out, scale, bias, addend), first + edge, first + outputs
+        finish_all(0, (sums, (arrays, out_steps, addend_steps, pixels, options, top, edge, end)))
 
-    return tiling.program(kernel, f"*{dtype} " * 6, _WINDOWS, "int64[3] int64[3] int64[6]")
+    return tiling.program(kernel, f"*{dtype} " * 6, _WINDOWS, "int64[3] int64[3] int64[7]")
 
 
 @specialised
@@ -184,76 +200,150 @@ def weight_gradient(tiling: Tiling, wide: bool) -> Program:
         sizes: Sizes,
     ) -> None:
         staging, sums = shared(real, room), registers(real, square)
-        (outputs, g_step, by_fours, share_pixels), rows = sizes, taps[0] * taps[1] * taps[2]
-        rest, over = divide(block(), divide(outputs + width - 1, width)[0])
+        outputs, g_step, by_fours, share_pixels, groups = sizes
+        rows, (tile, group) = taps[0] * taps[1] * taps[2], divide(block(), groups)
+        rest, over = divide(tile, divide(outputs + width - 1, width)[0])
         share, down = divide(rest, divide(rows + height - 1, height)[0])
         top, edge, start = down * height, over * width, share * share_pixels
         end = min(start + share_pixels, pixels[0] * pixels[1] * pixels[2])
-        windows, upstream = (
-            (x, steps, pixels, taps, bounds, slide),
-            (g, 0, 1, g_step, outputs, by_fours),
-        )
+        windows = x, steps, pixels, taps, (bounds[0], bounds[1], group * taps[2]), slide
+        first, row_step = group * outputs, groups * outputs
+        upstream = g, first, 1, g_step, outputs, by_fours
         multiply(sums, staging, windows, top, upstream, edge, start, end)
-        target = shares, (share * rows + top) * outputs + edge, outputs, 1, rows - top, by_fours
+        corner = (share * rows + top) * row_step + first + edge
+        target = shares, corner, row_step, 1, rows - top, by_fours
         store_all(0, (sums, (target, outputs - edge, 0)))
 
-    return tiling.program(kernel, f"*{dtype} " * 3, _WINDOWS, "int64[4]")
+    return tiling.program(kernel, f"*{dtype} " * 3, _WINDOWS, "int64[5]")
 
 
-def slide_of(launch: Launch) -> Sizes:
-    x = launch.settings
-    return x.stride_down, x.stride_across, x.top, x.left, x.dilation_down, x.dilation_across
+def _windows(x: Array, out: Array, taps: Sizes, slides: Slides) -> tuple[object, ...]:
+    return x, x.strides[:3], out.shape[:3], taps, x.shape[1:3], slide_of(slides)
 
 
-def _windows(launch: Launch, x: Array, out: Array, window: Sizes) -> tuple[object, ...]:
-    return x, x.strides[:3], out.shape[:3], (*window, x.shape[3]), x.shape[1:3], slide_of(launch)
+def _is_wide(gpu: Gpu, x: Array, groups: int) -> bool:
+    """Whether each group's channels are made of aligned fours."""
+    return width_for(gpu, x) == 4 and not x.shape[-1] // groups % 4
 
 
-@contextmanager
-def finer_shares(gpu: Gpu, shares: Array, wanted: int) -> Iterator[Array]:
-    """Room for at least `wanted` shares of a sum, which are then added up into the CPU's few."""
-    count, *shape = shares.shape
-    finer = planned((count * -(-wanted // count), *shape), shares.dtype)
-    yield finer
-    with gpu.planned():
-        parts = reshape(finer, (count, -1, *shape))
-        copy(finer if wanted <= count else total(parts, (1,), False), shares)
-
-
-@variant("convolution", "convolve")
-def _convolve(gpu: Gpu, launch: Launch) -> None:
-    out, x, weight, *_, scale, bias, addend = launch.operands
-    x, weight, addend = map(gpu.resident, (x, weight, addend))
-    with gpu.planned():
-        filters = contiguous(permute(weight, (2, 3, 1, 0)))
-    shape = math.prod(out.shape[:3]), out.shape[3]
-    tiling, by_fours = (
-        tiling_for(x.dtype.name, *shape, gpu.processors),
-        width_for(gpu, out, filters),
-    )
+@gpu_call(writes=1)
+def _convolve(gpu: Gpu, out: Array, *arrays: Any, slides: Slides, relu: bool) -> None:
+    """Channels are last. The filters are (rows, columns, inputs, groups, outputs), and dense."""
+    x, filters, scale, bias, addend = map(gpu.resident, arrays)
+    groups, shape = filters.shape[3], (math.prod(out.shape[:3]), filters.shape[4])
+    tiling = tiling_for(x.dtype.name, *shape, gpu.processors / groups)
     has = [each is not None for each in (scale, bias, addend)]
     gpu.launch(
-        *(convolve(tiling, width_for(gpu, x) == 4), tiling.blocks(*shape), tiling.threads),
-        *(out, filters, scale, bias, addend, *_windows(launch, x, out, weight.shape[2:])),
-        *(out.strides[:3], (addend or out).strides[:3]),
-        (shape[1], *has, launch.settings.relu, by_fours == 4),
+        *(convolve(tiling, _is_wide(gpu, x, groups)), groups * tiling.blocks(*shape)),
+        *(tiling.threads, out, filters, scale, bias, addend),
+        *(*_windows(x, out, filters.shape[:3], slides), out.strides[:3]),
+        (addend or out).strides[:3],
+        (shape[1], *has, relu, width_for(gpu, out, filters) == 4, groups),
     )
 
 
-@variant("convolution", "weight_gradient")
-def _weight_gradient(gpu: Gpu, launch: Launch) -> None:
-    g, x, shares = map(gpu.resident, launch.operands[:3])
-    pixels, shape = math.prod(g.shape[:3]), (math.prod(shares.shape[2:]), g.shape[3])
+@gpu_call(writes=1)
+def _sum_weight_grad(gpu: Gpu, out: Array, x: Array, g: Array, slides: Slides) -> None:
+    """`x` and `g` have their channels last."""
+    x, g = gpu.resident(x), gpu.resident(g)
+    taps, groups = (*out.shape[2:], out.shape[1]), x.shape[3] // out.shape[1]
+    pixels, shape = math.prod(g.shape[:3]), (math.prod(taps), g.shape[3] // groups)
     with gpu.planned():
-        rows = reshape(g, (pixels, shape[1]))
+        rows = reshape(g, (pixels, g.shape[3]))
     most = max(pixels // _SPLIT_PIXELS, 1)
-    tiling = tiling_for(x.dtype.name, *shape, gpu.processors / most)
-    tiles = tiling.blocks(*shape)
-    wanted = max(min(_SPLIT_THREADS * gpu.processors // (tiles * tiling.threads), most), 1)
-    with finer_shares(gpu, permute(shares, (0, 3, 4, 2, 1)), wanted) as finer:
-        count, by_fours = finer.shape[0], width_for(gpu, rows) == 4
-        gpu.launch(
-            *(weight_gradient(tiling, width_for(gpu, x) == 4), count * tiles, tiling.threads),
-            *(finer, rows, *_windows(launch, x, g, shares.shape[3:])),
-            (shape[1], rows.strides[0], by_fours, -(-pixels // count)),
-        )
+    tiling = tiling_for(x.dtype.name, *shape, gpu.processors / (most * groups))
+    tiles = groups * tiling.blocks(*shape)
+    count = max(min(_SPLIT_THREADS * gpu.processors // (tiles * tiling.threads), most), 1)
+    shares = planned((count, *taps, g.shape[3]), x.dtype)
+    gpu.launch(
+        *(weight_gradient(tiling, _is_wide(gpu, x, groups)), count * tiles, tiling.threads),
+        *(shares, rows, *_windows(x, g, taps, slides)),
+        (shape[1], rows.strides[0], _is_wide(gpu, rows, groups), -(-pixels // count), groups),
+    )
+    add_up(gpu, out, shares)
+
+
+def _by_groups(weight: Array, groups: int) -> Array:
+    """(groups, outputs, inputs, rows, columns)."""
+    return reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+
+
+def _as_matrix(weight: Array) -> Array:
+    return reshape(contiguous(weight), weight.shape[:2])
+
+
+@launcher("fused_conv2d")
+def _fused_conv2d(
+    x: Array,
+    weight: Array,
+    scale: Array | None,
+    bias: Array | None,
+    addend: Array | None,
+    slides: Slides,
+    groups: int,
+    relu: bool,
+    precision: str,
+) -> Array:
+    (batch, channels, height, width), outputs = x.shape, weight.shape[0]
+    out = empty((batch, slides[0].positions(height), slides[1].positions(width), outputs), x.dtype)
+    scale, bias = scale and contiguous(scale), bias and contiguous(bias)
+    addend, is_simple = addend and _pixels_first(addend), scale is None and addend is None
+    after = Epilogue(scale, bias, addend, relu)
+    if not (out.size and weight.size):
+        _finish_separately(copy(scalar(0, x.dtype), out), after)
+    elif _is_depthwise(outputs, channels, groups) and is_simple:
+        depthwise.convolve_into(out, x, weight, bias, slides, relu)
+    elif _is_depthwise(outputs, channels, groups):
+        depthwise.convolve_into(out, x, weight, None, slides, False)
+        _finish_separately(out, after)
+    elif _is_pointwise(slides, groups) and is_simple:
+        rows, matrix = reshape(out, (-1, outputs)), matrix_transpose(_as_matrix(weight))
+        multiply_into(rows, _as_rows(x), matrix, precision, bias, relu=relu)
+    else:
+        filters = contiguous(permute(_by_groups(weight, groups), (3, 4, 2, 0, 1)))
+        _convolve(out, _pixels_first(x), filters, scale, bias, addend, slides=slides, relu=relu)
+    return channels_first(out)
+
+
+@launcher("conv2d")
+def _conv2d(x: Array, weight: Array, bias: Array | None, **attrs: Any) -> Array:
+    return _fused_conv2d(x, weight, None, bias, None, **attrs)
+
+
+@launcher("conv2d_input_grad")
+def _input_grad(
+    g: Array, weight: Array, shape: Sizes, slides: Slides, groups: int, precision: str
+) -> Array:
+    (batch, channels, height, width), zero = shape, scalar(0, g.dtype)
+    out = empty((batch, height, width, channels), g.dtype)
+    if not (out.size and g.size and weight.size):
+        copy(zero, out)
+    elif _is_depthwise(g.shape[1], channels, groups):
+        depthwise.input_grad_into(out, g, weight, slides)
+    elif _is_pointwise(slides, groups):
+        multiply_into(reshape(out, (-1, channels)), _as_rows(g), _as_matrix(weight), precision)
+    else:  # each phase of the stride is a convolution of its own, so no zeros are multiplied
+        g, taps = _pixels_first(g), permute(_by_groups(weight, groups), (3, 4, 1, 0, 2))
+        for y, x in itertools.product(_phases(slides[0], height), _phases(slides[1], width)):
+            pixels, phase = subscript(out, (slice(None), y.pixels, x.pixels)), (y.slide, x.slide)
+            if y.slide.size and x.slide.size:
+                filters = contiguous(subscript(taps, (y.taps, x.taps)))
+                _convolve(pixels, g, filters, None, None, None, slides=phase, relu=False)
+            else:
+                copy(zero, pixels)
+    return channels_first(out)
+
+
+@launcher("conv2d_weight_grad")
+def _weight_grad(x: Array, g: Array, slides: Slides, groups: int, precision: str) -> Array:
+    outputs, channels = g.shape[1], x.shape[1]
+    out = empty((outputs, channels // groups, slides[0].size, slides[1].size), x.dtype)
+    if not (x.size and g.size):
+        copy(scalar(0, x.dtype), out)
+    elif _is_depthwise(outputs, channels, groups):
+        depthwise.weight_grad_into(out, channels_last(x), channels_last(g), slides)
+    elif _is_pointwise(slides, groups):
+        multiply_into(_as_matrix(out), matrix_transpose(_as_rows(g)), _as_rows(x), precision)
+    else:
+        _sum_weight_grad(out, _pixels_first(x), _pixels_first(g), slides)
+    return out

@@ -101,14 +101,7 @@ def _hand_written(real: type[np.floating[Any]]) -> dict[str, Callable[..., Any]]
 
 
 def _of_floats(real: type[np.floating[Any]]) -> Formulas:
-    zero = real(0)
-
-    def finish_product(a: Any, b: Any, c: Any, p: Any) -> Any:
-        """A product and its addend, through relu if `p` says so, and then through its mask."""
-        return zero if c <= zero or (p > zero and a + b < zero) else a + b
-
-    generated = float_formulas(real, device_function, _hand_written(real))
-    return generated | {"finish_product": finish_product}
+    return float_formulas(real, device_function, _hand_written(real))
 
 
 @functools.cache

@@ -136,7 +136,8 @@ def _launch(
     negatives = launch.settings.negatives
     length = launch.settings.length if action == "wrap" else table.shape[1]
     lowest = {REFUSED: 0, SKIPPED: -1}.get(negatives, -length)
-    limits = lowest, length, negatives == SKIPPED, gpu.fault_code(launch)
+    fault = gpu.fault_code(launch.kernel.explain, launch.op_name)
+    limits = lowest, length, negatives == SKIPPED, fault
     picked, table, indices = map(gpu.resident, (picked, table, indices))
     width = width_for(gpu, picked, table) if action == "gather" and not indices.strides[2] else 1
     steps = [

@@ -1,4 +1,7 @@
-"""Depthwise convolution and pooling. Images are row-major (batch, height, width, channels)."""
+"""Pooling, by a kernel that depthwise convolution also uses, with weights in its windows.
+
+Images are row-major (batch, height, width, channels).
+"""
 
 from __future__ import annotations
 
@@ -16,17 +19,13 @@ from ..language import (
     grid_thread,
     grid_threads,
     registers,
-    shared,
     specialised,
 )
 from ..runtime.gpu import Gpu, variant
 from .aliases import Pointer, Sizes
-from .convolution import finer_shares, slide_of
-from .lanes import FOLDING_ROOM, fill, lanes, own_columns, walk_for, width_for
+from .lanes import lanes, width_for
 
 _STRIP = 4  # the pixels of a line that one thread makes, which share their taps
-_TAPS = 5  # of a window's line, whose gradients one thread sums
-_RUN = 16  # the pixels of a line that it takes at a time
 
 
 @device_function
@@ -134,50 +133,7 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
     return Program(kernel, f"*{dtype} " * 4, f"*{whole.name}", "int64[9] int64[6] int64 int64")
 
 
-@specialised
-def filter_sums(dtype: str, width: int) -> Program:
-    """`out` is (splits, window's height, window's width, channels).
-
-    The walk's rows are runs of pixels. Its columns are the channels of each few taps of a line.
-    """
-    real, (read, write, add_down) = np.dtype(dtype).type, lanes(width)
-    zero, held = real(0), _TAPS * width
-
-    def kernel(
-        out: Pointer, g: Pointer, x: Pointer, sizes: Sizes, slide: Sizes, walk: Sizes
-    ) -> None:
-        pieces, runs, out_height, out_width, height, breadth, channels, lines, columns = sizes
-        scratch, sums = shared(real, FOLDING_ROOM), registers(real, held)
-        column, first, step, end, split = own_columns(walk)
-        rest, channel = divide(column, channels)
-        line, piece = divide(rest, pieces)
-        taps = columns - piece * _TAPS
-        fill(sums, held, zero)
-        for number in range(first, end, step):
-            out_line, run = divide(number, runs)
-            image, out_y = divide(out_line, out_height)
-            y = out_y * slide[0] - slide[2] + line * slide[4]
-            last = min((run + 1) * _RUN, out_width) if 0 <= y < height else 0
-            for out_x in range(run * _RUN, last):
-                upstream = read(g, (out_line * out_width + out_x) * channels + channel)
-                for tap in range(_TAPS):
-                    over = out_x * slide[1] - slide[3] + (piece * _TAPS + tap) * slide[5]
-                    if tap < taps and 0 <= over < breadth:
-                        at = ((image * height + y) * breadth + over) * channels + channel
-                        values = read(x, at)
-                        for lane in range(width):
-                            sums[tap * width + lane] += upstream[lane] * values[lane]
-        for tap in range(_TAPS):
-            if tap < columns:
-                add_down(sums, tap * width, scratch, walk)
-            if split >= 0 and tap < taps:
-                at = ((split * lines + line) * columns + piece * _TAPS + tap) * channels + channel
-                write(out, at, sums, tap * width)
-
-    return Program(kernel, f"*{dtype} " * 3, "int64[9] int64[6] int64[6]")
-
-
-def _slide_over(
+def slide_over(
     gpu: Gpu,
     kind: str,
     transposed: bool,
@@ -195,30 +151,10 @@ def _slide_over(
     gpu.launch_over(windowed(kind, transposed, out.dtype.name, width), count, *arguments)
 
 
-@variant("depthwise", "depthwise", "depthwise_input_grad")
-def _depthwise(gpu: Gpu, launch: Launch) -> None:
-    transposed, window = launch.kernel.name != "depthwise", launch.operands[2].shape[:2]
-    arrays, relu = (*launch.operands, None), launch.settings.relu
-    _slide_over(gpu, "filtered", transposed, arrays, window, slide_of(launch), relu)
-
-
-@variant("depthwise", "depthwise_weight_grad")
-def _depthwise_weight_grad(gpu: Gpu, launch: Launch) -> None:
-    g, x, shares = map(gpu.resident, launch.operands)
-    (_, lines, columns, channels), runs = shares.shape, -(-g.shape[2] // _RUN)
-    pieces, rows = -(-columns // _TAPS), g.shape[0] * g.shape[1] * runs
-    walk = walk_for(gpu, rows, lines * pieces * channels, width_for(gpu, g, x), fewest=1)
-    with finer_shares(gpu, shares, walk.splits) as sums:
-        walk = walk._replace(splits=sums.shape[0])
-        sizes = pieces, runs, *g.shape[1:3], *x.shape[1:], lines, columns
-        program = filter_sums(x.dtype.name, walk.width)
-        gpu.launch(program, *walk.grid, sums, g, x, sizes, slide_of(launch), walk)
-
-
 @variant("pooling", "pool", "unpool")
 def _pool(gpu: Gpu, launch: Launch) -> None:
     (image, pooled, chosen), x = launch.operands, launch.settings
     transposed, kind = launch.kernel.name == "unpool", "mean" if chosen is None else "largest"
     arrays = *((image, pooled) if transposed else (pooled, image)), None, None, chosen
     slide = x.stride_down, x.stride_across, x.padding_down, x.padding_across, 1, 1
-    _slide_over(gpu, kind, transposed, arrays, (x.height, x.width), slide)
+    slide_over(gpu, kind, transposed, arrays, (x.height, x.width), slide)

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...arrays.array import Array, scalar
-from ...arrays.launch import Launch
-from ...launchers.views import move_axis
+from ...arrays.array import Array, matrix_transpose
+from ...launchers import products as cpu
+from ...launchers.elementwise import Formula
+from ...launchers.views import move_axis, subscript
 from .. import settings
 from ..language import (
     Program,
@@ -25,14 +26,15 @@ from ..language import (
     stored,
 )
 from ..runtime import cublas
-from ..runtime.gpu import Gpu, variant
+from ..runtime.gpu import Gpu, gpu_call, launcher, results_of
 from .aliases import Pointer, Sizes, Strides
 from .axes import Axis, columns, merged, steps_in
 from .lanes import width_for
-from .mapping import Link, apply_formula
 from .tiles import Tiling, for_each_quad, matrix_reader, multiplier, store_quad, tiling_for
 
 _MOST_CALLS = 64  # to cuBLAS, for a batch that one call cannot cover
+_ADD, _OUTER_PRODUCT = Formula("matmul", 2, "add"), Formula("matmul", 2, "multiply")
+_RELU, _RELU_GRAD = Formula("matmul", 1, "relu"), Formula("matmul", 2, "relu_grad")
 
 
 def _uses_cublas() -> bool:
@@ -59,19 +61,18 @@ def _starts(gpu: Gpu, operands: Sequence[Array], axes: Sequence[Axis]) -> Iterat
 
 
 def _by_cublas(
-    gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool, autocast: bool
+    gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool, precision: str
 ) -> bool:
     *outer, (count, steps) = sorted(batch)
     if math.prod(size for size, _ in outer) > _MOST_CALLS or not operands[1].size:
         return False
     dtype = operands[0].dtype.name
-    rounding = "bfloat16" if autocast else "tf32" if settings.current["tf32"] else None
     for addresses in _starts(gpu, operands, outer):
         out, a, b = (
             cublas.Matrices(address, x.shape[-2], x.shape[-1], step, *x.strides[-2:])
             for address, x, step in zip(addresses, operands, steps, strict=True)
         )
-        if not cublas.multiply(gpu, dtype, out, a, b, count, adding, rounding):
+        if not cublas.multiply(gpu, dtype, out, a, b, count, adding, precision):
             return False
     return True
 
@@ -117,42 +118,93 @@ def _by_numba(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding
         gpu.launch(program, blocks, tiling.threads, *addresses, sizes, *steps)
 
 
-def _adds_in_place(launch: Launch) -> bool:
-    out, _, _, addend, _ = launch.operands
-    return addend is not None and addend.storage is out.storage
+def _as_one_matrix(out: Array, a: Array) -> tuple[Array, Array]:
+    """Batches of matrices that share their right factor, as two tall matrices if views allow."""
+    steps = zip(out.strides[:-1], a.strides[:-1], strict=True)
+    (rows, (out_step, a_step)), *more = merged(zip(out.shape[:-1], steps, strict=True), 2)
+    if more or rows == 1:
+        return out, a
+    return (
+        out.view((rows, out.shape[-1]), (out_step, out.strides[-1])),
+        a.view((rows, a.shape[-1]), (a_step, a.strides[-1])),
+    )
 
 
-def multiply_arrays(gpu: Gpu, out: Array, a: Array, b: Array, adding: bool, autocast: bool) -> None:
+def multiply(gpu: Gpu, out: Array, a: Array, b: Array, adding: bool, precision: str) -> None:
+    """Set `out` to `a @ b`, or add that to it."""
     if not out.size:
         return
-    operands = out, gpu.resident(a), gpu.resident(b)
+    a, b = gpu.resident(a), gpu.resident(b)
+    if out.strides[-2] == 1 < out.strides[-1]:  # the Numba kernel is quicker along dense rows
+        out, a, b = matrix_transpose(out), matrix_transpose(b), matrix_transpose(a)
+    if a.ndim > b.ndim == 2:
+        out, a = _as_one_matrix(out, a)
+    operands = out, a, b
     steps = zip(*(steps_in(x, out.shape)[:-2] for x in operands), strict=True)
     batch = merged(zip(out.shape[:-2], steps, strict=True), 3, least=2)
-    if not (_uses_cublas() and _by_cublas(gpu, operands, batch, adding, autocast)):
+    if not (_uses_cublas() and _by_cublas(gpu, operands, batch, adding, precision)):
         _by_numba(gpu, operands, batch, adding)
 
 
-def multiply(gpu: Gpu, launch: Launch) -> None:
-    """All of a product's launch but its epilogue."""
-    out, a, b, _, _ = launch.operands
-    multiply_arrays(gpu, out, a, b, _adds_in_place(launch), bool(launch.settings.autocast))
+_multiply = gpu_call(writes=1)(multiply)
 
 
-def epilogue_of(launch: Launch) -> Link | None:
-    (out, _, _, addend, mask), relu = launch.operands, launch.settings.relu
-    addend = None if _adds_in_place(launch) else addend
-    if mask is None and not relu:
-        return addend and Link("add", out, (out, addend))
-    inputs = out, addend or scalar(0, out.dtype), mask or scalar(1, out.dtype)
-    return Link("finish_product", out, inputs, relu)
+def multiply_into(
+    out: Array,
+    a: Array,
+    b: Array,
+    precision: str,
+    addend: Array | None = None,
+    mask: Array | None = None,
+    relu: bool = False,
+) -> Array:
+    """`addend` may be `out` itself. The epilogue is elementwise, so it fuses with what follows."""
+    adds_in_place = addend is not None and addend.storage is out.storage
+    if a.shape[-1] == 1 and not adds_in_place:
+        _OUTER_PRODUCT(a, b, out=out)
+    else:
+        _multiply(out, a, b, adds_in_place, precision)
+    if addend is not None and not adds_in_place:
+        _ADD(out, addend, out=out)
+    if relu:
+        _RELU(out, out=out)
+    return out if mask is None else _RELU_GRAD(out, mask, out=out)
 
 
-@variant("products", "product")
-@variant("any_dtype_bfloat16", "rounded_product")
-def _product(gpu: Gpu, launch: Launch) -> None:
-    multiply(gpu, launch)
-    if (link := epilogue_of(launch)) is not None:
-        apply_formula(gpu, link)
+@launcher("matmul")
+def matmul(a: Array, b: Array, precision: str) -> Array:
+    out = view = results_of(cpu.matmul, a, b)
+    if b.ndim == 1:
+        b, view = subscript(b, (slice(None), None)), subscript(view, (..., None))
+    if a.ndim == 1:
+        a, view = subscript(a, (None,)), subscript(view, (..., None, slice(None)))
+    multiply_into(view, a, b, precision)
+    return out
+
+
+@launcher("linear")
+def linear(x: Array, weight: Array, bias: Array | None, precision: str) -> Array:
+    out = results_of(cpu.linear, x, weight, bias)
+    return multiply_into(out, x, matrix_transpose(weight), precision, bias)
+
+
+@launcher("fused_product")
+def _fused_product(
+    addend: Array | None,
+    a: Array,
+    b: Array,
+    mask: Array | None,
+    transpose_a: bool,
+    transpose_b: bool,
+    by_columns: bool,
+    relu: bool,
+    precision: str,
+    dtype: object,
+) -> Array:
+    flags = transpose_a, transpose_b, by_columns, relu
+    out = results_of(cpu.fused_product, addend, a, b, mask, *flags, False, dtype)
+    a, b = matrix_transpose(a) if transpose_a else a, matrix_transpose(b) if transpose_b else b
+    return multiply_into(out, a, b, precision, addend, mask, relu)
 
 
 @specialised
@@ -173,11 +225,18 @@ def integer_product(dtype: str, rank: int) -> Program:
     return Program(kernel, f"*{stored(dtype)} " * 3, "int64[4]", f"int64[{rank}] " * 3)
 
 
-@variant("any_dtype_products", "product")
-def _integer_product(gpu: Gpu, launch: Launch) -> None:
-    out, a, b = launch.operands  # b is transposed
-    a_steps, b_steps = (*a.strides[:-1], 0), (*b.strides[:-2], 0, b.strides[-2])
+@gpu_call(writes=1)
+def _multiply_integers(gpu: Gpu, out: Array, a: Array, b: Array) -> None:
+    a_steps = (*steps_in(a, out.shape)[:-1], 0)
+    b_steps = (*steps_in(b, out.shape)[:-2], 0, b.strides[-1])
     axes = merged(zip(out.shape, zip(a_steps, b_steps, strict=True), strict=True), 2)
-    sizes = out.size, a.shape[-1], a.strides[-1], b.strides[-1]
+    sizes = out.size, a.shape[-1], a.strides[-1], b.strides[-2]
     program = integer_product(out.dtype.name, len(axes))
     gpu.launch_over(program, out.size, out, a, b, sizes, *columns(axes))
+
+
+@launcher("integer_matmul")
+def _integer_matmul(a: Array, b: Array) -> Array:
+    out = results_of(cpu.integer_matmul, a, b)
+    _multiply_integers(out, a, b)
+    return out

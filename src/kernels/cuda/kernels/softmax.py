@@ -17,6 +17,7 @@ from ...arrays.array import Array
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
 from ...launchers.elementwise import copy
+from ...launchers.softmax import bad_label
 from ..language import (
     WARP,
     Program,
@@ -36,7 +37,7 @@ from ..language import (
     thread,
     threads,
 )
-from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, variant
+from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, gpu_call, variant
 from .aliases import Pointer, Real, Sizes
 from .formulas import larger
 from .rows import LONGEST_FOR_A_WARP, MOST_WARPS, is_long, team
@@ -277,14 +278,11 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
     )
 
 
-def _label_options(gpu: Gpu, launch: Launch) -> Sizes:
-    return launch.settings.has_ignore_index, launch.settings.ignore_index, gpu.fault_code(launch)
-
-
-def check_labels(gpu: Gpu, launch: Launch, labels: Array, classes: int) -> None:
+@gpu_call(writes=0)
+def check_labels(gpu: Gpu, labels: Array, classes: int, ignored: int | None, name: str) -> None:
     """For dense labels of int64."""
-    arguments = labels, gpu.status, labels.size, classes, _label_options(gpu, launch)
-    gpu.launch_over(valid_labels(), labels.size, *arguments)
+    options = ignored is not None, ignored or 0, gpu.fault_code(bad_label, name)
+    gpu.launch_over(valid_labels(), labels.size, labels, gpu.status, labels.size, classes, options)
 
 
 @variant("softmax", "softmax")
@@ -307,7 +305,9 @@ def _softmax(gpu: Gpu, launch: Launch) -> None:
     turns = min(-(-quads // team_size), room // (4 * size * item)) if reads_twice else 0
     sums = planned((rows * pieces, 4), x.dtype) if pieces > 1 else None
     sizes = rows, classes, x.strides[0], *(*(labels.strides if labels else ()), 0, 0)[:2]
-    options = _label_options(gpu, launch) if kind == "classes" else (0, 0, 0)
+    fault = gpu.fault_code(bad_label, launch.op_name) if kind == "classes" else 0
+    ignoring = (launch.settings.has_ignore_index, launch.settings.ignore_index)
+    options = (*ignoring, fault) if kind == "classes" else (0, 0, 0)
     lanes = [gpu.address(array) % 16 // item for array in (x, out)]
     for stage in [_WHOLE] if sums is None else [_SUM_PIECES, _WRITE_PIECES]:
         gpu.launch(

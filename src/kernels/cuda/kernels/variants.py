@@ -1,4 +1,4 @@
-"""Importing this gives the CPU's kernels their variants."""
+"""Importing this registers the variants of the CPU's kernels, and the GPU's own launchers."""
 
 from . import (
     attention,

@@ -44,5 +44,5 @@ class Products(Command):
         sizes: tuple[int, int, int],
         count: int,
         adding: bool,
-        rounding: str | None,
+        precision: str,
     ) -> None: ...

@@ -152,19 +152,19 @@ cdef class Cublas:
 
 @cython.final
 cdef class Products(Command):
-    """`count` products by cuBLAS. `rounding` is "tf32", "bfloat16" or None, for float32 alone."""
+    """`count` products by cuBLAS. A `precision` of "tf32" or "bfloat16" lets it round."""
 
     cdef Cublas library
     cdef Operand out, a, b
     cdef int rows, columns, depth, count, mode
     cdef bint adding, is_double, in_bfloat16
 
-    def __init__(self, library, dtype, out, a, b, sizes, count, adding, rounding):
+    def __init__(self, library, dtype, out, a, b, sizes, count, adding, precision):
         self.library, self.out, self.a, self.b, self.count = library, out, a, b, count
         (self.rows, self.columns, self.depth), self.adding = sizes, adding
         self.is_double = dtype == "float64"
-        self.in_bfloat16 = rounding == "bfloat16" and not self.is_double
-        self.mode = TF32_MATH if rounding == "tf32" else DEFAULT_MATH
+        self.in_bfloat16 = precision == "bfloat16"
+        self.mode = TF32_MATH if precision == "tf32" else DEFAULT_MATH
 
     cdef int issue(self, Stream gpu, Handle stream, const Handle* slots) except -1:
         cdef Handle out = resolved(self.out.address, slots), a = resolved(self.a.address, slots)

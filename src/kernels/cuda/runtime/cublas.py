@@ -86,17 +86,15 @@ def multiply(
     b: Matrices,
     count: int,
     adding: bool,
-    rounding: str | None,
+    precision: str,
 ) -> bool:
-    """Issue the products, unless cuBLAS cannot take matrices that lie as these do.
-
-    `rounding` is what it may round float32 factors to: "tf32" or "bfloat16".
-    """
+    """Issue the products, unless cuBLAS cannot take matrices with these layouts."""
     if out.leading_dimension() is None:
         out, a, b = out.transposed(), b.transposed(), a.transposed()
     target, left, right = map(_as_operand, (out, a, b))
     sizes = out.rows, out.columns, a.columns
     if not (target and left and right) or target["flipped"] or max(*sizes, count) >= 2**31:
         return False
-    gpu.issue(Products(_handle_of(gpu), dtype, target, left, right, sizes, count, adding, rounding))
+    handle = _handle_of(gpu)
+    gpu.issue(Products(handle, dtype, target, left, right, sizes, count, adding, precision))
     return True

@@ -1,7 +1,8 @@
 """One GPU: its memory, its faults, and launching kernels on it.
 
-An array there is a planned one whose storage has been given a buffer. So each op's own code checks
-its shapes and lays out its results, and only the launches that it lists have variants here.
+An array there is a planned one whose storage has been given a buffer. An op reaches the GPU in one
+of two ways. Most share the CPU's launcher, and each kernel that it lists has a `variant` here. The
+heavy ops have a `launcher` of their own, which lists `gpu_call`s.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from ...arrays.array import Array, empty, from_numpy
 from ...arrays.buffers import Storage
 from ...arrays.launch import Launch
-from ...arrays.planning import Planning, planned_like
+from ...arrays.planning import Planning, add_to_plan, planned_like
 from ...launchers.elementwise import contiguous, copy
 from ...system.debug import POISON_PATTERN, POISONING
 from ..language import SIMULATED, Program
@@ -36,6 +37,11 @@ _STATIC_SHARED_BYTES = 1024  # left for what a kernel declares, beside what its 
 
 Variant = Callable[["Gpu", Launch], None]
 VARIANTS: dict[tuple[str, str], Variant] = {}
+LAUNCHERS: dict[str, Callable[..., Any]] = {}
+
+_Arguments = ParamSpec("_Arguments")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Results = TypeVar("_Results")
 
 
 def variant(family: str, *names: str) -> Callable[[Variant], Variant]:
@@ -48,12 +54,62 @@ def variant(family: str, *names: str) -> Callable[[Variant], Variant]:
     return register
 
 
-def have_variants(launches: Sequence[Launch]) -> bool:
-    return all((each.kernel.family, each.kernel.name) in VARIANTS for each in launches)
+def launcher(op_name: str) -> Callable[[_Function], _Function]:
+    """Make a function the GPU's launcher for a whole op. See `Device.launchers`.
+
+    It runs on arrays without memory, once for each layout. It may call other launchers, the CPU's
+    included, and its workspaces are `empty` arrays, which the plan gives memory.
+    """
+
+    def register(function: _Function) -> _Function:
+        LAUNCHERS[op_name] = function
+        return function
+
+    return register
+
+
+class GpuCall(NamedTuple):
+    """A step of a plan that has no CPU kernel, with the arrays that fix its place in the order."""
+
+    run: Callable[[Gpu], None]
+    read: list[Array]
+    written: list[Array]
+
+
+def gpu_call(
+    writes: int,
+) -> Callable[[Callable[Concatenate[Gpu, _Arguments], None]], Callable[_Arguments, None]]:
+    """Calling the decorated function only lists it in the plan. It is given the GPU when it runs.
+
+    It may write to its first `writes` arguments, and it reads any other arrays among them.
+    """
+
+    def decorate(
+        function: Callable[Concatenate[Gpu, _Arguments], None],
+    ) -> Callable[_Arguments, None]:
+        def listed(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+            read = [x for x in (*args, *kwargs.values()) if isinstance(x, Array)]
+            written = [x for x in args[:writes] if isinstance(x, Array)]
+            add_to_plan([GpuCall(lambda gpu: function(gpu, *args, **kwargs), read, written)])
+
+        return listed
+
+    return decorate
+
+
+def results_of(cpu_launcher: Callable[..., _Results], *arguments: object) -> _Results:
+    """The arrays that the CPU would return, after its checks, with none of its launches."""
+    with Planning():
+        return cpu_launcher(*arguments)
+
+
+def can_run(steps: Sequence[Launch | GpuCall]) -> bool:
+    kernels = [step.kernel for step in steps if not isinstance(step, GpuCall)]
+    return all((kernel.family, kernel.name) in VARIANTS for kernel in kernels)
 
 
 @dataclass
-class Recording:
+class CommandList:
     """Commands that were listed instead of being issued. Their memory comes from `pool`."""
 
     pool: Pool
@@ -81,7 +137,7 @@ class Gpu(Stream):
         # A simulated thread is costly, so there are just enough to take every path.
         self.block, self.most_blocks = (64, 2) if SIMULATED else (256, 16 * self.processors)
         self.pool = DriverPool(found)
-        self._recording: Recording | None = None
+        self._recording: CommandList | None = None
         self._functions: dict[Program, int] = {}
         self._explanations: list[tuple[Any, str]] = []
         with self:
@@ -140,13 +196,13 @@ class Gpu(Stream):
             self.write(self.address(self.status), from_numpy(np.zeros_like(status)))
             raise explain(name, *status[DETAILS : DETAILS + 3].tolist(), 0)
 
-    def fault_code(self, launch: Launch) -> int:
+    def fault_code(self, explain: Any, op_name: str) -> int:
         """What a kernel that checks its data writes into the status, to say whose fault it is."""
         if self._recording is None:
             self.may_have_failed = True
         else:
             self._recording.can_fail = True
-        if (key := (launch.kernel.explain, launch.op_name)) not in self._explanations:
+        if (key := (explain, op_name)) not in self._explanations:
             self._explanations.append(key)
         return self._explanations.index(key)
 
@@ -203,9 +259,9 @@ class Gpu(Stream):
             self._recording.commands.append(command)
 
     @contextmanager
-    def recording(self, pool: Pool) -> Iterator[Recording]:
+    def recording(self, pool: Pool) -> Iterator[CommandList]:
         """List the commands of a block, and issue none."""
-        self._recording = Recording(pool)
+        self._recording = CommandList(pool)
         try:
             yield self._recording
         finally:
