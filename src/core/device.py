@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType, ModuleType
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -40,14 +41,8 @@ class Device:
     """A place where tensors live. A subclass defines `copy_in`, `copy_out` and `execute`.
 
     It holds each tensor as a handle, which may be any object. `str(device)` is its name.
-
-    `launchers` maps the name of an op, such as "conv2d", to a function that runs all of it, and
-    that is tried before `execute`. It takes the inputs' handles and then the op's attributes by
-    name, and returns what `execute` would. If the op multiplies matrices, it is also given the
-    `precision` that it may round the factors to: "float64", "float32", "tf32" or "bfloat16".
     """
 
-    launchers: Mapping[str, Callable[..., Any]] = MappingProxyType({})
     _name: str | None = None
     _closed = False
     _runs_ahead = False  # `execute` returns before the work is done
@@ -56,8 +51,9 @@ class Device:
     _dlpack_device = 1, 0  # where another library finds its tensors: by default, copied to the CPU
     _replays = False  # it has a `_replayer`
     _replays_host_arguments = False  # which takes arguments that are still on the CPU
-    # If its handles are arrays: a quick `(_planner(op), handles, attributes) -> handles or None`.
-    # Among the handles may be arrays of no axes on the CPU.
+    # If its handles are arrays: a quick `(function, handles, attributes) -> handles or None`. The
+    # function is the op's CPU code, or `self._planner(op)` for an op that has a launcher. Among
+    # the handles may be scalars on the CPU.
     _run_arrays: Callable[..., Any] | None = None
     _faults_raised: ClassVar[int] = 0  # by a read from any device
 
@@ -76,6 +72,16 @@ class Device:
         every op whose `primitive` is None.
         """
         raise NotImplementedError(f"{self} does not define execute")
+
+    @cached_property
+    def launchers(self) -> dict[str, Callable[..., Any]]:
+        """Functions that run whole ops, by names such as "conv2d". They are tried before `execute`.
+
+        One takes the inputs' handles and then the op's attributes by name, and returns what
+        `execute` would. If the op multiplies matrices, it is also given the `precision` that it
+        may round the factors to: "float64", "float32", "tf32" or "bfloat16".
+        """
+        return {}
 
     def close(self) -> None:
         """Give up what the device holds. It then takes no more work."""

@@ -28,13 +28,12 @@ _IN_PLACE_OF_THE_HOST = {indexing.sorting_order: sorting.sorting_order}
 class CudaDevice(Device):
     """A GPU. A handle is an array whose storage is there."""
 
-    launchers = LAUNCHERS
     _checks_ops = _runs_ahead = _replays = _replays_host_arguments = True
 
     def __init__(self, index: int) -> None:
         self._gpu, self._name, self._dlpack_device = gpu_at(index), f"cuda:{index}", (2, index)
         self._templates = templates_of(self._gpu)
-        self._run_arrays = self._templates.run
+        self.launchers, self._run_arrays = LAUNCHERS, self._templates.run
         self._planner = functools.cache(self._make_planner)  # templates are kept by its identity
 
     def copy_in(self, array: NumpyArray) -> Array:
