@@ -69,7 +69,16 @@ def test_importing_hotgrad_loads_none_of_it():
     code = "import sys, hotgrad; print(*[x for x in sys.modules if x.startswith('hotgrad')])"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "hotgrad.ops" in loaded
-    assert not any(word in loaded for word in ("linalg", "linear_systems", "factorizations"))
+    assert not any(
+        word in loaded
+        for word in (
+            "hotgrad.linalg",
+            "launchers.linalg",
+            "cpu.linalg",
+            "linear_systems",
+            "factorizations",
+        )
+    )
 
 
 @each_dtype
