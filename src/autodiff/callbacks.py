@@ -44,7 +44,7 @@ def note_results(name: str, inputs: Sequence[Any], options: dict[str, Any], made
 
 def last_results(op: Op, inputs: Inputs, attrs: Attributes) -> Specs | None:
     """The shapes and dtypes that a registered op gave, if its last call was like this one."""
-    call, specs = _last_calls.get(op.name, (None, None))
+    call, specs = _last_calls.get(op.label, (None, None))
     return specs if specs is not None and call == _call(inputs, *attrs) else None
 
 

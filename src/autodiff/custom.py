@@ -34,12 +34,6 @@ class _NotDifferentiable:
 
 NOT_DIFFERENTIABLE = _NotDifferentiable()
 _registered: dict[str, Op] = {}
-# Programs registered ops of these names before hotgrad had its own, and they still may.
-_ADDED_SINCE_FIRST_RELEASE = frozenset(
-    "cosh dynamic_slice elu hardswish kl_div l1_loss mish nll_loss sinh tan".split()
-)
-_IMPORTED_ON_FIRST_USE = frozenset("attention avg_pool2d conv1d conv2d max_pool2d".split())
-_TAKEN_NAMES = _IMPORTED_ON_FIRST_USE.union(ops.__all__) - _ADDED_SINCE_FIRST_RELEASE
 
 
 def _checked(name: str, returned: Any, inputs: Sequence[Any]) -> list[Tensor | None]:
@@ -187,10 +181,11 @@ def _numpy_op(name: str, forward: Function, rule: Function | None = None) -> Op:
 
     recipe = _numpy_op, (name, forward)
     return Op(
-        name,
+        f"registered {name}",  # so that no pass takes it for one of our ops of the same name
         on_arrays,
         "*inputs",
         "options",
+        label=name,
         backward=rule,
         on_host=True,
         can_fail=True,
@@ -220,7 +215,7 @@ def register_op(name: str, forward: Function, gradient: Any = None) -> Function:
 
     rule = None if gradient is NOT_DIFFERENTIABLE else backward
     op = _numpy_op(name, forward, rule)
-    if name in _TAKEN_NAMES or _registered.setdefault(name, op) is not op:
+    if _registered.setdefault(name, op) is not op:
         raise ValueError(f"register_op: there is already an op named {name!r}")
 
     def call(*inputs: Any, **options: Any) -> Any:

@@ -217,9 +217,22 @@ def test_an_op_without_a_gradient():
 def test_a_name_is_registered_once():
     name = next(_names)
     hg.register_op(name, np.sinh)
-    for taken in (name, "exp", "attention", "conv2d", "max_pool2d"):
-        with pytest.raises(ValueError, match=taken):
-            hg.register_op(taken, np.cosh)
+    with pytest.raises(ValueError, match=name):
+        hg.register_op(name, np.cosh)
+
+
+@pytest.mark.parametrize("name", ["exp", "sum", "reshape", "index", "matmul", "cond"])
+def test_an_op_with_the_name_of_one_of_ours_keeps_its_own_meaning(name, monkeypatch):
+    monkeypatch.setattr("hotgrad.autodiff.custom._registered", {})
+    flipped = hg.register_op(name, lambda x: x[::-1], lambda inputs, output, g: g[::-1])
+    x = hg.tensor([[1.0, 2.0], [3.0, 4.0]])
+
+    def scanned(x):
+        return hg.scan(lambda total, row: (total + flipped(row), flipped(row)), x[0], x)[1]
+
+    traced = hg.function(hg.vmap(flipped))
+    for function in hg.vmap(flipped), scanned, traced, traced, traced:
+        assert function(x).tolist() == [[2, 1], [4, 3]]
 
 
 @pytest.mark.parametrize("given", ["array", "Variable", "captured"])
