@@ -4,6 +4,7 @@ A child that was forked in the middle of another thread's import would inherit h
 its lock, with no thread left to finish the one or release the other.
 """
 
+import ast
 import sys
 import threading
 from importlib import import_module
@@ -37,6 +38,13 @@ def import_late(name: str) -> ModuleType:
             _condition.notify_all()
     _finished.add(name)
     return module
+
+
+def names_in_stub(path: str) -> dict[str, str | None]:
+    """The module that a stub imports each name from, or None if the name is itself a submodule."""
+    with open(path, "rb") as stub:
+        imports = [node for node in ast.parse(stub.read()).body if isinstance(node, ast.ImportFrom)]
+    return {alias.name: node.module for node in imports for alias in node.names}
 
 
 def _wait_for_imports() -> None:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -14,8 +14,24 @@ def claim(member: object, module: str) -> None:
         member.__module__ = module
 
 
-def publish(namespace: dict[str, Any]) -> None:
-    """Claim the names in a module's `__all__`, and keep the other plain names out of `dir()`."""
+def public_members(namespace: dict[str, Any]) -> dict[str, Any]:
+    """What a module's namespace holds under names with no leading underscore, except modules."""
+    members = namespace.items()
+    return {name: x for name, x in members if name[0] != "_" and not isinstance(x, ModuleType)}
+
+
+def export(namespace: dict[str, Any], *others: str) -> None:
+    """Give a module an `__all__` of its `public_members` and `others`, so none is listed twice."""
+    namespace["__all__"] = sorted({*public_members(namespace), *others})
+
+
+def publish(namespace: dict[str, Any], *others: str) -> None:
+    """Claim a module's public names, and keep the rest out of `dir()`.
+
+    A module with no `__all__` is given one by `export`.
+    """
+    if "__all__" not in namespace:
+        export(namespace, *others)
     for name in namespace["__all__"]:
         claim(namespace.get(name), namespace["__name__"])
     namespace["__dir__"] = lambda: [*namespace["__all__"], *(x for x in namespace if x[0] == "_")]

@@ -24,6 +24,7 @@ from .ops.linalg.linear_systems import CHOLESKY, INVERSE, SOLVE, SOLVE_TRIANGULA
 from .ops.math.logic import CHECK_RANGE
 from .ops.math.variance import zoomed
 from .ops.precision import rounded_once
+from .ops.shape.diagonals import diagonal_of
 
 __all__ = [
     "cholesky",
@@ -260,7 +261,7 @@ def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     a, b = promote("outer", x1, x2)
     if a.ndim != 1 or b.ndim != 1:
         raise ValueError(f"expected two vectors, not shapes {a.shape} and {b.shape}")
-    return a[:, None] * b
+    return ops.outer(a, b)
 
 
 def _vectors(x1: TensorLike, x2: TensorLike, axis: int) -> tuple[Tensor, Tensor]:
@@ -316,11 +317,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
 @named
 def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
     """The diagonal of each matrix that lies `offset` above the main one."""
-    x, offset = _matrices(as_tensor("diagonal", x)), integer("offset", offset)
-    *batch, rows, columns = x.shape
-    count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    start, step = max(offset, -offset * columns) if count else 0, columns + 1
-    return RESHAPE(x, (*batch, rows * columns))[..., start : start + count * step : step]
+    return diagonal_of(_matrices(as_tensor("diagonal", x)), integer("offset", offset))
 
 
 @named

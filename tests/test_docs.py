@@ -41,8 +41,7 @@ def test_the_code_on_a_page_runs(name, tmp_path, monkeypatch):
 
 def test_every_op_is_listed():
     listed = set(re.findall(r"\w+", (ROOT / "docs/tensors.md").read_text("utf-8")))
-    later = (name for name, module in hg._LATER.items() if module.startswith("ops."))
-    assert {*ops.__all__, *later, *hg.random.__all__} <= listed
+    assert {*ops.__all__, *hg.random.__all__} <= listed
 
 
 def test_links_lead_somewhere():

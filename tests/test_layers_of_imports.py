@@ -32,7 +32,7 @@ def modules():
 def imports_by_module():
     sources, graph = modules(), {}
     for name, text in sources.items():
-        text = re.sub(r"^if _?TYPE_CHECKING:\n(    .*\n|\n)*", "", text, flags=re.MULTILINE)
+        text = re.sub(r"^if [\w.]*TYPE_CHECKING:\n(    .*\n|\n)*", "", text, flags=re.MULTILINE)
         graph[name] = set(LATE_IMPORT.findall(text))
         for dots, target, names in RELATIVE_IMPORT.findall(text):
             base = [*name.split(".")[: -len(dots)], *filter(None, target.split("."))]

@@ -9,7 +9,7 @@ from ..core.promotion import as_float, as_tensor, promote_floats
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
 from ..ops.arguments import named
-from ..ops.math import arithmetic, inverse_functions, transcendental
+from ..ops.math import arithmetic
 from ..ops.math.bitwise import (
     bitwise_and,
     bitwise_invert,
@@ -92,12 +92,12 @@ __all__ = [
 ]
 
 abs = unary(ops.abs)
-acos = unary(inverse_functions.acos)
-acosh = unary(inverse_functions.acosh)
-asin = unary(inverse_functions.asin)
-asinh = unary(inverse_functions.asinh)
-atan = unary(inverse_functions.atan)
-atanh = unary(inverse_functions.atanh)
+acos = unary(ops.acos)
+acosh = unary(ops.acosh)
+asin = unary(ops.asin)
+asinh = unary(ops.asinh)
+atan = unary(ops.atan)
+atanh = unary(ops.atanh)
 ceil = unary(ops.ceil)
 cos = unary(ops.cos)
 cosh = unary(ops.cosh)
@@ -108,9 +108,9 @@ isfinite = unary(ops.isfinite)
 isinf = unary(ops.isinf)
 isnan = unary(ops.isnan)
 log = unary(ops.log)
-log10 = unary(transcendental.log10)
+log10 = unary(ops.log10)
 log1p = unary(ops.log1p)
-log2 = unary(transcendental.log2)
+log2 = unary(ops.log2)
 logical_not = unary(ops.logical_not)
 negative = unary(ops.negative)
 reciprocal = unary(ops.reciprocal)
@@ -125,7 +125,7 @@ tanh = unary(ops.tanh)
 trunc = unary(arithmetic.trunc)
 
 add = binary(ops.add)
-atan2 = binary(inverse_functions.atan2)
+atan2 = binary(ops.atan2)
 copysign = binary(arithmetic.copysign)
 divide = binary(ops.divide)
 equal = binary(ops.equal)

@@ -12,7 +12,6 @@ from ..core.tensor import Tensor
 from ..core.typing import Axis, TensorLike
 from ..kernels.arrays.array import normalize_axis
 from ..ops.arguments import named
-from ..ops.shape import numpy_helpers
 from ._wrapping import reduction
 
 __all__ = [
@@ -112,7 +111,7 @@ def cumulative_prod(
     if include_initial:
         first = ops.ones((*x.shape[:along], 1, *x.shape[along + 1 :]), x.dtype, device=x.device)
         x = ops.concat([first, x], along)
-    return _in_dtype(dtype, x, lambda factors: numpy_helpers.cumprod(factors, along))
+    return _in_dtype(dtype, x, lambda factors: ops.cumprod(factors, along))
 
 
 def diff(
@@ -125,4 +124,4 @@ def diff(
     append: TensorLike | None = None,
 ) -> Tensor:
     """Each element less the one before it, `n` times over."""
-    return numpy_helpers.diff(x, n, axis, prepend, append)
+    return ops.diff(x, n, axis, prepend, append)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
-from .._imports import import_late
 from ..core.context import TapeScope, changed, context
 from ..core.dispatch import moved
 from ..core.promotion import as_tensor, convert
@@ -15,6 +14,7 @@ from ..core.tensor import Tensor, Variable
 from ..core.typing import Structure, TensorLike
 from ..ops import zeros
 from ..ops.basic import filled_like
+from .mapping import jacobians
 from .tape import Tape
 
 Unconnected = Literal["none", "zero", "raise"]
@@ -110,7 +110,7 @@ class GradientTape(TapeScope):
         """
         leaves, structure = self._sources("jacobian", sources, unconnected)
         (target,) = _tensors("jacobian", [target])
-        found = import_late("hotgrad.autodiff.mapping").jacobians(self._tape, target, leaves)
+        found = jacobians(self._tape, target, leaves)
         if not self._persistent:
             self._tape.backward([], [], [], False)
         return unflatten(

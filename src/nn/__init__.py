@@ -1,94 +1,59 @@
 """Layers with PyTorch's names, weight layouts and initial distributions."""
 
-from .._public import publish
-from . import init
-from ._activations import (
-    ELU,
-    GELU,
-    Hardswish,
-    LeakyReLU,
-    LogSoftmax,
-    Mish,
-    PReLU,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Tanh,
-)
-from ._attention import MultiheadAttention
-from ._bags import EmbeddingBag
-from ._basic import Dropout, Dropout2d, Embedding, Flatten, Identity, Linear
-from ._containers import ModuleDict, ModuleList, Sequential
-from ._convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d
-from ._losses import CosineSimilarity, KLDivLoss, L1Loss, NLLLoss
-from ._module import Module
-from ._normalization import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, LayerNorm, RMSNorm
-from ._pooling import AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d, Upsample
-from ._recurrent import GRU, LSTM
-from ._transformer import (
-    TransformerDecoder,
-    TransformerDecoderLayer,
-    TransformerEncoder,
-    TransformerEncoderLayer,
-)
+from .._public import publish as _publish
+from . import init as init
+from ._activations import ELU as ELU
+from ._activations import GELU as GELU
+from ._activations import Hardswish as Hardswish
+from ._activations import LeakyReLU as LeakyReLU
+from ._activations import LogSoftmax as LogSoftmax
+from ._activations import Mish as Mish
+from ._activations import PReLU as PReLU
+from ._activations import ReLU as ReLU
+from ._activations import ReLU6 as ReLU6
+from ._activations import Sigmoid as Sigmoid
+from ._activations import SiLU as SiLU
+from ._activations import Softmax as Softmax
+from ._activations import Softplus as Softplus
+from ._activations import Tanh as Tanh
+from ._attention import MultiheadAttention as MultiheadAttention
+from ._bags import EmbeddingBag as EmbeddingBag
+from ._basic import Dropout as Dropout
+from ._basic import Dropout2d as Dropout2d
+from ._basic import Embedding as Embedding
+from ._basic import Flatten as Flatten
+from ._basic import Identity as Identity
+from ._basic import Linear as Linear
+from ._containers import ModuleDict as ModuleDict
+from ._containers import ModuleList as ModuleList
+from ._containers import Sequential as Sequential
+from ._convolution import Conv1d as Conv1d
+from ._convolution import Conv2d as Conv2d
+from ._convolution import Conv3d as Conv3d
+from ._convolution import ConvTranspose1d as ConvTranspose1d
+from ._convolution import ConvTranspose2d as ConvTranspose2d
+from ._losses import CosineSimilarity as CosineSimilarity
+from ._losses import KLDivLoss as KLDivLoss
+from ._losses import L1Loss as L1Loss
+from ._losses import NLLLoss as NLLLoss
+from ._module import Module as Module
+from ._normalization import BatchNorm1d as BatchNorm1d
+from ._normalization import BatchNorm2d as BatchNorm2d
+from ._normalization import GroupNorm as GroupNorm
+from ._normalization import InstanceNorm2d as InstanceNorm2d
+from ._normalization import LayerNorm as LayerNorm
+from ._normalization import RMSNorm as RMSNorm
+from ._pooling import AdaptiveAvgPool2d as AdaptiveAvgPool2d
+from ._pooling import AvgPool1d as AvgPool1d
+from ._pooling import AvgPool2d as AvgPool2d
+from ._pooling import MaxPool1d as MaxPool1d
+from ._pooling import MaxPool2d as MaxPool2d
+from ._pooling import Upsample as Upsample
+from ._recurrent import GRU as GRU
+from ._recurrent import LSTM as LSTM
+from ._transformer import TransformerDecoder as TransformerDecoder
+from ._transformer import TransformerDecoderLayer as TransformerDecoderLayer
+from ._transformer import TransformerEncoder as TransformerEncoder
+from ._transformer import TransformerEncoderLayer as TransformerEncoderLayer
 
-__all__ = [
-    "ELU",
-    "GELU",
-    "GRU",
-    "LSTM",
-    "AdaptiveAvgPool2d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "CosineSimilarity",
-    "Dropout",
-    "Dropout2d",
-    "Embedding",
-    "EmbeddingBag",
-    "Flatten",
-    "GroupNorm",
-    "Hardswish",
-    "Identity",
-    "InstanceNorm2d",
-    "KLDivLoss",
-    "L1Loss",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LogSoftmax",
-    "MaxPool1d",
-    "MaxPool2d",
-    "Mish",
-    "Module",
-    "ModuleDict",
-    "ModuleList",
-    "MultiheadAttention",
-    "NLLLoss",
-    "PReLU",
-    "RMSNorm",
-    "ReLU",
-    "ReLU6",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Tanh",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-    "Upsample",
-    "init",
-]
-publish(globals())
+_publish(globals(), "init")

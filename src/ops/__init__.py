@@ -1,48 +1,43 @@
-"""The public ops. A file holds a family: the ops' records, rules and public functions.
+"""The ops. A file holds a family: the ops' records, rules and public functions.
 
-Families that not every model uses are not listed here. `hotgrad` imports those on first use.
+The names in a family's `__all__` become those of this package, and of `hotgrad`.
 """
 
-# ruff: noqa: F403
-from .linalg import contractions, matrix_products
+# ruff: noqa: F401, F403
+from .._public import export as _export
 from .linalg.contractions import *
 from .linalg.matrix_products import *
-from .math import arithmetic, logic, reductions, sorting, transcendental, variance
 from .math.arithmetic import *
+from .math.cumprod import *
+from .math.inverse_functions import *
 from .math.logic import *
 from .math.reductions import *
 from .math.sorting import *
 from .math.transcendental import *
 from .math.variance import *
-from .nn import activations, losses, normalization
-from .nn import dropout as noise
-from .nn import embedding as lookup
 from .nn.activations import *
+from .nn.attention import *
+from .nn.convolution import *
+from .nn.convolution_variants import *
 from .nn.dropout import *
 from .nn.embedding import *
+from .nn.group_norm import *
+from .nn.linear_loss import *
 from .nn.losses import *
 from .nn.normalization import *
-from .shape import creation, indexing, manipulation, updates
+from .nn.pooling import *
+from .nn.resizing import *
+from .nn.rotary import *
+from .nn.similarities import *
 from .shape.creation import *
+from .shape.diagonals import *
 from .shape.indexing import *
 from .shape.manipulation import *
 from .shape.updates import *
 
-__all__: list[str] = []
-__all__ += activations.__all__
-__all__ += contractions.__all__
-__all__ += creation.__all__
-__all__ += arithmetic.__all__
-__all__ += indexing.__all__
-__all__ += logic.__all__
-__all__ += lookup.__all__
-__all__ += losses.__all__
-__all__ += matrix_products.__all__
-__all__ += noise.__all__
-__all__ += normalization.__all__
-__all__ += reductions.__all__
-__all__ += manipulation.__all__
-__all__ += sorting.__all__
-__all__ += variance.__all__
-__all__ += transcendental.__all__
-__all__ += updates.__all__
+# isort: split
+# These have no names to export. They are imported so that a remote device finds their ops by name.
+from .math import bitwise, error_functions, gamma_functions, moving_average
+from .nn import fused_norms, recurrent
+
+_export(globals())

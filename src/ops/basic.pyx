@@ -20,13 +20,12 @@ from .host import is_exporting
 
 def elementwise(
     name, inputs, vjp=None, *, attributes="", formula=None, label=None, decomposition=None,
-    module=None,
 ):
     """An op of one formula."""
     formula, label = formula or name, label or name
     return Op(
         name, Formula(label, len(inputs.split()), formula), inputs, attributes, label=label,
-        vjp=vjp, jvp="elementwise", decomposition=decomposition, module=module,
+        vjp=vjp, jvp="elementwise", decomposition=decomposition,
         primitive=formula if formula in ELEMENTWISE_PRIMITIVES else None, dtypes=ANY_ONE_DTYPE,
     )
 

@@ -68,7 +68,6 @@ def formula(*, cost: int, vjp: Rules, label: str | None = None) -> Callable[[Bod
             attributes=" ".join(attributes),
             label=label,
             decomposition=None if name in ELEMENTWISE_PRIMITIVES else body,
-            module=body.__module__,
         )
 
     return define

@@ -25,6 +25,7 @@ from ..core.typing import DeviceLike, DTypeLike, NumpyArray, TensorLike
 from ..kernels.arrays.array import Array
 from . import protocols
 from .conversion import COPYING, made, stack_nested
+from .math import bitwise
 from .math.arithmetic import adding, dividing, multiplying, subtracting
 from .shape.subscripts import subscript
 from .shape.updates import Picker
@@ -123,21 +124,14 @@ def _repr(self: Tensor) -> str:
     return f"{kind}({values}{shape}, dtype={self.dtype}{place}{frozen})"
 
 
-def _bitwise(name: str) -> Callable[..., Tensor]:
-    """An operator of bitwise.py, which is imported on first use."""
-    return lambda *operands: getattr(import_late("hotgrad.ops.math.bitwise"), name)(*operands)
-
-
 def _logical_or_bitwise(
-    symbol: str, logical: Callable[..., Tensor], name: str
+    symbol: str, logical: Callable[..., Tensor], on_integers: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
-    bitwise = _bitwise(name)
-
     def apply(*operands: TensorLike) -> Tensor:
         tensors = promote(symbol, *operands)
         if tensors[0]._is_float:
             raise TypeError(f"{symbol} needs booleans or integers, not {tensors[0].dtype}")
-        return (logical if tensors[0].dtype.kind == "b" else bitwise)(*tensors)
+        return (logical if tensors[0].dtype.kind == "b" else on_integers)(*tensors)
 
     return apply
 
@@ -212,12 +206,12 @@ install(
         "__mod__": ops.remainder,
         "__pow__": ops.pow,
         "__matmul__": ops.matmul,
-        "__and__": _logical_or_bitwise("&", ops.logical_and, "bitwise_and"),
-        "__or__": _logical_or_bitwise("|", ops.logical_or, "bitwise_or"),
-        "__xor__": _logical_or_bitwise("^", ops.logical_xor, "bitwise_xor"),
-        "__invert__": _logical_or_bitwise("~", ops.logical_not, "bitwise_invert"),
-        "__lshift__": _bitwise("bitwise_left_shift"),
-        "__rshift__": _bitwise("bitwise_right_shift"),
+        "__and__": _logical_or_bitwise("&", ops.logical_and, bitwise.bitwise_and),
+        "__or__": _logical_or_bitwise("|", ops.logical_or, bitwise.bitwise_or),
+        "__xor__": _logical_or_bitwise("^", ops.logical_xor, bitwise.bitwise_xor),
+        "__invert__": _logical_or_bitwise("~", ops.logical_not, bitwise.bitwise_invert),
+        "__lshift__": bitwise.bitwise_left_shift,
+        "__rshift__": bitwise.bitwise_right_shift,
         "__lt__": ops.less,
         "__le__": ops.less_equal,
         "__gt__": ops.greater,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._imports import import_late
+from .._public import public_members
 from ..core.context import context
 from ..core.device import CPU
 from ..core.dispatch import is_differentiated, peek, read
@@ -21,8 +21,14 @@ from ..core.typing import Axis, NumpyArray
 from ..kernels.arrays.array import is_bfloat16
 from ..kernels.arrays.dlpack import as_bfloat16
 from .conversion import tensor
+from .numpy_equivalents import EQUIVALENTS, op_for
 
 _HOST = 1, 0  # in DLPack's numbering
+_OUR_OPS = {
+    name: op
+    for name, op in public_members(vars(ops)).items()
+    if vars(np).get(name) not in EQUIVALENTS
+}
 _OUR_NAMES = {
     "absolute": "abs",
     "fabs": "abs",
@@ -88,8 +94,8 @@ def _fits(op: Callable[..., Any] | None, args: Any, kwargs: Any) -> bool:
 def _in_numpy(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     leaves, structure = flatten(name, (args, kwargs))
     if followed := [x for x in leaves if isinstance(x, Tensor) and _is_followed(x)]:
-        op = import_late("hotgrad.ops.numpy_names").op_for(function, followed[0])
-        result = op(*args, **kwargs) if _fits(op, args, kwargs) else NotImplemented
+        op = op_for(function, followed[0])
+        result = op(*args, **kwargs) if op and _fits(op, args, kwargs) else NotImplemented
         if result is not NotImplemented:
             return result
     arrays = [_values(x, name) if isinstance(x, Tensor) else x for x in leaves]
@@ -111,8 +117,7 @@ def _full_name(function: Any) -> str:
 
 
 def _our_op(name: str) -> Any:
-    name = _OUR_NAMES.get(name, name)
-    return getattr(ops, name) if name in ops.__all__ else None
+    return _OUR_OPS.get(_OUR_NAMES.get(name, name))
 
 
 def _ufunc_name(ufunc: np.ufunc) -> str:
@@ -161,10 +166,6 @@ def _dot(a: Any, b: Any) -> Tensor:
     return ops.tensordot(a, b, ([-1], [max(np.ndim(b) - 2, 0)]))
 
 
-def _outer(a: Any, b: Any) -> Tensor:
-    return ops.reshape(a, (-1, 1)) * ops.reshape(b, -1)
-
-
 def _norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Any:
     of_vectors = np.ndim(x) == 1 if axis is None else np.size(axis) == 1
     if ord is None or (of_vectors and not isinstance(ord, str)):
@@ -188,9 +189,9 @@ _POSITIONAL: dict[str, Callable[..., Any]] = {
     "ravel": lambda a: a.ravel(),
     "cumsum": lambda a, axis=None: a.cumsum(axis),
     "dot": _dot,
-    "outer": _outer,
+    "outer": ops.outer,
     "linalg.outer": lambda a, b, /: (
-        _outer(a, b) if np.ndim(a) == np.ndim(b) == 1 else NotImplemented
+        ops.outer(a, b) if np.ndim(a) == np.ndim(b) == 1 else NotImplemented
     ),
     "linalg.norm": _norm,
     "pad": _pad,

@@ -1,25 +1,17 @@
 """Optimisers, learning-rate schedules and gradient clipping."""
 
-from .._public import publish
-from ._averaging import EMA
-from ._clipping import clip_by_global_norm
-from ._lbfgs import LBFGS
-from ._optimizer import Optimizer
-from ._rules import SGD, Adam, AdamW, RMSprop
-from ._schedules import cosine_decay, one_cycle, step_decay, warmup
+from .._public import publish as _publish
+from ._averaging import EMA as EMA
+from ._clipping import clip_by_global_norm as clip_by_global_norm
+from ._lbfgs import LBFGS as LBFGS
+from ._optimizer import Optimizer as Optimizer
+from ._rules import SGD as SGD
+from ._rules import Adam as Adam
+from ._rules import AdamW as AdamW
+from ._rules import RMSprop as RMSprop
+from ._schedules import cosine_decay as cosine_decay
+from ._schedules import one_cycle as one_cycle
+from ._schedules import step_decay as step_decay
+from ._schedules import warmup as warmup
 
-__all__ = [
-    "EMA",
-    "LBFGS",
-    "SGD",
-    "Adam",
-    "AdamW",
-    "Optimizer",
-    "RMSprop",
-    "clip_by_global_norm",
-    "cosine_decay",
-    "one_cycle",
-    "step_decay",
-    "warmup",
-]
-publish(globals())
+_publish(globals())

@@ -15,7 +15,6 @@ from hotgrad.kernels.launchers.elementwise import Formula
 
 GENERATOR = Path(__file__).parents[2] / "tools" / "generate_formulas.py"
 VALUES = [0.0, -0.0, 0.3, -0.5, 1.5, -2.5, 7, 30, -30, 1e3, -1e3, np.inf, -np.inf, np.nan]
-hg.special, hg.atan2  # noqa: B018 (their formulas are defined on first use)
 DEFINED = [
     op
     for op in all_ops()

@@ -1,4 +1,4 @@
-"""tensordot and einsum, as transposes and batched matrix products."""
+"""outer, tensordot and einsum, as transposes and batched matrix products."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..math.reductions import sum
 from ..precision import rounded_once
 from .matrix_products import matmul
 
-__all__ = ["einsum", "tensordot"]
+__all__ = ["einsum", "outer", "tensordot"]
 
 _Label = str | int  # a letter, or a number for an axis that has none
 _MOST_BATCH_AXES = 4
@@ -56,6 +56,13 @@ def _contract(a: _Labelled, b: _Labelled, wanted: set[_Label]) -> _Labelled:
     left, right = a.merged(*apart, rows, inner), b.merged(*apart, inner, columns)
     product, labels = matmul(left, right) if inner else left * right, batch + rows + columns
     return _Labelled(RESHAPE(product, tuple(sizes[label] for label in labels)), labels)
+
+
+@named
+def outer(a: TensorLike, b: TensorLike) -> Tensor:
+    """The product of each element of `a` with each element of `b`, as a matrix."""
+    a, b = promote("outer", a, b)
+    return RESHAPE(a, (a.size, 1)) * RESHAPE(b, (b.size,))
 
 
 @named

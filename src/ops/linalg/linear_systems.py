@@ -15,7 +15,8 @@ from ...core.op import BY_DECOMPOSITION
 from ...core.tensor import Tensor
 from ...kernels.launchers import linalg as _linalg
 from ..basic import RESHAPE
-from ..shape.manipulation import moveaxis, tril, triu
+from ..shape.diagonals import tril, triu
+from ..shape.manipulation import moveaxis
 from .matrix_products import MATMUL
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from ...core.dispatch import IDENTITY, Op
 from ...core.op import PASS, in_place
 from ...core.promotion import ASTYPE, Promoting, as_dtype, as_tensor, convert, promote
@@ -258,6 +260,11 @@ def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:
     """Convert to another dtype as NumPy does. Gradients pass between float types."""
     dtype = as_dtype("astype", dtype)
     return ASTYPE(convert("astype", x, dtype if is_float_dtype(dtype) else None), dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Integers and booleans as the int64 that they are summed in."""
+    return x if x._is_float else ASTYPE(x, np.dtype(np.int64))
 
 
 def negative(x: TensorLike) -> Tensor:

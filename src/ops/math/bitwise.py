@@ -36,7 +36,7 @@ def _right_shift_in_ops(a: Tensor, count: Tensor) -> Tensor:
 
 
 def _binary(name: str, decomposition: Callable[[Tensor, Tensor], Tensor]) -> Op:
-    return elementwise(name, "a b", decomposition=decomposition, module=__name__)
+    return elementwise(name, "a b", decomposition=decomposition)
 
 
 _AND = _binary("bitwise_and", _and_in_ops)

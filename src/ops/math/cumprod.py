@@ -1,6 +1,7 @@
 """Products along an axis, which overflow or underflow only if the result does.
 
-The CPU has kernels for them and their gradients. The forms in ops serve all else.
+The CPU has kernels for them and their gradients. Other devices, and higher derivatives, use the
+decompositions here.
 """
 
 from __future__ import annotations
@@ -15,11 +16,16 @@ from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
 from ...core.promotion import ASTYPE
 from ...core.tensor import Tensor
+from ...core.typing import TensorLike
 from ...kernels.launchers.reductions import product_grad, running_product
+from ..arguments import named
 from ..shape.creation import ones_like, stop_gradient
+from ..shape.indexing import on_axis
 from ..shape.manipulation import concat, moveaxis, reshape, stack
-from .arithmetic import abs, clip, floor
+from .arithmetic import abs, clip, floor, widened
 from .logic import where
+
+__all__ = ["cumprod"]
 
 _LARGEST_POWER = 2040  # of two. Half of it is in float64's range
 
@@ -47,27 +53,27 @@ def _balanced(x: Tensor) -> _Balanced:
     return _Balanced(_times_power_of_two(wide, -exponents), exponents, totals)
 
 
-def _woven(at_even: Tensor, at_odd: Tensor) -> Tensor:
+def _interleaved(at_even: Tensor, at_odd: Tensor) -> Tensor:
     half = len(at_odd)
     pairs = reshape(stack([at_even[:half], at_odd], 1), (2 * half, *at_odd.shape[1:]))
     return concat([pairs, at_even[half:]]) if len(at_even) > half else pairs
 
 
-def running_in_pairs(x: Tensor) -> Tensor:
-    """Along the first axis, from those of its pairs. With no division, zeros need no care."""
+def _running_in_pairs(x: Tensor) -> Tensor:
+    """Running products along the first axis, by recursion on pairs. Nothing is divided by."""
     if len(x) < 2:
         return x
-    at_odd = running_in_pairs(x[:-1:2] * x[1::2])
-    return _woven(concat([x[:1], at_odd[: (len(x) - 1) // 2] * x[2::2]]), at_odd)
+    at_odd = _running_in_pairs(x[:-1:2] * x[1::2])
+    return _interleaved(concat([x[:1], at_odd[: (len(x) - 1) // 2] * x[2::2]]), at_odd)
 
 
 def _carried_sums(terms: Tensor, x: Tensor) -> Tensor:
-    """Likewise, each `sums[i] = terms[i] + x[i] * sums[i - 1]`."""
+    """By the same recursion, each `sums[i] = terms[i] + x[i] * sums[i - 1]`."""
     if len(x) < 2:
         return terms
     at_odd = _carried_sums(terms[1::2] + x[1::2] * terms[:-1:2], x[:-1:2] * x[1::2])
     later = terms[2::2] + x[2::2] * at_odd[: (len(x) - 1) // 2]
-    return _woven(concat([terms[:1], later]), at_odd)
+    return _interleaved(concat([terms[:1], later]), at_odd)
 
 
 def _total_in_pairs(x: Tensor) -> Tensor:
@@ -78,7 +84,7 @@ def _total_in_pairs(x: Tensor) -> Tensor:
 
 
 def product_in_ops(x: Tensor) -> Tensor:
-    """Along the first axis, which is not empty, and is kept."""
+    """The product along the first axis, which must not be empty, and is kept with size one."""
     if not x._is_float:
         return _total_in_pairs(x)
     factors, _, totals = _balanced(x)
@@ -87,7 +93,7 @@ def product_in_ops(x: Tensor) -> Tensor:
 
 def _running_in_ops(x: Tensor, axis: int) -> Tensor:
     factors, _, totals = _balanced(moveaxis(x, axis, 0))
-    products = _times_power_of_two(running_in_pairs(factors), totals)
+    products = _times_power_of_two(_running_in_pairs(factors), totals)
     return moveaxis(ASTYPE(products, x.dtype), 0, axis)
 
 
@@ -99,9 +105,9 @@ def _gradient_in_ops(g: Tensor, x: Tensor, axis: int) -> Tensor:
     if not x.size:
         return x * g
     g, (factors, exponents, totals) = moveaxis(g, axis, 0), _balanced(moveaxis(x, axis, 0))
-    before, backwards = running_in_pairs(_delayed(factors)), _delayed(factors[::-1])
+    before, backwards = _running_in_pairs(_delayed(factors)), _delayed(factors[::-1])
     if len(g) == 1:
-        others = before * running_in_pairs(backwards)[::-1]
+        others = before * _running_in_pairs(backwards)[::-1]
         gradient = g * _times_power_of_two(others, totals[-1:] - exponents)
     else:
         after = _carried_sums(_times_power_of_two(g, totals)[::-1], backwards)[::-1]
@@ -118,9 +124,8 @@ PRODUCT_GRAD = Op(
     vjp=BY_DECOMPOSITION,
     batch=with_leading_axis,
     decomposition=_gradient_in_ops,
-    module=__name__,
 )
-RUNNING_PRODUCT = Op(
+_RUNNING_PRODUCT = Op(
     "cumprod",
     running_product,
     "x",
@@ -128,5 +133,16 @@ RUNNING_PRODUCT = Op(
     vjp=[lambda g, x, axis: PRODUCT_GRAD(g, x, axis)],
     batch=with_leading_axis,
     decomposition=_running_in_ops,
-    module=__name__,
 )
+
+
+@named
+def cumprod(x: TensorLike, axis: int | None = None) -> Tensor:
+    """Running products along an axis, or of the flattened tensor. Integers give int64.
+
+    Each is out of range only if its own value is, and the gradient is right at zeros.
+    """
+    x, axis = on_axis("cumprod", x, axis)
+    if x._is_float:
+        return _RUNNING_PRODUCT(x, axis)
+    return moveaxis(_running_in_pairs(moveaxis(widened(x), axis, 0)), 0, axis)

@@ -1,4 +1,4 @@
-"""Reductions and running sums."""
+"""Reductions over axes or over segments, running sums, and differences."""
 
 from __future__ import annotations
 
@@ -7,23 +7,36 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._imports import import_late
 from ...core.batching import by_broadcasting, with_leading_axis
 from ...core.device import CPU
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION, Primitive
 from ...core.placement import made_on
-from ...core.promotion import ASTYPE, as_float, as_tensor, convert, default_dtype
+from ...core.promotion import (
+    ASTYPE,
+    as_float,
+    as_indices,
+    as_tensor,
+    convert,
+    default_dtype,
+    promote,
+)
 from ...core.tensor import Tensor
-from ...core.typing import Axes, Axis, TensorLike
+from ...core.typing import Axes, Axis, Sizes, TensorLike
 from ...kernels.arrays.array import Array, normalize_axis
 from ...kernels.launchers import reductions as _reductions
 from ...kernels.launchers import softmax as _softmax
-from ..arguments import distinct_axes, flag
+from ...kernels.launchers.indexing import REFUSED
+from ..arguments import along, distinct_axes, flag, integer, named
 from ..basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE
 from ..nn.activations import row_sums, softmax
-from ..shape.manipulation import flip, moveaxis
+from ..precision import rounded_once
+from ..shape.creation import full
+from ..shape.indexing import SCATTER_ADD, WRAP
+from ..shape.manipulation import broadcast_to, concat, flip, moveaxis
 from ..shape.ranges import positions
+from .arithmetic import widened
+from .cumprod import PRODUCT_GRAD, product_in_ops
 from .logic import as_bool, isinf, isnan, where
 
 __all__ = [
@@ -32,11 +45,14 @@ __all__ = [
     "argmax",
     "argmin",
     "cumulative_sum",
+    "diff",
     "logsumexp",
     "max",
     "mean",
     "min",
     "prod",
+    "segment_max",
+    "segment_sum",
     "sum",
 ]
 
@@ -72,25 +88,19 @@ def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, axes: Axes) -> Tensor:
     )
 
 
-def widened(x: Tensor) -> Tensor:
-    """Integers and booleans as the int64 that they are summed in."""
-    return x if x._is_float else ASTYPE(x, np.dtype(np.int64))
-
-
 def _product_in_ops(x: Tensor, axes: Axes, keep: bool) -> Tensor:
     factors = moveaxis(_axes_last(widened(x), axes), -1, 0)
     if not len(factors):
         return in_reduced_shape(FULL(factors.shape[1:], 1, factors.dtype), x, axes, keep)
-    product = import_late("hotgrad.ops.math.cumprod").product_in_ops(factors)
+    product = product_in_ops(factors)
     return in_reduced_shape(product, x, axes, keep)
 
 
 def _product_rule(g: Tensor, x: Tensor, axes: Axes) -> Tensor:
-    gradient: Op = import_late("hotgrad.ops.math.cumprod").PRODUCT_GRAD
     if len(axes) == 1:
-        return gradient(in_reduced_shape(g, x, axes, True), x, axes[0])
+        return PRODUCT_GRAD(in_reduced_shape(g, x, axes, True), x, axes[0])
     order, factors = (*(at for at in range(x.ndim) if at not in axes), *axes), _axes_last(x, axes)
-    merged = gradient(RESHAPE(g, (*factors.shape[:-1], 1)), factors, factors.ndim - 1)
+    merged = PRODUCT_GRAD(RESHAPE(g, (*factors.shape[:-1], 1)), factors, factors.ndim - 1)
     apart = RESHAPE(merged, tuple(x.shape[axis] for axis in order))
     return PERMUTE(apart, tuple(map(order.index, range(x.ndim))))
 
@@ -274,6 +284,36 @@ def cumulative_sum(
     return _RUNNING_SUM(x, axis)
 
 
+@named
+@rounded_once
+def diff(
+    x: TensorLike,
+    n: int = 1,
+    axis: int = -1,
+    prepend: TensorLike | None = None,
+    append: TensorLike | None = None,
+) -> Tensor:
+    """Each element less the one before it, `n` times over. For booleans, whether the two differ.
+
+    `prepend` and `append` are joined to the axis first.
+    """
+    x, n = as_tensor("diff", x), integer("n", n, 0)
+    axis = normalize_axis("diff", axis, x.ndim)
+    if n == 0:
+        return +x
+    if prepend is not None or append is not None:
+        one_slice = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        parts = promote("diff", *(part for part in (prepend, x, append) if part is not None))
+        x = concat([part if part.ndim else broadcast_to(part, one_slice) for part in parts], axis)
+    # Only a long loop is cut short, since an export must have the same ops at every size.
+    if n > 16 and n >= x.shape[axis]:
+        return x[along(axis, slice(0))]
+    for _ in range(n):
+        later, earlier = x[along(axis, slice(1, None))], x[along(axis, slice(-1))]
+        x = later != earlier if x.dtype == bool else later - earlier
+    return x
+
+
 def _position(name: str, x: TensorLike, axis: int | None, keepdims: bool) -> Tensor:
     x, of_largest = as_tensor(name, x), name == "argmax"
     keepdims = flag(f"{name}: keepdims", keepdims)
@@ -310,3 +350,34 @@ def all(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
 def any(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """Whether some element is true or not zero."""
     return _truth("any", x, axis, keepdims)
+
+
+def _checked_segments(x: TensorLike, ids: TensorLike, count: int) -> tuple[Tensor, Tensor, Sizes]:
+    """The rows, their ids, and the shape of the result."""
+    x, ids = as_tensor("segment", x), as_indices("segment", ids)
+    if ids.ndim != 1 or ids.shape != x.shape[:1]:
+        raise ValueError(f"ids of shape {ids.shape} are not one for each row of shape {x.shape}")
+    return x, ids, (integer("count", count, 0), *x.shape[1:])
+
+
+@named
+def segment_sum(x: TensorLike, ids: TensorLike, count: int) -> Tensor:
+    """For each id below `count`, the sum of the rows of `x` that have it. Ids come in any order.
+
+    Integers and booleans are summed as int64.
+    """
+    x, ids, shape = _checked_segments(x, ids, count)
+    return SCATTER_ADD(None, ids, widened(x), shape, 0, False, REFUSED, "segment_sum")
+
+
+@named
+@rounded_once
+def segment_max(x: TensorLike, ids: TensorLike, count: int) -> Tensor:
+    """For each id below `count`, the maximum of the rows of `x` that have it.
+
+    An id that no row has gets the dtype's lowest value, which is -inf for floats.
+    """
+    x, ids, shape = _checked_segments(x, ids, count)
+    lowest = -math.inf if x._is_float else x.dtype != bool and np.iinfo(x.dtype).min
+    places = WRAP(ids, shape[0], REFUSED, "segment_max")
+    return full(shape, lowest, x.dtype, device=x.device).at[places].max(x)

@@ -19,6 +19,8 @@ __all__ = [
     "exp",
     "expm1",
     "log1p",
+    "log2",
+    "log10",
     "logaddexp",
     "sigmoid",
     "sin",

@@ -29,6 +29,8 @@ from ..shape.ranges import DIAGONALS
 from .activations import row_sums, softmax
 from .dropout import DROPOUT, probability
 
+__all__ = ["attention"]
+
 # Below is attention in simple ops. A hidden key has a weight of zero, but zero times NaN is NaN. So
 # where anything is hidden, values that are not finite are kept out of the sums.
 
@@ -189,7 +191,6 @@ _ATTENTION_GRAD = Op(
     "causal scale p autocast",
     vjp=BY_DECOMPOSITION,
     decomposition=lambda g, out, statistics, *rest: _unfused_gradients(g, out, *rest)[:3],
-    module=__name__,
 )
 # It gives the result, and the statistics of each row's softmax.
 ATTENTION: Op = Op(
@@ -199,7 +200,6 @@ ATTENTION: Op = Op(
     "causal scale p autocast",
     backward=_rule,
     decomposition=_unfused,
-    module=__name__,
     batch=_attention_in_batch,
 )
 

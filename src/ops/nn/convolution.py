@@ -20,6 +20,8 @@ from ..shape.manipulation import expand_dims, moveaxis, pad, reshape, squeeze, s
 from .activations import relu
 from .windows import padded, sizes_for, slides_of, spread_taps, taps_of
 
+__all__ = ["conv1d", "conv2d"]
+
 # PyTorch's padding modes, and their names in `pad`.
 PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -112,7 +114,6 @@ CONVOLVE: Op = Op(
         lambda g: SUM(g, (0, 2, 3)),
     ],
     decomposition=_convolve_by_taps,
-    module=__name__,
     batch=merging_batches(1, one_by_one),
 )
 # `relu(convolution * scale + bias + addend)`, which only a trace's plan makes.
@@ -127,7 +128,6 @@ FUSED_CONVOLVE = Op(
     "slides groups relu autocast",
     label="conv2d",
     decomposition=_fused_in_ops,
-    module=__name__,
 )
 # Its scale and bias, for a convolution whose own bias is `offset`, and then a batch norm.
 FOLD_NORM = Op(
@@ -137,7 +137,6 @@ FOLD_NORM = Op(
     "eps",
     label="batch_norm",
     decomposition=_fold_in_ops,
-    module=__name__,
 )
 CONVOLVE_TRANSPOSED: Op = Op(
     "conv2d_input_grad",
@@ -154,7 +153,6 @@ CONVOLVE_TRANSPOSED: Op = Op(
     ],
     jvp="multilinear",
     decomposition=_input_grad_by_taps,
-    module=__name__,
     batch=merging_batches(1, one_by_one),
 )
 _BY_WEIGHT: Op = Op(
@@ -172,7 +170,6 @@ _BY_WEIGHT: Op = Op(
     ],
     jvp="multilinear",
     decomposition=_weight_grad_by_taps,
-    module=__name__,
     batch=one_by_one,
 )
 
@@ -185,7 +182,6 @@ CHANNELS_LAST: Op = Op(
     vjp=[lambda g: CHANNELS_LAST(g)],
     jvp="linear",
     decomposition=lambda x: x,
-    module=__name__,
     batch=merging_batches(1),
 )
 

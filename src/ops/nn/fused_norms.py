@@ -80,7 +80,6 @@ ACTIVATED_BATCH_NORM = Op(
     label="batch_norm",
     vjp=BY_DECOMPOSITION,
     decomposition=_activated,
-    module=__name__,
 )
 # The gradient of a batch norm in two steps. The first takes `g * gate + offset` back through the
 # activation, and gives that with the weight's and the bias's gradients. The second gives that of x.
@@ -93,7 +92,6 @@ BATCH_NORM_SUMS = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_sums,
     overwrites=True,
-    module=__name__,
 )
 BATCH_NORM_INPUT_GRAD = Op(
     "batch_norm_input_grad",
@@ -104,7 +102,6 @@ BATCH_NORM_INPUT_GRAD = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_input_grad,
     overwrites=True,
-    module=__name__,
 )
 # The sum of a product over each channel of each image, without the product in memory.
 GATE_GRAD = Op(
@@ -113,5 +110,4 @@ GATE_GRAD = Op(
     "upstream x",
     vjp=BY_DECOMPOSITION,
     decomposition=lambda g, x: sum(g * x, tuple(range(2, x.ndim)), True),
-    module=__name__,
 )

@@ -61,7 +61,6 @@ _GROUP_NORM_GRAD = Op(
     "groups eps",
     vjp=BY_DECOMPOSITION,
     decomposition=_gradients_in_ops,
-    module=__name__,
 )
 # It gives the result, and the moments of each group.
 _GROUP_NORM = Op(
@@ -71,7 +70,6 @@ _GROUP_NORM = Op(
     "groups eps",
     backward=_rule,
     decomposition=_in_ops,
-    module=__name__,
 )
 
 

@@ -73,7 +73,6 @@ LINEAR_LOSS = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_unfused,
     can_fail=True,
-    module=__name__,
 )
 
 
@@ -134,7 +133,6 @@ _EACH = Op(
     backward=_each_rule,
     decomposition=_each_unfused,
     can_fail=True,
-    module=__name__,
 )
 
 
@@ -164,7 +162,6 @@ _SCALED = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_scaled_in_ops,
     overwrites=True,
-    module=__name__,
 )
 
 
@@ -231,7 +228,6 @@ _SUM = Op(
     backward=in_place(_sum_rule),
     decomposition=_sum_unfused,
     can_fail=True,
-    module=__name__,
 )
 
 

@@ -23,6 +23,8 @@ from ..shape.creation import add_n, zeros
 from ..shape.manipulation import expand_dims, squeeze
 from .windows import padded, slides_of, spread_taps, taps_of
 
+__all__ = ["avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"]
+
 
 def _max_pool_by_taps(x: Tensor, slides: Slides) -> tuple[Tensor, Tensor]:
     image = padded(x, slides, -math.inf)
@@ -53,7 +55,6 @@ UNPOOL = Op(
     "shape slides",
     vjp=BY_DECOMPOSITION,
     decomposition=_unpool_by_taps,
-    module=__name__,
     batch=merging_batches(2),
 )
 # It gives the largest elements, and which tap of its window each one is.
@@ -64,7 +65,6 @@ MAX_POOL = Op(
     "slides",
     backward=lambda g, out, x_shape, slides: [UNPOOL(g[0], out[1], x_shape, slides)],
     decomposition=_max_pool_by_taps,
-    module=__name__,
     batch=merging_batches(1),
 )
 AVG_POOL = Op(
@@ -75,7 +75,6 @@ AVG_POOL = Op(
     vjp=[lambda g, x_shape, slides: UNPOOL(g, None, x_shape, slides)],
     jvp="linear",
     decomposition=_avg_pool_by_taps,
-    module=__name__,
     batch=merging_batches(1),
 )
 

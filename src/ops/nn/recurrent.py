@@ -230,7 +230,6 @@ _RECUR_GRAD = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_gradients_in_steps,
     overwrites=True,
-    module=__name__,
 )
 # It gives the outputs, the gates, the memory and the last state. Only its own rule may use the
 # gates and the memory.
@@ -242,7 +241,6 @@ RECUR = Op(
     backward=in_place(_rule),
     decomposition=_in_steps,
     overwrites=True,
-    module=__name__,
 )
 
 

@@ -59,7 +59,6 @@ _RESAMPLE: Op = Op(
     vjp=[lambda g, down, across: _RESAMPLE(g, _transposed(down), _transposed(across))],
     jvp="linear",
     decomposition=_resample_in_ops,
-    module=__name__,
     batch=merging_batches(1),
 )
 

@@ -33,7 +33,6 @@ _ROTATE: Op = Op(
     "interleaved",
     vjp=[lambda g, cos, sin, interleaved: _ROTATE(g, cos, -sin, interleaved), None, None],
     decomposition=_rotate_in_ops,
-    module=__name__,
 )
 
 

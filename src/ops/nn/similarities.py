@@ -35,7 +35,6 @@ SHRUNK_PRODUCT: Op = elementwise(
         lambda g, a, b: SHRUNK_PRODUCT(a, b, g),
     ],
     decomposition=_SHRUNK_PRODUCT,
-    module=__name__,
 )
 
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from ...core.batching import Attrs, Batch
 from ...core.dispatch import IDENTITY, Op, read
-from ...core.placement import made_on
 from ...core.promotion import as_tensor, convert, promote
 from ...core.tensor import Tensor
 from ...core.typing import Axis, Scalar, Shape, Sizes, TensorLike
@@ -19,16 +18,17 @@ from ...kernels.arrays.array import checked_nesting, normalize_axis
 from ...kernels.launchers import indexing as _indexing
 from ..arguments import along, distinct_axes, integer, integers, named, sequence
 from ..basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, SPLIT, check_part_count, split_evenly
-from ..math.logic import where
 from .indexing import take
-from .ranges import DIAGONALS
 from .slicing import SUBSCRIPT
 
 __all__ = [
+    "array_split",
+    "atleast_2d",
     "broadcast_to",
     "concat",
     "expand_dims",
     "flip",
+    "hstack",
     "moveaxis",
     "pad",
     "permute_dims",
@@ -40,9 +40,8 @@ __all__ = [
     "stack",
     "swapaxes",
     "tile",
-    "tril",
-    "triu",
     "unstack",
+    "vstack",
 ]
 
 
@@ -152,6 +151,28 @@ def stack(tensors: Sequence[TensorLike] | Tensor, axis: int = 0) -> Tensor:
     return CONCAT(*[RESHAPE(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
 
 
+def _at_least(ndim: int, x: Tensor) -> Tensor:
+    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+def atleast_2d(x: TensorLike) -> Tensor:
+    """A number or a vector as a matrix of one row. Any other tensor keeps its shape."""
+    return _at_least(2, as_tensor("atleast_2d", x))
+
+
+@named
+def hstack(tensors: Sequence[TensorLike] | Tensor) -> Tensor:
+    """Join matrices side by side, or vectors end to end."""
+    parts = [_at_least(1, x) for x in promote("hstack", *sequence(tensors))]
+    return concat(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@named
+def vstack(tensors: Sequence[TensorLike] | Tensor) -> Tensor:
+    """Join matrices from top to bottom. A vector counts as a row."""
+    return concat([_at_least(2, x) for x in promote("vstack", *sequence(tensors))])
+
+
 def unstack(x: TensorLike, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis, each without that axis."""
     x = as_tensor("unstack", x)
@@ -172,6 +193,19 @@ def split(x: TensorLike, indices_or_sections: Shape, axis: int = 0) -> list[Tens
     if cuts != sorted(cuts):
         return [SUBSCRIPT(x, along(axis, slice(*pair))) for pair in pairwise(cuts)]
     return list(SPLIT(x, axis, tuple(pairwise(cuts))))
+
+
+@named
+def array_split(x: TensorLike, indices_or_sections: Shape, axis: int = 0) -> list[Tensor]:
+    """`split`, but the parts need not be equal: the first few may have one more element."""
+    x = as_tensor("array_split", x)
+    if np.ndim(checked_nesting("array_split", indices_or_sections)):
+        return split(x, indices_or_sections, axis)
+    count = integer("the number of sections", indices_or_sections, 1)
+    check_part_count("array_split", count)
+    size, longer = divmod(x.shape[normalize_axis("array_split", axis, x.ndim)], count)
+    parts = np.arange(1, count)
+    return split(x, (parts * size + np.minimum(parts, longer)).tolist(), axis)
 
 
 @named
@@ -254,24 +288,3 @@ def repeat(x: TensorLike, repeats: Shape, axis: int | None = None) -> Tensor:
     if len(counts) != x.shape[axis]:
         raise ValueError(f"{len(counts)} counts do not fit axis {axis} of shape {x.shape}")
     return take(x, np.repeat(np.arange(len(counts)), np.array(counts, np.int64)), axis)
-
-
-def _band(x: TensorLike, low: int | None, high: int | None) -> Tensor:
-    x = as_tensor("tril", x)
-    if x.ndim < 2:
-        raise ValueError(f"expected at least two axes, not shape {x.shape}")
-    rows, columns = x.shape[-2:]
-    ends = -rows if low is None else low, columns if high is None else high
-    return where(made_on(x.device, DIAGONALS, rows, columns, *ends, np.dtype(bool)), x, False)
-
-
-@named
-def tril(x: TensorLike, k: int = 0) -> Tensor:
-    """Zero what lies above diagonal `k` of each matrix."""
-    return _band(x, None, integer("k", k) + 1)
-
-
-@named
-def triu(x: TensorLike, k: int = 0) -> Tensor:
-    """Zero what lies below diagonal `k` of each matrix."""
-    return _band(x, integer("k", k), None)

@@ -1,6 +1,7 @@
 """The NumPy functions that run our ops only on tensors that are differentiated or traced.
 
-On any other tensor they give an array, which programs rely on.
+On any other tensor NumPy runs them, and gives an array. `protocols.py` has the NumPy functions that
+always run our ops.
 """
 
 from __future__ import annotations
@@ -11,38 +12,38 @@ from typing import Any
 
 import numpy as np
 
+from .. import ops
 from ..core.tensor import Tensor
-from .math import arithmetic, bitwise, inverse_functions, transcendental
-from .shape import numpy_helpers
+from .math import arithmetic, bitwise
 from .shape.manipulation import moveaxis
 
 # Each takes NumPy's arguments in NumPy's order, or those of them that we have.
-_OPS: dict[Any, Callable[..., Any]] = {
-    np.arccos: inverse_functions.acos,
-    np.arccosh: inverse_functions.acosh,
-    np.arcsin: inverse_functions.asin,
-    np.arcsinh: inverse_functions.asinh,
-    np.arctan: inverse_functions.atan,
-    np.arctan2: inverse_functions.atan2,
-    np.arctanh: inverse_functions.atanh,
-    np.array_split: numpy_helpers.array_split,
-    np.atleast_2d: numpy_helpers.atleast_2d,
+EQUIVALENTS: dict[Any, Callable[..., Any]] = {
+    np.arccos: ops.acos,
+    np.arccosh: ops.acosh,
+    np.arcsin: ops.asin,
+    np.arcsinh: ops.asinh,
+    np.arctan: ops.atan,
+    np.arctan2: ops.atan2,
+    np.arctanh: ops.atanh,
+    np.array_split: ops.array_split,
+    np.atleast_2d: ops.atleast_2d,
     np.bitwise_and: bitwise.bitwise_and,
     np.bitwise_or: bitwise.bitwise_or,
     np.bitwise_xor: bitwise.bitwise_xor,
     np.copysign: arithmetic.copysign,
-    np.cumprod: numpy_helpers.cumprod,
-    np.diag: numpy_helpers.diag,
-    np.diff: numpy_helpers.diff,
-    np.hstack: numpy_helpers.hstack,
+    np.cumprod: ops.cumprod,
+    np.diag: ops.diag,
+    np.diff: ops.diff,
+    np.hstack: ops.hstack,
     np.hypot: arithmetic.hypot,
     np.invert: bitwise.bitwise_invert,
     np.left_shift: bitwise.bitwise_left_shift,
-    np.log2: transcendental.log2,
-    np.log10: transcendental.log10,
+    np.log2: ops.log2,
+    np.log10: ops.log10,
     np.right_shift: bitwise.bitwise_right_shift,
-    np.trace: numpy_helpers.trace,
-    np.vstack: numpy_helpers.vstack,
+    np.trace: ops.trace,
+    np.vstack: ops.vstack,
 }
 
 
@@ -70,7 +71,7 @@ def _linalg_ops(linalg: Any) -> dict[Any, Callable[..., Any]]:
         return linalg.pinv(a, rtol=rtol if rcond is None else rcond)
 
     def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-        """Of matrices. That of vectors has been taken already."""
+        """Matrix norms only, since `protocols.py` handles those of vectors."""
         if (x.ndim if axis is None else np.size(axis)) != 2:
             return NotImplemented
         axes = (0, 1) if axis is None else tuple(axis)
@@ -106,4 +107,4 @@ def op_for(function: Callable[..., Any], operand: Tensor) -> Callable[..., Any] 
     if getattr(function, "__module__", None) == "numpy.linalg":
         # `hotgrad.linalg` lies in a layer above this one.
         return _linalg_ops(operand.__array_namespace__().linalg).get(function)
-    return _OPS.get(function)
+    return EQUIVALENTS.get(function)

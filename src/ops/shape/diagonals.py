@@ -1,0 +1,68 @@
+"""The diagonals and triangles of matrices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...core.placement import made_on
+from ...core.promotion import as_tensor
+from ...core.tensor import Tensor
+from ...core.typing import TensorLike
+from ..arguments import integer, named
+from ..math.logic import where
+from .creation import eye
+from .manipulation import moveaxis, pad, reshape
+from .ranges import DIAGONALS
+
+__all__ = ["diag", "trace", "tril", "triu"]
+
+
+def diagonal_of(x: Tensor, offset: int) -> Tensor:
+    """The diagonal that lies `offset` above the main one, of each matrix in the last two axes."""
+    *batch, rows, columns = x.shape
+    row, column = min(max(-offset, 0), rows), min(max(offset, 0), columns)
+    start, length = row * columns + column, min(rows - row, columns - column)
+    flat = reshape(x, (*batch, rows * columns))
+    return flat[..., start : start + length * (columns + 1) : columns + 1]
+
+
+@named
+def diag(x: TensorLike, k: int = 0) -> Tensor:
+    """Diagonal `k` of a matrix, or a square matrix with a vector there and zeros elsewhere."""
+    x, k = as_tensor("diag", x), integer("k", k)
+    if x.ndim not in (1, 2):
+        raise ValueError(f"expected a vector or a matrix, not shape {x.shape}")
+    if x.ndim == 2:
+        return diagonal_of(x, k)
+    row = pad(x, (max(k, 0), max(-k, 0))) if k else x
+    return where(eye(row.size, k=k, dtype=bool, device=x.device), row, False)
+
+
+@named
+def trace(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The sum along a diagonal of two axes, which by default are the first two, as in NumPy."""
+    x = as_tensor("trace", x)
+    if x.ndim < 2:
+        raise ValueError(f"expected at least two axes, not shape {x.shape}")
+    return diagonal_of(moveaxis(x, (axis1, axis2), (-2, -1)), integer("offset", offset)).sum(-1)
+
+
+def _band(x: TensorLike, low: int | None, high: int | None) -> Tensor:
+    x = as_tensor("tril", x)
+    if x.ndim < 2:
+        raise ValueError(f"expected at least two axes, not shape {x.shape}")
+    rows, columns = x.shape[-2:]
+    ends = -rows if low is None else low, columns if high is None else high
+    return where(made_on(x.device, DIAGONALS, rows, columns, *ends, np.dtype(bool)), x, False)
+
+
+@named
+def tril(x: TensorLike, k: int = 0) -> Tensor:
+    """Zero what lies above diagonal `k` of each matrix."""
+    return _band(x, None, integer("k", k) + 1)
+
+
+@named
+def triu(x: TensorLike, k: int = 0) -> Tensor:
+    """Zero what lies below diagonal `k` of each matrix."""
+    return _band(x, integer("k", k), None)
