@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..core.batching import Attrs, by_broadcasting
 from ..core.context import changed
 from ..core.dispatch import Op, apply, is_differentiated
+from ..core.execution import decompose
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor, Transformed
 from ..core.transform import CustomRule, Transform, as_tuple, attach, described
@@ -70,8 +71,8 @@ class Batching(Transform):
         made = NotImplemented if rule is None else rule(self, op, inputs, named)
         if made is NotImplemented and op.decomposition is not None:
             with self.active():
-                made = op.decomposition(*inputs, *attrs)
-            return made if isinstance(made, Tensor) else tuple(made)
+                results: Results = decompose(op, inputs, attrs)
+            return results
         if made is NotImplemented:
             made = self.loop_over_examples(op, inputs, named)
         if isinstance(made, AsTheyAre):

@@ -40,7 +40,7 @@ def _overwritten(node: Node) -> Iterator[tuple[int | None, int]]:
         for result, argument in updated_by(*node.subgraphs).items():
             yield node.inputs[1 + argument], node.outputs[result]
     elif node.op.overwrites and node.subgraphs:
-        for at in updated_carries(node.subgraphs[0], node.attrs.course.carries):
+        for at in updated_carries(node.subgraphs[0], node.attrs.info.carries):
             yield node.inputs[at], node.outputs[at]
 
 
@@ -94,7 +94,7 @@ def reading_first(body: Body) -> Body:
     return replace(body, nodes=nodes + waiting)
 
 
-def copying_views(graph: Graph, buffers: Sequence[int]) -> Graph:
+def copying_views(graph: Body, buffers: Sequence[int]) -> Body:
     """A view of one of those arguments would keep an update from writing to it."""
     places = _versions(graph)[0]
 

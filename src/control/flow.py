@@ -14,7 +14,7 @@ from ..core.tensor import Tensor
 from ..core.typing import Structure, TensorLike
 from ..ops.arguments import integer
 from .branches import branch
-from .course import WHILE
+from .loop_info import WHILE
 from .loops import loop
 from .staging import Staging
 

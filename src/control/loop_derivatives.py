@@ -17,7 +17,6 @@ from ..ops.basic import ADD, CONCAT
 from ..ops.nn.embedding import RowSparse, gradient_of_rows
 from . import fission
 from .buffers import as_buffer
-from .course import WHILE, Course
 from .derivatives import (
     DENSE,
     NEVER,
@@ -38,6 +37,7 @@ from .derivatives import (
     unstacked,
     width,
 )
+from .loop_info import WHILE, LoopInfo
 from .marks import chosen, present, spread
 from .staging import Body
 from .unstaged import Step
@@ -46,8 +46,8 @@ Pair = tuple[list[Tensor], list[Tensor]]
 Loop = Callable[[Step, Sequence[Tensor], Sequence[Tensor], int, bool], Pair]
 
 
-class _Stretch(NamedTuple):
-    """Steps that all take one pattern, and give one."""
+class _Segment(NamedTuple):
+    """Consecutive steps in which the same carries have derivatives, before each and after it."""
 
     start: int
     length: int
@@ -72,9 +72,9 @@ class _Stretch(NamedTuple):
         return [x[0] for x in made[:count]], made[count:]
 
 
-def _stretches(
+def _segments(
     pattern: Pattern, following: Callable[[Pattern], Pattern], length: int
-) -> Iterator[_Stretch]:
+) -> Iterator[_Segment]:
     seen = [pattern]
     while len(seen) - 1 != length:
         after = following(pattern)
@@ -82,14 +82,14 @@ def _stretches(
             while (more := covering(pattern, following(pattern))) != pattern:
                 pattern = more
             left = length if length == WHILE else length - len(seen) + 1
-            yield _Stretch(len(seen) - 1, left, pattern, pattern)
+            yield _Segment(len(seen) - 1, left, pattern, pattern)
             return
-        yield _Stretch(len(seen) - 1, 1, pattern, after)
+        yield _Segment(len(seen) - 1, 1, pattern, after)
         seen.append(pattern := after)
 
 
 def _joined(pieces: list[tuple[int, Any]], like: Tensor, reverse: bool) -> Any:
-    """The derivative of a sequence, from the length and the part, if any, of each stretch."""
+    """The derivative of a sequence, from the length and the part, if any, of each segment."""
     found = [x for _, x in pieces if x is not None]
     if not found:
         return None
@@ -112,9 +112,9 @@ def _values_of(terms: Maybe) -> list[Tensor]:
     return [value_of(term) for term in terms if term is not None]
 
 
-def values_to_keep(body: Body, course: Course) -> list[int]:
+def values_to_keep(body: Body, info: LoopInfo) -> list[int]:
     """What the gradient needs of each step: its carries, but of a buffer only what it read."""
-    pairs = ((x, as_buffer(body, x)) for x in body.arguments[: course.carries])
+    pairs = ((x, as_buffer(body, x)) for x in body.arguments[: info.carries])
     return [value for x, buffer in pairs for value in (buffer.reads if buffer else [x])]
 
 
@@ -126,23 +126,23 @@ class _Backward:
     """
 
     def __init__(
-        self, needs: Sequence[bool], g: Maybe, out: Any, inputs: Any, body: Body, course: Course
+        self, needs: Sequence[bool], g: Maybe, out: Any, inputs: Any, body: Body, info: LoopInfo
     ) -> None:
-        self.body, self.course = body, course
-        self.init, self.xs, self.captured = course.parts(inputs)
-        reached = course.with_reached_carries(body, list(needs))
+        self.body, self.info = body, info
+        self.init, self.xs, self.captured = info.parts(inputs)
+        reached = info.with_reached_carries(body, list(needs))
         self.wanted = [mark and x._is_float for mark, x in zip(reached, inputs, strict=True)]
-        self.seeds = list(g[course.carries :])
-        self.kept = dict(zip(body.results[::-1][: course.kept], out[::-1], strict=False))
+        self.seeds = list(g[info.carries :])
+        self.kept = dict(zip(body.results[::-1][: info.kept], out[::-1], strict=False))
         self.unread = {
             value: repeated(0, *body.specs[value], body.like(value))
-            for x in body.arguments[: course.carries]
+            for x in body.arguments[: info.carries]
             if x not in self.kept and (buffer := as_buffer(body, x))
             for value in buffer.versions
         }
         self.by_carries = spread(
-            chosen(g[: course.carries], self.wanted[: course.carries]),
-            self.wanted[: course.carries],
+            chosen(g[: info.carries], self.wanted[: info.carries]),
+            self.wanted[: info.carries],
         )
         self.by_xs: list[list[Any]] = [[] for _ in self.xs]
         self.by_captured: list[list[Any]] = [[] for _ in self.captured]
@@ -150,41 +150,41 @@ class _Backward:
     def kinds(self, pattern: Pattern) -> tuple[list[int | None], Pattern]:
         return gradient_kinds(self.body, self.wanted, pattern + pattern_of(self.seeds))
 
-    def run(self, loop: Loop, stretch: _Stretch) -> None:
-        body, course, captured = self.body, self.course, self.captured
-        (_, _, kinds), (_, of_xs, exist) = map(course.parts, self.kinds(stretch.before))
-        length, is_peeled = stretch.length, stretch.before != stretch.after
+    def run(self, loop: Loop, segment: _Segment) -> None:
+        body, info, captured = self.body, self.info, self.captured
+        (_, _, kinds), (_, of_xs, exist) = map(info.parts, self.kinds(segment.before))
+        length, is_peeled = segment.length, segment.before != segment.after
         large = tuple(
             exists if kind == DENSE and not (is_peeled or fission.fits(x.size, length)) else NEVER
             for x, kind, exists in zip(captured, kinds, exist, strict=True)
         )
         stacked = tuple(NEVER if big else exists for exists, big in zip(exist, large, strict=True))
-        has_xs, count, sequences = tuple(of_xs), width(stretch.before), len(self.xs)
+        has_xs, count, sequences = tuple(of_xs), width(segment.before), len(self.xs)
 
         def step(carries: list[Tensor], slices: list[Tensor]) -> Pair:
             xs, rest = slices[:sequences], slices[sequences:]
             known = self.unread | dict(zip(self.kept, rest, strict=False))
-            arguments = [known[x] for x in body.arguments[: course.carries]] + xs + captured
-            seeds = unpacked(carries, stretch.before)
+            arguments = [known[x] for x in body.arguments[: info.carries]] + xs + captured
+            seeds = unpacked(carries, segment.before)
             seeds += _each_step(self.seeds, rest[len(self.kept) :])
-            totals = [None] * (course.carries + sequences) + unpacked(carries[count:], large)
+            totals = [None] * (info.carries + sequences) + unpacked(carries[count:], large)
             found = pull_back(body, arguments, self.wanted, seeds, totals, known)
-            by_carries, by_xs, by_captured = course.parts(found)
+            by_carries, by_xs, by_captured = info.parts(found)
             outputs = packed(by_xs, xs, has_xs, widens=True)
             outputs += flags_of(by_captured, captured, stacked)
             for each in chosen(list(zip(by_captured, captured, kinds, strict=True)), stacked):
                 outputs += parts_of(*each)
-            following = packed(by_carries, self.init, stretch.after, widens=True)
+            following = packed(by_carries, self.init, segment.after, widens=True)
             return following + packed(by_captured, captured, large, widens=True), outputs
 
-        first = packed(self.by_carries, self.init, stretch.before, widens=True)
+        first = packed(self.by_carries, self.init, segment.before, widens=True)
         first += packed([None] * len(captured), captured, large, widens=True)
         xs = [*self.xs, *self.kept.values(), *_values_of(self.seeds)]
-        last, outputs = stretch.run(loop, step, first, xs, not course.reverse)
-        self.by_carries = unpacked(last, stretch.after)
+        last, outputs = segment.run(loop, step, first, xs, not info.reverse)
+        self.by_carries = unpacked(last, segment.after)
         for pieces, piece in zip(self.by_xs, unstacked(outputs, has_xs), strict=True):
             pieces.append((length, piece))
-        totals, rest = unpacked(last[width(stretch.after) :], large), iter(outputs[width(has_xs) :])
+        totals, rest = unpacked(last[width(segment.after) :], large), iter(outputs[width(has_xs) :])
         flags = [next(rest).any() if exists == SOMETIMES else None for exists in stacked]
         for found, kind, total, live in zip(self.by_captured, kinds, totals, flags, strict=True):
             if total is not None:
@@ -209,62 +209,62 @@ def _total(terms: list[tuple[Any, Tensor | None]], like: Tensor) -> Any:
 
 
 def gradients(
-    loop: Loop, needs: Sequence[bool], g: Maybe, out: Any, inputs: Any, body: Body, course: Course
+    loop: Loop, needs: Sequence[bool], g: Maybe, out: Any, inputs: Any, body: Body, info: LoopInfo
 ) -> list[Any]:
-    work = _Backward(needs, g, out, inputs, body, course)
+    work = _Backward(needs, g, out, inputs, body, info)
 
     def following(pattern: Pattern) -> Pattern:
-        return work.kinds(pattern)[1][: course.carries]
+        return work.kinds(pattern)[1][: info.carries]
 
-    for stretch in _stretches(pattern_of(work.by_carries), following, course.length):
-        work.run(loop, stretch)
-    likes = map(body.like, course.parts(body.arguments)[1])
-    by_xs = [_joined(*pair, not course.reverse) for pair in zip(work.by_xs, likes, strict=True)]
+    for segment in _segments(pattern_of(work.by_carries), following, info.length):
+        work.run(loop, segment)
+    likes = map(body.like, info.parts(body.arguments)[1])
+    by_xs = [_joined(*pair, not info.reverse) for pair in zip(work.by_xs, likes, strict=True)]
     return [*work.by_carries, *by_xs, *map(_total, work.by_captured, work.captured)]
 
 
-def tangents(loop: Loop, inputs: Any, given: Maybe, body: Body, course: Course) -> list[Any]:
+def tangents(loop: Loop, inputs: Any, given: Maybe, body: Body, info: LoopInfo) -> list[Any]:
     """The loop again, with the carries' tangents as more carries."""
-    (init, xs, captured), (by_init, by_xs, by_captured) = course.parts(inputs), course.parts(given)
-    count, moving = course.carries, pattern_of(by_xs) + pattern_of(by_captured)
+    (init, xs, captured), (by_init, by_xs, by_captured) = info.parts(inputs), info.parts(given)
+    count, moving = info.carries, pattern_of(by_xs) + pattern_of(by_captured)
     pieces: list[list[Any]] = [[] for _ in body.results[count:]]
 
     def reached(pattern: Pattern) -> Pattern:
         return has_tangents(body, pattern + moving)
 
-    def run(stretch: _Stretch, values: list[Tensor], moved: Maybe) -> tuple[list[Tensor], Maybe]:
-        has_output = reached(stretch.before)[count:]
+    def run(segment: _Segment, values: list[Tensor], moved: Maybe) -> tuple[list[Tensor], Maybe]:
+        has_output = reached(segment.before)[count:]
 
         def step(carries: list[Tensor], slices: list[Tensor]) -> Pair:
-            seeds = unpacked(carries[count:], stretch.before) + _each_step(by_xs, slices[len(xs) :])
+            seeds = unpacked(carries[count:], segment.before) + _each_step(by_xs, slices[len(xs) :])
             arguments = carries[:count] + slices[: len(xs)] + captured
             results, found = push_forward(body, arguments, seeds + by_captured)
-            following = results[:count] + packed(found[:count], init, stretch.after)
+            following = results[:count] + packed(found[:count], init, segment.after)
             return following, packed(found[count:], results[count:], has_output)
 
-        first = values + packed(moved, init, stretch.before)
-        last, outputs = stretch.run(loop, step, first, xs + _values_of(by_xs), course.reverse)
+        first = values + packed(moved, init, segment.before)
+        last, outputs = segment.run(loop, step, first, xs + _values_of(by_xs), info.reverse)
         for parts, piece in zip(pieces, unstacked(outputs, has_output), strict=True):
-            parts.append((stretch.length, piece))
-        return last[:count], unpacked(last[count:], stretch.after)
+            parts.append((segment.length, piece))
+        return last[:count], unpacked(last[count:], segment.after)
 
-    stretches = list(_stretches(pattern_of(by_init), lambda x: reached(x)[:count], course.length))
-    if course.length != WHILE:
+    segments = list(_segments(pattern_of(by_init), lambda x: reached(x)[:count], info.length))
+    if info.length != WHILE:
         state: tuple[list[Tensor], Maybe] = init, by_init
-        for stretch in stretches:
-            state = run(stretch, *state)
+        for segment in segments:
+            state = run(segment, *state)
         likes = map(body.like, body.results[count:])
         pairs = zip(pieces, likes, strict=True)
-        return [*state[1], *(_joined(*pair, course.reverse) for pair in pairs)]
-    ever = reduce(covering, (stretch.before for stretch in stretches))
+        return [*state[1], *(_joined(*pair, info.reverse) for pair in pairs)]
+    ever = reduce(covering, (segment.before for segment in segments))
 
     def from_here(at: int, values: list[Tensor], moved: Maybe) -> list[Tensor]:
         """A `while_loop` may end before a peeled step, so the rest is in a loop of at most one."""
-        if at == len(stretches) - 1:
-            return packed(run(stretches[at], values, moved)[1], init, ever)
+        if at == len(segments) - 1:
+            return packed(run(segments[at], values, moved)[1], init, ever)
 
         def rest(carries: list[Tensor], _: list[Tensor]) -> Pair:
-            return [~carries[0], *from_here(at + 1, *run(stretches[at], values, moved))], []
+            return [~carries[0], *from_here(at + 1, *run(segments[at], values, moved))], []
 
         return loop(rest, [values[0], *packed(moved, init, ever)], [], WHILE, False)[0][1:]
 

@@ -29,9 +29,9 @@ from ..ops.shape.creation import zeros
 from ..ops.shape.manipulation import concat, moveaxis, reshape
 from . import fission, loop_derivatives, unstaged
 from .buffers import reading_first, updated_carries
-from .course import WHILE, Course
 from .derivatives import Maybe
 from .loop_derivatives import Pair
+from .loop_info import WHILE, LoopInfo
 from .marks import chosen, spread
 from .repeating import Loop
 from .running import control, for_batch, plan_of
@@ -43,23 +43,23 @@ def loop(
     step: Step, init: Sequence[Tensor], xs: Sequence[Tensor], length: int, reverse: bool = False
 ) -> Pair:
     """Run `step(carries, slices) -> (carries, outputs)` for each step, staged if it can be."""
-    course = Course(len(init), len(xs), length, reverse)
+    info = LoopInfo(len(init), len(xs), length, reverse)
 
     def in_python() -> Pair:
-        with unstaged.as_a_body(course.name):
+        with unstaged.as_a_body(info.name):
             if length == WHILE:
                 return unstaged.repeat(step, list(init)), []
             return unstaged.unroll(step, list(init), xs, length, reverse)
 
     if is_exporting() and length:
         return in_python()
-    return staged_or(partial(_staged_loop, step, list(init), list(xs), course), in_python)
+    return staged_or(partial(_staged_loop, step, list(init), list(xs), info), in_python)
 
 
-def _staged_loop(step: Step, init: list[Tensor], xs: list[Tensor], course: Course) -> Pair:
-    length = course.length
+def _staged_loop(step: Step, init: list[Tensor], xs: list[Tensor], info: LoopInfo) -> Pair:
+    length = info.length
     # What runs outside must not be able to fail, or to give NaN, where the body never runs.
-    staging = Staging(course.name, hoists=length > 0, never_runs=not length)
+    staging = Staging(info.name, hoists=length > 0, never_runs=not length)
     carries: list[Any] = [staging.argument(x) for x in init]
     slices: list[Tensor] = [staging.argument(x, first_axis=1) for x in xs]
     with staging.active():
@@ -93,7 +93,7 @@ def _staged_loop(step: Step, init: list[Tensor], xs: list[Tensor], course: Cours
             return [], []
         op = _WHILE if length == WHILE else _SCAN
         made = op(
-            [body], first + xs + captured, Course(len(first), len(xs), length, course.reverse)
+            [body], first + xs + captured, LoopInfo(len(first), len(xs), length, info.reverse)
         )
         return made[: len(first)], made[len(first) :]
 
@@ -102,71 +102,71 @@ def _staged_loop(step: Step, init: list[Tensor], xs: list[Tensor], course: Cours
     last = [IDENTITY(old) if new is None else new for old, new in pairs]
     if count is None:
         settle(init[-1], last[-1])
-    return last[: course.carries], stacked[: len(outputs)]
+    return last[: info.carries], stacked[: len(outputs)]
 
 
-def _specs(body: Body, course: Course) -> list[TensorSpec]:
+def _specs(body: Body, info: LoopInfo) -> list[TensorSpec]:
     specs = [body.specs[value] for value in body.results]
-    stacked = [TensorSpec((course.length, *x.shape), x.dtype) for x in specs[course.carries :]]
-    return specs[: course.carries] + stacked
+    stacked = [TensorSpec((info.length, *x.shape), x.dtype) for x in specs[info.carries :]]
+    return specs[: info.carries] + stacked
 
 
 def _on_cpu(*arguments: Any) -> tuple[Array, ...]:
-    *arrays, body, course = arguments
-    (init, xs, captured), count = course.parts(arrays), course.carries
-    carries, outputs = list(map(writable, init)), [empty(*x) for x in _specs(body, course)[count:]]
+    *arrays, body, info = arguments
+    (init, xs, captured), count = info.parts(arrays), info.carries
+    carries, outputs = list(map(writable, init)), [empty(*x) for x in _specs(body, info)[count:]]
     slices = [x.view(x.shape[1:], x.strides[1:]) for x in xs]
     places, buffers = {at: at for at in range(count)}, updated_carries(body, count)
     planned = plan_of(body, carries + slices + captured, places, buffers)
-    repeat = Loop(*planned, course.sequences, course.length, course.reverse)
-    repeat(course.name, carries + xs + captured, planned.spares(carries), outputs)
+    repeat = Loop(*planned, info.sequences, info.length, info.reverse)
+    repeat(info.name, carries + xs + captured, planned.spares(carries), outputs)
     return (*carries, *outputs)
 
 
 def _unrolled(*arguments: Any) -> list[Tensor]:
-    *inputs, body, course = arguments
-    init, xs, captured = course.parts(inputs)
+    *inputs, body, info = arguments
+    init, xs, captured = info.parts(inputs)
 
     def step(carries: list[Tensor], slices: list[Tensor]) -> Pair:
         results = body(carries + slices + captured)
-        return results[: course.carries], results[course.carries :]
+        return results[: info.carries], results[info.carries :]
 
-    if course.length == WHILE:
+    if info.length == WHILE:
         while init[0].item():
             init = step(init, [])[0]
         return list(map(IDENTITY, init))
-    last, stacked = unstaged.unroll(step, init, xs, course.length, course.reverse)
+    last, stacked = unstaged.unroll(step, init, xs, info.length, info.reverse)
     return last + stacked
 
 
 def _keeping_carries(*arguments: Any) -> tuple[Tensor, ...]:
     """A scan that is differentiated also gives what its gradient needs of each step."""
-    *inputs, body, course = arguments
+    *inputs, body, info = arguments
     if any(x.device is not CPU for x in inputs):
         return tuple(_unrolled(*arguments))
-    if levels_of_derivatives() < 2 or not (steps := _steps_from_constants(inputs, body, course)):
-        return tuple(_keeping(inputs, body, course))
+    if levels_of_derivatives() < 2 or not (steps := _steps_from_constants(inputs, body, info)):
+        return tuple(_keeping(inputs, body, info))
     # Among the kept carries, a constant would get a derivative of zero, which is not the same.
-    (init, xs, captured), count = course.parts(inputs), course.carries
-    cut = course.length - steps if course.reverse else steps
+    (init, xs, captured), count = info.parts(inputs), info.carries
+    cut = info.length - steps if info.reverse else steps
     parts = [[x[:cut] for x in xs], [x[cut:] for x in xs]]
-    head, tail = parts[::-1] if course.reverse else parts
-    first = _unrolled(*init, *head, *captured, body, course._replace(length=steps))
-    if steps == course.length:
+    head, tail = parts[::-1] if info.reverse else parts
+    first = _unrolled(*init, *head, *captured, body, info._replace(length=steps))
+    if steps == info.length:
         return tuple(first)
     rest = _keeping(
-        first[:count] + tail + captured, body, course._replace(length=course.length - steps)
+        first[:count] + tail + captured, body, info._replace(length=info.length - steps)
     )
     pairs = zip(first[count:], rest[count:], strict=True)
-    return (*rest[:count], *(concat(pair[::-1] if course.reverse else pair) for pair in pairs))
+    return (*rest[:count], *(concat(pair[::-1] if info.reverse else pair) for pair in pairs))
 
 
-def _carries_take_turns(inputs: Sequence[Tensor], body: Body, course: Course) -> bool:
+def _carries_take_turns(inputs: Sequence[Tensor], body: Body, info: LoopInfo) -> bool:
     """Whether what some carry leads to never settles, as when two swap places."""
-    floats = [x._is_float for x in inputs[: course.carries]]
-    others = [False] * (len(inputs) - course.carries)
-    for start in chosen(range(course.carries), floats):
-        marks, seen = [at == start for at in range(course.carries)], []
+    floats = [x._is_float for x in inputs[: info.carries]]
+    others = [False] * (len(inputs) - info.carries)
+    for start in chosen(range(info.carries), floats):
+        marks, seen = [at == start for at in range(info.carries)], []
         while marks not in seen:
             seen.append(marks)
             marks = list(map(min, body.reached_by(marks + others), floats))
@@ -175,13 +175,13 @@ def _carries_take_turns(inputs: Sequence[Tensor], body: Body, course: Course) ->
     return False
 
 
-def _steps_from_constants(inputs: Sequence[Tensor], body: Body, course: Course) -> int:
+def _steps_from_constants(inputs: Sequence[Tensor], body: Body, info: LoopInfo) -> int:
     """How many steps start from a carry that is not differentiated, but later is."""
-    if _carries_take_turns(inputs, body, course):  # then any step may
-        return course.length
+    if _carries_take_turns(inputs, body, info):  # then any step may
+        return info.length
     marks, steps = list(map(is_differentiated, inputs)), 0
-    while steps < course.length:
-        reached = zip(body.reached_by(marks)[: course.carries], inputs, strict=False)
+    while steps < info.length:
+        reached = zip(body.reached_by(marks)[: info.carries], inputs, strict=False)
         later = [
             at for at, (mark, x) in enumerate(reached) if mark and x._is_float and not marks[at]
         ]
@@ -191,17 +191,17 @@ def _steps_from_constants(inputs: Sequence[Tensor], body: Body, course: Course) 
     return steps
 
 
-def _keeping(inputs: Sequence[Tensor], body: Body, course: Course) -> list[Tensor]:
-    kept = loop_derivatives.values_to_keep(body, course)
+def _keeping(inputs: Sequence[Tensor], body: Body, info: LoopInfo) -> list[Tensor]:
+    kept = loop_derivatives.values_to_keep(body, info)
     keeping = body.cache.get("keeping", lambda: replace(body, results=body.results + kept))
-    made = _KEEPING([keeping], inputs, course._replace(kept=len(kept)))
+    made = _KEEPING([keeping], inputs, info._replace(kept=len(kept)))
     return made[: len(body.results)]
 
 
 def _backward(
-    needs: Sequence[bool], g: Maybe, out: Any, inputs: Any, body: Body, course: Course
+    needs: Sequence[bool], g: Maybe, out: Any, inputs: Any, body: Body, info: LoopInfo
 ) -> list[Any]:
-    return loop_derivatives.gradients(loop, needs, g, out, inputs, body, course)
+    return loop_derivatives.gradients(loop, needs, g, out, inputs, body, info)
 
 
 def _no_backward(g: Maybe) -> list[Any]:
@@ -223,19 +223,19 @@ def example_by_example(batch: Batching, op: Op, inputs: Any, attrs: dict[str, An
 
 
 def _batch(batch: Batching, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:
-    body, course = attrs["body"], attrs["course"]
-    marks = course.with_reached_carries(body, list(map(batch.owns, inputs)))
-    ends_apart = course.length == WHILE and marks[0]
+    body, info = attrs["body"], attrs["info"]
+    marks = info.with_reached_carries(body, list(map(batch.owns, inputs)))
+    ends_apart = info.length == WHILE and marks[0]
     if ends_apart and not body.is_harmless:  # an example that has ended must not raise or hang
         return example_by_example(batch, op, inputs, attrs)
     if ends_apart:
-        marks[: course.carries] = [True] * course.carries
-    wanted = marks[: course.carries] + body.reached_by(marks)[course.carries :]
-    init, xs, captured = course.parts(
+        marks[: info.carries] = [True] * info.carries
+    wanted = marks[: info.carries] + body.reached_by(marks)[info.carries :]
+    init, xs, captured = info.parts(
         [batch.whole(x) if mark else x for x, mark in zip(inputs, marks, strict=True)]
     )
     xs = [
-        moveaxis(x, 0, 1) if mark else x for x, mark in zip(xs, course.parts(marks)[1], strict=True)
+        moveaxis(x, 0, 1) if mark else x for x, mark in zip(xs, info.parts(marks)[1], strict=True)
     ]
 
     def step(carries: list[Tensor], slices: list[Tensor]) -> Pair:
@@ -253,14 +253,14 @@ def _batch(batch: Batching, op: Op, inputs: Any, attrs: dict[str, Any]) -> Any:
     if ends_apart:
         made = loop(step_of_those_going, [init[0].any(), *init], [], WHILE)[0][1:]
     else:
-        last, outputs = loop(step, init, xs, course.length, course.reverse)
+        last, outputs = loop(step, init, xs, info.length, info.reverse)
         stacked = zip(outputs, wanted[len(init) :], strict=True)
         made = last + [moveaxis(y, 1, 0) if want else y for y, want in stacked]
     pairs = zip(made, wanted, strict=True)
     return AsTheyAre(tuple(batch.example_of(y) if want else y for y, want in pairs))
 
 
-_PARTS = "body course", _on_cpu, _unrolled, _specs
+_PARTS = "body info", _on_cpu, _unrolled, _specs
 _RULES: dict[str, Any] = {"jvp": partial(loop_derivatives.tangents, loop), "batch": _batch}
 _SCAN = control("scan", *_PARTS, vjp=BY_DECOMPOSITION, decomposition=_keeping_carries, batch=_batch)
 _KEEPING = control("scan_keeping_carries", *_PARTS, backward=_backward, **_RULES)

@@ -13,7 +13,7 @@ from ..core.dispatch import Op, peek
 from ..core.op import ANY_DTYPE
 from ..core.tensor import Tensor, Transformed, wrap
 from ..core.typing import TensorSpec
-from ..graph.lowering import lower
+from ..graph.lowering import fills_storage, lower
 from ..graph.passes import simplify
 from ..kernels.arrays.array import Array, empty
 from ..kernels.arrays.planning import Planning, alias
@@ -23,7 +23,7 @@ from .buffers import copying_views
 from .staging import Body, is_on_cpu
 
 
-class Planned(NamedTuple):
+class BodyPlan(NamedTuple):
     plan: Plan
     in_place: list[bool]  # for each carry
 
@@ -38,16 +38,16 @@ def carries_first(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
 
 def plan_of(
     body: Body, arguments: Sequence[Array], carries: Mapping[int, int], buffers: Sequence[int]
-) -> Planned:
+) -> BodyPlan:
     """`carries` has an argument's place by its result's. The plan has those first, as `arguments`.
 
     Each result is row-major, in memory of its own. Only one of the `buffers`, which are places
     among the carries, may be left where its argument is.
     """
 
-    def plan() -> Planned:
+    def plan() -> BodyPlan:
         graph = replace(
-            body.as_graph(),
+            body,
             arguments=carries_first(body.arguments, list(carries.values())),
             results=carries_first(body.results, list(carries)),
         )
@@ -57,17 +57,17 @@ def plan_of(
         taken, in_place = {array.storage for array in lowered.arguments}, [False] * len(carries)
         with Planning() as copies:
             for place, x in enumerate(lowered.results):
-                fills_it = x.contiguous and x.size * x.dtype.itemsize == x.storage.nbytes
+                fills_it = x.contiguous and fills_storage(x)
                 if place in buffers and fills_it and x.storage is lowered.arguments[place].storage:
                     lowered.results[place], in_place[place] = empty((0,), x.dtype), True
                 elif x.storage in taken or not (x.storage.planned and fills_it):
                     lowered.results[place] = copy(x, empty(x.shape, x.dtype))
                 taken.add(x.storage)
         lowered.steps += copies
-        return Planned(Plan(lowered), in_place)
+        return BodyPlan(Plan(lowered), in_place)
 
     key = tuple(array.strides for array in arguments), *carries.items()
-    found: Planned = body.cache.get(key, plan)
+    found: BodyPlan = body.cache.get(key, plan)
     return found
 
 

@@ -66,9 +66,6 @@ class Body(Graph):
             for node in self.nodes
         )
 
-    def as_graph(self) -> Graph:
-        return Graph(self.nodes, self.specs, self.arguments, results=self.results)
-
     def like(self, value: int) -> Tensor:
         """A tensor with the value's shape, dtype and device, and no memory."""
         return described(*self.specs[value], self.devices.get(value, CPU))

@@ -100,23 +100,28 @@ def _needs_the_host(call: Operation, device: Device) -> TypeError:
     )
 
 
+def decompose(op: OpRecord, inputs: Sequence[Any], attrs: Attributes, updated: int = 0) -> Any:
+    """Run an op as simpler ones, which go through the dispatch. It gives a tensor or a tuple.
+
+    This is what devices, vmap and export fall back on. `updated` is as for `Operation`.
+    """
+    assert op.decomposition is not None
+    operands = (inputs[:updated], inputs[updated:]) if updated else inputs
+    made = op.decomposition(*operands, *attrs)
+    return made if isinstance(made, Tensor) else tuple(made)
+
+
 def _decomposed(device: Device, call: Operation) -> Any:
     if call.primitive is not None:
         raise NotImplementedError(f"{device} does not run the primitive op {call.primitive!r}")
-    decomposition = call._op.decomposition
-    if decomposition is None:
+    if call._op.decomposition is None:
         return _through_the_host(device, call)
-    tensors: list[Any] = [array and wrap(array) for array in call._arrays]
-    if call._updated:
-        tensors = [tensors[: call._updated], tensors[call._updated :]]
-    trips = _trips.count
+    trips, tensors = _trips.count, [array and wrap(array) for array in call._arrays]
     with changed(recorders=(), runner=None, device=device):
-        made = decomposition(*tensors, *call._attrs)
+        made = decompose(call._op, tensors, call._attrs, call._updated)
     if _trips.count > trips:
         _trips.ops.add((str(device), call._op.name))
-    if isinstance(made, Tensor):
-        return _on(device, made)
-    return tuple([_on(device, each) for each in made])
+    return tuple([_on(device, x) for x in made]) if type(made) is tuple else _on(device, made)
 
 
 def _through_the_host(device: Device, call: Operation) -> Any:

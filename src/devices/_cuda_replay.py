@@ -11,11 +11,12 @@ import numpy as np
 from ..core.context import changed
 from ..core.device import Device
 from ..core.dispatch import Op, Runner, give_up_shared, moved, peek
+from ..core.execution import decompose
 from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
 from ..core.typing import Attributes, Inputs, Results
 from ..graph.interpreter import interpret
-from ..graph.lowering import Commit, Lowered, lower
+from ..graph.lowering import Commit, Lowered, fills_storage, lower
 from ..graph.passes import simplify
 from ..kernels.arrays.array import Array, empty, from_numpy
 from ..kernels.arrays.planning import Planning, add_to_plan, on_device, planned
@@ -36,11 +37,7 @@ def changeable(array: Array) -> Array:
     """While planning: the array, or a copy if anything else can see its memory."""
     storage = array.storage
     is_own = storage.holders == 1 and type(storage.buffer) is Buffer
-    return array if is_own and _is_whole(array) else copy(array)
-
-
-def _is_whole(array: Array) -> bool:
-    return array.dense and array.size * array.dtype.itemsize == array.storage.nbytes
+    return array if is_own and fills_storage(array) else copy(array)
 
 
 class _NeedsValues(Exception):
@@ -69,21 +66,17 @@ class _Decomposing(Runner):
             if can_run(launches):
                 add_to_plan(launches)
                 return made
-        if arrays and type(arrays[0]) is tuple:
-            tensors = [[x and wrap(x) for x in group] for group in arrays]
-            for new, old in zip(self._decomposed(op, tensors, attrs), arrays[0], strict=True):
-                copy(new, old)
-            return None
-        for array in filter(None, arrays):
-            array.donated = False
-        return self._decomposed(op, [x and wrap(x) for x in arrays], attrs)
-
-    def _decomposed(self, op: Op, tensors: list[Any], attrs: Attributes) -> Any:
         if op.decomposition is None:
             raise _NeedsValues
+        updated = arrays[0] if arrays and type(arrays[0]) is tuple else ()
+        operands = [*updated, *arrays[1]] if updated else arrays
+        for array in filter(None, operands):
+            array.donated = False
         with changed(runner=self):
-            made = op.decomposition(*tensors, *attrs)
-        return peek(made) if isinstance(made, Tensor) else tuple(map(peek, made))
+            made = decompose(op, [x and wrap(x) for x in operands], attrs, len(updated))
+        for new, old in zip(made, updated, strict=True) if updated else ():
+            copy(peek(new), old)
+        return tuple(map(peek, made)) if type(made) is tuple else peek(made)
 
 
 class Replayer:
@@ -157,7 +150,9 @@ class Replayer:
             # What views a Variable's old value must be saved before that is overwritten.
             saved = {x: copy(new) if new.storage in starts else new for x, new in finals.items()}
             outputs = [
-                x if _is_whole(x) and x.storage.planned and x.storage.buffer is None else copy(x)
+                x
+                if fills_storage(x) and x.storage.planned and x.storage.buffer is None
+                else copy(x)
                 for x in lowered.results
             ]
             for variable, array in saved.items():

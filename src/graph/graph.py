@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -18,7 +18,7 @@ READ, ASSIGN = Op("read", same_array, ""), Op("assign", same_array)
 class Node(NamedTuple):
     """One op. If it names Variables and is neither READ nor ASSIGN, it updates them in place.
 
-    An attribute may be a Graph, such as the body of a loop. The passes then work on that too.
+    An attribute may be a Graph, such as the body of a loop, which is planned on its own.
     """
 
     op: Op
@@ -78,15 +78,6 @@ class Graph:
     results: list[int] = field(default_factory=list)
     devices: dict[int, Device] = field(default_factory=dict)  # of the values not on the CPU
 
-    def with_subgraphs(self, change: Callable[[Graph], Graph]) -> Graph:
-        """The same graph, with each of its nodes' subgraphs changed."""
-
-        def changed_node(node: Node) -> Node:
-            values = [change(x) if type(x) is Graph else x for x in node.attr_values]
-            return node._replace(attr_values=tuple(values))
-
-        return replace(self, nodes=[changed_node(x) if x.subgraphs else x for x in self.nodes])
-
     def pruned(self) -> Self:
         """Without dead code: only what leads to a result, changes a Variable or can raise."""
         nodes = live_nodes(self.nodes, self.results)
@@ -101,17 +92,6 @@ class Graph:
             if not reached.isdisjoint(node.inputs):
                 reached.update(node.outputs)
         return reached
-
-    def last_uses(self) -> list[int]:
-        """The last node that takes each value: -1 for none, and past the end for a result."""
-        last = [-1] * len(self.specs)
-        for place, node in enumerate(self.nodes):
-            for value in node.inputs:
-                if value is not None:
-                    last[value] = place
-        for value in self.results:
-            last[value] = len(self.nodes)
-        return last
 
 
 def live_nodes(

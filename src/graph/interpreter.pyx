@@ -14,20 +14,23 @@ def interpret(graph, arguments, known=None):
     return [values[value] for value in graph.results]
 
 
+def last_uses(list nodes, kept):
+    """For each value, the index of the last node that makes or takes it, or the end if kept."""
+    cdef dict last = {}
+    for place, (_, inputs, _, outputs, _) in enumerate(nodes):
+        for value in <tuple>inputs + <tuple>outputs:
+            last[value] = place
+    return last | dict.fromkeys(kept, len(nodes))
+
+
 def run_nodes(list nodes, dict values, keep=None, known=None):
     """Add the nodes' outputs to `values`, which maps values to tensors.
 
     With `keep`, every other value is dropped after its last use. A node whose output is in `known`
     does not run: the tapes are only told that it gave that tensor.
     """
-    cdef dict last_use = {}
+    cdef dict last = {} if keep is None else last_uses(nodes, keep)
     cdef tuple inputs, outputs
-    if keep is not None:
-        for place, (_, inputs, _, outputs, _) in enumerate(nodes):
-            for value in inputs + outputs:
-                last_use[value] = place
-        for value in keep:
-            last_use.pop(value, None)
     with changed(device=None):  # the nodes include every copy between devices
         for place, (op, inputs, attrs, outputs, variables) in enumerate(nodes):
             operands = tuple([None if value is None else values[value] for value in inputs])
@@ -41,7 +44,7 @@ def run_nodes(list nodes, dict values, keep=None, known=None):
                 values[value] = tensor
             operands = made = tensor = None
             for value in inputs + outputs:
-                if last_use.get(value) == place:
+                if last.get(value) == place:
                     values.pop(value, None)
 
 

@@ -18,6 +18,7 @@ from ..kernels.arrays.buffers import Storage
 from ..kernels.arrays.planning import Planning, planned_like
 from ..kernels.launchers.elementwise import Formula, copy
 from .graph import ASSIGN, READ, Graph, Node
+from .interpreter import last_uses
 
 
 class HostCall(NamedTuple):
@@ -53,6 +54,10 @@ class Lowered:
 PlanOp = Callable[[Op, Sequence[Any], Attributes], Any]
 
 
+def fills_storage(array: Array) -> bool:
+    return array.dense and array.size * array.dtype.itemsize == array.storage.nbytes
+
+
 def _plan_on_cpu(op: Op, arrays: Sequence[Any], attrs: Attributes) -> Any:
     return op.cpu(*arrays, *attrs)
 
@@ -66,7 +71,11 @@ class _Lowering:
         plan_op: PlanOp,
         donated: Collection[int],
     ) -> None:
-        self._graph, self._last, self._plan_op = graph, graph.last_uses(), plan_op
+        self._graph, self._last, self._plan_op = (
+            graph,
+            last_uses(graph.nodes, graph.results),
+            plan_op,
+        )
         self.lowered = Lowered(steps, [planned_like(peek(tensor)) for tensor in arguments])
         self._arrays: dict[int | None, Any] = {None: None}
         self._current: dict[Variable, Array] = {}
@@ -98,9 +107,8 @@ class _Lowering:
         self.lowered.steps.append(Commit(variable, array))
 
     def _is_alone(self, array: Array) -> bool:
-        storage = array.storage
-        whole = array.dense and array.size * array.dtype.itemsize == storage.nbytes
-        return self._holders[storage] == 1 and storage.planned and whole
+        """Whether nothing else can see the array's memory, so that it may be overwritten."""
+        return self._holders[array.storage] == 1 and array.storage.planned and fills_storage(array)
 
     def _update(self, node: Node, inputs: list[Any]) -> None:
         for variable in node.variables:

@@ -54,4 +54,4 @@ PASSES = (
 
 
 def simplify(graph: Graph) -> Graph:
-    return update_variables_in_place(rewrite(graph.with_subgraphs(simplify), *PASSES))
+    return update_variables_in_place(rewrite(graph, *PASSES))

@@ -48,7 +48,7 @@ AnyUse = Use | Dot | Subscript
 
 
 @dataclass
-class Line:
+class SourceLine:
     """All that one line names."""
 
     globals: list[tuple[str, AnyUse]] = field(default_factory=list)
@@ -158,7 +158,9 @@ def inner_code(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
-def _note_call(line: Line, code: list[_Instruction], at: int, is_builtin: bool) -> dict[int, Use]:
+def _note_call(
+    line: SourceLine, code: list[_Instruction], at: int, is_builtin: bool
+) -> dict[int, Use]:
     """Note what a callee does with its arguments. The result has their uses, by position."""
     name, starts = code[at].argument, _arguments(code, at)
     if is_builtin and name == "len" and len(starts) == 1:
@@ -176,12 +178,12 @@ def _note_call(line: Line, code: list[_Instruction], at: int, is_builtin: bool) 
 
 
 @functools.lru_cache(maxsize=4096)
-def lines_of(code: CodeType, hidden: frozenset[str]) -> dict[int | None, Line]:
+def lines_of(code: CodeType, hidden: frozenset[str]) -> dict[int | None, SourceLine]:
     """By number, with None for what belongs to no line. Globals hide the builtins in `hidden`.
 
     The result is shared, and must not be changed.
     """
-    lines, narrowed, followed = defaultdict[int | None, Line](Line), dict[int, Use](), 0
+    lines, narrowed, followed = defaultdict[int | None, SourceLine](SourceLine), dict[int, Use](), 0
     listed = [*_instructions(code), _Instruction("END"), _Instruction("END")]
     prints = "print" in code.co_names and "print" not in hidden
     printing = {each.line for each in listed if prints and each[:2] == ("LOAD_GLOBAL", "print")}
@@ -215,4 +217,4 @@ def lines_of(code: CodeType, hidden: frozenset[str]) -> dict[int | None, Line]:
         )
         makes_text = verb == "FORMAT" or (scope == "GLOBAL" and argument in ("str", "repr"))
         line.formats |= makes_text and last is Use.WHOLE and number not in printing
-    return {None: Line(), **lines}
+    return {None: SourceLine(), **lines}

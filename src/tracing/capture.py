@@ -23,7 +23,7 @@ from .plans import without_collecting
 from .reach import Reach
 from .recovery import Recovery
 from .tracer import Tracer
-from .traces import Program, Trace
+from .traces import Trace, TracedProgram
 from .watcher import CodeWatcher
 
 # Rough costs, from the benchmarks of an op's overhead and of the guards. They only have to tell
@@ -103,12 +103,14 @@ class Capture:
                 place_of(variable)
         for (_, name), (reference, value) in self._tracer.live.items():
             if (owner := reference()) is not None:  # or it was made for this call alone
-                source = sources.Trainable() if name == "_trainable" else sources.Attribute(name)
+                source = (
+                    sources.Trainable() if name == "_trainable" else sources.NamedAttribute(name)
+                )
                 path = f"{type(owner).__name__}.{name.strip('_')}"
                 reach.guards.append(Guard(place_of(owner).slot, source, checks.Equal(value), path))
         return self._guards()
 
-    def _program(self) -> Program:
+    def _program(self) -> TracedProgram:
         tracer, reach, graph = self._tracer, self._reach, self._tracer.graph
         for cause in (*tracer.causes, *reach.causes):
             raise Unrepeatable(cause)
@@ -122,7 +124,7 @@ class Capture:
         recovery = Recovery.of(graph, tracer, self._listener.handles_errors, bool(stores))
         returns_one_tensor = not stores and graph.results and self.result is self.outputs.tensors[0]
         slots = [place.slot for place in inputs.values()]
-        return Program(graph, slots, None if returns_one_tensor else result, stores, recovery)
+        return TracedProgram(graph, slots, None if returns_one_tensor else result, stores, recovery)
 
     def _inputs(self) -> dict[int, Place]:
         """The values that guards will find anew for each replay, with their places."""

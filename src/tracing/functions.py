@@ -37,7 +37,7 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
-class _Obituary:
+class _EvictOnDeath:
     """Drops a trace when an object that its guards expect has died, and with it the Variables."""
 
     def __init__(self, function: Function) -> None:
@@ -89,7 +89,7 @@ class Function(TraceCache):
         random_state = ADVANCE(0)
         try:
             with rewound({}) as used, changed(recorders=(used,), runner=None):
-                capture = Capture(call, _Obituary(self), undoable=True)
+                capture = Capture(call, _EvictOnDeath(self), undoable=True)
                 try:
                     graph = capture.graph()
                 except Unrepeatable as error:
@@ -109,7 +109,9 @@ class Function(TraceCache):
         if not (can_watch() and self._budget.allows_tracing(call)):
             return call.function(*call.args, **call.kwargs)
         spoiled = self._spoiled_by_own_call(call)
-        capture = (TapedCapture if call.is_taped else Capture)(call, obituary := _Obituary(self))
+        capture = (TapedCapture if call.is_taped else Capture)(
+            call, eviction := _EvictOnDeath(self)
+        )
         self._budget.charge(capture.op_count)
         if capture.was_first_use:
             if is_stuck:
@@ -123,7 +125,7 @@ class Function(TraceCache):
                 self._forget(id(spoiled[failure.path]))
                 cause = f"it changes {failure.path}, which it also reads"
                 trace = Trace(trace.guards.first(failure.position), cause=cause)
-        obituary.trace_id, self._newest = id(trace), trace
+        eviction.trace_id, self._newest = id(trace), trace
         self._traces = (trace, *self._traces[: self._max_traces - 1])
         self._prepare(trace, call)
         return capture.result

@@ -14,7 +14,7 @@ from typing import Any
 from ..core.containers import is_structure
 from ..core.tensor import Tensor
 from . import known, objects
-from .bytecode import KNOWN_BUILTINS, AnyUse, Dot, Line, Use, inner_code, lines_of
+from .bytecode import KNOWN_BUILTINS, AnyUse, Dot, SourceLine, Use, inner_code, lines_of
 from .reach import MODE, Reach
 
 # These, and all that they call, run only while tracing.
@@ -73,7 +73,9 @@ class Listener:
         if cause := known.why_unknown(function):
             self.refuse(cause)
 
-    def note_code(self, frame: FrameType, caller_is_watched: bool) -> dict[int | None, Line] | bool:
+    def note_code(
+        self, frame: FrameType, caller_is_watched: bool
+    ) -> dict[int | None, SourceLine] | bool:
         """The lines to report if the code is watched, or else whether its callees matter."""
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
@@ -109,7 +111,7 @@ class Listener:
         self.note_line(frame, lines[None])
         return dict(lines)
 
-    def note_line(self, frame: FrameType, line: Line) -> None:
+    def note_line(self, frame: FrameType, line: SourceLine) -> None:
         """Follow what a line names, before it first runs."""
         reach, scope = self._reach, frame.f_globals
         if reach.is_over:

@@ -342,7 +342,7 @@ class Reach:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._enter(
-                    place, name, sources.Attribute, f"a default of {code.co_name}", Use.WHOLE
+                    place, name, sources.NamedAttribute, f"a default of {code.co_name}", Use.WHOLE
                 )
 
     def _open_class(self, place: Place) -> None:

@@ -24,7 +24,7 @@ from .plans import HostResults
 from .tracer import Tracer
 
 
-class _Repeating(Runner):
+class _ReusingHostResults(Runner):
     """Gives the results of random draws and callbacks again, so that none of them runs twice."""
 
     def __init__(self, results: HostResults) -> None:
@@ -99,5 +99,5 @@ class Recovery:
         self.restore_settings()
         for variable, array in zip(self.variables, saved, strict=True):
             rebind(variable, array)
-        with changed(runner=_Repeating(host_results)):
+        with changed(runner=_ReusingHostResults(host_results)):
             return call.function(*call.args, **call.kwargs)

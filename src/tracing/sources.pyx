@@ -174,7 +174,7 @@ cdef class Trainable(Source):
 
 
 @cython.final
-cdef class Attribute(Source):
+cdef class NamedAttribute(Source):
     """An attribute as Python finds it, which may be a property."""
 
     cdef str name

@@ -28,7 +28,7 @@ from .guards import Guard
 from .outputs import Unrepeatable
 from .places import Call
 from .plans import HostResults
-from .traces import Program, Trace
+from .traces import Trace, TracedProgram
 from .two_passes import BackwardPass, Gradients, TwoPasses, saved_for
 
 # Each stage's backward pass walks the whole tape, so a long chain of results is not traced.
@@ -72,7 +72,7 @@ class Unfused(NamedTuple):
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class TapedProgram(Program):
+class TapedProgram(TracedProgram):
     """Replays the forward pass, and tells the tape how to replay the backward one."""
 
     passes: TwoPasses
@@ -105,8 +105,8 @@ class TapedProgram(Program):
         return stage.gradients_among(self.passes.backward(saved, upstream))
 
 
-class _Outsiders(Recorder):
-    """Has a tape follow the tensors from outside the call that the outer tape does."""
+class _OuterTensors(Recorder):
+    """Makes a tape follow each tensor from outside the call that the outer tape follows."""
 
     def __init__(self, outer: Tape, tape: Tape) -> None:
         self._outer, self._tape, self._first_id = outer, tape, next_id()
@@ -168,8 +168,8 @@ class TapedCapture(Capture):
         state, self._tape = context(), Tape()
         (outer,) = state.recorders
         assert isinstance(outer, Tape)
-        self._outsiders = _Outsiders(outer, self._tape)
-        ours = self._outsiders, self._tape
+        self._outer_tensors = _OuterTensors(outer, self._tape)
+        ours = self._outer_tensors, self._tape
         try:
             # A tensor that the outer tape held would seem to have escaped from the function.
             state.recorders, outer.keeps_stand_ins = (outer, *ours), True
@@ -185,12 +185,12 @@ class TapedCapture(Capture):
         place = self._reach.places.get(id(tensor))
         return _itself(tensor) if place is None else _in_slot(place.slot)
 
-    def _program(self) -> Program:
+    def _program(self) -> TracedProgram:
         forward = super()._program()
         freezes = any(event[1:] == ("_trainable",) for event in self._tracer.events)
-        if freezes or self._outsiders.needs_python:
+        if freezes or self._outer_tensors.needs_python:
             raise Unrepeatable
-        for tensor, is_tracked in self._outsiders.seen:
+        for tensor, is_tracked in self._outer_tensors.seen:
             source, check = sources.Computed(is_differentiated), checks.Identical(is_tracked)
             guard = Guard(self._place_of(tensor).slot, source, check, "what the tape watches")
             self._reach.guards.append(guard)
@@ -231,7 +231,7 @@ class TapedCapture(Capture):
         """The stages, and the values of all their gradients."""
         tracer, tensors, numbers = self._tracer, self.outputs.tensors, self._stage_numbers()
         late, stages, values = tracer.graph.late_arguments, list[Stage](), list[int]()
-        inputs = {x: self._finder(x) for x, tracked in self._outsiders.seen if tracked}
+        inputs = {x: self._finder(x) for x, tracked in self._outer_tensors.seen if tracked}
         if len(set(numbers.values())) > _MOST_STAGES:
             raise Unrepeatable
         for number in sorted(set(numbers.values())):

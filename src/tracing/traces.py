@@ -24,7 +24,7 @@ _LARGE_ARENA = 1 << 18
 
 
 @dataclass(eq=False, slots=True)
-class Program:
+class TracedProgram:
     """What a replay does in place of the function."""
 
     graph: Graph
@@ -96,7 +96,7 @@ class Trace:
     """While its guards hold, a call replays `program`, or with none runs the plain function."""
 
     guards: Guards
-    program: Program | None = None
+    program: TracedProgram | None = None
     cause: str | None = None  # why there is no program, unless it is only that none would pay
     unsettled_by: str | None = None  # what the traced call changed, so that its own guard failed
 

@@ -35,11 +35,8 @@ def _planned(graph: Graph) -> PlannedGraph:
     return PlannedGraph(replace(graph, specs=specs, results=results))
 
 
-class _PartialBackward(NamedTuple):
-    """The part of a backward graph that some of its upstream gradients reach."""
-
-    planned: PlannedGraph
-    has_result: list[bool]  # for each result of the whole graph
+# The part of a backward graph that some upstream gradients reach, and which results it has.
+_PartialBackward = tuple[PlannedGraph, list[bool]]
 
 
 class BackwardPass:
@@ -78,7 +75,7 @@ class BackwardPass:
             constants=graph.constants | zeros,
             results=[value for value in graph.results if value not in absent],
         )
-        return _PartialBackward(_planned(part), [value not in absent for value in graph.results])
+        return _planned(part), [value not in absent for value in graph.results]
 
 
 class Forward(NamedTuple):

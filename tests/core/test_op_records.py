@@ -11,7 +11,6 @@ from hotgrad.core.tensor import Transformed
 from hotgrad.core.transform import Transform
 from hotgrad.graph.graph import Graph, Node
 from hotgrad.graph.listing import Listing
-from hotgrad.graph.passes import simplify
 from hotgrad.tracing.capture import Capture
 from hotgrad.tracing.places import Call
 
@@ -115,16 +114,14 @@ def test_a_transformed_tensor_never_reaches_a_kernel():
             use(escaped)
 
 
-def test_the_passes_work_on_a_node_s_subgraph():
+def test_a_node_lists_its_subgraph_and_has_its_effects():
     def around(function):
         x = hg.tensor(X @ X.T)
         body = Capture(Call(function, (x,), {}, None), lambda _: None).graph()
         node = Node.of(Op("loop", None, "x", "body"), (1,), x=0, body=body)
         return Graph([node], body.specs[:1] * 2, arguments=[0], results=[1])
 
-    graph = simplify(around(lambda x: hg.relu(x @ x)))
-    (fused,) = graph.nodes[0].attrs.body.nodes
-    assert (fused.op.label, fused.attrs.relu) == ("matmul", True)
+    graph = around(lambda x: hg.relu(x @ x))
     assert "loop {\n  %0: float64[2, 2] = argument" in repr(Listing(graph))
     assert not graph.nodes[0].has_effect
     assert around(lambda x: hg.take(x, [0, 1], 0)).nodes[0].has_effect

@@ -23,7 +23,7 @@ from .sizes import (
     Condition,
     FreeSize,
     Point,
-    Trial,
+    SizeTrial,
     evaluated,
     free_size,
     parts_of,
@@ -97,12 +97,12 @@ def _shown(point: Point) -> str:
 def _run(call: Call, specs: Mapping[str, TensorSpec], point: Point) -> _TrialRun:
     """On free sizes, and again on numbers, to see that the function took the first for such."""
     try:
-        plain = record(call, resized(specs, point), Trial({}))
+        plain = record(call, resized(specs, point), SizeTrial({}))
     except (Refusal, NotImplementedError):
         raise
     except Exception:  # the function does not take these sizes
         plain = None
-    trial, recording, failure = Trial(point), None, None
+    trial, recording, failure = SizeTrial(point), None, None
     try:
         recording = record(call, specs, trial)
     except Exception as error:
@@ -185,7 +185,7 @@ def _accepted_when_empty(
     def change(size: FreeSize) -> object:
         return evaluated(size, sizes)
 
-    token = TRIAL.set(Trial(others))
+    token = TRIAL.set(SizeTrial(others))
     try:
         run = _run(call, resized(specs, sizes), others)
         emptied = replace(

@@ -35,7 +35,7 @@ def export_onnx(
     from .exploring import generalize
     from .recording import record
     from .signature import bind, named_axes, with_batch_axes, with_free_axes
-    from .sizes import Trial
+    from .sizes import SizeTrial
     from .writing import write_model
 
     if not callable(f):
@@ -44,7 +44,7 @@ def export_onnx(
         raise TypeError(f"export_onnx: args must be a tuple, as in (x,), got {type(args).__name__}")
     target, (call, examples) = Path(os.path.realpath(path)), bind(f, args)
     axes = named_axes(dynamic_axes, examples)
-    record(call, examples, Trial({}))  # to raise the function's own errors, and fill its caches
+    record(call, examples, SizeTrial({}))  # to raise the function's own errors, and fill its caches
     if dynamic_batch:
         axes = with_batch_axes(call, examples, axes)
     recording, accepted = generalize(call, *with_free_axes(examples, axes))

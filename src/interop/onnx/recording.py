@@ -17,6 +17,7 @@ import numpy as np
 from ...core.context import changed
 from ...core.device import CPU
 from ...core.dispatch import ASTYPE, NoValues, Op, apply
+from ...core.execution import decompose
 from ...core.op import find_op
 from ...core.ragged import code_of
 from ...core.tensor import Tensor, Transformed, Variable, wrap
@@ -31,7 +32,7 @@ from ...ops.host import EXPORTED_CHECK
 from . import layer_rules  # noqa: F401 (it adds to the rules)
 from .rules import rule_for
 from .shapes import result_shapes
-from .sizes import TRIAL, FreeSize, Size, Trial, evaluated, with_sizes
+from .sizes import TRIAL, FreeSize, Size, SizeTrial, evaluated, with_sizes
 
 _HINT = "A model in training mode does that, so call eval() first"
 _MOST_COMPUTED = 1 << 22  # elements of a result that needs no input, and is worked out at once
@@ -72,7 +73,7 @@ class _Exported(Transformed):
 class _Exporter(Transform):
     """Records each op that has an ONNX form, and decomposes any other."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: SizeTrial) -> None:
         self.graph, self._trial = ExportGraph(), trial
         self.builder = GraphBuilder(self.graph)
 
@@ -111,23 +112,22 @@ class _Exporter(Transform):
             return self._decompose(op, inputs, attrs)
 
     def _decompose(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
-        assert op.decomposition is not None
         given = inputs
         if op.jvp == "elementwise":  # a formula rounds only its result to bfloat16
             given = tuple(_widened(x) for x in inputs)
         try:
-            made = op.decomposition(*given, *attrs)
+            made = decompose(op, given, attrs)
         finally:  # last, so that the sizes have been compared even if the op refuses them
             expected = () if op.on_host else self._planned(op, inputs, attrs)
         if op.jvp == "elementwise" and made.dtype != expected[0].dtype:
             made = ASTYPE(made, expected[0].dtype)
-        results = list(made if isinstance(made, list | tuple) else [made])
+        results = list(as_tuple(made))
         # Tapes tell tensors apart by their ids, and a decomposition may give its input back.
         for place, x in enumerate(results):
             if self.owns(x) and any(x is each for each in inputs):
                 results[place] = _Exported(self, x.shape, x.dtype)
                 self.builder.alias(results[place], self.value_of(x))
-        return tuple(results) if isinstance(made, list | tuple) else results[0]
+        return tuple(results) if isinstance(made, tuple) else results[0]
 
     def _at_trial(self, value: Any) -> Any:
         return with_sizes(value, lambda size: evaluated(size, self._trial.point))
@@ -205,7 +205,7 @@ def _refusal_for(error: NoValues) -> Refusal:
     )
 
 
-def record(call: Call, specs: Mapping[str, TensorSpec], trial: Trial) -> ExportGraph:
+def record(call: Call, specs: Mapping[str, TensorSpec], trial: SizeTrial) -> ExportGraph:
     """The ops that `call` needs for its results. `trial` is told what it asks about free sizes."""
     exporter = _Exporter(trial)
     graph, inputs = exporter.graph, {name: _Exported(exporter, *x) for name, x in specs.items()}

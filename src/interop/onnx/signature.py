@@ -18,7 +18,7 @@ from ...nn._module import Module
 from ...ops.arguments import integer
 from .exploring import names_in, resized
 from .recording import Call, record
-from .sizes import Trial, free_size
+from .sizes import SizeTrial, free_size
 
 Axes = dict[tuple[str, int], str]  # the name of each free axis, by its input and its place there
 
@@ -139,9 +139,9 @@ def with_free_axes(
             raise ValueError(f"export_onnx: axis {at} of {owner} is free, so it cannot be empty")
     specs = {}
     for owner, (shape, dtype) in examples.items():
-        free = (
+        free: list[Any] = [
             free_size(axes[owner, at]) if (owner, at) in axes else n for at, n in enumerate(shape)
-        )
+        ]
         specs[owner] = TensorSpec(tuple(free), dtype)
     return specs, sizes
 
@@ -161,7 +161,7 @@ def with_batch_axes(call: Call, examples: Mapping[str, TensorSpec], named: Axes)
     if not unsure:
         return axes
     specs, sizes = with_free_axes(examples, axes | unsure)
-    trial = Trial(sizes)
+    trial = SizeTrial(sizes)
     with contextlib.suppress(Exception):  # the export itself reports what is wrong
         record(call, specs, trial)
     compared = [names_in(condition.size) for condition in trial.conditions.values()]
@@ -180,7 +180,7 @@ def with_batch_axes(call: Call, examples: Mapping[str, TensorSpec], named: Axes)
 
 def _works(call: Call, specs: Mapping[str, TensorSpec]) -> bool:
     try:
-        record(call, specs, Trial({}))
+        record(call, specs, SizeTrial({}))
     except Exception:
         return False
     return True

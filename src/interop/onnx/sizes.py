@@ -1,8 +1,8 @@
 """Sizes that an export leaves free, and the questions that a function asks about them.
 
 A free size is a formula in the names of the free axes. It goes through arithmetic as a number does.
-A comparison gives the answer for the sizes of one `Trial`, which notes the `Condition` under which
-that is the answer. So nothing that the function does can depend on a size unseen.
+A comparison gives the answer for the sizes of one `SizeTrial`, which notes the `Condition` under
+which that holds. So nothing that the function does can depend on a size unseen.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ class Condition(NamedTuple):
         return f"{left} {relation} {left - self.size}"
 
 
-class Trial:
+class SizeTrial:
     """One run of a function, with the free axes at the sizes of `point`."""
 
     def __init__(self, point: Point) -> None:
@@ -89,10 +89,10 @@ class Trial:
         return self.conditions[question.question].answer
 
 
-TRIAL = ContextVar[Trial | None]("trial", default=None)
+TRIAL = ContextVar[SizeTrial | None]("trial", default=None)
 
 
-def _trial() -> Trial:
+def _trial() -> SizeTrial:
     if (trial := TRIAL.get()) is None:
         raise ValueError("export_onnx: a free size was kept, or given to another thread")
     return trial

@@ -30,7 +30,7 @@ Casting = Literal["result", "common", "keyword"] | None
 Dtypes = Literal["floats", "fractions", "numbers", "any"]
 
 
-class Rule(NamedTuple):
+class AtenRule(NamedTuple):
     function: Callable[..., Any]
     dtype: Casting
     takes: Dtypes
@@ -43,7 +43,7 @@ class Updated(NamedTuple):
     arguments: dict[int, Tensor]
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, AtenRule] = {}
 
 # PyTorch itself computes and differentiates these by way of other ops, and checks no value on the
 # way. Any other decomposition may be right only for the forward pass, or only for valid inputs.
@@ -64,7 +64,7 @@ def rule(
     names: str, dtype: Casting = None, takes: Dtypes = "floats"
 ) -> Callable[[Callable[..., Any]], None]:
     def register(function: Callable[..., Any]) -> None:
-        RULES.update(dict.fromkeys(names.split(), Rule(function, dtype, takes)))
+        RULES.update(dict.fromkeys(names.split(), AtenRule(function, dtype, takes)))
 
     return register
 

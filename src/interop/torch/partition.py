@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.fx.passes.utils.fuser_utils import fuse_as_graphmodule
 from torch.utils._pytree import tree_leaves
 
 from .aten_nodes import (
@@ -269,35 +270,24 @@ def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
     return parts
 
 
-def _extracted(nodes: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node], list[fx.Node]]:
-    """A graph of just these nodes, with the others that it takes, and those of its own it gives."""
-    members, graph = set(nodes), fx.Graph()
-    taken = [
-        x for x in dict.fromkeys(x for n in nodes for x in n.all_input_nodes) if x not in members
-    ]
-    given = [node for node in nodes if not members.issuperset(node.users)]
-    copies = {node: graph.placeholder(node.name) for node in taken}
-    for node, copy in copies.items():
-        copy.meta["val"] = example_of(node)
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[node] for node in given))
-    return graph, taken, given
-
-
 def split(
     module: fx.GraphModule,
     parts: dict[fx.Node, int],
     replace: Callable[[fx.Graph], torch.nn.Module],
 ) -> fx.GraphModule:
-    """The same graph, with each of hotgrad's parts replaced by one call."""
+    """The same graph, with each of hotgrad's parts replaced by one call.
+
+    PyTorch's `split_module` cannot do this. In a graph that changes the gradient mode, it refuses
+    parts that interleave, and it would copy that change into hotgrad's parts.
+    """
     graph, copies, members = fx.Graph(), dict[fx.Node, fx.Node](), defaultdict(list)
     for node in module.graph.nodes:
         members[math.inf if node.op == "output" else parts.get(node, -2)].append(node)
     for number, nodes in sorted(members.items()):
         if number % 2 == 1:
-            part, taken, given = _extracted(nodes)
-            module.add_module(name := f"hotgrad_{number}", replace(part))
+            name = f"hotgrad_{number}"
+            part, taken, given = fuse_as_graphmodule(module, nodes, name, always_return_tuple=True)
+            module.add_module(name, replace(part.graph))
             # Calling the module itself would run the hooks that the user has set on all modules.
             call = graph.call_method("forward", (graph.get_attr(name), *map(copies.get, taken)))
             for place, node in enumerate(given):

@@ -1,4 +1,4 @@
-"""How a loop goes through its inputs."""
+"""The attribute of a loop op that says how it goes through its inputs."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from .staging import Body
 WHILE = -1  # as a length: for as long as the first carry, a boolean, is true
 
 
-class Course(NamedTuple):
+class LoopInfo(NamedTuple):
     """How many of a loop's inputs are of each kind, and its steps."""
 
     carries: int
     sequences: int
     length: int
     reverse: bool = False
-    kept: int = 0  # so many of the body's last results are there for the gradient
+    kept: int = 0  # the number of the body's last results that are only saved for the gradient
 
     @property
     def name(self) -> str:
