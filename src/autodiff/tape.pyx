@@ -57,10 +57,10 @@ cdef inline int reserve(Numbers* numbers, int64_t extra) except -1:
 @cython.final
 @cython.no_gc
 @cython.freelist(128)
-cdef class Node:
+cdef class TapeNode:
     cdef readonly Op op
     cdef readonly object origin
-    # An abstract tensor stands for each input or output that no rule reads.
+    # An input or output that no rule reads is kept as an abstract tensor, without its memory.
     cdef object out, first, second
     cdef tuple others
     cdef tuple attrs
@@ -69,8 +69,8 @@ cdef class Node:
     cdef bint autocast  # as when the op ran, and again while its rule does
     cdef bint checkpointed  # it may hold placeholders, where a rule needs tensors
 
-    cdef Node with_tensors(self):
-        cdef Node node = Node.__new__(Node)
+    cdef TapeNode with_tensors(self):
+        cdef TapeNode node = TapeNode.__new__(TapeNode)
         node.op, node.origin, node.attrs = self.op, self.origin, self.attrs
         node.links, node.inputs, node.outputs = self.links, self.inputs, self.outputs
         node.out, node.first, node.second, node.others = restored(
@@ -97,8 +97,8 @@ cdef inline bint holds_floats(Tensor tensor) noexcept:
     return is_float(tensor.array.layout.dtype)
 
 
-cdef int donate_results(Node node) except -1:
-    """Offer for overwriting those of an op's results that will die with its node."""
+cdef int donate_results(TapeNode node) except -1:
+    """Let the rule overwrite those of an op's results that only its node still holds."""
     cdef PyObject* result
     cdef Py_ssize_t index
     if type(node.out) is tuple and count_references(<PyObject*>node.out) == 1:
@@ -170,7 +170,7 @@ cdef class Tape(Recorder):
         return slot
 
     cdef inline int64_t slot_of(self, Tensor tensor) except -2:
-        """-1 for a tensor that no gradient can reach. A trainable Variable gets one unasked."""
+        """-1 for a tensor that no gradient can reach. A trainable Variable always gets one."""
         if tensor is None or not holds_floats(tensor):
             return -1
         cdef int64_t slot = self.find(tensor.id)
@@ -236,7 +236,7 @@ cdef class Tape(Recorder):
             if slot >= 0:
                 model = <Tensor>self.abstract_tensors[slot]
 
-        cdef Node node = Node.__new__(Node)
+        cdef TapeNode node = TapeNode.__new__(TapeNode)
         if op.arity < 0:
             saves |= -(saves & 2)  # its rule keeps all its inputs or none
         node.first = self.kept(<Tensor>inputs[0], saves & 2, links[0], model)
@@ -280,7 +280,7 @@ cdef class Tape(Recorder):
         cdef const int64_t* links
         cdef int64_t count, index
         cdef bint reached
-        cdef Node node
+        cdef TapeNode node
         for index in sources:
             if index >= 0:
                 needed[index] = source_mark
@@ -293,21 +293,21 @@ cdef class Tape(Recorder):
                     needed[links[index]] |= DEPENDS
         return marks
 
-    cdef inline int64_t link(self, Node node, int64_t index) except -2:
+    cdef inline int64_t link(self, TapeNode node, int64_t index) except -2:
         # Read afresh each time: a persistent tape may record its own backward pass, and grow.
         if node.links + index >= self.links.count:
             raise RuntimeError("gradient: the tape was reset during its backward pass")
         return self.links.items[node.links + index]
 
     cdef inline object take(self, list totals, int64_t slot, const unsigned char* needed):
-        """A total, which only a source's slot goes on holding."""
+        """A slot's accumulated gradient. The slot is cleared unless it is a source's."""
         total = None if slot < 0 or needed[slot] & STOPS else totals[slot]
         if total is not None and not needed[slot] & SOURCE:
             totals[slot] = None
         return total
 
     cdef int pull_each(
-        self, Context state, Node node, list totals, const unsigned char* needed
+        self, Context state, TapeNode node, list totals, const unsigned char* needed
     ) except -1:
         """For an op with one output, and a rule for each input."""
         cdef int64_t last = -1, index, slot
@@ -348,7 +348,7 @@ cdef class Tape(Recorder):
         return 0
 
     cdef int pull_all(
-        self, Context state, Node node, list totals, const unsigned char* needed
+        self, Context state, TapeNode node, list totals, const unsigned char* needed
     ) except -1:
         cdef int64_t count = node.inputs, index, slot
         cdef list upstreams = [], needs = []
@@ -413,13 +413,13 @@ cdef class Tape(Recorder):
         return 0
 
     cdef dict finished_by(self, list nodes, list sources):
-        """By a node's place, the sources that it is the first to use, and so the last to add to."""
+        """For each node's index, the sources whose gradients are complete once its rule has run."""
         cdef set waiting = set(sources)
         cdef dict finished = {}
         cdef int64_t place, index
         for place in range(len(nodes)):
-            for index in range((<Node>nodes[place]).inputs):
-                slot = self.link(<Node>nodes[place], index)
+            for index in range((<TapeNode>nodes[place]).inputs):
+                slot = self.link(<TapeNode>nodes[place], index)
                 if slot in waiting:
                     waiting.remove(slot)
                     finished.setdefault(place, []).append(slot)
@@ -441,9 +441,9 @@ cdef class Tape(Recorder):
         cdef list totals = [None] * len(marks), nodes = list(self.nodes) if keep else self.nodes
         cdef const unsigned char* needed = marks
         cdef int64_t slot, index, at
-        cdef Node node
+        cdef TapeNode node
         cdef bint rounds = self.has_bfloat16
-        # Each float32 total is rounded as soon as it is whole, to free its memory.
+        # Each float32 total is rounded as soon as it is complete, to free its memory.
         cdef dict finished = self.finished_by(nodes, starts * finishes) if rounds else None
         if not keep:
             self.nodes, self.spent = [], True
@@ -455,7 +455,7 @@ cdef class Tape(Recorder):
                 if slot >= 0 and marks[slot]:
                     aggregate(state, totals, slot, seed, False, self.abstract_tensors[slot])
             for index in range(len(nodes) - 1, -1, -1):
-                state.rule = node = <Node>nodes[index]
+                state.rule = node = <TapeNode>nodes[index]
                 nodes[index], state.autocast = None, node.autocast
                 if rounds and node.op is not IDENTITY:
                     for at in range(node.inputs, node.inputs + node.outputs):

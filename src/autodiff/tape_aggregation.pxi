@@ -36,7 +36,7 @@ cdef inline Tensor fitted(Tensor gradient, Tensor like):
 
 
 cdef inline bint is_private(object tensor) noexcept:
-    """Whether the caller's one reference is all that can see the tensor or its memory."""
+    """Whether the caller holds the only reference to the tensor and to its memory."""
     return count_references(<PyObject*>tensor) == 1 and is_unshared(<Tensor>tensor)
 
 
@@ -83,7 +83,7 @@ cdef int add_conditional(
 cdef int aggregate(
     Context state, list totals, int64_t slot, object gradient, bint given_up, Tensor like
 ) except -1:
-    """Add a gradient to a slot's total, in place where that is unseen.
+    """Add a gradient to a slot's total, in place if nothing else can observe that.
 
     `given_up` says that the caller has no further use for the gradient.
     """
@@ -114,7 +114,7 @@ cdef int aggregate(
         donor.array.donated = not is_wanted_by_a_log(state, donor)
         totals[slot] = apply_pair(ADD, total, other, ())
         donor.array.donated = False
-    else:  # nothing is watching, so even the tensor can stay
+    else:  # nothing records ops, so the tensor object can be reused too
         arrays[0], arrays[1] = <PyObject*>(<Tensor>total).array, <PyObject*>other.array
         (<Formula>ADD.cpu).evaluate_at(arrays, (), donor.array)
         totals[slot] = donor

@@ -1,4 +1,4 @@
-"""Taking turns at Variables, whose memory kernels change in place while the GIL is released.
+"""Locks on Variables, which kernels change in place while the GIL is released.
 
 A writer holds a claim on its Variables. Another thread that wants one of them queues behind it, so
 no update is lost, and no snapshot shares memory that is still being written.
@@ -64,7 +64,7 @@ cdef class Claim:
         cdef set wanted = None
         cdef Claim older
         for older in list(queue):
-            # Those behind a claim of this thread may be waiting for it, so they cannot hold it up.
+            # Later claims may be waiting for one of this thread's, so waiting for them deadlocks.
             if older.owner is self.owner:
                 return False
             if wanted is None:
@@ -76,7 +76,7 @@ cdef class Claim:
 
 
 cdef Claim claim(object variables):
-    """A claim that has been taken, and that the caller must give up."""
+    """Acquire a claim, which the caller must release."""
     cdef Claim taken = Claim.__new__(Claim)
     taken.variables = variables
     taken.take()

@@ -20,7 +20,7 @@ _Container = TypeVar("_Container")
 _Extra = TypeVar("_Extra")
 
 
-class Attribute(NamedTuple):
+class AttributeKey(NamedTuple):
     """The key of a child that is an attribute, and not an item."""
 
     name: str
@@ -149,7 +149,7 @@ def open_structure(value: Any) -> Opened:
         return made
 
     children = [*items.values(), *(attributes[name] for name in names)]
-    return Opened((*keys, *map(Attribute, names)) if keyed or names else None, children, rebuild)
+    return Opened((*keys, *map(AttributeKey, names)) if keyed or names else None, children, rebuild)
 
 
 def _open_registered(value: object, registration: Registration) -> Opened:
@@ -177,7 +177,7 @@ def _open_mapping(value: Mapping[Any, Any], attributes: dict[str, Any]) -> Opene
         _set_attributes(made, fixed | dict(zip(names, children, strict=True)))
         return made
 
-    return Opened(tuple(map(Attribute, names)), [attributes[name] for name in names], rebuild)
+    return Opened(tuple(map(AttributeKey, names)), [attributes[name] for name in names], rebuild)
 
 
 def refill(target: Any, source: Any) -> None:

@@ -29,7 +29,7 @@ _lock = threading.RLock()
 
 
 def _renew_lock() -> None:
-    """A forked child lacks the thread that may have held it."""
+    """In a forked child, the thread that may have held the lock does not exist."""
     global _lock
     _lock = threading.RLock()
 
@@ -151,7 +151,7 @@ class Device:
         return self.copy_in(host_values(array))
 
     def _give_up(self, handle: Handle, device: Device | None) -> Array | None:
-        """A handle's values on another device, if there is a better way than through the host."""
+        """A direct copy of a handle's values to another device, or None to go through the host."""
         return None
 
     def _parts(self, handle: Handle) -> Sequence[Array] | None:
@@ -159,11 +159,11 @@ class Device:
         return None
 
     def _terms(self, gradient: Tensor) -> Sequence[Tensor] | None:
-        """What adds up to a gradient that leaves this device, if it cannot leave as it is."""
+        """The terms whose sum is a gradient's value on another device, if a copy will not do."""
         return None
 
     def _pack_numbers(self, numbers: Sequence[Any], beside: DType) -> Tensor:
-        """A size that differs among its components, as a tensor to meet one of dtype `beside`."""
+        """A ragged size as a tensor, for arithmetic with a tensor of the dtype `beside`."""
         raise NotImplementedError
 
     def _view(self, handle: Handle) -> Any:

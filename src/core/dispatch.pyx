@@ -72,7 +72,7 @@ cdef object call_op(Op op, PyObject** values, size_t flags, PyObject* keywords):
 @cython.no_gc
 @cython.freelist(8)
 cdef class Partial:
-    """A gradient that can add itself into place: `op(total or None, *inputs, *attrs)`."""
+    """A gradient that accumulates in place: `op(total or None, *inputs, *attrs)`."""
 
     def __init__(self, Op op not None, *arguments, **named):
         self.op, self.inputs, self.attrs = op, arguments[:op.arity - 1], arguments[op.arity - 1:]
@@ -84,7 +84,7 @@ cdef class Partial:
 
 
 cdef class Recorder:
-    """Something that follows the ops of its thread, as a tape does."""
+    """An observer of the ops that its thread runs, such as a tape."""
 
     cdef int record_at(
         self, Op op, PyObject** inputs, Py_ssize_t count, tuple attrs, object result
@@ -96,7 +96,7 @@ cdef class Recorder:
         """Called after each op."""
 
     cpdef bint tracks(self, Tensor tensor) except -1:
-        """Whether this will want a derivative through the tensor."""
+        """Whether this recorder differentiates through the tensor."""
         return False
 
     cpdef assigning(self, Variable variable):
@@ -104,7 +104,7 @@ cdef class Recorder:
 
 
 cdef class Runner:
-    """Something that stands between ops and their kernels. These defaults pass everything on."""
+    """A hook between ops and their kernels, such as a tracer. By default it passes calls on."""
 
     def __init__(self):
         self.inner = context().runner

@@ -1,4 +1,4 @@
-# The part of the dispatch that involves devices. Beside arrays, None is the CPU.
+# The part of the dispatch that involves devices. An array's `device` is None on the CPU.
 
 
 def same_array(array):
@@ -29,7 +29,7 @@ cpdef Tensor moved(Tensor tensor, device):
 
 @cache
 def made_by_device(op):
-    """For an op without inputs, a twin that is told where to make its result."""
+    """For an op without inputs, a version that takes its result's device as an attribute."""
     return Op(
         op.name, lambda device, op, attrs: run_on(device, op, (), attrs), "", "device op attrs",
         label=op.label, handles_devices=True, recipe=(made_by_device, (op,)),
@@ -53,7 +53,7 @@ cdef object device_for(Op op, tuple inputs):
 
 
 cdef object apply_quickly(Op op, PyObject** inputs, Py_ssize_t count, tuple attrs, Context state):
-    """Apply an op by its device's `_run_arrays`, to which numbers need no copying. Or give None."""
+    """The fast path, by the device's `_run_arrays`. It returns None if it does not apply."""
     cdef list arrays = [None] * count
     cdef Py_ssize_t index
     cdef Array array
@@ -110,7 +110,7 @@ cdef object execute_on_device(Op op, tuple inputs, tuple attrs):
     return tuple([wrap(each) for each in made]) if type(made) is tuple else wrap(made)
 
 
-cdef tuple beside_variables(Op op, tuple variables, tuple inputs):
+cdef tuple on_device_of_variables(Op op, tuple variables, tuple inputs):
     """The inputs of an update, on its Variables' device."""
     device = variables[0].device
     for variable in variables:
@@ -121,7 +121,7 @@ cdef tuple beside_variables(Op op, tuple variables, tuple inputs):
 
 
 cdef object update_on_device(Op op, tuple variables, tuple inputs, tuple attrs):
-    # Held first, so that a Variable that is also an input counts as shared.
+    # Take references first, so that a Variable that is also an input counts as shared.
     given = arrays_of(items_of(inputs), len(inputs), ())
     give_up_shared(variables)
     arrays = arrays_of(items_of(variables), len(variables), given)

@@ -10,7 +10,7 @@ cpdef note_assignment(Variable variable):
 
 
 cdef bint is_unshared(Tensor tensor) noexcept:
-    """Whether this tensor is all that can see its memory."""
+    """Whether nothing else shares this tensor's memory."""
     return count_references(<PyObject*>tensor.array) == 1 and is_sole_owner(tensor.array)
 
 
@@ -29,7 +29,7 @@ def give_up_shared(variables):
 cdef object execute_update(Op op, tuple variables, tuple inputs, tuple attrs):
     if is_off_cpu(variables):
         return update_on_device(op, variables, inputs, attrs)
-    # Held first, so that a Variable that is also an input counts as shared.
+    # Take references first, so that a Variable that is also an input counts as shared.
     cdef tuple input_arrays = arrays_of(items_of(inputs), len(inputs), ())
     cdef Variable variable
     for variable in variables:
@@ -43,7 +43,7 @@ def update(Op op not None, tuple variables, tuple inputs, *attrs):
     """Change Variables in place, by `op.cpu(their arrays, the inputs' arrays, *attrs)`."""
     cdef Context state = context()
     if is_off_cpu(variables) or is_off_cpu(inputs):
-        inputs = beside_variables(op, variables, inputs)
+        inputs = on_device_of_variables(op, variables, inputs)
     for variable in variables if state.recorders or state.transform is not None else ():
         note_assignment(variable)
     inputs = tuple([with_values(each) for each in inputs])

@@ -19,7 +19,7 @@ from .typing import Attributes, NumpyArray
 
 
 class _HostTrips:
-    """What devices have left to the host."""
+    """The ops that fell back to the host because a device could not run them."""
 
     def __init__(self) -> None:
         self.count = 0

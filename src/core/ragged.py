@@ -14,12 +14,12 @@ from typing import Any
 
 
 class SymbolicSize:
-    """A size that is not one number. Ops pass it on as it is. An export's free sizes are such."""
+    """A symbolic size, such as an export's dynamic axis. Ops pass it on unchanged."""
 
     __array_ufunc__ = None
 
     def identity(self) -> Hashable:
-        """What it has in common with every size that is sure to equal it."""
+        """A key that is equal only for sizes that are certainly equal."""
         raise NotImplementedError
 
 
@@ -121,7 +121,7 @@ def identity_of(size: Any) -> Hashable:
 
 
 def code_of(size: Any) -> int:
-    """What stands for a size in an array's layout."""
+    """The integer that encodes a size in an array's layout."""
     if not isinstance(size, SymbolicSize):
         return int(size)
     with _lock:

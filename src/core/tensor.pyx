@@ -46,7 +46,7 @@ def array_of(Tensor tensor not None):
 
 
 cpdef Tensor stand_in(Tensor tensor, Tensor values):
-    """A new object that holds `values`, and that tapes take for `tensor`."""
+    """A new tensor that holds `values` under the id of `tensor`, so tapes treat them as one."""
     cdef Tensor held = Tensor.__new__(Tensor)
     held.id, held.version = tensor.id, values.version
     held.array, held.is_abstract = values.array, False
@@ -116,7 +116,7 @@ cdef class Tensor:
 
     @property
     def _is_float(self):
-        """Ask this, and not `dtype.kind`, which is "V" for bfloat16."""
+        """Whether the dtype is a float. Unlike `dtype.kind`, this also knows bfloat16."""
         return is_float(self.array.layout.dtype)
 
     @property
@@ -297,7 +297,7 @@ cdef class Variable(Tensor):
 
     @property
     def trainable(self):
-        """Whether tapes watch it unasked, and optimisers update it."""
+        """Whether tapes watch it automatically, and optimisers update it."""
         guard_attribute(self, "_trainable")
         return self._trainable
 

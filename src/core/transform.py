@@ -16,7 +16,7 @@ from .typing import Attributes, DType, Inputs, Results, Sizes
 
 
 def described(shape: Sizes, dtype: DType, device: Device) -> Tensor:
-    """A tensor that only tells a `Transformed` what to look like."""
+    """A tensor without values, which gives a `Transformed` its shape and dtype."""
     if device is CPU and type(sum(shape)) is not int:  # an export has left a size free
         shape = tuple(map(code_of, shape))
     return wrap(on_device(None if device is CPU else device, None, shape, dtype))
@@ -68,7 +68,7 @@ def attach(
 
 
 class Transform:
-    """Stands above the tapes that were recording when it became active.
+    """Rewrites ops before the tapes that were recording when it became active see them.
 
     Inside `active()`, an op that is given a `Transformed` tensor goes to `rewrite`, and those tapes
     record the ops that it runs instead. A tape that starts inside sees the ops as they were called.
@@ -99,7 +99,7 @@ class Transform:
         return any(map(self.owns, inputs))
 
     def rewrite(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
-        """Do the op's work in other ops, on what the inputs stand for."""
+        """Compute the op with other ops, on the values behind its transformed inputs."""
         raise NotImplementedError
 
     def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
@@ -120,7 +120,7 @@ class Transform:
             return attach(rule, inputs, outputs, reads)
 
     def differentiates(self, tensor: Tensor) -> bool:
-        """Whether anything outside will want a derivative through the tensor."""
+        """Whether an enclosing tape or transform differentiates through the tensor."""
         with self.outside():
             return is_differentiated(tensor)
 

@@ -143,11 +143,11 @@ class Replayer:
         return RecordedStep(self._device, recording, homes, body.written, inputs, outputs, targets)
 
     def _launch(self, lowered: Lowered, targets: Array) -> list[Array]:
-        """Give the results as they lie just before they are delivered."""
+        """Record the launches. Returns the results, before they are copied to `targets`."""
         gpu, starts = self._gpu, {array.storage for array in lowered.variables.values()}
         finals = {step.variable: step.array for step in lowered.steps if type(step) is Commit}
         with Planning() as last:
-            # What views a Variable's old value must be saved before that is overwritten.
+            # A new value that is a view of an old one must be copied before that is overwritten.
             saved = {x: copy(new) if new.storage in starts else new for x, new in finals.items()}
             outputs = [
                 x

@@ -3,14 +3,14 @@ from typing import final
 from ..core.device import Device
 from ..core.tensor import Tensor, Variable
 from ..kernels.arrays.array import Array
-from ..kernels.cuda.runtime.gpu import Recording
+from ..kernels.cuda.runtime.gpu import CommandList
 
 @final
 class RecordedStep:
     def __init__(
         self,
         device: Device,
-        recording: Recording,
+        recording: CommandList,
         homes: list[Array],
         written: list[int],
         inputs: list[Array],

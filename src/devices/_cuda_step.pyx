@@ -11,7 +11,7 @@ from ..kernels.arrays.array cimport (
 )
 from ..kernels.arrays.buffers cimport Storage, planned_storage
 from ..kernels.cuda.runtime.commands cimport issue_all
-from ..kernels.cuda.runtime.stream cimport Buffer, Handle, Stream
+from ..kernels.cuda.runtime.stream cimport Buffer, CudaStream, Handle
 from ..kernels.launchers.elementwise cimport copy
 
 from ..kernels.cuda import settings
@@ -43,7 +43,7 @@ cdef class RecordedStep:
     Its last command copies `outputs` to the addresses in `targets`.
     """
 
-    cdef Stream gpu
+    cdef CudaStream gpu
     cdef object device, recording, graph
     cdef list commands, homes, addresses, written, inputs, outputs, sizes
     cdef dict settings

@@ -181,7 +181,7 @@ class ParallelDevice(Device):
         return self.unpack(gradient)
 
     def _pack_numbers(self, numbers: Sequence[Any], beside: DType) -> Tensor:
-        """A ragged size as a tensor, to meet one of the dtype `beside`."""
+        """A ragged size as a tensor, for arithmetic with one of the dtype `beside`."""
         dtype = beside if is_float_dtype(beside) else None
         return self.pack(
             [

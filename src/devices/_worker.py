@@ -1,4 +1,4 @@
-"""The far side of a remote device."""
+"""The worker process of a remote device."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Worker:
             self._fail(error, results)
 
     def run_and_describe(self, call: bytes, keys: Sequence[int], first: int) -> Any:
-        """For an op whose shapes only running it tells. Results get the keys `(first, place)`."""
+        """For an op with data-dependent shapes. Results get the keys `(first, place)`."""
         try:
             op, attrs = pickle.loads(call)
             made = run_on(None, op, self._arrays(keys), attrs)

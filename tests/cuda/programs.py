@@ -48,10 +48,10 @@ def formulas_in(dtype):
 def _chain(dtype):
     """As many arrays as a chain may have, each with steps of its own."""
     operands = (chains.Operand(dtype, "strided"),) * 24
-    lines = [chains.Line("less", dtype, ("x0", "x1"), "uint8")]
-    lines += [chains.Line("where", dtype, ("v0", "x2", "x3"), dtype)]
+    lines = [chains.Statement("less", dtype, ("x0", "x1"), "uint8")]
+    lines += [chains.Statement("where", dtype, ("v0", "x2", "x3"), dtype)]
     lines += [
-        chains.Line("multiply", dtype, (f"v{at - 3}", f"x{at}"), dtype) for at in range(4, 23)
+        chains.Statement("multiply", dtype, (f"v{at - 3}", f"x{at}"), dtype) for at in range(4, 23)
     ]
     return chains.chain(operands, tuple(lines), ((23, "v20"),), 3)
 

@@ -8,7 +8,7 @@ from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...core.containers import Attribute
+from ...core.containers import AttributeKey
 from ...core.promotion import as_tensor
 from ...core.structure import flatten, has_children, open_level, unflatten
 from ...core.tensor import Tensor
@@ -43,7 +43,7 @@ def _paths(name: str, tree: Any) -> Iterator[str]:
         if isinstance(tree, UserDict) and child is tree.data:  # as in a tokenizer's batch
             yield from _paths(name, child)
             continue
-        if isinstance(key, Attribute):
+        if isinstance(key, AttributeKey):
             key = key.name
         elif isinstance(tree, tuple) and hasattr(tree, "_fields"):
             key = tree._fields[place]

@@ -58,7 +58,7 @@ cdef int read_shape(object shape, Layout* layout) except -1:
 
 
 cpdef object checked_nesting(str name, object data):
-    """`data`, unless it is a list that NumPy would walk for ever. Its first items tell."""
+    """Return `data`, but refuse a list so deep or large that NumPy would hang on it."""
     cdef double size = 1
     cdef int depth = 0
     first = data
@@ -278,7 +278,7 @@ cdef bint is_dense(const Layout* layout) noexcept nogil:
 
 
 cdef bint is_sole_owner(Array array) noexcept:
-    """Whether writing to the array can be seen through no other array."""
+    """Whether no other array shares this one's memory."""
     return (
         array.storage is not None and array.storage.holders == 1
         and array.storage.size_class >= 0 and is_dense(&array.layout)
@@ -286,7 +286,7 @@ cdef bint is_sole_owner(Array array) noexcept:
 
 
 cdef void byte_span(const Layout* layout, int64_t* low, int64_t* high) noexcept nogil:
-    """The bytes that the elements lie among, counted from the first element."""
+    """The range of bytes that the elements span, relative to the first element."""
     cdef int64_t reach, item = item_size(layout.dtype)
     cdef int axis
     low[0] = high[0] = 0
@@ -373,7 +373,7 @@ cdef class Array:
 
 
 cdef bint restride(const Layout* old, Layout* new) noexcept:
-    """Deal the evenly spaced runs of the old axes out to the new ones, innermost first."""
+    """Find the strides of a reshape that needs no copy. False if there are none."""
     cdef int64_t left = 1, stride = 1
     cdef int source = old.ndim - 1, axis
     for axis in range(new.ndim - 1, -1, -1):
@@ -411,7 +411,7 @@ cdef object current_plan():
 
 
 cdef object swap_plan(object plan):
-    """Make a list take this thread's launches, or None end that. Returns what was there."""
+    """Set the list that collects this thread's launches, or None. Returns the previous one."""
     outer = current_plan()
     count_up(&plans_open, (plan is not None) - (outer is not None))
     per_thread.plan = plan

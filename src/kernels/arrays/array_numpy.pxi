@@ -8,7 +8,7 @@ cdef extern from "numpy/arrayobject.h":
 
 
 cpdef bint has_stray_bytes(object booleans) except -1:
-    """Whether NumPy's array has a true that is a byte other than 1. Kernels count on 0 and 1."""
+    """Whether NumPy's array stores True as a byte other than 1. Kernels assume 0 and 1."""
     cdef cnp.ndarray source = <cnp.ndarray?>booleans
     cdef const uint8_t* data = <uint8_t*>cnp.PyArray_DATA(source)
     cdef uint8_t seen = 0

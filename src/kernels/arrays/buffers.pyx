@@ -193,7 +193,7 @@ cdef Storage foreign_storage(char* start, int64_t nbytes, object owner):
 
 
 cdef void release(Storage storage) noexcept:
-    """Give up one hold. The last one hands the memory to the cache, if that has room."""
+    """Drop one reference. The last one hands the memory to the cache, if that has room."""
     if count_up(&storage.holders, -1) or storage.size_class < 0:
         return
     count_up(&in_use, -storage.nbytes)
@@ -204,7 +204,7 @@ cdef void release(Storage storage) noexcept:
 
 
 def run_once(work):
-    """Give `work()`, which will not be repeated, so that spare buffers are not worth their room."""
+    """Return `work()`, without caching its buffers, since it will not be repeated."""
     count_up(&one_off_runs, 1)
     try:
         return work()

@@ -23,7 +23,7 @@ cpdef bint is_weak(object data) noexcept:
 
 
 cpdef bint overlaps_itself(Array array) except -1:
-    """False if each axis steps clear over all the axes with shorter steps."""
+    """Whether elements may share memory. Not if each stride spans all the shorter ones' axes."""
     if array is None:
         raise TypeError("overlaps_itself: expected an array, not None")
     cdef const Layout* layout = &array.layout

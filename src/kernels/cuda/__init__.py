@@ -1,1 +1,1 @@
-"""Numba variants of the CPU's kernels, and what runs them. Imported when a GPU is first used."""
+"""The GPU's Numba kernels, launchers and runtime. Imported when a GPU is first used."""

@@ -23,7 +23,7 @@ _WRITE_ONLY_THE_FIRST = "reduce", "widen", "map"
 
 
 @dataclass(eq=False)
-class _Step:
+class _Stage:
     """A chain if it has links, and otherwise whatever `run` launches."""
 
     read: list[Array]
@@ -32,24 +32,24 @@ class _Step:
     links: list[Link] = field(default_factory=list)
 
 
-def _step_of(link: Link) -> _Step:
-    return _Step(list(link.inputs), [link.out], links=[link])
+def _step_of(link: Link) -> _Stage:
+    return _Stage(list(link.inputs), [link.out], links=[link])
 
 
-def _steps_of(launches: Iterable[Launch | GpuCall]) -> Iterator[_Step]:
+def _steps_of(launches: Iterable[Launch | GpuCall]) -> Iterator[_Stage]:
     for launch in launches:
         if isinstance(launch, GpuCall):
-            yield _Step(launch.read, launch.written, launch.run)
+            yield _Stage(launch.read, launch.written, launch.run)
         elif launch.kernel.name == "map" and (link := link_of(launch)).can_be_chained:
             yield _step_of(link)
         else:
             arrays = [x for x in launch.operands if x is not None]
             written = arrays[:1] if launch.kernel.name in _WRITE_ONLY_THE_FIRST else arrays
-            yield _Step(arrays, written, partial(Gpu.run, launch=launch))
+            yield _Stage(arrays, written, partial(Gpu.run, launch=launch))
 
 
 def _without_values(array: Array) -> np.ndarray[tuple[int, ...], np.dtype[np.void]]:
-    """It lies at a made-up address, as the array does in its storage. Nothing may read it."""
+    """A NumPy array with the same layout at a made-up address, only for testing overlap."""
     size = array.dtype.itemsize
     described = {
         "version": 3,
@@ -68,7 +68,7 @@ def _overlap(a: Array, b: Array) -> bool:
     return np.may_share_memory(first, second, max_work=1000)  # type: ignore[arg-type]
 
 
-def _clashes(earlier: _Step, later: _Step) -> Iterator[tuple[Array, Array]]:
+def _clashes(earlier: _Stage, later: _Stage) -> Iterator[tuple[Array, Array]]:
     """The pairs of arrays that fix the order of two steps."""
     pairs = [(a, b) for a in earlier.written for b in later.read + later.written]
     pairs += [(a, b) for a in earlier.read for b in later.written]
@@ -88,7 +88,7 @@ def _fitted(link: Link, shape: tuple[int, ...]) -> Link | None:
     return link._replace(out=link.out.view(shape, steps), inputs=inputs)
 
 
-def _joins(chain: _Step, link: Link) -> bool:
+def _joins(chain: _Stage, link: Link) -> bool:
     """Add the link, if each thread would then meet only its own elements of what is written."""
     shape = chain.links[0].out.shape
     if (fitted := _fitted(link, shape)) is None or len(chain.links) == _MOST_LINKS:
@@ -105,15 +105,15 @@ def _joins(chain: _Step, link: Link) -> bool:
     return True
 
 
-def _chained(steps: Iterable[_Step]) -> list[_Step]:
-    placed: list[_Step] = []
+def _chained(steps: Iterable[_Stage]) -> list[_Stage]:
+    placed: list[_Stage] = []
     for step in steps:
         if not (step.links and _joins_an_earlier(placed[-_LOOK_BACK:], step)):
             placed.append(step)
     return placed
 
 
-def _joins_an_earlier(placed: list[_Step], step: _Step) -> bool:
+def _joins_an_earlier(placed: list[_Stage], step: _Stage) -> bool:
     for earlier in reversed(placed):
         if earlier.links and _joins(earlier, step.links[0]):
             return True
@@ -123,7 +123,7 @@ def _joins_an_earlier(placed: list[_Step], step: _Step) -> bool:
 
 
 def run_fused(gpu: Gpu, launches: Iterable[Launch | GpuCall], results: Collection[Array]) -> None:
-    """Any other array that has no memory yet is temporary. It gets some only while it is needed."""
+    """Run a plan. New arrays other than `results` hold memory only until their last use."""
     steps = _chained(_steps_of(launches))
     last_uses = {x.storage: at for at, step in enumerate(steps) for x in step.read + step.written}
     kept = {array.storage for array in results}

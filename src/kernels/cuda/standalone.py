@@ -131,7 +131,7 @@ def _of_two(
     if target is None:
         return CudaArray(gpu, run(plan, (left, right, None), attrs))
     if _may_overlap(gpu, left, target.array) or _may_overlap(gpu, right, target.array):
-        # A template takes its arrays to be apart, and so would write while it still reads.
+        # A template assumes that its arrays do not overlap, so the result needs a temporary.
         run(_plan_delivery, (run(plan, (left, right, None), attrs), target.array), (name,))
     else:
         run(plan, (left, right, target.array), attrs)

@@ -4,7 +4,7 @@ A block owns some queries of one head, or in one of the backward kernels some ke
 width of their result's features. It walks along the other axis. A tile in shared memory has a row
 for each of the others, and a column for each of its own.
 
-A hidden pair has the weight -0.0, which no other has. Where a value is not finite those pairs are
+A masked pair has the weight -0.0, which no other has. Where a value is not finite those pairs are
 left out, since zero times NaN is NaN.
 """
 
@@ -173,7 +173,7 @@ def _parts(tiling: Tiling) -> _Parts:
 
     @device_function
     def bias_of(mask: Matrix, has_mask: int, query: int, key: int, limits: Sizes) -> Real:
-        """What is added to a pair's score. It is -inf if the pair is hidden, or does not exist."""
+        """What is added to a pair's score. It is -inf if the pair is masked, or does not exist."""
         queries, keys, diagonal = limits
         if query >= queries or key >= keys or key - query > diagonal:
             return lowest

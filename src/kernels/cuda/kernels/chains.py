@@ -19,16 +19,16 @@ from .mapping import Link, apply_formula, in_own_width
 __all__ = ["Link", "place_of", "run_chain"]
 
 
-class Place(NamedTuple):
-    """Where the elements of an array lie, for each index of a chain's shape."""
+class Elements(NamedTuple):
+    """Which elements of its storage an array has, for each index of a chain's shape."""
 
     storage: Storage
     start: int
     steps: tuple[int, ...]
 
 
-def place_of(array: Array, shape: Sequence[int]) -> Place:
-    return Place(array.storage, array.start, steps_in(array, shape))
+def place_of(array: Array, shape: Sequence[int]) -> Elements:
+    return Elements(array.storage, array.start, steps_in(array, shape))
 
 
 class Operand(NamedTuple):
@@ -36,7 +36,7 @@ class Operand(NamedTuple):
     walk: str  # "dense" in the order of the threads, "single" for one value, or "strided"
 
 
-class Line(NamedTuple):
+class Statement(NamedTuple):
     """`formula` in `dtype`, of some values, which gives one of `result`.
 
     A value is named "x3" if it is read from that operand, and "v3" if that line makes it.
@@ -64,7 +64,7 @@ def _index_lines(operands: Sequence[Operand], rank: int) -> list[str]:
 @specialised
 def chain(
     operands: tuple[Operand, ...],
-    lines: tuple[Line, ...],
+    lines: tuple[Statement, ...],
     stores: tuple[tuple[int, str], ...],
     rank: int,
 ) -> Program:
@@ -106,8 +106,8 @@ def run_chain(gpu: Gpu, links: Sequence[Link], dying: Collection[Storage]) -> No
     shape = links[0].out.shape
     if len(links) == 1:
         return apply_formula(gpu, links[0])
-    arrays, numbers = list[Array](), dict[Place, int]()
-    latest, outputs, lines = dict[Place, str](), dict[Place, Array](), []
+    arrays, numbers = list[Array](), dict[Elements, int]()
+    latest, outputs, lines = dict[Elements, str](), dict[Elements, Array](), []
 
     def number_of(array: Array) -> int:
         if (place := place_of(array, shape)) not in numbers:
@@ -117,7 +117,9 @@ def run_chain(gpu: Gpu, links: Sequence[Link], dying: Collection[Storage]) -> No
 
     for at, link in enumerate(links):
         values = tuple(latest.get(place_of(x, shape)) or f"x{number_of(x)}" for x in link.inputs)
-        lines.append(Line(link.formula, link.inputs[-1].dtype.name, values, stored(link.out.dtype)))
+        lines.append(
+            Statement(link.formula, link.inputs[-1].dtype.name, values, stored(link.out.dtype))
+        )
         place = place_of(link.out, shape)
         latest[place], outputs[place] = f"v{at}", link.out
     stores = tuple(
@@ -128,7 +130,7 @@ def run_chain(gpu: Gpu, links: Sequence[Link], dying: Collection[Storage]) -> No
     if not stores or 0 in shape:
         return None
     steps = zip(*(steps_in(array, shape) for array in arrays), strict=True)
-    # In the order of an output's memory, so that neighbouring threads write side by side.
+    # In the order of an output's memory, so that the writes are coalesced.
     ordered = sorted(zip(shape, steps, strict=True), key=lambda axis: -abs(axis[1][stores[0][0]]))
     sizes, *walks = columns(merged(ordered, len(arrays)))
     dense = tuple(math.prod(sizes[at + 1 :]) * (size > 1) for at, size in enumerate(sizes))

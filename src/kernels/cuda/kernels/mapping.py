@@ -47,7 +47,7 @@ class Link(NamedTuple):
 
     @property
     def can_be_chained(self) -> bool:
-        """Integers cannot, since they wrap around only as they are stored."""
+        """Integer formulas cannot be chained, since they wrap around only when stored."""
         return self.inputs[-1].dtype.kind == "f" and self.out.dtype.kind in "fb"
 
 
@@ -150,7 +150,7 @@ def elementwise(name: str, dtypes: tuple[str, ...], rank: int, by_fours: bool) -
 
 @specialised
 def transposing_copy(dtype: str, rank: int) -> Program:
-    """A block turns a square in shared memory, so that it both reads and writes side by side.
+    """A block transposes a square in shared memory, so that reads and writes are coalesced.
 
     `sizes` are the count of squares, the length and the output's step of the input's dense axis,
     and the length and the input's step of the output's.
@@ -223,7 +223,7 @@ def apply_formula(gpu: Gpu, link: Link) -> None:
     operands = [out, *map(gpu.resident, inputs)]
     operands += operands[-1:] * (4 - len(operands))
     steps = zip(*(steps_in(array, out.shape) for array in operands), strict=True)
-    # In the order of the output's memory, so that neighbouring threads write side by side.
+    # In the order of the output's memory, so that the writes are coalesced.
     axes = merged(sorted(zip(out.shape, steps, strict=True), key=lambda x: -abs(x[1][0])), 4)
     addresses, sizes = list(map(gpu.address, operands)), [x.dtype.itemsize for x in operands]
     dtypes = tuple(stored(array.dtype) for array in operands)

@@ -113,7 +113,7 @@ def optimizer_step(rule: str, dtype: str) -> Program:
         if thread() == 0:
             set_rates(rates, options, group * _OPTION_COUNT, counts[table[row + _COUNT]] + 1)
             fence()
-            # The last block to have read its count moves them all on.
+            # The last block to read its step count increments all the counts.
             if atomic_add(status, ARRIVALS, 1) == blocks() - 1:
                 status[ARRIVALS], counts[0] = 0, counts[0] + tick
                 for each in range(parameters):

@@ -79,7 +79,7 @@ def _by_cublas(
 
 @specialised
 def tiled_product(tiling: Tiling, a_by_depth: bool, b_by_depth: bool) -> Program:
-    """Steps are (outer batch, inner batch, row, column). The flags say how the operands lie."""
+    """Steps are (outer batch, inner batch, row, column). `by_depth` means dense along K."""
     real, (dtype, height, width, span, _) = np.dtype(tiling.dtype).type, tiling
     room, square, store_all = tiling.staging, span * span, for_each_quad(tiling, store_quad)
     product = multiplier(tiling, matrix_reader(dtype, a_by_depth), matrix_reader(dtype, b_by_depth))

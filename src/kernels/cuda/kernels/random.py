@@ -64,7 +64,7 @@ def word_at(key: tuple[int, int], number: int) -> int:
 
 @device_function
 def _with_gap(number: int, bit: int) -> int:
-    """Count, leaving out the numbers that have a bit."""
+    """Count upwards, skipping the numbers that have a given bit set."""
     return 2 * number - (number & (bit - 1))
 
 

@@ -1,7 +1,8 @@
 """Products within a kernel: tiles in shared memory, and a square of sums for each thread.
 
 An operand need not lie in memory as a matrix. A `Reader` gives its elements in *quads*: four
-neighbours along the depth of the product, or along the operand's lines.
+neighbours along the *depth* of the product, which is its K axis, or along the operand's *lines*,
+which are the rows of A or the columns of B.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ is issued. No real address has the bit that marks those.
 cimport cython
 from libc.string cimport memcpy
 
-from .stream cimport Handle, Stream
+from .stream cimport CudaStream, Handle
 
 cdef enum:
     SLOT_MARK = 62
@@ -36,11 +36,11 @@ cdef inline Handle resolved(Handle address, const Handle* slots) noexcept:
 
 
 cdef class Command:
-    cdef int issue(self, Stream gpu, Handle stream, const Handle* slots) except -1:
+    cdef int issue(self, CudaStream gpu, Handle stream, const Handle* slots) except -1:
         raise NotImplementedError
 
 
-def issue(Stream gpu not None, list commands, Handle stream):
+def issue(CudaStream gpu not None, list commands, Handle stream):
     """For commands without slots."""
     issue_all(gpu, commands, stream, NULL)
 
@@ -60,7 +60,7 @@ cdef class KernelCall(Command):
         self.function, self.blocks, self.threads = function, blocks, threads
         self.shared_bytes, self.packed, self.pointers = shared_bytes, packed, pointers
 
-    cdef int issue(self, Stream gpu, Handle stream, const Handle* slots) except -1:
+    cdef int issue(self, CudaStream gpu, Handle stream, const Handle* slots) except -1:
         cdef Handle words[PARAMETER_WORDS]
         cdef size_t size = len(self.packed), place
         cdef size_t[5] extra = [BUFFER_POINTER, <size_t>words, BUFFER_SIZE, <size_t>&size, 0]
@@ -87,7 +87,7 @@ cdef class Fill(Command):
     def __init__(self, address, word, count):
         self.address, self.word, self.count = address, word, count
 
-    cdef int issue(self, Stream gpu, Handle stream, const Handle* slots) except -1:
+    cdef int issue(self, CudaStream gpu, Handle stream, const Handle* slots) except -1:
         cdef int status = gpu.entries.fill(
             resolved(self.address, slots), self.word, self.count, stream
         )
@@ -166,7 +166,7 @@ cdef class Products(Command):
         self.in_bfloat16 = precision == "bfloat16"
         self.mode = TF32_MATH if precision == "tf32" else DEFAULT_MATH
 
-    cdef int issue(self, Stream gpu, Handle stream, const Handle* slots) except -1:
+    cdef int issue(self, CudaStream gpu, Handle stream, const Handle* slots) except -1:
         cdef Handle out = resolved(self.out.address, slots), a = resolved(self.a.address, slots)
         cdef Handle b = resolved(self.b.address, slots)
         cdef const void* one = &SINGLE_FACTORS[1]

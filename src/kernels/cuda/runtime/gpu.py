@@ -28,7 +28,7 @@ from . import compiler, driver
 from .commands import Command, Fill, KernelCall, issue
 from .driver import CONSTANTS
 from .memory import DriverPool, Pool, rounded_size
-from .stream import STREAM, Stream
+from .stream import STREAM, CudaStream
 
 # The words of the status: how many faults since the last read, the first one's code and details,
 # and how many blocks of an optimiser's step have started.
@@ -117,7 +117,7 @@ class CommandList:
     can_fail: bool = False
 
 
-class Gpu(Stream):
+class Gpu(CudaStream):
     def __init__(self, index: int) -> None:
         found = driver.load()
         if index >= (count := found.ask("cuDeviceGetCount", kind=ctypes.c_int)):

@@ -20,7 +20,7 @@ def rounded_size(nbytes: int) -> int:
 
 
 class Pool:
-    """Hands out again what has been dropped. A subclass says where new memory comes from."""
+    """Reuses freed buffers. A subclass says where new memory comes from."""
 
     def __init__(self) -> None:
         self._free_lists = defaultdict[int, list[int]](list)

@@ -28,7 +28,7 @@ cdef class Buffer:
     cdef list free_list
 
 
-cdef class Stream:
+cdef class CudaStream:
     cdef Entries entries
     cdef Handle context
     cdef object lock, held

@@ -18,7 +18,7 @@ class Borrowed:
     def __init__(self, address: int, owner: object, stream: int | None) -> None: ...
 
 @disjoint_base
-class Stream:
+class CudaStream:
     may_have_failed: bool
     def __init__(self, driver: Driver, context: int) -> None: ...
     @property

@@ -44,7 +44,7 @@ class Borrowed:
         self.address, self.owner, self.stream = address, owner, stream
 
 
-cdef class Stream:
+cdef class CudaStream:
     """Use it inside `with`, which takes its lock and makes its context current.
 
     A subclass gives `give_memory(storage)`, `new_event()` and `order(first, then)`.

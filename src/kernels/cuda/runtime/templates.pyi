@@ -3,7 +3,7 @@ from typing import Any, final
 
 from ...arrays.array import Array
 from .commands import Command
-from .stream import Stream
+from .stream import CudaStream
 
 VECTOR_BYTES: int
 
@@ -25,7 +25,7 @@ class Template:
 
 @final
 class Templates:
-    def __init__(self, gpu: Stream, plan: Callable[..., Template | None]) -> None: ...
+    def __init__(self, gpu: CudaStream, plan: Callable[..., Template | None]) -> None: ...
     def clear(self) -> None: ...
     def constant(self, scalar: Array) -> Array: ...
     def run(

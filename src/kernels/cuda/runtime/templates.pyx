@@ -9,7 +9,7 @@ from ..._call cimport MAX_RANK, item_size
 from ...arrays.array cimport Array, address, hold, view_at
 from ...arrays.buffers cimport Storage, planned_storage
 from .commands cimport issue_all
-from .stream cimport Buffer, Handle, Stream
+from .stream cimport Buffer, CudaStream, Handle
 
 import numpy as np
 
@@ -59,7 +59,7 @@ cdef class Template:
         for result in results if type(results) is tuple else (results,):
             self.gives_views |= (<Result?>result).slot < len(leads)
 
-    cdef object run(self, Stream gpu, object pool, tuple arrays, Handle* slots):
+    cdef object run(self, CudaStream gpu, object pool, tuple arrays, Handle* slots):
         cdef Py_ssize_t inputs = len(self.leads), at
         cdef list memory = [pool.allocate(size) for size in self.sizes]
         for at in range(inputs):
@@ -88,7 +88,7 @@ cdef Array made(Result result, tuple arrays, list memory):
     return array
 
 
-cdef bytes layout_key(Stream gpu, Array array):
+cdef bytes layout_key(CudaStream gpu, Array array):
     cdef int64_t words[2 * MAX_RANK + 1]
     cdef int ndim = array.layout.ndim
     words[0] = array.layout.dtype * ALIGNMENT + gpu.address(array) % ALIGNMENT
@@ -116,7 +116,7 @@ cdef object value_key(object value):
 cdef class Templates:
     """`plan(function, arrays, attrs)` makes a Template, or gives None if the GPU lacks a kernel."""
 
-    cdef Stream gpu
+    cdef CudaStream gpu
     cdef object pool, plan
     cdef dict templates, constants
 

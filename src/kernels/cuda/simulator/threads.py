@@ -51,7 +51,7 @@ class Memory:
 memory = Memory()
 
 
-class Pointer:
+class SimulatedPointer:
     """Integers are read as Python's, and wrap around when they are written."""
 
     def __init__(self, values: NDArray[Any], first: int = 0) -> None:
@@ -74,19 +74,19 @@ class Pointer:
         self.values[self.place(index)] = value
 
 
-def pointer_at(kind: Any, address: int) -> Pointer:
+def pointer_at(kind: Any, address: int) -> SimulatedPointer:
     block, offset = memory.find(address)
-    return Pointer(block.view(kind), offset // np.dtype(kind).itemsize)
+    return SimulatedPointer(block.view(kind), offset // np.dtype(kind).itemsize)
 
 
-def registers(kind: Any, count: int) -> Pointer:
-    return Pointer(np.full(count * np.dtype(kind).itemsize, 0xFF, np.uint8).view(kind))
+def registers(kind: Any, count: int) -> SimulatedPointer:
+    return SimulatedPointer(np.full(count * np.dtype(kind).itemsize, 0xFF, np.uint8).view(kind))
 
 
 class _Block:
     def __init__(self, count: int, room: int) -> None:
         self.room = np.full(room, 0xFF, np.uint8)
-        self.barrier, self.memory = threading.Barrier(count), dict[int, Pointer]()
+        self.barrier, self.memory = threading.Barrier(count), dict[int, SimulatedPointer]()
         self.warps = [threading.Barrier(_WARP) for _ in range(count // _WARP)]
         self.lanes: list[list[Any]] = [[None] * count, [None] * count]
 
@@ -169,21 +169,21 @@ def shared(kind: Any, count: int) -> Any:
 
 
 def launch_shared(kind: Any) -> Any:
-    return Pointer(_own.group.room.view(kind))
+    return SimulatedPointer(_own.group.room.view(kind))
 
 
-def _check_alignment(pointer: Pointer, index: int) -> None:
+def _check_alignment(pointer: SimulatedPointer, index: int) -> None:
     size = pointer.values.itemsize
     if pointer.place(index) * size % min(16, 4 * size):
         raise ValueError("a kernel made a vector access that is not aligned")
 
 
-def load4(pointer: Pointer, index: int) -> tuple[Any, ...]:
+def load4(pointer: SimulatedPointer, index: int) -> tuple[Any, ...]:
     _check_alignment(pointer, index)
     return pointer[index], pointer[index + 1], pointer[index + 2], pointer[index + 3]
 
 
-def store4(pointer: Pointer, index: int, *values: Any) -> None:
+def store4(pointer: SimulatedPointer, index: int, *values: Any) -> None:
     _check_alignment(pointer, index)
     for lane, value in enumerate(values):
         pointer[index + lane] = value
@@ -203,14 +203,14 @@ def scale_bits(high: int, low: int, span: int) -> int:
     return ((high % 2**64 << 64) + low % 2**64) * (span % 2**64) >> 128
 
 
-def atomic_add(pointer: Pointer, index: int, value: Any) -> Any:
+def atomic_add(pointer: SimulatedPointer, index: int, value: Any) -> Any:
     with _lock:
         old = pointer[index]
         pointer[index] = old + value
     return old
 
 
-def compare_and_swap(pointer: Pointer, index: int, expected: int, value: int) -> Any:
+def compare_and_swap(pointer: SimulatedPointer, index: int, expected: int, value: int) -> Any:
     with _lock:
         old = pointer[index]
         pointer[index] = value if old == expected else old
