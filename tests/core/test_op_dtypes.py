@@ -1,6 +1,7 @@
 """The dtypes that ops take and make on each device, and the fusion of bfloat16 graphs."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -89,3 +90,40 @@ def test_a_device_says_which_ops_take_bfloat16_there():
         assert (x @ x).dtype == bfloat16
         logs.append(device.log)
     assert logs == [["astype", "astype", "matmul", "astype"], ["matmul"]]
+
+
+def classifier(x, weight):
+    return hg.sum(hg.softmax_cross_entropy(hg.linear(x, weight), np.arange(len(x))))
+
+
+def lookup(table, weight):
+    return hg.sum(hg.square(hg.linear(hg.embedding(np.arange(16) % 3, table), weight)))
+
+
+def recurrence(x, weight):
+    for _ in range(4):
+        x = hg.tanh(x @ weight)
+    return hg.sum(x)
+
+
+@pytest.mark.parametrize("dtypes", [*product(["float32", "bfloat16"], repeat=2)], ids=str)
+@pytest.mark.parametrize(
+    ("loss", "shapes"),
+    [
+        (classifier, [(4, 3), (512, 3)]),
+        (lookup, [(3, 32), (5, 32)]),
+        (recurrence, [(3, 5), (5, 5)]),
+    ],
+)
+def test_no_pass_gives_an_op_a_dtype_that_it_does_not_take(loss, shapes, dtypes, monkeypatch):
+    monkeypatch.setattr("hotgrad.graph.linear_losses.LARGE_LOGITS_BYTES", 0)
+    rng = np.random.default_rng(0)
+    given = [hg.tensor(rng.normal(size=s), d) for s, d in zip(shapes, dtypes, strict=True)]
+    eager = hg.grad(lambda pair: loss(*pair))
+    traced = hg.function(eager)
+    for _ in range(3):
+        for actual, expected in zip(traced(given), eager(given), strict=True):
+            assert actual.dtype == expected.dtype
+            rounding = 2**-8 if expected.dtype == bfloat16 else 1e-5
+            actual, expected = (x.astype("float32").numpy() for x in (actual, expected))
+            np.testing.assert_allclose(actual, expected, 0, rounding * np.abs(expected).max())
