@@ -138,7 +138,7 @@ class Device:
 
     def _run(self, op: Operation, inputs: Sequence[Handle]) -> Any:
         """By the op's launcher if it has one that accepts, and otherwise by `execute`."""
-        if op._op.name in self.launchers and not op._op.on_host:
+        if op._op.name in self.launchers:
             made = self._launch(op._op, op._arrays, inputs, op._attrs)
             if made is not NotImplemented:
                 return made

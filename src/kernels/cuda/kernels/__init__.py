@@ -1,1 +1,1 @@
-"""The Numba variants of the CPU's kernels."""
+"""The GPU's Numba kernels, each with the variants or the launchers that use it."""
