@@ -78,13 +78,12 @@ endforeach
 
 subdir('kernels/cpu')
 
-# Most modules mainly call Python, so they are compiled for size.
-# The hot ones hold loops, or most of an op's overhead.
+# A quick build optimises only the modules that hold loops, or most of an op's overhead.
 hot_modules = [
   'array', 'buffers', 'chains', 'checks', 'context', 'dispatch', 'elementwise', 'guards', 'launch',
   'op', 'promotion', 'sources', 'tape', 'tensor', 'threads',
 ]
-usual_level = get_option('quick') ? 'optimization=0' : 'optimization=s'
+usual_level = get_option('quick') ? 'optimization=0' : 'optimization=2'
 hot_level = get_option('quick') ? 'optimization=1' : 'optimization=2'
 
 # Memoryview support code is large, so all modules share one copy.
