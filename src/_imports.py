@@ -1,7 +1,7 @@
 """Imports on first use, which a fork waits for.
 
-A child that was forked in the middle of another thread's import would inherit half a module, and
-its lock, with no thread left to finish the one or release the other.
+A child that was forked in the middle of another thread's import would inherit a half-built module
+and a held lock, and no thread would be left to finish the import.
 """
 
 import ast

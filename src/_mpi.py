@@ -69,7 +69,7 @@ def library() -> Any:
 
 
 def _end_the_job_on_errors(mpi: ModuleType) -> None:
-    """Or a rank that raised would wait to finalise MPI, while the others waited for it."""
+    """Otherwise a rank that raised would deadlock: it waits to finalise, and the others for it."""
     report = sys.excepthook
 
     def report_and_abort(*exception: Any) -> None:
@@ -108,10 +108,10 @@ def agreed_world(name: str, description: object) -> Communicator:
 
 
 def _compare(mpi: ModuleType, checksum: int) -> tuple[memoryview, Any]:
-    """Minus the least of the ranks' checksums and the most, and any request to wait for first.
+    """`[-min, max]` of the ranks' checksums, and a request that must finish first, or None.
 
-    That of a rank which is exiting is 0. Until the ranks have once met, others may never come
-    here, so the call does not block, and its memory is MPI's own, which outlives Python's.
+    A rank that is exiting sends 0. Before the first exchange, other ranks may never get here. So
+    that call does not block, and uses memory from MPI, which outlives Python's.
     """
     if _world is not None:
         extremes = memoryview(array.array("q", [-checksum, checksum]))
@@ -146,7 +146,7 @@ def _share_the_cores() -> None:
 
 
 def _leave(process: int) -> None:
-    """A last check, so that a rank that waits for this one, or is yet to, raises instead."""
+    """Tell the other ranks that this one is exiting, so that they raise instead of waiting."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or _another_rank_left or os.getpid() != process:
         return

@@ -9,7 +9,7 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def claim(member: object, module: str) -> None:
-    """Make a class or function go by its public module, since pickles store that name."""
+    """Set a class's or function's `__module__` to its public module, which pickles store."""
     if callable(member) and member.__module__ != module:
         member.__module__ = module
 

@@ -73,7 +73,7 @@ _CHECK_LONE_WEIGHT = Op("check_weight", _check_lone_weight, "weight", on_host=Tr
 
 
 def _reduce_to_extremes(world: _mpi.Communicator, values: NumpyArray, how: str) -> None:
-    """MPI keeps or drops a NaN by the ranks' order, so the floats go as integers in their order."""
+    """MPI's min and max treat NaN inconsistently, so floats go as order-preserving integers."""
     mpi, keys = _mpi.library(), values.view(f"i{values.itemsize}")
     values[np.isnan(values)] = math.copysign(math.nan, 1 if how == "max" else -1)
     magnitude = np.iinfo(keys.dtype).max

@@ -18,11 +18,10 @@ from .core.tensor import Tensor
 from .core.typing import DeviceLike, Shape, TensorLike
 from .kernels.arrays.array import FLOAT_NAMES, float_info, is_float_dtype, scalar
 from .kernels.launchers import random as _random
-from .ops.arguments import integer, integers, named, real
+from .ops.arguments import integer, integers, named, probability, real
 from .ops.draws import ADVANCE, INTEGERS, RESTORE, drawing, next_draw
 from .ops.math.logic import CHECK_RANGE
 from .ops.math.sorting import order_random_keys
-from .ops.nn.dropout import probability
 
 __all__ = [
     "bernoulli",

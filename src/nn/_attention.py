@@ -82,7 +82,7 @@ class MultiheadAttention(Module):
         key = query if key is None else key
         query, key, value = self._inputs(query, key, key if value is None else value)
         padding, mask = self._masks(key_padding_mask, attn_mask, query, key)
-        # The projections' gradients multiply even a hidden position, by zero.
+        # The projections' gradients multiply masked positions by zero, and 0 * NaN is NaN.
         if query is key:
             unseen = None if padding is None else padding == -math.inf
         else:
@@ -109,7 +109,7 @@ class MultiheadAttention(Module):
         return self.out_proj(ops.reshape(mixed, (*mixed.shape[:-2], self.embed_dim))), weights
 
     def _inputs(self, *given: TensorLike) -> list[Tensor]:
-        """The query, key and value as tensors. Those that were one object still are."""
+        """The query, key and value as tensors. One object given twice gives one tensor."""
         distinct = {id(x): x for x in given}
         tensors = {key: like_weights(x, self.out_proj.weight) for key, x in distinct.items()}
         inputs = [tensors[id(x)] for x in given]

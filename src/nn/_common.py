@@ -8,9 +8,8 @@ from typing import cast
 from .. import random
 from ..core.tensor import Tensor, Variable
 from ..core.typing import Shape, TensorLike
-from ..ops.arguments import integer
+from ..ops.arguments import integer, probability
 from ..ops.conversion import tensor
-from ..ops.nn.dropout import probability
 
 
 def check_sizes(layer: object, least: int = 1, /, **sizes: object) -> None:

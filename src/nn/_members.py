@@ -6,13 +6,14 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ..core.context import context
 from ..core.tensor import Tensor, Variable
 
+_T = TypeVar("_T")
 _ARRAY_TYPES = Tensor, np.ndarray
 
 
@@ -23,8 +24,8 @@ class Parent:
     """
 
     _buffer_names: frozenset[str] = frozenset()
-    # Where Variables have been seen, after `__init__` and at each walk. A `__setattr__` could
-    # tell as much, but would slow every assignment down.
+    # The attributes that held a Variable after `__init__` or at any walk. Tracking this in
+    # `__setattr__` would slow down every assignment.
     _variable_names: frozenset[str] = frozenset()
 
     def __init_subclass__(cls, **kwargs: object) -> None:
@@ -37,7 +38,7 @@ class Parent:
 
 
 class LostParameter(NamedTuple):
-    """Stands for a plain tensor or array, which is a lost parameter if a Variable was there."""
+    """A plain tensor or array in an attribute. If that once held a Variable, it is a mistake."""
 
     kind: type
 
@@ -81,7 +82,7 @@ def walk(module: Parent, prefix: str = "", ancestors: tuple[int, ...] = ()) -> I
 
 
 def walk_and_warn(module: Parent) -> list[Member]:
-    """Every member, for a public method whose caller should hear of any lost parameter."""
+    """Every member, with a warning for each Variable that a plain tensor has replaced."""
     members = list(walk(module))
     for name, value, _ in members:
         if isinstance(value, LostParameter):
@@ -94,13 +95,19 @@ def walk_and_warn(module: Parent) -> list[Member]:
     return members
 
 
+def distinct(named: list[tuple[str, _T]]) -> list[tuple[str, _T]]:
+    """Each object once, under its first name."""
+    first: dict[int, tuple[str, _T]] = {}
+    for name, value in named:
+        first.setdefault(id(value), (name, value))
+    return list(first.values())
+
+
 def parameters_among(members: list[Member]) -> list[tuple[str, Variable]]:
     """Each Variable that is no buffer, once, under its first name."""
-    found: dict[int, tuple[str, Variable]] = {}
-    for name, value, is_buffer in members:
-        if isinstance(value, Variable) and not is_buffer:
-            found.setdefault(id(value), (name, value))
-    return list(found.values())
+    return distinct(
+        [(x.name, x.value) for x in members if isinstance(x.value, Variable) and not x.is_buffer]
+    )
 
 
 def variables_of(module: Parent) -> dict[str, Variable]:

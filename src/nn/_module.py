@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -17,16 +17,22 @@ from ..core.tensor import Tensor, Variable
 from ..core.typing import DeviceLike, TensorLike
 from ..kernels.arrays.array import FLOAT_NAMES, dtype_named, is_float_dtype
 from ..ops import stop_gradient
-from ._members import Parent, direct_members, parameters_among, variables_of, walk, walk_and_warn
+from ._members import (
+    Parent,
+    direct_members,
+    distinct,
+    parameters_among,
+    variables_of,
+    walk,
+    walk_and_warn,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-_T = TypeVar("_T")
-
 
 class IncompatibleKeys(NamedTuple):
-    """What `load_state_dict(strict=False)` passed over."""
+    """The keys that `load_state_dict(strict=False)` skipped."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -41,7 +47,7 @@ class Module(Parent):
 
     # Defaults on the class, so that a subclass need not call `super().__init__()`.
     _training = True
-    # Buffers that only count, which other libraries' states leave out or hold in other forms.
+    # Buffers that are counters. Other libraries' states may omit them, or store them as floats.
     _counter_names: frozenset[str] = frozenset()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +101,7 @@ class Module(Parent):
 
     def named_children(self) -> list[tuple[str, Module]]:
         """The modules directly below this one, each once, with their names."""
-        return _distinct(
+        return distinct(
             [(x.name, x.value) for x in direct_members(self) if isinstance(x.value, Module)]
         )
 
@@ -207,22 +213,14 @@ class Module(Parent):
 
 
 # These are not methods, so that no attribute of a subclass can hide one.
-def _distinct(named: list[tuple[str, _T]]) -> list[tuple[str, _T]]:
-    """Each under its first name."""
-    first: dict[int, tuple[str, _T]] = {}
-    for name, value in named:
-        first.setdefault(id(value), (name, value))
-    return list(first.values())
-
-
 def _named_modules(module: Module) -> list[tuple[str, Module]]:
     below = [(name, x) for name, x, _ in walk(module) if isinstance(x, Module)]
-    return _distinct([("", module), *below])
+    return distinct([("", module), *below])
 
 
 def _named_buffers(module: Module) -> list[tuple[str, Variable]]:
     members = walk(module)
-    return _distinct(
+    return distinct(
         [(x.name, x.value) for x in members if x.is_buffer and isinstance(x.value, Variable)]
     )
 

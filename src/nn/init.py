@@ -141,7 +141,7 @@ def orthogonal_(weight: Variable, gain: float = 1.0) -> Variable:
     rows, columns = _shape(weight, 2)[0], math.prod(weight.shape[1:])
     draws = random.normal((max(rows, columns), min(rows, columns)), dtype="float64")
     q, r = np.linalg.qr(draws.numpy())
-    q = gain * q * np.sign(np.diag(r))  # the signs make every such matrix as likely
+    q = gain * q * np.sign(np.diag(r))  # the signs make the distribution uniform
     return _assigned(weight, (q.T if rows < columns else q).reshape(weight.shape))
 
 

@@ -79,10 +79,16 @@ def real(what: str, value: object) -> float:
     return float(value)
 
 
-def flag(what: str, value: object) -> bool:
-    """NumPy has other arguments where we have flags, as in `x.sum(0, dtype)`, so they are strict.
+def probability(what: str, p: float) -> float:
+    if not 0 <= real(what, p) <= 1:
+        raise ValueError(f"{what} must be from 0 to 1, not {p}")
+    return float(p)
 
-    None is false, as it is NumPy's default for those.
+
+def flag(what: str, value: object) -> bool:
+    """A strict boolean, so that NumPy's `x.sum(0, dtype)` is not taken for `keepdims=True`.
+
+    None counts as false, since it is NumPy's default for the arguments in those places.
     """
     if type(value) is bool:
         return value

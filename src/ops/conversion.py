@@ -107,7 +107,7 @@ def _shared(data: Any, to_cpu: bool, may_copy: bool) -> Tensor:
 
 
 def _from_gpu(name: str, data: Any, may_copy: bool) -> Tensor:
-    """Kernels count on a true being the byte 1. To look at the bytes would wait for the GPU."""
+    """Kernels need True to be the byte 1, and checking the bytes would wait for the GPU."""
     shared = wrap(foreign_gpu_array(name, data, may_copy))
     if shared.dtype != bool:
         return shared

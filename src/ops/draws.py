@@ -34,7 +34,7 @@ ON_THE_STATE = ADVANCE, RESTORE, GIVE_BACK
 
 
 def _draw_in_batch(batch: Batch, op: Op, inputs: Any, attrs: Attrs) -> Any:
-    """Each example gets the numbers of its own draw, however the examples are grouped."""
+    """Each example's numbers depend only on its own draw, and not on the batch."""
     if inputs[0].device is not CPU:
         return one_by_one(batch, op, inputs, attrs)
     return op(inputs[0].value, **attrs | {"shape": (batch.size, *attrs["shape"])})
@@ -57,5 +57,5 @@ INTEGERS = drawing("randint", integers, "shape lowest highest")
 
 
 def next_draw() -> Tensor:
-    """What one random op makes all its numbers from. No two threads get the same."""
+    """A key from which one random op makes all its numbers. No two calls get the same one."""
     return ADVANCE(1)

@@ -1,4 +1,4 @@
-"""Work that reads values in Python: parts of decompositions, and a check of a replay's path."""
+"""Work that reads values on the host: fallbacks for decompositions, and checks in replays."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ EXPORTED_CHECK = ContextVar[Callable[[Tensor], object] | None]("exported_check",
 
 
 def is_exporting() -> bool:
-    """If so, sizes may be symbolic, and arrays cannot be planned with them."""
+    """During an export sizes may be symbolic, so arrays cannot be planned with them."""
     return EXPORTED_CHECK.get() is not None
 
 
@@ -43,7 +43,7 @@ def _expect(condition: Array, value: bool) -> Array:
     return condition
 
 
-# Where Python chose by a condition. If this fails in a replay, the function itself is run instead.
+# Records which way a Python branch went. If a replay goes the other way, the function is called.
 EXPECT = Op(
     "expect", _expect, "condition", "value", on_host=True, can_fail=True, ignores_device_block=True
 )

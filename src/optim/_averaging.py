@@ -16,8 +16,8 @@ from ..core.dispatch import assign, moved
 from ..core.promotion import promote_floats
 from ..core.tensor import Variable
 from ..kernels.arrays.array import promote_types
+from ..ops.arguments import probability
 from ..ops.math.moving_average import COMPENSATED_RESIDUAL, COMPENSATED_SUM, SCALED_DIFFERENCE
-from ..ops.nn.dropout import probability
 from ._parameters import checked_parameters
 
 
@@ -37,7 +37,7 @@ class EMA:
         self._start_residuals()
 
     def _start_residuals(self) -> None:
-        """What rounding has taken off each average, so that the smallest steps still add up."""
+        """Each average's rounding error is kept, so that the smallest steps still add up."""
         self._residuals = [Variable(ops.zeros_like(x), trainable=False) for x in self.averages]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -78,11 +78,11 @@ class EMA:
         return averages | {f"{place}.residual": x for place, x in enumerate(self._residuals)}
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot of the averages by their places, and of what rounding has taken off them."""
+        """A snapshot of the averages and their rounding errors, keyed by the parameter's index."""
         return {key: ops.stop_gradient(x) for key, x in self._variables().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up what `state_dict` gave, or the averages alone. A refusal changes nothing."""
+        """Restore a `state_dict`, or the averages alone. A refused state changes nothing."""
         check_type("the state", state, Mapping)
         own = self._variables()
         given = {key: ops.zeros_like(x) for key, x in own.items() if "." in key} | dict(state)

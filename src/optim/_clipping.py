@@ -56,7 +56,7 @@ def _scaled(gradient: Tensor, divisor: Tensor, factor: Tensor) -> Tensor:
 
 
 def _scaling(norm: Tensor, limit: Tensor | float) -> tuple[Tensor, Tensor]:
-    """What to divide by and then multiply by. That is one and their ratio, unless it underflows."""
+    """A divisor and a factor: 1 and `limit / norm`, or `norm` and `limit` if that underflows."""
     within = (norm <= limit) | (limit == math.inf)
     norm, limit = ops.where(within, 1, norm), ops.where(within, ops.ones_like(norm), limit)
     ratio = limit / norm
@@ -77,7 +77,7 @@ def clip_by_global_norm(grads: Structure, limit: float | Tensor) -> tuple[Struct
     leaves = [None if each is None else _prepared(each) for each in leaves]
     tensors = [getattr(each, "rows", each) for each in leaves if each is not None]
     count = sum(each.size for each in tensors)
-    # No more than is needed, to spare tiny norms. A parallel tensor may have no one size.
+    # Shrink no more than needed, or tiny norms underflow. A parallel tensor's size may be ragged.
     shrink = 0.5 ** ((count.bit_length() + 1) // 2) if type(count) is int else SHRINK
     norm = _GLOBAL_NORM(*tensors, shrink)
     if isinstance(limit, Tensor) or limit * shrink <= float(float_info(norm.dtype).max):

@@ -15,13 +15,13 @@ from ..core.tensor import Tensor, Variable
 from ..core.typing import NumpyArray
 from ..ops.arguments import integer, real
 from ..ops.conversion import tensor
-from ._line_search import Trial, strong_wolfe
+from ._line_search import SearchPoint, strong_wolfe
 from ._parameters import checked_parameters
 
 _LEAST_CURVATURE = 1e-10  # a pair with less would make the estimate of the Hessian singular
 
 
-class _Memory(NamedTuple):
+class _History(NamedTuple):
     """What earlier iterations left. Vectors hold all the parameters, end to end, in float64."""
 
     moves: tuple[NumpyArray, ...] = ()
@@ -30,7 +30,7 @@ class _Memory(NamedTuple):
     iterations: int = 0
 
 
-def _direction(gradient: NumpyArray, memory: _Memory) -> NumpyArray:
+def _direction(gradient: NumpyArray, memory: _History) -> NumpyArray:
     """Minus the gradient, times the estimate of the inverse Hessian, by the two-loop recursion."""
     pairs, direction, weights = list(zip(memory.moves, memory.changes, strict=True)), -gradient, []
     for move, change in reversed(pairs):
@@ -73,7 +73,7 @@ class LBFGS:
         self.tolerance_change = real("LBFGS: tolerance_change", tolerance_change)
         self.history_size = integer("LBFGS: history_size", history_size, 1)
         self.line_search_fn = line_search_fn
-        self._memory = tuple(_Memory())  # a plain tuple, since pickles hold it
+        self._memory = tuple(_History())  # a plain tuple, since pickles hold it
 
     def step(self, closure: Callable[[], Tensor]) -> Tensor:
         """Take up to `max_iter` iterations, and return the loss from before them.
@@ -85,7 +85,7 @@ class LBFGS:
         before = [ops.stop_gradient(param) for param in self.params]
         try:
             loss, gradient = self._evaluate(closure)
-            self._memory = tuple(self._iterate(closure, Trial(0.0, loss.item(), gradient)))
+            self._memory = tuple(self._iterate(closure, SearchPoint(0.0, loss.item(), gradient)))
         except BaseException:
             for param, value in zip(self.params, before, strict=True):
                 param.assign(value)
@@ -96,15 +96,15 @@ class LBFGS:
         """A snapshot of the history."""
         return {
             name: part if name == "iterations" else list(map(tensor, part))
-            for name, part in _Memory._make(self._memory)._asdict().items()
+            for name, part in _History._make(self._memory)._asdict().items()
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up what `state_dict` gave, or PyTorch's LBFGS's. A refused one changes nothing."""
+        """Restore a `state_dict`, ours or PyTorch's. A refused state changes nothing."""
         check_type("the state", state, Mapping)
         if "param_groups" in state:
             state = _from_pytorch(next(iter(state["state"].values()), {}))
-        fields, size = _Memory._fields, sum(param.size for param in self.params)
+        fields, size = _History._fields, sum(param.size for param in self.params)
         check_keys([x for x in fields if x not in state], [x for x in state if x not in fields])
         moves, changes, last = (
             tuple(tensor(row, "float64").numpy() for row in state[name]) for name in fields[:3]
@@ -131,7 +131,7 @@ class LBFGS:
         for param, part in zip(self.params, np.split(weights, ends[:-1]), strict=True):
             param.assign(part.reshape(param.shape))
 
-    def _remembering(self, memory: _Memory, gradient: NumpyArray) -> _Memory:
+    def _remembering(self, memory: _History, gradient: NumpyArray) -> _History:
         if not memory.last:
             return memory
         move, change, kept = memory.last[0], gradient - memory.last[1], -self.history_size
@@ -141,15 +141,15 @@ class LBFGS:
             moves=(*memory.moves, move)[kept:], changes=(*memory.changes, change)[kept:]
         )
 
-    def _iterate(self, closure: Callable[[], Tensor], here: Trial) -> _Memory:
-        memory, evaluations = _Memory._make(self._memory), 1
+    def _iterate(self, closure: Callable[[], Tensor], here: SearchPoint) -> _History:
+        memory, evaluations = _History._make(self._memory), 1
 
-        def try_length(length: float) -> Trial:
+        def try_length(length: float) -> SearchPoint:
             nonlocal evaluations
             self._place(start + length * direction)
             loss, gradient = self._evaluate(closure)
             evaluations += 1
-            return Trial(length, loss.item(), gradient)
+            return SearchPoint(length, loss.item(), gradient)
 
         for iteration in range(1, self.max_iter + 1):
             if not np.abs(here.gradient).max(initial=0) > self.tolerance_grad:
@@ -165,7 +165,7 @@ class LBFGS:
             elif iteration < self.max_iter:
                 there = try_length(length)
             else:  # the next step would only evaluate it again
-                there = Trial(length, math.nan, here.gradient)
+                there = SearchPoint(length, math.nan, here.gradient)
             move = there.length * direction
             self._place(start + move)
             memory = memory._replace(last=(move, here.gradient), iterations=memory.iterations + 1)

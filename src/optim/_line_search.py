@@ -13,13 +13,13 @@ _DECREASE, _FLATNESS = 1e-4, 0.9
 _MOST_TRIALS = 25
 
 
-class Trial(NamedTuple):
+class SearchPoint(NamedTuple):
     length: float
     loss: float
     gradient: NumpyArray
 
 
-def _between(best: Trial, other: Trial, direction: NumpyArray) -> float:
+def _between(best: SearchPoint, other: SearchPoint, direction: NumpyArray) -> float:
     """The minimum of a parabola with best's loss and slope and other's loss, away from the ends."""
     width = other.length - best.length
     slope = float(best.gradient @ direction) * width
@@ -29,8 +29,11 @@ def _between(best: Trial, other: Trial, direction: NumpyArray) -> float:
 
 
 def strong_wolfe(
-    try_length: Callable[[float], Trial], start: Trial, direction: NumpyArray, length: float
-) -> Trial:
+    try_length: Callable[[float], SearchPoint],
+    start: SearchPoint,
+    direction: NumpyArray,
+    length: float,
+) -> SearchPoint:
     """A point where the loss has fallen and its slope flattened, or else the best one seen."""
     first_slope = float(start.gradient @ direction)
     best, other = start, None  # once there is another, a good length lies between them

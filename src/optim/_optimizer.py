@@ -38,9 +38,9 @@ Params: TypeAlias = Iterable[Variable] | Iterable[Mapping[str, object]]
 # For each group, its rule's name and moments. Plain tuples, since pickles hold them.
 Layout: TypeAlias = tuple[tuple[str, tuple[str | None, ...]], ...]
 _UNKNOWN = 0, -1
-_SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}  # the moments whose roots a step takes
-# A bfloat16 parameter has a float32 copy among its moments. Steps are taken on that, so that those
-# too small to change the parameter still add up.
+_SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}  # moments that must not be negative
+# A bfloat16 parameter has a float32 master copy among its moments. Updates go to the copy, so that
+# updates too small to change a bfloat16 value still add up.
 _MASTER = "master"
 _OWN_RULE = "update"  # the start of the name of a subclass's rule
 
@@ -86,8 +86,8 @@ class Optimizer:
     """The names of the tensors that a subclass keeps for each parameter. They start as zeros."""
 
     _set_while_tracing = False  # `lr` may then change in the middle of a replay
-    _defaults: Group | None = None  # an older pickle has none
-    _replacements = 0  # of its own Variables, after which traces name ones that are out of use
+    _defaults: Group | None = None  # missing from pickles of older versions
+    _replacements = 0  # counts swaps of its own Variables; each one invalidates traces
 
     def __init__(self, params: Params, defaults: Group) -> None:
         self._name = type(self).__name__
@@ -101,7 +101,7 @@ class Optimizer:
         self._moments: list[dict[str, Variable]] = [{} for _ in self._params]
         self._table = Variable(np.zeros(0), trainable=False)  # the groups' options, kept on the CPU
         self._settled: list[Group] = []  # `param_groups`, as of the last `_refresh`
-        self._expected = _UNKNOWN  # the next step's number, and the faults raised until then
+        self._expected = _UNKNOWN  # the next step's number, and the count of device errors so far
         self._refresh()
 
     @property
@@ -226,10 +226,10 @@ class Optimizer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up what `state_dict` gave, or PyTorch's optimiser of the same name did.
+        """Restore a state from `state_dict`, or from PyTorch's optimiser of the same name.
 
-        A schedule stays, and the lack of one that the state had gives a warning. A refused state
-        changes nothing.
+        This optimiser keeps its own schedule. It warns if the state was saved with a schedule and
+        there is none now. A state that is refused changes nothing.
         """
         check_nesting(state)
         if state.get("optimizer", self._name) != self._name:
@@ -292,7 +292,7 @@ class Optimizer:
             ours.update(loaded)
 
     def _update_rule(self, group: Group) -> UpdateRule:
-        """A subclass's options are part of its rule's name, so that traces follow a change."""
+        """A subclass's options go into the rule's name, so changing one invalidates traces."""
         if type(self).update is Optimizer.update:
             raise NotImplementedError(
                 "use SGD, Adam, AdamW or RMSprop, or write update in a subclass"
@@ -381,7 +381,7 @@ class Optimizer:
         return moment
 
     def _master_value(self, index: int) -> Tensor:
-        """The master, but the parameter itself wherever something else has changed that."""
+        """The master copy, except where the parameter has been assigned to since the last step."""
         param, master = self._params[index], self._moments[index][_MASTER]
         with changed(recorders=()):
             return ops.where(master.astype(param.dtype) == param, master, param)
@@ -396,7 +396,7 @@ class Optimizer:
 
     def _options(self, counts: Array | None) -> Array:
         (steps, faults), self._expected = self._expected, _UNKNOWN
-        # Asking a device for the count would wait for it, so that is done only after a surprise.
+        # Reading the count from a device waits for it, so it is predicted unless a step failed.
         if counts is not None or faults != Device._faults_raised:
             steps = int(values_of(counts or peek(self._counts))[0][0])
         pairs = zip(self.param_groups, self._recipes, strict=True)
@@ -418,7 +418,7 @@ class Optimizer:
         return tensor
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what `_refresh` works out again, which would name private classes."""
+        """Leaves out what `_refresh` recomputes, so that pickles name no private classes."""
         return {**vars(self), "_settled": [], "_recipes": [], "_expected": _UNKNOWN}
 
 

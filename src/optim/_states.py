@@ -29,12 +29,12 @@ def is_pytorch_s(state: Mapping[str, Any]) -> bool:
 
 
 def was_scheduled(group: Mapping[str, Any]) -> bool:
-    """We leave a schedule out of a state, and PyTorch's schedulers add the rate they began at."""
+    """Our states then have no "lr", and PyTorch's have an "initial_lr" as well."""
     return "lr" not in group or "initial_lr" in group
 
 
 def _options(name: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are left out choose PyTorch's kernels, or belong to its schedulers."""
+    """A group's options, without those for PyTorch's choice of kernel or its schedulers."""
     is_decoupled = name == "AdamW"
     if (
         ours.keys() - theirs.keys()

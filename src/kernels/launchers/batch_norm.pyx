@@ -62,7 +62,7 @@ cdef class Operands:
 cdef struct Order:
     bint channels_last
     int64_t planes[3]  # (outer, channels, inner)
-    int64_t strides[MAX_RANK]  # of a dense array that lies so
+    int64_t strides[MAX_RANK]  # of a dense array with this layout
 
 
 cdef Order order_of(Array x) except *:
@@ -91,7 +91,7 @@ cdef bint lies_in(const Order* order, Array array) noexcept:
 
 
 cdef Array planes(const Order* order, Array array):
-    """The array as (outer, channels, inner), which is a copy if it lies another way."""
+    """The array as (outer, channels, inner), which is a copy if its layout differs."""
     cdef int64_t[3] strides = [order.planes[1] * order.planes[2], order.planes[2], 1]
     if array is None:
         return None
@@ -103,7 +103,7 @@ cdef Array planes(const Order* order, Array array):
 
 
 cdef Array result_like(const Order* order, Array x, Array donor):
-    """A new array that lies as the input does, or else a donated one."""
+    """A new array with the input's layout, or else a donated one."""
     if donor is not None and donor.donated and lies_in(order, donor):
         donor.donated = False
         return donor

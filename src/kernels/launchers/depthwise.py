@@ -34,7 +34,7 @@ def _launch(kernel: Kernel, name: str, slides: Slides, relu: bool, *operands: Ar
 
 
 def _filters(weight: Array) -> Array:
-    """(rows, columns, channels). Every row of the image reads them, so they are turned once."""
+    """(rows, columns, channels). Every row of the image reads them, so transpose them once."""
     channels, _, rows, columns = weight.shape
     return reshape(contiguous(permute(weight, (2, 3, 0, 1))), (rows, columns, channels))
 

@@ -37,7 +37,7 @@ cdef inline const Layout* layout_at(PyObject** arrays, int index) noexcept:
 
 
 cdef inline Array broadcast_result(str name, PyObject** arrays, int count, int dtype):
-    """The result's array: a donated input, or a new one that lies in memory as an input does."""
+    """The result's array: a donated input, or a new one with the layout of an input."""
     cdef const Layout* shape = layout_at(arrays, 0)
     cdef const Layout* model = NULL
     cdef const Layout* layout

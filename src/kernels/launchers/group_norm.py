@@ -21,7 +21,7 @@ def _run(
     statistics: Array,
     eps: float,
 ) -> tuple[Array, Array]:
-    """The result, which lies as `x` does, and the kernel's sums."""
+    """The result, in the memory layout of `x`, and the kernel's sums."""
     (batch, channels), pixels = x.shape[:2], math.prod(x.shape[2:])
     is_last = x.strides[1] == 1 and channels > 1
     order = (0, *range(2, x.ndim), 1) if is_last else tuple(range(x.ndim))

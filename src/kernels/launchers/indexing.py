@@ -133,7 +133,7 @@ def dense_diagonals(rows: int, columns: int, low: int, high: int, dtype: DTypeLi
 
 
 def pad(x: Array, widths: Sequence[tuple[int, int]], value: float) -> Array:
-    """`x` amid `value`, row-major, with a number of elements before and after on each axis."""
+    """`x` padded with `value`, row-major. Each axis has a width before and a width after."""
     sizes = zip(x.shape, widths, strict=True)
     out = inside = empty([size + sum(pair) for size, pair in sizes], x.dtype)
     filler = scalar(value, x.dtype)

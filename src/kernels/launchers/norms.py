@@ -17,10 +17,6 @@ def _dense_rows(x: Array) -> Array:
     return rows if rows.strides[1] == 1 else contiguous(rows)
 
 
-def _dense(vector: Array | None) -> Array | None:
-    return None if vector is None else contiguous(vector)
-
-
 def _partial_sums(x: Array, runs: int, count: int) -> Array:
     """Room for two sums of `count` from each chunk of the runs. The shape alone sets the chunks."""
     return empty(
@@ -37,7 +33,8 @@ def normalize(
     x: Array, weight: Array | None, bias: Array | None, centered: bool, eps: float
 ) -> Array:
     """Over the last axis: layer normalisation, or RMS normalisation if not `centered`."""
-    out, operands = empty(x.shape, x.dtype), (_dense_rows(x), _dense(weight), _dense(bias))
+    out = empty(x.shape, x.dtype)
+    operands = _dense_rows(x), weight and contiguous(weight), bias and contiguous(bias)
     name = "layer_norm" if centered else "rms_norm"
     _NORMALIZE(_dense_rows(out), *operands, centered=centered, eps=eps, op_name=name)
     return out
@@ -49,7 +46,7 @@ def normalize_grad(
     """The gradients of x, the weight and the bias."""
     out, rows = empty(x.shape, x.dtype), _dense_rows(x)
     partial = _partial_sums(x, *rows.shape)
-    operands = _dense_rows(out), partial, _dense_rows(g), rows, _dense(weight)
+    operands = _dense_rows(out), partial, _dense_rows(g), rows, weight and contiguous(weight)
     name = "layer_norm_grad" if centered else "rms_norm_grad"
     _NORMALIZE_GRAD(*operands, centered=centered, eps=eps, op_name=name)
     return out, *_joined(partial)

@@ -15,7 +15,7 @@ def _four_axes(x: Array, leading: tuple[int, ...]) -> Array:
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-    """Heads that lie inside positions still do in the result, and are walked in that order."""
+    """If `x` is (batch, positions, heads) in memory, so is the result, and the loop too."""
     is_swapped = x.ndim == 4 and 0 < x.strides[1] < x.strides[2]
     order = (0, 2, 1, 3) if is_swapped else tuple(range(x.ndim))
     out = permute(empty([x.shape[axis] for axis in order], x.dtype), order)

@@ -18,7 +18,7 @@ _CENTERED_PRODUCT = Formula("var_grad", 3, "centered_product")
 class Scaling(NamedTuple):
     """An element is standardised by `(x * zoom - center - residual) / deviation`.
 
-    The zoom is a power of two, and the residual is what rounding took off the center. They are one
+    The zoom is a power of two, and the residual is the rounding error of the center. They are one
     and zero unless the elements are extreme. Ops pass the four on as the rows of one array.
     """
 

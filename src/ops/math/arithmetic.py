@@ -62,8 +62,8 @@ def _share_of_larger(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def STRONG_MULTIPLY(a: Tensor, b: Tensor) -> Tensor:
     """A product in which zero times an infinity is zero. A NaN still spreads.
 
-    A probability of zero has an infinite logarithm, and often an infinite gradient, neither of
-    which counts.
+    A probability of zero has an infinite logarithm and often an infinite gradient, but must
+    contribute nothing.
     """
     product = a * b
     total = a + b

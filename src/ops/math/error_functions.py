@@ -51,7 +51,7 @@ _FAR_SERIES = (
 def _NORMAL_EXCESS(a: Tensor) -> Tensor:
     """By how much a standard normal exceeds `a >= 0` on average, if it does.
 
-    The chance that it does is the density at `a`, over `a` plus this. Nothing in that cancels.
+    The tail probability is `density(a) / (a + excess)`, which has no cancellation.
     """
     inverse = 1 / (a + 4)
     t = 1 - 8 * inverse

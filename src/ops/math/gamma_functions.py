@@ -62,7 +62,7 @@ def _sin_over_pi(r: Tensor) -> Tensor:
 
 @inlined
 def _two_squares(y: Tensor) -> Tensor:
-    """What trigamma loses from `y` to `y + 2`."""
+    """`trigamma(y) - trigamma(y + 2)`."""
     return square(1 / y) + square(1 / (y + 1))
 
 

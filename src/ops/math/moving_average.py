@@ -1,4 +1,4 @@
-"""The steps of a moving average that keeps what rounding takes off it, by Kahan's summation."""
+"""The formulas of `optim.EMA`, which uses Kahan's compensated summation."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def SCALED_DIFFERENCE(a: Tensor, b: Tensor, factor: Tensor) -> Tensor:
 
 @inlined
 def _with_residual(total: Tensor, residual: Tensor, step: Tensor) -> Tensor:
-    """A residual that shows beside its total is from before that was assigned to."""
+    """A residual large enough to change the total is stale: the total has been assigned to."""
     return step + where(total + residual == total, residual, 0)
 
 
@@ -25,6 +25,6 @@ def COMPENSATED_SUM(total: Tensor, residual: Tensor, step: Tensor) -> Tensor:
 
 @formula(cost=1, vjp=[None, None, None])
 def COMPENSATED_RESIDUAL(total: Tensor, residual: Tensor, step: Tensor) -> Tensor:
-    """What rounding takes off `COMPENSATED_SUM` of the same operands."""
+    """The rounding error of `COMPENSATED_SUM` of the same operands."""
     whole = _with_residual(total, residual, step)
     return whole - (total + whole - total)

@@ -145,8 +145,8 @@ def tan(x: Tensor) -> Tensor:
 @float_function(cost=7, vjp=[lambda g, x: g * cosh(x)])
 def sinh(x: Tensor) -> Tensor:
     """The hyperbolic sine."""
-    # exp(|x|) overflows before its half does, so far out it is taken as a square. There, exp(-|x|)
-    # and the one that expm1 takes away are both lost in rounding.
+    # exp(|x|) overflows before exp(|x|) / 2 does, so for a large x it is exp(|x| / 2) squared.
+    # There, exp(-|x|) and the 1 that expm1 subtracts are both too small to matter.
     near = abs(x) < 80
     grown = expm1(where(near, abs(x), 0.5 * abs(x)))
     return copy_sign(where(near, 0.5 * (grown + grown / (grown + 1)), 0.5 * grown * grown), x)

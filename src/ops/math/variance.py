@@ -25,7 +25,7 @@ from .logic import isinf, where
 from .reductions import SUM, in_reduced_shape, reduced_count, with_kept_axes
 
 __all__ = ["norm", "std", "var"]
-SHRINK = 2.0**-16  # times this, the norm of up to 2**32 finite elements is finite
+SHRINK = 2.0**-16  # scaled by this, the norm of up to 2**32 elements cannot overflow
 
 
 class Zoomed(NamedTuple):
@@ -48,7 +48,7 @@ def zoomed(x: Tensor, axes: Axes, centered: bool, eps: float = 0) -> Zoomed:
     if not centered:
         zoom = 2.0**-exponent
         return Zoomed(x * zoom, zoom)
-    # Equal elements have no spread but `eps`, which must not be zoomed away.
+    # If the elements are equal, the variance is just `eps`, which scaling must not underflow.
     equal = high == low
     zoom = 2.0 ** where(equal, 0, -exponent)
     rough = x * zoom - where(equal, high, reduce.mean(where(equal, 0, fixed * zoom), axes, True))
@@ -202,7 +202,7 @@ def _power_norm(x: Tensor, axes: Axes, order: float) -> Tensor:
     """Of any finite order but 0, with the axes kept."""
     sizes, unit = abs(x), None
     if x.size and not 0 < order < 1:  # a power between 0 and 1 is never out of range
-        # In units of the element that counts most, no term is above one.
+        # Divided by the dominant element, no term is above one.
         chief = (reduce.max if order > 0 else reduce.min)(stop_gradient(sizes), axes, True)
         unit = where((chief == 0) | isinf(chief), 1, chief)
         sizes = sizes / unit

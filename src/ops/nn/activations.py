@@ -33,8 +33,8 @@ __all__ = [
     "softplus",
 ]
 
-# Beyond these, a gate is fully open or shut even in float64. Holding `x` to them keeps its powers
-# from overflowing, and an infinite `x` from meeting a gate of zero.
+# Beyond these limits a gate is exactly 0 or 1, even in float64. Clamping `x` to them keeps its
+# powers from overflowing, and avoids infinity times zero.
 _GELU_LIMIT = 40
 _SILU_LIMIT = 800
 _MISH_LIMIT = 20

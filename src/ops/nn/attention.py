@@ -17,7 +17,7 @@ from ...core.ragged import SymbolicSize
 from ...core.tensor import Tensor
 from ...core.typing import DType, TensorLike
 from ...kernels.launchers import attention as _attention
-from ..arguments import broadcast_shapes, named, real
+from ..arguments import broadcast_shapes, named, probability, real
 from ..basic import BROADCAST, FULL, RESHAPE
 from ..draws import next_draw
 from ..math.logic import isfinite, where
@@ -27,7 +27,7 @@ from ..shape.creation import arange, stop_gradient, zeros
 from ..shape.manipulation import concat
 from ..shape.ranges import DIAGONALS
 from .activations import row_sums, softmax
-from .dropout import DROPOUT, probability
+from .dropout import DROPOUT
 
 __all__ = ["attention"]
 

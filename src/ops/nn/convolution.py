@@ -173,8 +173,8 @@ _BY_WEIGHT: Op = Op(
     batch=one_by_one,
 )
 
-# The same values, with their channels last in memory, and their gradient likewise. Sequences come
-# the other way round, and each of the two kernels that read one would copy it.
+# Copies its input, and its gradient, to a channels-last layout. Sequences arrive channels-first,
+# and without this each of the two kernels that read one would make its own copy.
 CHANNELS_LAST: Op = Op(
     "channels_last",
     lambda x: channels_first(channels_last(x)),

@@ -14,7 +14,7 @@ from ...core.transform import described
 from ...core.typing import TensorLike
 from ...kernels.launchers import random as _random
 from ...kernels.launchers.elementwise import full
-from ..arguments import real
+from ..arguments import probability
 from ..basic import filled_like
 from ..draws import next_draw
 from ..math.logic import where
@@ -51,12 +51,6 @@ DROPOUT: Op = Op(
     decomposition=_dropout_in_ops,
     batch=_dropout_in_batch,
 )
-
-
-def probability(what: str, p: float) -> float:
-    if not 0 <= real(what, p) <= 1:
-        raise ValueError(f"{what} must be from 0 to 1, not {p}")
-    return float(p)
 
 
 def dropout(x: TensorLike, p: float = 0.5, *, training: bool = True) -> Tensor:

@@ -1,7 +1,7 @@
 """The cross-entropy of a linear layer, without ever holding all of its logits.
 
-The gradients take two products that need the logits. So that those are made only once, a sum of
-losses makes its gradients in the forward pass, and the backward pass only scales them.
+Both gradients need the logits. To compute the logits only once, a sum of losses computes its
+gradients in the forward pass, and the backward pass only scales them.
 """
 
 from __future__ import annotations
@@ -181,7 +181,7 @@ def _sum_rule(
     problem = x, weight, bias, labels, ignored, smoothing
     made = _by_input(out[1:], (*wanted, False))
     if any(need and gradient is None for need, gradient in zip(needs, made, strict=True)):
-        # The op was traced with no tape in sight, and is now replayed under one.
+        # The op was traced without a tape, and is now replayed under one.
         return _each_rule(needs, BROADCAST(g[0], labels.shape), *problem, autocast)
     return [
         _SCALED(gradient, g[0], *problem, (at == 0, at == 1, at == 2)) if needs[at] else None

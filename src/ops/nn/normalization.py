@@ -41,7 +41,7 @@ def _standardized(x: Tensor, axes: Axes, centered: bool, eps: float) -> tuple[Te
 
 
 def _through_moments(up: Tensor, unit: Tensor, axes: Axis, centered: bool) -> Tensor:
-    """A gradient less the parts that only move the mean and the variance."""
+    """The gradient, minus its components through the mean and the variance."""
     rest = up - unit * mean(up * unit, axes, True)
     return rest - mean(up, axes, True) if centered else rest
 
@@ -182,8 +182,8 @@ def check_vectors(x: Tensor, axis: int, eps: float, **vectors: Tensor | None) ->
 def move_average(average: Variable, target: Tensor, momentum: float) -> None:
     """Move a running statistic by `momentum` of its distance from `target`.
 
-    A step of less than half its last place would be lost, and it would stop short of the target.
-    Where that could be far short, it always moves by at least one place.
+    A step of less than half an ulp is lost in rounding, so the average would stall before its
+    target. If the momentum is small enough for that to matter, a step is at least one ulp.
     """
     epsilon = _EPSILONS[average.dtype.itemsize]
     with changed(recorders=()):

@@ -55,34 +55,34 @@ class Inputs(NamedTuple):
         return None if self.lengths is None else (self.lengths > step)[:, None]
 
 
-class _Step(NamedTuple):
+class _TimeStep(NamedTuple):
     gates: Sequence[Tensor]
     memory: Tensor  # an LSTM's cell state, or what the hidden state gave a GRU's candidate
     state: State
 
 
 class _Slopes(NamedTuple):
-    """The gradients of a step's two projections, and of its state by all other ways than those."""
+    """The gradients of a step's two projections, and that of its state along all other paths."""
 
     of_input: Tensor
     of_hidden: Tensor
     of_state: State
 
 
-def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: State) -> _Step:
+def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: State) -> _TimeStep:
     admit, forget, candidate, emit = split(from_input + from_hidden, 4, axis=-1)
     admit, forget, candidate, emit = sigmoid(admit), sigmoid(forget), tanh(candidate), sigmoid(emit)
     cell = forget * state[1] + admit * candidate
-    return _Step((admit, forget, candidate, emit), cell, (emit * tanh(cell), cell))
+    return _TimeStep((admit, forget, candidate, emit), cell, (emit * tanh(cell), cell))
 
 
-def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> _Step:
+def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> _TimeStep:
     reset_x, update_x, candidate_x = split(from_input, 3, axis=-1)
     reset_h, update_h, candidate_h = split(from_hidden, 3, axis=-1)
     reset, update = sigmoid(reset_x + reset_h), sigmoid(update_x + update_h)
     candidate = tanh(candidate_x + reset * candidate_h)
     out = candidate + update * (state[0] - candidate)
-    return _Step((reset, update, candidate), candidate_h, (out,))
+    return _TimeStep((reset, update, candidate), candidate_h, (out,))
 
 
 def _lstm_slopes(g: State, gates: Tensor, memory: Tensor, before: State) -> _Slopes:

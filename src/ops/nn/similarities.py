@@ -16,13 +16,13 @@ from ..precision import rounded_once
 from ..shape.creation import stop_gradient
 
 __all__ = ["cosine_similarity", "normalize"]
-_LEAST_QUICK_EPS = 1e-20  # with a smaller one, norms matter that SHRINK could make subnormal
+_LEAST_QUICK_EPS = 1e-20  # below it, scaling by SHRINK could make a relevant norm subnormal
 _SHRINK_SQUARED = 2.0**-32
 
 
 @loop_only(cost=1)
 def _SHRUNK_PRODUCT(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """The first two operands are those whose magnitudes cancel."""
+    """`a * b` comes first, since one is as large as the other is small."""
     return a * b * _SHRINK_SQUARED * c
 
 

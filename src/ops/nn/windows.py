@@ -48,8 +48,8 @@ def sizes_for(what: str, value: Shape, axes: int, least: int) -> tuple[int, ...]
 
 
 def per_axis(what: str, value: Shape, axes: int, least: int) -> tuple[int, ...]:
-    """For the height and the width. With one axis, the height gets the value that does nothing."""
-    if axes == 2 and type(value) is tuple and len(value) == 2:  # as a layer gives it, every step
+    """A value for the height and one for the width. With one axis, the height gets `least`."""
+    if axes == 2 and type(value) is tuple and len(value) == 2:  # a fast path for what layers pass
         down, across = value
         if type(down) is type(across) is int and least <= down == across < 2**31:
             return value

@@ -1,4 +1,4 @@
-"""Making tensors, and steering gradients."""
+"""Making tensors, and the ops that stop, pass on and add up gradients."""
 
 from __future__ import annotations
 

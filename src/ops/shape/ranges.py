@@ -1,4 +1,4 @@
-"""The ops that make counts and diagonals, in which the decompositions of others are written."""
+"""The ops behind `arange`, `eye` and `tril`, which other ops' decompositions use too."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...kernels.launchers.indexing import count_up, dense_diagonals, diagonals
 from ..host import via_cpu
 
 COUNT_UP = Op("arange", count_up, "", "count start step dtype", decomposition=via_cpu(count_up))
-# These are one on the diagonals from `low` up to `high`. The first is a view, and holds little.
+# These are one on the diagonals from `low` up to `high`. The first is a view of one vector.
 _BAND = "rows columns low high dtype"
 DIAGONALS = Op("diagonals", diagonals, "", _BAND, decomposition=via_cpu(diagonals))
 EYE = Op("eye", dense_diagonals, "", _BAND, decomposition=via_cpu(dense_diagonals))

@@ -81,7 +81,7 @@ def _advanced(x: Tensor, parts: tuple[Any, ...]) -> Tensor:
         else:
             key.append(part)
             axis += unnamed if part is ... else 1
-    # A view of the whole would only keep the gradient from adding into its place.
+    # A view of the whole tensor would only stop the gradient from accumulating in place.
     if axis > x.ndim or key.count(...) > 1 or key.count(slice(None)) + key.count(...) < len(key):
         x = SUBSCRIPT(x, tuple(key))
     picks = [_Pick(_places(part, x, axes), axes) for part, axes in chosen]

@@ -94,7 +94,7 @@ def _combine_in_ops(base: Tensor, indices: Tensor, values: Tensor, axis: int, wa
             totals[along(axis, part)] for part in (slice(reach), slice(-reach), slice(reach, None))
         )
         joined = _on_axis(places[:-reach] == places[reach:], base, axis)
-        # What is not joined meets itself, so that no infinity of another run spoils a gradient.
+        # An unjoined value is combined with itself, so no other run's infinity makes a NaN.
         totals = CONCAT(
             head, where(joined, combine(where(joined, earlier, later), later), later), axis
         )
@@ -174,7 +174,7 @@ def _update_variable(
     _updates.in_place(variables[0], op.cpu, *inputs, *attrs)
 
 
-# One of those on a Variable's own memory. Only a trace's plan asks for it.
+# One of UPDATES, applied in place to a Variable. Only a trace's plan uses it.
 UPDATE_VARIABLE = Op(
     "update_variable",
     _update_variable,

@@ -24,7 +24,7 @@ cdef enum:
     SMALL_ROWS = 16  # of a matrix for which choosing blocks would take longer than the work
     FEWEST_FOLDED_ROWS = 4  # so rows of more than a quarter of a tile are left as they are
     FEWEST_FOLDS = 8  # so that staging a repeated row adds at most an eighth to the elements moved
-    TASK_BYTES = 49152  # of output at the cost of an addition: less is not worth a thread
+    TASK_BYTES = 49152  # of output, for an addition. Less is not worth a thread
 
 ctypedef fused item:
     uint8_t
@@ -252,7 +252,7 @@ cdef inline void swap_axes(Walk* walk, int a, int b) noexcept nogil:
 
 
 cdef void order_axes(Walk* walk, const Call* call) noexcept nogil:
-    """Broadcast the inputs, sort the axes as the output lies, and merge those that run on."""
+    """Broadcast the inputs, sort the axes by the output's strides, and merge contiguous ones."""
     cdef const Layout* out = call.layouts[0]
     cdef const Layout* layout
     cdef int count = 0, axis, own, operand, place
@@ -311,7 +311,7 @@ cdef bint choose_rows(Walk* walk) noexcept nogil:
 
 
 cdef int64_t rows_to_fold(const Walk* walk) noexcept nogil:
-    """How many rows to join, if some inputs repeat a row and the other operands run on. Or 1.
+    """How many rows to join, if some inputs repeat a row and the rest are contiguous. Or 1.
 
     Each repeating input is staged as that many copies of its row, which must be used several times.
     """
@@ -452,7 +452,7 @@ cdef int map_elements(Call* call) noexcept nogil:
     walk.tasks, walk.reversed_runs = max(min(work, walk.block_count, 8 * threads), 1), 0
     if walk.tasks > threads:
         walk.tasks -= walk.tasks % threads
-        # What the last job touched last is still in L2, so walk the other way than it did.
+        # The end of the previous job's data is still in L2, so walk in the opposite direction.
         if relaxed_load(&call.machine.jobs) != relaxed_load(&last_reversed_job):
             count_path("map: tasks in reverse")
             walk.reversed_runs = walk.tasks // threads

@@ -32,7 +32,7 @@ cdef enum:
     LISTED = 1024  # picks that a scatter sorts through at a time
     ROWS_AHEAD = 8  # it fetches the start of the row so many picks later
     LINES_AHEAD = 8
-    CROWD = 4096  # picks, from which their sum in one float32 element loses too many digits
+    CROWD = 4096  # picks. Summing more into one float32 element loses too many digits
     SAMPLED = 32  # picks that tell whether they crowd into a few elements
     OPEN_SUMS = 2048  # elements that are being summed in float64 at one time
 

@@ -13,7 +13,7 @@ cdef enum:
 cdef struct Scaling:
     real zoom  # a power of two that brings the elements near 1
     real center  # the zoomed mean
-    real residual  # what rounding took off the center
+    real residual  # the rounding error of the center
     double variance  # of the zoomed elements
     double deviation  # the root of that and the zoomed epsilon
 
@@ -81,7 +81,7 @@ cdef bint find_scaling(
             found = scan(x, axes, zoom, center, tile)
         residual = found.total / axes.size
     squares = max(found.squares - residual * found.total, 0.0)
-    if squares == 0:  # epsilon is all there is, so it must not be zoomed away
+    if squares == 0:  # only epsilon is left, so it must not underflow
         count_path("rescaling: equal elements")
         center, residual, zoom = center / zoom, residual / zoom, 1
     if axes.size > SCAN_RUN:

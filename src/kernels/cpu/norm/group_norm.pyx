@@ -295,7 +295,7 @@ cdef void redo_group(const Call* call, int64_t number) noexcept nogil:
 cdef void normalize_share(
     const Call* call, int64_t first, int64_t end, char* scratch
 ) noexcept nogil:
-    """Channels that lie first go a group at a time, which then stays in the cache."""
+    """Channels-first data is done a group at a time, so that the group stays in cache."""
     cdef int64_t groups = call.layouts[<int>STATISTICS].shape[1], count = 1, group
     cdef double scale
     cdef Groups s

@@ -48,7 +48,7 @@ cdef inline void write_scalings(
 cdef bint recenter(
     Scaling* scaling, const real* x, const Axes* axes, real mean, double divisor, double eps
 ) noexcept nogil:
-    """One pass serves where all that is in doubt is the mean's rounding. False if it does not."""
+    """Correct for the mean's rounding error in one pass. False if more than that is wrong."""
     cdef real tile[SCAN_RUN]
     cdef Scan found = scan(x, axes, 1, mean, tile)
     cdef double residual = found.total / axes.size, excess = residual * found.total

@@ -54,7 +54,7 @@ cdef void find_in_short_columns(
 cdef void find_in_columns(
     int64_t* out, const real* x, const real* wanted, int64_t length, int64_t step, int64_t columns
 ) noexcept nogil:
-    """Narrow rows are read several at a time. A column that has been found then wants nothing."""
+    """Narrow rows are read several at a time. A column is skipped once it has been found."""
     cdef real targets[SEARCH_COLUMNS]
     cdef int64_t fold = SEARCH_COLUMNS // columns if step == columns else 1
     cdef int64_t left = columns, row = 0, span, at, column, i, j

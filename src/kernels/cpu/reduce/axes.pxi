@@ -1,10 +1,10 @@
-# The kept or the reduced axes of a reduction, in the order that memory likes.
+# The kept or the reduced axes of a reduction, sorted by their strides.
 from libc.stdint cimport int64_t
 
 from ..._call cimport MAX_RANK, Layout, magnitude
 
 
-# Axes that run on are merged. Steps are the input's, and for kept axes the output's too.
+# Contiguous axes are merged. Steps are the input's, and for kept axes the output's too.
 cdef struct Axes:
     int count
     int64_t size

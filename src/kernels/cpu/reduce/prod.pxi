@@ -120,7 +120,7 @@ cdef void multiply_carefully(void* context, int64_t task, char* scratch) noexcep
 
 
 cdef int multiply(Call* call) noexcept nogil:
-    """A product, with the settings of `reduce`. Its quick way stands if it stayed in range."""
+    """A product, with the settings of `reduce`. It is redone slowly if it left the range."""
     cdef Job job
     if call.layouts[0].size == 0:
         return 0
