@@ -9,7 +9,7 @@ from ..core.tensor cimport Tensor
 cdef class OpLog(Recorder):
     cdef OpLog outer
     cdef object builder
-    cdef dict given
+    cdef dict values, given
     cdef list placeholders
 
     cdef bint made(self, Tensor tensor) except -1

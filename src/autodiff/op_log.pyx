@@ -20,15 +20,17 @@ cdef class OpLog(Recorder):
 
     def __init__(self, OpLog outer, builder):
         self.outer, self.builder, self.placeholders = outer, builder, []
+        self.values = builder.values  # looking in it is much faster than calling `builder.find`
         self.given = {}  # what is kept of each tensor from outside the block, by its value
 
     cpdef record(self, Op op, tuple inputs, tuple attrs, object result):
         # A random draw or a user's callback must not run twice, so its results count as inputs.
         if op.on_host or op.cpu is None:
             return
+        cdef Tensor tensor
         cdef list taken = []
         for tensor in inputs:
-            value = self.builder.find(tensor)
+            value = None if tensor is None else self.values.get(tensor.version)
             if value is None and tensor is not None:
                 value = self.builder.new_value(tensor)
                 self.given[value] = save_outside(self.outer, tensor)
@@ -37,7 +39,7 @@ cdef class OpLog(Recorder):
 
     cdef bint made(self, Tensor tensor) except -1:
         """Whether the tensor comes from a logged op, and so can be computed again."""
-        value = self.builder.find(tensor)
+        value = self.values.get(tensor.version)
         return value is not None and value not in self.given
 
     cdef object save(self, Tensor tensor):
@@ -46,7 +48,7 @@ cdef class OpLog(Recorder):
             return save_outside(self.outer, tensor)
         cdef Placeholder placeholder = Placeholder.__new__(Placeholder)
         placeholder.log, placeholder.id = self, tensor.id
-        placeholder.value = self.builder.find(tensor)
+        placeholder.value = self.values.get(tensor.version)
         self.placeholders.append(weakref.ref(placeholder))
         return placeholder
 
@@ -57,8 +59,8 @@ cdef class OpLog(Recorder):
             placeholder for placeholder in [reference() for reference in self.placeholders]
             if placeholder is not None and placeholder.tensor is None
         ]
-        # Every tape imports this module, so `import hotgrad` would otherwise load these two.
-        live_nodes = import_late("hotgrad.graph.graph").live_nodes
+        # Imported late, since every tape imports this module and most never recompute.
+        live_nodes = import_late("hotgrad.graph.liveness").live_nodes
         run_nodes = import_late("hotgrad.graph.interpreter").run_nodes
         wanted = [placeholder.value for placeholder in empty]
         nodes = live_nodes(self.builder.graph.nodes, wanted, effects=False)

@@ -1,4 +1,4 @@
-"""Carries that a body only updates at some places, and reads at some.
+"""Buffers: carries of which each step reads and updates only a small part.
 
 A step must cost what it touches, and not the whole buffer. So a plan changes a buffer where it
 lies, and a gradient keeps what each step read of it, in place of a copy for each step.
@@ -45,7 +45,7 @@ def _overwritten(node: Node) -> Iterator[tuple[int | None, int]]:
 
 
 def _versions(graph: Graph) -> tuple[dict[int | None, int], set[int]]:
-    """For each value that is a version of an argument, that one's place. And the updated values."""
+    """The argument's index for each value that is a version of one, and the updated versions."""
     places: dict[int | None, int] = {value: at for at, value in enumerate(graph.arguments)}
     updated = set[int]()
     for node in graph.nodes:
@@ -58,7 +58,7 @@ def _versions(graph: Graph) -> tuple[dict[int | None, int], set[int]]:
 
 
 def updated_by(*graphs: Graph) -> dict[int, int]:
-    """By a result's place, that of the argument which each graph updates to it or passes on."""
+    """Maps a result's index to an argument's, if each graph gives that one updated or as it is."""
     versions, found = list(map(_versions, graphs)), dict[int, int]()
     for at, values in enumerate(zip(*(graph.results for graph in graphs), strict=True)):
         pairs = list(zip(values, versions, strict=True))
@@ -95,7 +95,7 @@ def reading_first(body: Body) -> Body:
 
 
 def copying_views(graph: Body, buffers: Sequence[int]) -> Body:
-    """A view of one of those arguments would keep an update from writing to it."""
+    """Copy each slice of those arguments, since a view would stop an update from being in place."""
     places = _versions(graph)[0]
 
     @rule(SUBSCRIPT)

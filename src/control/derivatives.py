@@ -55,7 +55,7 @@ def summed_in(x: Tensor) -> DType:
 
 
 def repeated(value: int, shape: Sequence[int], dtype: DType, like: Tensor) -> Tensor:
-    """A tensor that takes no memory, on the device of another."""
+    """One number, broadcast to a shape, on the device of `like`."""
     made: Tensor = BROADCAST(full((), value, dtype, device=like.device), tuple(shape))
     return made
 

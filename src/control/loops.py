@@ -162,7 +162,7 @@ def _keeping_carries(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _carries_take_turns(inputs: Sequence[Tensor], body: Body, info: LoopInfo) -> bool:
-    """Whether what some carry leads to never settles, as when two swap places."""
+    """Whether the carries that depend on some carry keep changing, as when two swap places."""
     floats = [x._is_float for x in inputs[: info.carries]]
     others = [False] * (len(inputs) - info.carries)
     for start in chosen(range(info.carries), floats):

@@ -1,4 +1,4 @@
-"""Lists of which only the marked places count."""
+"""Selecting items of a list by a mask of booleans, and putting them back."""
 
 from __future__ import annotations
 

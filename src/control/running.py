@@ -39,7 +39,7 @@ def carries_first(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
 def plan_of(
     body: Body, arguments: Sequence[Array], carries: Mapping[int, int], buffers: Sequence[int]
 ) -> BodyPlan:
-    """`carries` has an argument's place by its result's. The plan has those first, as `arguments`.
+    """`carries` maps a result's index to its argument's. The plan and `arguments` have them first.
 
     Each result is row-major, in memory of its own. Only one of the `buffers`, which are places
     among the carries, may be left where its argument is.

@@ -247,7 +247,7 @@ def staged_or(staged: Callable[[], _Made], in_python: Callable[[], _Made]) -> _M
 
 
 def dry_run(body: Body, function: Callable[[Callable[[int], Tensor]], _Made]) -> _Made:
-    """Call a function that nothing sees. It is given a way to get placeholders for values."""
+    """Call a function without running or recording its ops. It gets a maker of placeholders."""
     with changed(transform=None, recorders=(), runner=None, device=None):
         staging = Staging("")
         with staging.active():

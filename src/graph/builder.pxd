@@ -7,7 +7,7 @@ from ..core.tensor cimport Tensor
 @cython.final
 cdef class GraphBuilder:
     cdef public object graph
-    cdef dict values
+    cdef readonly dict values  # by each tensor's version
 
     cpdef find(self, Tensor tensor)
     cpdef new_value(self, Tensor tensor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -10,13 +10,14 @@ from ..core.device import Device
 from ..core.dispatch import Op, same_array
 from ..core.tensor import Tensor, Variable
 from ..core.typing import Attributes, TensorSpec
+from .liveness import live_nodes
 
 # These two ops exist only in graphs. Their node names the Variable that is read or assigned.
 READ, ASSIGN = Op("read", same_array, ""), Op("assign", same_array)
 
 
 class Node(NamedTuple):
-    """One op. If it names Variables and is neither READ nor ASSIGN, it updates them in place.
+    """One op, on numbered values. It updates any `variables` in place, unless READ or ASSIGN.
 
     An attribute may be a Graph, such as the body of a loop, which is planned on its own.
     """
@@ -72,7 +73,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     specs: list[TensorSpec] = field(default_factory=list)
     arguments: list[int] = field(default_factory=list)
-    # Of a backward pass that is traced ahead: the upstream gradients, which come after the outputs.
+    # Arguments that are known only after the forward pass has run: the upstream gradients.
     late_arguments: list[int] = field(default_factory=list)
     constants: dict[int, Tensor] = field(default_factory=dict)
     results: list[int] = field(default_factory=list)
@@ -92,15 +93,3 @@ class Graph:
             if not reached.isdisjoint(node.inputs):
                 reached.update(node.outputs)
         return reached
-
-
-def live_nodes(
-    nodes: Sequence[Node], wanted: Iterable[int], given: Collection[int] = (), effects: bool = True
-) -> list[Node]:
-    """The nodes that compute the wanted values from the given ones, and any that have `effects`."""
-    needed, live = set[int | None](x for x in wanted if x not in given), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs) or (effects and node.has_effect):
-            needed.update([x for x in node.inputs if x not in given] if given else node.inputs)
-            live.append(node)
-    return live[::-1]

@@ -6,7 +6,6 @@ from .graph import Graph, Node
 def interpret(
     graph: Graph, arguments: Sequence[Tensor], known: Mapping[int, Tensor] | None = None
 ) -> list[Tensor]: ...
-def last_uses(nodes: list[Node], kept: Iterable[int]) -> dict[int, int]: ...
 def run_nodes(
     nodes: list[Node],
     values: dict[int, Tensor],

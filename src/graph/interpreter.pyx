@@ -4,6 +4,7 @@ from ..core.dispatch cimport apply
 from ..core.context import changed
 from ..core.dispatch import IDENTITY, assign, record, update
 from .graph import ASSIGN, READ
+from .liveness import last_uses
 
 
 def interpret(graph, arguments, known=None):
@@ -12,15 +13,6 @@ def interpret(graph, arguments, known=None):
     values.update(graph.constants)
     run_nodes(graph.nodes, values, graph.results, known)
     return [values[value] for value in graph.results]
-
-
-def last_uses(list nodes, kept):
-    """For each value, the index of the last node that makes or takes it, or the end if kept."""
-    cdef dict last = {}
-    for place, (_, inputs, _, outputs, _) in enumerate(nodes):
-        for value in <tuple>inputs + <tuple>outputs:
-            last[value] = place
-    return last | dict.fromkeys(kept, len(nodes))
 
 
 def run_nodes(list nodes, dict values, keep=None, known=None):

@@ -18,7 +18,7 @@ from ..kernels.arrays.buffers import Storage
 from ..kernels.arrays.planning import Planning, planned_like
 from ..kernels.launchers.elementwise import Formula, copy
 from .graph import ASSIGN, READ, Graph, Node
-from .interpreter import last_uses
+from .liveness import last_uses
 
 
 class HostCall(NamedTuple):
@@ -45,8 +45,10 @@ class Commit(NamedTuple):
 class Lowered:
     steps: list[Any]  # launches, host calls and commits
     arguments: list[Array]
-    variables: dict[Variable, Array] = field(default_factory=dict)  # as each was at the start
-    written: set[Variable] = field(default_factory=set)  # in the memory that it started with
+    variables: dict[Variable, Array] = field(
+        default_factory=dict
+    )  # the array that each starts with
+    written: set[Variable] = field(default_factory=set)  # those updated in their first array
     results: list[Array] = field(default_factory=list)
 
 
@@ -79,7 +81,7 @@ class _Lowering:
         self.lowered = Lowered(steps, [planned_like(peek(tensor)) for tensor in arguments])
         self._arrays: dict[int | None, Any] = {None: None}
         self._current: dict[Variable, Array] = {}
-        self._holders = Counter[Storage]()  # live values and Variables, and one for a caller
+        self._holders = Counter[Storage]()  # a reference count, as it would be at run time
         for value, array in zip(graph.arguments, self.lowered.arguments, strict=True):
             self._hold(value, array)
             self._holders[array.storage] += value not in donated

@@ -10,7 +10,7 @@ from .graph import ASSIGN, READ, Graph, Node
 
 
 def update_variables_in_place(graph: Graph) -> Graph:
-    """It applies where the assignment comes right after the update, so nothing sees a difference.
+    """It applies where the assignment comes right after the update, so no op can tell.
 
     Lowering still copies the Variable first if its old value is used later.
     """

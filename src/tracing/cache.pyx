@@ -1,4 +1,4 @@
-"""Finding the trace that fits a call. This is all that stands before a replay."""
+"""Finding the trace that fits a call. This is the fast path of a traced function."""
 from libc.stdint cimport int64_t
 
 from ..core.arguments cimport Arguments
@@ -30,7 +30,7 @@ cdef inline bint is_first_order(tuple recorders) except -1:
 
 
 cdef class TraceCache:
-    """The base of a traced function, which gives the methods for the slow ways."""
+    """The base class of a traced function. The subclass has the methods for the slow paths."""
 
     cdef public object _fn
     cdef public str _name
@@ -81,8 +81,7 @@ cdef class TraceCache:
         if program is None or program.failure is not None:
             return self._call_plain(trace, slots[0])
         self._hits += 1
-        planned = program.planned
-        plan = None if planned is None else planned.latest
+        plan = program.latest_plan
         if plan is not None and state.runner is None and program.recovery is None:
             results = plan.run([slots[slot] for slot in <list>program.input_slots])
             if results is not None:

@@ -145,7 +145,7 @@ class Capture:
         return dict(sorted(inputs.items(), key=lambda pair: pair[1].slot))
 
     def _sources_of_reads(self) -> dict[int | None, str]:
-        """The values that led to any that Python looked at. Only constants may."""
+        """The values behind those that Python read. This raises if one can change between calls."""
         read: dict[int | None, str] = {**self._tracer.reads}
         for node in reversed(self._tracer.graph.nodes) if read else ():
             for how in {read[value] for value in node.outputs if value in read}:
@@ -155,7 +155,7 @@ class Capture:
         return read
 
     def _check_for_escapes(self) -> None:
-        """A tensor that outlives the call, but is in no recipe, went somewhere unseen."""
+        """Raise if a tensor outlives the call somewhere that a replay would not store it."""
         if any(self._escaped()):
             gc.collect(0)  # it may be garbage in a cycle
         if any(self._escaped()):

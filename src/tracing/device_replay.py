@@ -1,4 +1,4 @@
-"""Replaying a graph that involves devices, of which one may take its whole share at once."""
+"""Replaying a graph that uses devices. A device may take all its ops in one call."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .plans import PlannedGraph
 
 @dataclass(eq=False)
 class DeviceGraph:
-    """The ops of a graph that run on one device. They name stand-ins for the Variables."""
+    """The ops of a graph that run on one device. It has stand-ins in place of the Variables."""
 
     graph: Graph
     stand_ins: list[Variable]
@@ -122,7 +122,7 @@ class SplitReplay:
 
 
 def _with_each_copy_once(graph: Graph) -> Graph:
-    """Each op copies its own operands between devices, so one that is used often has many."""
+    """Each op copies its own operands between devices, so a tensor may be copied many times."""
     first: dict[tuple[int | None, Device], int] = {}
 
     @rule(COPY)

@@ -1,4 +1,4 @@
-"""What the walk over a function's reach notes of each value, attribute and container."""
+"""What the walk in reach.py records about each value, attribute and container."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .bytecode import AnyUse, Use
 
 
 class Call(NamedTuple):
-    """What guards start from."""
+    """One call of a traced function, which is where its guards start reading."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]

@@ -74,7 +74,7 @@ class Recovery:
         if graph.devices:
             raise Unrepeatable("it handles errors, which a replay on a device could not follow")
         changing = [node for node in graph.nodes[:last] if node.variables and node.op is not READ]
-        # Going back over an update takes a copy on every call, too much for a callback alone.
+        # Undoing an in-place update needs a copy on every call. A callback alone is not worth it.
         has_callback = any(_can_raise(x) and x.op.on_host and x.op.arity < 0 for x in graph.nodes)
         is_free = all(node.op is ASSIGN for node in changing)
         if not (handles_errors or stores or expects or (has_callback and is_free)):

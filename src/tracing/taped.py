@@ -18,8 +18,9 @@ from ..core.context import changed, context
 from ..core.dispatch import IDENTITY, Op, Recorder, Runner, is_differentiated, record
 from ..core.tensor import Deferred, Tensor, next_id, stand_in, wrap
 from ..core.typing import Attributes, Inputs, Results
-from ..graph.graph import READ, Graph, live_nodes
+from ..graph.graph import READ, Graph
 from ..graph.interpreter import interpret
+from ..graph.liveness import live_nodes
 from ..kernels.arrays.planning import Planning, planned
 from . import checks, sources
 from .cache import is_observed
@@ -42,7 +43,7 @@ REPLAYED = Op(
 
 
 class Stage(NamedTuple):
-    """Results of which none leads to another, and the tensors that they have gradients by."""
+    """Results that do not depend on each other, and the inputs that they are differentiated by."""
 
     results: list[int]  # their places among the graph's
     inputs: list[Finder]
@@ -59,7 +60,7 @@ class Stage(NamedTuple):
 
 
 class Unfused(NamedTuple):
-    """The plain function's own backward ops, for when a later tape differentiates them in turn."""
+    """The backward ops as the eager function ran them, for a later tape to differentiate."""
 
     originals: list[Finder]  # of the values that the forward pass keeps for this
     recompute: Graph  # from those, what the plain function's tape would have saved
@@ -135,7 +136,7 @@ class _WithoutValues(Runner):
     """For a backward pass that is traced on arrays without memory, which nothing may read."""
 
     def refuse(self, cause: str) -> None:
-        """Nothing that it sees is a reason not to replay."""
+        """Unlike a profiler, this runner does not prevent a replay."""
 
     def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Any:
         if op.on_host:
@@ -218,7 +219,7 @@ class TapedCapture(Capture):
         )
 
     def _stage_numbers(self) -> dict[int, int]:
-        """For each differentiable result, the most others that lie on one path to it."""
+        """For each differentiable result, the longest chain of other results that leads to it."""
         graph, tensors = self._tracer.graph, self.outputs.tensors
         places = [at for at, tensor in enumerate(tensors) if self._tape.tracks(tensor)]
         results, depths = {graph.results[at] for at in places}, dict[int | None, int]()
@@ -259,7 +260,8 @@ class TapedCapture(Capture):
     def _unfused(self, forward_count: int, gradients: list[int], input_slots: list[int]) -> Unfused:
         graph = self._tracer.graph
         forward, backward = graph.nodes[:forward_count], graph.nodes[forward_count:]
-        # What cannot be computed again, and where its id comes from. A draw has only its own.
+        # The values that cannot be recomputed, with how to find the tensor that tapes know each
+        # by. A random draw has no such tensor.
         kept: dict[int, Finder | None] = {
             y: None for x in forward if x.op.on_host for y in x.outputs
         }

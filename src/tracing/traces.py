@@ -18,7 +18,7 @@ from .outputs import Recipe, Replayed, Store
 from .places import Call
 from .plans import HostResults, PlannedGraph, without_collecting
 from .recovery import Recovery
-from .replay import ResultsChanged
+from .replay import Plan, ResultsChanged
 
 _LARGE_ARENA = 1 << 18
 
@@ -33,7 +33,8 @@ class TracedProgram:
     stores: list[Store]
     recovery: Recovery | None
     planned: PlannedGraph | None = None
-    failure: str | None = None  # why it turned out to be no replay of the function
+    latest_plan: Plan | None = None  # `planned.latest`, one lookup nearer for the fast path
+    failure: str | None = None  # why it had to stop replaying
     _across_devices: Callable[[list[Tensor]], list[Tensor]] | None = None
 
     def _planned(self) -> PlannedGraph:
@@ -43,7 +44,7 @@ class TracedProgram:
 
     def plan(self, slots: list[Any]) -> None:
         """Plan for the layouts of these inputs, ahead of the first replay."""
-        plan = self._planned().plan([slots[slot] for slot in self.input_slots])
+        plan = self.latest_plan = self._planned().plan([slots[slot] for slot in self.input_slots])
         if plan.arena_bytes > _LARGE_ARENA:
             empty_cache()  # the eager call's buffers, which the arena replaces
 
@@ -77,7 +78,9 @@ class TracedProgram:
     def _run(self, slots: list[Any], host_results: HostResults | None) -> list[Tensor]:
         inputs = [slots[slot] for slot in self.input_slots]
         if not self.graph.devices:
-            return self._planned()(inputs, host_results)
+            results = (planned := self._planned())(inputs, host_results)
+            self.latest_plan = planned.latest
+            return results
         if context().runner is not None:
             return interpret(self.graph, inputs)
         self._across_devices = self._across_devices or replay_across_devices(self.graph)
@@ -97,8 +100,8 @@ class Trace:
 
     guards: Guards
     program: TracedProgram | None = None
-    cause: str | None = None  # why there is no program, unless it is only that none would pay
-    unsettled_by: str | None = None  # what the traced call changed, so that its own guard failed
+    cause: str | None = None  # why there is no program. None if one would just be no faster
+    unsettled_by: str | None = None  # the path of a guard that the traced call itself broke
 
     def first_failure(self, call: Call) -> Failure | None:
         guards = self.guards.guards

@@ -16,7 +16,7 @@ _VIEWS = "reshape", "broadcast_to", "identity", "index", "sum"
 
 
 def arithmetic(recording: ExportGraph) -> list[str]:
-    """The ops that no comparison passes over."""
+    """The names of the ops that a comparison never skips."""
     return [node.op.name for node in recording.nodes if node.op.name not in _VIEWS]
 
 

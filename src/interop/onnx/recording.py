@@ -24,7 +24,8 @@ from ...core.tensor import Tensor, Transformed, Variable, wrap
 from ...core.transform import Transform, as_tuple, described
 from ...core.typing import Attributes, DType, Inputs, Results, TensorSpec
 from ...graph.builder import GraphBuilder
-from ...graph.graph import Graph, live_nodes
+from ...graph.graph import Graph
+from ...graph.liveness import live_nodes
 from ...kernels.arrays.array import is_bfloat16
 from ...kernels.arrays.planning import Planning, planned
 from ...ops.basic import FULL

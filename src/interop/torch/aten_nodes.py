@@ -64,7 +64,7 @@ def example_of(node: fx.Node) -> Any:
 
 
 def is_bookkeeping(node: fx.Node) -> bool:
-    """Whether it only picks one of several results, or reckons with sizes."""
+    """Whether it only picks one of several results, or computes with sizes."""
     if node.target is operator.getitem or node.target in _SIZES:
         return True
     values = [example_of(each) for each in (node, *node.all_input_nodes)]
@@ -75,7 +75,7 @@ def is_aten(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
 
 
-def keeps_its_turn(node: fx.Node) -> bool:
+def has_side_effects(node: fx.Node) -> bool:
     """Whether it may do more than its schema says: turn gradients off, say, or run a user's op."""
     return not (is_aten(node) or is_bookkeeping(node))
 

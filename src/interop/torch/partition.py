@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from .aten_nodes import (
     example_of,
+    has_side_effects,
     is_aten,
     is_bookkeeping,
-    keeps_its_turn,
     memory_of,
     name_of,
     named_arguments,
@@ -81,7 +81,7 @@ def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
             for storage in memory_of(node):
                 owners[storage].append(node)
     order = {node: place for place, node in enumerate(graph.nodes)}
-    modes = [order[x] for x in graph.nodes if x.op == "call_function" and keeps_its_turn(x)]
+    modes = [order[x] for x in graph.nodes if x.op == "call_function" and has_side_effects(x)]
     for node in [each for each in graph.nodes if each not in staying]:
         if len(written := _written_by(node)) != 1 or written[0] is not node.args[0]:
             continue
@@ -258,7 +258,7 @@ def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
                 must_wait |= node in reached and results.get(ours, reached[node]) != reached[node]
         else:
             clashes = _memory(_written_by(node)) & used or _memory(inputs) & changed.keys()
-            must_wait = needs_ours or keeps_its_turn(node) or bool(clashes)
+            must_wait = needs_ours or has_side_effects(node) or bool(clashes)
         if must_wait:
             ours, used, changed = ours + 2, set(), {}
         parts[node] = ours if reason is None else ours - 1
