@@ -44,6 +44,11 @@ def pytest_addoption(parser):
         help="run tests/cuda/on_gpu/ instead of the other tests, with the kernels run this way",
     )
     group.addoption(
+        "--microkernel",
+        metavar="NAME",
+        help="multiply on this one, named or in a module's file, wherever its precision is allowed",
+    )
+    group.addoption(
         "--no-skips",
         action="store_true",
         help="fail every skipped test that is not marked gpu or hardware",

@@ -1,6 +1,7 @@
 """Fixtures and settings that the tests share."""
 
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,19 @@ if find_spec("hypothesis"):  # the GPU's tests do without it
     )
     settings.register_profile("emulated", settings.get_profile("seeded"), max_examples=20)
     settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def chosen_microkernel(pytestconfig):
+    if name := pytestconfig.option.microkernel:
+        from hotgrad.kernels.launchers import microkernels
+
+        if name in microkernels.available():
+            microkernels.force(microkernels.load(name))
+        else:
+            module = module_from_spec(spec := spec_from_file_location(Path(name).stem, name))
+            spec.loader.exec_module(module)
+            microkernels.force(microkernels.Microkernel(name, module))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import hotgrad as hg
-from hotgrad.kernels.launchers.bfloat16_products import force_tile
+from hotgrad.kernels.launchers.microkernels import available, force, load
 from hotgrad.ops.nn.recurrent import Inputs, recur
 
 from ..cases import Case, entry
@@ -17,12 +17,12 @@ from .products import product_sizes
 
 @contextlib.contextmanager
 def _rounding_everything():
-    force_tile("best")
+    force(load(available()[0]))
     try:
         with hg.autocast():
             yield
     finally:
-        force_tile(None)
+        force(None)
 
 
 @entry("bfloat16_product", weight=10)

@@ -3,7 +3,8 @@
 # This file is their only declaration. A kernel and a Cython launcher use the struct, as in
 # `settings.product.relu`. A Python launcher passes keywords and a CUDA variant reads
 # `launch.settings.relu`, both by the names that `arrays/launch.pyx` finds in the struct.
-# Every field is an int64_t or a double, and a flag is an int64_t.
+# Every field is an int64_t or a double, and a flag is an int64_t. A `microkernel` is the address
+# of a descriptor from cpu/gemm/microkernel.pxd.
 
 cdef struct MapSettings:
     int64_t formula  # the address of a BlockFunction
@@ -14,9 +15,12 @@ cdef struct MapSettings:
 cdef struct ChainSettings:
     int64_t links  # their address
 
+cdef struct MatrixSettings:
+    int64_t microkernel
+
 cdef struct ProductSettings:
     int64_t relu
-    int64_t autocast  # for a GPU, which has one variant for rounded and exact products
+    int64_t microkernel
 
 cdef struct ConvolutionSettings:
     int64_t stride_down
@@ -26,7 +30,8 @@ cdef struct ConvolutionSettings:
     int64_t dilation_down  # likewise
     int64_t dilation_across
     int64_t relu
-    int64_t tile  # the address of a RoundingTile, or zero
+    int64_t microkernel
+    int64_t plain_microkernel
 
 cdef struct PoolSettings:
     int64_t height  # of a window
@@ -37,18 +42,17 @@ cdef struct PoolSettings:
     int64_t padding_across
 
 cdef struct AttentionSettings:
-    int64_t tile  # the address of a RoundingTile, or zero
+    int64_t microkernel
     int64_t causal
     double scale
     double dropout  # the chance of dropping a weight
 
 cdef struct RecurrentSettings:
     int64_t reverse  # whether the forward pass starts at the end of each sequence
-    int64_t tile  # the address of a RoundingTile, or zero
+    int64_t microkernel
 
 cdef struct LinearLossSettings:
-    int64_t tile  # the address of a RoundingTile, or zero
-    int64_t autocast  # for a GPU, where the tile means nothing
+    int64_t microkernel
     int64_t has_ignore_index
     int64_t ignore_index
     double label_smoothing
@@ -136,7 +140,9 @@ cdef union Settings:
     MapSettings map
     ChainSettings chain
     ProductSettings product
-    ProductSettings rounded_product
+    MatrixSettings pack, cholesky, cholesky_grad, solve_lower, solve_upper, factor, solve
+    MatrixSettings determinant, cofactors
+    MatrixSettings minus_whole_product, minus_lower_product, minus_upper_product
     ConvolutionSettings convolve, weight_gradient
     ConvolutionSettings depthwise, depthwise_input_grad, depthwise_weight_grad
     PoolSettings pool, unpool

@@ -37,9 +37,12 @@ cdef enum:
     MAX_SPLITS = 64  # the most parts (bits)
     JOIN_ELEMENTS = 32768  # the partial sums that are worth a thread to add up
     SHARED_B_TASKS = 4  # so many tasks that would each pack the same columns of b share one copy
+    PACKED_DEPTH = 128  # of a task that packs b for the others
+    PACKED_COLUMNS = 128  # the same: a multiple of any NR
     PAIRS_UNIT = 32  # a batch of inner products is cut only at multiples of this
     PAIRS_DEPTH = 128  # the depth of theirs that one lane sums at a time (bits)
     TINY_PRODUCT = 32768  # up to so many multiply-adds, dense matrices go straight to tiles (bits)
+    TINY_ROWS = 6  # if they have this many rows (bits)
 
 # The blocks of a product on one thread. By hand, unless they say otherwise.
 cdef enum:
@@ -53,10 +56,12 @@ cdef enum:
     STREAMED_ROWS = 2  # up to so many rows, b is streamed without tiles (bits)
     OBVIOUS_PANELS = 4  # a dense product this wide takes tiles without weighing the costs (bits)
     DOT_BYTES = 8192  # the depth of a block of dot products (bits)
+    DOT_BYTES_AHEAD = 1024  # how far ahead they fetch bfloat16 columns
     DOT_GROUP = 48  # the most rows for which dot products are considered (bits)
     DOT_COLUMNS = 1024  # the columns of sums held in scratch space, for up to DOT_GROUP rows (bits)
-    SUMS_COLUMNS = 256  # the same, for more rows
-    TURNED_COLUMNS = 128  # the columns that are transposed at a time
+    STREAMED_COLUMNS = 4096  # the same, for streamed rows
+    SUMS_COLUMNS = 256  # the same, for more than DOT_GROUP rows
+    TRANSPOSED_COLUMNS = 128  # the columns of sums that are transposed at a time
     # An operand is read where it lies if it spans little enough to stay in L1. These are half of
     # and all of the two usual sizes of L1, 32 kB and 48 kB.
     IN_PLACE_A_BYTES = 32768
@@ -64,7 +69,7 @@ cdef enum:
     REREAD_B_BYTES = 16384  # for a b that is read again for more than REREAD_ROWS rows
     REREAD_ROWS = 64
     PACKING_AHEAD = 4  # packing b fetches the row so many further on
-    FETCHED_BYTES = 131072  # a larger a is fetched ahead of its use
+    FETCHED_ELEMENTS = 32768  # a larger a is fetched ahead of its use
     SHORT_STRIP = 4096  # columns times depth
     STRIPS_AHEAD = 3  # such a strip fetches the rows of a so many strips further on
 
@@ -83,12 +88,20 @@ cdef enum:
     WINDOW_ROWS = 384  # the pixels that are worked on at a time, so that their sums stay in cache
     WINDOW_DEPTH = 576  # the depth that is summed in registers at a time: 3x3 of 64 channels (bits)
     GRADIENT_OUTPUT_BLOCKS = 8  # the most blocks of outputs that share one gathering of windows
-    GRADIENT_ROWS = 576  # the taps times inputs that one task of a weight's gradient makes
+    GRADIENT_ROWS = 576  # the taps times inputs that a task of a weight's gradient makes
     GRADIENT_PIXELS = 128  # the pixels that it sums in registers at a time (bits)
     GRADIENT_TILES = 32  # the same for Winograd's tiles (bits)
     STREAMED_TILES = 24  # a block of tiles that a stored, transformed weight streams past
     MOST_TILES = 64  # a block for which each task transforms the filters, and all that fit
     FEWEST_TILES = 8  # the smallest that such a block is made, to give more threads a task
+    # The rest are by hand.
+    FEW_TILES = 128  # up to so many, transforming the filters in each task beats storing them
+    FEWEST_CHANNELS = 16  # for the transform: with fewer, a vector of the widest target is not full
+    MOST_CHANNEL_BYTES = 8192  # with more, too few tiles' patches fit in a thread's scratch space
+    GRADIENT_TASKS = 16  # a weight's gradient is split over the pixels until it has so many (bits)
+    # A share of it has at least so many, so that its products take ten times as long as its sums.
+    SPLIT_PIXELS = 1024
+    SPLIT_TILES = 128
 
 # The model of a product's cycles, which chooses its method (bits) and its number of tasks.
 cdef extern from *:

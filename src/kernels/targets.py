@@ -10,8 +10,8 @@ from typing import NamedTuple
 class Target(NamedTuple):
     """One way to compile kernels.
 
-    A target named after its instruction set builds every family. Any other is a variant: it builds
-    the listed families again with more features, and its kernels are taken in preference.
+    A target named after its instruction set builds every family. Any other builds one microkernel
+    with more features. The plain targets build that family too, as its software model.
     """
 
     name: str
@@ -19,8 +19,7 @@ class Target(NamedTuple):
     architecture: str  # as Meson spells it, or "any"
     features: tuple[str, ...] = ()  # that the processor needs, from system/cpu_features.h
     flags: tuple[str, ...] = ()  # for the C compiler
-    families: tuple[str, ...] = ()  # of a variant
-    dtypes: tuple[str, ...] = ("float32", "float64")  # for families with a module for each
+    microkernel: str = ""  # its family, in cpu/microkernels
 
 
 _AVX512_FEATURES = ("avx2", "fma", "avx512f", "avx512dq", "avx512bw", "avx512vl")
@@ -28,29 +27,17 @@ _AVX512_FLAGS = (
     *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
     "-mprefer-vector-width=512",
 )
+_BF16_FEATURES, _BF16_FLAGS = (*_AVX512_FEATURES, "avx512bf16"), (*_AVX512_FLAGS, "-mavx512bf16")
+_DOT_PAIRS = "any_dtype_dot_pairs"
 
 # From the least preferred to the most.
 TARGETS = (
     Target("generic", "generic", "any"),
     Target("neon", "neon", "aarch64"),
-    Target(
-        "neon_bf16",
-        "neon",
-        "aarch64",
-        features=("bf16",),
-        flags=("-march=armv8.2-a+bf16",),
-        families=("any_dtype_bfloat16",),
-    ),
-    Target("avx2", "avx2", "x86_64", features=("avx2", "fma"), flags=("-mavx2", "-mfma")),
-    Target("avx512", "avx512", "x86_64", features=_AVX512_FEATURES, flags=_AVX512_FLAGS),
-    Target(
-        "avx512_bf16",
-        "avx512",
-        "x86_64",
-        features=(*_AVX512_FEATURES, "avx512bf16"),
-        flags=(*_AVX512_FLAGS, "-mavx512bf16"),
-        families=("any_dtype_bfloat16",),
-    ),
+    Target("neon_bf16", "neon", "aarch64", ("bf16",), ("-march=armv8.2-a+bf16",), _DOT_PAIRS),
+    Target("avx2", "avx2", "x86_64", ("avx2", "fma"), ("-mavx2", "-mfma")),
+    Target("avx512", "avx512", "x86_64", _AVX512_FEATURES, _AVX512_FLAGS),
+    Target("avx512_bf16", "avx512", "x86_64", _BF16_FEATURES, _BF16_FLAGS, _DOT_PAIRS),
 )
 
 # HOTGRAD_ISA allows every instruction set that ranks no higher, on any architecture.
@@ -71,20 +58,6 @@ def choose_isa(targets: Iterable[Target], ceiling: str) -> str:
     if not allowed:
         raise ImportError(f"this build has no kernels for this processor at or below {ceiling}")
     return allowed[-1]
-
-
-def candidates(targets: Iterable[Target], isa: str, family: str, dtype: str | None) -> list[Target]:
-    """The targets of one instruction set that build a family for a dtype, the best first.
-
-    The dtype is None for a family whose one module serves them all.
-    """
-    return [
-        target
-        for target in reversed(list(targets))
-        if target.isa == isa
-        and (target.name == isa or family in target.families)
-        and (dtype is None or dtype in target.dtypes)
-    ]
 
 
 if __name__ == "__main__":

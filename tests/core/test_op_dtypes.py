@@ -55,7 +55,7 @@ def launching_ops(function, arguments):
 def test_an_mlp_is_fused_alike_with_bfloat16_weights(function, x_dtype):
     wide, given = operands("float32", "float32"), operands(x_dtype, bfloat16)
     assert launching_ops(function, given) == launching_ops(function, wide)
-    assert len(lower(planned(function, wide), wide).steps) == 2
+    assert len(lower(planned(function, given), given).steps) == 2
     traced = hg.function(function)
     for _ in range(3):
         assert traced(*given).dtype == x_dtype

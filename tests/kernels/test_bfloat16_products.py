@@ -1,6 +1,5 @@
 """Products with bfloat16 factors, and the tile under autocast, against float64."""
 
-import platform
 import threading
 from functools import partial
 
@@ -9,7 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import hotgrad as hg
-from hotgrad.kernels.launchers.bfloat16_products import force_tile, has_fast_tile, has_tile
+from hotgrad.kernels.launchers.microkernels import available, force, load, rounding
 from hotgrad.ops.linalg.matrix_products import PRODUCT
 
 # Rows, depth and columns: every edge of a tile, and several blocks along each axis.
@@ -25,11 +24,11 @@ LAYOUTS = [
 ]
 
 
-@pytest.fixture(params=["best", "model"] if has_tile() else ["model"])
+@pytest.fixture(params=available())
 def forced(request):
-    force_tile(request.param)
+    force(load(request.param))
     yield
-    force_tile(None)
+    force(None)
 
 
 def drawn(*shape, dtype=np.float32):
@@ -87,9 +86,7 @@ def test_batches_addends_relu_and_masks(rows, autocast, forced):
 
 
 @pytest.mark.hardware
-@pytest.mark.skipif(
-    not has_tile() or platform.machine() != "x86_64", reason="needs AVX-512 BF16 to compare with"
-)
+@pytest.mark.skipif("avx512_bf16" not in available(), reason="needs AVX-512 BF16 to compare with")
 @pytest.mark.parametrize("exponents", [(-2, 2), (-70, -58), (-135, -120), (55, 66), (-140, 127)])
 def test_the_model_gives_the_bits_of_the_instruction(exponents):
     rng = np.random.default_rng(0)
@@ -103,12 +100,12 @@ def test_the_model_gives_the_bits_of_the_instruction(exponents):
         a[0, 0], a[1, 1], b[0, 2] = np.nan, np.inf, 0
         results = []
         try:
-            for tile in ("best", "model"):
-                force_tile(tile)
+            for name in ("avx512_bf16", "dot_pairs model"):
+                force(load(name))
                 with hg.autocast():
                     results.append(hg.matmul(a, b).numpy())
         finally:
-            force_tile(None)
+            force(None)
         np.testing.assert_array_equal(*results)
 
 
@@ -135,7 +132,7 @@ def test_only_what_is_faster_is_rounded():
     with hg.autocast():
         inside = [hg.matmul(x, x).numpy() for x in (small, large, large.astype(float))]
     assert np.array_equal(inside[0], hg.matmul(small, small))
-    assert np.array_equal(inside[1], hg.matmul(large, large)) != has_fast_tile()
+    assert np.array_equal(inside[1], hg.matmul(large, large)) == (rounding() is None)
     assert np.array_equal(inside[2], hg.matmul(*[large.astype(float)] * 2))
 
 
@@ -212,11 +209,11 @@ def test_digits_are_learnt_as_well_under_autocast():
             optimizer.step(tape.gradient(loss, optimizer.params))
         return np.mean(model(images[1344:]).argmax(1).numpy() == labels[1344:])
 
-    force_tile("best")
+    force(load(available()[0]))
     try:
         narrow, wide = accuracy(True), accuracy(False)
     finally:
-        force_tile(None)
+        force(None)
     assert wide > 0.95
     assert abs(narrow - wide) <= 0.01
 

@@ -6,34 +6,23 @@ import pytest
 from hotgrad.kernels.arrays.array import empty
 from hotgrad.kernels.arrays.launch import Kernel, has_feature
 from hotgrad.kernels.arrays.planning import Planning
-from hotgrad.kernels.targets import TARGETS, candidates, choose_isa, runnable
+from hotgrad.kernels.targets import TARGETS, choose_isa, runnable
 
 X86 = [target for target in TARGETS if target.architecture in ("any", "x86_64")]
 (AVX512,) = (target for target in X86 if target.name == "avx512")
-VARIANT = AVX512._replace(
-    name="avx512_more",
-    features=(*AVX512.features, "more"),
-    families=("products",),
-    dtypes=("float32",),
-)
 
 
 @pytest.mark.parametrize(
-    ("features", "ceiling", "family", "dtype", "expected"),
+    ("features", "ceiling", "expected"),
     [
-        (VARIANT.features, "", "products", "float32", ["avx512_more", "avx512"]),
-        (VARIANT.features, "", "products", "float64", ["avx512"]),
-        (VARIANT.features, "", "softmax", "float32", ["avx512"]),
-        (VARIANT.features, " AVX2 ", "products", "float32", ["avx2"]),
-        (VARIANT.features, "neon", "products", "float32", ["avx2"]),
-        (AVX512.features, "", "products", "float32", ["avx512"]),
-        (("avx2",), "", "products", None, ["generic"]),
+        (AVX512.features, "", "avx512"),
+        (AVX512.features, " AVX2 ", "avx2"),
+        (AVX512.features, "neon", "avx2"),
+        (("avx2",), "", "generic"),
     ],
 )
-def test_the_choice_of_target(features, ceiling, family, dtype, expected):
-    targets = runnable([*X86, VARIANT], features.__contains__)
-    chosen = candidates(targets, choose_isa(targets, ceiling), family, dtype)
-    assert [target.name for target in chosen] == expected
+def test_the_choice_of_instruction_set(features, ceiling, expected):
+    assert choose_isa(runnable(X86, features.__contains__), ceiling) == expected
 
 
 def test_a_misspelt_feature_is_not_taken_for_a_missing_one():

@@ -8,6 +8,7 @@ from .buffers import Storage
 
 _Data = TypeVar("_Data")
 
+BFLOAT16_BITS: np.dtype[Any]
 DTYPE_NAMES: tuple[str, ...]
 FLOAT_NAMES: tuple[str, ...]
 

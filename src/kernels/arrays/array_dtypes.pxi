@@ -16,9 +16,24 @@ def listed_dtypes():
     return f"{', '.join(names[:len(names) - 1])} and {names[len(names) - 1]}"
 
 
+# Autocast keeps arrays of its own in bfloat16, whether or not ml_dtypes is installed. This names
+# that dtype without importing the package, and stands in for it where the package is missing.
+BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
+
+
 cdef object numpy_dtype(int dtype):
+    if loaded_dtypes[known_dtype(dtype)] is None:
+        try:
+            return public_dtype(dtype)
+        except ImportError:
+            loaded_dtypes[dtype] = BFLOAT16_BITS
+    return loaded_dtypes[dtype]
+
+
+cdef object public_dtype(int dtype):
+    """The same for a user, who must never get the stand-in."""
     loaded = loaded_dtypes[known_dtype(dtype)]
-    if loaded is None:
+    if loaded is None or (dtype == BFLOAT16 and loaded is BFLOAT16_BITS):
         name, package = DTYPE_NAMES[dtype], DTYPE_TABLE[dtype].module.decode()
         try:
             module = import_late(package)
@@ -33,7 +48,7 @@ cdef inline int code_if_loaded(object dtype) noexcept:
     for code in range(DTYPE_COUNT):
         if dtype is loaded_dtypes[code] and dtype is not None:
             return code
-    return NO_DTYPE
+    return BFLOAT16 if dtype is BFLOAT16_BITS else NO_DTYPE
 
 
 cdef int dtype_code(object dtype) except -2:
@@ -41,7 +56,7 @@ cdef int dtype_code(object dtype) except -2:
     cdef int code = code_if_loaded(dtype)
     if code == NO_DTYPE:
         # NumPy knows another library's name only once that library is imported.
-        dtype = numpy_dtype(BFLOAT16) if type(dtype) is str and dtype == "bfloat16" else dtype
+        dtype = public_dtype(BFLOAT16) if type(dtype) is str and dtype == "bfloat16" else dtype
         dtype = np.dtype(dtype)
         code = code_if_loaded(dtype)
     if code == NO_DTYPE and dtype.name in DTYPE_NAMES:
@@ -52,7 +67,7 @@ cdef int dtype_code(object dtype) except -2:
 
 def dtype_named(str name):
     """The NumPy dtype of one of DTYPE_NAMES."""
-    return numpy_dtype(checked_dtype(name))
+    return public_dtype(checked_dtype(name))
 
 
 def is_float_dtype(dtype):

@@ -4,13 +4,15 @@ from typing import Any, final
 
 from numpy.typing import DTypeLike
 
+from ..targets import Target
 from .array import Array
 
 ISA: str
 
 def available_isas() -> list[str]: ...
 def has_feature(name: str) -> bool: ...
-def load_family(family: str, dtype: str | None = None) -> ModuleType: ...
+def microkernel_targets() -> list[Target]: ...
+def load_family(family: str, dtype: str | None = None, target: str = ...) -> ModuleType: ...
 
 @final
 class Kernel:

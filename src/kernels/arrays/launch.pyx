@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from .array cimport Array, address, checked_dtype, current_plan, numpy_dtype
-from .._call cimport BFLOAT16, Call, KernelFunction, Layout, Settings
+from .._call cimport BFLOAT16, Call, KernelFunction, Layout, Settings, compute_dtype
 from .._tuning cimport TINY_ELEMENTS
 from ..system.threads cimport this_machine, thread_scratch
 
@@ -13,7 +13,7 @@ import os
 from types import SimpleNamespace
 
 from ..._imports import import_late
-from ..targets import TARGETS, candidates, choose_isa, runnable
+from ..targets import TARGETS, choose_isa, runnable
 from .array import DTYPE_NAMES
 
 
@@ -51,13 +51,14 @@ def available_isas():
     return [target.name for target in usable if target.name == target.isa]
 
 
-cdef object module_of(str family, object target, str dtype):
-    return import_late(f"hotgrad.kernels.cpu._{family}_{target.name}{SUFFIXES[dtype]}")
+def microkernel_targets():
+    """Those that were built for the instruction set in use and that this processor runs."""
+    return [target for target in usable if target.microkernel and target.isa == ISA]
 
 
-def load_family(family, dtype=None):
-    """A family's best module for this processor and a dtype's name. A wider one could crash."""
-    return module_of(family, candidates(usable, ISA, family, dtype)[0], dtype)
+def load_family(family, dtype=None, target=ISA):
+    """A family's module for a dtype's name. One for a wider instruction set could crash."""
+    return import_late(f"hotgrad.kernels.cpu._{family}_{target}{SUFFIXES[dtype]}")
 
 
 cdef dict find_fields():
@@ -117,7 +118,7 @@ cdef class Kernel:
     Its settings are the member `name` of the union in `_settings.pxi`. A family named any_dtype_*
     has one module for all dtypes. If the kernel can fail,
     `explain(op_name, *fault)` makes the exception from the four numbers that it leaves. Only a
-    kernel that `takes_bfloat16` is ever launched for that dtype.
+    kernel that `takes_bfloat16` is ever given that dtype, which its float32 module then serves.
     """
 
     def __init__(self, family, name, *, explain=None, takes_bfloat16=False):
@@ -127,16 +128,13 @@ cdef class Kernel:
 
     cdef KernelFunction load(self, str op_name, int dtype) except NULL:
         """Families are imported on first use, which keeps `import hotgrad` short."""
-        name = None if self.family.startswith("any_dtype_") else DTYPE_NAMES[dtype]
-        targets = candidates(usable, ISA, self.family, name)
-        if not targets or (dtype == BFLOAT16 and not self.takes_bfloat16):
+        name = None if self.family.startswith("any_dtype_") else DTYPE_NAMES[compute_dtype(dtype)]
+        if name not in SUFFIXES or (dtype == BFLOAT16 and not self.takes_bfloat16):
             raise TypeError(f"{op_name}: expected float32 or float64, not {numpy_dtype(dtype)}")
-        for target in targets:  # a variant need not have every kernel of its family
-            entry = module_of(self.family, target, name).KERNELS.get(self.name)
-            if entry is not None:
-                self.functions[dtype] = <KernelFunction><size_t>entry
-                return self.functions[dtype]
-        raise LookupError(f"the family {self.family} has no kernel {self.name}")
+        self.functions[dtype] = <KernelFunction><size_t>(
+            load_family(self.family, name).KERNELS[self.name]
+        )
+        return self.functions[dtype]
 
     def __call__(self, *operands, op_name=None, dtype=None, **given):
         """Run on arrays (or None for an absent one), for `dtype` or else the first operand's."""

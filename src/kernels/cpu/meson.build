@@ -1,15 +1,15 @@
 # Each .pyx below this folder is a family of kernels: written once, and compiled for each target of
-# targets.py and each of its dtypes. A family named any_dtype_* serves every dtype, and is compiled
+# targets.py and each float type. A family named any_dtype_* serves every dtype, and is compiled
 # once per target. All their modules are installed side by side, so no two may share a name.
 targets = {}
 table = run_command(tools_python, '-I', files('../targets.py'), check: true)
-foreach row : table.stdout().strip().split('\n')
+foreach row : table.stdout().strip().replace('\r', '').split('\n')
   fields = row.split('|')
   if fields[2] in ['any', host_machine.cpu_family()]
     targets += {
       fields[0]: {
         'isa': fields[1], 'features': fields[3].split(), 'flags': fields[4].split(),
-        'families': fields[5].split(), 'dtypes': fields[6].split(),
+        'microkernel': fields[5],
       },
     }
   endif
@@ -70,10 +70,10 @@ kernel_modules = []
 foreach family, source : families
   foreach target_name : built
     target = targets[target_name]
-    if target_name != target['isa'] and family not in target['families']
+    if target['microkernel'] not in ['', family]
       continue
     endif
-    foreach dtype : family.startswith('any_dtype_') ? ['any'] : target['dtypes']
+    foreach dtype : family.startswith('any_dtype_') ? ['any'] : ['float32', 'float64']
       isa = target['isa']
       bits = bits_of[dtype]
       name = f'_@family@_@target_name@' + suffix_of[dtype]

@@ -5,7 +5,7 @@ Keys and values may have fewer heads than the queries. Each then serves a run of
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
-from .bfloat16_products import serial_tile
+from . import microkernels
 from .elementwise import full
 from .reductions import total
 from .views import permute, reshape
@@ -35,9 +35,9 @@ def _zeros(shape: tuple[int, ...], like: Array) -> Array:
     return full((), 0, like.dtype).broadcast_to(shape)
 
 
-def _tile(autocast: bool, q: Array, k: Array, v: Array) -> int:
-    queries, keys, features = q.shape[2], k.shape[2], min(q.shape[3], v.shape[3])
-    return serial_tile(autocast, queries, keys, features)
+def _microkernel(autocast: bool, q: Array, k: Array, v: Array) -> int:
+    sizes = q.shape[2], k.shape[2], min(q.shape[3], v.shape[3])
+    return microkernels.choose(q.dtype, autocast, *sizes).address
 
 
 def attend(
@@ -58,8 +58,14 @@ def attend(
         return out, _zeros(shape, q)
     statistics = empty(shape, q.dtype)
     operands = out, statistics, q, k, v, mask, draw, offset
-    tile = _tile(autocast, q, k, v)
-    _ATTEND(*operands, causal=causal, scale=scale, dropout=dropout, tile=tile, op_name="attention")
+    _ATTEND(
+        *operands,
+        causal=causal,
+        scale=scale,
+        dropout=dropout,
+        microkernel=_microkernel(autocast, q, k, v),
+        op_name="attention",
+    )
     return out, statistics
 
 
@@ -87,8 +93,12 @@ def attend_grad(
         for x in (q, k, v)
     ]
     operands = out, statistics, q, k, v, mask, draw, offset, g, *gradients
-    tile = _tile(autocast, q, k, v)
     _ATTEND_GRAD(
-        *operands, causal=causal, scale=scale, dropout=dropout, tile=tile, op_name="attention_grad"
+        *operands,
+        causal=causal,
+        scale=scale,
+        dropout=dropout,
+        microkernel=_microkernel(autocast, q, k, v),
+        op_name="attention_grad",
     )
     return gradients[0], *(_sum_groups(each, k.shape[1]) for each in gradients[1:])

@@ -9,38 +9,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays.array import Array, empty, scalar
-from ..arrays.launch import Kernel
+from ..arrays.array import BFLOAT16_BITS, Array, empty, scalar
+from ..arrays.launch import Kernel, load_family
 from ..system.debug import count_python_path
-from . import depthwise
-from .bfloat16_products import serial_tile
-from .elementwise import Formula, contiguous, copy
+from . import depthwise, microkernels
+from .elementwise import Formula, cast, contiguous, copy
 from .pooling import Slide, Slides, channels_first
 from .products import fused_product
 from .reductions import total
 from .views import narrow, permute, reshape, subscript
 
-_CONVOLVE = Kernel("convolution", "convolve")
-_WEIGHT_GRADIENT = Kernel("convolution", "weight_gradient")
+_CONVOLVE = Kernel("convolution", "convolve", takes_bfloat16=True)
+_WEIGHT_GRADIENT = Kernel("convolution", "weight_gradient", takes_bfloat16=True)
 _ADD, _MULTIPLY = Formula("conv2d", 2, "add"), Formula("conv2d", 2, "multiply")
 _SUBTRACT, _DIVIDE = Formula("batch_norm", 2, "subtract"), Formula("batch_norm", 2, "divide")
 _RELU, _SQRT = Formula("conv2d", 1, "relu"), Formula("batch_norm", 1, "sqrt")
 
 # Kernels read this as they run, so a trace that was planned earlier follows it too.
 _TRANSFORM_ALLOWED = scalar(1, np.int64)
-
-# These restate the kernels' blocks, in cpu/images.pxi, cpu/winograd.pxi and _tuning.pxd.
-_BLOCK_BYTES, _LINE_BYTES, _TILE, _POINTS, _GRADIENT_ROWS = 256, 64, 4, 36, 576
-# With fewer channels, a vector of the widest target is not filled.
-_FEWEST_CHANNELS = 16
-# With more, too few tiles' patches fit in a thread's scratch space.
-_MOST_CHANNEL_BYTES = 8192
-# Up to this many tiles, transforming the filters in each task beats storing them and reading them.
-_FEW_TILES = 128
-# A weight's gradient is split over the pixels until it has this many tasks, for any thread count.
-_GRADIENT_TASKS = 16
-# A share has at least so many, so that its products take ten times as long as writing its sums.
-_SPLIT_PIXELS, _SPLIT_TILES = 1024, 128
 
 
 class Epilogue(NamedTuple):
@@ -59,81 +45,68 @@ def set_convolution(method: str) -> None:
     _TRANSFORM_ALLOWED.numpy(writable=True)[()] = method == "auto"
 
 
-def _pixels_first(x: Array) -> Array:
+def pixels_first(x: Array) -> Array:
     """(batch, height, width, channels), with dense channels. Other axes may have any strides."""
     x = permute(x, (0, 2, 3, 1))
     return x if x.strides[3] == 1 or x.shape[3] == 1 else contiguous(x)
 
 
-def _is_depthwise(outputs: int, inputs: int, groups: int) -> bool:
+def is_depthwise(outputs: int, inputs: int, groups: int) -> bool:
     return outputs == inputs == groups > 1
 
 
-def _is_pointwise(slides: Slides, groups: int) -> bool:
+def is_pointwise(slides: Slides, groups: int) -> bool:
     down, across = slides
     return groups == down.size == down.stride == across.size == across.stride == 1 and (
         down.padding == across.padding == 0
     )
 
 
-def _as_rows(x: Array) -> Array:
+def as_rows(x: Array) -> Array:
     """A row for each pixel."""
     batch, channels, height, width = x.shape
     return reshape(contiguous(permute(x, (0, 2, 3, 1))), (batch * height * width, channels))
 
 
-def _tiles(out: Array) -> int:
-    batch, height, width, _ = out.shape
-    return batch * -(-height // _TILE) * -(-width // _TILE)
+class _Method:
+    """How one group is convolved, given its output, its inputs, and the dtype of its sums."""
 
+    def __init__(self, out: Array, inputs: int, slides: Slides, like: Array, autocast: bool):
+        taps, self.slides = slides[0].size * slides[1].size, slides
+        self.family = load_family("convolution", like.dtype.name)
+        self.plain = microkernels.plain(like.dtype)
+        self.kernel = microkernels.choose(
+            like.dtype, autocast, math.prod(out.shape[:3]), out.shape[3], taps * inputs
+        )
+        self.transforms = all(
+            slide.size == 3 and slide.stride == abs(slide.dilation) == 1 for slide in slides
+        ) and self.family.transform_pays(out.shape, inputs)
+        self.sizes = self.kernel.address, out.shape, inputs, taps, self.transforms
+        self.allowed = _TRANSFORM_ALLOWED if self.transforms else None
 
-def _suits_transform(out: Array, x: Array, slides: Slides) -> bool:
-    """Whether Winograd's tiles would save at least a third of the multiplications."""
-    if any(slide.size != 3 or slide.stride != 1 or abs(slide.dilation) != 1 for slide in slides):
-        return False
-    channels = x.shape[3], out.shape[3]
-    return (
-        min(channels) >= _FEWEST_CHANNELS
-        and max(channels) * x.dtype.itemsize <= _MOST_CHANNEL_BYTES
-        and _POINTS * _tiles(out) <= 6 * math.prod(out.shape[:3])
-    )
+    def source(self, x: Array) -> Array:
+        """An image whose pixels would each be rounded for several windows is rounded first."""
+        down, across = self.slides
+        overlap = down.size * across.size > down.stride * across.stride
+        if self.kernel.rounds and overlap and not self.transforms:
+            return cast(x, BFLOAT16_BITS)
+        return x
 
-
-def _blocks(channels: int, like: Array) -> int:
-    return -(-channels * like.dtype.itemsize // _BLOCK_BYTES)
-
-
-def _workspace(out: Array, x: Array) -> Array | None:
-    """Room for the transformed weight, if that will be used often enough to be worth storing."""
-    if _tiles(out) <= _FEW_TILES:
-        return None
-    point_bytes = _BLOCK_BYTES**2 // x.dtype.itemsize + _LINE_BYTES
-    blocks = _blocks(out.shape[3], x) * _blocks(x.shape[3], x)
-    return empty((blocks, _POINTS, point_bytes), np.uint8)
-
-
-def _tile(autocast: bool, out: Array, x: Array, slides: Slides) -> int:
-    """The setting that takes the direct method to the bfloat16 tile, where that pays."""
-    depth = slides[0].size * slides[1].size * x.shape[3]
-    return serial_tile(autocast, math.prod(out.shape[:3]), out.shape[3], depth)
-
-
-def _launch(
-    kernel: Kernel, name: str, slides: Slides, relu: bool, tile: int, *operands: Array | None
-) -> None:
-    down, across = slides
-    kernel(
-        *operands,
-        stride_down=down.stride,
-        stride_across=across.stride,
-        top=down.padding,
-        left=across.padding,
-        dilation_down=down.dilation,
-        dilation_across=across.dilation,
-        relu=relu,
-        tile=tile,
-        op_name=name,
-    )
+    def launch(self, kernel: Kernel, name: str, relu: bool, *operands: Array | None) -> None:
+        down, across = self.slides
+        kernel(
+            *operands,
+            stride_down=down.stride,
+            stride_across=across.stride,
+            top=down.padding,
+            left=across.padding,
+            dilation_down=down.dilation,
+            dilation_across=across.dilation,
+            relu=relu,
+            microkernel=self.kernel.address,
+            plain_microkernel=self.plain.address,
+            op_name=name,
+        )
 
 
 def _groups_of(array: Array, axis: int, groups: int) -> list[Array]:
@@ -155,14 +128,14 @@ def _convolve_into(
     out: Array, x: Array, weight: Array, slides: Slides, after: Epilogue, autocast: bool, name: str
 ) -> None:
     """For one group, with pixels first. The input's gradient has negative dilations."""
-    allowed = _TRANSFORM_ALLOWED if _suits_transform(out, x, slides) else None
-    workspace = allowed and _workspace(out, x)
-    doubtful = allowed and empty(out.shape[:3], np.uint8)
-    operands = out, x, weight, allowed, workspace, doubtful, after.scale, after.bias, after.addend
-    _launch(_CONVOLVE, name, slides, after.relu, _tile(autocast, out, x, slides), *operands)
+    method = _Method(out, x.shape[3], slides, weight, autocast)
+    size = method.family.workspace_bytes(*method.sizes)
+    spaces = empty((size,), np.uint8), method.allowed and empty(out.shape[:3], np.uint8)
+    operands = out, method.source(x), weight, method.allowed, *spaces, *after[:3]
+    method.launch(_CONVOLVE, name, after.relu, *operands)
 
 
-def _finish_separately(out: Array, after: Epilogue) -> Array:
+def finish_separately(out: Array, after: Epilogue) -> Array:
     """For an output with pixels first."""
     for formula, other in ((_MULTIPLY, after.scale), (_ADD, after.bias), (_ADD, after.addend)):
         if other is not None:
@@ -180,29 +153,29 @@ def convolve_and_finish(
     after = Epilogue(
         scale and contiguous(scale),
         bias and contiguous(bias),
-        addend and _pixels_first(addend),
+        addend and pixels_first(addend),
         relu,
     )
     if not (math.prod(shape) and weight.size):
         count_python_path("convolution: empty")
         out = copy(scalar(0, x.dtype), empty(shape, x.dtype))
-        return channels_first(_finish_separately(out, after))
-    if _is_depthwise(outputs, channels, groups):
+        return channels_first(finish_separately(out, after))
+    if is_depthwise(outputs, channels, groups):
         if is_simple:
             return depthwise.convolve(x, weight, bias, slides, groups, relu)
         out = permute(depthwise.convolve(x, weight, None, slides, groups, False), (0, 2, 3, 1))
-        return channels_first(_finish_separately(out, after))
+        return channels_first(finish_separately(out, after))
     weight = contiguous(weight)
-    if is_simple and _is_pointwise(slides, groups):
+    if is_simple and is_pointwise(slides, groups):
         count_python_path("convolution: a matrix product")
         matrix = reshape(weight, (outputs, channels))
-        rows = fused_product(bias, _as_rows(x), matrix, None, False, True, False, relu, autocast)
+        rows = fused_product(bias, as_rows(x), matrix, None, False, True, False, relu, autocast)
         return channels_first(reshape(rows, shape))
     count_python_path("convolution: one group" if groups == 1 else "convolution: group by group")
     out = empty(shape, x.dtype)
     for part, image, filters, epilogue in zip(
         _groups_of(out, 3, groups),
-        _groups_of(_pixels_first(x), 3, groups),
+        _groups_of(pixels_first(x), 3, groups),
         _groups_of(weight, 0, groups),
         _epilogues_of(after, groups),
         strict=True,
@@ -237,43 +210,25 @@ def fold_norm(
     return scale, _ADD(_MULTIPLY(_SUBTRACT(offset or zero, center), scale), bias or zero)
 
 
-def _splits(g: Array, x: Array, slides: Slides, by_transform: bool) -> int:
-    """Into how many shares the pixels are cut for a weight's gradient."""
-    taps, pixels = slides[0].size * slides[1].size, math.prod(g.shape[:3])
-    if by_transform:
-        lines = g.shape[0] * -(-g.shape[1] // _TILE)  # a share is whole lines of tiles
-        tasks = _blocks(x.shape[3], x) * _blocks(g.shape[3], x)
-        # With few tiles and few tasks, smaller shares are still better than idle cores.
-        small_shares = 1 << max(math.isqrt(_tiles(g) // (8 * tasks)).bit_length() - 1, 0)
-        most = min(max(_tiles(g) // _SPLIT_TILES, small_shares), lines)
-    else:
-        tasks, most = (
-            -(-taps * x.shape[3] // _GRADIENT_ROWS) * _blocks(g.shape[3], x),
-            pixels // _SPLIT_PIXELS,
-        )
-    return max(min(_GRADIENT_TASKS // tasks, most), 1)
-
-
 def convolve_weight_grad(x: Array, g: Array, slides: Slides, groups: int, autocast: bool) -> Array:
     outputs, channels = g.shape[1], x.shape[1]
     shape = outputs, channels // groups, slides[0].size, slides[1].size
     if not (x.size and g.size):
         return copy(scalar(0, x.dtype), empty(shape, x.dtype))
-    if _is_depthwise(outputs, channels, groups):
+    if is_depthwise(outputs, channels, groups):
         return depthwise.convolve_weight_grad(x, g, slides, groups)
-    if _is_pointwise(slides, groups):
+    if is_pointwise(slides, groups):
         rows = fused_product(
-            None, _as_rows(g), _as_rows(x), None, True, False, False, False, autocast
+            None, as_rows(g), as_rows(x), None, True, False, False, False, autocast
         )
         return reshape(rows, shape)
-    upstreams, images = (_groups_of(_pixels_first(each), 3, groups) for each in (g, x))
-    by_transform = _suits_transform(upstreams[0], images[0], slides)
-    splits = _splits(upstreams[0], images[0], slides, by_transform)
-    allowed = _TRANSFORM_ALLOWED if by_transform else None
-    tile = _tile(autocast, upstreams[0], images[0], slides)
+    upstreams = _groups_of(contiguous(permute(g, (0, 2, 3, 1))), 3, groups)
+    method = _Method(upstreams[0], shape[1], slides, x, autocast)
+    images = _groups_of(method.source(pixels_first(x)), 3, groups)
+    splits = method.family.gradient_splits(*method.sizes)
     shares = empty((splits, *shape), x.dtype)
     for operands in zip(upstreams, images, _groups_of(shares, 1, groups), strict=True):
-        _launch(_WEIGHT_GRADIENT, "conv2d_weight_grad", slides, False, tile, *operands, allowed)
+        method.launch(_WEIGHT_GRADIENT, "conv2d_weight_grad", False, *operands, method.allowed)
     return reshape(shares, shape) if splits == 1 else total(shares, (0,), False)
 
 
@@ -285,7 +240,7 @@ class _Phase(NamedTuple):
     slide: Slide  # over the upstream gradient. Its size is 0 if no tap reaches these pixels
 
 
-def _phases(slide: Slide, length: int) -> Iterator[_Phase]:
+def phases(slide: Slide, length: int) -> Iterator[_Phase]:
     size, stride, padding, dilation, _ = slide
     common = math.gcd(stride, dilation)
     for first in range(min(stride, length)):
@@ -307,18 +262,18 @@ def convolve_input_grad(
 ) -> Array:
     """Each phase of the stride is a convolution of its own, so no zeros are multiplied."""
     (batch, channels, height, width), outputs = shape, g.shape[1]
-    if g.size and weight.size and _is_depthwise(outputs, channels, groups):
+    if g.size and weight.size and is_depthwise(outputs, channels, groups):
         return depthwise.convolve_input_grad(g, weight, shape, slides, groups)
     weight = contiguous(weight)
-    if _is_pointwise(slides, groups):
+    if is_pointwise(slides, groups):
         matrix = reshape(weight, (outputs, channels))
-        rows = fused_product(None, _as_rows(g), matrix, None, False, False, False, False, autocast)
+        rows = fused_product(None, as_rows(g), matrix, None, False, False, False, False, autocast)
         return channels_first(reshape(rows, (batch, height, width, channels)))
     out = empty((batch, height, width, channels), g.dtype)
     if not (g.size and weight.size):
         return channels_first(copy(scalar(0, g.dtype), out))
-    everything, upstreams = slice(None), _groups_of(_pixels_first(g), 3, groups)
-    for down, across in product(_phases(slides[0], height), _phases(slides[1], width)):
+    everything, upstreams = slice(None), _groups_of(pixels_first(g), 3, groups)
+    for down, across in product(phases(slides[0], height), phases(slides[1], width)):
         pixels = subscript(out, (everything, down.pixels, across.pixels))
         if not (down.slide.size and across.slide.size):
             count_python_path("convolution: a phase that no tap reaches")

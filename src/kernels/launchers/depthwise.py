@@ -28,7 +28,8 @@ def _launch(kernel: Kernel, name: str, slides: Slides, relu: bool, *operands: Ar
         dilation_down=down.dilation,
         dilation_across=across.dilation,
         relu=relu,
-        tile=0,
+        microkernel=0,
+        plain_microkernel=0,
         op_name=name,
     )
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
+from .microkernels import plain
 
 # Up to this size a matrix is factored by the launch that uses its factors, in scratch space.
 _SMALL = 16
@@ -54,7 +55,7 @@ def _batch(a: Array, b: Array) -> Sequence[int]:
 def _run(kernel: Kernel, name: str, shape: Sequence[int], a: Array, b: Array | None) -> Array:
     out = empty(shape, a.dtype)
     if out.size:
-        kernel(out, a, b, op_name=name)
+        kernel(out, a, b, op_name=name, microkernel=plain(a.dtype).address)
     return out
 
 
@@ -101,7 +102,13 @@ def _as_matrices(numbers: Array) -> Array:
 def determinant(x: Array) -> Array:
     out = empty(x.shape[:-2], x.dtype)
     if out.size:
-        _DETERMINANT(_as_matrices(out), _factored_if_large(x, "det"), None, op_name="det")
+        _DETERMINANT(
+            _as_matrices(out),
+            _factored_if_large(x, "det"),
+            None,
+            op_name="det",
+            microkernel=plain(x.dtype).address,
+        )
     return out
 
 

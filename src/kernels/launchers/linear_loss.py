@@ -4,15 +4,13 @@ import numpy as np
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
-from .bfloat16_products import serial_tile
+from . import microkernels
 from .elementwise import cast, contiguous
 
 # What a block's logits and partial sums may take. With the smaller spaces, that is under 100 MB.
 _BLOCK_BYTES = 80_000_000
 # A block's rows. With fewer, the products would wait for the weight; the kernel holds no more.
 _FEWEST_ROWS, _MOST_ROWS = 128, 512
-_PANEL = 64  # the widest tile of a product, on any target
-_MOST_LANES = 16  # of a vector, likewise
 # The most classes in a chunk. Those of float64 logits then fit in a thread's scratch space.
 _CHUNK = 480
 # A segment is the classes of one task of the backward pass, which sums x's gradient by itself.
@@ -52,12 +50,13 @@ def linear_loss(
     `wanted` is for x, the weight and the bias. `x` is a matrix, and there are at least two classes.
     """
     (rows, features), classes, dtype = x.shape, weight.shape[0], x.dtype
+    kernel = microkernels.choose(dtype, autocast, rows, classes, features)
     segments = _segments(classes)
     chunks = _round_up(-(-classes // _CHUNK), segments)
     fitting = _BLOCK_BYTES // ((classes + segments * features) * dtype.itemsize)
-    block = min(max(fitting // _PANEL * _PANEL, _FEWEST_ROWS), _MOST_ROWS)
-    block = min(block, _round_up(rows, _MOST_LANES))
-    room = block + _MOST_LANES  # so that the classes' rows fall on different sets of the cache
+    block = min(max(fitting // kernel.nr * kernel.nr, _FEWEST_ROWS), _MOST_ROWS)
+    block = min(block, _round_up(rows, kernel.lanes))
+    room = block + kernel.lanes  # so that the classes' rows fall on different sets of the cache
     losses, shapes = empty((rows,), dtype), (x.shape, weight.shape, (classes,))
     gradients = [empty(s, dtype) if w else None for s, w in zip(shapes, wanted, strict=True)]
     _LINEAR_LOSS(
@@ -66,8 +65,7 @@ def linear_loss(
         empty((chunks, 3, room), dtype),
         empty((classes, room), dtype) if any(wanted) else None,
         empty((segments, block if wanted[0] else 0, features), dtype),
-        tile=serial_tile(autocast, rows, classes, features),
-        autocast=autocast,
+        microkernel=kernel.address,
         has_ignore_index=ignored is not None,
         ignore_index=ignored or 0,
         label_smoothing=smoothing,

@@ -1,15 +1,17 @@
 """Matrix products of arrays, with NumPy's rules for vectors and batches."""
+from libc.stdint cimport int64_t
+
 from ..arrays.array cimport (
-    Array, broadcast_into, broadcast_view, checked_dtype, matrix_transpose, new_array, numpy_dtype,
-    same_shape,
+    Array, broadcast_into, broadcast_view, checked_dtype, matrix_transpose, new_array, same_shape,
 )
-from .._call cimport BFLOAT16, FLOAT32, Layout, Settings, compute_dtype, promote
-from .bfloat16_products cimport launch_in_bfloat16
-from .elementwise cimport Formula, cast
+from .._call cimport BFLOAT16, UINT8, Layout, Settings, compute_dtype, promote
+from .elementwise cimport Formula
+from .microkernels cimport Microkernel, microkernel_for
 from ..arrays.launch cimport Kernel, launch
 from .views cimport merged_rows, with_new_axis
 
-cdef Kernel PRODUCT = Kernel("products", "product")
+cdef Kernel PRODUCT = Kernel("products", "product", takes_bfloat16=True)
+cdef Kernel PACK = Kernel("products", "pack", takes_bfloat16=True)
 cdef Kernel INTEGER_PRODUCT = Kernel("any_dtype_products", "product")
 cdef Formula OUTER_PRODUCT = Formula("matmul", 2, "multiply")
 
@@ -41,43 +43,65 @@ cdef Array as_rows(Array extra, Array out):
     return merged_rows(broadcast_view("matmul", extra, out.layout.ndim, out.layout.shape), 1)
 
 
+cdef Microkernel microkernel_of(Array out, Array a, Array b, bint autocast):
+    """Two bfloat16 factors lose nothing by being rounded."""
+    cdef int left = a.layout.dtype
+    cdef const int64_t* sides = out.layout.shape + out.layout.ndim - 2
+    return microkernel_for(
+        compute_dtype(left), autocast or left == b.layout.dtype == BFLOAT16, sides[0], sides[1],
+        a.layout.shape[a.layout.ndim - 1],
+    )
+
+
 cdef int multiply_into(
-    str name, Array out, Array a, Array b, Array addend, Array mask, bint relu, bint autocast=False
+    str name, Array out, Array a, Array b, Array addend, Array mask, bint relu, bint autocast=False,
+    Array packed=None,
 ) except -1:
     """The caller has checked the shapes. With a vector operand there is no addend or mask."""
     cdef Settings settings
-    cdef bint narrow = BFLOAT16 in (a.layout.dtype, b.layout.dtype, out.layout.dtype)
-    if addend is not None and addend.layout.dtype == BFLOAT16:
-        addend = cast(addend, numpy_dtype(FLOAT32))
-    if mask is not None and mask.layout.dtype == BFLOAT16:
-        mask = cast(mask, numpy_dtype(FLOAT32))
     if b.layout.ndim == 1:
         b, out = with_new_axis(b, 1), with_new_axis(out, out.layout.ndim)
     if a.layout.ndim == 1:
         a, out = with_new_axis(a, 0), with_new_axis(out, out.layout.ndim - 1)
     if b.layout.shape[b.layout.ndim - 2] == 1 and addend is None and mask is None and not (
-        relu or narrow
+        relu or BFLOAT16 in (a.layout.dtype, b.layout.dtype, out.layout.dtype)
     ):
         OUTER_PRODUCT.evaluate((a, b), (), out)
         return 0
-    operands = (out, a, b, addend, mask)
     if a.layout.ndim > 2 and b.layout.ndim == 2:
         # One tall product packs b once, where a batch would pack it for each matrix.
         tall = (
-            merged_rows(out, 1), merged_rows(a, 1), b,
+            merged_rows(out, 1), merged_rows(a, 1),
             None if addend is None else as_rows(addend, out),
             None if mask is None else as_rows(mask, out),
         )
-        if tall.count(None) == operands.count(None):
-            operands = tall
-    if (narrow or autocast) and launch_in_bfloat16(name, operands, relu, autocast):
-        return 0
-    settings.product.relu, settings.product.autocast = relu, autocast
-    return launch(PRODUCT, name, out.layout.dtype, operands, &settings)
+        if tall.count(None) == (addend is None) + (mask is None):
+            out, a, addend, mask = tall
+    cdef Microkernel kernel = microkernel_of(out, a, b, autocast)
+    if packed is not None and packed.layout.shape[0] != kernel.item_bytes:
+        packed = None  # it was packed for another microkernel
+    settings.product.relu, settings.product.microkernel = relu, kernel.address
+    return launch(PRODUCT, name, a.layout.dtype, (out, a, b, addend, mask, packed), &settings)
+
+
+def pack(Array b not None, rows, bint autocast):
+    """A matrix in the order that products of so many rows read it in, for `fused_product`."""
+    cdef Settings settings
+    cdef int64_t shape[2]
+    depth, columns = b.shape
+    cdef Microkernel kernel = microkernel_for(
+        compute_dtype(b.layout.dtype), autocast, rows, columns, depth
+    )
+    shape[0], shape[1] = kernel.item_bytes, kernel.packed_bytes(depth, columns) // kernel.item_bytes
+    cdef Array packed = new_array(UINT8, 2, shape)
+    settings.pack.microkernel = kernel.address
+    launch(PACK, "pack", b.layout.dtype, (packed, b), &settings)
+    return packed
 
 
 cdef Array product(
-    str name, Array addend, Array a, Array b, Array mask, bint relu, bint autocast, int dtype
+    str name, Array addend, Array a, Array b, Array mask, bint relu, bint autocast, int dtype,
+    Array packed=None,
 ):
     cdef Layout shape
     cdef Array out
@@ -88,7 +112,7 @@ cdef Array product(
         out, addend.donated = addend, False
     else:
         out = new_array(dtype, shape.ndim, shape.shape)
-    multiply_into(name, out, a, b, addend, mask, relu, autocast)
+    multiply_into(name, out, a, b, addend, mask, relu, autocast, packed)
     return out
 
 
@@ -110,19 +134,19 @@ def integer_matmul(Array a not None, Array b not None):
 
 def fused_product(
     Array addend, Array a not None, Array b not None, Array mask, bint flip_a, bint flip_b,
-    bint flip_out, bint relu, bint autocast=False, dtype=None,
+    bint flip_out, bint relu, bint autocast=False, dtype=None, Array packed=None,
 ):
     """`addend + a @ b`, through relu if asked, and zero where `mask <= 0`.
 
     The flips transpose an operand first, or lay the result out by columns. The result has the
-    `dtype` given, or else that of the sums.
+    `dtype` given, or else that of the sums. `packed` is what `pack` made of b, after its flip.
     """
     cdef int code = compute_dtype(a.layout.dtype) if dtype is None else checked_dtype(dtype)
     a, b = matrix_transpose(a) if flip_a else a, matrix_transpose(b) if flip_b else b
     if flip_out and addend is None and mask is None:
         a, b = matrix_transpose(b), matrix_transpose(a)
         return matrix_transpose(product("matmul", None, a, b, None, relu, autocast, code))
-    return product("matmul", addend, a, b, mask, relu, autocast, code)
+    return product("matmul", addend, a, b, mask, relu, autocast, code, packed)
 
 
 def linear(Array x not None, Array weight not None, Array bias, bint autocast=False):

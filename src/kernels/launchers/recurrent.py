@@ -3,16 +3,17 @@
 An LSTM is told from a GRU by having a cell state.
 """
 
-from ..arrays.array import Array, empty, scalar
+import numpy as np
+
+from ..arrays.array import BFLOAT16_BITS, Array, empty
 from ..arrays.launch import Kernel
-from .bfloat16_products import serial_tile
+from . import microkernels
 from .elementwise import contiguous, copy, full, writable
+from .microkernels import Microkernel
 from .products import linear
 
-_RECUR, _RECUR_GRAD = Kernel("recurrent", "recur"), Kernel("recurrent", "recur_grad")
-_MOST_LANES = 16  # of a vector, on any target
-# The last operand under autocast. The CPU goes by its `tile`, which says nothing about a GPU.
-_MAY_ROUND = scalar(True, bool)
+_RECUR = Kernel("recurrent", "recur", takes_bfloat16=True)
+_RECUR_GRAD = Kernel("recurrent", "recur_grad", takes_bfloat16=True)
 
 
 def _dense(x: Array | None) -> Array | None:
@@ -26,26 +27,24 @@ def _state(given: Array | None, like: Array) -> Array:
     return copy(given, empty(like.shape, like.dtype))
 
 
-def _whole_vectors(count: int) -> int:
-    return -(-count // _MOST_LANES) * _MOST_LANES
-
-
-def _workspaces(weight: Array, batch: int, depth: int) -> tuple[Array, Array]:
-    """Room for the packed weight, and for two steps' rows.
-
-    A spare vector keeps those rows from falling on the same sets of the cache.
-    """
-    projections, hidden = weight.shape
-    return (
-        empty((projections, _whole_vectors(hidden)), weight.dtype),
-        empty((2, batch, _whole_vectors(depth) + _MOST_LANES), weight.dtype),
-    )
-
-
-def _tile(autocast: bool, out: Array) -> int:
-    """The weight is packed once for all steps. The tile has six rows, however few are used."""
+def _microkernel(autocast: bool, out: Array) -> Microkernel:
+    """The weight is packed once for all steps, but each step has only a row for each sequence."""
     batch, length, units = out.shape
-    return serial_tile(autocast and batch > 3, batch * length, 3 * units, units)
+    return microkernels.choose(out.dtype, autocast and batch > 3, batch * length, 3 * units, units)
+
+
+def _workspaces(kernel: Microkernel, out: Array, depth: int, gates: int) -> tuple[Array, Array]:
+    """Room for the packed weight, and for two steps' rows in the precision that they are read in.
+
+    A spare cache line keeps those rows from falling on the same sets of the cache.
+    """
+    batch, _, units = out.shape
+    dtype = BFLOAT16_BITS if kernel.rounds else out.dtype
+    line = 64 // dtype.itemsize
+    return (
+        empty((gates, kernel.packed_bytes(depth, units)), np.uint8),
+        empty((2, batch, depth + -depth % line + line), dtype),
+    )
 
 
 def recur(
@@ -69,12 +68,12 @@ def recur(
     out, memory = (empty((*x.shape[:2], units), x.dtype) for _ in range(2))
     last_hidden, last_cell = _state(hidden, hidden), cell and _state(cell, cell)
     if batch:
+        kernel = _microkernel(autocast, out)
         _RECUR(
             *(gates, memory, out, weight_hh, _dense(lengths), last_hidden, last_cell),
-            *(*_workspaces(weight_hh, batch, units), _dense(bias_hh)),
-            _MAY_ROUND if autocast else None,
+            *(*_workspaces(kernel, out, units, gates.shape[2] // units), _dense(bias_hh)),
             reverse=reverse,
-            tile=_tile(autocast, out),
+            microkernel=kernel.address,
         )
     return out, gates, memory, last_hidden, *([last_cell] if last_cell else [])
 
@@ -108,12 +107,12 @@ def recur_grad(
     previous = empty(out.shape, out.dtype)
     by_hidden, by_cell = _state(g_hidden, hidden), cell and _state(g_cell, cell)
     if batch:
+        kernel = _microkernel(autocast, out)
         _RECUR_GRAD(
             *(*map(_dense, (gates, memory, out)), weight_hh, _dense(lengths), by_hidden, by_cell),
-            *_workspaces(weight_hh, batch, gates.shape[2]),
+            *_workspaces(kernel, out, gates.shape[2], 1),
             *(*map(_dense, (g, hidden, cell)), slopes, hidden_slopes, previous),
-            _MAY_ROUND if autocast else None,
             reverse=reverse,
-            tile=_tile(autocast, out),
+            microkernel=kernel.address,
         )
     return previous, slopes, hidden_slopes or slopes, by_hidden, *([by_cell] if by_cell else [])

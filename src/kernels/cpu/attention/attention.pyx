@@ -9,20 +9,12 @@ result is not finite, the work is done again carefully, with the hidden pairs le
 """
 from ..._call cimport Call, Task, ceil_div, round_up, run_tasks, thread_count
 from ...system.debug cimport count_path
-from ..gemm.product cimport PRODUCT_SCRATCH, Multiply
-from ..gemm.rounding_tile cimport RoundingTile
-from ..simd.vectors cimport *
-
-from ...._imports import import_late
+from ..gemm.microkernel cimport Microkernel
+from ..gemm.product cimport PRODUCT_SCRATCH
 
 include "../simd/matrices.pxi"
 include "../simd/vector_math.pxi"
 include "../random/random_words.pxi"
-
-# The products' module for the same target and dtype.
-cdef Multiply multiply = <Multiply><size_t>import_late(
-    __name__.replace("attention", "products")
-).MULTIPLY
 
 cdef enum:
     OUT = 0
@@ -91,17 +83,14 @@ cdef void product_into(
     const Tile* tile, Matrix out, bint adding, Matrix a, Matrix b, int64_t rows, int64_t depth,
     int64_t columns,
 ) noexcept nogil:
+    cdef const Microkernel* kernel = <Microkernel*>tile.call.settings.attend.microkernel
     cdef Product p = bare_product(rows, columns, depth, a, b, out)
     if adding:
         p.addend = out
-    if tile.call.settings.attend.tile:
-        count_path("attention: bfloat16 tile")
-        (<RoundingTile*>tile.call.settings.attend.tile).multiply(&p, tile.scratch)
-    else:
-        multiply(&p, tile.scratch)
+    kernel.multiply(kernel, &p, NULL, tile.scratch)
 
 
-cdef void turn_queries(const Tile* tile, real* target, int operand, real scale) noexcept nogil:
+cdef void transpose_queries(const Tile* tile, real* target, int operand, real scale) noexcept nogil:
     cdef Matrix source = transposed(rows_of(tile, operand, tile.query))
     cdef int64_t size = features(tile, operand) * tile.width, i
     for i in range(size if tile.width != tile.queries else 0):
@@ -132,7 +121,7 @@ cdef int64_t start_queries(Tile* tile, int64_t query) noexcept nogil:
     cdef const Call* call = tile.call
     tile.query, tile.queries = query, min(query_block(call), call.layouts[Q].shape[2] - query)
     tile.width = round_up(tile.queries, LANES)
-    turn_queries(tile, tile.space.q, Q, call.settings.attend.scale)
+    transpose_queries(tile, tile.space.q, Q, call.settings.attend.scale)
     if call.settings.attend.causal:
         return min(call.layouts[K].shape[2], query + tile.queries + offset_of(call))
     return call.layouts[K].shape[2]

@@ -3,6 +3,7 @@
 # A task is usually a whole head. Where that would leave threads idle, each block of queries and
 # each tile of keys is a task, and makes only its own gradient. Every tile is then remade twice, but
 # each sum has the same terms in the same order, so the bits are the same.
+# Needs all of attention.pyx.
 
 
 cdef void recall_statistics(const Tile* tile) noexcept nogil:
@@ -99,7 +100,7 @@ cdef void pull_tiles_back(
         query = max(query, (first_key - offset_of(tile.call)) // block * block)
     while query < query_end:
         seen, tile.key = min(start_queries(&tile, query), key_end), first_key
-        turn_queries(&tile, tile.space.upstream, UPSTREAM, 1)
+        transpose_queries(&tile, tile.space.upstream, UPSTREAM, 1)
         recall_statistics(&tile)
         while tile.key < seen:
             tile.keys = min(KEYS, seen - tile.key)

@@ -2,21 +2,20 @@
 from libc.string cimport memset
 
 from ..._call cimport (
-    Call, ConvolutionSettings, Layout, ceil_div, relaxed_load, relaxed_store, round_up, run_tasks,
-    share_start, thread_count,
+    BFLOAT16, Call, ConvolutionSettings, Layout, ceil_div, relaxed_load, relaxed_store, round_up,
+    run_tasks, share_start, thread_count,
 )
 from ..._tuning cimport *
 from ...system.debug cimport count_path
-from ..gemm.rounding_tile cimport RoundingTile
-from ..simd.vectors cimport *
+from ..gemm.microkernel cimport *
+from ..gemm.product cimport PRODUCT_SCRATCH
 
 include "../simd/matrices.pxi"
-include "../gemm/tiles.pxi"
 include "images.pxi"
 include "filters.pxi"
 include "windows.pxi"
-include "rounded_windows.pxi"
 include "direct.pxi"
+include "direct_gradient.pxi"
 include "winograd_transforms.pxi"
 include "winograd_checks.pxi"
 include "winograd.pxi"
@@ -30,6 +29,8 @@ cdef inline Convolution convolution_of(const Call* call) noexcept nogil:
     cdef Convolution c
     c.out, c.x, c.weight = image_of(call, OUT), image_of(call, INPUT), filters_of(call, WEIGHT)
     c.slide, c.scale, c.bias, c.addend.data = call.settings.convolve, NULL, NULL, NULL
+    c.kernel = <Microkernel*>c.slide.microkernel
+    c.plain_kernel = <Microkernel*>c.slide.plain_microkernel
     return c
 
 
@@ -42,16 +43,15 @@ cdef inline bint may_transform(const Call* call) noexcept nogil:
 cdef int convolve(Call* call) noexcept nogil:
     """Operands: all of those above, of which the last six may be absent. None is empty.
 
-    Images are (batch, height, width, channels). The workspace is for the transformed weight, and
-    DOUBTFUL has a byte for each output pixel, for the transform to mark those to be redone.
+    Images are (batch, height, width, channels). The workspace is for the packed or transformed
+    weight. DOUBTFUL has a byte for each output pixel, where the transform marks those to be redone.
     """
     cdef Convolution c = convolution_of(call)
     c.scale, c.bias = <real*>call.data[<int>SCALE], <real*>call.data[<int>BIAS]
     c.addend = image_of(call, ADDEND)
+    c.workspace = call.data[<int>WORKSPACE]
     if may_transform(call):
-        if convolve_by_transform(
-            call, &c, <real*>call.data[<int>WORKSPACE], call.data[<int>DOUBTFUL]
-        ):
+        if convolve_by_transform(call, &c, call.data[<int>DOUBTFUL]):
             return 0
         count_path("winograd: all redone")
     convolve_directly(call, &c, NULL)
@@ -62,6 +62,7 @@ cdef int weight_gradient(Call* call) noexcept nogil:
     """Operands: the first four, where OUT is the upstream gradient and WEIGHT is written.
 
     That has a first axis more, for the sums over equal shares of the pixels. Each is row-major.
+    The upstream gradient's pixels are evenly spaced.
     """
     cdef Convolution c = convolution_of(call)
     cdef int64_t splits = call.layouts[<int>WEIGHT].shape[0]
@@ -71,6 +72,53 @@ cdef int weight_gradient(Call* call) noexcept nogil:
         count_path("winograd gradient: not finite")
     differentiate_directly(call, &c, splits)
     return 0
+
+
+cdef Convolution shaped(size_t microkernel, tuple out, int64_t inputs, int64_t taps):
+    cdef Convolution c
+    c.out.batch, c.out.height, c.out.width, c.weight.outputs = out
+    c.weight.inputs, c.weight.height, c.weight.width = inputs, 1, taps
+    c.kernel = <Microkernel*>microkernel
+    return c
+
+
+def transform_pays(tuple out, int64_t inputs):
+    """Whether Winograd's tiles would save a third of a 3x3 convolution's multiplications."""
+    cdef Convolution c = shaped(0, out, inputs, 9)
+    return (
+        min(inputs, c.weight.outputs) >= FEWEST_CHANNELS
+        and max(inputs, c.weight.outputs) * sizeof(real) <= MOST_CHANNEL_BYTES
+        and POINTS * start_job(&c).tiles <= 6 * pixels_of(&c.out)
+    )
+
+
+def workspace_bytes(size_t microkernel, tuple out, int64_t inputs, int64_t taps, bint transforms):
+    """Zero if each task should prepare the filters that it needs."""
+    cdef Convolution c = shaped(microkernel, out, inputs, taps)
+    cdef DirectJob job = direct_job(&c, WINDOW_DEPTH)
+    cdef Packed filters = packed_filters(&job, NULL)
+    return max(
+        packed_bytes(&filters) if pixels_of(&c.out) > WINDOW_ROWS else 0,
+        stored_filters_bytes(&c) if transforms else 0,
+    )
+
+
+def gradient_splits(size_t microkernel, tuple out, int64_t inputs, int64_t taps, bint transforms):
+    """Into how many shares the pixels are cut for a weight's gradient, at any thread count."""
+    cdef Convolution c = shaped(microkernel, out, inputs, taps)
+    cdef DirectJob job = direct_job(&c, GRADIENT_ROWS)
+    cdef WinogradJob tiled = start_job(&c)
+    cdef int64_t tasks = ceil_div(c.weight.outputs, CHANNEL_BLOCK), most = 1
+    if transforms:
+        tasks *= ceil_div(inputs, CHANNEL_BLOCK)
+        # With few tiles and few tasks, smaller shares are still better than idle cores.
+        while 32 * tasks * most * most <= tiled.tiles:
+            most *= 2
+        # A share is whole lines of tiles.
+        most = min(max(tiled.tiles // SPLIT_TILES, most), c.out.batch * tiled.down)
+    else:
+        tasks, most = tasks * job.blocks, pixels_of(&c.out) // SPLIT_PIXELS
+    return max(min(GRADIENT_TASKS // tasks, most), 1)
 
 
 KERNELS = {"convolve": <size_t>convolve, "weight_gradient": <size_t>weight_gradient}

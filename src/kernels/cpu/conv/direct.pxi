@@ -1,10 +1,18 @@
 # Convolution as a product of windows with filters. A window that lies inside the image is read in
-# place. One that crosses an edge is first gathered into scratch space, with its zeros.
+# place, if the microkernel can do that. Any other is first gathered into scratch space, with its
+# zeros. Needs windows.pxi.
+
+cdef enum:
+    WIDEST_BLOCK = 8 * CHANNEL_BLOCK  # the outputs whose staged sums fit in the scratch space
+    GATHERED_ROWS = 24  # the windows that are gathered at a time, and then multiplied from L1
 
 cdef struct DirectJob:
     const Convolution* c
     int64_t inputs, taps  # of a block of the depth
-    int64_t pixel_tasks, output_tasks, input_blocks, tap_blocks, splits
+    int64_t blocks, tap_blocks
+    int64_t pixel_tasks, output_tasks, splits
+    int64_t width  # the outputs that are worked on at a time
+    Packed filters  # all of them, if the tasks share them
     const char* wanted  # for each output pixel, whether to compute it. NULL means all
 
 # Consecutive output pixels, counted from the first of their group.
@@ -13,96 +21,118 @@ cdef struct PixelRun:
     int64_t start, count
 
 
-cdef inline void choose_depth_blocks(DirectJob* job, int64_t limit) noexcept nogil:
-    """Whole windows of as many inputs as fit in the limit, or else parts of one input's."""
-    cdef const Filters* f = &job.c.weight
-    job.taps = even_block(f.height * f.width, limit, 1)
-    cdef int64_t most = limit // job.taps, unit = LANES if most >= LANES else 1
-    job.inputs = min(even_block(f.inputs, most - most % unit, unit), f.inputs)
-    job.input_blocks = ceil_div(f.inputs, job.inputs)
-    job.tap_blocks = ceil_div(f.height * f.width, job.taps)
+cdef DirectJob direct_job(const Convolution* c, int64_t limit) noexcept nogil:
+    """A block of the depth is whole windows of as many inputs as fit, or else a part of one."""
+    cdef int64_t taps = c.weight.height * c.weight.width, unit = max(LANES, c.kernel.kr)
+    cdef DirectJob job
+    memset(&job, 0, sizeof(job))
+    job.c, job.taps = c, even_block(taps, limit, 1)
+    cdef int64_t most = limit // job.taps
+    while unit > most:
+        unit = LANES if unit > LANES else 1
+    job.inputs = min(even_block(c.weight.inputs, most - most % unit, unit), c.weight.inputs)
+    job.tap_blocks = ceil_div(taps, job.taps)
+    job.blocks = job.tap_blocks * ceil_div(c.weight.inputs, job.inputs)
+    return job
 
 
 cdef inline FilterBlock depth_block(
-    const DirectJob* job, int64_t number, int64_t output
+    const DirectJob* job, int64_t number, int64_t output, int64_t end
 ) noexcept nogil:
     cdef const Filters* f = &job.c.weight
     cdef int64_t input = number // job.tap_blocks * job.inputs
     cdef int64_t tap = number % job.tap_blocks * job.taps
     return FilterBlock(
-        output, min(f.outputs - output, CHANNEL_BLOCK), input, min(f.inputs - input, job.inputs),
-        tap, min(f.height * f.width - tap, job.taps),
+        output, min(f.outputs, end) - output, input, min(f.inputs - input, job.inputs), tap,
+        min(f.height * f.width - tap, job.taps),
     )
 
 
-cdef void multiply_windows(
-    Strip* strip, const Convolution* c, const FilterBlock* block, Pixel at, int64_t pixels,
-    char* scratch,
+cdef inline int64_t packed_depth(const DirectJob* job) noexcept nogil:
+    """Of one block."""
+    return padded(job.inputs * job.taps, job.c.kernel.kr)
+
+
+cdef inline Packed packed_filters(const DirectJob* job, char* data) noexcept nogil:
+    return packed_at(job.c.kernel, data, job.blocks * packed_depth(job), job.c.weight.outputs)
+
+
+cdef void packing_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const DirectJob* job = <DirectJob*>context
+    cdef int64_t number = index % job.blocks, output = index // job.blocks * CHANNEL_BLOCK
+    cdef Packed target = packed_from(job.filters, number * packed_depth(job), output)
+    pack_filters(
+        &target, job.c, depth_block(job, number, output, output + CHANNEL_BLOCK), <real*>scratch
+    )
+
+
+cdef void multiply_in_place(
+    Strip* strip, const Convolution* c, const FilterBlock* block, const Runs* runs, Pixel at,
+    int64_t pixels, char* scratch,
 ) noexcept nogil:
     """The strip is aimed at the block's filters, and at where the sums go."""
-    cdef int64_t offsets[WINDOW_DEPTH]
-    cdef int64_t runs = list_runs(offsets, c, block), depth = block.taps * block.inputs
-    cdef int64_t step = round_up(depth, LANES) + LANES, start = 0, height, r
-    cdef real* gathered = <real*>(scratch + <int>WINDOWS_AT)
-    cdef Pixel rows[TILE_ROWS]
-    cdef int64_t run_length = depth // runs
+    cdef const real* starts[MOST_ROWS]
+    cdef int64_t height, r
+    cdef Pixel first
     cdef bint inside
+    strip.run_offsets, strip.runs = runs.offsets, runs.count
     while pixels:
-        height, inside = strip_height(pixels), True
+        height, inside, first = strip_height(c.kernel, pixels), True, at
         for r in range(height):
-            rows[r], strip.a[r] = at, window_inside(c, &at)
-            inside &= strip.a[r] != NULL
+            starts[r] = window_inside(c, &at)
+            inside &= starts[r] != NULL
             next_pixel(&at, c.out.height, c.out.width)
         if inside:
             count_path("direct: windows in place")
-            strip.run_offsets, strip.runs, strip.run_length = offsets, runs, run_length
+            strip.starts, strip.p.depth = starts, runs.length
         else:
             count_path("direct: windows gathered")
-            strip.run_offsets, strip.runs, strip.run_length = &start, 1, depth
-            for r in range(height):
-                strip.a[r] = gathered + r * step
-                gather_window(gathered + r * step, c, block, &rows[r])
-        multiply_strip(strip, height)
-        pixels -= height
+            strip.starts, strip.p.depth = NULL, runs.count * runs.length
+            strip.p.a = gather_windows(c, block, runs, &first, height, scratch)
+        strip.p.rows, pixels = height, pixels - height
+        c.kernel.multiply_strip(strip, NULL)
+        move_output(&strip.p, height, 0)
+
+
+cdef void multiply_windows(
+    Product* p, bint adding, const Packed* filters, const Convolution* c, const FilterBlock* block,
+    Pixel at, char* scratch,
+) noexcept nogil:
+    """The product has a row for each pixel from `at` on, and says where the sums go."""
+    cdef int64_t pixels = p.rows
+    cdef Runs runs
+    cdef Strip strip
+    list_runs(&runs, c, block)
+    if c.kernel.in_place == ANYTHING and not c.x.bf16:
+        strip.p, strip.b, strip.adding = p[0], panels_of(filters, 0, p.columns), adding
+        multiply_in_place(&strip, c, block, &runs, at, pixels, scratch)
+        return
+    count_path("direct: all windows gathered")
+    p.depth = padded(block.taps * block.inputs, c.kernel.kr)
+    if adding:
+        p.addend = p.out
+    while pixels:
+        p.rows = min(pixels, max(c.kernel.mr, GATHERED_ROWS))
+        p.a = gather_windows(c, block, &runs, &at, p.rows, scratch)
+        c.kernel.multiply(c.kernel, p, filters, scratch)
+        move_output(p, p.rows, 0)
+        pixels -= p.rows
 
 
 cdef void finish_pixels(
-    const Convolution* whole, const real* sums, Pixel at, int64_t pixels, int64_t output
+    const Convolution* whole, Matrix sums, Pixel at, int64_t pixels, int64_t output, int64_t count
 ) noexcept nogil:
     cdef Convolution c = whole[0]  # a copy that stores to the output cannot alias
-    cdef int64_t count = min(c.out.channels - output, CHANNEL_BLOCK), i, _pixel
-    cdef real* out
-    for _pixel in range(pixels):
-        out, i = pixel_of(&c.out, at.image, at.y, at.x) + output, 0
+    cdef int64_t i, pixel
+    cdef vec values
+    for pixel in range(pixels):
+        out, i = pixel_of(&c.out, at.image, at.y, at.x), 0
         while i < count:
-            store_some(
-                out + i,
-                finished(
-                    &c, load_some(sums + i, count - i), at.image, at.y, at.x, output + i, count - i
-                ),
-                count - i,
-            )
+            values = load_some(element(sums, pixel, 0) + i, count - i)
+            values = finished(&c, values, at.image, at.y, at.x, output + i, count - i)
+            store_any(advanced(out, output + i, c.out.bf16), values, count - i, c.out.bf16)
             i += LANES
-        sums += CHANNEL_BLOCK
         next_pixel(&at, c.out.height, c.out.width)
-
-
-cdef inline bint tile_can_finish(const Convolution* c) noexcept nogil:
-    """Whether the output is one matrix, and needs only what the tile does in registers."""
-    return (
-        c.scale == NULL and c.addend.data == NULL
-        and c.out.line_step == c.out.width * c.out.pixel_step
-        and c.out.image_step == c.out.height * c.out.line_step
-    )
-
-
-cdef inline void aim_at_output(
-    Strip* strip, const Convolution* c, int64_t pixel, int64_t output
-) noexcept nogil:
-    strip.out = submatrix(matrix(c.out.data, c.out.pixel_step, 1), pixel, output)
-    strip.relu = c.slide.relu
-    if c.bias:
-        strip.addend = matrix(c.bias + output, 0, 1)
 
 
 cdef inline int64_t list_wanted(
@@ -122,65 +152,67 @@ cdef inline int64_t list_wanted(
     return found
 
 
+cdef void convolve_group(
+    const DirectJob* job, int64_t pixel, int64_t pixels, int64_t output, int64_t end, char* scratch
+) noexcept nogil:
+    """Some pixels and some outputs, whose sums stay in cache over all the blocks of the depth."""
+    cdef const Convolution* c = job.c
+    cdef PixelRun runs[WINDOW_ROWS]
+    cdef int64_t count = list_wanted(runs, job, pixel, pixels), number, i
+    cdef int64_t step = job.width + (LANES if job.width > CHANNEL_BLOCK else 0)
+    cdef Matrix sums = matrix(<real*>(scratch + <int>SUMS_AT), step, 1), absent = matrix(NULL, 0, 0)
+    cdef bint finishes = (
+        job.blocks == 1 and c.scale == NULL and c.addend.data == NULL and is_one_matrix(&c.out)
+    )
+    cdef FilterBlock block
+    cdef Packed filters
+    cdef Product p
+    count_path("direct: sums to the output" if finishes else "direct: sums staged")
+    for number in range(job.blocks if count else 0):
+        block = depth_block(job, number, output, end)
+        filters = packed_from(job.filters, number * packed_depth(job), output)
+        if not filters.data:
+            filters = packed_at(c.kernel, scratch, packed_depth(job), block.outputs)
+            pack_filters(&filters, c, block, <real*>(scratch + <int>WINDOWS_AT))
+        for i in range(count):
+            p = bare_product(
+                runs[i].count, block.outputs, 0, absent, absent, submatrix(sums, runs[i].start, 0)
+            )
+            if finishes:
+                p.out = submatrix(rows_of(&c.out), pixel + runs[i].start, output)
+                p.addend, p.relu = matrix(c.bias + output if c.bias else NULL, 0, 1), c.slide.relu
+            multiply_windows(&p, number > 0, &filters, c, &block, runs[i].at, scratch)
+    for i in range(0 if finishes else count):
+        finish_pixels(
+            c, submatrix(sums, runs[i].start, 0), runs[i].at, runs[i].count, output, block.outputs
+        )
+
+
+cdef inline int64_t cut(int64_t total, int64_t unit, int64_t parts, int64_t index) noexcept nogil:
+    return min(share_start(ceil_div(total, unit), parts, index) * unit, total)
+
+
 cdef void direct_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const DirectJob* job = <DirectJob*>context
     cdef const Convolution* c = job.c
-    cdef int64_t total = c.out.batch * c.out.height * c.out.width, share = index % job.pixel_tasks
-    cdef int64_t first = share_start(total, job.pixel_tasks, share)
-    cdef int64_t end = share_start(total, job.pixel_tasks, share + 1)
-    cdef int64_t blocks = job.input_blocks * job.tap_blocks, size = job.inputs * job.taps
-    cdef int64_t output_blocks = ceil_div(c.out.channels, CHANNEL_BLOCK)
-    cdef int64_t group = even_block(end - first, WINDOW_ROWS, TILE_ROWS), pixel, count, number
-    cdef int64_t output, across = index // job.pixel_tasks, i
-    cdef bint keeps_filters = blocks * size * CHANNEL_BLOCK * sizeof(real) <= WINDOWS_AT
-    cdef real* sums = <real*>(scratch + <int>SUMS_AT)
-    cdef real* filters
-    cdef FilterBlock block
-    cdef PixelRun runs[WINDOW_ROWS]
-    cdef PixelRun run
-    cdef Strip strip
-    cdef bint writes_output = blocks == 1 and tile_can_finish(c), is_packed
-    count_path("direct: sums to the output" if writes_output else "direct: sums staged")
-    if end - first > group:
-        count_path("direct: filters kept" if keeps_filters else "direct: filters packed again")
-    for output in range(
-        share_start(output_blocks, job.output_tasks, across),
-        share_start(output_blocks, job.output_tasks, across + 1),
-    ):
-        pixel, is_packed = first, False
+    cdef int64_t share = index // job.output_tasks, across = index % job.output_tasks, pixel
+    cdef int64_t first = cut(pixels_of(&c.out), c.kernel.mr, job.pixel_tasks, share)
+    cdef int64_t end = cut(pixels_of(&c.out), c.kernel.mr, job.pixel_tasks, share + 1)
+    cdef int64_t output = cut(c.out.channels, CHANNEL_BLOCK, job.output_tasks, across)
+    cdef int64_t stop = cut(c.out.channels, CHANNEL_BLOCK, job.output_tasks, across + 1)
+    cdef int64_t group = even_block(end - first, WINDOW_ROWS, c.kernel.mr)
+    while output < stop:
+        pixel = first
         while pixel < end:
-            count = list_wanted(runs, job, pixel, min(group, end - pixel))
-            for number in range(blocks if count else 0):
-                block = depth_block(job, number, output * CHANNEL_BLOCK)
-                filters = <real*>scratch + (number * size * CHANNEL_BLOCK if keeps_filters else 0)
-                if not is_packed:
-                    if tile_of(c):
-                        pack_rounded_filters(filters, c, &block, scratch)
-                    else:
-                        pack_filters(filters, &c.weight, &block, 1, block.inputs)
-                for i in range(count):
-                    run = runs[i]
-                    start_strip(
-                        &strip, filters, block.outputs, sums + run.start * CHANNEL_BLOCK, number > 0
-                    )
-                    if writes_output:
-                        aim_at_output(&strip, c, pixel + run.start, block.first_output)
-                    if tile_of(c):
-                        multiply_rounded_windows(&strip, c, &block, run.at, run.count, scratch)
-                    else:
-                        multiply_windows(&strip, c, &block, run.at, run.count, scratch)
-            for i in range(0 if writes_output else count):
-                run = runs[i]
-                finish_pixels(
-                    c, sums + run.start * CHANNEL_BLOCK, run.at, run.count, output * CHANNEL_BLOCK
-                )
-            is_packed |= keeps_filters and count > 0
+            convolve_group(
+                job, pixel, min(group, end - pixel), output, min(output + job.width, stop), scratch
+            )
             pixel += group
+        output += job.width
 
 
-cdef inline int64_t tasks_for(const Call* call, double multiplications) noexcept nogil:
+cdef inline int64_t tasks_for(const Call* call, double cycles) noexcept nogil:
     """How many tasks this much work is worth."""
-    cdef double cycles = multiplications / LANES * FMA_CYCLES
     cdef int64_t threads = thread_count(call)
     cdef int64_t tasks = <int64_t>max(min(cycles / THREAD_CYCLES, threads), 1)
     while 1 < tasks < MAX_TASKS_PER_THREAD * threads and cycles > 2.0 * tasks * TASK_CYCLES:
@@ -191,99 +223,27 @@ cdef inline int64_t tasks_for(const Call* call, double multiplications) noexcept
 cdef void convolve_directly(
     const Call* call, const Convolution* c, const char* wanted
 ) noexcept nogil:
-    cdef int64_t pixels = c.out.batch * c.out.height * c.out.width
-    cdef int64_t depth = c.weight.inputs * c.weight.height * c.weight.width
-    cdef int64_t tasks = tasks_for(call, 1.0 * pixels * depth * round_up(c.out.channels, LANES))
-    cdef int64_t output_blocks = ceil_div(c.out.channels, CHANNEL_BLOCK)
-    cdef DirectJob job
-    job.c, job.wanted = c, wanted
-    choose_depth_blocks(&job, WINDOW_DEPTH)
-    # Each task packs its own filters, so pixels are shared out only in long runs, or if need be.
-    job.pixel_tasks = max(min(tasks, pixels // (2 * WINDOW_ROWS)), 1)
+    cdef DirectJob job = direct_job(c, WINDOW_DEPTH)
+    cdef int64_t pixels = pixels_of(&c.out), outputs = padded(c.out.channels, LANES)
+    cdef int64_t depth = packed_depth(&job), output_blocks = ceil_div(outputs, CHANNEL_BLOCK)
+    cdef int64_t tasks = tasks_for(call, c.kernel.cycles * pixels * job.blocks * depth * outputs)
+    # The filters take a third of L2, beside the sums.
+    cdef int64_t room = min(call.machine.l2_bytes // 3, PRODUCT_SCRATCH // 2)
+    job.width = room // (depth * c.kernel.item_bytes) & -CHANNEL_BLOCK
+    job.width = max(min(job.width, WIDEST_BLOCK, output_blocks * CHANNEL_BLOCK), CHANNEL_BLOCK)
+    job.wanted = wanted
+    if pixels > WINDOW_ROWS:
+        count_path("direct: filters packed once")
+        job.filters = packed_filters(&job, c.workspace)
+        run_tasks(call, packing_task, &job, job.blocks * output_blocks)
+    # A task reads all of its filters for each group of pixels, so those groups are kept long.
+    job.pixel_tasks = max(min(tasks, pixels // WINDOW_ROWS), 1)
     job.output_tasks = min(ceil_div(tasks, job.pixel_tasks), output_blocks)
-    job.pixel_tasks = min(ceil_div(tasks, job.output_tasks), ceil_div(pixels, TILE_ROWS))
-    if job.tap_blocks > 1 or job.input_blocks > 1:
+    job.pixel_tasks = min(ceil_div(tasks, job.output_tasks), ceil_div(pixels, c.kernel.mr))
+    if job.blocks > 1:
         count_path("direct: taps in blocks" if job.tap_blocks > 1 else "direct: inputs in blocks")
     if job.output_tasks > 1:
         count_path("direct: outputs shared")
     if job.pixel_tasks > 1:
         count_path("direct: pixels shared")
     run_tasks(call, direct_task, &job, job.pixel_tasks * job.output_tasks)
-
-
-cdef void direct_gradient_task(void* context, int64_t index, char* scratch) noexcept nogil:
-    """One block of the weight's gradient, over one split of the pixels. `c.out` is upstream."""
-    cdef const DirectJob* job = <DirectJob*>context
-    cdef const Convolution* c = job.c
-    cdef int64_t blocks = job.input_blocks * job.tap_blocks
-    cdef int64_t split = index // (blocks * job.output_tasks), across = index // blocks
-    cdef int64_t total = c.out.batch * c.out.height * c.out.width
-    cdef int64_t pixel = share_start(total, job.splits, split), first = pixel
-    cdef int64_t end = share_start(total, job.splits, split + 1)
-    cdef int64_t output_blocks = ceil_div(c.out.channels, CHANNEL_BLOCK)
-    cdef int64_t start = share_start(output_blocks, job.output_tasks, across % job.output_tasks)
-    cdef int64_t stop = share_start(output_blocks, job.output_tasks, across % job.output_tasks + 1)
-    cdef FilterBlock block = depth_block(job, index % blocks, 0)
-    cdef int64_t rows = block.taps * block.inputs, count, output, i
-    # An odd number of vectors, so that a column of the windows does not fall in few cache sets.
-    cdef int64_t step = (ceil_div(rows, LANES) + 1 | 1) * LANES
-    cdef real* windows = <real*>(scratch + <int>WINDOWS_AT)
-    cdef real* upstream = <real*>(scratch + <int>SUMS_AT)
-    cdef Filters gradient = c.weight
-    cdef Pixel at
-    gradient.data += split * gradient.split_step
-    while pixel < end:
-        at = numbered_pixel(pixel, c.out.height, c.out.width)
-        if tile_of(c):
-            count = min(2 * GRADIENT_PIXELS, end - pixel)
-            pair_windows(windows, step, c, &block, at, count, scratch)
-        else:
-            count = min(GRADIENT_PIXELS, end - pixel)
-            for i in range(count):
-                gather_window(windows + i * step, c, &block, &at)
-                next_pixel(&at, c.out.height, c.out.width)
-        for output in range(start, stop):
-            block = depth_block(job, index % blocks, output * CHANNEL_BLOCK)
-            at = numbered_pixel(pixel, c.out.height, c.out.width)
-            sums = <real*>scratch + (output - start) * rows * CHANNEL_BLOCK
-            if tile_of(c):
-                multiply_paired_windows(
-                    sums, matrix(windows, 1, step), c, &block, at, count, pixel > first, upstream
-                )
-                continue
-            for i in range(count):
-                copy_run(
-                    upstream + i * CHANNEL_BLOCK,
-                    pixel_of(&c.out, at.image, at.y, at.x) + block.first_output, block.outputs,
-                )
-                next_pixel(&at, c.out.height, c.out.width)
-            multiply_block(
-                sums, matrix(windows, 1, step), upstream, rows, count, block.outputs, pixel > first
-            )
-        pixel += count
-    for output in range(start, stop):
-        block = depth_block(job, index % blocks, output * CHANNEL_BLOCK)
-        unpack_filters(
-            &gradient, &block, <real*>scratch + (output - start) * rows * CHANNEL_BLOCK, 1,
-            block.inputs,
-        )
-
-
-cdef void differentiate_directly(
-    const Call* call, const Convolution* c, int64_t splits
-) noexcept nogil:
-    cdef int64_t output_blocks = ceil_div(c.out.channels, CHANNEL_BLOCK), others
-    cdef DirectJob job
-    job.c, job.splits = c, splits
-    choose_depth_blocks(&job, GRADIENT_ROWS)
-    others = job.input_blocks * job.tap_blocks * splits
-    job.output_tasks = max(
-        ceil_div(output_blocks, GRADIENT_OUTPUT_BLOCKS),
-        min(ceil_div(thread_count(call), others), output_blocks),
-    )
-    count_path("direct gradient: pixels split" if splits > 1 else "direct gradient: one split")
-    if job.tap_blocks > 1:
-        count_path("direct gradient: taps in blocks")
-    if job.output_tasks < output_blocks:
-        count_path("direct gradient: windows reused")
-    run_tasks(call, direct_gradient_task, &job, others * job.output_tasks)

@@ -1,7 +1,7 @@
-# Moving blocks of filters between a weight, whose taps lie innermost, and rows of output channels.
+# Packing blocks of filters from a weight, whose taps lie innermost. Needs images.pxi.
 #
-# A block is some inputs and some lines of the window. Its row (tap, input) holds CHANNEL_BLOCK
-# outputs, so the rows of one tap follow each other as the channels of a pixel do.
+# A block is some inputs and some lines of the window. It becomes a matrix with a row for each tap
+# and input, and a column for each output.
 
 cdef struct FilterBlock:
     int64_t first_output, outputs
@@ -52,7 +52,7 @@ cdef inline void next_span(
 
 
 cdef inline void read_span(
-    real* target, const Span* span, const real* source, int64_t step, int64_t outputs
+    real* target, int64_t to, const Span* span, const real* source, int64_t step, int64_t outputs
 ) noexcept nogil:
     cdef vec square[LANES]
     cdef int i
@@ -62,57 +62,48 @@ cdef inline void read_span(
     transpose(square)
     for i in range(LANES):
         if i < span.length and span.rows[i] >= 0:
-            store(target + span.rows[i] * CHANNEL_BLOCK, square[i])
+            store(target + span.rows[i] * to, square[i])
 
 
-cdef void pack_filters(
-    real* target, const Filters* f, const FilterBlock* block, int64_t input_rows, int64_t tap_rows
+cdef inline Packed plain_rows(void* data) noexcept nogil:
+    """Room for a block's rows, each of CHANNEL_BLOCK outputs."""
+    return Packed(<char*>data, 0, CHANNEL_BLOCK, CHANNEL_BLOCK, sizeof(real), 0)
+
+
+cdef void copy_filters(
+    const Packed* rows, const Filters* f, const FilterBlock* block, int64_t input_rows,
+    int64_t tap_rows,
 ) noexcept nogil:
-    """Copy a block to rows. The lanes past its outputs, in their vector, are zero."""
+    """Copy a block to panels of plain rows. The lanes past its outputs, in their vector, are 0."""
     cdef Cursor at = first_element(f, block)
-    cdef const real* source
-    cdef int64_t output
+    cdef int64_t output, step, left
     cdef Span span
     while at.input < block.inputs:
         next_span(&span, &at, f, block, input_rows, tap_rows)
         output = 0
         while output < block.outputs:
             source = f.data + span.offset + (block.first_output + output) * f.output_step
-            if block.outputs - output >= LANES:
-                read_span(target + output, &span, source, f.output_step, LANES)
+            target = <real*>panel_at(rows, 0, output) + (output & rows.nr - 1)
+            step, left = panel_width(rows, output), block.outputs - output
+            if left >= LANES:
+                read_span(target, step, &span, source, f.output_step, LANES)
             else:
-                read_span(target + output, &span, source, f.output_step, block.outputs - output)
+                read_span(target, step, &span, source, f.output_step, left)
             output += LANES
 
 
-cdef void unpack_filters(
-    const Filters* f, const FilterBlock* block, const real* source, int64_t input_rows,
-    int64_t tap_rows,
+cdef void pack_filters(
+    const Packed* target, const Convolution* c, FilterBlock block, real* staging
 ) noexcept nogil:
-    """The reverse, into a row-major weight, where a span has no gaps unless taps are left out."""
-    cdef Cursor at = first_element(f, block)
-    cdef FilterBlock part = block[0]
-    cdef vec square[LANES]
-    cdef real* target
-    cdef int64_t output, input
-    cdef Span span
-    cdef int i
-    if block.taps < f.height * f.width and block.inputs > 1:
-        for input in range(block.inputs):
-            part.first_input, part.inputs = block.first_input + input, 1
-            unpack_filters(f, &part, source + input * input_rows * CHANNEL_BLOCK, 0, tap_rows)
+    """The rows of one tap follow each other, as the channels of a pixel do."""
+    cdef Packed rows = plain_rows(staging)
+    cdef Matrix staged = matrix(staging, CHANNEL_BLOCK, 1)
+    cdef int64_t first = block.first_output, outputs = block.outputs, done = 0
+    if c.kernel.in_place == ANYTHING:
+        copy_filters(target, &c.weight, &block, 1, block.inputs)
         return
-    while at.input < block.inputs:
-        next_span(&span, &at, f, block, input_rows, tap_rows)
-        output = 0
-        while output < block.outputs:
-            for i in range(LANES):
-                square[i] = load(
-                    source + span.rows[i if i < span.length else 0] * CHANNEL_BLOCK + output
-                )
-            transpose(square)
-            target = f.data + span.offset + (block.first_output + output) * f.output_step
-            for i in range(LANES):
-                if output + i < block.outputs:
-                    store_first(target + i * f.output_step, square[i], span.length)
-            output += LANES
+    while done < outputs:
+        block.first_output, block.outputs = first + done, min(outputs - done, CHANNEL_BLOCK)
+        copy_filters(&rows, &c.weight, &block, 1, block.inputs)
+        c.kernel.pack_b(target, 0, done, &staged, block.taps * block.inputs, block.outputs)
+        done += CHANNEL_BLOCK

@@ -1,4 +1,5 @@
 # What the convolution kernels share: images, filters, and finishing an output pixel.
+# Needs simd/matrices.pxi.
 
 cdef enum:
     # The output channels that are worked on at a time: 256 bytes, or one panel of the widest tile.
@@ -9,6 +10,7 @@ cdef struct Image:
     real* data
     int64_t batch, height, width, channels
     int64_t image_step, line_step, pixel_step
+    bint bf16
 
 # A weight of shape (outputs, inputs, height, width), or its gradient.
 cdef struct Filters:
@@ -24,6 +26,9 @@ cdef struct Convolution:
     Image x
     Filters weight
     ConvolutionSettings slide
+    const Microkernel* kernel
+    const Microkernel* plain_kernel  # for Winograd's transform, whose points must not be rounded
+    char* workspace
     # out = sums * scale + bias + addend, where each of the three may be absent.
     const real* scale
     const real* bias
@@ -36,10 +41,11 @@ cdef struct Pixel:
 cdef inline Image image_of(const Call* call, int operand) noexcept nogil:
     cdef const Layout* layout = call.layouts[operand]
     if layout == NULL:
-        return Image(NULL, 0, 0, 0, 0, 0, 0, 0)
+        return Image(NULL, 0, 0, 0, 0, 0, 0, 0, False)
     return Image(
         <real*>call.data[operand], layout.shape[0], layout.shape[1], layout.shape[2],
         layout.shape[3], layout.strides[0], layout.strides[1], layout.strides[2],
+        layout.dtype == BFLOAT16,
     )
 
 
@@ -55,7 +61,26 @@ cdef inline Filters filters_of(const Call* call, int operand) noexcept nogil:
 
 
 cdef inline real* pixel_of(const Image* image, int64_t n, int64_t y, int64_t x) noexcept nogil:
-    return image.data + n * image.image_step + y * image.line_step + x * image.pixel_step
+    return advanced(
+        image.data, n * image.image_step + y * image.line_step + x * image.pixel_step, image.bf16
+    )
+
+
+cdef inline int64_t pixels_of(const Image* image) noexcept nogil:
+    return image.batch * image.height * image.width
+
+
+cdef inline bint is_one_matrix(const Image* image) noexcept nogil:
+    """Whether its pixels are evenly spaced."""
+    return (
+        image.line_step == image.width * image.pixel_step
+        and image.image_step == image.height * image.line_step
+    )
+
+
+cdef inline Matrix rows_of(const Image* image) noexcept nogil:
+    """A row for each pixel, of such an image."""
+    return Matrix(image.data, image.pixel_step, 1, image.bf16)
 
 
 cdef inline Pixel numbered_pixel(int64_t number, int64_t height, int64_t width) noexcept nogil:
@@ -83,38 +108,11 @@ cdef inline vec finished(
     if c.bias:
         sums = sums + load_some(c.bias + channel, count)
     if c.addend.data:
-        sums = sums + load_some(pixel_of(&c.addend, n, y, x) + channel, count)
+        place = advanced(pixel_of(&c.addend, n, y, x), channel, c.addend.bf16)
+        sums = sums + load_any(place, count, c.addend.bf16)
     return larger(splat(0), sums) if c.slide.relu else sums
 
 
 cdef inline int64_t even_block(int64_t total, int64_t limit, int64_t unit) noexcept nogil:
     """The size of the fewest equal blocks of about `limit` that cover `total`, in whole units."""
     return round_up(ceil_div(total, ceil_div(total, max(limit, 1))), unit)
-
-
-cdef inline void start_strip(
-    Strip* strip, const real* b, int64_t columns, real* sums, bint adding
-) noexcept nogil:
-    """`b` and `sums` have rows of CHANNEL_BLOCK, and the lanes of `b` past `columns` are zero."""
-    strip.b, strip.b_step, strip.panel_step = b, CHANNEL_BLOCK, PANEL
-    strip.tail, strip.tail_step = b + columns // PANEL * PANEL, CHANNEL_BLOCK
-    strip.columns, strip.out, strip.adding = columns, matrix(sums, CHANNEL_BLOCK, 1), adding
-    strip.addend = strip.mask = matrix(NULL, 0, 0)
-    strip.relu, strip.a_step = False, 1
-
-
-cdef void multiply_block(
-    real* sums, Matrix a, const real* b, int64_t rows, int64_t depth, int64_t columns, bint adding
-) noexcept nogil:
-    """`sums = a @ b`, or `+=`, for `b` and `sums` as in `start_strip`."""
-    cdef int64_t start = 0, row = 0, height, r
-    cdef Strip strip
-    start_strip(&strip, b, columns, sums, adding)
-    strip.run_offsets, strip.runs, strip.run_length = &start, 1, depth
-    strip.a_step = a.column_step
-    while row < rows:
-        height = strip_height(rows - row)
-        for r in range(TILE_ROWS):
-            strip.a[r] = element(a, row + r, 0)
-        multiply_strip(&strip, height)
-        row += height

@@ -2,7 +2,7 @@
 #
 # The direct kernel redoes the parts that fail the tests of winograd_checks.pxi. It redoes
 # everything if the filters are designed ones, or if a result is not finite, because a NaN or an
-# infinity spreads over its whole tile here.
+# infinity spreads over its whole tile here. Needs direct.pxi and winograd_checks.pxi.
 
 cdef enum:
     # Places in the scratch space, in bytes. The transformed patches come first.
@@ -23,6 +23,26 @@ cdef struct WinogradJob:
 cdef inline int64_t point_step_for(int64_t rows) noexcept nogil:
     """Between the points of a block. The extra cache line spreads them over the cache's sets."""
     return rows * CHANNEL_BLOCK + LINE_BYTES // sizeof(real)
+
+
+cdef void multiply_point(
+    const Microkernel* kernel, real* sums, Matrix a, const real* b, int64_t rows, int64_t depth,
+    int64_t columns, bint adding,
+) noexcept nogil:
+    """`sums = a @ b`, or `+=`. `b` and `sums` have rows of CHANNEL_BLOCK, in whole vectors."""
+    cdef Strip strip
+    strip.p = bare_product(0, columns, depth, a, matrix(NULL, 0, 0), matrix(sums, CHANNEL_BLOCK, 1))
+    strip.b = Panels(
+        <char*>b, CHANNEL_BLOCK, kernel.nr * sizeof(real), <char*>(b + (columns & -kernel.nr)),
+        CHANNEL_BLOCK,
+    )
+    strip.adding, strip.starts = adding, NULL
+    while rows:
+        strip.p.rows = strip_height(kernel, rows)
+        kernel.multiply_strip(&strip, NULL)
+        rows -= strip.p.rows
+        strip.p.a.data += strip.p.rows * a.row_step
+        strip.p.out.data += strip.p.rows * CHANNEL_BLOCK
 
 
 cdef inline WinogradJob start_job(const Convolution* c) noexcept nogil:
@@ -145,6 +165,16 @@ cdef inline real* stored_filters(
     return job.filters + number * POINTS * point_step_for(CHANNEL_BLOCK)
 
 
+cdef inline int64_t stored_filters_bytes(const Convolution* c) noexcept nogil:
+    """Zero if the transformed weight would be used too seldom to be worth storing."""
+    cdef int64_t blocks = (
+        ceil_div(c.weight.outputs, CHANNEL_BLOCK) * ceil_div(c.weight.inputs, CHANNEL_BLOCK)
+    )
+    if start_job(c).tiles <= FEW_TILES:
+        return 0
+    return blocks * POINTS * point_step_for(CHANNEL_BLOCK) * sizeof(real)
+
+
 cdef void filters_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef WinogradJob* job = <WinogradJob*>context
     cdef int64_t input_blocks = ceil_div(job.c.weight.inputs, CHANNEL_BLOCK)
@@ -189,8 +219,8 @@ cdef void convolve_tiles(
                 relaxed_store(&job.spoiled, True)
                 return
             for point in range(POINTS):
-                multiply_block(
-                    sums + point * step,
+                multiply_point(
+                    job.c.plain_kernel, sums + point * step,
                     matrix(patches + input * block_step + point * step, CHANNEL_BLOCK, 1),
                     filters + point * filter_step, tiles, block.inputs, block.outputs, input > 0,
                 )
@@ -216,7 +246,7 @@ cdef void winograd_task(void* context, int64_t index, char* scratch) noexcept no
 
 
 cdef bint convolve_by_transform(
-    const Call* call, const Convolution* c, real* workspace, char* doubtful
+    const Call* call, const Convolution* c, char* doubtful
 ) noexcept nogil:
     """Returns whether it succeeded. `doubtful` has room for a byte for each output pixel."""
     cdef WinogradJob job = start_job(c)
@@ -226,16 +256,17 @@ cdef bint convolve_by_transform(
     cdef int64_t row_bytes = POINTS * CHANNEL_BLOCK * sizeof(real)
     cdef int64_t most = min(POINT_FILTERS_AT // (input_blocks * row_bytes) - 1, MOST_TILES)
     job.doubtful = doubtful
-    memset(doubtful, False, c.out.batch * c.out.height * c.out.width)
-    if workspace:
+    memset(doubtful, False, pixels_of(&c.out))
+    if stored_filters_bytes(c):
         count_path("winograd: filters transformed once")
         most = min(most, STREAMED_TILES, ceil_div(job.tiles, threads))
-        job.filters = workspace
+        job.filters = <real*>c.workspace
         run_tasks(call, filters_task, &job, input_blocks * output_blocks)
     else:
         count_path("winograd: filters transformed by each task")
         most = min(most, max(ceil_div(job.tiles, ceil_div(threads, output_blocks)), FEWEST_TILES))
-    job.block_tiles = min(even_block(job.tiles, most, TILE_ROWS if workspace else 1), most)
+    cdef int64_t unit = c.plain_kernel.mr if job.filters else 1
+    job.block_tiles = min(even_block(job.tiles, most, unit), most)
     job.tile_blocks = ceil_div(job.tiles, job.block_tiles)
     job.tile_tasks = min(job.tile_blocks, MAX_TASKS_PER_THREAD * threads)
     job.output_tasks = min(ceil_div(threads, job.tile_tasks), output_blocks)

@@ -1,4 +1,4 @@
-# A weight's gradient by Winograd's transform. This file needs winograd.pxi.
+# A weight's gradient by Winograd's transform. Needs winograd.pxi.
 #
 # A filter's rounding errors are relative to the largest of its sums at the points. The filter is
 # *faint* if a tap's gradient is far smaller than that. A few are by chance, but a third of those of
@@ -34,6 +34,7 @@ cdef void write_gradient(
     cdef int64_t done = 0, step = point_step_for(CHANNEL_BLOCK), input, at
     cdef vec zeros = splat(0), value, total, least, largest, vote, votes_of_input
     cdef vec v[POINTS]
+    cdef Matrix by_outputs = matrix(staging, 1, CHANNEL_BLOCK)
     cdef int tap
     memset(votes, 0, sizeof(Votes))
     while done < whole.inputs:
@@ -57,7 +58,10 @@ cdef void write_gradient(
                 store(&votes.outputs[at], load(&votes.outputs[at]) + vote)
                 at += LANES
             votes.inputs[input] = sum_lanes(votes_of_input)
-        unpack_filters(gradient, &block, staging, 9, 1)
+        copy_block(
+            gradient.data + block.first_output * gradient.output_step + block.first_input * 9,
+            gradient.output_step, &by_outputs, block.outputs, block.inputs * 9,
+        )
         done += block.inputs
     if any_lane(not_equal(zeros, zeros)):
         relaxed_store(&job.spoiled, True)
@@ -177,8 +181,8 @@ cdef void winograd_gradient_task(void* context, int64_t index, char* scratch) no
             )
             next_pixel(&tile, job.down, job.across)
         for point in range(POINTS):
-            multiply_block(
-                sums + point * point_step_for(CHANNEL_BLOCK),
+            multiply_point(
+                c.plain_kernel, sums + point * point_step_for(CHANNEL_BLOCK),
                 matrix(patches + point * step, 1, CHANNEL_BLOCK), upstream + point * step,
                 block.inputs, tiles, block.outputs, number > first,
             )

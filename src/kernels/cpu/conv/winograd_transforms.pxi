@@ -176,6 +176,7 @@ cdef bint transform_filters(
 ) noexcept nogil:
     """Write a row of CHANNEL_BLOCK for each input, at each point. Fails on designed filters."""
     cdef FilterBlock block = whole[0]
+    cdef Packed rows = plain_rows(staging)
     cdef int64_t done = 0, input, at, tap_step = CHANNEL_BLOCK, start = 0
     cdef const real* source
     cdef real* place
@@ -186,7 +187,7 @@ cdef bint transform_filters(
         start, tap_step = 8 * CHANNEL_BLOCK, -tap_step
     while done < whole.inputs:
         block.first_input, block.inputs = whole.first_input + done, min(whole.inputs - done, LANES)
-        pack_filters(staging, &c.weight, &block, 9, 1)
+        copy_filters(&rows, &c.weight, &block, 9, 1)
         for input in range(block.inputs):
             at = 0
             while at < block.outputs:

@@ -92,7 +92,7 @@ cdef inline void copy_items(
         source += by_row
 
 
-cdef void widen_block(
+cdef void widen_operand(
     float* tile, const uint16_t* source, const int64_t* steps, int64_t rows, int64_t columns
 ) noexcept nogil:
     cdef int64_t step = steps[1], row, column
@@ -140,7 +140,7 @@ cdef void stage(
     cdef int64_t* by = &strided[0] if operand else &dense[0]
     cdef Matrix across = matrix(<real*>source, by[0], by[1])
     if walk.widened[operand] and operand:
-        widen_block(<float*>tile, <uint16_t*>place, strided, rows, columns)
+        widen_operand(<float*>tile, <uint16_t*>place, strided, rows, columns)
     elif walk.widened[operand]:
         round_block(<uint16_t*>place, strided, <float*>tile, rows, columns)
     elif size == sizeof(real) and to[1] == 1 and by[0] == 1 and by[1] > 2:

@@ -1,1 +1,1 @@
-"""Matrix products: the microkernels, and the one driver that runs any of them."""
+"""Matrix products: the one driver that blocks, packs, splits and finishes for any microkernel."""

@@ -1,22 +1,21 @@
 """Matrix products: sharing them out among threads. The included files do the arithmetic."""
-from libc.string cimport memcpy
-
 from ..._call cimport (
-    SCRATCH_BYTES, Call, Layout, ceil_div, round_up, run_tasks, share_start, thread_count,
+    BFLOAT16, SCRATCH_BYTES, Call, Layout, ceil_div, round_up, run_tasks, share_start, thread_count,
 )
 from ..._tuning cimport *
 from ...system.debug cimport count_path, counting
-from .product cimport PRODUCT_SCRATCH
 from ..sharing cimport for_shares
-from ..simd.vectors cimport *
+from .microkernel cimport *
+from .product cimport PRODUCT_SCRATCH
 
 from ...system.machine import cache_sizes
 
 include "../simd/matrices.pxi"
-include "tiles.pxi"
-include "product_copies.pxi"
-include "product_zeros.pxi"
-include "product_serial.pxi"
+include "finishing.pxi"
+include "methods.pxi"
+include "few_rows.pxi"
+include "zeros.pxi"
+include "serial.pxi"
 
 cdef enum:
     OUT = 0
@@ -24,7 +23,7 @@ cdef enum:
     RIGHT = 2
     ADDEND = 3
     MASK = 4
-    OPERANDS = 5
+    PACKED = 5
 
 cdef struct Job:
     const Call* call
@@ -35,10 +34,9 @@ cdef struct Job:
     int64_t row_tasks
     int64_t column_tasks
     int64_t depth_tasks  # if more than one, each leaves its sums in `partial`
-    int64_t depth_unit  # the depth is cut only at multiples of this
     real* partial
 
-include "product_pairs.pxi"
+include "batched_dots.pxi"
 
 
 cdef inline Matrix matrix_of(const Call* call, int operand) noexcept nogil:
@@ -49,24 +47,21 @@ cdef inline Matrix matrix_of(const Call* call, int operand) noexcept nogil:
     for axis in range(0 if layout == NULL else layout.ndim):
         m.row_step = m.column_step
         m.column_step = 0 if layout.shape[axis] == 1 else layout.strides[axis]
+    m.bf16 = layout != NULL and layout.dtype == BFLOAT16
     return m
 
 
 cdef inline void move_in_batch(Product* p, const Job* job, int axis, int64_t by) noexcept nogil:
-    cdef const Layout* layout
-    cdef int64_t moves[OPERANDS]
-    cdef int operand, own
-    for operand in range(OPERANDS):
-        layout, moves[operand] = job.call.layouts[operand], 0
-        if layout != NULL:
-            own = axis - job.call.layouts[OUT].ndim + layout.ndim
-            if own >= 0 and layout.shape[own] != 1:
-                moves[operand] = by * layout.strides[own]
-    p.out.data += moves[<int>OUT]
-    p.a.data += moves[<int>(RIGHT if job.method.flip else LEFT)]
-    p.b.data += moves[<int>(LEFT if job.method.flip else RIGHT)]
-    p.addend.data += moves[<int>ADDEND]
-    p.mask.data += moves[<int>MASK]
+    cdef int left = RIGHT if job.method.flip else LEFT
+    p.out.data = advanced(p.out.data, by * batch_step(job.call, OUT, axis), p.out.bf16)
+    p.a.data = advanced(p.a.data, by * batch_step(job.call, left, axis), p.a.bf16)
+    p.b.data = advanced(p.b.data, by * batch_step(job.call, LEFT + RIGHT - left, axis), p.b.bf16)
+    if p.addend.data:
+        p.addend.data = advanced(
+            p.addend.data, by * batch_step(job.call, ADDEND, axis), p.addend.bf16
+        )
+    if p.mask.data:
+        p.mask.data = advanced(p.mask.data, by * batch_step(job.call, MASK, axis), p.mask.bf16)
 
 
 cdef inline int64_t cut(int64_t total, int64_t unit, int64_t parts, int64_t index) noexcept nogil:
@@ -80,11 +75,13 @@ cdef Product block_of(const Job* job, int64_t index, int64_t* row, int64_t* colu
     """The product that gives a task's block of the output, and where that begins."""
     cdef const Product* whole = &job.product
     cdef int64_t down = index % job.row_tasks, across = index // job.row_tasks % job.column_tasks
-    row[0] = cut(whole.rows, 2, job.row_tasks, down)
-    column[0] = cut(whole.columns, PANEL, job.column_tasks, across)
+    cdef const Microkernel* kernel = job.method.kernel
+    cdef int64_t unit = kernel.row_unit if kernel.fewest_rows else kernel.mr
+    row[0] = cut(whole.rows, unit, job.row_tasks, down)
+    column[0] = cut(whole.columns, kernel.nr, job.column_tasks, across)
     return part_of(
-        whole, row[0], cut(whole.rows, 2, job.row_tasks, down + 1) - row[0],
-        column[0], cut(whole.columns, PANEL, job.column_tasks, across + 1) - column[0],
+        whole, row[0], cut(whole.rows, unit, job.row_tasks, down + 1) - row[0],
+        column[0], cut(whole.columns, kernel.nr, job.column_tasks, across + 1) - column[0],
     )
 
 
@@ -109,22 +106,22 @@ cdef inline int64_t partial_size(const Product* p) noexcept nogil:
 cdef void product_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef const Layout* out = job.call.layouts[OUT]
-    cdef int64_t row, column, k, number, rest, outer = index // (job.row_tasks * job.column_tasks)
+    cdef int64_t outer = index // (job.row_tasks * job.column_tasks), row, column, k = 0, number
+    cdef int64_t unit = depth_unit(job.method.kernel), rest
     cdef Product share = share_of(job, index, &row, &column), p
     cdef Method method = job.method
     cdef int axis, last = out.ndim - 3
     if share.rows == 0 or share.columns == 0:
         return
     if job.depth_tasks > 1:
-        k = cut(share.depth, job.depth_unit, job.depth_tasks, outer)
-        share.depth = cut(share.depth, job.depth_unit, job.depth_tasks, outer + 1) - k
+        k = cut(share.depth, unit, job.depth_tasks, outer)
+        share.depth = cut(share.depth, unit, job.depth_tasks, outer + 1) - k
         share.a, share.b = submatrix(share.a, 0, k), submatrix(share.b, k, 0)
         if method.skipped:
             method.skipped += k
-    if method.packed_b:
-        method.packed_b += column * share.depth
+    method.b = packed_from(method.b, k, column)
     if job.matrices == 1:
-        multiply_by(&share, &method, scratch)
+        multiply_by(&share, &method, method.b, scratch)
         return
     count_path("product: batch along one axis" if last == 0 else "product: batch along several")
     k = 0  # matrices left along the last axis of the batch
@@ -139,7 +136,7 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
             for axis in range(last, -1, -1):
                 move_in_batch(&p, job, axis, rest % out.shape[axis])
                 rest //= out.shape[axis]
-        multiply_by(&p, &job.method, scratch)
+        multiply_by(&p, &method, method.b, scratch)
         k -= 1
 
 
@@ -156,7 +153,7 @@ cdef void split_depth(Job* job) noexcept nogil:
     if job.matrices == 1 and (few or p.depth > LONG_DEPTH_RATIO * max(p.rows, p.columns)):
         job.depth_tasks = min(
             p.depth // (FEW_ROWS_SPLIT_DEPTH if few else SPLIT_DEPTH), MAX_SPLITS,
-            p.depth * size // SPLIT_WORK, p.depth // job.depth_unit,
+            p.depth * size // SPLIT_WORK, p.depth // depth_unit(job.method.kernel),
             (SCRATCH_BYTES - PRODUCT_SCRATCH) // (size * <int64_t>sizeof(real)),
         )
         # A power of two shares out evenly among the usual numbers of threads.
@@ -174,10 +171,12 @@ cdef int64_t share_out(Job* job) noexcept nogil:
     # A strided a is packed again for each block of columns.
     cdef int64_t narrowest = job.method.block_columns // (1 if p.a.column_step > LANES else 2)
     cdef bint has_enough, by_rows, by_columns, shallow, cuts_evenly
-    cdef int64_t panels = ceil_div(p.columns, PANEL), strips = ceil_div(p.rows, TILE_ROWS)
+    cdef const Microkernel* kernel = job.method.kernel
+    cdef int64_t panels = ceil_div(p.columns, kernel.nr), strips = ceil_div(p.rows, kernel.mr)
     cdef double cycles = job.matrices * (
         MATRIX_CYCLES + (
-            p.depth * (FMA_CYCLES * p.rows + COPY_VECTOR_CYCLES) * round_up(p.columns, LANES)
+            p.depth * (kernel.cycles * LANES * p.rows + COPY_VECTOR_CYCLES)
+            * padded(p.columns, LANES)
             + COPY_VECTOR_CYCLES * p.rows * (p.depth + p.columns)
         ) / LANES
     )
@@ -210,7 +209,7 @@ cdef int64_t share_out(Job* job) noexcept nogil:
         # Every task reads its rows of a, but packs its columns of b, which costs more.
         # A shallow product mostly writes, which goes best along whole rows.
         shallow = p.depth < SHALLOW_DEPTH and rows >= SHALLOW_ROWS * factor
-        cuts_evenly = columns % (factor * PANEL) == 0 or columns > WIDE_PANELS * PANEL
+        cuts_evenly = columns % (factor * kernel.nr) == 0 or columns > WIDE_PANELS * kernel.nr
         if by_columns and not (by_rows and shallow) and (
             not by_rows or columns > job.method.block_columns
             or (2 * columns > rows and cuts_evenly)
@@ -223,29 +222,40 @@ cdef int64_t share_out(Job* job) noexcept nogil:
     return job.batch_tasks * job.depth_tasks * job.row_tasks * job.column_tasks
 
 
-cdef void pack_panel_task(void* context, int64_t panel, char* scratch) noexcept nogil:
+cdef void pack_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef const Product* p = &job.product
-    cdef Matrix b = submatrix(p.b, 0, panel * PANEL)
-    cdef real* target = <real*>job.method.packed_b + panel * PANEL * p.depth
-    pack_panels(target, 0, &b, p.depth, min(PANEL, p.columns - panel * PANEL))
+    cdef const Microkernel* kernel = job.method.kernel
+    cdef int64_t blocks = ceil_div(p.depth, PACKED_DEPTH)
+    cdef int64_t k = index % blocks * PACKED_DEPTH, column = index // blocks * PACKED_COLUMNS
+    cdef Matrix b = submatrix(p.b, k, column)
+    kernel.pack_b(
+        &job.method.b, k, column, &b, min(p.depth - k, PACKED_DEPTH),
+        min(p.columns - column, PACKED_COLUMNS),
+    )
+
+
+cdef inline int64_t packing_tasks(const Product* p) noexcept nogil:
+    return ceil_div(p.depth, PACKED_DEPTH) * ceil_div(p.columns, PACKED_COLUMNS)
 
 
 cdef void share_packed_b(Job* job) noexcept nogil:
     """Pack b once, where many tasks of few rows would each pack the same columns."""
     cdef const Product* p = &job.product
-    cdef int64_t panels = ceil_div(p.columns, PANEL)
+    cdef Packed b = packed_at(
+        job.method.kernel, job.call.scratch + <int>PRODUCT_SCRATCH, p.depth, p.columns
+    )
     if (
         job.row_tasks >= SHARED_B_TASKS and p.rows < job.row_tasks * TASK_ROWS
-        and job.matrices == 1 and job.depth_tasks == 1 and job.method.kind == OUTER
-        and not job.method.skipped and has_dense_results(p)
-        and not reads_in_place(p, job.method.depth_block)
-        and panels * PANEL * p.depth * sizeof(real) <= SCRATCH_BYTES - PRODUCT_SCRATCH
-        and panels >= SHARED_B_TASKS  # or else too few threads would do the packing
+        and job.matrices == 1 and job.depth_tasks == 1 and job.method.kind == TILES
+        and not job.method.skipped and not job.method.b.data
+        and not reads_b_in_place(job.method.kernel, p, job.method.depth_block)
+        and packed_bytes(&b) <= SCRATCH_BYTES - PRODUCT_SCRATCH
+        and packing_tasks(p) >= SHARED_B_TASKS  # or else too few threads would do the packing
     ):
         count_path("product: packed b shared")
-        job.method.packed_b = <real*>(job.call.scratch + <int>PRODUCT_SCRATCH)
-        run_tasks(job.call, pack_panel_task, job, panels)
+        job.method.b = b
+        run_tasks(job.call, pack_task, job, packing_tasks(p))
 
 
 cdef void flag_steps_task(void* context, int64_t index, char* scratch) noexcept nogil:
@@ -260,8 +270,8 @@ cdef void find_steps_to_skip(Job* job) noexcept nogil:
     """Over the whole product, so that every way of sharing it out skips the same ones."""
     cdef const Product* p = &job.product
     if (
-        job.matrices == 1 and job.method.kind == OUTER and p.depth <= SUMS - SKIPPED
-        and has_steps_to_skip(p)
+        job.matrices == 1 and job.method.kind == TILES and p.depth <= SUMS - SKIPPED
+        and job.method.kernel.in_place == ANYTHING and has_steps_to_skip(p)
     ):
         count_path("zeros: steps of the depth skipped")
         job.method.skipped = job.call.scratch + <int>SKIPPED
@@ -294,7 +304,7 @@ cdef void join_partial_sums(Job* job) noexcept nogil:
     cdef int64_t work = job.depth_tasks * p.rows * p.columns // JOIN_ELEMENTS
     cdef int64_t tasks = max(min(work, thread_count(job.call)), 1)
     job.row_tasks = min(tasks, ceil_div(p.rows, 2))
-    job.column_tasks = min(tasks // job.row_tasks, ceil_div(p.columns, PANEL))
+    job.column_tasks = min(tasks // job.row_tasks, ceil_div(p.columns, job.method.kernel.nr))
     if tasks > 1:
         count_path("product: partial sums joined on threads")
     run_tasks(job.call, join_task, job, job.row_tasks * job.column_tasks)
@@ -303,19 +313,21 @@ cdef void join_partial_sums(Job* job) noexcept nogil:
 cdef inline bint is_tiny_and_dense(const Product* p) noexcept nogil:
     """Whether weighing the methods would take a good part of the time that tiles take."""
     return (
-        p.columns >= LANES and p.rows >= TILE_ROWS and p.rows * p.columns <= TINY_PRODUCT
+        p.columns >= LANES and p.rows >= TINY_ROWS and p.rows * p.columns <= TINY_PRODUCT
         and p.rows * p.columns * max(p.depth, LANES) <= TINY_PRODUCT and p.b.column_step == 1
         and p.out.column_step == 1
     )
 
 
 cdef int product(Call* call) noexcept nogil:
-    """Operands: out, a, b, then an addend and a mask that may be absent.
+    """Operands: out, a, b, then an addend, a mask and what `pack` made of b, which may be absent.
 
     The first three have at least two axes. All broadcast to the output, whose addend may be itself.
+    Beside float32 ones, any of them may be bfloat16.
     """
     cdef const Layout* out = call.layouts[OUT]
     cdef const Layout* a = call.layouts[LEFT]
+    cdef const Microkernel* kernel = <Microkernel*>call.settings.product.microkernel
     cdef Job job
     cdef Product p
     if out.size == 0:
@@ -328,11 +340,11 @@ cdef int product(Call* call) noexcept nogil:
     p.relu = call.settings.product.relu
     if out.ndim == 2 and is_tiny_and_dense(&p):
         count_path("product: tiny and dense")
-        multiply(&p, call.scratch)
+        multiply(kernel, &p, NULL, call.scratch)
         return 0
     if p.rows == 1 and p.columns == 1 and out.size > 1 and multiply_pairs(call, &p):
         return 0
-    job.call, job.method, job.depth_unit = call, choose_method(&p, call.machine.l3_bytes), LANES
+    job.call, job.method = call, choose_method(kernel, &p, call.machine.l3_bytes)
     job.matrices = 1 if out.ndim == 2 else out.size // (p.rows * p.columns)
     job.product = flipped(&p) if job.method.flip else p
     if job.product.columns == 1:
@@ -343,9 +355,11 @@ cdef int product(Call* call) noexcept nogil:
     if p.depth == 0:
         count_path("product: no depth")
     find_steps_to_skip(&job)
+    if call.data[PACKED] and not (job.method.flip or job.method.skipped):
+        job.method.b = packed_at(kernel, call.data[PACKED], p.depth, p.columns)
     cdef int64_t tasks = share_out(&job)
     if tasks == 1 and job.matrices == 1:
-        multiply_by(&job.product, &job.method, call.scratch)
+        multiply_by(&job.product, &job.method, job.method.b, call.scratch)
     else:
         share_packed_b(&job)
         run_tasks(call, product_task, &job, tasks)
@@ -354,5 +368,22 @@ cdef int product(Call* call) noexcept nogil:
     return 0
 
 
-KERNELS = {"product": <size_t>product}
-MULTIPLY = <size_t>multiply  # for other families, which run it inside their own tasks
+cdef int pack(Call* call) noexcept nogil:
+    """Operands: room for a packed matrix, and the matrix."""
+    cdef Job job
+    job.method.kernel = <Microkernel*>call.settings.pack.microkernel
+    job.product.b = matrix_of(call, 1)
+    job.product.depth, job.product.columns = call.layouts[1].shape[0], call.layouts[1].shape[1]
+    job.method.b = packed_at(job.method.kernel, call.data[0], job.product.depth, job.product.columns)
+    run_tasks(call, pack_task, &job, packing_tasks(&job.product))
+    return 0
+
+
+def link(size_t descriptor):
+    """Give a microkernel this driver, and return the sizes that launchers need."""
+    cdef Microkernel* kernel = <Microkernel*>descriptor
+    kernel.multiply = multiply
+    return kernel.mr, kernel.nr, kernel.kr, kernel.column_unit, kernel.item_bytes, LANES
+
+
+KERNELS = {"product": <size_t>product, "pack": <size_t>pack}

@@ -16,9 +16,11 @@ cdef enum Part:
 
 cdef struct Thread:
     const Machine* machine
+    const Microkernel* kernel
     char* scratch
 
 cdef struct BlockProduct:
+    const Microkernel* kernel
     Product product
     Part part
 
@@ -28,6 +30,10 @@ cdef struct BlockCopy:
     int64_t rows
     int64_t columns
     real scale
+
+
+cdef inline Thread thread_of(const Call* call, char* scratch) noexcept nogil:
+    return Thread(call.machine, <Microkernel*>call.settings.solve.microkernel, scratch)
 
 
 cdef void run(
@@ -58,12 +64,12 @@ cdef void multiply_block(void* context, int64_t index, char* scratch) noexcept n
     p.rows, p.columns = min(p.rows - row, BLOCK), min(p.columns - column, BLOCK)
     p.a, p.b = submatrix(p.a, row, 0), submatrix(p.b, 0, column)
     p.out, p.addend = submatrix(p.out, row, column), submatrix(p.addend, row, column)
-    multiply(&p, scratch)
+    job.kernel.multiply(job.kernel, &p, NULL, scratch)
 
 
 cdef void multiply_part(const Thread* thread, const Product* p, Part part) noexcept nogil:
     """Outside that part, an element of the output may be worked out or left as it is."""
-    cdef BlockProduct job = BlockProduct(p[0], part)
+    cdef BlockProduct job = BlockProduct(thread.kernel, p[0], part)
     cdef int64_t blocks = ceil_div(p.rows, BLOCK) * ceil_div(p.columns, BLOCK)
     run(thread, multiply_block, &job, blocks, p.rows * p.columns * p.depth)
 

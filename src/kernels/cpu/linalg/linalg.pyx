@@ -12,18 +12,10 @@ from libc.string cimport memset
 
 from ..._call cimport Call, Layout, Machine, Task, ceil_div, relaxed_store, round_up
 from ...system.debug cimport count_path
-from ..gemm.product cimport PRODUCT_SCRATCH, Multiply
-from ..simd.vectors cimport *
-
-from ...._imports import import_late
+from ..gemm.microkernel cimport Microkernel
+from ..gemm.product cimport PRODUCT_SCRATCH
 
 include "../simd/matrices.pxi"
-
-# The products' module for the same target and dtype.
-cdef Multiply multiply = <Multiply><size_t>import_late(
-    __name__.replace("linalg", "products")
-).MULTIPLY
-
 include "blocks.pxi"
 include "triangular.pxi"
 include "cholesky.pxi"
@@ -78,7 +70,7 @@ cdef int64_t run_matrix(const Batch* batch, int64_t number, char* scratch) noexc
     cdef const Call* call = batch.call
     cdef const Layout* a = call.layouts[A]
     cdef Problem p = Problem(
-        thread=Thread(call.machine, scratch), out=matrix_at(call, OUT, number),
+        thread=thread_of(call, scratch), out=matrix_at(call, OUT, number),
         a=matrix_at(call, A, number), b=matrix_at(call, B, number), size=a.shape[a.ndim - 1],
         columns=call.layouts[OUT].shape[a.ndim - 1],
         is_factored=a.shape[a.ndim - 2] > a.shape[a.ndim - 1], part=batch.part,
@@ -98,7 +90,7 @@ cdef int for_each_matrix(Call* call, Method method, Part part) noexcept nogil:
     """A fault is the number of the first matrix that failed, its pivot, and the batch's size."""
     cdef const Layout* out = call.layouts[OUT]
     cdef Batch batch = Batch(call, method, part, matrices=1, per_task=1, failed=False)
-    cdef Thread thread = Thread(call.machine, call.scratch)
+    cdef Thread thread = thread_of(call, call.scratch)
     cdef int64_t size = call.layouts[A].shape[out.ndim - 1], terms, number, pivot
     cdef int axis
     for axis in range(out.ndim - 2):

@@ -7,7 +7,7 @@ cdef struct Triangle:
     bint unit  # whether the diagonal counts as ones
 
 cdef struct Columns:
-    const Machine* machine
+    const Thread* thread
     Triangle a
     Matrix x
     int64_t count
@@ -99,7 +99,7 @@ cdef void solve_by_halves(
 
 cdef void solve_columns(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const Columns* job = <Columns*>context
-    cdef Thread thread = Thread(job.machine, scratch)
+    cdef Thread thread = Thread(job.thread.machine, job.thread.kernel, scratch)
     cdef int64_t column = index * BLOCK
     if index:
         count_path("triangular solve: several blocks of columns")
@@ -108,5 +108,5 @@ cdef void solve_columns(void* context, int64_t index, char* scratch) noexcept no
 
 cdef void solve_negated(const Thread* thread, Triangle a, Matrix x, int64_t columns) noexcept nogil:
     """`x` has dense rows, and holds -b at the start."""
-    cdef Columns job = Columns(thread.machine, a, x, columns)
+    cdef Columns job = Columns(thread, a, x, columns)
     run(thread, solve_columns, &job, ceil_div(columns, BLOCK), a.size * a.size * columns)

@@ -13,21 +13,12 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from ..._call cimport Call, ceil_div, round_up, run_tasks, thread_count
-from ..._tuning cimport DEPTH_BLOCK
 from ...system.debug cimport count_path
-from ..gemm.product cimport PRODUCT_SCRATCH, Multiply
-from ..gemm.rounding_tile cimport RoundingTile
-from ..simd.vectors cimport *
-
-from ...._imports import import_late
+from ..gemm.microkernel cimport Microkernel
+from ..gemm.product cimport PRODUCT_SCRATCH
 
 include "../simd/matrices.pxi"
 include "../simd/vector_math.pxi"
-
-# The products' module for the same target and dtype.
-cdef Multiply multiply = <Multiply><size_t>import_late(
-    __name__.replace("linear_loss", "products")
-).MULTIPLY
 
 # Operands. All but X, WEIGHT and SCALES are dense.
 cdef enum:
@@ -97,23 +88,11 @@ cdef void multiply_into(
     const Block* block, Matrix out, bint adding, Matrix a, Matrix b, int64_t rows, int64_t columns,
     int64_t depth, char* scratch,
 ) noexcept nogil:
-    """Every product goes through here. The depth is cut evenly, so that no part is shallow."""
-    cdef int64_t parts = max(ceil_div(depth, DEPTH_BLOCK), 1), part, k
-    cdef const RoundingTile* tile = <RoundingTile*>block.call.settings.linear_loss.tile
-    cdef Product p
-    for part in range(parts):
-        k = depth * part // parts
-        p = bare_product(
-            rows, columns, depth * (part + 1) // parts - k, submatrix(a, 0, k), submatrix(b, k, 0),
-            out,
-        )
-        if adding or part:
-            p.addend = out
-        if tile:
-            count_path("linear loss: bfloat16 tile")
-            tile.multiply(&p, scratch)
-        else:
-            multiply(&p, scratch)
+    cdef const Microkernel* kernel = <Microkernel*>block.call.settings.linear_loss.microkernel
+    cdef Product p = bare_product(rows, columns, depth, a, b, out)
+    if adding:
+        p.addend = out
+    kernel.multiply(kernel, &p, NULL, scratch)
 
 
 cdef void gather_rows(void* context, int64_t group, char* scratch) noexcept nogil:

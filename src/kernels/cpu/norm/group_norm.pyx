@@ -172,7 +172,7 @@ cdef inline void write_out(const Groups* groups, bint backward) noexcept nogil:
             at += LANES
 
 
-cdef inline int64_t place_of(const Groups* s, int64_t channel, int64_t pixel) noexcept nogil:
+cdef inline int64_t offset_of(const Groups* s, int64_t channel, int64_t pixel) noexcept nogil:
     return pixel * s.channels + channel if s.inner == 1 else channel * s.inner + pixel
 
 
@@ -180,7 +180,7 @@ cdef real sampled_mean(const Groups* s, int64_t group) noexcept nogil:
     cdef int64_t pixels = s.outer * s.inner, i
     cdef double total = 0
     for i in range(SAMPLES):
-        total += s.x[place_of(s, group * s.size + i % s.size, pixels * i // SAMPLES)]
+        total += s.x[offset_of(s, group * s.size + i % s.size, pixels * i // SAMPLES)]
     return total / <double>SAMPLES
 
 
@@ -253,7 +253,7 @@ cdef void normalize_carefully(const Groups* s, const Scaling* scaling) noexcept 
     for channel in range(s.size):
         weight, bias = s.weight[channel] if s.weight else 1, s.bias[channel] if s.bias else 0
         for pixel in range(s.outer * s.inner):
-            at = place_of(s, channel, pixel)
+            at = offset_of(s, channel, pixel)
             s.out[at] = <real>(unit_of(s.x[at], scaling) * weight + bias)
 
 
@@ -264,14 +264,14 @@ cdef void pull_back_carefully(const Groups* s, const Scaling* scaling) noexcept 
     for channel in range(s.size):
         weight, by_weight[channel] = s.weight[channel] if s.weight else 1, 0
         for pixel in range(pixels):
-            at = place_of(s, channel, pixel)
+            at = offset_of(s, channel, pixel)
             by_weight[channel] += s.g[at] * unit_of(s.x[at], scaling)
         plain += weight * s.sums[channel] / (s.size * pixels)
         aligned += weight * by_weight[channel] / (s.size * pixels)
     for channel in range(s.size):
         weight = s.weight[channel] if s.weight else 1
         for pixel in range(pixels):
-            at = place_of(s, channel, pixel)
+            at = offset_of(s, channel, pixel)
             rest = s.g[at] * weight - plain - unit_of(s.x[at], scaling) * aligned
             s.out[at] = <real>(rest / scaling.deviation * scaling.zoom)
 

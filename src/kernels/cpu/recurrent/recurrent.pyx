@@ -8,15 +8,13 @@ Sequences are (batch, length, features) and states (batch, hidden). All but the 
 """
 from libc.string cimport memset
 
-from ..._call cimport Call, ceil_div, round_up, run_tasks, thread_count
+from ..._call cimport BFLOAT16, Call, ceil_div, round_up, run_tasks, thread_count
 from ...system.debug cimport count_path
-from ..gemm.rounding_tile cimport RoundingTile
-from ..simd.vectors cimport *
+from ..gemm.microkernel cimport *
+from ..gemm.product cimport PRODUCT_SCRATCH
 
 include "../simd/matrices.pxi"
-include "../gemm/tiles.pxi"
 include "../simd/vector_math.pxi"
-include "../gemm/packed.pxi"
 include "recurrent_cells.pxi"
 
 # The operands of both passes. Each of the cell state's is absent for a GRU.
@@ -28,8 +26,10 @@ cdef enum:
     LENGTHS = 4  # int64, or absent
     HIDDEN_STATE = 5  # updated in place, as is the next. In the backward pass, their gradients
     CELL_STATE = 6
-    PACKED_WEIGHT = 7  # space for the weight, with the units rounded up to whole vectors
-    FACTORS = 8  # (2, batch, room): space for the rows that this step and the next multiply
+    PACKED_WEIGHT = 7  # space for the weight, with the units rounded up to the microkernel's
+    # (2, batch, room): space for the rows that this step and the next multiply, perhaps as bfloat16.
+    # A task's sequences that are still going lie together, from the place of its first one on.
+    FACTORS = 8
     BIAS = 9  # the forward pass's last; may be absent
     UPSTREAM = 9  # the backward pass's, from here on; may be absent
     FIRST_HIDDEN = 10
@@ -40,8 +40,6 @@ cdef enum:
 
 cdef enum:
     BLOCK_VECTORS = 4  # of units. Their columns then fill whole tiles, for any number of gates
-    DEPTH_BLOCK = 1024  # the depth that is summed in registers at a time (bits); by hand
-    ROW_GROUP = 48  # the sequences whose sums wait for the next block of the depth; by hand
     # The vector multiply-adds that are worth a thread: about a microsecond of them; by hand.
     TASK_WORK = 6144
     # What each thread adds to a step that is shared out, in the same unit; from 16 Intel cores.
@@ -49,7 +47,8 @@ cdef enum:
 
 cdef struct Job:
     const Call* call
-    RoundingTile tile  # or else the float32 routines of packed.pxi
+    const Microkernel* kernel
+    Matrix factors
     bint backward
     int64_t gates
     int64_t batch
@@ -63,7 +62,14 @@ cdef struct Job:
 cdef struct Block:
     int64_t first  # unit
     int64_t units
+    int64_t depth
+    int64_t columns
     Packed weight
+
+# A sequence that is still going, and its row of the next step's factors.
+cdef struct Sequence:
+    int64_t row
+    real* next
 
 
 cdef inline real* operand(const Job* job, int index) noexcept nogil:
@@ -82,19 +88,25 @@ cdef inline int64_t position(const Job* job, int64_t row, int64_t step) noexcept
     return row * job.length + step
 
 
-cdef inline real* factors(const Job* job, int64_t row, int64_t step) noexcept nogil:
-    return operand(job, FACTORS) + (step % 2 * job.batch + row) * job.call.layouts[FACTORS].shape[2]
+cdef inline Matrix factors(const Job* job, int64_t slot, int64_t step) noexcept nogil:
+    return submatrix(job.factors, (step & 1) * job.batch + slot, 0)
+
+
+cdef inline bint is_going(const Job* job, int64_t row, int64_t step) noexcept nogil:
+    """The backward pass takes one more step, for the gradient of the first state."""
+    return step < length_of(job, row) + job.backward
 
 
 cdef inline Block block_of(const Job* job, int64_t index) noexcept nogil:
-    cdef int64_t vectors = ceil_div(job.hidden, LANES)
+    cdef int64_t unit = job.kernel.column_unit, units = ceil_div(job.hidden, unit)
+    cdef int64_t across = 1 if job.backward else job.gates
     cdef Block block
-    block.first = vectors * index // job.blocks * LANES
-    cdef int64_t width = vectors * (index + 1) // job.blocks * LANES - block.first
-    block.units = min(width, job.hidden - block.first)
-    block.weight.data = operand(job, PACKED_WEIGHT) + block.first * job.gates * job.hidden
-    block.weight.depth = job.hidden * (job.gates if job.backward else 1)
-    block.weight.columns = width * (1 if job.backward else job.gates)
+    block.first = units * index // job.blocks * unit
+    block.units = min(units * (index + 1) // job.blocks * unit, job.hidden) - block.first
+    block.depth = job.hidden * (job.gates if job.backward else 1)
+    block.columns = padded(block.units, LANES) * across
+    block.weight = packed_at(job.kernel, operand(job, PACKED_WEIGHT), block.depth, block.columns)
+    block.weight.data += block.first * across * block.weight.depth * job.kernel.item_bytes
     return block
 
 
@@ -104,15 +116,16 @@ cdef void pack_block(void* context, int64_t index, char* scratch) noexcept nogil
     cdef const int64_t* steps = job.call.layouts[WEIGHT].strides
     cdef Matrix weight = matrix(operand(job, WEIGHT), steps[0], steps[1]), source
     cdef Block block = block_of(job, index)
-    cdef int64_t unit = 0, count, gate
+    cdef int64_t unit = 0, count, gate, column
     while unit < block.units:
         count = min(block.units - unit, LANES)
         if job.backward:
             source = submatrix(weight, 0, block.first + unit)
-            job.tile.pack_columns(block.weight, unit, source, count)
+            job.kernel.pack_b(&block.weight, 0, unit, &source, block.depth, count)
         for gate in range(0 if job.backward else job.gates):
             source = transposed(submatrix(weight, gate * job.hidden + block.first + unit, 0))
-            job.tile.pack_columns(block.weight, unit * job.gates + gate * LANES, source, count)
+            column = unit * job.gates + gate * LANES
+            job.kernel.pack_b(&block.weight, 0, column, &source, block.depth, count)
         unit += LANES
 
 
@@ -123,12 +136,25 @@ cdef inline Cell cell_at(const Job* job, int64_t at, int64_t unit, int64_t lanes
     )
 
 
+cdef inline void store_factors(
+    const Job* job, Sequence sequence, int64_t unit, const vec* values, int count, int64_t lanes
+) noexcept nogil:
+    cdef int gate
+    if is_bfloat16(job.factors):
+        for gate in range(count):
+            place = advanced(sequence.next, gate * job.hidden + unit, True)
+            store_bfloat16(place, values[gate], lanes)
+    else:
+        for gate in range(count):
+            store_some(sequence.next + gate * job.hidden + unit, values[gate], lanes)
+
+
 cdef inline void forward_lanes(
-    const Job* job, int64_t row, int64_t step, int64_t at, int64_t unit, const real* sums,
+    const Job* job, Sequence sequence, int64_t at, int64_t unit, const real* sums,
     int64_t lanes, int gates,
 ) noexcept nogil:
     cdef Cell cell = cell_at(job, at, unit, lanes)
-    cdef int64_t in_state = row * job.hidden + unit
+    cdef int64_t in_state = sequence.row * job.hidden + unit
     cdef real* state = operand(job, HIDDEN_STATE) + in_state
     cdef vec from_hidden[4]
     cdef vec out
@@ -143,15 +169,15 @@ cdef inline void forward_lanes(
         out = gru_forward(cell, from_hidden, load_some(state, lanes))
     store_some(state, out, lanes)
     store_some(operand(job, OUT) + at * cell.hidden + unit, out, lanes)
-    store(factors(job, row, step + 1) + unit, out)
+    store_factors(job, sequence, unit, &out, 1, LANES)
 
 
 cdef inline void backward_lanes(
-    const Job* job, int64_t row, int64_t step, int64_t at, int64_t unit, const real* sums,
+    const Job* job, Sequence sequence, int64_t step, int64_t at, int64_t unit, const real* sums,
     int64_t lanes, int gates,
 ) noexcept nogil:
     cdef Cell cell = cell_at(job, at, unit, lanes)
-    cdef int64_t in_state = row * job.hidden + unit, here = at * job.hidden + unit
+    cdef int64_t row = sequence.row, in_state = row * job.hidden + unit, here = at * job.hidden + unit
     cdef int64_t before = here + (job.hidden if job.call.settings.recur.reverse else -job.hidden)
     cdef int64_t in_slopes = at * gates * job.hidden + unit, left = length_of(job, row) - step
     cdef real* carried = operand(job, HIDDEN_STATE) + in_state
@@ -176,43 +202,43 @@ cdef inline void backward_lanes(
         )
         lstm_backward(cell, g, memory, operand(job, CELL_STATE) + in_state, slopes)
         store_some(carried, splat(0), lanes)
-        store_gates(cell, factors(job, row, step + 1) + unit, slopes, 4)
+        store_factors(job, sequence, unit, slopes, 4, lanes)
     else:
         store_some(carried, gru_backward(cell, g, previous, slopes, hidden_slopes), lanes)
-        store_gates(cell, factors(job, row, step + 1) + unit, hidden_slopes, 3)
+        store_factors(job, sequence, unit, hidden_slopes, 3, lanes)
         store_gates(cell, operand(job, HIDDEN_SLOPES) + in_slopes, hidden_slopes, 3)
     store_gates(cell, operand(job, SLOPES) + in_slopes, slopes, gates)
 
 
 cdef inline void finish_units(
-    const Job* job, const Block* block, int64_t row, int64_t step, const real* sums, bint backward,
-    int gates,
+    const Job* job, const Block* block, Sequence sequence, int64_t step, const real* sums,
+    bint backward, int gates,
 ) noexcept nogil:
-    cdef int64_t at = position(job, row, step), unit = block.first, end = unit + block.units
+    cdef int64_t at = position(job, sequence.row, step), unit = block.first, end = unit + block.units
     while unit + LANES <= end:  # with no test of the lanes, the gates' polynomials overlap
         if backward:
-            backward_lanes(job, row, step, at, unit, sums, LANES, gates)
+            backward_lanes(job, sequence, step, at, unit, sums, LANES, gates)
         else:
-            forward_lanes(job, row, step, at, unit, sums, LANES, gates)
+            forward_lanes(job, sequence, at, unit, sums, LANES, gates)
         unit, sums = unit + LANES, sums + (LANES if backward else gates * LANES)
     if unit < end and backward:
-        backward_lanes(job, row, step, at, unit, sums, end - unit, gates)
+        backward_lanes(job, sequence, step, at, unit, sums, end - unit, gates)
     elif unit < end:
-        forward_lanes(job, row, step, at, unit, sums, end - unit, gates)
+        forward_lanes(job, sequence, at, unit, sums, end - unit, gates)
 
 
 cdef void finish_row(
-    const Job* job, const Block* block, int64_t row, int64_t step, const real* sums
+    const Job* job, const Block* block, Sequence sequence, int64_t step, const real* sums
 ) noexcept nogil:
     """Take one sequence's sums through the gates. Constants make a loop for each case."""
     if job.backward and job.gates == 4:
-        finish_units(job, block, row, step, sums, True, 4)
+        finish_units(job, block, sequence, step, sums, True, 4)
     elif job.backward:
-        finish_units(job, block, row, step, sums, True, 3)
+        finish_units(job, block, sequence, step, sums, True, 3)
     elif job.gates == 4:
-        finish_units(job, block, row, step, sums, False, 4)
+        finish_units(job, block, sequence, step, sums, False, 4)
     else:
-        finish_units(job, block, row, step, sums, False, 3)
+        finish_units(job, block, sequence, step, sums, False, 3)
 
 
 cdef inline void prefetch_units(const real* place, int64_t count) noexcept nogil:
@@ -222,11 +248,11 @@ cdef inline void prefetch_units(const real* place, int64_t count) noexcept nogil
 
 
 cdef inline void prefetch_row(
-    const Job* job, const Block* block, int64_t row, int64_t step
+    const Job* job, const Block* block, Sequence sequence, int64_t step
 ) noexcept nogil:
     """Ask for what the gates will touch, which then arrives during the multiplication."""
-    cdef int64_t at = position(job, row, step), here = at * job.hidden + block.first, gate
-    cdef int64_t in_state = row * job.hidden + block.first
+    cdef int64_t at = position(job, sequence.row, step), here = at * job.hidden + block.first, gate
+    cdef int64_t in_state = sequence.row * job.hidden + block.first
     cdef Cell cell = cell_at(job, at, block.first, block.units)
     for gate in range(job.gates):
         prefetch_units(cell.gates + gate * job.hidden, block.units)
@@ -234,7 +260,8 @@ cdef inline void prefetch_row(
     if operand(job, CELL_STATE):
         prefetch_units(operand(job, CELL_STATE) + in_state, block.units)
     for gate in range(job.gates if job.backward else 1):
-        prefetch_units(factors(job, row, step + 1) + gate * job.hidden + block.first, block.units)
+        place = advanced(sequence.next, gate * job.hidden + block.first, job.factors.bf16)
+        prefetch_units(place, block.units)
     if job.backward:
         prefetch_units(operand(job, PREVIOUS) + here, block.units)
         if operand(job, UPSTREAM):
@@ -245,30 +272,28 @@ cdef inline void prefetch_row(
 
 
 cdef void step_group(
-    const Job* job, const Block* block, const int64_t* rows, int64_t count, int64_t step, real* sums
+    const Job* job, const Block* block, const Sequence* sequences, int64_t count, int64_t slot,
+    int64_t step, char* scratch,
 ) noexcept nogil:
     """One step of some sequences, for one block of units."""
-    cdef int64_t depth = block.weight.depth, width = block.weight.columns
-    cdef int64_t parts = ceil_div(depth, DEPTH_BLOCK), part, done, height, r
-    cdef const real* strip[TILE_ROWS]
-    cdef real* place
-    cdef bint last
-    for part in range(parts):
-        done, last = 0, part == parts - 1
-        while done < count:
-            height, place = strip_height(count - done), sums + (done * width if parts > 1 else 0)
-            for r in range(height):
-                strip[r] = factors(job, rows[done + r], step)
-                if last:
-                    prefetch_row(job, block, rows[done + r], step)
-            if step or not job.backward:
-                job.tile.multiply_packed(
-                    place, strip, height, block.weight, depth * part // parts,
-                    depth * (part + 1) // parts,
-                )
-            for r in range(height if last else 0):
-                finish_row(job, block, rows[done + r], step, place + r * width)
-            done += height
+    cdef Matrix sums = matrix(<real*>(scratch + <int>PRODUCT_SCRATCH), block.columns, 1)
+    cdef Product p = bare_product(0, block.columns, block.depth, sums, matrix(NULL, 0, 0), sums)
+    # A block that L2 cannot keep is read once for the whole group, and not for each strip.
+    cdef bint at_once = 2 * packed_bytes(&block.weight) > job.call.machine.l2_bytes
+    cdef int64_t r
+    while count:
+        p.rows, p.a = count if at_once else strip_height(job.kernel, count), factors(job, slot, step)
+        for r in range(p.rows):
+            prefetch_row(job, block, sequences[r], step)
+        if step or not job.backward:
+            job.kernel.multiply(job.kernel, &p, &block.weight, scratch)
+        for r in range(p.rows):
+            finish_row(job, block, sequences[r], step, element(sums, r, 0))
+        sequences, count, slot = sequences + p.rows, count - p.rows, slot + p.rows
+
+
+cdef inline int64_t first_row(const Job* job, int64_t down) noexcept nogil:
+    return job.batch * down // job.row_tasks
 
 
 cdef void step_share(const Job* job, int64_t task, int64_t step, char* scratch) noexcept nogil:
@@ -276,21 +301,39 @@ cdef void step_share(const Job* job, int64_t task, int64_t step, char* scratch) 
     cdef int64_t down = task % job.row_tasks, across = task // job.row_tasks
     cdef int64_t first = job.blocks * across // job.block_tasks
     cdef int64_t end = job.blocks * (across + 1) // job.block_tasks
-    cdef int64_t end_row = job.batch * (down + 1) // job.row_tasks, index, row, count
-    cdef int64_t rows[ROW_GROUP + TILE_ROWS]
+    cdef int64_t start_row = first_row(job, down), end_row = first_row(job, down + 1)
+    cdef int64_t index, row, count, slot, next_slot
+    cdef Sequence sequences[2 * MOST_ROWS]
     cdef Block block
     for index in range(first, end):
         # Successive steps walk in opposite directions, to start on what is still in cache.
         block = block_of(job, first + end - 1 - index if step % 2 else index)
-        count = 0
-        for row in range(job.batch * down // job.row_tasks, end_row):
-            # The backward pass takes one more step, for the gradient of the first state.
-            if step < length_of(job, row) + job.backward:
-                rows[count] = row
-                count += 1
-            if row + 1 == end_row or (count >= ROW_GROUP and end_row - row > TILE_ROWS):
-                step_group(job, &block, rows, count, step, <real*>scratch)
-                count = 0
+        count, slot, next_slot = 0, start_row, start_row
+        for row in range(start_row, end_row):
+            if is_going(job, row, step):
+                # A sequence that ends here writes to the slot of a later one, before that does.
+                sequences[count] = Sequence(row, factors(job, next_slot, step + 1).data)
+                count, next_slot = count + 1, next_slot + is_going(job, row, step + 1)
+            if row + 1 == end_row or (
+                count >= job.kernel.row_block and end_row - row > job.kernel.mr
+            ):
+                step_group(job, &block, sequences, count, slot, step, scratch)
+                count, slot = 0, slot + count
+
+
+cdef void place_first_states(const Job* job) noexcept nogil:
+    cdef int64_t down, row, slot, vector, unit
+    cdef Sequence sequence
+    cdef vec values
+    for down in range(job.row_tasks):
+        slot = first_row(job, down)
+        for row in range(slot, first_row(job, down + 1)):
+            sequence, slot = Sequence(row, factors(job, slot, 0).data), slot + is_going(job, row, 0)
+            for vector in range(ceil_div(job.hidden, LANES)):
+                unit = vector * LANES
+                state = operand(job, HIDDEN_STATE) + row * job.hidden + unit
+                values = load_some(state, job.hidden - unit)
+                store_factors(job, sequence, unit, &values, 1, LANES)
 
 
 cdef void one_step(void* context, int64_t task, char* scratch) noexcept nogil:
@@ -308,21 +351,22 @@ cdef void share_out(Job* job) noexcept nogil:
     """Threads take blocks of a weight that is too large for each to cache, and else sequences."""
     cdef int64_t threads = thread_count(job.call), vectors = ceil_div(job.hidden, LANES)
     cdef int64_t per_row = job.gates * job.hidden * vectors
-    cdef int64_t strips = ceil_div(job.batch, TILE_ROWS)
+    cdef int64_t strips = ceil_div(job.batch, job.kernel.mr)
     # A lone row waits for the weights to load, and takes as long as two.
     cdef int64_t per_step = max(per_row * max(job.batch, 2) // TASK_WORK, 1)
     cdef int64_t in_all = max(per_row * job.batch * job.length // TASK_WORK, 1)
     # With two strips for each thread, a weight that spills from L2 was measured to cost no more
     # than sharing out every step.
     cdef int64_t room = job.call.machine.l2_bytes * min(strips // threads, 2) // 2
-    job.blocks = ceil_div(vectors, BLOCK_VECTORS)
+    cdef int64_t units = ceil_div(job.hidden, job.kernel.column_unit)
+    job.blocks = min(ceil_div(vectors, BLOCK_VECTORS), units)
     job.block_tasks = 1 if per_row * VECTOR_BYTES <= room else min(threads, job.blocks, per_step)
     # Below four rows, a step waits for the weight to load from L2.
     cdef int64_t by_rows = per_row * max(ceil_div(job.batch, threads), 4)
     cdef int64_t by_blocks = per_row * max(job.batch, 4) // threads + BARRIER_WORK * threads
     if by_rows <= by_blocks and per_row * VECTOR_BYTES <= job.call.machine.l2_bytes // 2:
         job.block_tasks = 1
-    job.blocks = min(round_up(job.blocks, job.block_tasks), vectors)
+    job.blocks = min(round_up(job.blocks, job.block_tasks), units)
     if job.block_tasks == 1:
         job.row_tasks = min(threads, in_all, job.batch)
     else:
@@ -344,10 +388,11 @@ cdef void run(const Call* call, bint backward) noexcept nogil:
     cdef Job job
     cdef int64_t row, index, longest = 0
     job.call, job.backward = call, backward
-    job.tile.pack_columns, job.tile.multiply_packed = pack_columns, multiply_packed
-    if call.settings.recur.tile:
-        count_path("recurrent: bfloat16 tile")
-        job.tile = (<RoundingTile*>call.settings.recur.tile)[0]
+    job.kernel = <Microkernel*>call.settings.recur.microkernel
+    job.factors = Matrix(
+        operand(&job, FACTORS), call.layouts[FACTORS].shape[2], 1,
+        call.layouts[FACTORS].dtype == BFLOAT16,
+    )
     job.batch, job.length, job.hidden = shape[0], shape[1], shape[2]
     job.gates = call.layouts[WEIGHT].shape[0] // job.hidden
     share_out(&job)
@@ -355,10 +400,8 @@ cdef void run(const Call* call, bint backward) noexcept nogil:
         clear_padding(&job, (SLOPES if backward else GATES) + index)
     for row in range(job.batch):
         longest = max(longest, length_of(&job, row))
-        if not backward:
-            copy_line(
-                factors(&job, row, 0), operand(&job, HIDDEN_STATE) + row * job.hidden, 1, job.hidden
-            )
+    if not backward:
+        place_first_states(&job)
     run_tasks(call, pack_block, &job, job.blocks)
     if job.block_tasks == 1:
         count_path("recurrent: whole sequences to a task")

@@ -1,4 +1,5 @@
 # The arithmetic of one step of an LSTM or a GRU, on one vector of units, forward and backward.
+# Needs simd/vector_math.pxi.
 
 # Where those units lie, for one sequence and one step.
 cdef struct Cell:

@@ -1,4 +1,5 @@
-/* Primitives on pairs of bfloat16. A pair fills one 32-bit lane, with its first in the low half. */
+/* Loading and storing bfloat16, and primitives on pairs of them. A pair fills one 32-bit lane, with
+ * its first in the low half. */
 #ifndef HG_BFLOAT16_H
 #define HG_BFLOAT16_H
 
@@ -24,28 +25,52 @@ HG_INLINE int hg_bfloat16_is_fast(void) {
 #endif
 }
 
-typedef uint16_t hg_halves __attribute__((vector_size(HG_VECTOR_BYTES / 2), aligned(1), may_alias));
+typedef uint16_t hg_halves __attribute__((vector_size(2 * HG_LANES), aligned(1), may_alias));
 
-#define hg_prefetch_to_l2(p) __builtin_prefetch(p, 0, 2)
-
-/* A vector of floats from as many bfloat16. */
-HG_INLINE hg_vec hg_load_bfloat16(const void *p) {
-#if defined(HG_AVX512) && !defined(HG_EMULATED)
-    return (hg_vec)((hg_uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)p)) << 16);
-#elif defined(HG_AVX2)
-    return (hg_vec)((hg_uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)p)) << 16);
+/* Floats from a vector's worth of bfloat16, or from only `n` if that is fewer. */
+HG_INLINE hg_vec hg_load_bfloat16(const void *p, int64_t n) {
+#if defined(HG_AVX512) && !defined(HG_EMULATED) && HG_BITS == 32
+    __m256i halves = n >= HG_LANES ? _mm256_loadu_si256((const __m256i *)p)
+                                   : _mm256_maskz_loadu_epi16(hg_first_lanes(n), p);
+    return (hg_vec)((hg_uvec)_mm512_cvtepu16_epi32(halves) << 16);
 #else
-    return (hg_vec)(__builtin_convertvector(*(const hg_halves *)p, hg_uvec) << 16);
+    hg_halves halves = {0};
+    if (n >= HG_LANES) halves = *(const hg_halves *)p;
+    else memcpy(&halves, p, 2 * n);
+#if defined(HG_AVX2) && HG_BITS == 32
+    return (hg_vec)((hg_uvec)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#else
+    return (hg_vec)(__builtin_convertvector(halves, hg_uvec) << 16);
+#endif
 #endif
 }
 
+/* To the nearest even, in the high half of each lane. A NaN is cut short and kept quiet. */
+HG_INLINE hg_uvec hg_round_bits(hg_vec v) {
+    hg_uvec bits = (hg_uvec)v, rounded = bits + 0x7FFF + (bits >> 16 & 1);
+    return (hg_uvec)hg_select(hg_not_equal(v, v), (hg_vec)(bits | 0x400000), (hg_vec)rounded);
+}
+
+HG_INLINE void hg_store_bfloat16(void *p, hg_vec v, int64_t n) {
+#if defined(HG_BFLOAT16_X86)
+    hg_halves halves = (hg_halves)_mm512_cvtneps_pbh(v);
+#else
+    hg_halves halves = __builtin_convertvector(hg_round_bits(v) >> 16, hg_halves);
+#endif
+    if (n >= HG_LANES) *(hg_halves *)p = halves;
+#if defined(HG_AVX512) && !defined(HG_EMULATED) && HG_BITS == 32
+    else _mm256_mask_storeu_epi16(p, hg_first_lanes(n), (__m256i)halves);
+#else
+    else memcpy(p, &halves, 2 * n);
+#endif
+}
+
+#if HG_BITS == 32
 #if !HG_HAS_BFLOAT16
-/* To the nearest even, in the high half of each lane. A subnormal becomes zero, as on x86. */
+/* As x86 rounds a factor: a subnormal becomes zero. */
 HG_INLINE hg_uvec hg_round_lanes(hg_vec v) {
-    hg_uvec bits = (hg_uvec)v, is_nan = (hg_uvec)(v != v);
-    bits &= ~((hg_uvec)((bits & 0x7F800000) == 0) >> 1);
-    hg_uvec rounded = bits + 0x7FFF + (bits >> 16 & 1);
-    return (((bits | 0x400000) & is_nan) | (rounded & ~is_nan)) & 0xFFFF0000;
+    hg_uvec bits = (hg_uvec)v;
+    return hg_round_bits((hg_vec)(bits & ~((hg_uvec)((bits & 0x7F800000) == 0) >> 1))) & 0xFFFF0000;
 }
 
 /* One of the two steps of x86's VDPBF16PS: a fused multiply-add that rounds to the nearest even,
@@ -115,6 +140,7 @@ static __attribute__((noinline)) hg_vec hg_dot_pairs(hg_vec a, hg_vec b, hg_vec 
     }
     return sums;
 }
+#endif
 #endif
 
 #endif

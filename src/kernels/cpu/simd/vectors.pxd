@@ -57,6 +57,10 @@ cdef extern from "simd/simd.h" nogil:
     ivec shift_left "hg_shift_left"(ivec bits, int count)
     ivec shift_right "hg_shift_right"(ivec bits, int count)  # fills with zeros
 
+cdef extern from "simd/bfloat16.h" nogil:
+    vec load_bfloat16 "hg_load_bfloat16"(const void* place, int64_t count)
+    void store_bfloat16 "hg_store_bfloat16"(void* place, vec value, int64_t count)
+
 
 cdef inline vec load_some(const real* place, int64_t count) noexcept nogil:
     """Load a whole vector, or only `count` lanes if that is fewer."""
@@ -68,6 +72,22 @@ cdef inline void store_some(real* place, vec value, int64_t count) noexcept nogi
         store(place, value)
     else:
         store_first(place, value, count)
+
+
+cdef inline vec load_any(const void* place, int64_t count, bint bf16) noexcept nogil:
+    """`load_some`, from elements that may be bfloat16."""
+    return load_bfloat16(place, count) if BITS == 32 and bf16 else load_some(<real*>place, count)
+
+
+cdef inline void store_any(void* place, vec value, int64_t count, bint bf16) noexcept nogil:
+    if BITS == 32 and bf16:
+        store_bfloat16(place, value, count)
+    else:
+        store_some(<real*>place, value, count)
+
+
+cdef inline real* advanced(const real* place, int64_t elements, bint bf16) noexcept nogil:
+    return <real*>(<char*>place + elements * (2 if BITS == 32 and bf16 else BITS // 8))
 
 
 cdef inline vec keep_some(vec value, vec filler, int64_t count) noexcept nogil:

@@ -16,12 +16,12 @@ from ...arrays.array import Array, empty, matrix_transpose, scalar
 from ...arrays.planning import planned
 from ...launchers.convolution import (
     Epilogue,
-    _as_rows,
-    _finish_separately,
-    _is_depthwise,
-    _is_pointwise,
-    _phases,
-    _pixels_first,
+    as_rows,
+    finish_separately,
+    is_depthwise,
+    is_pointwise,
+    phases,
+    pixels_first,
 )
 from ...launchers.elementwise import contiguous, copy
 from ...launchers.pooling import Slides, channels_first, channels_last
@@ -287,21 +287,21 @@ def _fused_conv2d(
     (batch, channels, height, width), outputs = x.shape, weight.shape[0]
     out = empty((batch, slides[0].positions(height), slides[1].positions(width), outputs), x.dtype)
     scale, bias = scale and contiguous(scale), bias and contiguous(bias)
-    addend, is_simple = addend and _pixels_first(addend), scale is None and addend is None
+    addend, is_simple = addend and pixels_first(addend), scale is None and addend is None
     after = Epilogue(scale, bias, addend, relu)
     if not (out.size and weight.size):
-        _finish_separately(copy(scalar(0, x.dtype), out), after)
-    elif _is_depthwise(outputs, channels, groups) and is_simple:
+        finish_separately(copy(scalar(0, x.dtype), out), after)
+    elif is_depthwise(outputs, channels, groups) and is_simple:
         depthwise.convolve_into(out, x, weight, bias, slides, relu)
-    elif _is_depthwise(outputs, channels, groups):
+    elif is_depthwise(outputs, channels, groups):
         depthwise.convolve_into(out, x, weight, None, slides, False)
-        _finish_separately(out, after)
-    elif _is_pointwise(slides, groups) and is_simple:
+        finish_separately(out, after)
+    elif is_pointwise(slides, groups) and is_simple:
         rows, matrix = reshape(out, (-1, outputs)), matrix_transpose(_as_matrix(weight))
-        multiply_into(rows, _as_rows(x), matrix, precision, bias, relu=relu)
+        multiply_into(rows, as_rows(x), matrix, precision, bias, relu=relu)
     else:
         filters = contiguous(permute(_by_groups(weight, groups), (3, 4, 2, 0, 1)))
-        _convolve(out, _pixels_first(x), filters, scale, bias, addend, slides=slides, relu=relu)
+        _convolve(out, pixels_first(x), filters, scale, bias, addend, slides=slides, relu=relu)
     return channels_first(out)
 
 
@@ -318,13 +318,13 @@ def _input_grad(
     out = empty((batch, height, width, channels), g.dtype)
     if not (out.size and g.size and weight.size):
         copy(zero, out)
-    elif _is_depthwise(g.shape[1], channels, groups):
+    elif is_depthwise(g.shape[1], channels, groups):
         depthwise.input_grad_into(out, g, weight, slides)
-    elif _is_pointwise(slides, groups):
-        multiply_into(reshape(out, (-1, channels)), _as_rows(g), _as_matrix(weight), precision)
+    elif is_pointwise(slides, groups):
+        multiply_into(reshape(out, (-1, channels)), as_rows(g), _as_matrix(weight), precision)
     else:  # each phase of the stride is a convolution of its own, so no zeros are multiplied
-        g, taps = _pixels_first(g), permute(_by_groups(weight, groups), (3, 4, 1, 0, 2))
-        for y, x in itertools.product(_phases(slides[0], height), _phases(slides[1], width)):
+        g, taps = pixels_first(g), permute(_by_groups(weight, groups), (3, 4, 1, 0, 2))
+        for y, x in itertools.product(phases(slides[0], height), phases(slides[1], width)):
             pixels, phase = subscript(out, (slice(None), y.pixels, x.pixels)), (y.slide, x.slide)
             if y.slide.size and x.slide.size:
                 filters = contiguous(subscript(taps, (y.taps, x.taps)))
@@ -340,10 +340,10 @@ def _weight_grad(x: Array, g: Array, slides: Slides, groups: int, precision: str
     out = empty((outputs, channels // groups, slides[0].size, slides[1].size), x.dtype)
     if not (x.size and g.size):
         copy(scalar(0, x.dtype), out)
-    elif _is_depthwise(outputs, channels, groups):
+    elif is_depthwise(outputs, channels, groups):
         depthwise.weight_grad_into(out, channels_last(x), channels_last(g), slides)
-    elif _is_pointwise(slides, groups):
-        multiply_into(_as_matrix(out), matrix_transpose(_as_rows(g)), _as_rows(x), precision)
+    elif is_pointwise(slides, groups):
+        multiply_into(_as_matrix(out), matrix_transpose(as_rows(g)), as_rows(x), precision)
     else:
-        _sum_weight_grad(out, _pixels_first(x), _pixels_first(g), slides)
+        _sum_weight_grad(out, pixels_first(x), pixels_first(g), slides)
     return out

@@ -1,6 +1,7 @@
 # Skipping zeros. A padded token's gradient is a row of zeros, which is a row of a in the input's
 # gradient, and a step of the depth in the weight's. Since 0 * inf is NaN, zeros are skipped only
 # where the other factor is finite. The remaining terms are added in the same order.
+# Needs simd/matrices.pxi.
 
 # A block of the depth.
 cdef struct Span:
@@ -31,7 +32,7 @@ cdef bint all_finite(const real* values, int64_t count) noexcept nogil:
 
 
 cdef inline bint is_worth_searching(const Product* p) noexcept nogil:
-    return min(p.rows, p.columns, p.depth) >= SEARCHED_SIDE
+    return min(p.rows, p.columns, p.depth) >= SEARCHED_SIDE and not (p.a.bf16 or p.b.bf16)
 
 
 cdef inline bint can_skip_rows(const Product* p) noexcept nogil:
@@ -103,25 +104,18 @@ cdef inline int64_t next_run(const Span* span, int64_t* start) noexcept nogil:
     return end - start[0]
 
 
-cdef inline void pack_kept_panels(
-    real* target, Matrix b, const Span* span, int64_t columns
+cdef inline void pack_kept_steps(
+    const Microkernel* kernel, const Span* span, Matrix m, int64_t lines, PackedRows* as_a,
+    const Packed* as_b,
 ) noexcept nogil:
+    """Pack the steps that are kept, of rows of a or of columns of b. The other target is NULL."""
     cdef int64_t start = 0, packed = 0, count
     cdef Matrix run
     while packed < span.kept:
         count = next_run(span, &start)
-        run = submatrix(b, start, 0)
-        pack_panels(target + packed * PANEL, span.kept * PANEL, &run, count, columns)
-        start, packed = start + count, packed + count
-
-
-cdef inline void pack_kept_strips(
-    real* target, Matrix a, const Span* span, int64_t rows
-) noexcept nogil:
-    cdef int64_t start = 0, packed = 0, count
-    cdef Matrix run
-    while packed < span.kept:
-        count = next_run(span, &start)
-        run = submatrix(a, 0, start)
-        pack_strips(target + packed * TILE_ROWS, span.kept * TILE_ROWS, &run, rows, count)
+        run = submatrix(m, 0, start) if as_a else submatrix(m, start, 0)
+        if as_a:
+            kernel.pack_a(as_a, packed, &run, lines, count)
+        else:
+            kernel.pack_b(as_b, packed, 0, &run, count, lines)
         start, packed = start + count, packed + count

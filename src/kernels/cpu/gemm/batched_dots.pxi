@@ -1,5 +1,6 @@
 # A batch of products of one row by one column, such as einsum("bi,bi->b") makes. Taken one by one,
 # they would spend their time on starting. So they go in lines, along the batch's last axis.
+# Needs few_rows.pxi, and the operands of products.pyx.
 
 cdef struct Line:
     Matrix a  # a row for each product, and a column for each step of the depth
@@ -130,7 +131,7 @@ cdef bint multiply_pairs(const Call* call, const Product* p) noexcept nogil:
     """False, with nothing done, if the products are better taken one by one."""
     cdef int64_t count = call.layouts[OUT].size
     cdef Line line = line_from(call, 0)
-    if p.addend.data or p.mask.data or p.relu:
+    if p.addend.data or p.mask.data or p.relu or p.a.bf16 or p.b.bf16 or p.out.bf16:
         return False
     if has_dense_depth(&line) and p.depth * sizeof(real) <= DOT_BYTES:
         count_path("pairs: along the depth")

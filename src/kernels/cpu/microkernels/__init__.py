@@ -1,0 +1,1 @@
+"""The microkernels of matrix products. Each .pyx here fills in one descriptor."""
