@@ -4,8 +4,6 @@ A writer works in a hidden folder beside its target, so any temporary file that 
 in there too. It holds a lock on a file in that folder, which the system releases when it exits.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

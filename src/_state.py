@@ -1,7 +1,5 @@
 """Checks that modules and optimisers share when they load a state."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import cast
 

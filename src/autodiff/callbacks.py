@@ -4,8 +4,6 @@ Nothing tells their results' shapes but running them. Where there is nothing to 
 an empty batch, those of their last call have to do.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

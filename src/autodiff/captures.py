@@ -1,7 +1,5 @@
 """Finding out what a function used besides its arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 

@@ -6,8 +6,6 @@ carries a flag through the rules, and becomes zeros only where it joins another 
 Under vmap a branch is taken by some examples only, so a gradient may have a flag for each element.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any

@@ -1,7 +1,5 @@
 """Forward mode: each tensor carries its tangents, which are freed with it."""
 
-from __future__ import annotations
-
 from functools import reduce
 from typing import Any
 

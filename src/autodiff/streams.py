@@ -1,7 +1,5 @@
 """Random draws inside a transform, where the generator's state is a tensor like any other."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The attribute of a loop op that says how it goes through its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

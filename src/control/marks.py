@@ -1,7 +1,5 @@
 """Selecting items of a list by a mask of booleans, and putting them back."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

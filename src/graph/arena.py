@@ -1,7 +1,5 @@
 """Placing buffers in one block of memory, so that those not alive together share it."""
 
-from __future__ import annotations
-
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ That kernel then does the op as its *epilogue*, while its results are still in r
 saves a pass over memory. Each rule applies only where nothing else reads the unfused result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ..core.device import CPU

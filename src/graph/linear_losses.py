@@ -3,8 +3,6 @@
 It applies where the logits are large, and where nothing else reads them or their gradient.
 """
 
-from __future__ import annotations
-
 import math
 
 from ..ops.basic import ADD, SUM_TO

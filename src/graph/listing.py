@@ -1,7 +1,5 @@
 """A graph as people read it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from textwrap import indent
 

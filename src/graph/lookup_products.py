@@ -5,8 +5,6 @@ rows, as a text's characters do. Both gradients likewise start from one sum for 
 table.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -3,8 +3,6 @@
 Layouts are chosen here, once. An op's input is offered for overwriting if this is its last use.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field

@@ -3,8 +3,6 @@
 A *gate* is one factor for each channel of each image, as in squeeze-and-excitation.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..core.dispatch import Op

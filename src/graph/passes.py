@@ -1,7 +1,5 @@
 """The passes that every graph goes through before it is planned, in their order."""
 
-from __future__ import annotations
-
 import math
 
 from ..core.context import changed

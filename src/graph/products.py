@@ -1,7 +1,5 @@
 """Rules that give matrix products one form, and stack many small ones into a few."""
 
-from __future__ import annotations
-
 from ..ops.basic import CONCAT
 from ..ops.linalg.matrix_products import LINEAR, MATMUL, PRODUCT
 from .graph import Node

@@ -1,7 +1,5 @@
 """The index of a graph: which node produces each value, and which nodes consume it."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 

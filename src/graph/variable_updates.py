@@ -1,7 +1,5 @@
 """Doing `cache.assign(cache.at[key].set(values))` in the Variable's own memory."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..core.tensor import Variable

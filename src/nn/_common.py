@@ -1,7 +1,5 @@
 """Argument checks and initialisation that the layers share."""
 
-from __future__ import annotations
-
 import math
 from typing import cast
 

@@ -1,7 +1,5 @@
 """The ops on the random generator's state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finding how far to go along a direction, by the strong Wolfe conditions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

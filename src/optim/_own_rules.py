@@ -1,7 +1,5 @@
 """The step of an optimiser whose subclass has written its rule in ops."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Checking the parameters that an optimiser is given."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

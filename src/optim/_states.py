@@ -1,7 +1,5 @@
 """The form of an optimiser's state, and turning PyTorch's into ours."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """When a new trace is worth its cost, which is up to twenty plain calls of small ops."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from time import perf_counter
 

@@ -1,7 +1,5 @@
 """Tracing one call: running it watched, and deciding whether a replay would be the same."""
 
-from __future__ import annotations
-
 import gc
 import math
 from collections.abc import Callable, Iterator

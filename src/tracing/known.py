@@ -1,7 +1,5 @@
 """The kinds of object and the compiled code that guards understand. Nothing else is replayed."""
 
-from __future__ import annotations
-
 import array
 import datetime
 import functools

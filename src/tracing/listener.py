@@ -1,7 +1,5 @@
 """Turning the code that runs in a traced call into names for the walk to follow."""
 
-from __future__ import annotations
-
 import abc
 import gc
 import importlib.util

@@ -1,7 +1,5 @@
 """How far the walk must look into an object, given its kind and what is done with it."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 import re

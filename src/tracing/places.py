@@ -1,7 +1,5 @@
 """What the walk in reach.py records about each value, attribute and container."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

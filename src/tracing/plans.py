@@ -1,7 +1,5 @@
 """The cache of plans, and a graph that is planned for each layout that its inputs come in."""
 
-from __future__ import annotations
-
 import gc
 import itertools
 from collections.abc import Callable, Hashable, Iterator

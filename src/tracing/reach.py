@@ -6,8 +6,6 @@ seen before the function can change it. Attributes go by name alone: `x.rate` an
 `rate` of every object that has been reached. A value that `known.py` does not know ends the walk.
 """
 
-from __future__ import annotations
-
 import inspect
 import re
 import weakref

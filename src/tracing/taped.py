@@ -4,8 +4,6 @@ The tape gets one node for the call. If one result leads to another, as logits d
 gets a node for each stage instead, so that it can give the gradient of the one by the other.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace

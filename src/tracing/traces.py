@@ -1,7 +1,5 @@
 """One trace of a function: when it applies, and running it again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple

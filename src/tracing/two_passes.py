@@ -4,8 +4,6 @@ The gradient's ops are traced on arrays without memory, so nothing is computed. 
 simplified whole, and cut where the outputs' gradients come in.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple

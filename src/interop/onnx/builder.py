@@ -1,7 +1,5 @@
 """Adding nodes to an ONNX graph."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple

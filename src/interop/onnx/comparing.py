@@ -1,7 +1,5 @@
 """Whether one recording can do the work of another, which was made at other sizes."""
 
-from __future__ import annotations
-
 from collections import deque
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The rules for PyTorch's products, layers and losses. See `aten_rules.py`."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Running hotgrad's kernels on PyTorch's threads, so that two pools do not fight for the cores."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from contextlib import suppress

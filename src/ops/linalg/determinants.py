@@ -1,7 +1,5 @@
 """Determinants, whose first two derivatives hold at singular matrices too."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

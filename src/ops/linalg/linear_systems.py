@@ -3,8 +3,6 @@
 The inputs of each have the same number of axes, of which any number may be a batch.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -5,8 +5,6 @@ swamps it. That must not harm a result that never reads those vectors, nor go un
 does. So a gradient raises an error, and a tangent is NaN for those vectors alone.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

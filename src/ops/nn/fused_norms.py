@@ -1,7 +1,5 @@
 """Batch normalisation joined with its neighbours. Only a trace's plan asks for these ops."""
 
-from __future__ import annotations
-
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
 from ...core.tensor import Tensor

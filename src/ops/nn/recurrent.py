@@ -4,8 +4,6 @@ An LSTM's state is its hidden and its cell state, and a GRU's is the first alone
 step by step, in simple ops, gives second derivatives and forward mode, and runs on other devices.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What convolution and pooling share: checking a window, and walking its taps in simple ops."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

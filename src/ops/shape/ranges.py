@@ -1,7 +1,5 @@
 """The ops behind `arange`, `eye` and `tril`, which other ops' decompositions use too."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...core.dispatch import Op

@@ -1,7 +1,5 @@
 """`x[key]`, with NumPy's rules for basic and advanced indexing."""
 
-from __future__ import annotations
-
 import math
 import operator
 from typing import Any, NamedTuple
