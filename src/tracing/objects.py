@@ -60,7 +60,7 @@ def intercepts_attributes(value: object) -> bool:
 
 def may_be_patched(kind: type) -> bool:
     """Whether a class needs guards. Of the trusted packages' classes, only layers do."""
-    is_trusted = known.package_of(kind) in known.TRUSTED and "forward" not in vars(kind)
+    is_trusted = known.package_of(kind) in known.TRUSTED and not hasattr(kind, "forward")
     return is_written_in_python(kind) and not is_trusted
 
 

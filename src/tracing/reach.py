@@ -348,7 +348,8 @@ class Reach:
         if not objects.may_be_patched(kind):
             return
         own = vars(kind)
-        live = None if known.package_of(kind) == "hotgrad" else own
+        # One of our layers that inherits `forward` may be given its own.
+        live = None if known.package_of(kind) == "hotgrad" and "forward" in own else own
         prefix = f"{kind.__name__}."
         namespace = Namespace(kind, place, dict.fromkeys(own), sources.ClassAttribute, prefix, live)
         self._add_namespace(namespace)

@@ -171,6 +171,19 @@ def test_dropped_closures_never_get_each_other_s_trace():
     assert all(hg.function(lambda x, k=k: x + k)(x).item() == k for k in range(10_000))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [hg.nn.ReLU(), hg.nn.BatchNorm2d(2).eval(), hg.nn.MaxPool2d(1), hg.nn.Conv2d(2, 2, 1)],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_patching_a_layer_s_class_traces_again_even_if_it_inherits_forward(layer, monkeypatch):
+    f, x = hg.function(lambda x: layer(x)), hg.ones((1, 2, 2, 2))
+    f(x), f(x)
+    assert counts(f) == (1, 1)
+    monkeypatch.setattr(type(layer), "forward", lambda self, x: x * 7)
+    assert f(x).tolist() == (x * 7).tolist()
+
+
 def test_rebinding_a_named_variable_traces_again(monkeypatch):
     offset = 1.0
 
