@@ -2,7 +2,7 @@
 
 import os
 import sys
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -23,6 +23,13 @@ def public_members(namespace: dict[str, Any]) -> dict[str, Any]:
 def export(namespace: dict[str, Any], *others: str) -> None:
     """Give a module an `__all__` of its `public_members` and `others`, so none is listed twice."""
     namespace["__all__"] = sorted({*public_members(namespace), *others})
+
+
+def export_functions(namespace: dict[str, Any]) -> None:
+    """Give a module an `__all__` of the public functions that it defines, and not its imports."""
+    module = namespace["__name__"]
+    functions = {n: x for n, x in public_members(namespace).items() if type(x) is FunctionType}
+    namespace["__all__"] = [n for n, x in functions.items() if x.__module__ == module]
 
 
 def publish(namespace: dict[str, Any], *others: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import ops
-from ._public import publish
+from ._public import export_functions, publish
 from .core.device import resolve
 from .core.placement import placed_on
 from .core.promotion import as_dtype, as_float, as_tensor, convert, default_dtype
@@ -22,19 +22,6 @@ from .ops.arguments import integer, integers, named, probability, real
 from .ops.draws import ADVANCE, INTEGERS, RESTORE, drawing, next_draw
 from .ops.math.logic import CHECK_RANGE
 from .ops.math.sorting import order_random_keys
-
-__all__ = [
-    "bernoulli",
-    "categorical",
-    "get_state",
-    "normal",
-    "permutation",
-    "randint",
-    "seed",
-    "set_state",
-    "uniform",
-]
-
 
 _UNIFORM = drawing("uniform", _random.uniform, "shape dtype low high", __name__)
 _NORMAL = drawing("normal", _random.normal, "shape dtype mean std", __name__)
@@ -190,4 +177,5 @@ def categorical(logits: TensorLike) -> Tensor:
     return ops.argmax(logits - ops.log(waits), -1)
 
 
+export_functions(globals())
 publish(globals())

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import ops
+from .._public import export_functions
 from ..core.device import CPU
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor
@@ -15,25 +16,6 @@ from ..core.typing import DeviceLike, Shape, TensorLike
 from ..kernels.arrays.foreign import is_on_gpu
 from ..ops import conversion
 from ..ops.arguments import named
-
-__all__ = [
-    "arange",
-    "asarray",
-    "empty",
-    "empty_like",
-    "eye",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "linspace",
-    "meshgrid",
-    "ones",
-    "ones_like",
-    "tril",
-    "triu",
-    "zeros",
-    "zeros_like",
-]
 
 
 def _is_shared(result: Tensor, data: Any) -> bool:
@@ -201,3 +183,6 @@ def tril(x: TensorLike, /, *, k: int = 0) -> Tensor:
 def triu(x: TensorLike, /, *, k: int = 0) -> Tensor:
     """Zero what lies below diagonal `k` of each matrix."""
     return ops.triu(x, k)
+
+
+export_functions(globals())

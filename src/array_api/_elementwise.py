@@ -5,91 +5,14 @@ from __future__ import annotations
 import math
 
 from .. import ops
+from .._public import export_functions
 from ..core.promotion import as_float, as_tensor, promote_floats
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
 from ..ops.arguments import named
-from ..ops.math import arithmetic
-from ..ops.math.bitwise import (
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-)
+from ..ops.math import arithmetic, bitwise
 from ._dtypes import finfo
 from ._wrapping import binary, unary
-
-__all__ = [
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "ceil",
-    "clip",
-    "conj",
-    "copysign",
-    "cos",
-    "cosh",
-    "divide",
-    "equal",
-    "exp",
-    "expm1",
-    "floor",
-    "floor_divide",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "imag",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "maximum",
-    "minimum",
-    "multiply",
-    "negative",
-    "nextafter",
-    "not_equal",
-    "positive",
-    "pow",
-    "real",
-    "reciprocal",
-    "remainder",
-    "round",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "sqrt",
-    "square",
-    "subtract",
-    "tan",
-    "tanh",
-    "trunc",
-]
 
 abs = unary(ops.abs)
 acos = unary(ops.acos)
@@ -98,6 +21,7 @@ asin = unary(ops.asin)
 asinh = unary(ops.asinh)
 atan = unary(ops.atan)
 atanh = unary(ops.atanh)
+bitwise_invert = unary(bitwise.bitwise_invert)
 ceil = unary(ops.ceil)
 cos = unary(ops.cos)
 cosh = unary(ops.cosh)
@@ -126,6 +50,11 @@ trunc = unary(arithmetic.trunc)
 
 add = binary(ops.add)
 atan2 = binary(ops.atan2)
+bitwise_and = binary(bitwise.bitwise_and)
+bitwise_left_shift = binary(bitwise.bitwise_left_shift)
+bitwise_or = binary(bitwise.bitwise_or)
+bitwise_right_shift = binary(bitwise.bitwise_right_shift)
+bitwise_xor = binary(bitwise.bitwise_xor)
 copysign = binary(arithmetic.copysign)
 divide = binary(ops.divide)
 equal = binary(ops.equal)
@@ -195,3 +124,6 @@ def nextafter(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     moved = ops.where(abs(x) == math.inf, info.max, moved)
     moved = ops.where(x == 0, moved, copysign(moved, x))
     return ops.where((x == goal) | ops.isnan(goal), goal, moved)
+
+
+export_functions(globals())

@@ -7,33 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import linalg, ops
+from .._public import export_functions
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor
 from ..core.typing import Axis, Shape, TensorLike
 from ..ops.arguments import named
-
-__all__ = [
-    "broadcast_arrays",
-    "broadcast_to",
-    "concat",
-    "expand_dims",
-    "flip",
-    "matmul",
-    "matrix_transpose",
-    "moveaxis",
-    "permute_dims",
-    "repeat",
-    "reshape",
-    "roll",
-    "squeeze",
-    "stack",
-    "take",
-    "take_along_axis",
-    "tensordot",
-    "tile",
-    "unstack",
-    "vecdot",
-]
+from ._wrapping import alias
 
 
 @named
@@ -119,21 +98,10 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) ->
     return ops.take_along_axis(x, indices, axis)
 
 
-def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 @ x2`."""
-    return ops.matmul(x1, x2)
+matmul = alias(linalg.matmul)
+matrix_transpose = alias(linalg.matrix_transpose)
+tensordot = alias(linalg.tensordot)
+vecdot = alias(linalg.vecdot)
 
 
-def matrix_transpose(x: TensorLike, /) -> Tensor:
-    """Exchange the last two axes."""
-    return linalg.matrix_transpose(x)
-
-
-def tensordot(x1: TensorLike, x2: TensorLike, /, *, axes: int | Sequence[Shape] = 2) -> Tensor:
-    """The sum of products over pairs of axes."""
-    return ops.tensordot(x1, x2, axes)
-
-
-def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
-    """The dot products of the vectors along an axis. The other axes broadcast."""
-    return linalg.vecdot(x1, x2, axis=axis)
+export_functions(globals())

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import ops
+from .._public import export_functions
 from ..core.dispatch import read
 from ..core.promotion import as_indices, as_tensor, promote
 from ..core.tensor import Tensor
@@ -18,20 +19,7 @@ from ..core.typing import NumpyArray, TensorLike
 from ..kernels.arrays.array import is_bfloat16
 from ..ops.arguments import named
 from ..ops.conversion import tensor
-
-__all__ = [
-    "argmax",
-    "argmin",
-    "argsort",
-    "nonzero",
-    "searchsorted",
-    "sort",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-    "where",
-]
+from ._wrapping import reduction
 
 
 class UniqueAllResult(NamedTuple):
@@ -51,14 +39,8 @@ class UniqueInverseResult(NamedTuple):
     inverse_indices: Tensor
 
 
-def argmax(x: TensorLike, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The index of the first largest element, or of the first NaN."""
-    return ops.argmax(x, axis, keepdims)
-
-
-def argmin(x: TensorLike, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The index of the first smallest element, or of the first NaN."""
-    return ops.argmin(x, axis, keepdims)
+argmax = reduction(ops.argmax)
+argmin = reduction(ops.argmin)
 
 
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -152,3 +134,6 @@ def unique_inverse(x: TensorLike, /) -> UniqueInverseResult:
 def unique_values(x: TensorLike, /) -> Tensor:
     """The distinct values, in order. Each one's gradient goes to its first occurrence."""
     return _unique("unique_values", x).values
+
+
+export_functions(globals())

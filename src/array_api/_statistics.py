@@ -7,28 +7,13 @@ from collections.abc import Callable
 from numpy.typing import DTypeLike
 
 from .. import ops
+from .._public import export_functions
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor
 from ..core.typing import Axis, TensorLike
 from ..kernels.arrays.array import normalize_axis
 from ..ops.arguments import named
 from ._wrapping import reduction
-
-__all__ = [
-    "all",
-    "any",
-    "count_nonzero",
-    "cumulative_prod",
-    "cumulative_sum",
-    "diff",
-    "max",
-    "mean",
-    "min",
-    "prod",
-    "std",
-    "sum",
-    "var",
-]
 
 all = reduction(ops.all)
 any = reduction(ops.any)
@@ -125,3 +110,6 @@ def diff(
 ) -> Tensor:
     """Each element less the one before it, `n` times over."""
     return ops.diff(x, n, axis, prepend, append)
+
+
+export_functions(globals())

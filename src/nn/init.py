@@ -8,25 +8,10 @@ from statistics import NormalDist
 import numpy as np
 
 from .. import ops, random
-from .._public import publish
+from .._public import export_functions, publish
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
 from ..ops.arguments import real
-
-__all__ = [
-    "calculate_gain",
-    "constant_",
-    "kaiming_normal_",
-    "kaiming_uniform_",
-    "normal_",
-    "ones_",
-    "orthogonal_",
-    "trunc_normal_",
-    "uniform_",
-    "xavier_normal_",
-    "xavier_uniform_",
-    "zeros_",
-]
 
 _GAINS = dict.fromkeys(["linear", "conv1d", "conv2d", "conv3d", "sigmoid"], 1.0)
 _GAINS |= {"conv_transpose1d": 1.0, "conv_transpose2d": 1.0}
@@ -145,4 +130,5 @@ def orthogonal_(weight: Variable, gain: float = 1.0) -> Variable:
     return _assigned(weight, (q.T if rows < columns else q).reshape(weight.shape))
 
 
+export_functions(globals())
 publish(globals())
