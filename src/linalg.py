@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import ops
-from ._public import publish
+from ._public import export_functions, publish
 from .core.dispatch import IDENTITY, is_differentiated
 from .core.promotion import as_dtype, as_float, as_tensor, promote, promote_floats
 from .core.tensor import Tensor
@@ -24,34 +24,8 @@ from .ops.linalg.linear_systems import CHOLESKY, INVERSE, SOLVE, SOLVE_TRIANGULA
 from .ops.math.logic import CHECK_RANGE
 from .ops.math.variance import zoomed
 from .ops.precision import rounded_once
-from .ops.shape.diagonals import diagonal_of
-
-__all__ = [
-    "cholesky",
-    "cross",
-    "det",
-    "diagonal",
-    "eigh",
-    "eigvalsh",
-    "inv",
-    "matmul",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "matrix_transpose",
-    "outer",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "solve_triangular",
-    "svd",
-    "svdvals",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
+from .ops.shape.diagonals import diagonal_of, matrices
+from .ops.shape.manipulation import with_axes
 
 
 class EighResult(NamedTuple):
@@ -83,12 +57,6 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
-def _matrices(x: Tensor) -> Tensor:
-    if x.ndim < 2:
-        raise ValueError(f"expected at least two axes, not shape {x.shape}")
-    return x
-
-
 def _square(x: Tensor) -> Tensor:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ValueError(f"expected square matrices, not shape {x.shape}")
@@ -105,10 +73,6 @@ def _broadcasts(one: Sizes, other: Sizes) -> bool:
     return all(m == n or 1 in (m, n) for m, n in zip(one[::-1], other[::-1], strict=False))
 
 
-def _with_axes(x: Tensor, count: int) -> Tensor:
-    return x if x.ndim == count else RESHAPE(x, (1,) * (count - x.ndim) + x.shape)
-
-
 # Solves and determinants
 
 
@@ -118,7 +82,7 @@ def _system(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     size, count = _square(a).shape[-1], max(a.ndim, b.ndim)
     if not b.ndim or columns.shape[-2] != size or not _broadcasts(a.shape[:-2], b.shape[:-2]):
         raise ValueError(f"matrices of shape {a.shape} do not fit a right side of shape {b.shape}")
-    return _with_axes(a, count), _with_axes(columns, count)
+    return with_axes(a, count), with_axes(columns, count)
 
 
 @named
@@ -189,20 +153,20 @@ def qr(x: TensorLike, /, *, mode: Literal["reduced", "complete"] = "reduced") ->
     """Orthonormal columns `Q` and an upper triangle `R`, whose product is `x`."""
     if not isinstance(mode, str) or mode not in ("reduced", "complete"):
         raise ValueError(f"mode must be 'reduced' or 'complete', not {mode!r}")
-    return QRResult(*QR(_matrices(as_float("qr", x)), mode))
+    return QRResult(*QR(matrices(as_float("qr", x)), mode))
 
 
 @named
 def svd(x: TensorLike, /, *, full_matrices: bool = True) -> SVDResult:
     """`U`, the descending singular values `S`, and `Vh`. Unless full, `x` is `U * S @ Vh`."""
-    x = _matrices(as_float("svd", x))
+    x = matrices(as_float("svd", x))
     return SVDResult(*SVD(x, _flag("full_matrices", full_matrices), is_differentiated(x)))
 
 
 @named
 def svdvals(x: TensorLike, /) -> Tensor:
     """The singular values that `svd` gives."""
-    return SVDVALS(_matrices(as_float("svdvals", x)))
+    return SVDVALS(matrices(as_float("svdvals", x)))
 
 
 def _tolerances(x: Tensor, rtol: TensorLike | None) -> Tensor:
@@ -224,7 +188,7 @@ def pinv(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
 
     By default `rtol` is the dtype's epsilon times the longer side.
     """
-    x = _matrices(as_float("pinv", x))
+    x = matrices(as_float("pinv", x))
     return PINV(x, _tolerances(x, rtol))
 
 
@@ -232,7 +196,7 @@ def pinv(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
 @rounded_once
 def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest. Its default is that of `pinv`."""
-    x = _matrices(as_float("matrix_rank", x))
+    x = matrices(as_float("matrix_rank", x))
     tolerances, x = _tolerances(x, rtol), ops.stop_gradient(x)
     largest = np.finfo(x.dtype).max.item()
     CHECK_RANGE(x, -largest, largest, "matrix_rank", "the elements must be finite")
@@ -311,13 +275,13 @@ def matrix_power(x: TensorLike, n: int, /) -> Tensor:
 @named
 def matrix_transpose(x: TensorLike, /) -> Tensor:
     """Swap the last two axes."""
-    return _matrices(as_tensor("matrix_transpose", x)).mT
+    return matrices(as_tensor("matrix_transpose", x)).mT
 
 
 @named
 def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
     """The diagonal of each matrix that lies `offset` above the main one."""
-    return diagonal_of(_matrices(as_tensor("diagonal", x)), integer("offset", offset))
+    return diagonal_of(matrices(as_tensor("diagonal", x)), integer("offset", offset))
 
 
 @named
@@ -344,7 +308,7 @@ def matrix_norm(
     x: TensorLike, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro"
 ) -> Tensor:
     """The norm of each matrix, of order "fro", "nuc", 1, -1, 2, -2, inf or -inf."""
-    x, keepdims = _matrices(as_float("matrix_norm", x)), _flag("keepdims", keepdims)
+    x, keepdims = matrices(as_float("matrix_norm", x)), _flag("keepdims", keepdims)
     orders = None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf
     if getattr(ord, "ndim", 0) or ord not in orders:
         raise ValueError(f"ord must be one of {orders}, not {ord!r}")
@@ -360,4 +324,5 @@ def matrix_norm(
     return RESHAPE(norms, (*norms.shape, 1, 1)) if keepdims else norms
 
 
+export_functions(globals())
 publish(globals())

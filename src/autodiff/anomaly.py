@@ -1,7 +1,5 @@
 """Finding the op that first makes a NaN or an infinity."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

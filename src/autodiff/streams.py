@@ -52,8 +52,7 @@ class Stream:
 
 def reserve(count: int | None) -> Tensor:
     """The state that some work draws from. If the `count` is not known, `settle` must follow."""
-    state: Tensor = ADVANCE(_RESERVED if count is None else count)
-    return state
+    return ADVANCE(_RESERVED if count is None else count)
 
 
 def settle(start: Tensor, end: Tensor) -> None:

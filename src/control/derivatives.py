@@ -56,8 +56,7 @@ def summed_in(x: Tensor) -> DType:
 
 def repeated(value: int, shape: Sequence[int], dtype: DType, like: Tensor) -> Tensor:
     """One number, broadcast to a shape, on the device of `like`."""
-    made: Tensor = BROADCAST(full((), value, dtype, device=like.device), tuple(shape))
-    return made
+    return BROADCAST(full((), value, dtype, device=like.device), tuple(shape))
 
 
 def _dense(found: Tensor | None, like: Tensor, dtype: DType) -> Tensor:

@@ -95,8 +95,7 @@ class _OneExample(Transform):
             self._batch.runs_one_example = earlier
 
     def _pick(self, x: Tensor) -> Tensor:
-        picked: Tensor = _PICK(x, self._flag, self._at)
-        return picked
+        return _PICK(x, self._flag, self._at)
 
     def actual(self, x: Any) -> Any:
         is_outer = x is not None and (x.id < self._first_id or isinstance(x, Variable))
@@ -104,8 +103,7 @@ class _OneExample(Transform):
 
     def put(self, others: Tensor | None, y: Tensor) -> Tensor:
         others = filled_like(y, 0) if others is None else others
-        made: Tensor = _PUT(others, self.actual(y), self._flag, self._at)
-        return made
+        return _PUT(others, self.actual(y), self._flag, self._at)
 
     def takes(self, op: Op, inputs: Inputs) -> bool:
         return True

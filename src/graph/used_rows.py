@@ -6,8 +6,6 @@ such a subscript treat each row by itself, so the subscript can move to their in
 backward pass of a traced step does, so the unread rows never had any effect.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

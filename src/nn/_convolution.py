@@ -17,6 +17,7 @@ _Size = int | Sequence[int]
 
 
 class _Convolution(Module):
+    _op: Callable[..., Tensor]
     _axes: int
     _is_transposed = False
     padding_mode = "zeros"  # for a pickle from before there was this option
@@ -71,7 +72,8 @@ class _Convolution(Module):
             )
         return [gap * (size - 1) for gap, size in zip(self.dilation, self.kernel_size, strict=True)]
 
-    def _convolve(self, op: Callable[..., Tensor], x: TensorLike) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
+        """Convolve (batch, channels) and the window's axes, or one sample."""
         x = like_weights(x, self.weight)
         padding = self.padding
         if any(self._trailing) and x.ndim > self._axes:
@@ -82,7 +84,7 @@ class _Convolution(Module):
                 x, [(0, 0)] * (x.ndim - self._axes) + widths, PADDING_MODES[self.padding_mode]
             )
             padding = (0,) * self._axes
-        return op(
+        return self._op(
             x,
             self.weight,
             self.bias,
@@ -98,30 +100,21 @@ class Conv1d(_Convolution):
     """A convolution along one axis, with `weight` of shape (out, in / groups, kernel_size)."""
 
     _axes = 1
-
-    def forward(self, x: TensorLike) -> Tensor:
-        """Convolve (batch, channels, length), or one sample."""
-        return self._convolve(conv1d, x)
+    _op = staticmethod(conv1d)
 
 
 class Conv2d(_Convolution):
     """A convolution over images, with `weight` of shape (out, in / groups, height, width)."""
 
     _axes = 2
-
-    def forward(self, x: TensorLike) -> Tensor:
-        """Convolve (batch, channels, height, width), or one sample."""
-        return self._convolve(conv2d, x)
+    _op = staticmethod(conv2d)
 
 
 class Conv3d(_Convolution):
     """A convolution over volumes, with `weight` of shape (out, in / groups) and the window."""
 
     _axes = 3
-
-    def forward(self, x: TensorLike) -> Tensor:
-        """Convolve (batch, channels, depth, height, width), or one sample."""
-        return self._convolve(conv3d, x)
+    _op = staticmethod(conv3d)
 
 
 class _TransposedConvolution(_Convolution):
@@ -145,8 +138,9 @@ class _TransposedConvolution(_Convolution):
         )
         self.output_padding = per_axis(self, "output_padding", output_padding, self._axes, least=0)
 
-    def _convolve(self, op: Callable[..., Tensor], x: TensorLike) -> Tensor:
-        return op(
+    def forward(self, x: TensorLike) -> Tensor:
+        """Spread (batch, channels) and the window's axes, or one sample."""
+        return self._op(
             like_weights(x, self.weight),
             self.weight,
             self.bias,
@@ -162,17 +156,11 @@ class ConvTranspose1d(_TransposedConvolution):
     """Lengthens a sequence by `stride`, with `weight` of shape (in, out / groups, kernel_size)."""
 
     _axes = 1
-
-    def forward(self, x: TensorLike) -> Tensor:
-        """Spread (batch, channels, length), or one sample."""
-        return self._convolve(conv_transpose1d, x)
+    _op = staticmethod(conv_transpose1d)
 
 
 class ConvTranspose2d(_TransposedConvolution):
     """Enlarges images by `stride`, with `weight` of shape (in, out / groups, height, width)."""
 
     _axes = 2
-
-    def forward(self, x: TensorLike) -> Tensor:
-        """Spread (batch, channels, height, width), or one sample."""
-        return self._convolve(conv_transpose2d, x)
+    _op = staticmethod(conv_transpose2d)

@@ -15,6 +15,7 @@ _Size = int | Sequence[int]
 
 
 class _Pooling(Module):
+    _op: Callable[..., Tensor]
     _axes = 2
     ceil_mode = False  # for a pickle from before there was this option
 
@@ -34,8 +35,9 @@ class _Pooling(Module):
         if ceil_mode:
             self.ceil_mode = True
 
-    def _pool(self, op: Callable[..., Tensor], x: TensorLike) -> Tensor:
-        return op(
+    def forward(self, x: TensorLike) -> Tensor:
+        """Pool (batch, channels) and the window's axes, or one sample."""
+        return self._op(
             x, self.kernel_size, stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode
         )
 
@@ -44,36 +46,26 @@ class MaxPool1d(_Pooling):
     """The maximum of each window. The stride defaults to the window's size."""
 
     _axes = 1
-
-    def forward(self, x: TensorLike) -> Tensor:
-        """Pool (batch, channels, length), or one sample."""
-        return self._pool(max_pool1d, x)
+    _op = staticmethod(max_pool1d)
 
 
 class MaxPool2d(_Pooling):
     """The maximum of each window. The stride defaults to the window's size."""
 
-    def forward(self, x: TensorLike) -> Tensor:
-        """Pool (batch, channels, height, width), or one sample."""
-        return self._pool(max_pool2d, x)
+    _op = staticmethod(max_pool2d)
 
 
 class AvgPool1d(_Pooling):
     """The mean of each window, padding included. The stride defaults to the window's size."""
 
     _axes = 1
-
-    def forward(self, x: TensorLike) -> Tensor:
-        """Pool (batch, channels, length), or one sample."""
-        return self._pool(avg_pool1d, x)
+    _op = staticmethod(avg_pool1d)
 
 
 class AvgPool2d(_Pooling):
     """The mean of each window, padding included. The stride defaults to the window's size."""
 
-    def forward(self, x: TensorLike) -> Tensor:
-        """Pool (batch, channels, height, width), or one sample."""
-        return self._pool(avg_pool2d, x)
+    _op = staticmethod(avg_pool2d)
 
 
 class AdaptiveAvgPool2d(Module):

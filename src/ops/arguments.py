@@ -1,7 +1,5 @@
 """Argument checks that ops share."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import re

@@ -15,7 +15,6 @@ RESHAPE: Op
 SPLIT: Op
 SUBTRACT: Op
 SUM_TO: Op
-PRODUCT_RULE: tuple[in_place, in_place]
 
 def elementwise(
     name: str,

@@ -19,7 +19,7 @@ from ..core.device import CPU, resolve
 from ..core.dispatch import IDENTITY, assign, is_differentiated, item, moved, peek, read, transfer
 from ..core.execution import parts_of
 from ..core.live import set_live
-from ..core.promotion import convert, promote
+from ..core.promotion import convert
 from ..core.tensor import Tensor, Variable, install
 from ..core.typing import DeviceLike, DTypeLike, NumpyArray, TensorLike
 from ..kernels.arrays.array import Array
@@ -124,18 +124,6 @@ def _repr(self: Tensor) -> str:
     return f"{kind}({values}{shape}, dtype={self.dtype}{place}{frozen})"
 
 
-def _logical_or_bitwise(
-    symbol: str, logical: Callable[..., Tensor], on_integers: Callable[..., Tensor]
-) -> Callable[..., Tensor]:
-    def apply(*operands: TensorLike) -> Tensor:
-        tensors = promote(symbol, *operands)
-        if tensors[0]._is_float:
-            raise TypeError(f"{symbol} needs booleans or integers, not {tensors[0].dtype}")
-        return (logical if tensors[0].dtype.kind == "b" else on_integers)(*tensors)
-
-    return apply
-
-
 def install_namespace(module: str) -> None:
     """Name the module that follows the Array API standard. It is imported on first use."""
 
@@ -206,10 +194,10 @@ install(
         "__mod__": ops.remainder,
         "__pow__": ops.pow,
         "__matmul__": ops.matmul,
-        "__and__": _logical_or_bitwise("&", ops.logical_and, bitwise.bitwise_and),
-        "__or__": _logical_or_bitwise("|", ops.logical_or, bitwise.bitwise_or),
-        "__xor__": _logical_or_bitwise("^", ops.logical_xor, bitwise.bitwise_xor),
-        "__invert__": _logical_or_bitwise("~", ops.logical_not, bitwise.bitwise_invert),
+        "__and__": bitwise.bitwise_and,
+        "__or__": bitwise.bitwise_or,
+        "__xor__": bitwise.bitwise_xor,
+        "__invert__": bitwise.bitwise_invert,
         "__lshift__": bitwise.bitwise_left_shift,
         "__rshift__": bitwise.bitwise_right_shift,
         "__lt__": ops.less,

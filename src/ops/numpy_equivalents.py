@@ -4,8 +4,6 @@ On any other tensor NumPy runs them, and gives an array. `protocols.py` has the 
 always run our ops.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,33 +15,17 @@ from ..core.tensor import Tensor
 from .math import arithmetic, bitwise
 from .shape.manipulation import moveaxis
 
-# Each takes NumPy's arguments in NumPy's order, or those of them that we have.
+# Each has NumPy's name, and takes its arguments in its order, or those of them that we have.
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {
-    np.arccos: ops.acos,
-    np.arccosh: ops.acosh,
-    np.arcsin: ops.asin,
-    np.arcsinh: ops.asinh,
-    np.arctan: ops.atan,
-    np.arctan2: ops.atan2,
-    np.arctanh: ops.atanh,
-    np.array_split: ops.array_split,
-    np.atleast_2d: ops.atleast_2d,
-    np.bitwise_and: bitwise.bitwise_and,
-    np.bitwise_or: bitwise.bitwise_or,
-    np.bitwise_xor: bitwise.bitwise_xor,
-    np.copysign: arithmetic.copysign,
-    np.cumprod: ops.cumprod,
-    np.diag: ops.diag,
-    np.diff: ops.diff,
-    np.hstack: ops.hstack,
-    np.hypot: arithmetic.hypot,
-    np.invert: bitwise.bitwise_invert,
-    np.left_shift: bitwise.bitwise_left_shift,
-    np.log2: ops.log2,
-    np.log10: ops.log10,
-    np.right_shift: bitwise.bitwise_right_shift,
-    np.trace: ops.trace,
-    np.vstack: ops.vstack,
+    getattr(np, op.__name__): op
+    for op in (
+        *(ops.acos, ops.acosh, ops.asin, ops.asinh, ops.atan, ops.atan2, ops.atanh),
+        *(ops.log2, ops.log10, arithmetic.copysign, arithmetic.hypot),
+        *(ops.cumprod, ops.diff, ops.diag, ops.trace),
+        *(ops.array_split, ops.atleast_2d, ops.hstack, ops.vstack),
+        *(bitwise.bitwise_and, bitwise.bitwise_or, bitwise.bitwise_xor, bitwise.bitwise_invert),
+        *(bitwise.bitwise_left_shift, bitwise.bitwise_right_shift),
+    )
 }
 
 

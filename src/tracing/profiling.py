@@ -1,7 +1,5 @@
 """Where the time goes, op by op."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections import defaultdict

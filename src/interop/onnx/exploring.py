@@ -6,8 +6,6 @@ exported model checks that its sizes meet the conditions of a run that was found
 a case that the search misses ends in an error, and never in a wrong result.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The ONNX rules of products, convolution, pooling, norms and recurrent layers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

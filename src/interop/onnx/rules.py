@@ -4,8 +4,6 @@ A rule gets the graph, the shape and dtype of the op's first result, and then it
 attributes. It gives the name of its result, or a list of them.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -5,8 +5,6 @@ every comparison that decides whether the op takes those sizes, since the export
 what was asked. The op itself then raises the error.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The inputs and outputs of an exported model: their names, and which of their axes are free."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections import UserDict

@@ -1,7 +1,5 @@
 """From a recorded graph to an ONNX model."""
 
-from __future__ import annotations
-
 import onnx
 from onnx import helper
 

@@ -4,8 +4,6 @@ What PyTorch would hold in bfloat16, under autocast or in such a model, may be h
 and is rounded when it leaves. The op that makes it runs under `hotgrad.autocast`.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Container, Hashable, MutableMapping

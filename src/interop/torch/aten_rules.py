@@ -5,8 +5,6 @@ gets every argument of the op's schema, in order, and must `require` what it doe
 result is cast to the dtype that PyTorch would give. `python -m fuzz.operator_database` checks them.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -4,8 +4,6 @@ A trace holds only what reaches PyTorch's dispatcher, and anything else that a c
 a graph is traced only if each of its calls is known to do nothing else.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

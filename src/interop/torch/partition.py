@@ -1,7 +1,5 @@
 """Cutting an ATen graph into the subgraphs that hotgrad runs, with PyTorch's ops between them."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections import Counter, defaultdict

@@ -6,7 +6,6 @@ __all__ = ["bias_add", "broadcast_mul", "linear", "matmul"]
 
 BIAS_ADD: Op
 BROADCAST_MUL: Op
-INTEGER_MATMUL: Op
 LINEAR: Op
 MATMUL: Op
 PRODUCT: Op

@@ -12,7 +12,7 @@ from ..arguments import named
 from ..basic import elementwise
 from ..shape.ranges import positions
 from .arithmetic import minimum
-from .logic import where
+from .logic import logical_and, logical_not, logical_or, logical_xor, where
 
 
 def _and_in_ops(a: Tensor, b: Tensor) -> Tensor:
@@ -57,28 +57,28 @@ def _whole(*operands: TensorLike) -> tuple[Tensor, ...]:
 def bitwise_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 & x2`."""
     a, b = _whole(x1, x2)
-    return a & b if a.dtype == bool else _AND(a, b)
+    return logical_and(a, b) if a.dtype.kind == "b" else _AND(a, b)
 
 
 @named
 def bitwise_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 | x2`."""
     a, b = _whole(x1, x2)
-    return a | b if a.dtype == bool else _OR(a, b)
+    return logical_or(a, b) if a.dtype.kind == "b" else _OR(a, b)
 
 
 @named
 def bitwise_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 ^ x2`."""
     a, b = _whole(x1, x2)
-    return a ^ b if a.dtype == bool else _XOR(a, b)
+    return logical_xor(a, b) if a.dtype.kind == "b" else _XOR(a, b)
 
 
 @named
 def bitwise_invert(x: TensorLike, /) -> Tensor:
     """`~x`."""
     (a,) = _whole(x)
-    return ~a if a.dtype == bool else (-1 if a.dtype.kind == "i" else 255) - a
+    return logical_not(a) if a.dtype == bool else (-1 if a.dtype.kind == "i" else 255) - a
 
 
 def _shifted(shift: Op, x1: TensorLike, x2: TensorLike) -> Tensor:

@@ -4,6 +4,8 @@ From 1 to 9 they are polynomials, and beyond that Stirling's series. A smaller n
 up by one, and a negative one reflected.
 """
 
+from __future__ import annotations
+
 import math
 
 from ...core.op import BY_DECOMPOSITION

@@ -1,5 +1,7 @@
 """The formulas of `optim.EMA`, which uses Kahan's compensated summation."""
 
+from __future__ import annotations
+
 from ...core.tensor import Tensor
 from ..formulas import formula, inlined
 from .logic import where

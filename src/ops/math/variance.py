@@ -167,8 +167,7 @@ def _spread(
     if correction and ddof:
         raise ValueError("give correction or ddof, not both")
     freedom = reduced_count(x, axes) - real("correction", correction or ddof)
-    result: Tensor = _SPREAD(x, axes, flag("keepdims", keep), max(freedom, 0), name == "std")[0]
-    return result
+    return _SPREAD(x, axes, flag("keepdims", keep), max(freedom, 0), name == "std")[0]
 
 
 @named

@@ -91,5 +91,4 @@ def group_norm(
         raise ValueError(f"{groups} groups do not divide the channels of shape {x.shape}")
     if not x.size:
         return affine(+x, column(weight, x), column(bias, x))
-    out: Tensor = _GROUP_NORM(x, weight, bias, groups, eps)[0]
-    return out
+    return _GROUP_NORM(x, weight, bias, groups, eps)[0]

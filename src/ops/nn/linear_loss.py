@@ -6,14 +6,15 @@ gradients in the forward pass, and the backward pass only scales them.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 from ...core.dispatch import Op, is_differentiated
 from ...core.op import BY_DECOMPOSITION, in_place
 from ...core.promotion import as_tensor, promote_optional
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
-from ...kernels.arrays.array import Array
 from ...kernels.launchers.linear_loss import linear_loss
 from ...kernels.launchers.reductions import total
 from ...kernels.launchers.softmax import loss_options
@@ -32,6 +33,7 @@ __all__ = ["linear_cross_entropy"]
 # the logits are small anyway.
 FEWEST_CLASSES = 512
 
+_T = TypeVar("_T")
 _NAME = "linear_cross_entropy"
 Wanted = tuple[bool, bool, bool]  # the gradients of x, of the weight and of the bias
 _NONE = False, False, False
@@ -99,34 +101,17 @@ def _each_rule(
     return _by_input(gradients, needs)
 
 
-def _each_on_cpu(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    labels: Array,
-    ignored: int | None,
-    smoothing: float,
-    autocast: bool,
-) -> Array:
-    return linear_loss(x, weight, bias, labels, None, ignored, smoothing, _NONE, _NAME, autocast)[0]
+def _each(run: Callable[..., tuple[_T, ...]], *arguments: Any) -> _T:
+    """The rows' losses alone. `run` is the kernel or its decomposition, as it is for `_summed`."""
+    x, weight, bias, labels, ignored, smoothing, autocast = arguments
+    return run(x, weight, bias, labels, None, ignored, smoothing, _NONE, _NAME, autocast)[0]
 
 
-def _each_unfused(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    ignored: int | None,
-    smoothing: float,
-    autocast: bool,
-) -> Tensor:
-    return _unfused(x, weight, bias, labels, None, ignored, smoothing, _NONE, _NAME, autocast)[0]
-
-
+_each_unfused = partial(_each, _unfused)
 # The loss of each row. Their upstream gradients are not known yet, so its rule remakes the logits.
 _EACH = Op(
     "linear_cross_entropy_of_rows",
-    _each_on_cpu,
+    partial(_each, linear_loss),
     "x weight bias labels",
     "ignored smoothing autocast",
     label=_NAME,
@@ -189,44 +174,22 @@ def _sum_rule(
     ]
 
 
-def _sum_on_cpu(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    labels: Array,
-    ignored: int | None,
-    smoothing: float,
-    wanted: Wanted,
-    autocast: bool,
-) -> tuple[Array, ...]:
-    losses, *made = linear_loss(
-        x, weight, bias, labels, None, ignored, smoothing, wanted, _NAME, autocast
-    )
-    return total(losses, (0,), False), *made
-
-
-def _sum_unfused(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    ignored: int | None,
-    smoothing: float,
-    wanted: Wanted,
-    autocast: bool,
-) -> tuple[Tensor, ...]:
-    losses, *made = _unfused(x, weight, bias, labels, None, ignored, smoothing, wanted)
-    return sum(losses), *made
+def _summed(
+    run: Callable[..., tuple[_T, ...]], add_up: Callable[..., _T], *arguments: Any
+) -> tuple[_T, ...]:
+    x, weight, bias, labels, ignored, smoothing, wanted, autocast = arguments
+    losses, *made = run(x, weight, bias, labels, None, ignored, smoothing, wanted, _NAME, autocast)
+    return add_up(losses, (0,), False), *made
 
 
 # The sum of the losses, and then its wanted gradients, which only its own rule may use.
 _SUM = Op(
     _NAME,
-    _sum_on_cpu,
+    partial(_summed, linear_loss, total),
     "x weight bias labels",
     "ignored smoothing wanted autocast",
     backward=in_place(_sum_rule),
-    decomposition=_sum_unfused,
+    decomposition=partial(_summed, _unfused, sum),
     can_fail=True,
 )
 

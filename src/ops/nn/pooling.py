@@ -88,8 +88,7 @@ def _overhanging(slide: Slide, length: int) -> Slide:
 
 
 def _largest(x: Tensor, slides: Slides) -> Tensor:
-    largest: Tensor = MAX_POOL(x, slides)[0]
-    return largest
+    return MAX_POOL(x, slides)[0]
 
 
 def _means(x: Tensor, slides: Slides) -> Tensor:

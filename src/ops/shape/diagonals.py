@@ -17,6 +17,12 @@ from .ranges import DIAGONALS
 __all__ = ["diag", "trace", "tril", "triu"]
 
 
+def matrices(x: Tensor) -> Tensor:
+    if x.ndim < 2:
+        raise ValueError(f"expected at least two axes, not shape {x.shape}")
+    return x
+
+
 def diagonal_of(x: Tensor, offset: int) -> Tensor:
     """The diagonal that lies `offset` above the main one, of each matrix in the last two axes."""
     *batch, rows, columns = x.shape
@@ -41,16 +47,12 @@ def diag(x: TensorLike, k: int = 0) -> Tensor:
 @named
 def trace(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The sum along a diagonal of two axes, which by default are the first two, as in NumPy."""
-    x = as_tensor("trace", x)
-    if x.ndim < 2:
-        raise ValueError(f"expected at least two axes, not shape {x.shape}")
+    x = matrices(as_tensor("trace", x))
     return diagonal_of(moveaxis(x, (axis1, axis2), (-2, -1)), integer("offset", offset)).sum(-1)
 
 
 def _band(x: TensorLike, low: int | None, high: int | None) -> Tensor:
-    x = as_tensor("tril", x)
-    if x.ndim < 2:
-        raise ValueError(f"expected at least two axes, not shape {x.shape}")
+    x = matrices(as_tensor("tril", x))
     rows, columns = x.shape[-2:]
     ends = -rows if low is None else low, columns if high is None else high
     return where(made_on(x.device, DIAGONALS, rows, columns, *ends, np.dtype(bool)), x, False)

@@ -18,7 +18,7 @@ from ...kernels.arrays.array import checked_nesting, normalize_axis
 from ...kernels.launchers import indexing as _indexing
 from ..arguments import along, distinct_axes, integer, integers, named, sequence
 from ..basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, SPLIT, check_part_count, split_evenly
-from .indexing import take
+from .indexing import on_axis, take
 from .slicing import SUBSCRIPT
 
 __all__ = [
@@ -151,26 +151,27 @@ def stack(tensors: Sequence[TensorLike] | Tensor, axis: int = 0) -> Tensor:
     return CONCAT(*[RESHAPE(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
 
 
-def _at_least(ndim: int, x: Tensor) -> Tensor:
-    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+def with_axes(x: Tensor, count: int) -> Tensor:
+    """`x` with axes of size one in front, if it has fewer than `count`."""
+    return x if x.ndim >= count else RESHAPE(x, (1,) * (count - x.ndim) + x.shape)
 
 
 def atleast_2d(x: TensorLike) -> Tensor:
     """A number or a vector as a matrix of one row. Any other tensor keeps its shape."""
-    return _at_least(2, as_tensor("atleast_2d", x))
+    return IDENTITY(with_axes(as_tensor("atleast_2d", x), 2))
 
 
 @named
 def hstack(tensors: Sequence[TensorLike] | Tensor) -> Tensor:
     """Join matrices side by side, or vectors end to end."""
-    parts = [_at_least(1, x) for x in promote("hstack", *sequence(tensors))]
+    parts = [with_axes(x, 1) for x in promote("hstack", *sequence(tensors))]
     return concat(parts, 0 if parts[0].ndim == 1 else 1)
 
 
 @named
 def vstack(tensors: Sequence[TensorLike] | Tensor) -> Tensor:
     """Join matrices from top to bottom. A vector counts as a row."""
-    return concat([_at_least(2, x) for x in promote("vstack", *sequence(tensors))])
+    return concat([with_axes(x, 2) for x in promote("vstack", *sequence(tensors))])
 
 
 def unstack(x: TensorLike, axis: int = 0) -> tuple[Tensor, ...]:
@@ -279,10 +280,7 @@ def tile(x: TensorLike, repetitions: Shape) -> Tensor:
 @named
 def repeat(x: TensorLike, repeats: Shape, axis: int | None = None) -> Tensor:
     """Repeat each element along an axis, or of the flattened tensor. Counts may differ."""
-    x, counts = as_tensor("repeat", x), integers("a count", repeats, 0)
-    if axis is None:
-        x, axis = RESHAPE(x, (x.size,)), 0
-    axis = normalize_axis("repeat", axis, x.ndim)
+    (x, axis), counts = on_axis("repeat", x, axis), integers("a count", repeats, 0)
     if len(counts) == 1:
         return _repeated(x, axis, counts[0], whole=False)
     if len(counts) != x.shape[axis]:
