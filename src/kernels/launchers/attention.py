@@ -1,7 +1,12 @@
 """Attention on arrays of (batch, heads, length, features).
 
 Keys and values may have fewer heads than the queries. Each then serves a run of the queries' heads.
+A GPU shares these launchers, and passes its own `run`. Only that reads `precision`, which on the
+CPU is whether autocast is on.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
@@ -35,9 +40,14 @@ def _zeros(shape: tuple[int, ...], like: Array) -> Array:
     return full((), 0, like.dtype).broadcast_to(shape)
 
 
-def _microkernel(autocast: bool, q: Array, k: Array, v: Array) -> int:
+def _run(*arrays: Any, causal: bool, scale: float, p: float, precision: bool) -> None:
+    """Before the forward kernel's arrays may come the three gradients and the upstream one."""
+    *backward, out, statistics, q, k, v, mask, draw, offset = arrays
+    kernel, name = (_ATTEND_GRAD, "attention_grad") if backward else (_ATTEND, "attention")
     sizes = q.shape[2], k.shape[2], min(q.shape[3], v.shape[3])
-    return microkernels.choose(q.dtype, autocast, *sizes).address
+    address = microkernels.choose(q.dtype, precision, *sizes).address
+    operands = out, statistics, q, k, v, mask, draw, offset, *backward[3:], *backward[:3]
+    kernel(*operands, causal=causal, scale=scale, dropout=p, microkernel=address, op_name=name)
 
 
 def attend(
@@ -49,8 +59,9 @@ def attend(
     offset: Array | None,
     causal: bool,
     scale: float,
-    dropout: float,
-    autocast: bool,
+    p: float,
+    precision: Any,
+    run: Callable[..., None] = _run,
 ) -> tuple[Array, Array]:
     """The result, and the statistics of each softmax, from which the backward pass remakes it."""
     out, shape = _empty_as((*q.shape[:3], v.shape[3]), q, v), (*q.shape[:2], 2, q.shape[2])
@@ -58,14 +69,7 @@ def attend(
         return out, _zeros(shape, q)
     statistics = empty(shape, q.dtype)
     operands = out, statistics, q, k, v, mask, draw, offset
-    _ATTEND(
-        *operands,
-        causal=causal,
-        scale=scale,
-        dropout=dropout,
-        microkernel=_microkernel(autocast, q, k, v),
-        op_name="attention",
-    )
+    run(*operands, causal=causal, scale=scale, p=p, precision=precision)
     return out, statistics
 
 
@@ -81,8 +85,9 @@ def attend_grad(
     offset: Array | None,
     causal: bool,
     scale: float,
-    dropout: float,
-    autocast: bool,
+    p: float,
+    precision: Any,
+    run: Callable[..., None] = _run,
 ) -> tuple[Array, ...]:
     if not out.size:
         return tuple(_zeros(x.shape, x) for x in (q, k, v))
@@ -92,13 +97,6 @@ def attend_grad(
         else empty(q.shape[:2] + x.shape[2:], x.dtype)
         for x in (q, k, v)
     ]
-    operands = out, statistics, q, k, v, mask, draw, offset, g, *gradients
-    _ATTEND_GRAD(
-        *operands,
-        causal=causal,
-        scale=scale,
-        dropout=dropout,
-        microkernel=_microkernel(autocast, q, k, v),
-        op_name="attention_grad",
-    )
+    operands = *gradients, g, out, statistics, q, k, v, mask, draw, offset
+    run(*operands, causal=causal, scale=scale, p=p, precision=precision)
     return gradients[0], *(_sum_groups(each, k.shape[1]) for each in gradients[1:])

@@ -1,30 +1,39 @@
-"""Convolution on arrays: choosing its method by shape, and the phases of a strided gradient."""
+"""Convolution on arrays: choosing its method by shape, and the phases of a strided gradient.
+
+Every device shares these launchers, and gives them its own `ConvolutionKernels`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..arrays.array import BFLOAT16_BITS, Array, empty, scalar
 from ..arrays.launch import Kernel, load_family
 from ..system.debug import count_python_path
-from . import depthwise, microkernels
+from . import microkernels
 from .elementwise import Formula, cast, contiguous, copy
-from .pooling import Slide, Slides, channels_first
+from .pooling import Slide, Slides, channels_first, channels_last
 from .products import fused_product
 from .reductions import total
 from .views import narrow, permute, reshape, subscript
 
 _CONVOLVE = Kernel("convolution", "convolve", takes_bfloat16=True)
 _WEIGHT_GRADIENT = Kernel("convolution", "weight_gradient", takes_bfloat16=True)
+_DEPTHWISE = Kernel("depthwise", "depthwise")
+_DEPTHWISE_INPUT_GRAD = Kernel("depthwise", "depthwise_input_grad")
+_DEPTHWISE_WEIGHT_GRAD = Kernel("depthwise", "depthwise_weight_grad")
 _ADD, _MULTIPLY = Formula("conv2d", 2, "add"), Formula("conv2d", 2, "multiply")
 _SUBTRACT, _DIVIDE = Formula("batch_norm", 2, "subtract"), Formula("batch_norm", 2, "divide")
 _RELU, _SQRT = Formula("conv2d", 1, "relu"), Formula("batch_norm", 1, "sqrt")
 
+# A depthwise weight's gradient is summed in chunks of the pixels, which the shape alone sets. A
+# chunk has enough pixels to outweigh clearing and joining its sums, and few enough to round little.
+_FEWEST_PIXELS, _MOST_PIXELS, _CHUNKS = 128, 4096, 32
 # Kernels read this as they run, so a trace that was planned earlier follows it too.
 _TRANSFORM_ALLOWED = scalar(1, np.int64)
 
@@ -36,6 +45,18 @@ class Epilogue(NamedTuple):
     bias: Array | None = None  # for each channel
     addend: Array | None = None  # shaped like the output
     relu: bool = False
+
+
+class ConvolutionKernels(NamedTuple):
+    """A device's code for each method, with the arguments of the CPU's. No operand is empty.
+
+    The launchers only pass `precision` on to it. On the CPU that is whether autocast is on.
+    """
+
+    product: Callable[..., Array]
+    depthwise_into: Callable[..., None]
+    convolve_into: Callable[..., None]
+    weight_grad: Callable[..., Array]
 
 
 def set_convolution(method: str) -> None:
@@ -52,20 +73,34 @@ def pixels_first(x: Array) -> Array:
 
 
 def is_depthwise(outputs: int, inputs: int, groups: int) -> bool:
+    """Whether each channel has one filter of its own."""
     return outputs == inputs == groups > 1
 
 
-def is_pointwise(slides: Slides, groups: int) -> bool:
+def _is_pointwise(slides: Slides, groups: int) -> bool:
     down, across = slides
     return groups == down.size == down.stride == across.size == across.stride == 1 and (
         down.padding == across.padding == 0
     )
 
 
-def as_rows(x: Array) -> Array:
+def _as_rows(x: Array) -> Array:
     """A row for each pixel."""
-    batch, channels, height, width = x.shape
-    return reshape(contiguous(permute(x, (0, 2, 3, 1))), (batch * height * width, channels))
+    return reshape(channels_last(x), (-1, x.shape[1]))
+
+
+def _launch(kernel: Kernel, slides: Slides, *operands: Array | None, **settings: Any) -> None:
+    down, across = slides
+    kernel(
+        *operands,
+        stride_down=down.stride,
+        stride_across=across.stride,
+        top=down.padding,
+        left=across.padding,
+        dilation_down=down.dilation,
+        dilation_across=across.dilation,
+        **{"relu": False, "microkernel": 0, "plain_microkernel": 0} | settings,
+    )
 
 
 class _Method:
@@ -74,7 +109,6 @@ class _Method:
     def __init__(self, out: Array, inputs: int, slides: Slides, like: Array, autocast: bool):
         taps, self.slides = slides[0].size * slides[1].size, slides
         self.family = load_family("convolution", like.dtype.name)
-        self.plain = microkernels.plain(like.dtype)
         self.kernel = microkernels.choose(
             like.dtype, autocast, math.prod(out.shape[:3]), out.shape[3], taps * inputs
         )
@@ -83,6 +117,8 @@ class _Method:
         ) and self.family.transform_pays(out.shape, inputs)
         self.sizes = self.kernel.address, out.shape, inputs, taps, self.transforms
         self.allowed = _TRANSFORM_ALLOWED if self.transforms else None
+        plain = microkernels.plain(like.dtype)
+        self.settings = {"microkernel": self.kernel.address, "plain_microkernel": plain.address}
 
     def source(self, x: Array) -> Array:
         """An image whose pixels would each be rounded for several windows is rounded first."""
@@ -92,22 +128,6 @@ class _Method:
             return cast(x, BFLOAT16_BITS)
         return x
 
-    def launch(self, kernel: Kernel, name: str, relu: bool, *operands: Array | None) -> None:
-        down, across = self.slides
-        kernel(
-            *operands,
-            stride_down=down.stride,
-            stride_across=across.stride,
-            top=down.padding,
-            left=across.padding,
-            dilation_down=down.dilation,
-            dilation_across=across.dilation,
-            relu=relu,
-            microkernel=self.kernel.address,
-            plain_microkernel=self.plain.address,
-            op_name=name,
-        )
-
 
 def _groups_of(array: Array, axis: int, groups: int) -> list[Array]:
     if groups == 1:
@@ -116,84 +136,109 @@ def _groups_of(array: Array, axis: int, groups: int) -> list[Array]:
     return [narrow(array, axis, at * size, (at + 1) * size) for at in range(groups)]
 
 
-def _epilogues_of(after: Epilogue, groups: int) -> list[Epilogue]:
-    scales, biases, addends = (
-        [None] * groups if x is None else _groups_of(x, x.ndim - 1, groups)
-        for x in (after.scale, after.bias, after.addend)
-    )
-    return [Epilogue(scales[at], biases[at], addends[at], after.relu) for at in range(groups)]
+def _depthwise_into(
+    out: Array, x: Array, filters: Array, bias: Array | None, slides: Slides, relu: bool, back: bool
+) -> None:
+    """Channels are last and dense. Going `back` is the input's gradient."""
+    count_python_path("convolution: depthwise")
+    kernel, name = (_DEPTHWISE_INPUT_GRAD, "conv2d_input_grad") if back else (_DEPTHWISE, "conv2d")
+    _launch(kernel, slides, out, x, filters, bias, relu=relu, op_name=name)
 
 
 def _convolve_into(
-    out: Array, x: Array, weight: Array, slides: Slides, after: Epilogue, autocast: bool, name: str
+    out: Array, x: Array, weight: Array, slides: Slides, after: Epilogue, autocast: bool, back: bool
 ) -> None:
-    """For one group, with pixels first. The input's gradient has negative dilations."""
-    method = _Method(out, x.shape[3], slides, weight, autocast)
-    size = method.family.workspace_bytes(*method.sizes)
-    spaces = empty((size,), np.uint8), method.allowed and empty(out.shape[:3], np.uint8)
-    operands = out, method.source(x), weight, method.allowed, *spaces, *after[:3]
-    method.launch(_CONVOLVE, name, after.relu, *operands)
+    """With pixels first. Going `back` is the input's gradient, which has negative dilations."""
+    groups = (out if back else x).shape[3] // weight.shape[1]
+    name, channels = "conv2d_input_grad" if back else "conv2d", (out, x, *after[:3])
+    parts: Any = [_groups_of(a, a.ndim - 1, groups) if a else [None] * groups for a in channels]
+    for filters, part, image, *epilogue in zip(_groups_of(weight, 0, groups), *parts, strict=True):
+        filters = permute(filters, (1, 0, 2, 3)) if back else filters
+        method = _Method(part, image.shape[3], slides, filters, autocast)
+        size = method.family.workspace_bytes(*method.sizes)
+        spaces = empty((size,), np.uint8), method.allowed and empty(part.shape[:3], np.uint8)
+        operands = part, method.source(image), filters, method.allowed, *spaces, *epilogue
+        _launch(_CONVOLVE, slides, *operands, relu=after.relu, op_name=name, **method.settings)
 
 
-def finish_separately(out: Array, after: Epilogue) -> Array:
+def _weight_grad(
+    shape: tuple[int, ...], x: Array, g: Array, slides: Slides, groups: int, autocast: bool
+) -> Array:
+    g, name = channels_last(g), "conv2d_weight_grad"
+    if is_depthwise(shape[0], x.shape[1], groups):
+        pixels = g.size // groups
+        chunks = max(min(pixels // _FEWEST_PIXELS, _CHUNKS), pixels // _MOST_PIXELS, 1)
+        sums = empty((chunks, *shape[2:], groups), x.dtype)
+        _launch(_DEPTHWISE_WEIGHT_GRAD, slides, g, channels_last(x), sums, op_name=name)
+        return contiguous(permute(total(sums, (0,), True), (3, 0, 1, 2)))
+    upstreams = _groups_of(g, 3, groups)
+    method = _Method(upstreams[0], shape[1], slides, x, autocast)
+    images = _groups_of(method.source(pixels_first(x)), 3, groups)
+    splits = method.family.gradient_splits(*method.sizes)
+    shares = empty((splits, *shape), x.dtype)
+    for arrays in zip(upstreams, images, _groups_of(shares, 1, groups), strict=True):
+        _launch(_WEIGHT_GRADIENT, slides, *arrays, method.allowed, op_name=name, **method.settings)
+    return reshape(shares, shape) if splits == 1 else total(shares, (0,), False)
+
+
+_CPU = ConvolutionKernels(fused_product, _depthwise_into, _convolve_into, _weight_grad)
+
+
+def _depthwise_filters(weight: Array) -> Array:
+    """(rows, columns, channels). Every row of the image reads them, so transpose them once."""
+    channels, _, rows, columns = weight.shape
+    return reshape(contiguous(permute(weight, (2, 3, 0, 1))), (rows, columns, channels))
+
+
+def _finish_separately(out: Array, after: Epilogue) -> None:
     """For an output with pixels first."""
     for formula, other in ((_MULTIPLY, after.scale), (_ADD, after.bias), (_ADD, after.addend)):
         if other is not None:
             formula(out, other, out=out)
-    return _RELU(out, out=out) if after.relu else out
+    if after.relu:
+        _RELU(out, out=out)
 
 
 def convolve_and_finish(
-    x: Array, weight: Array, slides: Slides, groups: int, after: Epilogue, autocast: bool
-) -> Array:
-    (batch, channels, height, width), outputs = x.shape, weight.shape[0]
-    shape = batch, slides[0].positions(height), slides[1].positions(width), outputs
-    scale, bias, addend, relu = after
-    is_simple = scale is None and addend is None
-    after = Epilogue(
-        scale and contiguous(scale),
-        bias and contiguous(bias),
-        addend and pixels_first(addend),
-        relu,
-    )
-    if not (math.prod(shape) and weight.size):
-        count_python_path("convolution: empty")
-        out = copy(scalar(0, x.dtype), empty(shape, x.dtype))
-        return channels_first(finish_separately(out, after))
-    if is_depthwise(outputs, channels, groups):
-        if is_simple:
-            return depthwise.convolve(x, weight, bias, slides, groups, relu)
-        out = permute(depthwise.convolve(x, weight, None, slides, groups, False), (0, 2, 3, 1))
-        return channels_first(finish_separately(out, after))
-    weight = contiguous(weight)
-    if is_simple and is_pointwise(slides, groups):
-        count_python_path("convolution: a matrix product")
-        matrix = reshape(weight, (outputs, channels))
-        rows = fused_product(bias, as_rows(x), matrix, None, False, True, False, relu, autocast)
-        return channels_first(reshape(rows, shape))
-    count_python_path("convolution: one group" if groups == 1 else "convolution: group by group")
-    out = empty(shape, x.dtype)
-    for part, image, filters, epilogue in zip(
-        _groups_of(out, 3, groups),
-        _groups_of(pixels_first(x), 3, groups),
-        _groups_of(weight, 0, groups),
-        _epilogues_of(after, groups),
-        strict=True,
-    ):
-        _convolve_into(part, image, filters, slides, epilogue, autocast, "conv2d")
-    return channels_first(out)
-
-
-def convolve(
     x: Array,
     weight: Array,
+    scale: Array | None,
     bias: Array | None,
+    addend: Array | None,
     slides: Slides,
     groups: int,
     relu: bool,
-    autocast: bool,
+    precision: Any,
+    on: ConvolutionKernels = _CPU,
 ) -> Array:
-    return convolve_and_finish(x, weight, slides, groups, Epilogue(bias=bias, relu=relu), autocast)
+    (batch, channels, height, width), outputs = x.shape, weight.shape[0]
+    shape = batch, slides[0].positions(height), slides[1].positions(width), outputs
+    scale, bias = scale and contiguous(scale), bias and contiguous(bias)
+    after = Epilogue(scale, bias, addend and pixels_first(addend), relu)
+    is_simple, is_empty = scale is None and addend is None, not (math.prod(shape) and weight.size)
+    if is_simple and _is_pointwise(slides, groups) and not is_empty:
+        count_python_path("convolution: a matrix product")
+        matrix = reshape(contiguous(weight), (outputs, channels))
+        rows = on.product(bias, _as_rows(x), matrix, None, False, True, False, relu, precision)
+        return channels_first(reshape(rows, shape))
+    out = empty(shape, x.dtype)
+    if is_empty:
+        count_python_path("convolution: empty")
+        _finish_separately(copy(scalar(0, x.dtype), out), after)
+    elif is_depthwise(outputs, channels, groups):
+        arrays = out, channels_last(x), _depthwise_filters(weight), bias if is_simple else None
+        on.depthwise_into(*arrays, slides, relu and is_simple, False)
+        if not is_simple:
+            _finish_separately(out, after)
+    else:
+        count_python_path("convolution: group by group" if groups > 1 else "convolution: one group")
+        weight = contiguous(weight)
+        on.convolve_into(out, pixels_first(x), weight, slides, after, precision, False)
+    return channels_first(out)
+
+
+def convolve(x: Array, weight: Array, bias: Array | None, *attrs: Any, **named: Any) -> Array:
+    return convolve_and_finish(x, weight, None, bias, None, *attrs, **named)
 
 
 def fold_norm(
@@ -210,26 +255,17 @@ def fold_norm(
     return scale, _ADD(_MULTIPLY(_SUBTRACT(offset or zero, center), scale), bias or zero)
 
 
-def convolve_weight_grad(x: Array, g: Array, slides: Slides, groups: int, autocast: bool) -> Array:
-    outputs, channels = g.shape[1], x.shape[1]
-    shape = outputs, channels // groups, slides[0].size, slides[1].size
+def convolve_weight_grad(
+    x: Array, g: Array, slides: Slides, groups: int, precision: Any, on: ConvolutionKernels = _CPU
+) -> Array:
+    shape = g.shape[1], x.shape[1] // groups, slides[0].size, slides[1].size
     if not (x.size and g.size):
         return copy(scalar(0, x.dtype), empty(shape, x.dtype))
-    if is_depthwise(outputs, channels, groups):
-        return depthwise.convolve_weight_grad(x, g, slides, groups)
-    if is_pointwise(slides, groups):
-        rows = fused_product(
-            None, as_rows(g), as_rows(x), None, True, False, False, False, autocast
-        )
-        return reshape(rows, shape)
-    upstreams = _groups_of(contiguous(permute(g, (0, 2, 3, 1))), 3, groups)
-    method = _Method(upstreams[0], shape[1], slides, x, autocast)
-    images = _groups_of(method.source(pixels_first(x)), 3, groups)
-    splits = method.family.gradient_splits(*method.sizes)
-    shares = empty((splits, *shape), x.dtype)
-    for operands in zip(upstreams, images, _groups_of(shares, 1, groups), strict=True):
-        method.launch(_WEIGHT_GRADIENT, "conv2d_weight_grad", False, *operands, method.allowed)
-    return reshape(shares, shape) if splits == 1 else total(shares, (0,), False)
+    if _is_pointwise(slides, groups):
+        factors = _as_rows(g), _as_rows(x)
+        matrix = on.product(None, *factors, None, True, False, False, False, precision)
+        return reshape(matrix, shape)
+    return on.weight_grad(shape, x, g, slides, groups, precision)
 
 
 class _Phase(NamedTuple):
@@ -240,7 +276,7 @@ class _Phase(NamedTuple):
     slide: Slide  # over the upstream gradient. Its size is 0 if no tap reaches these pixels
 
 
-def phases(slide: Slide, length: int) -> Iterator[_Phase]:
+def _phases(slide: Slide, length: int) -> Iterator[_Phase]:
     size, stride, padding, dilation, _ = slide
     common = math.gcd(stride, dilation)
     for first in range(min(stride, length)):
@@ -258,31 +294,35 @@ def phases(slide: Slide, length: int) -> Iterator[_Phase]:
 
 
 def convolve_input_grad(
-    g: Array, weight: Array, shape: tuple[int, ...], slides: Slides, groups: int, autocast: bool
+    g: Array,
+    weight: Array,
+    shape: tuple[int, ...],
+    slides: Slides,
+    groups: int,
+    precision: Any,
+    on: ConvolutionKernels = _CPU,
 ) -> Array:
     """Each phase of the stride is a convolution of its own, so no zeros are multiplied."""
     (batch, channels, height, width), outputs = shape, g.shape[1]
-    if g.size and weight.size and is_depthwise(outputs, channels, groups):
-        return depthwise.convolve_input_grad(g, weight, shape, slides, groups)
-    weight = contiguous(weight)
-    if is_pointwise(slides, groups):
-        matrix = reshape(weight, (outputs, channels))
-        rows = fused_product(None, as_rows(g), matrix, None, False, False, False, False, autocast)
+    if _is_pointwise(slides, groups) and g.size and weight.size:
+        factors = _as_rows(g), reshape(contiguous(weight), (outputs, channels))
+        rows = on.product(None, *factors, None, False, False, False, False, precision)
         return channels_first(reshape(rows, (batch, height, width, channels)))
     out = empty((batch, height, width, channels), g.dtype)
-    if not (g.size and weight.size):
+    if not (out.size and g.size and weight.size):
         return channels_first(copy(scalar(0, g.dtype), out))
-    everything, upstreams = slice(None), _groups_of(pixels_first(g), 3, groups)
-    for down, across in product(phases(slides[0], height), phases(slides[1], width)):
+    if is_depthwise(outputs, channels, groups):
+        filters = _depthwise_filters(weight)
+        on.depthwise_into(out, channels_last(g), filters, None, slides, False, True)
+        return channels_first(out)
+    everything, g, weight = slice(None), pixels_first(g), contiguous(weight)
+    for down, across in product(_phases(slides[0], height), _phases(slides[1], width)):
         pixels = subscript(out, (everything, down.pixels, across.pixels))
-        if not (down.slide.size and across.slide.size):
+        if down.slide.size and across.slide.size:
+            taps = subscript(weight, (everything, everything, down.taps, across.taps))
+            phase = down.slide, across.slide
+            on.convolve_into(pixels, g, taps, phase, Epilogue(), precision, True)
+        else:
             count_python_path("convolution: a phase that no tap reaches")
             copy(scalar(0, g.dtype), pixels)
-            continue
-        taps = subscript(weight, (everything, everything, down.taps, across.taps))
-        for part, upstream, filters in zip(
-            _groups_of(pixels, 3, groups), upstreams, _groups_of(taps, 0, groups), strict=True
-        ):
-            turned, phase = permute(filters, (1, 0, 2, 3)), (down.slide, across.slide)
-            _convolve_into(part, upstream, turned, phase, Epilogue(), autocast, "conv2d_input_grad")
     return channels_first(out)

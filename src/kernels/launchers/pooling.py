@@ -1,7 +1,7 @@
 """Windows on images, and pooling. Images are NCHW to callers, and channels-last in memory."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,27 +41,18 @@ def channels_first(x: Array) -> Array:
     return permute(x, (0, 3, 1, 2))
 
 
-class _Window(TypedDict):
-    """The settings of the pooling kernels."""
-
-    height: int
-    width: int
-    stride_down: int
-    stride_across: int
-    padding_down: int
-    padding_across: int
-
-
-def _window(slides: Slides) -> _Window:
+def _launch(kernel: Kernel, name: str, slides: Slides, *operands: Array | None) -> None:
     down, across = slides
-    return {
-        "height": down.size,
-        "width": across.size,
-        "stride_down": down.stride,
-        "stride_across": across.stride,
-        "padding_down": down.padding,
-        "padding_across": across.padding,
-    }
+    kernel(
+        *operands,
+        height=down.size,
+        width=across.size,
+        stride_down=down.stride,
+        stride_across=across.stride,
+        padding_down=down.padding,
+        padding_across=across.padding,
+        op_name=name,
+    )
 
 
 def _pools_by_planes(x: Array) -> bool:
@@ -81,8 +72,7 @@ def _pooled(x: Array, slides: Slides, largest: bool) -> tuple[Array, Array | Non
         return reshape(planes, shape), taps and reshape(taps, shape)
     out = empty((batch, slides[0].positions(height), slides[1].positions(width), channels), x.dtype)
     chosen = empty(out.shape, np.dtype(f"i{x.dtype.itemsize}")) if largest else None
-    name = "max_pool2d" if largest else "avg_pool2d"
-    _POOL(channels_last(x), out, chosen, op_name=name, **_window(slides))
+    _launch(_POOL, "max_pool2d" if largest else "avg_pool2d", slides, channels_last(x), out, chosen)
     return channels_first(out), chosen and channels_first(chosen)
 
 
@@ -101,6 +91,5 @@ def unpool(g: Array, chosen: Array | None, shape: tuple[int, ...], slides: Slide
         planes = shape[0] * shape[1], 1, *shape[2:]
         return reshape(unpool(_as_planes(g), chosen and _as_planes(chosen), planes, slides), shape)
     out = empty((shape[0], *shape[2:], shape[1]), g.dtype)
-    operands = out, channels_last(g), chosen and channels_last(chosen)
-    _UNPOOL(*operands, op_name="pool2d_grad", **_window(slides))
+    _launch(_UNPOOL, "pool2d_grad", slides, out, channels_last(g), chosen and channels_last(chosen))
     return channels_first(out)

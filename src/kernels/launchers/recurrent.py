@@ -1,7 +1,11 @@
 """One layer and direction of an LSTM or a GRU, on arrays of (batch, length, features).
 
-An LSTM is told from a GRU by having a cell state.
+An LSTM is told from a GRU by having a cell state. A GPU shares these launchers, and passes its own
+`project` and `run_steps`. Only they read `precision`, which on the CPU is whether autocast is on.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +51,22 @@ def _workspaces(kernel: Microkernel, out: Array, depth: int, gates: int) -> tupl
     )
 
 
+def _run_steps(*arrays: Any, reverse: bool, precision: bool) -> None:
+    gates, memory, out, hidden, cell, weight, bias, lengths = arrays
+    kernel, units = _microkernel(precision, out), out.shape[2]
+    spaces = _workspaces(kernel, out, units, gates.shape[2] // units)
+    operands = gates, memory, out, weight, lengths, hidden, cell, *spaces, bias
+    _RECUR(*operands, reverse=reverse, microkernel=kernel.address)
+
+
+def _run_steps_back(*arrays: Any, reverse: bool, precision: bool) -> None:
+    *results, by_hidden, by_cell, gates, memory, out, g, hidden, cell, lengths, weight = arrays
+    kernel = _microkernel(precision, out)
+    spaces = _workspaces(kernel, out, gates.shape[2], 1)
+    operands = gates, memory, out, weight, lengths, by_hidden, by_cell, *spaces, g, hidden, cell
+    _RECUR_GRAD(*operands, *results, reverse=reverse, microkernel=kernel.address)
+
+
 def recur(
     x: Array,
     weight_ih: Array | None,
@@ -57,25 +77,18 @@ def recur(
     cell: Array | None,
     lengths: Array | None,
     reverse: bool,
-    autocast: bool,
+    precision: Any,
+    project: Callable[..., Array] = linear,
+    run_steps: Callable[..., None] = _run_steps,
 ) -> tuple[Array, ...]:
     """The outputs, what the backward pass needs (the gates and the memory), and the last states."""
-    batch, units = hidden.shape
-    if weight_ih is None:
-        gates = writable(x)
-    else:
-        gates = linear(contiguous(x), weight_ih, bias_ih, autocast)
-    out, memory = (empty((*x.shape[:2], units), x.dtype) for _ in range(2))
-    last_hidden, last_cell = _state(hidden, hidden), cell and _state(cell, cell)
-    if batch:
-        kernel = _microkernel(autocast, out)
-        _RECUR(
-            *(gates, memory, out, weight_hh, _dense(lengths), last_hidden, last_cell),
-            *(*_workspaces(kernel, out, units, gates.shape[2] // units), _dense(bias_hh)),
-            reverse=reverse,
-            microkernel=kernel.address,
-        )
-    return out, gates, memory, last_hidden, *([last_cell] if last_cell else [])
+    gates = project(contiguous(x), weight_ih, bias_ih, precision) if weight_ih else writable(x)
+    out, memory = (empty((*x.shape[:2], hidden.shape[1]), x.dtype) for _ in range(2))
+    state = _state(hidden, hidden), cell and _state(cell, cell)
+    if hidden.shape[0]:
+        arrays = gates, memory, out, *state, weight_hh, _dense(bias_hh), _dense(lengths)
+        run_steps(*arrays, reverse=reverse, precision=precision)
+    return out, gates, memory, *filter(None, state)
 
 
 def recur_grad(
@@ -94,25 +107,20 @@ def recur_grad(
     cell: Array | None,
     lengths: Array | None,
     reverse: bool,
-    autocast: bool,
+    precision: Any,
+    run_steps: Callable[..., None] = _run_steps_back,
 ) -> tuple[Array, ...]:
     """The state before each step, and then the gradients of both projections and first states.
 
     It does not read `x`, its weight or the biases, which only the op's decomposition needs.
     """
-    batch = hidden.shape[0]
     slopes = writable(gates) if gates.donated and gates.contiguous else None
     slopes = slopes or empty(gates.shape, gates.dtype)
     hidden_slopes = None if cell else empty(gates.shape, gates.dtype)
     previous = empty(out.shape, out.dtype)
-    by_hidden, by_cell = _state(g_hidden, hidden), cell and _state(g_cell, cell)
-    if batch:
-        kernel = _microkernel(autocast, out)
-        _RECUR_GRAD(
-            *(*map(_dense, (gates, memory, out)), weight_hh, _dense(lengths), by_hidden, by_cell),
-            *_workspaces(kernel, out, gates.shape[2], 1),
-            *(*map(_dense, (g, hidden, cell)), slopes, hidden_slopes, previous),
-            reverse=reverse,
-            microkernel=kernel.address,
-        )
-    return previous, slopes, hidden_slopes or slopes, by_hidden, *([by_cell] if by_cell else [])
+    by_state = _state(g_hidden, hidden), cell and _state(g_cell, cell)
+    if hidden.shape[0]:
+        read = map(_dense, (gates, memory, out, g, hidden, cell, lengths))
+        arrays = slopes, hidden_slopes, previous, *by_state, *read, weight_hh
+        run_steps(*arrays, reverse=reverse, precision=precision)
+    return previous, slopes, hidden_slopes or slopes, *filter(None, by_state)

@@ -119,11 +119,7 @@ CONVOLVE: Op = Op(
 # `relu(convolution * scale + bias + addend)`, which only a trace's plan makes.
 FUSED_CONVOLVE = Op(
     "fused_conv2d",
-    lambda x, weight, scale, bias, addend, slides, groups, relu, autocast: (
-        _convolution.convolve_and_finish(
-            x, weight, slides, groups, _convolution.Epilogue(scale, bias, addend, relu), autocast
-        )
-    ),
+    _convolution.convolve_and_finish,
     "x weight scale bias addend",
     "slides groups relu autocast",
     label="conv2d",

@@ -16,11 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...arrays.array import Array, empty
+from ...arrays.array import Array
 from ...arrays.planning import planned
-from ...launchers import attention as cpu
-from ...launchers.reductions import total
-from ...launchers.views import reshape
+from ...launchers import attention as common
 from ..language import (
     SIMULATED,
     Program,
@@ -38,7 +36,7 @@ from ..language import (
     sync_block,
     thread,
 )
-from ..runtime.gpu import Gpu, gpu_call, launcher, results_of
+from ..runtime.gpu import LAUNCHERS, Gpu, gpu_call
 from .aliases import DeviceFunction, Pointer, Real, Sizes, Strides
 from .formulas import larger
 from .lanes import fill, lanes, width_for
@@ -404,78 +402,40 @@ def attend_grad(tiling: Tiling, by_keys: bool, least_blocks: int | None) -> Prog
     )
 
 
-class _Problem(NamedTuple):
-    """What the forward and the backward kernels are both given."""
-
-    statistics: Array
-    q: Array
-    k: Array
-    v: Array
-    mask: Array | None
-    draw: Array | None
-    offset: Array | None
-    causal: bool
-    scale: float
-    dropout: float
-
-
 def _launch(
-    gpu: Gpu, program: Program, problem: _Problem, width: int, own: list[Array], extra: list[Array]
+    gpu: Gpu, program: Program, width: int, own: list[Array], rest: Any, options: dict[str, Any]
 ) -> None:
     """The blocks share the lines of the first of `own`, and `width` features."""
-    statistics, q, k, v, mask, draw, offset = map(gpu.resident, problem[:7])
+    *_, q, k, v, mask, draw, offset = rest
     tiling, (batch, heads, queries, features) = tiling_for(q.dtype.name), q.shape
     chunks = tiling.blocks(1, width)
     sizes = heads, heads // k.shape[1], queries, k.shape[2], features, v.shape[3], chunks
-    flags = problem.causal, offset is not None, mask is not None, draw is not None
+    flags = options["causal"], offset is not None, mask is not None, draw is not None
     if blocks := batch * heads * tiling.blocks(own[0].shape[2], width):
         gpu.launch(
-            *(program, blocks, tiling.threads),
-            *(*own, *extra, statistics, q, k, v, mask, draw, offset, sizes, flags),
+            *(program, blocks, tiling.threads, *own, *rest, sizes, flags),
             *((*x.strides, width_for(gpu, x) == 4) for x in (*own, q, k, v, mask or q)),
-            *(problem.scale, *dropout_rates(problem.dropout)),
+            *(options["scale"], *dropout_rates(options["p"])),
         )
 
 
 @gpu_call(writes=2)
-def _attend(gpu: Gpu, out: Array, *problem: Any) -> None:
-    _launch(gpu, attend(tiling_for(out.dtype.name)), _Problem(*problem), out.shape[3], [out], [])
+def _attend(gpu: Gpu, out: Array, *rest: Any, **options: Any) -> None:
+    _launch(gpu, attend(tiling_for(out.dtype.name)), out.shape[3], [out], rest, options)
 
 
 @gpu_call(writes=3)
-def _attend_grad(gpu: Gpu, q_grad: Array, k_grad: Array, v_grad: Array, *rest: Any) -> None:
-    (g, out), problem = map(gpu.resident, rest[:2]), _Problem(*rest[2:])
+def _attend_grad(gpu: Gpu, *arrays: Any, **options: Any) -> None:
+    q_grad, k_grad, v_grad, g, out, *given = arrays
     terms, tiling = planned((*out.shape[:3], 2), out.dtype), tiling_for(out.dtype.name)
     described = out.shape, out.strides, g.strides
     gpu.launch_over(upstream_terms(out.dtype.name), terms.size // 2, terms, out, g, *described)
     # On an older GPU, any such bound makes float32 spill registers.
     least = 1 if out.dtype == np.float64 else 2 if gpu.capability >= (9, 0) else None
-    width, own = q_grad.shape[3], [k_grad, v_grad, g]
-    _launch(gpu, attend_grad(tiling, False, least), problem, width, [q_grad, v_grad, g], [terms])
-    _launch(gpu, attend_grad(tiling, True, least), problem, max(width, out.shape[3]), own, [terms])
+    width, rest, own = q_grad.shape[3], (terms, *given), [k_grad, v_grad, g]
+    _launch(gpu, attend_grad(tiling, False, least), width, [q_grad, v_grad, g], rest, options)
+    _launch(gpu, attend_grad(tiling, True, least), max(width, out.shape[3]), own, rest, options)
 
 
-@launcher("attention")
-def _attention(*inputs: Any, causal: bool, scale: float, p: float, precision: str) -> Any:
-    out, statistics = results_of(cpu.attend, *inputs, causal, scale, p, False)
-    if not out.size:
-        return NotImplemented
-    _attend(out, statistics, *inputs, causal, scale, p)
-    return out, statistics
-
-
-@launcher("attention_grad")
-def _attention_grad(*inputs: Any, causal: bool, scale: float, p: float, precision: str) -> Any:
-    _, out, _, q, k, v, *_ = inputs
-    if not out.size:
-        return NotImplemented
-    gradients = results_of(cpu.attend_grad, *inputs, causal, scale, p, False)
-    (batch, heads), key_heads = q.shape[:2], k.shape[1]
-    if heads == key_heads:
-        _attend_grad(*gradients, *inputs, causal, scale, p)
-        return gradients
-    # A head of keys serves several heads of queries, and its gradient is the sum over them.
-    terms = [empty((batch, heads, *x.shape[2:]), x.dtype) for x in (k, v)]
-    _attend_grad(gradients[0], *terms, *inputs, causal, scale, p)
-    grouped = [reshape(x, (batch, key_heads, heads // key_heads, *x.shape[2:])) for x in terms]
-    return gradients[0], *(total(x, (2,), False) for x in grouped)
+LAUNCHERS["attention"] = functools.partial(common.attend, run=_attend)
+LAUNCHERS["attention_grad"] = functools.partial(common.attend_grad, run=_attend_grad)

@@ -6,26 +6,18 @@ One launch does all the groups: neighbouring blocks take the same tile of differ
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from typing import Any
 
 import numpy as np
 
-from ...arrays.array import Array, empty, matrix_transpose, scalar
+from ...arrays.array import Array, empty
 from ...arrays.planning import planned
-from ...launchers.convolution import (
-    Epilogue,
-    as_rows,
-    finish_separately,
-    is_depthwise,
-    is_pointwise,
-    phases,
-    pixels_first,
-)
-from ...launchers.elementwise import contiguous, copy
-from ...launchers.pooling import Slides, channels_first, channels_last
-from ...launchers.views import permute, reshape, subscript
+from ...launchers import convolution as common
+from ...launchers.convolution import ConvolutionKernels, Epilogue, is_depthwise, pixels_first
+from ...launchers.elementwise import contiguous
+from ...launchers.pooling import Slides, channels_last
+from ...launchers.views import permute, reshape
 from ..language import (
     Program,
     block,
@@ -36,12 +28,12 @@ from ..language import (
     shared,
     specialised,
 )
-from ..runtime.gpu import Gpu, gpu_call, launcher
+from ..runtime.gpu import LAUNCHERS, Gpu, gpu_call
 from . import depthwise
 from .aliases import Pointer, Sizes, Strides
 from .depthwise import add_up, slide_of
 from .lanes import lanes, width_for
-from .products import multiply_into
+from .products import fused_product
 from .tiles import Reader, Tiling, for_each_quad, matrix_reader, multiplier, store_quad, tiling_for
 
 _SPLIT_PIXELS = 256  # a share of a weight's gradient sums at least so many
@@ -229,7 +221,7 @@ def _is_wide(gpu: Gpu, x: Array, groups: int) -> bool:
 @gpu_call(writes=1)
 def _convolve(gpu: Gpu, out: Array, *arrays: Any, slides: Slides, relu: bool) -> None:
     """Channels are last. The filters are (rows, columns, inputs, groups, outputs), and dense."""
-    x, filters, scale, bias, addend = map(gpu.resident, arrays)
+    x, filters, scale, bias, addend = arrays
     groups, shape = filters.shape[3], (math.prod(out.shape[:3]), filters.shape[4])
     tiling = tiling_for(x.dtype.name, *shape, gpu.processors / groups)
     has = [each is not None for each in (scale, bias, addend)]
@@ -245,7 +237,6 @@ def _convolve(gpu: Gpu, out: Array, *arrays: Any, slides: Slides, relu: bool) ->
 @gpu_call(writes=1)
 def _sum_weight_grad(gpu: Gpu, out: Array, x: Array, g: Array, slides: Slides) -> None:
     """`x` and `g` have their channels last."""
-    x, g = gpu.resident(x), gpu.resident(g)
     taps, groups = (*out.shape[2:], out.shape[1]), x.shape[3] // out.shape[1]
     pixels, shape = math.prod(g.shape[:3]), (math.prod(taps), g.shape[3] // groups)
     with gpu.planned():
@@ -263,87 +254,26 @@ def _sum_weight_grad(gpu: Gpu, out: Array, x: Array, g: Array, slides: Slides) -
     add_up(gpu, out, shares)
 
 
-def _by_groups(weight: Array, groups: int) -> Array:
-    """(groups, outputs, inputs, rows, columns)."""
-    return reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+def _convolve_into(
+    out: Array, x: Array, weight: Array, slides: Slides, after: Epilogue, _: str, back: bool
+) -> None:
+    groups = (out if back else x).shape[3] // weight.shape[1]
+    by_groups = reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+    filters = contiguous(permute(by_groups, (3, 4, 1, 0, 2) if back else (3, 4, 2, 0, 1)))
+    _convolve(out, x, filters, *after[:3], slides=slides, relu=after.relu)
 
 
-def _as_matrix(weight: Array) -> Array:
-    return reshape(contiguous(weight), weight.shape[:2])
-
-
-@launcher("fused_conv2d")
-def _fused_conv2d(
-    x: Array,
-    weight: Array,
-    scale: Array | None,
-    bias: Array | None,
-    addend: Array | None,
-    slides: Slides,
-    groups: int,
-    relu: bool,
-    precision: str,
-) -> Array:
-    (batch, channels, height, width), outputs = x.shape, weight.shape[0]
-    out = empty((batch, slides[0].positions(height), slides[1].positions(width), outputs), x.dtype)
-    scale, bias = scale and contiguous(scale), bias and contiguous(bias)
-    addend, is_simple = addend and pixels_first(addend), scale is None and addend is None
-    after = Epilogue(scale, bias, addend, relu)
-    if not (out.size and weight.size):
-        finish_separately(copy(scalar(0, x.dtype), out), after)
-    elif is_depthwise(outputs, channels, groups) and is_simple:
-        depthwise.convolve_into(out, x, weight, bias, slides, relu)
-    elif is_depthwise(outputs, channels, groups):
-        depthwise.convolve_into(out, x, weight, None, slides, False)
-        finish_separately(out, after)
-    elif is_pointwise(slides, groups) and is_simple:
-        rows, matrix = reshape(out, (-1, outputs)), matrix_transpose(_as_matrix(weight))
-        multiply_into(rows, as_rows(x), matrix, precision, bias, relu=relu)
-    else:
-        filters = contiguous(permute(_by_groups(weight, groups), (3, 4, 2, 0, 1)))
-        _convolve(out, pixels_first(x), filters, scale, bias, addend, slides=slides, relu=relu)
-    return channels_first(out)
-
-
-@launcher("conv2d")
-def _conv2d(x: Array, weight: Array, bias: Array | None, **attrs: Any) -> Array:
-    return _fused_conv2d(x, weight, None, bias, None, **attrs)
-
-
-@launcher("conv2d_input_grad")
-def _input_grad(
-    g: Array, weight: Array, shape: Sizes, slides: Slides, groups: int, precision: str
-) -> Array:
-    (batch, channels, height, width), zero = shape, scalar(0, g.dtype)
-    out = empty((batch, height, width, channels), g.dtype)
-    if not (out.size and g.size and weight.size):
-        copy(zero, out)
-    elif is_depthwise(g.shape[1], channels, groups):
-        depthwise.input_grad_into(out, g, weight, slides)
-    elif is_pointwise(slides, groups):
-        multiply_into(reshape(out, (-1, channels)), as_rows(g), _as_matrix(weight), precision)
-    else:  # each phase of the stride is a convolution of its own, so no zeros are multiplied
-        g, taps = pixels_first(g), permute(_by_groups(weight, groups), (3, 4, 1, 0, 2))
-        for y, x in itertools.product(phases(slides[0], height), phases(slides[1], width)):
-            pixels, phase = subscript(out, (slice(None), y.pixels, x.pixels)), (y.slide, x.slide)
-            if y.slide.size and x.slide.size:
-                filters = contiguous(subscript(taps, (y.taps, x.taps)))
-                _convolve(pixels, g, filters, None, None, None, slides=phase, relu=False)
-            else:
-                copy(zero, pixels)
-    return channels_first(out)
-
-
-@launcher("conv2d_weight_grad")
-def _weight_grad(x: Array, g: Array, slides: Slides, groups: int, precision: str) -> Array:
-    outputs, channels = g.shape[1], x.shape[1]
-    out = empty((outputs, channels // groups, slides[0].size, slides[1].size), x.dtype)
-    if not (x.size and g.size):
-        copy(scalar(0, x.dtype), out)
-    elif is_depthwise(outputs, channels, groups):
+def _weight_grad(shape: Sizes, x: Array, g: Array, slides: Slides, groups: int, _: str) -> Array:
+    out = empty(shape, x.dtype)
+    if is_depthwise(shape[0], x.shape[1], groups):
         depthwise.weight_grad_into(out, channels_last(x), channels_last(g), slides)
-    elif is_pointwise(slides, groups):
-        multiply_into(_as_matrix(out), matrix_transpose(as_rows(g)), as_rows(x), precision)
     else:
         _sum_weight_grad(out, pixels_first(x), pixels_first(g), slides)
     return out
+
+
+_GPU = ConvolutionKernels(fused_product, depthwise.convolve_into, _convolve_into, _weight_grad)
+LAUNCHERS["conv2d"] = functools.partial(common.convolve, on=_GPU)
+LAUNCHERS["fused_conv2d"] = functools.partial(common.convolve_and_finish, on=_GPU)
+LAUNCHERS["conv2d_input_grad"] = functools.partial(common.convolve_input_grad, on=_GPU)
+LAUNCHERS["conv2d_weight_grad"] = functools.partial(common.convolve_weight_grad, on=_GPU)

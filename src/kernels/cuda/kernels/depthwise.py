@@ -11,8 +11,8 @@ import numpy as np
 
 from ...arrays.array import Array
 from ...arrays.planning import planned
-from ...launchers.elementwise import contiguous, copy
-from ...launchers.pooling import Slides, channels_last
+from ...launchers.elementwise import copy
+from ...launchers.pooling import Slides
 from ...launchers.reductions import total
 from ...launchers.views import permute, reshape
 from ..language import Program, divide, registers, shared, specialised
@@ -82,35 +82,15 @@ def add_up(gpu: Gpu, weight_grad: Array, shares: Array) -> None:
 
 
 @gpu_call(writes=1)
-def _filter(
-    gpu: Gpu, out: Array, x: Array, filters: Array, bias: Array | None, transposed: bool, *rest: Any
-) -> None:
+def convolve_into(gpu: Gpu, out: Array, x: Array, filters: Array, *rest: Any) -> None:
+    bias, slides, relu, back = rest
     arrays = out, x, filters, bias, None
-    slide_over(gpu, "filtered", transposed, arrays, filters.shape[:2], *rest)
-
-
-def _filters(weight: Array) -> Array:
-    """(rows, columns, channels)."""
-    channels, _, rows, columns = weight.shape
-    return reshape(contiguous(permute(weight, (2, 3, 0, 1))), (rows, columns, channels))
-
-
-def convolve_into(
-    out: Array, x: Array, weight: Array, bias: Array | None, slides: Slides, relu: bool
-) -> None:
-    """`out` has its channels last."""
-    _filter(out, channels_last(x), _filters(weight), bias, False, slide_of(slides), relu)
-
-
-def input_grad_into(out: Array, g: Array, weight: Array, slides: Slides) -> None:
-    """`out` has its channels last."""
-    _filter(out, channels_last(g), _filters(weight), None, True, slide_of(slides))
+    slide_over(gpu, "filtered", back, arrays, filters.shape[:2], slide_of(slides), relu)
 
 
 @gpu_call(writes=1)
 def weight_grad_into(gpu: Gpu, out: Array, x: Array, g: Array, slides: Slides) -> None:
     """`x` and `g` are dense, with their channels last."""
-    x, g = gpu.resident(x), gpu.resident(g)
     (channels, _, lines, columns), runs = out.shape, -(-g.shape[2] // _RUN)
     pieces, rows = -(-columns // _TAPS), g.shape[0] * g.shape[1] * runs
     walk = walk_for(gpu, rows, lines * pieces * channels, width_for(gpu, g, x), fewest=1)

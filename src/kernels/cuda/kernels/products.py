@@ -189,7 +189,7 @@ def linear(x: Array, weight: Array, bias: Array | None, precision: str) -> Array
 
 
 @launcher("fused_product")
-def _fused_product(
+def fused_product(
     addend: Array | None,
     a: Array,
     b: Array,
@@ -199,7 +199,7 @@ def _fused_product(
     by_columns: bool,
     relu: bool,
     precision: str,
-    dtype: object,
+    dtype: object = None,
 ) -> Array:
     flags = transpose_a, transpose_b, by_columns, relu
     out = results_of(cpu.fused_product, addend, a, b, mask, *flags, False, dtype)

@@ -5,13 +5,14 @@ All sequences are at the same place at each step. One that is shorter keeps its 
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...arrays.array import Array, empty, matrix_transpose, scalar
+from ...arrays.array import matrix_transpose
 from ...arrays.planning import planned
-from ...launchers.elementwise import contiguous, copy, writable
+from ...launchers.recurrent import recur, recur_grad
 from ...launchers.views import subscript
 from ..language import (
     Program,
@@ -23,7 +24,7 @@ from ..language import (
     registers,
     specialised,
 )
-from ..runtime.gpu import Gpu, gpu_call, launcher
+from ..runtime.gpu import LAUNCHERS, Gpu, gpu_call
 from .aliases import DeviceFunction, Pointer, Sizes
 from .formulas import formulas_for
 from .lanes import fill
@@ -150,18 +151,9 @@ def recurrent_step_grad(dtype: str, count: int) -> Program:
     return Program(kernel, f"*{dtype} " * 12, "*int64 int64[4] int64 int64 int64")
 
 
-def _dense(*arrays: Array | None) -> list[Any]:
-    return [x and contiguous(x) for x in arrays]
-
-
-def _state(given: Array | None, like: Array) -> Array:
-    """A dense copy for the kernels to update, or zeros."""
-    return copy(given or scalar(0, like.dtype), empty(like.shape, like.dtype))
-
-
 @gpu_call(writes=5)
 def _run_steps(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> None:
-    gates, memory, out, hidden, cell, weight, bias, lengths = map(gpu.resident, arrays)
+    gates, memory, out, hidden, cell, weight, bias, lengths = arrays
     program = recurrent_step(out.dtype.name, 4 if cell else 3)
     sums, sizes = planned((out.shape[0], weight.shape[0]), out.dtype), (*out.shape, bool(lengths))
     arguments = gates, memory, out, hidden, cell, sums, bias, lengths, sizes, bias is not None
@@ -173,7 +165,7 @@ def _run_steps(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> None:
 @gpu_call(writes=5)
 def _run_steps_back(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> None:
     slopes, hidden_slopes, previous, by_hidden, by_cell = arrays[:5]
-    gates, memory, out, g, hidden, cell, lengths, weight = map(gpu.resident, arrays[5:])
+    gates, memory, out, g, hidden, cell, lengths, weight = arrays[5:]
     program = recurrent_step_grad(out.dtype.name, 4 if cell else 3)
     sums, length, toward = planned(hidden.shape, out.dtype), out.shape[1], -1 if reverse else 1
     arguments = (
@@ -187,29 +179,5 @@ def _run_steps_back(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> No
             multiply(gpu, sums, rows, weight, False, precision)
 
 
-@launcher("recurrent")
-def _recurrent(*inputs: Any, reverse: bool, precision: str) -> tuple[Array, ...]:
-    x, weight_ih, weight_hh, bias_ih, bias_hh, hidden, cell, lengths = inputs
-    gates = linear(contiguous(x), weight_ih, bias_ih, precision) if weight_ih else writable(x)
-    out, memory = (empty((*x.shape[:2], hidden.shape[1]), x.dtype) for _ in range(2))
-    state = _state(hidden, hidden), cell and _state(cell, cell)
-    arrays = gates, memory, out, *state, weight_hh, *_dense(bias_hh, lengths)
-    _run_steps(*arrays, reverse=reverse, precision=precision)
-    return out, gates, memory, *filter(None, state)
-
-
-@launcher("recurrent_grad")
-def _recurrent_grad(*inputs: Any, reverse: bool, precision: str) -> tuple[Array, ...]:
-    gates, memory, out, g, g_hidden, g_cell, _, _, weight_hh, _, _, hidden, cell, lengths = inputs
-    overwrites = gates.donated and gates.contiguous
-    slopes = writable(gates) if overwrites else empty(gates.shape, gates.dtype)
-    hidden_slopes = None if cell else empty(gates.shape, gates.dtype)
-    previous = empty(out.shape, out.dtype)
-    by_state = _state(g_hidden, hidden), cell and _state(g_cell, cell)
-    _run_steps_back(
-        *(slopes, hidden_slopes, previous, *by_state),
-        *(*_dense(gates, memory, out, g, hidden, cell, lengths), weight_hh),
-        reverse=reverse,
-        precision=precision,
-    )
-    return previous, slopes, hidden_slopes or slopes, *filter(None, by_state)
+LAUNCHERS["recurrent"] = partial(recur, project=linear, run_steps=_run_steps)
+LAUNCHERS["recurrent_grad"] = partial(recur_grad, run_steps=_run_steps_back)

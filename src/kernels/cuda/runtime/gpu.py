@@ -81,16 +81,21 @@ def gpu_call(
 ) -> Callable[[Callable[Concatenate[Gpu, _Arguments], None]], Callable[_Arguments, None]]:
     """Calling the decorated function only lists it in the plan. It is given the GPU when it runs.
 
-    It may write to its first `writes` arguments, and it reads any other arrays among them.
+    It may write to its first `writes` arguments, and it reads any other arrays among them. Those
+    that an op made on the host are uploaded first.
     """
 
     def decorate(
         function: Callable[Concatenate[Gpu, _Arguments], None],
     ) -> Callable[_Arguments, None]:
         def listed(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-            read = [x for x in (*args, *kwargs.values()) if isinstance(x, Array)]
+            def run(gpu: Gpu) -> None:
+                given: Any = [gpu.resident(x) if isinstance(x, Array) else x for x in args]
+                function(gpu, *given, **kwargs)
+
+            read = [x for x in args if isinstance(x, Array)]
             written = [x for x in args[:writes] if isinstance(x, Array)]
-            add_to_plan([GpuCall(lambda gpu: function(gpu, *args, **kwargs), read, written)])
+            add_to_plan([GpuCall(run, read, written)])
 
         return listed
 
