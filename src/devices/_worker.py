@@ -7,7 +7,8 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ..core.dispatch import Op
@@ -46,10 +47,8 @@ class Worker:
         }
 
     def put(self, key: int, values: NumpyArray | Exception) -> None:
-        try:
+        with self._noting_faults([key]):
             self._held[key] = copy(from_numpy(_unless_error(values)))
-        except Exception as error:
-            self._fail(error, [key])
 
     def fetch(self, key: int) -> Any:
         """For another device, which then raises any error at its own next read."""
@@ -61,11 +60,9 @@ class Worker:
         return fault or self.fetch(key)
 
     def run(self, op: Op, keys: Sequence[Any], attrs: Attributes, results: Sequence[int]) -> None:
-        try:
+        with self._noting_faults(results):
             made = run_on(None, op, self._arrays(keys), attrs)
             self._held.update(zip(results, made if type(made) is tuple else [made], strict=True))
-        except Exception as error:
-            self._fail(error, results)
 
     def run_and_describe(self, call: bytes, keys: Sequence[int], first: int) -> Any:
         """For an op with data-dependent shapes. Results get the keys `(first, place)`."""
@@ -80,22 +77,18 @@ class Worker:
         return type(made) is tuple, [(x.shape, x.dtype) for x in arrays]
 
     def update(self, op: Op, keys: Sequence[int], attrs: Attributes, count: int) -> None:
-        try:
+        with self._noting_faults(()):
             made = run_on(None, op, self._arrays(keys, changing=True), attrs, count)
             self._held.update(zip(keys, made, strict=False))
-        except Exception as error:
-            self._fail(error, ())
 
     def define(self, key: int, pickled: bytes) -> None:
-        try:
+        with self._noting_faults([key]):
             self._held[key] = pickle.loads(pickled)
-        except Exception as error:
-            self._fail(error, [key])
 
     def replay(
         self, key: int, variables: Sequence[int], inputs: Sequence[int], results: Sequence[int]
     ) -> None:
-        try:
+        with self._noting_faults(results):
             body: DeviceGraph = _unless_error(self._held[key])
             self._arrays(variables, changing=bool(body.written))
             arguments = [wrap(array) for array in self._arrays(inputs)]
@@ -106,8 +99,6 @@ class Worker:
             finally:
                 self._held.update(zip(variables, map(alias, values), strict=True))
             self._held.update(zip(results, map(alias, made), strict=True))
-        except Exception as error:
-            self._fail(error, results)
 
     def _arrays(self, keys: Sequence[Any], changing: bool = False) -> list[Array | Any]:
         """No Variable changes between a fault and the read that raises it."""
@@ -115,10 +106,15 @@ class Worker:
             raise self._fault
         return [None if key is None else _unless_error(self._held[key]) for key in keys]
 
-    def _fail(self, error: Exception, keys: Sequence[int]) -> None:
-        error = _portable(error)
-        self._fault = self._fault or error
-        self._held.update(dict.fromkeys(keys, error))
+    @contextmanager
+    def _noting_faults(self, keys: Sequence[int]) -> Iterator[None]:
+        """If the block fails, `keys` hold its error."""
+        try:
+            yield
+        except Exception as error:
+            error = _portable(error)
+            self._fault = self._fault or error
+            self._held.update(dict.fromkeys(keys, error))
 
 
 def _unless_error(held: Any) -> Any:

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from .arrays.array cimport (
     Array, address, broadcast_into, byte_span, checked_nesting, dtype_code, from_numpy, lend,
-    new_array, normalize_axis, numpy_dtype, same_shape, scalar_array, shape_of, to_numpy,
+    lie_alike, new_array, normalize_axis, numpy_dtype, scalar_array, shape_of, to_numpy,
 )
 from .arrays.foreign cimport is_on_gpu, is_weak, overlaps_itself
 from ._call cimport BFLOAT16, FLOAT32, FLOAT64, NO_DTYPE, Layout, is_float, promote
@@ -94,16 +94,6 @@ cdef bint overlap(Array a, Array b) noexcept:
     return address(a) + a_low < address(b) + b_high and address(b) + b_low < address(a) + a_high
 
 
-cdef bint coincide(Array a, Array b) noexcept:
-    cdef int axis
-    if address(a) != address(b) or not same_shape(&a.layout, &b.layout):
-        return False
-    for axis in range(a.layout.ndim):
-        if a.layout.shape[axis] > 1 and a.layout.strides[axis] != b.layout.strides[axis]:
-            return False
-    return True
-
-
 cdef object checked_out(str name, object out, const Layout* shape, int dtype):
     """The caller's `out`, as a NumPy array of the same memory."""
     if not isinstance(out, cnp.ndarray):
@@ -122,11 +112,14 @@ cdef object checked_out(str name, object out, const Layout* shape, int dtype):
 
 cdef Array direct_target(object out, Array a, Array b, bint elementwise):
     """`out` as a kernel can write it while it reads `a` and `b`, or None."""
-    cdef Array target = lend(out)
+    cdef Array target = lend(out), operand
     if target is None or overlaps_itself(target):
         return None
     for operand in (a, b):
-        if overlap(target, operand) and not (elementwise and coincide(target, operand)):
+        if overlap(target, operand) and not (
+            elementwise and address(target) == address(operand)
+            and lie_alike(&target.layout, &operand.layout)
+        ):
             return None
     return target
 
@@ -172,7 +165,7 @@ def bias_add(x, bias, *, axis=-1, out=None):
     """Add a 1-D `bias` along one axis of `x`. For NCHW images that is `axis=1`."""
     cdef Array values, offsets
     if is_on_gpu(x) or is_on_gpu(bias) or is_on_gpu(out):
-        return on_gpu().bias_add(x, bias, axis, out)
+        return on_gpu().bias_add(x, bias, out, axis)
     values, offsets = float_pair("bias_add", x, bias)
     return combine(ADD, values, along_axis("bias_add", values, offsets, axis), out)
 

@@ -12,8 +12,8 @@ import numpy as np
 from ..arrays.array import Array
 from ..arrays.buffers import Storage
 from ..arrays.launch import Launch
-from .kernels.chains import Link, place_of, run_chain
-from .kernels.mapping import link_of
+from .kernels.chains import place_of, run_chain
+from .kernels.mapping import Link, link_of
 from .runtime.gpu import Gpu, GpuCall
 
 # A chain has at most so many links and arrays. More would take long to compile, or spill registers.
@@ -105,14 +105,6 @@ def _joins(chain: _Stage, link: Link) -> bool:
     return True
 
 
-def _chained(steps: Iterable[_Stage]) -> list[_Stage]:
-    placed: list[_Stage] = []
-    for step in steps:
-        if not (step.links and _joins_an_earlier(placed[-_LOOK_BACK:], step)):
-            placed.append(step)
-    return placed
-
-
 def _joins_an_earlier(placed: list[_Stage], step: _Stage) -> bool:
     for earlier in reversed(placed):
         if earlier.links and _joins(earlier, step.links[0]):
@@ -124,7 +116,10 @@ def _joins_an_earlier(placed: list[_Stage], step: _Stage) -> bool:
 
 def run_fused(gpu: Gpu, launches: Iterable[Launch | GpuCall], results: Collection[Array]) -> None:
     """Run a plan. New arrays other than `results` hold memory only until their last use."""
-    steps = _chained(_steps_of(launches))
+    steps: list[_Stage] = []
+    for step in _steps_of(launches):
+        if not (step.links and _joins_an_earlier(steps[-_LOOK_BACK:], step)):
+            steps.append(step)
     last_uses = {x.storage: at for at, step in enumerate(steps) for x in step.read + step.written}
     kept = {array.storage for array in results}
     dying: dict[int, set[Storage]] = {}

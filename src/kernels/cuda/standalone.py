@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def _floats(name: str, *arrays: Array) -> list[Array]:
     return [cast(array, dtype) for array in arrays]
 
 
-def _delivered(name: str, result: Array, out: Array | None) -> Array | tuple[()]:
+def _delivered(result: Array, out: Array | None, name: str) -> Array | tuple[()]:
     if out is None:
         return result
     if out.dtype != result.dtype:
@@ -47,30 +47,24 @@ def _delivered(name: str, result: Array, out: Array | None) -> Array | tuple[()]
 # These are planned, once for each layout. So a bad argument stops all before any launch.
 
 
-def _plan_delivery(result: Array, out: Array, name: str) -> Any:
-    return _delivered(name, result, out)
-
-
 def _plan_matmul(a: Array, b: Array, out: Array | None) -> Any:
     left, right = _floats("matmul", a, b)
     precision = "float64" if left.dtype == np.float64 else float32_precision()
-    return _delivered("matmul", products.matmul(left, right, precision), out)
+    return _delivered(products.matmul(left, right, precision), out, "matmul")
 
 
 def _plan_bias_add(x: Array, bias: Array, out: Array | None, axis: int) -> Any:
     x, bias = _floats("bias_add", x, bias)
-    return _delivered("bias_add", add_bias(x, bias, axis), out)
+    return _delivered(add_bias(x, bias, axis), out, "bias_add")
 
 
 def _plan_broadcast_mul(a: Array, b: Array, out: Array | None) -> Any:
-    return _delivered("broadcast_mul", _MULTIPLY(*_floats("broadcast_mul", a, b)), out)
+    return _delivered(_MULTIPLY(*_floats("broadcast_mul", a, b)), out, "broadcast_mul")
 
 
 def _plan_bias_add_grad(grad: Array, axis: int) -> Array:
-    (values,), kept = (
-        _floats("bias_add_grad", grad),
-        normalize_axis("bias_add_grad", axis, grad.ndim),
-    )
+    (values,) = _floats("bias_add_grad", grad)
+    kept = normalize_axis("bias_add_grad", axis, grad.ndim)
     return _reductions.total(values, tuple(x for x in range(grad.ndim) if x != kept), False)
 
 
@@ -132,7 +126,7 @@ def _of_two(
         return CudaArray(gpu, run(plan, (left, right, None), attrs))
     if _may_overlap(gpu, left, target.array) or _may_overlap(gpu, right, target.array):
         # A template assumes that its arrays do not overlap, so the result needs a temporary.
-        run(_plan_delivery, (run(plan, (left, right, None), attrs), target.array), (name,))
+        run(_delivered, (run(plan, (left, right, None), attrs), target.array), (name,))
     else:
         run(plan, (left, right, target.array), attrs)
     if target.needs_a_wait:
@@ -141,16 +135,9 @@ def _of_two(
     return out
 
 
-def matmul(a: object, b: object, out: object) -> object:
-    return _of_two("matmul", _plan_matmul, a, b, out)
-
-
-def bias_add(x: object, bias: object, axis: int, out: object) -> object:
-    return _of_two("bias_add", _plan_bias_add, x, bias, out, axis)
-
-
-def broadcast_mul(a: object, b: object, out: object) -> object:
-    return _of_two("broadcast_mul", _plan_broadcast_mul, a, b, out)
+matmul = partial(_of_two, "matmul", _plan_matmul)
+bias_add = partial(_of_two, "bias_add", _plan_bias_add)
+broadcast_mul = partial(_of_two, "broadcast_mul", _plan_broadcast_mul)
 
 
 def bias_add_grad(grad: object, axis: int) -> object:

@@ -16,8 +16,6 @@ from .axes import columns, merged, steps_in
 from .formulas import formulas_for
 from .mapping import Link, apply_formula, in_own_width
 
-__all__ = ["Link", "place_of", "run_chain"]
-
 
 class Elements(NamedTuple):
     """Which elements of its storage an array has, for each index of a chain's shape."""

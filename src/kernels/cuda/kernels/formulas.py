@@ -100,12 +100,9 @@ def _hand_written(real: type[np.floating[Any]]) -> dict[str, Callable[..., Any]]
     }
 
 
-def _of_floats(real: type[np.floating[Any]]) -> Formulas:
-    return float_formulas(real, device_function, _hand_written(real))
-
-
 @functools.cache
 def formulas_for(dtype: str) -> Formulas:
     """Integers of any width are worked on as int64."""
-    own = _of_floats(np.dtype(dtype).type) if dtype.startswith("float") else _WHOLE
+    real, is_float = np.dtype(dtype).type, dtype.startswith("float")
+    own = float_formulas(real, device_function, _hand_written(real)) if is_float else _WHOLE
     return {name: device_function(formula) for name, formula in (_ANY_DTYPE | own).items()}

@@ -105,7 +105,7 @@ def elementwise(name: str, dtypes: tuple[str, ...], rank: int, by_fours: bool) -
     def value(a: Any, b: Any, c: Any, p: Any) -> Any:
         return formula(first(a), rest(b), rest(c), p)
 
-    def singly(
+    def kernel(
         out: Any,
         a: Any,
         b: Any,
@@ -120,32 +120,16 @@ def elementwise(name: str, dtypes: tuple[str, ...], rank: int, by_fours: bool) -
     ) -> None:
         for index in range(grid_thread(), count, grid_threads()):
             at, i, j, k = _offsets(index, shape, to, sa, sb, sc)
-            out[at] = value(a[i], b[j], c[k], p)
-
-    def in_fours(
-        out: Any,
-        a: Any,
-        b: Any,
-        c: Any,
-        p: Any,
-        count: int,
-        shape: Any,
-        to: Any,
-        sa: Any,
-        sb: Any,
-        sc: Any,
-    ) -> None:
-        for index in range(grid_thread(), count, grid_threads()):
-            at, i, j, k = _offsets(index, shape, to, sa, sb, sc)
-            x, y, z = _four(a, i, sa[last]), _four(b, j, sb[last]), _four(c, k, sc[last])
-            v0, v1 = value(x[0], y[0], z[0], p), value(x[1], y[1], z[1], p)
-            store4(out, at, v0, v1, value(x[2], y[2], z[2], p), value(x[3], y[3], z[3], p))
+            if by_fours:
+                x, y, z = _four(a, i, sa[last]), _four(b, j, sb[last]), _four(c, k, sc[last])
+                v0, v1 = value(x[0], y[0], z[0], p), value(x[1], y[1], z[1], p)
+                store4(out, at, v0, v1, value(x[2], y[2], z[2], p), value(x[3], y[3], z[3], p))
+            else:
+                out[at] = value(a[i], b[j], c[k], p)
 
     pointers = " ".join(f"*{dtype}" for dtype in dtypes)
     parameter = "float64" if dtypes[3] == "float64" else "float32"
-    return Program(
-        in_fours if by_fours else singly, pointers, parameter, "int64", f"int64[{rank}] " * 5
-    )
+    return Program(kernel, pointers, parameter, "int64", f"int64[{rank}] " * 5)
 
 
 @specialised
@@ -187,21 +171,10 @@ def _transposes(gpu: Gpu, out: Array, x: Array, axes: Sequence[Axis]) -> bool:
     outer.remove(dense)
     shape, out_steps, x_steps, *_ = columns(merged(outer, 4))
     count = math.prod(shape) * -(-dense[0] // WARP) * -(-length // WARP)
-    program, sizes = (
-        transposing_copy(stored(x.dtype), len(shape)),
-        (count, dense[0], dense[1][0], length, x_step),
-    )
-    gpu.launch(
-        program,
-        min(count, 2 * gpu.most_blocks),
-        gpu.block // 2,
-        out,
-        x,
-        sizes,
-        shape,
-        out_steps,
-        x_steps,
-    )
+    program = transposing_copy(stored(x.dtype), len(shape))
+    grid = min(count, 2 * gpu.most_blocks), gpu.block // 2
+    sizes = count, dense[0], dense[1][0], length, x_step
+    gpu.launch(program, *grid, out, x, sizes, shape, out_steps, x_steps)
     return True
 
 

@@ -145,14 +145,8 @@ def parameter_sums(dtype: str, width: int) -> Program:
 @variant("norms", "normalize")
 def _normalize(gpu: Gpu, launch: Launch) -> None:
     out, x, weight, bias = operands = list(map(gpu.resident, launch.operands))
-    sizes = (
-        *x.shape,
-        x.strides[0],
-        0,
-        launch.settings.centered,
-        weight is not None,
-        bias is not None,
-    )
+    flags = launch.settings.centered, weight is not None, bias is not None
+    sizes = *x.shape, x.strides[0], 0, *flags
     program = normalization(x.dtype.name, False, is_long(x.shape[1]), width_for(gpu, *operands))
     launch_rows(gpu, program, *x.shape, out, x, None, weight, bias, launch.settings.eps, sizes)
 

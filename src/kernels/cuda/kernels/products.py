@@ -66,13 +66,9 @@ def _by_cublas(
     *outer, (count, steps) = sorted(batch)
     if math.prod(size for size, _ in outer) > _MOST_CALLS or not operands[1].size:
         return False
-    dtype = operands[0].dtype.name
     for addresses in _starts(gpu, operands, outer):
-        out, a, b = (
-            cublas.Matrices(address, x.shape[-2], x.shape[-1], step, *x.strides[-2:])
-            for address, x, step in zip(addresses, operands, steps, strict=True)
-        )
-        if not cublas.multiply(gpu, dtype, out, a, b, count, adding, precision):
+        batches = list(zip(operands, addresses, steps, strict=True))
+        if not cublas.multiply(gpu, batches, count, adding, precision):
             return False
     return True
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from ctypes import c_int, c_longlong, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
+from ...arrays.array import Array, matrix_transpose
 from ..language import SIMULATED
 from .commands import Cublas, Products, check_cublas
 from .driver import c_address
 from .gpu import Gpu
 
-_AS_IT_IS, _TRANSPOSED = 0, 1
 _OPERAND = [c_void_p, c_int, c_longlong]
 _GEMM = [c_void_p, *[c_int] * 5, c_void_p, *_OPERAND, *_OPERAND, c_void_p, *_OPERAND, c_int]
 _TYPED = [c_void_p, c_int, c_int, c_longlong]
@@ -25,27 +26,6 @@ PROTOTYPES: dict[str, list[Any]] = {
     "cublasDgemmStridedBatched": _GEMM,
     "cublasGemmStridedBatchedEx": _GEMM_EX,
 }
-
-
-class Matrices(NamedTuple):
-    """A batch on the GPU. Steps count elements."""
-
-    address: int
-    rows: int
-    columns: int
-    batch_step: int
-    row_step: int
-    column_step: int
-
-    def transposed(self) -> Matrices:
-        address, rows, columns, batch_step, row_step, column_step = self
-        return Matrices(address, columns, rows, batch_step, column_step, row_step)
-
-    def leading_dimension(self) -> int | None:
-        """As a column-major matrix, if it is one."""
-        step = self.column_step if self.columns > 1 else self.rows
-        fits = (self.row_step == 1 or self.rows == 1) and self.rows <= step < 2**31
-        return step if fits and self.batch_step >= 0 else None
 
 
 @functools.cache
@@ -71,29 +51,29 @@ def _handle_of(gpu: Gpu) -> Cublas:
     return Cublas(handle.value, lambda name: c_address(getattr(library(), name), PROTOTYPES[name]))
 
 
-def _as_operand(x: Matrices) -> dict[str, int] | None:
-    for flipped, matrices in ((_AS_IT_IS, x), (_TRANSPOSED, x.transposed())):
-        if (leading := matrices.leading_dimension()) is not None:
-            return {"flipped": flipped, "leading": leading} | x._asdict()
+def _as_operand(x: Array, address: int, step: int) -> dict[str, int] | None:
+    """As a batch of column-major matrices, `flipped` if only their transposes are such."""
+    for flipped, view in enumerate((x, matrix_transpose(x))):
+        (rows, columns), (row_step, column_step) = view.shape[-2:], view.strides[-2:]
+        leading = column_step if columns > 1 else rows
+        if (row_step == 1 or rows == 1) and rows <= leading < 2**31 and step >= 0:
+            return {"flipped": flipped, "leading": leading, "address": address, "batch_step": step}
     return None
 
 
 def multiply(
-    gpu: Gpu,
-    dtype: str,
-    out: Matrices,
-    a: Matrices,
-    b: Matrices,
-    count: int,
-    adding: bool,
-    precision: str,
+    gpu: Gpu, batches: Sequence[tuple[Array, int, int]], count: int, adding: bool, precision: str
 ) -> bool:
-    """Issue the products, unless cuBLAS cannot take matrices with these layouts."""
-    if out.leading_dimension() is None:
-        out, a, b = out.transposed(), b.transposed(), a.transposed()
-    target, left, right = map(_as_operand, (out, a, b))
-    sizes = out.rows, out.columns, a.columns
-    if not (target and left and right) or target["flipped"] or max(*sizes, count) >= 2**31:
+    """Issue `count` products, unless cuBLAS cannot take matrices with these layouts.
+
+    `batches` has an array, a first address and a step for the output and for each factor.
+    """
+    out, a, b = batches
+    if (target := _as_operand(*out)) and target["flipped"]:
+        out, a, b = ((matrix_transpose(x), address, step) for x, address, step in (out, b, a))
+    target, left, right = (_as_operand(*each) for each in (out, a, b))
+    sizes, dtype = (*out[0].shape[-2:], a[0].shape[-1]), out[0].dtype.name
+    if not (target and left and right) or max(*sizes, count) >= 2**31:
         return False
     handle = _handle_of(gpu)
     gpu.issue(Products(handle, dtype, target, left, right, sizes, count, adding, precision))

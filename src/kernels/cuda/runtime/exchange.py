@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -103,19 +102,6 @@ def _copy_of(gpu: Gpu, array: Array) -> Array:
         return copy(array)
 
 
-class _Description(NamedTuple):
-    """What either protocol says of an array. Strides count elements, and None means row-major."""
-
-    owner: object
-    address: int
-    shape: Sequence[int]
-    strides: Sequence[int] | None
-    dtype: np.dtype[Any]
-    gpu_index: int
-    writable: bool
-    stream: int | None  # on which the producer works, if it says
-
-
 class Shared:
     """An array for work on our stream.
 
@@ -140,33 +126,34 @@ def borrow(name: str, data: Any, may_copy: bool = True) -> Shared:
     if isinstance(data, CudaArray):
         return Shared(data._gpu, alias(data._array), data._writable)
     by_dlpack = hasattr(data, "__dlpack__")
-    given = _by_dlpack(data, may_copy) if by_dlpack else _by_interface(name, data)
-    dtype = given.dtype
+    given, stream = _by_dlpack(data, may_copy) if by_dlpack else _by_interface(name, data)
+    owner, address, shape, steps, dtype, (_, index), writable = given
     if dtype.name not in DTYPE_NAMES or dtype.name == "bfloat16" or not dtype.isnative:
         raise TypeError(f"{name}: a CUDA array of {dtype} must first be converted by its library")
-    if given.address % dtype.itemsize:
+    if address % dtype.itemsize:
         raise ValueError(f"{name}: the CUDA array's elements are not aligned")
-    gpu, array = gpu_at(given.gpu_index), planned(given.shape, dtype, given.strides)
-    array.storage.buffer = Borrowed(given.address - array.start, given.owner, given.stream)
-    if given.stream is not None and not by_dlpack:
+    gpu, array = gpu_at(index), planned(shape, dtype, steps)
+    array.storage.buffer = Borrowed(address - array.start, owner, stream)
+    if stream is not None and not by_dlpack:
         with gpu:
-            gpu.order(given.stream, STREAM)
-    return Shared(gpu, array, given.writable, by_dlpack and given.stream is None)
+            gpu.order(stream, STREAM)
+    return Shared(gpu, array, writable, by_dlpack and stream is None)
 
 
-def _by_dlpack(data: Any, may_copy: bool) -> _Description:
+def _by_dlpack(data: Any, may_copy: bool) -> tuple[Any, int | None]:
+    """What `dlpack.consume` says of the array, and the producer's stream if that is known."""
     options = {} if may_copy else {"copy": False}
     try:
         capsule = data.__dlpack__(stream=STREAM, max_version=(1, 0), **options)
     except TypeError:  # a producer of the first version
         capsule = data.__dlpack__(stream=STREAM)
-    owner, address, shape, steps, dtype, (_, index), writable = _dlpack.consume(capsule)
+    given = _dlpack.consume(capsule)
     # DLPack does not name the producer's stream, but the array interface may.
-    stream = getattr(data, "__cuda_array_interface__", {}).get("stream") or None
-    return _Description(owner, address, shape, steps, dtype, index, writable, stream)
+    return given, getattr(data, "__cuda_array_interface__", {}).get("stream") or None
 
 
-def _by_interface(name: str, data: Any) -> _Description:
+def _by_interface(name: str, data: Any) -> tuple[Any, int | None]:
+    """The same, from the CUDA array interface."""
     given = data.__cuda_array_interface__
     (address, read_only), dtype = given["data"], np.dtype(given["typestr"])
     strides, stream = given.get("strides"), given.get("stream")
@@ -184,6 +171,5 @@ def _by_interface(name: str, data: Any) -> _Description:
                 index = gpu.driver.ask("cuPointerGetAttribute", ordinal, address, kind=ctypes.c_int)
             except driver.DriverError:
                 raise ValueError(f"{name}: the CUDA array does not point to GPU memory") from None
-    return _Description(
-        data, address or 0, given["shape"], steps or None, dtype, index, not read_only, stream
-    )
+    layout = address or 0, given["shape"], steps or None, dtype
+    return (data, *layout, (_CUDA, index), not read_only), stream
