@@ -1,8 +1,8 @@
 """Attention on arrays of (batch, heads, length, features).
 
 Keys and values may have fewer heads than the queries. Each then serves a run of the queries' heads.
-A GPU shares these launchers, and passes its own `run`. Only that reads `precision`, which on the
-CPU is whether autocast is on.
+These launchers only allocate the results. They hand those and all their arguments to `run`, for
+which a GPU passes its own code.
 """
 
 from collections.abc import Callable
@@ -40,55 +40,31 @@ def _zeros(shape: tuple[int, ...], like: Array) -> Array:
     return full((), 0, like.dtype).broadcast_to(shape)
 
 
-def _run(*arrays: Any, causal: bool, scale: float, p: float, precision: bool) -> None:
+def _run(*arguments: Any) -> None:
     """Before the forward kernel's arrays may come the three gradients and the upstream one."""
-    *backward, out, statistics, q, k, v, mask, draw, offset = arrays
+    *backward, out, statistics, q, k, v, mask, draw, offset, causal, scale, p, autocast = arguments
     kernel, name = (_ATTEND_GRAD, "attention_grad") if backward else (_ATTEND, "attention")
     sizes = q.shape[2], k.shape[2], min(q.shape[3], v.shape[3])
-    address = microkernels.choose(q.dtype, precision, *sizes).address
+    address = microkernels.choose(q.dtype, autocast, *sizes).address
     operands = out, statistics, q, k, v, mask, draw, offset, *backward[3:], *backward[:3]
     kernel(*operands, causal=causal, scale=scale, dropout=p, microkernel=address, op_name=name)
 
 
 def attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array | None,
-    draw: Array | None,
-    offset: Array | None,
-    causal: bool,
-    scale: float,
-    p: float,
-    precision: Any,
-    run: Callable[..., None] = _run,
+    q: Array, k: Array, v: Array, *rest: Any, run: Callable[..., None] = _run, **named: Any
 ) -> tuple[Array, Array]:
     """The result, and the statistics of each softmax, from which the backward pass remakes it."""
     out, shape = _empty_as((*q.shape[:3], v.shape[3]), q, v), (*q.shape[:2], 2, q.shape[2])
     if not out.size:
         return out, _zeros(shape, q)
     statistics = empty(shape, q.dtype)
-    operands = out, statistics, q, k, v, mask, draw, offset
-    run(*operands, causal=causal, scale=scale, p=p, precision=precision)
+    run(out, statistics, q, k, v, *rest, **named)
     return out, statistics
 
 
-def attend_grad(
-    g: Array,
-    out: Array,
-    statistics: Array,
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array | None,
-    draw: Array | None,
-    offset: Array | None,
-    causal: bool,
-    scale: float,
-    p: float,
-    precision: Any,
-    run: Callable[..., None] = _run,
-) -> tuple[Array, ...]:
+def attend_grad(*inputs: Any, run: Callable[..., None] = _run, **named: Any) -> tuple[Array, ...]:
+    """The inputs are the upstream gradient, the results of `attend`, and then its arguments."""
+    _, out, _, q, k, v, *_ = inputs
     if not out.size:
         return tuple(_zeros(x.shape, x) for x in (q, k, v))
     gradients = [
@@ -97,6 +73,5 @@ def attend_grad(
         else empty(q.shape[:2] + x.shape[2:], x.dtype)
         for x in (q, k, v)
     ]
-    operands = *gradients, g, out, statistics, q, k, v, mask, draw, offset
-    run(*operands, causal=causal, scale=scale, p=p, precision=precision)
+    run(*gradients, *inputs, **named)
     return gradients[0], *(_sum_groups(each, k.shape[1]) for each in gradients[1:])

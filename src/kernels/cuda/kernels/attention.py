@@ -36,7 +36,7 @@ from ..language import (
     sync_block,
     thread,
 )
-from ..runtime.gpu import LAUNCHERS, Gpu, gpu_call
+from ..runtime.gpu import Gpu, gpu_call, launcher
 from .aliases import DeviceFunction, Pointer, Real, Sizes, Strides
 from .formulas import larger
 from .lanes import fill, lanes, width_for
@@ -437,5 +437,5 @@ def _attend_grad(gpu: Gpu, *arrays: Any, **options: Any) -> None:
     _launch(gpu, attend_grad(tiling, True, least), max(width, out.shape[3]), own, rest, options)
 
 
-LAUNCHERS["attention"] = functools.partial(common.attend, run=_attend)
-LAUNCHERS["attention_grad"] = functools.partial(common.attend_grad, run=_attend_grad)
+launcher("attention")(functools.partial(common.attend, run=_attend))
+launcher("attention_grad")(functools.partial(common.attend_grad, run=_attend_grad))

@@ -14,7 +14,7 @@ from ..language import Program, divide, grid_thread, grid_threads, rounded, spec
 from ..runtime.gpu import Gpu
 from .axes import columns, merged, steps_in
 from .formulas import formulas_for
-from .mapping import Link, apply_formula, in_own_width
+from .mapping import Link, apply_formula
 
 
 class Elements(NamedTuple):
@@ -136,6 +136,5 @@ def run_chain(gpu: Gpu, links: Sequence[Link], dying: Collection[Storage]) -> No
     operands = tuple(Operand(stored(x.dtype), kind) for x, kind in zip(arrays, kinds, strict=True))
     strided = [walk for walk, kind in zip(walks, kinds, strict=True) if kind == "strided"]
     program, count = chain(operands, tuple(lines), stores, len(sizes)), math.prod(shape)
-    return gpu.launch_over(
-        program, count, *arrays, count, sizes, *strided, *map(in_own_width, links)
-    )
+    parameters = [link.parameter for link in links]
+    return gpu.launch_over(program, count, *arrays, count, sizes, *strided, *parameters)

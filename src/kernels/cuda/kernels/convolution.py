@@ -28,7 +28,7 @@ from ..language import (
     shared,
     specialised,
 )
-from ..runtime.gpu import LAUNCHERS, Gpu, gpu_call
+from ..runtime.gpu import Gpu, gpu_call, launcher
 from . import depthwise
 from .aliases import Pointer, Sizes, Strides
 from .depthwise import add_up, slide_of
@@ -273,7 +273,7 @@ def _weight_grad(shape: Sizes, x: Array, g: Array, slides: Slides, groups: int, 
 
 
 _GPU = ConvolutionKernels(fused_product, depthwise.convolve_into, _convolve_into, _weight_grad)
-LAUNCHERS["conv2d"] = functools.partial(common.convolve, on=_GPU)
-LAUNCHERS["fused_conv2d"] = functools.partial(common.convolve_and_finish, on=_GPU)
-LAUNCHERS["conv2d_input_grad"] = functools.partial(common.convolve_input_grad, on=_GPU)
-LAUNCHERS["conv2d_weight_grad"] = functools.partial(common.convolve_weight_grad, on=_GPU)
+launcher("conv2d")(functools.partial(common.convolve, on=_GPU))
+launcher("fused_conv2d")(functools.partial(common.convolve_and_finish, on=_GPU))
+launcher("conv2d_input_grad")(functools.partial(common.convolve_input_grad, on=_GPU))
+launcher("conv2d_weight_grad")(functools.partial(common.convolve_weight_grad, on=_GPU))

@@ -43,7 +43,7 @@ class Link(NamedTuple):
     formula: str
     out: Array
     inputs: tuple[Array, ...]
-    parameter: float = 0
+    parameter: float
 
     @property
     def can_be_chained(self) -> bool:
@@ -54,17 +54,10 @@ class Link(NamedTuple):
 def link_of(launch: Launch) -> Link:
     (out, *inputs), name = launch.operands, launch.formula
     parameter = launch.parameters[0] if name in TAKE_A_PARAMETER else 0
-    return Link(
-        "truth" if name == "cast" and out.dtype == bool else name, out, tuple(inputs), parameter
-    )
-
-
-def in_own_width(link: Link) -> float:
-    """Its parameter, which for float32 may have to become infinite."""
-    with np.errstate(over="ignore"):
-        return (
-            link.parameter if link.inputs[-1].dtype == float else float(np.float32(link.parameter))
-        )
+    with np.errstate(over="ignore"):  # in float32 it may have to become infinite
+        parameter = parameter if inputs[-1].dtype == float else float(np.float32(parameter))
+    formula = "truth" if name == "cast" and out.dtype == bool else name
+    return Link(formula, out, tuple(inputs), parameter)
 
 
 @device_function
@@ -190,7 +183,7 @@ def _goes_by_fours(axes: Sequence[Axis], addresses: Sequence[int], sizes: Sequen
 
 
 def apply_formula(gpu: Gpu, link: Link) -> None:
-    name, out, inputs, parameter = link.formula, link.out, link.inputs, in_own_width(link)
+    name, out, inputs, parameter = link
     if not out.size:
         return
     operands = [out, *map(gpu.resident, inputs)]

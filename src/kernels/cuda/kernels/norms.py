@@ -51,29 +51,6 @@ def normalization(dtype: str, backward: bool, whole_block: bool, width: int) -> 
                 variance = found[3] / real(count)
         return zoom, mean, residual, one / maths.sqrt(variance + eps * zoom * zoom)
 
-    def forward(
-        out: Pointer,
-        x: Pointer,
-        g: Pointer,
-        weight: Pointer,
-        extra: Pointer,
-        eps: Real,
-        sizes: Sizes,
-    ) -> None:
-        scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
-        rows, count, x_step, _, centered, weighted, biased = sizes
-        for row in range(start, rows, stride):
-            own = moments(x, row * x_step, count, centered, eps, scratch)
-            for column in range(member * width, count, size * width):
-                values, found = read(x, row * x_step + column), registers(real, width)
-                weights = read(weight, column) if weighted else values
-                biases = read(extra, column) if biased else values
-                for lane in range(width):
-                    value = _standardized(values[lane], own)
-                    value = value * weights[lane] if weighted else value
-                    found[lane] = value + biases[lane] if biased else value
-                write(out, row * count + column, found, 0)
-
     @device_function
     def weigh(
         ups: Pointer, g: Pointer, at: int, weight: Pointer, column: int, weighted: int
@@ -83,7 +60,7 @@ def normalization(dtype: str, backward: bool, whole_block: bool, width: int) -> 
         for lane in range(width):
             ups[lane] = upstream[lane] * weights[lane] if weighted else upstream[lane]
 
-    def pull_back(
+    def kernel(
         out: Pointer,
         x: Pointer,
         g: Pointer,
@@ -93,9 +70,20 @@ def normalization(dtype: str, backward: bool, whole_block: bool, width: int) -> 
         sizes: Sizes,
     ) -> None:
         scratch, (start, stride, member, size) = shared(real, MOST_WARPS), place()
-        rows, count, x_step, g_step, centered, weighted, _ = sizes
+        rows, count, x_step, g_step, centered, weighted, biased = sizes
         for row in range(start, rows, stride):
             own = moments(x, row * x_step, count, centered, eps, scratch)
+            if not backward:
+                for column in range(member * width, count, size * width):
+                    values, found = read(x, row * x_step + column), registers(real, width)
+                    weights = read(weight, column) if weighted else values
+                    biases = read(extra, column) if biased else values
+                    for lane in range(width):
+                        value = _standardized(values[lane], own)
+                        value = value * weights[lane] if weighted else value
+                        found[lane] = value + biases[lane] if biased else value
+                    write(out, row * count + column, found, 0)
+                continue
             ups, unweighted, aligned = registers(real, width), zero, zero
             for column in range(member * width, count, size * width):
                 values = read(x, row * x_step + column)
@@ -116,7 +104,7 @@ def normalization(dtype: str, backward: bool, whole_block: bool, width: int) -> 
                 extra[4 * row], extra[4 * row + 1] = own[0], own[1]
                 extra[4 * row + 2], extra[4 * row + 3] = own[2], own[3]
 
-    return Program(pull_back if backward else forward, f"*{dtype} " * 5, dtype, "int64[7]")
+    return Program(kernel, f"*{dtype} " * 5, dtype, "int64[7]")
 
 
 @specialised

@@ -24,7 +24,7 @@ from ..language import (
     registers,
     specialised,
 )
-from ..runtime.gpu import LAUNCHERS, Gpu, gpu_call
+from ..runtime.gpu import Gpu, gpu_call, launcher
 from .aliases import DeviceFunction, Pointer, Sizes
 from .formulas import formulas_for
 from .lanes import fill
@@ -179,5 +179,5 @@ def _run_steps_back(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> No
             multiply(gpu, sums, rows, weight, False, precision)
 
 
-LAUNCHERS["recurrent"] = partial(recur, project=linear, run_steps=_run_steps)
-LAUNCHERS["recurrent_grad"] = partial(recur_grad, run_steps=_run_steps_back)
+launcher("recurrent")(partial(recur, project=linear, run_steps=_run_steps))
+launcher("recurrent_grad")(partial(recur_grad, run_steps=_run_steps_back))
