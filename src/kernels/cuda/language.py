@@ -32,12 +32,8 @@ else:
 
 device_function = words.device_function
 thread, block, threads, blocks = words.thread, words.block, words.threads, words.blocks
-sync_block, fence, shuffle, atomic_add = (
-    words.sync_block,
-    words.fence,
-    words.shuffle,
-    words.atomic_add,
-)
+sync_block, fence = words.sync_block, words.fence
+shuffle, atomic_add = words.shuffle, words.atomic_add
 shared, registers, pointer_at = words.shared, words.registers, words.pointer_at
 load4, store4, divide, scale_bits = words.load4, words.store4, words.divide, words.scale_bits
 launch_shared, compare_and_swap = words.launch_shared, words.compare_and_swap

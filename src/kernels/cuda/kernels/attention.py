@@ -100,12 +100,8 @@ class _Parts(NamedTuple):
 @functools.cache
 def _parts(tiling: Tiling) -> _Parts:
     real, (dtype, side, _, _, depth) = np.dtype(tiling.dtype).type, tiling
-    corner, pitch, add, write = (
-        corner_of(tiling),
-        pitch_of(side),
-        outer_products(tiling),
-        lanes(4).write,
-    )
+    corner, pitch = corner_of(tiling), pitch_of(side)
+    add, write = outer_products(tiling), lanes(4).write
     zero, one, lowest, half = real(0), real(1), real(-math.inf), side // 2
     multiply = multiplier(tiling, matrix_reader(dtype, True), matrix_reader(dtype, True))
     begin, fetch, put = stager(matrix_reader(dtype, False), side, half, tiling.threads)
@@ -299,10 +295,8 @@ def upstream_terms(dtype: str) -> Program:
                 up = g[sample * by[0] + head * by[1] + query * by[2] + at * by[3]]
                 product += up * out[sample * to[0] + head * to[1] + query * to[2] + at * to[3]]
                 used = used or up != zero
-            terms[2 * index], terms[2 * index + 1] = (
-                product,
-                one if used or product == zero else zero,
-            )
+            terms[2 * index] = product
+            terms[2 * index + 1] = one if used or product == zero else zero
 
     return Program(kernel, f"*{dtype} " * 3, "int64[4] " * 3)
 

@@ -206,14 +206,8 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
             walk = low + 4 * member, min(low + piece_length, classes), 4 * size
             row = x, number * row_step, classes, cache, cached_turns
             label = int(labels[number * label_step]) + 0 if by_class else -1
-            targets = (
-                labels,
-                number * label_step,
-                column_step,
-                label,
-                one - smoothing,
-                smoothing / real(classes),
-            )
+            share, evenly = one - smoothing, smoothing / real(classes)
+            targets = labels, number * label_step, column_step, label, share, evenly
             counts = not by_class or (0 <= label < classes and not _is_ignored(label, options))
             top, mass, weight, expected = zero, one, zero, zero
             if counts and stage == _WRITE_PIECES:
@@ -241,10 +235,8 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
                 values[number] = found if counts else zero if _is_ignored(label, options) else nan
                 if not (counts or _is_ignored(label, options)):
                     _report_first_bad_label(status, labels, rows, classes, label_step, options)
-            factor, turns = (
-                weight / mass + (top - top),
-                divide(max(walk[1] - walk[0] + walk[2] - 1, 0), walk[2])[0],
-            )
+            factor = weight / mass + (top - top)
+            turns = divide(max(walk[1] - walk[0] + walk[2] - 1, 0), walk[2])[0]
             aligned = (out_lane + number * classes + low) & last_lane == 0
             # Backwards, while the end of a long row is still in the L2 cache.
             for turn in range(-1 if values_only else turns - 1, -1, -1):
@@ -268,13 +260,9 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
                 write(out, number * classes, four, column, classes, aligned)
 
     parameters = f"*{dtype} " * 4, f"*{label_dtype} *int64 {dtype} int64[5] int64[6] int64[3]"
-    bounds = (_MOST_THREADS, 2 if dtype == "float32" else 1) if whole_block else (None, None)
+    most, least = (_MOST_THREADS, 2 if dtype == "float32" else 1) if whole_block else (None, None)
     return Program(
-        kernel,
-        *parameters,
-        most_threads=bounds[0],
-        least_blocks=bounds[1],
-        takes_shared_memory=True,
+        kernel, *parameters, most_threads=most, least_blocks=least, takes_shared_memory=True
     )
 
 

@@ -66,12 +66,8 @@ def _merging(descending: bool) -> tuple[DeviceFunction, DeviceFunction]:
                 high = middle
             else:
                 low = middle + 1
-        i, j, left_end, right_end = (
-            first + low,
-            second + skipped - low,
-            first + lefts,
-            second + rights,
-        )
+        i, j = first + low, second + skipped - low
+        left_end, right_end = first + lefts, second + rights
         left, right = keys[min(i, left_end - 1)], keys[j if j < right_end else first]
         for item in range(_ITEMS):
             if item < made:

@@ -202,13 +202,8 @@ def for_each_quad(tiling: Tiling, use: DeviceFunction) -> DeviceFunction:
     @device_function
     def one(number: int, given: Any) -> None:
         (row, column), (i, quad) = corner(), divide(number, quads)
-        use(
-            given[1],
-            row + (i >> 2) * lower + (i & 3),
-            column + quad * further,
-            given[0],
-            4 * number,
-        )
+        row, column = row + (i >> 2) * lower + (i & 3), column + quad * further
+        use(given[1], row, column, given[0], 4 * number)
 
     return _unrolled(tiling.span * quads, one)
 
@@ -232,11 +227,8 @@ def store_quad(target: Any, row: int, column: int, sums: Pointer, first: int) ->
 @functools.cache
 def outer_products(tiling: Tiling) -> DeviceFunction:
     """A device function that adds those of `depth` rows of two tiles in shared memory."""
-    real, corner, (_, height, width, span, depth) = (
-        np.dtype(tiling.dtype).type,
-        corner_of(tiling),
-        tiling,
-    )
+    real, (_, height, width, span, depth) = np.dtype(tiling.dtype).type, tiling
+    corner = corner_of(tiling)
     quads, a_pitch, b_pitch = span // 4, pitch_of(height), pitch_of(width)
 
     @device_function

@@ -75,9 +75,8 @@ def rescaling(dtype: str, whole_block: bool) -> DeviceFunction:
             while top * zoom < half and zoom < most:
                 zoom *= two
             distances = zero
-            for _ in range(
-                3 if centered else 1
-            ):  # each round corrects the last one's rounding error
+            # Each round corrects the last one's rounding error.
+            for _ in range(3 if centered else 1):
                 center += distances / real(count)
                 distances, squares = sums(x, line, zoom, center, scratch)
             residual = distances / real(count) if centered else zero

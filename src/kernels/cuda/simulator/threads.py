@@ -98,12 +98,8 @@ def launch(
 
     def kernel() -> None:
         me: Any = threading.current_thread()
-        _own.thread, _own.block, _own.threads, _own.blocks = (
-            me.threadIdx.x,
-            me.blockIdx.x,
-            count,
-            grid,
-        )
+        _own.thread, _own.threads = me.threadIdx.x, count
+        _own.block, _own.blocks = me.blockIdx.x, grid
         _own.group, _own.declared, _own.turn = groups[me.blockIdx.x], 0, 0
         try:
             with np.errstate(all="ignore"):
