@@ -1,6 +1,5 @@
 """Windows on images, and pooling. Images are NCHW to callers, and channels-last in memory."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,6 @@ import numpy as np
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
 from .elementwise import contiguous
-from .indexing import pad
 from .views import permute, reshape
 
 _POOL, _UNPOOL = Kernel("pooling", "pool"), Kernel("pooling", "unpool")
@@ -32,9 +30,8 @@ class Slide(NamedTuple):
 Slides = tuple[Slide, Slide]
 
 
-def channels_last(x: Array, margins: Sequence[tuple[int, int]] = ()) -> Array:
-    x = permute(x, (0, 2, 3, 1))
-    return pad(x, [(0, 0), *margins, (0, 0)], 0) if any(map(any, margins)) else contiguous(x)
+def channels_last(x: Array) -> Array:
+    return contiguous(permute(x, (0, 2, 3, 1)))
 
 
 def channels_first(x: Array) -> Array:
