@@ -91,6 +91,7 @@ def _as_rows(x: Array) -> Array:
 
 def _launch(kernel: Kernel, slides: Slides, *operands: Array | None, **settings: Any) -> None:
     down, across = slides
+    settings = {"relu": False, "microkernel": 0, "plain_microkernel": 0} | settings
     kernel(
         *operands,
         stride_down=down.stride,
@@ -99,7 +100,7 @@ def _launch(kernel: Kernel, slides: Slides, *operands: Array | None, **settings:
         left=across.padding,
         dilation_down=down.dilation,
         dilation_across=across.dilation,
-        **{"relu": False, "microkernel": 0, "plain_microkernel": 0} | settings,
+        **settings,
     )
 
 

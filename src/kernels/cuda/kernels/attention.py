@@ -407,7 +407,8 @@ def _launch(
     flags = options["causal"], offset is not None, mask is not None, draw is not None
     if blocks := batch * heads * tiling.blocks(own[0].shape[2], width):
         gpu.launch(
-            *(program, blocks, tiling.threads, *own, *rest, sizes, flags),
+            *(program, blocks, tiling.threads),
+            *(*own, *rest, sizes, flags),
             *((*x.strides, width_for(gpu, x) == 4) for x in (*own, q, k, v, mask or q)),
             *(options["scale"], *dropout_rates(options["p"])),
         )

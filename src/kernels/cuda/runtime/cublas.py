@@ -72,7 +72,7 @@ def multiply(
     if (target := _as_operand(*out)) and target["flipped"]:
         out, a, b = ((matrix_transpose(x), address, step) for x, address, step in (out, b, a))
     target, left, right = (_as_operand(*each) for each in (out, a, b))
-    sizes, dtype = (*out[0].shape[-2:], a[0].shape[-1]), out[0].dtype.name
+    sizes, dtype = (out[0].shape[-2], out[0].shape[-1], a[0].shape[-1]), out[0].dtype.name
     if not (target and left and right) or max(*sizes, count) >= 2**31:
         return False
     handle = _handle_of(gpu)
