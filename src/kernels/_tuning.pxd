@@ -53,7 +53,7 @@ cdef enum:
     FEW_ROWS_PANELS = 8  # if it also has this many panels (bits)
     FEW_ROWS_BYTES = 65536  # and more than this many bytes (bits)
     FEW_ROWS_DEPTH = 48  # it is read at this depth, nearly in the order that it lies in (bits)
-    STREAMED_ROWS = 2  # up to so many rows, b is streamed without tiles (bits)
+    STREAMED_ROWS = 2  # up to so many rows, b is streamed without tiles, as bfloat16 is (bits)
     OBVIOUS_PANELS = 4  # a dense product this wide takes tiles without weighing the costs (bits)
     DOT_BYTES = 8192  # the depth of a block of dot products (bits)
     DOT_BYTES_AHEAD = 1024  # how far ahead they fetch bfloat16 columns

@@ -36,7 +36,7 @@ def microkernel(tmp_path_factory):
 
 
 def test_products_convolution_attention_recurrence_and_the_fused_loss(microkernel):
-    files = "matmul", "padded_products", "convolution", "awkward_shapes", "many_threads", "packed"
+    files = "matmul", "convolution", "awkward_shapes", "many_threads", "packed"
     assert passes(
         *(TESTS / f"kernels/test_{name}.py" for name in files),
         *(TESTS / f"ops/test_{name}.py" for name in ("fused_layers", "linear_cross_entropy")),

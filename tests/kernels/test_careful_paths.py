@@ -67,3 +67,12 @@ def test_a_batch_s_variance_wherever_its_outlier_lies(order):
     hg.batch_norm(x, mean, variance, training=True, momentum=1.0)
     np.testing.assert_allclose(mean.numpy(), x.mean(0, np.float64), 3e-7)
     np.testing.assert_allclose(variance.numpy(), x.var(0, np.float64, ddof=1), 1e-6)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_visible_key_of_no_weight_still_spreads_an_infinite_value(causal):
+    """Its score is -inf because of the key itself, and not because anything hides it."""
+    q, k, v = np.ones((3, 1, 1, 3, 1), np.float32)
+    k[..., 1, :], v[..., 1, :] = -np.inf, np.inf
+    expected = [1 if causal else np.nan, np.nan, np.nan]
+    np.testing.assert_array_equal(hg.attention(q, k, v, causal=causal).numpy().ravel(), expected)

@@ -35,6 +35,9 @@ interleaving = meson.get_compiler('c').get_supported_arguments(
   '-fschedule-insns', '-fsched-pressure',
 )
 
+# These pass small structs around. Loading two fields at once would wait for their separate stores.
+driving = ['products', 'fma', 'any_dtype_dot_pairs', 'convolution', 'attention', 'recurrent']
+
 # Integer ops wrap around, and so does arithmetic on the bits of a NaN.
 wrapping = interleaved + ['any_dtype_formulas', 'any_dtype_indexing', 'any_dtype_reductions', 'random']
 
@@ -83,6 +86,7 @@ foreach family, source : families
         c_args: target['flags'] + shared_flags
           + (family in interleaved and not emulating ? interleaving : [])
           + (family == 'any_dtype_indexing' ? aligning : [])
+          + (family in driving ? ['-fno-tree-slp-vectorize'] : [])
           + (family in wrapping ? ['-fwrapv'] : [])
           + (get_option('quick') and dtype == 'float64' ? ['-Og', '-fno-schedule-insns'] : [])
           + ['-DHG_' + isa.to_upper(), f'-DHG_BITS=@bits@', f'-DPyInit__@family@=PyInit_@name@'],

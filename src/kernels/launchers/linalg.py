@@ -52,10 +52,14 @@ def _batch(a: Array, b: Array) -> Sequence[int]:
     return ours if ours == theirs else np.broadcast_shapes(ours, theirs)
 
 
+def _launch(kernel: Kernel, name: str, out: Array, a: Array, b: Array | None) -> None:
+    kernel(out, a, b, op_name=name, microkernel=plain(a.dtype).address)
+
+
 def _run(kernel: Kernel, name: str, shape: Sequence[int], a: Array, b: Array | None) -> Array:
     out = empty(shape, a.dtype)
     if out.size:
-        kernel(out, a, b, op_name=name, microkernel=plain(a.dtype).address)
+        _launch(kernel, name, out, a, b)
     return out
 
 
@@ -102,13 +106,7 @@ def _as_matrices(numbers: Array) -> Array:
 def determinant(x: Array) -> Array:
     out = empty(x.shape[:-2], x.dtype)
     if out.size:
-        _DETERMINANT(
-            _as_matrices(out),
-            _factored_if_large(x, "det"),
-            None,
-            op_name="det",
-            microkernel=plain(x.dtype).address,
-        )
+        _launch(_DETERMINANT, "det", _as_matrices(out), _factored_if_large(x, "det"), None)
     return out
 
 
@@ -120,5 +118,5 @@ def sign_and_log_determinant(x: Array) -> tuple[Array, Array]:
     sign, logarithm = empty(x.shape[:-2], x.dtype), empty(x.shape[:-2], x.dtype)
     if sign.size:
         factored = _factored_if_large(x, "slogdet")
-        _DETERMINANT(_as_matrices(logarithm), factored, _as_matrices(sign), op_name="slogdet")
+        _launch(_DETERMINANT, "slogdet", _as_matrices(logarithm), factored, _as_matrices(sign))
     return sign, logarithm

@@ -5,7 +5,8 @@ cimport cython
 cdef class Microkernel:
     cdef readonly str name
     cdef readonly size_t address  # of its descriptor
-    cdef readonly Py_ssize_t mr, nr, kr, column_unit, item_bytes, lanes
+    cdef readonly Py_ssize_t mr, nr, lanes
+    cdef Py_ssize_t kr, column_unit, item_bytes
     cdef readonly bint rounds
     cdef double least_rows, least_columns, least_depth, least_work
 

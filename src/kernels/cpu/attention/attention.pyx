@@ -165,7 +165,9 @@ cdef bint score(const Tile* tile) noexcept nogil:
             store(scores + at, keep_some(hidden, load(scores + at), count))
             count, at = count - LANES, at + LANES
     for i in range(tile.keys * tile.width if tile.careful else 0):
-        tile.space.hidden[i] = scores[i] == -libm.INFINITY
+        tile.space.hidden[i] = (
+            tile.call.data[MASK] != NULL and tile.space.extra[i] == -libm.INFINITY
+        ) or (tile.call.settings.attend.causal and i % tile.width < i // tile.width - diagonal)
     return True
 
 

@@ -72,16 +72,26 @@ cdef void multiply_in_place(
 ) noexcept nogil:
     """The strip is aimed at the block's filters, and at where the sums go."""
     cdef const real* starts[MOST_ROWS]
-    cdef int64_t height, r
-    cdef Pixel first
+    cdef int64_t step = c.slide.stride_across * c.x.pixel_step, height, r
+    cdef Pixel first, last
     cdef bint inside
     strip.run_offsets, strip.runs = runs.offsets, runs.count
     while pixels:
-        height, inside, first = strip_height(c.kernel, pixels), True, at
-        for r in range(height):
-            starts[r] = window_inside(c, &at)
-            inside &= starts[r] != NULL
+        height, first = strip_height(c.kernel, pixels), at
+        last = Pixel(at.image, at.y, at.x + height - 1)
+        starts[0] = window_inside(c, &at)
+        inside = last.x < c.out.width and starts[0] != NULL and window_inside(c, &last) != NULL
+        if inside:  # so are the windows between them
+            for r in range(1, height):
+                starts[r] = starts[r - 1] + step
+            at.x = last.x
             next_pixel(&at, c.out.height, c.out.width)
+        else:
+            inside = True
+            for r in range(height):
+                starts[r] = window_inside(c, &at)
+                inside &= starts[r] != NULL
+                next_pixel(&at, c.out.height, c.out.width)
         if inside:
             count_path("direct: windows in place")
             strip.starts, strip.p.depth = starts, runs.length

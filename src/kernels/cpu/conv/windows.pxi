@@ -75,27 +75,22 @@ cdef inline void gather_window(
 
 
 cdef Matrix gather_windows(
-    const Convolution* whole, const FilterBlock* part, const Runs* runs, Pixel* start,
-    int64_t pixels, char* scratch,
+    const Convolution* c, const FilterBlock* block, const Runs* runs, Pixel* at, int64_t pixels,
+    char* scratch,
 ) noexcept nogil:
     """A row for each of the next pixels, in the image's dtype, with zeros up to a multiple of KR."""
-    # Copies, which the stores below cannot alias.
-    cdef Convolution c = whole[0]
-    cdef FilterBlock block = part[0]
-    cdef Pixel at = start[0]
     cdef int64_t depth = block.taps * block.inputs, spare = padded(depth, c.kernel.kr) - depth, i
     cdef Matrix rows = Matrix(<real*>(scratch + <int>WINDOWS_AT), 0, 1, c.x.bf16)
     # An odd number of cache lines, so that the rows spread over all the sets of L1.
-    cdef int64_t line = LINE_BYTES // item_bytes(rows)
-    rows.row_step = (ceil_div(depth + spare, line) + 1 | 1) * line
+    cdef int64_t line = LINE_BYTES // 2 if is_bfloat16(rows) else LINE_BYTES // sizeof(real)
+    rows.row_step = padded(depth + spare, line) + line | line
     for i in range(pixels):
         if is_bfloat16(rows):
-            gather_window(place_of(rows, i, 0), &c, &block, runs, &at, True)
+            gather_window(place_of(rows, i, 0), c, block, runs, at, True)
         else:
-            gather_window(place_of(rows, i, 0), &c, &block, runs, &at, False)
+            gather_window(place_of(rows, i, 0), c, block, runs, at, False)
         copy_run(place_of(rows, i, depth), NULL, spare, is_bfloat16(rows))
-        next_pixel(&at, c.out.height, c.out.width)
-    start[0] = at
+        next_pixel(at, c.out.height, c.out.width)
     return rows
 
 

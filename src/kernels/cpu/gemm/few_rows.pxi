@@ -1,5 +1,7 @@
 # The methods for a product of so few rows that packing b would cost more than multiplying by it.
 # They leave padded rows of sums in scratch space. Needs simd/matrices.pxi.
+from ..._bfloat16 cimport from_bfloat16
+
 
 cdef extern from "simd/matrix.h" nogil:
     void keep_in_register "hg_keep_in_register"(vec value)
@@ -10,7 +12,7 @@ cdef inline void stream_lanes(
     real* out, int64_t out_step, const vec* factors, const real* b, int64_t b_step, int rows,
     int depth, int64_t count, bint bf16,
 ) noexcept nogil:
-    cdef vec sums[2]
+    cdef vec sums[4]
     cdef vec line
     cdef int r, k
     for k in range(depth):
@@ -24,16 +26,19 @@ cdef inline void stream_lanes(
 
 
 cdef inline void stream_rows(
-    const Product* p, int64_t k, int rows, int depth, bint bf16
+    const Product* p, int64_t row, int64_t k, int rows, int depth, bint bf16
 ) noexcept nogil:
-    """Add the part of a few rows of b, each read from end to end, to one or two padded rows."""
+    """Add the part of a few rows of b, each read from end to end, to a few padded rows."""
     cdef const real* b = place_of(p.b, k, 0)
-    cdef real* out = p.out.data
+    cdef real* out = element(p.out, row, 0)
     cdef int64_t step = p.out.row_step, b_step = p.b.row_step, left = p.columns
-    cdef vec factors[8]
+    cdef vec factors[16]
     cdef int i
     for i in range(rows * depth):
-        factors[i] = splat(lane(load_any(place_of(p.a, i % rows, k + i // rows), 1, p.a.bf16), 0))
+        place = place_of(p.a, row + i % rows, k + i // rows)
+        factors[i] = (
+            splat(from_bfloat16((<uint16_t*>place)[0])) if is_bfloat16(p.a) else splat(place[0])
+        )
     while left >= LANES:
         stream_lanes(out, step, factors, b, b_step, rows, depth, LANES, bf16)
         out, b, left = out + LANES, advanced(b, LANES, bf16), left - LANES
@@ -41,42 +46,47 @@ cdef inline void stream_rows(
         stream_lanes(out, step, factors, b, b_step, rows, depth, left, bf16)
 
 
-cdef inline void stream_block(const Product* p, int64_t k, int64_t end, int rows) noexcept nogil:
-    while k + 4 <= end and is_bfloat16(p.b):
-        stream_rows(p, k, rows, 4, True)
-        k += 4
-    while k + 4 <= end:
-        stream_rows(p, k, rows, 4, False)
-        k += 4
-    for k in range(k, end):
-        stream_rows(p, k, rows, 1, is_bfloat16(p.b))
+cdef inline void stream_steps(const Product* p, int64_t k, int depth, bint bf16) noexcept nogil:
+    cdef int64_t row = 0
+    while bf16 and row + 4 <= p.rows:
+        stream_rows(p, row, k, 4, depth, bf16)
+        row += 4
+    if p.rows & 2:
+        stream_rows(p, row, k, 2, depth, bf16)
+    if p.rows & 1:
+        stream_rows(p, p.rows - 1, k, 1, depth, bf16)
 
 
 cdef void multiply_streamed(const Product* p) noexcept nogil:
-    """For one or two rows. Blocks of the depth are summed in the two rows below the output's."""
-    cdef int64_t size = p.rows * p.out.row_step, k = 0, i
+    """Blocks of the depth are summed in as many rows below the output's."""
+    cdef int64_t size = p.rows * p.out.row_step, k = 0, end, i
     cdef Product block = p[0]
-    count_path("streamed: 1 row" if p.rows == 1 else "streamed: 2 rows")
+    count_path("streamed: 1 row" if p.rows == 1 else "streamed: more rows")
     if p.depth > DEPTH_BLOCK:
         count_path("streamed: depth in blocks")
-    block.out = submatrix(p.out, 2, 0)
+    block.out = submatrix(p.out, p.rows, 0)
     for i in range(size):
         p.out.data[i] = block.out.data[i] = 0
     while k < p.depth:
-        if p.rows == 1:
-            stream_block(&block, k, min(k + DEPTH_BLOCK, p.depth), 1)
-        else:
-            stream_block(&block, k, min(k + DEPTH_BLOCK, p.depth), 2)
+        end = min(k + DEPTH_BLOCK, p.depth)
+        while k + 4 <= end:
+            if is_bfloat16(p.b):
+                stream_steps(&block, k, 4, True)
+            else:
+                stream_steps(&block, k, 4, False)
+            k += 4
+        while k < end:
+            stream_steps(&block, k, 1, is_bfloat16(p.b))
+            k += 1
         for i in range(size):
             p.out.data[i] += block.out.data[i]
             block.out.data[i] = 0
-        k += DEPTH_BLOCK
 
 
 cdef inline void dot_step(
     vec* sums, const real** a, const real** b, int64_t k, int rows, int64_t lanes, bint bf16
 ) noexcept nogil:
-    cdef vec line[3]
+    cdef vec line[4]
     cdef vec other
     cdef int r, c
     for r in range(rows):
@@ -94,9 +104,9 @@ cdef inline void dot_step(
 cdef inline void dot_tile(
     Matrix out, Matrix left, const real** b, int64_t depth, int rows, bint adding, bint bf16
 ) noexcept nogil:
-    """Inner products of up to three dense rows with four dense columns."""
-    cdef vec sums[12]
-    cdef const real* a[3]
+    """Inner products of up to four dense rows with four dense columns."""
+    cdef vec sums[16]
+    cdef const real* a[4]
     cdef int64_t k = 0
     cdef int r
     for r in range(4 * rows):
@@ -117,13 +127,16 @@ cdef inline void dot_columns(
 ) noexcept nogil:
     cdef int64_t height
     while rows:
-        if rows == 1:
+        height = 2 if rows == 4 else min(rows, 3)
+        if bf16 and rows == 4 and REGISTERS == 32:  # so that b is widened only once
+            dot_tile(out, a, b, depth, 4, adding, bf16)
+            return
+        if height == 1:
             dot_tile(out, a, b, depth, 1, adding, bf16)
-        elif rows == 2 or rows == 4:
+        elif height == 2:
             dot_tile(out, a, b, depth, 2, adding, bf16)
         else:
             dot_tile(out, a, b, depth, 3, adding, bf16)
-        height = 2 if rows == 4 else min(rows, 3)
         out.data, a.data, rows = element(out, height, 0), element(a, height, 0), rows - height
 
 
@@ -134,18 +147,22 @@ cdef void dot_bfloat16_columns(
 
     The processor fetches those much faster than four short neighbours.
     """
-    cdef int64_t quarter = ceil_div(p.columns, 4), first, row, c
+    cdef int64_t quarter = ceil_div(p.columns, 4), chunk, group, rows, first, row, c
     cdef const real* columns[4]
-    cdef real sums[4 * DOT_GROUP]
+    cdef real sums[16]
     count_path("dots: bfloat16 columns")
-    for first in range(quarter):
-        for c in range(4):
-            columns[c] = place_of(p.b, k, min(first + c * quarter, p.columns - 1))
-        dot_columns(matrix(sums, 4, 1), a, columns, p.rows, depth, False, True)
-        for c in range(4):
-            for row in range(p.rows if first + c * quarter < p.columns else 0):
-                out = element(p.out, row, first + c * quarter)
-                out[0] = out[0] + sums[4 * row + c] if k else sums[4 * row + c]
+    # Four rows stay in L1, while a chunk of the columns waits in L2 for the next four.
+    for chunk in range(ceil_div(quarter, 8)):
+        for group in range(ceil_div(p.rows, 4)):
+            rows, left = min(p.rows - 4 * group, 4), submatrix(a, 4 * group, 0)
+            for first in range(8 * chunk, min(8 * chunk + 8, quarter)):
+                for c in range(4):
+                    columns[c] = place_of(p.b, k, min(first + c * quarter, p.columns - 1))
+                dot_columns(matrix(sums, 4, 1), left, columns, rows, depth, False, True)
+                for c in range(4):
+                    for row in range(rows if first + c * quarter < p.columns else 0):
+                        out = element(p.out, 4 * group + row, first + c * quarter)
+                        out[0] = out[0] + sums[4 * row + c] if k else sums[4 * row + c]
 
 
 cdef inline Matrix with_dense_rows(

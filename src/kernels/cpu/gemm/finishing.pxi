@@ -15,10 +15,12 @@ cdef inline Product part_of(
     const Product* p, int64_t row, int64_t rows, int64_t column, int64_t columns
 ) noexcept nogil:
     """The product that gives a block of the output, cut short at its edges."""
-    cdef Product q = p[0]
-    q.rows, q.columns = min(rows, p.rows - row), min(columns, p.columns - column)
-    q.a.data, q.b.data = place_of(p.a, row, 0), place_of(p.b, 0, column)
-    move_output(&q, row, column)
+    cdef Product q = bare_product(
+        min(rows, p.rows - row), min(columns, p.columns - column), p.depth,
+        submatrix(p.a, row, 0), submatrix(p.b, 0, column), submatrix(p.out, row, column),
+    )
+    q.addend, q.mask = submatrix(p.addend, row, column), submatrix(p.mask, row, column)
+    q.relu = p.relu
     return q
 
 

@@ -10,7 +10,7 @@ cdef enum:
 cdef enum:
     TILES = 0
     DOTS = 1
-    STREAMED = 2  # one or two rows
+    STREAMED = 2
 
 # Chosen from the whole product, so that its bits do not depend on how it is shared out.
 cdef struct Method:
@@ -116,7 +116,8 @@ cdef Method choose_method(
     elif p.rows <= FEW_ROWS and p.b.column_step == 1 and p.columns >= FEW_ROWS_PANELS * kernel.nr:
         if p.depth * p.columns * sizeof(real) > FEW_ROWS_BYTES:
             count_path("product: few rows by a large b")
-            kind, most = STREAMED if p.rows <= STREAMED_ROWS else TILES, FEW_ROWS_DEPTH
+            kind = STREAMED if p.rows <= STREAMED_ROWS or p.b.bf16 else TILES
+            most = FEW_ROWS_DEPTH
             fetches_b = p.depth * p.columns * item_bytes(p.b) > l3_bytes // 2
     elif magnitude(p.a.column_step) > LANES:
         count_path("product: strided a")

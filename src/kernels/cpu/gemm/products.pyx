@@ -121,7 +121,7 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
             method.skipped += k
     method.b = packed_from(method.b, k, column)
     if job.matrices == 1:
-        multiply_by(&share, &method, method.b, scratch)
+        multiply_by(&share, &method, &method.b, scratch)
         return
     count_path("product: batch along one axis" if last == 0 else "product: batch along several")
     k = 0  # matrices left along the last axis of the batch
@@ -136,7 +136,7 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
             for axis in range(last, -1, -1):
                 move_in_batch(&p, job, axis, rest % out.shape[axis])
                 rest //= out.shape[axis]
-        multiply_by(&p, &method, method.b, scratch)
+        multiply_by(&p, &method, &method.b, scratch)
         k -= 1
 
 
@@ -359,7 +359,7 @@ cdef int product(Call* call) noexcept nogil:
         job.method.b = packed_at(kernel, call.data[PACKED], p.depth, p.columns)
     cdef int64_t tasks = share_out(&job)
     if tasks == 1 and job.matrices == 1:
-        multiply_by(&job.product, &job.method, job.method.b, call.scratch)
+        multiply_by(&job.product, &job.method, &job.method.b, call.scratch)
     else:
         share_packed_b(&job)
         run_tasks(call, product_task, &job, tasks)

@@ -46,7 +46,7 @@ cdef inline Panels panels_for(
 cdef inline void aim_strip(Strip* strip, const Product* p, const Span* span) noexcept nogil:
     """At the top of the output. Only the last block of the depth finishes the sums."""
     cdef bint last = span.first + span.length == p.depth, accumulating = p.addend.data == p.out.data
-    strip.p, strip.starts = p[0], NULL
+    strip.p, strip.starts = part_of(p, 0, p.rows, 0, p.columns), NULL
     strip.adding = span.first > 0 or (accumulating and not is_bfloat16(p.out))
     if not last or (accumulating and strip.adding):
         strip.p.addend = matrix(NULL, 0, 0)
@@ -140,15 +140,18 @@ cdef void multiply_rows(
                 look_ahead(&ahead, transposed(submatrix(a, end, 0)), span.length, height, tiles)
             elif a.column_step == 1:
                 look_ahead(&ahead, submatrix(a, end, 0), height, span.length, tiles)
-        strip.p.a = packed.rows
+        strip.p.a, strip.p.depth = submatrix(packed.rows, 0, 0), depth
         while row < end:
-            height, strip.p.depth = strip_height(kernel, end - row), depth
-            zeros = leading_zero_rows(strip.p.a, height, depth) if skips_rows else 0
-            if zeros and not b_is_finite:
-                skips_rows = b_is_finite = is_finite_block(submatrix(p.b, k, 0), depth, p.columns)
-            if zeros and b_is_finite:
-                count_path("zeros: rows skipped")
-                height, strip.p.depth = zeros, 0  # the tiles only finish their sums
+            height = strip_height(kernel, end - row)
+            if skips_rows:
+                zeros = leading_zero_rows(strip.p.a, height, depth)
+                if zeros and not b_is_finite:
+                    b_is_finite = is_finite_block(submatrix(p.b, k, 0), depth, p.columns)
+                    skips_rows, zeros = b_is_finite, zeros * b_is_finite
+                if zeros:
+                    count_path("zeros: rows skipped")
+                # The tiles of zeros only finish their sums.
+                height, strip.p.depth = zeros if zeros else height, 0 if zeros else depth
             if fetches_a and a.column_step == 1 and not packs:
                 look_ahead(
                     &ahead, submatrix(a, row + lead, 0), min(mr, p.rows - row - lead), depth, panels
@@ -164,7 +167,7 @@ cdef void multiply_rows(
 
 
 cdef void multiply_tiles(
-    const Product* whole, const Method* method, Packed b, char* scratch
+    const Product* whole, const Method* method, const Packed* b, char* scratch
 ) noexcept nogil:
     """For an output that the tiles can finish. `b` is the product's, if that is packed."""
     cdef const Microkernel* kernel = method.kernel
@@ -179,11 +182,12 @@ cdef void multiply_tiles(
     if kernel.enter:
         kernel.enter()
     while column < whole.columns:
-        p, block, k = part_of(whole, 0, whole.rows, column, width), packed_from(b, 0, column), 0
+        p, k = part_of(whole, 0, whole.rows, column, width), 0
         while True:
             span = span_of(k, min(method.depth_block, p.depth - k), method.skipped)
             aim_strip(&strip, &p, &span)
             if b.data:
+                block = packed_from(b[0], 0, column)
                 strip.b = panels_of(&block, k, p.columns)
             else:
                 strip.b = panels_for(kernel, &p, &span, scratch)
@@ -219,7 +223,7 @@ cdef inline bint tiles_can_finish(const Product* p, const Method* method) noexce
 
 
 cdef void multiply_by(
-    const Product* p, const Method* method, Packed b, char* scratch
+    const Product* p, const Method* method, const Packed* b, char* scratch
 ) noexcept nogil:
     """Run a product that has been flipped already if its method says so."""
     if method.kind == TILES and tiles_can_finish(p, method):
@@ -231,6 +235,7 @@ cdef void multiply_by(
     cdef int64_t step = round_up(width, LANES) + max(LANES, 4), mr = method.kernel.mr
     cdef int64_t height = SUMS_BYTES // (step * sizeof(real) * mr) * mr, row = 0, column
     cdef Product piece, bare
+    cdef Packed block
     if method.kind == TILES:
         count_path("product: sums staged")
     if p.rows > height:
@@ -249,7 +254,8 @@ cdef void multiply_by(
             elif method.kind == STREAMED:
                 multiply_streamed(&bare)
             else:
-                multiply_tiles(&bare, method, packed_from(b, 0, column), scratch)
+                block = packed_from(b[0], 0, column)
+                multiply_tiles(&bare, method, &block, scratch)
             finish_block(&piece, sums, step)
             column += width
         row += height
@@ -265,4 +271,4 @@ cdef void multiply(
     if p.columns > method.block_columns and (b or kernel.in_place != ANYTHING):
         method.block_columns = columns_in_cache(kernel, method.depth_block)
     if p.rows:
-        multiply_by(p, &method, b[0] if b else method.b, scratch)
+        multiply_by(p, &method, b if b else &method.b, scratch)

@@ -45,7 +45,7 @@ cdef inline void multiply_tile(
                     sums[r * vectors + v] = multiply_add(factor, line[v], sums[r * vectors + v])
             at, b, left = at + a_step, b + b_step, left - 1
             keep_as_index(at)
-    finish_vectors(sums, strip, 0, column, rows, vectors, lanes)
+    finish_vectors(sums, strip, 0, column, rows, vectors, lanes, False)
 
 
 cdef inline void multiply_rows(const Strip* strip, int rows, Lookahead* ahead) noexcept nogil:
@@ -91,7 +91,7 @@ cdef inline void multiply_rows(const Strip* strip, int rows, Lookahead* ahead) n
         multiply_tile(strip, &walk, b, step, column, rows, TILE_VECTORS, lanes)
 
 
-cdef void multiply_strip(const Strip* strip, Lookahead* ahead) noexcept nogil:
+cdef void multiply_in_registers(const Strip* strip, Lookahead* ahead) noexcept nogil:
     cdef int64_t rows = strip.p.rows
     count_path(
         "tile: 6 rows" if rows == 6 else "tile: 5 rows" if rows == 5
@@ -110,3 +110,28 @@ cdef void multiply_strip(const Strip* strip, Lookahead* ahead) noexcept nogil:
         multiply_rows(strip, 2, ahead)
     else:
         multiply_rows(strip, 1, ahead)
+
+
+cdef void multiply_through_memory(const Strip* strip, Lookahead* ahead) noexcept nogil:
+    """Converting bfloat16 in every shape of tile would take too much code."""
+    cdef real sums[MR * NR]
+    cdef Strip bare = strip[0]
+    cdef int64_t column = 0
+    count_path("tile: bfloat16 results")
+    bare.p = bare_product(
+        strip.p.rows, NR, strip.p.depth, strip.p.a, strip.p.b, matrix(sums, NR, 1)
+    )
+    bare.adding = False
+    while column < strip.p.columns:
+        bare.p.columns = min(strip.p.columns - column, NR)
+        prefetch_tile(strip.p.out, column, strip.p.rows, NR)
+        multiply_in_registers(&bare, ahead)
+        finish_tile(strip, sums, NR, column, bare.p.columns)
+        bare.b.first, column = bare.b.first + bare.b.panel_bytes, column + NR
+
+
+cdef void multiply_strip(const Strip* strip, Lookahead* ahead) noexcept nogil:
+    if has_bfloat16_results(&strip.p):
+        multiply_through_memory(strip, ahead)
+    else:
+        multiply_in_registers(strip, ahead)

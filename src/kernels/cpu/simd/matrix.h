@@ -18,6 +18,8 @@
 /* Stops the compiler from turning one index into a pointer for each row, each with its own add. */
 #define hg_keep_as_index(i) __asm__("" : "+r"(i))
 
+#define hg_prefetch_to_l2(p) __builtin_prefetch(p, 0, 2)
+
 /* Every second element. It reads nothing past the last of them. */
 HG_INLINE hg_vec hg_load_alternate(const hg_real *p) {
 #if defined(HG_AVX512)
