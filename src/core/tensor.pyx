@@ -1,3 +1,4 @@
+# cython: c_api_binop_methods=True
 """Tensors and Variables. Whatever needs an op is installed from above, by `methods.py`."""
 cimport cython
 from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
@@ -204,83 +205,45 @@ cdef class Tensor:
     def __invert__(self):
         return installed["__invert__"](self)
 
-    def __add__(self, other):
-        return operate(ADD, self, other)
+    # With `c_api_binop_methods` either operand may be the tensor, so these are also reflected.
+    def __add__(a, b):
+        return operate(ADD, a, b)
 
-    def __radd__(self, other):
-        return operate(ADD, other, self)
+    def __sub__(a, b):
+        return operate(SUB, a, b)
 
-    def __sub__(self, other):
-        return operate(SUB, self, other)
+    def __mul__(a, b):
+        return operate(MUL, a, b)
 
-    def __rsub__(self, other):
-        return operate(SUB, other, self)
+    def __truediv__(a, b):
+        return operate(TRUEDIV, a, b)
 
-    def __mul__(self, other):
-        return operate(MUL, self, other)
+    def __floordiv__(a, b):
+        return operate(FLOORDIV, a, b)
 
-    def __rmul__(self, other):
-        return operate(MUL, other, self)
+    def __mod__(a, b):
+        return operate(MOD, a, b)
 
-    def __truediv__(self, other):
-        return operate(TRUEDIV, self, other)
+    def __matmul__(a, b):
+        return operate(MATMUL, a, b)
 
-    def __rtruediv__(self, other):
-        return operate(TRUEDIV, other, self)
+    def __pow__(a, b, modulus):
+        return operate(POW, a, b)
 
-    def __floordiv__(self, other):
-        return operate(FLOORDIV, self, other)
+    def __and__(a, b):
+        return operate(AND, a, b)
 
-    def __rfloordiv__(self, other):
-        return operate(FLOORDIV, other, self)
+    def __or__(a, b):
+        return operate(OR, a, b)
 
-    def __mod__(self, other):
-        return operate(MOD, self, other)
+    def __xor__(a, b):
+        return operate(XOR, a, b)
 
-    def __rmod__(self, other):
-        return operate(MOD, other, self)
+    def __lshift__(a, b):
+        return operate(LSHIFT, a, b)
 
-    def __matmul__(self, other):
-        return operate(MATMUL, self, other)
-
-    def __rmatmul__(self, other):
-        return operate(MATMUL, other, self)
-
-    def __pow__(self, other, modulus):
-        return operate(POW, self, other)
-
-    def __rpow__(self, other, modulus):
-        return operate(POW, other, self)
-
-    def __and__(self, other):
-        return operate(AND, self, other)
-
-    def __rand__(self, other):
-        return operate(AND, other, self)
-
-    def __or__(self, other):
-        return operate(OR, self, other)
-
-    def __ror__(self, other):
-        return operate(OR, other, self)
-
-    def __xor__(self, other):
-        return operate(XOR, self, other)
-
-    def __rxor__(self, other):
-        return operate(XOR, other, self)
-
-    def __lshift__(self, other):
-        return operate(LSHIFT, self, other)
-
-    def __rlshift__(self, other):
-        return operate(LSHIFT, other, self)
-
-    def __rshift__(self, other):
-        return operate(RSHIFT, self, other)
-
-    def __rrshift__(self, other):
-        return operate(RSHIFT, other, self)
+    def __rshift__(a, b):
+        return operate(RSHIFT, a, b)
 
 
 @cython.no_gc

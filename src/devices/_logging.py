@@ -59,8 +59,7 @@ class LoggingDevice(Device):
         return self._adopt(from_numpy(array))
 
     def copy_out(self, handle: Array) -> NumpyArray:
-        self.log.append(LogEntry("copy_out", [handle]))
-        return host_values(transfer(handle, None))
+        return host_values(self._give_up(handle, None))
 
     def execute(self, op: Operation, inputs: Sequence[Any]) -> Any:
         self.log.append(entry := LogEntry(op.name, inputs))

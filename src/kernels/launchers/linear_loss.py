@@ -6,6 +6,7 @@ from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
 from . import microkernels
 from .elementwise import cast, contiguous
+from .softmax import bad_label
 
 # What a block's logits and partial sums may take. With the smaller spaces, that is under 100 MB.
 _BLOCK_BYTES = 80_000_000
@@ -16,12 +17,7 @@ _CHUNK = 480
 # A segment is the classes of one task of the backward pass, which sums x's gradient by itself.
 _SEGMENT, _MOST_SEGMENTS = 1024, 16
 
-
-def _bad_label(name: str, label: int, row: int, classes: int, _: int) -> Exception:
-    return ValueError(f"{name}: label {label} in row {row} is not one of {classes} classes")
-
-
-_LINEAR_LOSS = Kernel("linear_loss", "linear_loss", explain=_bad_label)
+_LINEAR_LOSS = Kernel("linear_loss", "linear_loss", explain=bad_label)
 
 
 def _round_up(count: int, multiple: int) -> int:

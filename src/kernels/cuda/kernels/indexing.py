@@ -130,15 +130,13 @@ def count_up(dtype: str) -> Program:
     )
 
 
-def _launch(
-    gpu: Gpu, action: str, launch: Launch, picked: Array, table: Array, indices: Array
-) -> None:
+def _launch(gpu: Gpu, action: str, launch: Launch, *arrays: Array) -> None:
+    picked, table, indices = map(gpu.resident, arrays)
     negatives = launch.settings.negatives
     length = launch.settings.length if action == "wrap" else table.shape[1]
     lowest = {REFUSED: 0, SKIPPED: -1}.get(negatives, -length)
     fault = gpu.fault_code(launch.kernel.explain, launch.op_name)
     limits = lowest, length, negatives == SKIPPED, fault
-    picked, table, indices = map(gpu.resident, (picked, table, indices))
     width = width_for(gpu, picked, table) if action == "gather" and not indices.strides[2] else 1
     steps = [
         (0, 0, 1) if action == "wrap" else (*x.strides[:2], width * x.strides[2])

@@ -233,15 +233,10 @@ def _add_up_along(gpu: Gpu, out: Array, x: Array) -> None:
 
 
 @variant("reductions", "reduce")
-def _reduce(gpu: Gpu, launch: Launch) -> None:
-    (out, x, center), settings = launch.operands, launch.settings
-    reduce_into(gpu, _KINDS[settings.kind], out, x, settings.axes, center, settings.divisor)
-
-
 @variant("any_dtype_reductions", "widen")
-def _widen(gpu: Gpu, launch: Launch) -> None:
-    (out, x), settings = launch.operands, launch.settings
-    reduce_into(gpu, _KINDS[settings.kind], out, x, settings.axes)
+def _reduce(gpu: Gpu, launch: Launch) -> None:
+    (out, x, center, *_), settings = (*launch.operands, None), launch.settings
+    reduce_into(gpu, _KINDS[settings.kind], out, x, settings.axes, center, settings.divisor)
 
 
 @variant("reductions", "find")
