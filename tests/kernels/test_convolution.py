@@ -36,6 +36,7 @@ def test_what_an_earlier_product_left_behind_is_not_added():
         ((1, 600, 3, 3), (70, 600, 3, 3), 1),
         ((3, 1, 1, 500), (150, 1, 1, 3), 1),
         ((1, 2, 2, 512), (130, 2, 2, 1), 1),
+        ((7, 2, 3, 1), (5, 2, 3, 1), 1),
     ],
 )
 def test_few_outputs_and_their_gradients(image, weight, dilation, dtype, thread_counts, directly):

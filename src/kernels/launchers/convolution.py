@@ -172,7 +172,9 @@ def _weight_grad(
         sums = empty((chunks, *shape[2:], groups), x.dtype)
         _launch(_DEPTHWISE_WEIGHT_GRAD, slides, g, channels_last(x), sums, op_name=name)
         return contiguous(permute(total(sums, (0,), True), (3, 0, 1, 2)))
-    upstreams = _groups_of(g, 3, groups)
+    # The kernel steps from pixel to pixel by the width's stride. A width of one may have any
+    # stride, so go by way of rows, which gives it the row-major one.
+    upstreams = _groups_of(reshape(reshape(g, (-1, shape[0])), g.shape), 3, groups)
     method = _Method(upstreams[0], shape[1], slides, x, autocast)
     images = _groups_of(method.source(pixels_first(x)), 3, groups)
     splits = method.family.gradient_splits(*method.sizes)
