@@ -80,3 +80,19 @@ def test_a_cnn_gives_each_image_the_same_logits_alone_as_in_a_batch(wrap):
     alone = np.concatenate([model(image[None]).numpy() for image in images])
     assert np.isfinite(together).all()
     np.testing.assert_allclose(alone, together, rtol=0, atol=1e-5 * np.abs(together).max())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("channels", "stride", "dilation"), [(3, 1, 1), (19, 2, 1), (19, 1, 2)])
+def test_depthwise_padding_times_a_weight_that_is_not_finite_is_nan(
+    channels, stride, dilation, dtype
+):
+    x, weight = whole_numbers(0, 2, channels, 7, 9) + 4, whole_numbers(1, channels, 1, 3, 3)
+    weight[0, 0, 0, 1], weight[1, 0, 1, 0], weight[-1, 0, 2, 2] = np.inf, np.nan, -np.inf
+    padded = np.pad(x, [(0, 0), (0, 0), (2, 2), (2, 2)])
+    windows = sliding_window_view(padded, (2 * dilation + 1,) * 2, (2, 3))
+    with np.errstate(invalid="ignore"):
+        terms = windows[:, :, ::stride, ::stride, ::dilation, ::dilation] * weight[:, None]
+    operands = hg.tensor(x.astype(dtype)), hg.tensor(weight.astype(dtype))
+    out = hg.conv2d(*operands, stride=stride, padding=2, dilation=dilation, groups=channels)
+    np.testing.assert_array_equal(out, terms.sum((4, 5)))

@@ -4,6 +4,7 @@ The images are row-major (batch, height, width, channels), and the filters (rows
 channels). A *tile* is a few neighbouring pixels of one row, by one vector of channels. Padding is
 never stored: a tile leaves out the taps that would read it.
 """
+from libc.math cimport NAN, isfinite
 from libc.stdint cimport int64_t, uint64_t
 
 from ..._call cimport Call, ConvolutionSettings, ceil_div, share_start
@@ -380,10 +381,40 @@ cdef inline int64_t work_of(const Call* call) noexcept nogil:
     return call.layouts[TILED].size * ceil_div(filter_shape(call)[0] * filter_shape(call)[1], 4)
 
 
+cdef inline bint has_finite_filters(const Call* call) noexcept nogil:
+    cdef const real* taps = <real*>call.data[FILTERS]
+    cdef int64_t size = call.layouts[FILTERS].size, i
+    cdef vec zero = splat(0)
+    cdef ivec bits = to_bits(load_first(taps + size - size % LANES, size % LANES) * zero)
+    for i in range(size // LANES):
+        bits |= to_bits(load(taps + i * LANES) * zero)
+    return not any_lane(not_equal(from_bits(bits), zero))
+
+
+cdef void multiply_padding(const Call* call) noexcept nogil:
+    """Add what the tiles left out: a zero of the padding times a tap that is not finite is NaN."""
+    cdef const ConvolutionSettings* slide = &call.settings.depthwise
+    cdef const int64_t* shape = call.layouts[TILED].shape
+    cdef const int64_t* source = call.layouts[SOURCE].shape
+    cdef int64_t columns = filter_shape(call)[1], at, tap, pixel, y, x
+    for at in range(call.layouts[FILTERS].size):
+        if isfinite((<real*>call.data[FILTERS])[at]):
+            continue
+        tap = at // shape[3]
+        for pixel in range(shape[0] * shape[1] * shape[2]):
+            y, x = pixel // shape[2] % shape[1], pixel % shape[2]
+            y = y * slide.stride_down - slide.top + tap // columns * slide.dilation_down
+            x = x * slide.stride_across - slide.left + tap % columns * slide.dilation_across
+            if not (0 <= y < source[1] and 0 <= x < source[2]):
+                (<real*>call.data[TILED])[pixel * shape[3] + at % shape[3]] = NAN
+
+
 cdef int depthwise(Call* call) noexcept nogil:
     if call.settings.depthwise.relu:
         count_path("depthwise: relu")
     for_shares(call, forward_share, segment_count(call), work_of(call))
+    if not has_finite_filters(call):
+        multiply_padding(call)
     return 0
 
 
