@@ -39,7 +39,10 @@ py.install_sources('kernels/v1.pxd', subdir: 'hotgrad/kernels')
 
 # Each elementwise function is defined once, in ops/. Its CPU loop and GPU function are made here.
 generated_formulas = custom_target(
-  input: ['../tools/generate_formulas.py', 'kernels/cpu/elementwise/hand_written.pxi', op_sources],
+  input: [
+    '../tools/generate_formulas.py', 'kernels/cpu/elementwise/hand_written.pxi',
+    'kernels/cpu/simd/vectors.pxd', 'kernels/cpu/simd/vector_math.pxi', op_sources,
+  ],
   output: [
     'generated.py', 'generated_vectors.pxi', 'generated_cheap_loops.pxi',
     'generated_costly_loops.pxi',

@@ -3,7 +3,7 @@
 The build runs this. It reads the sources as text, so hotgrad need not be built yet.
 src/ops/formulas.py says what a definition may contain.
 
-Usage: generate_formulas.py HAND_WRITTEN.pxi SOURCE.py... OUTPUT_FOLDER
+Usage: generate_formulas.py HAND_WRITTEN.pxi [VECTOR_LIBRARY.pxi]... SOURCE.py... OUTPUT_FOLDER
 """
 
 from __future__ import annotations
@@ -235,17 +235,24 @@ class ScalarTranslator(Translator):
     }
 
 
-def vector_functions(definitions: dict[str, Definition], hand_written: Path) -> Iterator[str]:
+def vector_functions(
+    definitions: dict[str, Definition], hand_written: Path, libraries: list[Path]
+) -> Iterator[str]:
     """Cython: an inline function on vectors for each definition that is not written by hand."""
     written = re.findall(r"^cdef inline vec (\w+)_of\(", hand_written.read_text("utf-8"), re.M)
+    library = "".join(path.read_text("utf-8") for path in libraries)
+    provided = re.findall(r"^(?:cdef inline| {3}) vec v(\w+)", library, re.M)
     for name, definition in definitions.items():
         if name in written:
             continue
-        if not definition.body:
-            definition.refuse(definition.node, f"{hand_written.name} has no {name}_of")
         parameters = ", ".join(f"vec {each}_" for each in definition.parameters)
         yield f"\ncdef inline vec {name}_of({parameters}) noexcept nogil:"
-        yield from (f"    {line}" for line in VectorTranslator(definition, definitions).lines())
+        if name in provided:
+            yield f"    return v{name}({', '.join(f'{each}_' for each in definition.parameters)})"
+        elif definition.body:
+            yield from (f"    {line}" for line in VectorTranslator(definition, definitions).lines())
+        else:
+            definition.refuse(definition.node, f"{hand_written.name} has no {name}_of")
 
 
 def vector_loops(definitions: list[Definition]) -> Iterator[str]:
@@ -289,7 +296,9 @@ def write(path: Path, lines: Iterable[str]) -> None:
 
 
 def main() -> None:
-    hand_written, *sources, folder = map(Path, sys.argv[1:])
+    hand_written, *paths, folder = map(Path, sys.argv[1:])
+    sources = [path for path in paths if path.suffix == ".py"]
+    libraries = [path for path in paths if path not in sources]
     definitions: dict[str, Definition] = {}
     for source in sorted(sources):
         for each in read_definitions(source):
@@ -298,7 +307,7 @@ def main() -> None:
     loops = [each for each in definitions.values() if each.cost]
     cheap = [each for each in loops if each.cost <= MOST_ARITHMETIC_COST]
     costly = [each for each in loops if each.cost > MOST_ARITHMETIC_COST]
-    write(folder / "generated_vectors.pxi", vector_functions(definitions, hand_written))
+    write(folder / "generated_vectors.pxi", vector_functions(definitions, hand_written, libraries))
     write(folder / "generated_cheap_loops.pxi", vector_loops(cheap))
     write(folder / "generated_costly_loops.pxi", vector_loops(costly))
     write(folder / "generated.py", scalar_module(definitions))

@@ -1,41 +1,6 @@
 # The formulas that the CPU does in its own way. A function `NAME_of` here takes the place of the
-# body that src/ops gives NAME. Include this after vector_math.pxi.
-
-
-cdef inline vec abs_of(vec x) noexcept nogil:
-    return vabs(x)
-
-
-cdef inline vec floor_of(vec x) noexcept nogil:
-    return vfloor(x)
-
-
-cdef inline vec ceil_of(vec x) noexcept nogil:
-    return vceil(x)
-
-
-cdef inline vec round_of(vec x) noexcept nogil:
-    return vround(x)
-
-
-cdef inline vec sqrt_of(vec x) noexcept nogil:
-    return vsqrt(x)
-
-
-cdef inline vec exp_of(vec x) noexcept nogil:
-    return vexp(x)
-
-
-cdef inline vec expm1_of(vec x) noexcept nogil:
-    return vexpm1(x)
-
-
-cdef inline vec log_of(vec x) noexcept nogil:
-    return vlog(x)
-
-
-cdef inline vec log1p_of(vec x) noexcept nogil:
-    return vlog1p(x)
+# body that src/ops gives NAME. So does a function `vNAME` of simd/, such as `vexp`.
+# Needs simd/vector_math.pxi.
 
 
 cdef inline vec log_of_split(vec exponent, vec f, int base) noexcept nogil:
@@ -68,30 +33,6 @@ cdef inline vec log10_of(vec x) noexcept nogil:
     return log_to_base(x, 10)
 
 
-cdef inline vec sin_of(vec x) noexcept nogil:
-    return vsin(x)
-
-
-cdef inline vec cos_of(vec x) noexcept nogil:
-    return vcos(x)
-
-
-cdef inline vec tanh_of(vec x) noexcept nogil:
-    return vtanh(x)
-
-
-cdef inline vec erf_of(vec x) noexcept nogil:
-    return verf(x)
-
-
-cdef inline vec pow_of(vec a, vec b) noexcept nogil:
-    return vpow(a, b)
-
-
-cdef inline vec fmod_of(vec a, vec b) noexcept nogil:
-    return vfmod(a, b)
-
-
 cdef inline vec fma_of(vec a, vec b, vec c) noexcept nogil:
     return fma(a, b, c)
 
@@ -114,10 +55,6 @@ cdef inline vec at_least_of(vec x, vec low) noexcept nogil:
 
 cdef inline vec bounded_of(vec x, vec limit) noexcept nogil:
     return smaller(limit, larger(-limit, x))
-
-
-cdef inline vec exp_nonpositive_of(vec x) noexcept nogil:
-    return vexp_nonpositive(x)
 
 
 cdef inline vec normal_cdf_of(vec x) noexcept nogil:
