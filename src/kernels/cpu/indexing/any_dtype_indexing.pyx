@@ -7,7 +7,7 @@ from ..._call cimport (
 )
 from ..._tuning cimport MANY_SHARES, SHARE_WORK
 from ...system.debug cimport count_path
-from ..sharing cimport for_shares
+from ..sharing cimport Share, for_shares
 from ..simd.vectors cimport prefetch
 
 ctypedef fused item:
@@ -16,10 +16,11 @@ ctypedef fused item:
     uint32_t
     uint64_t
 
-ctypedef fused summand:
+ctypedef fused number:
     uint8_t
-    uint32_t
-    uint64_t
+    uint16_t  # bfloat16, which is only ever replaced
+    int32_t
+    int64_t
     float
     double
 
@@ -45,6 +46,10 @@ cdef enum:
     FROM_THE_END = 0
     REFUSED = 1
     SKIPPED = 2
+
+# How a scatter combines an element of the table with a pick.
+cdef enum:
+    REPLACE, MULTIPLY, SMALLER, LARGER, ADD
 
 
 cdef inline int64_t wrapped(int64_t index, int64_t length) noexcept nogil:
@@ -168,8 +173,18 @@ cdef int gather(Call* call) noexcept nogil:
     return find_fault(call, INDICES, call.layouts[TABLE].shape[1]) if call.fault[0] else 0
 
 
+cdef inline void combine(number* place, number new, int how) noexcept nogil:
+    cdef number old = place[0]
+    if how == REPLACE:
+        place[0] = new
+    elif how == ADD or how == MULTIPLY:
+        place[0] = old + new if how == ADD else old * new
+    else:
+        place[0] = new if new != new or (new < old if how == SMALLER else new > old) else old
+
+
 cdef inline void scatter_rows(
-    summand* table, const summand* values, const int64_t* indices, const Call* call, int64_t wrap,
+    number* table, const number* values, const int64_t* indices, const Call* call, int64_t wrap,
     int64_t low, int64_t high,
 ) noexcept nogil:
     """The picks in range are listed first, since a branch on each would be mispredicted."""
@@ -178,7 +193,7 @@ cdef inline void scatter_rows(
     cdef int64_t index_step = call.layouts[INDICES].strides[1]
     cdef int64_t mine[LISTED]
     cdef int64_t first = 0, count, pick, row, i, j
-    cdef const summand* source
+    cdef const number* source
     while first < picks:
         count = 0
         for pick in range(first, min(first + LISTED, picks)):
@@ -186,7 +201,7 @@ cdef inline void scatter_rows(
             count += (low <= row) & (row < high)
         for i in range(count):
             source = values + mine[min(i + ROWS_AHEAD, count - 1)] * value_step
-            for j in range(min(ceil_div(inner * sizeof(summand), 64), LINES_AHEAD)):
+            for j in range(min(ceil_div(inner * sizeof(number), 64), LINES_AHEAD)):
                 prefetch(<char*>source + 64 * j)
             source = values + mine[i] * value_step
             row = wrapped(indices[mine[i] * index_step], wrap)
@@ -196,40 +211,47 @@ cdef inline void scatter_rows(
 
 
 cdef inline void scatter_into(
-    summand* table, const Call* call, int64_t outer, int64_t low, int64_t high
+    number* table, const Call* call, int64_t outer, int64_t low, int64_t high, int how
 ) noexcept nogil:
-    """Add the picks that belong in rows `low` to `high` of one row-major matrix, in order."""
+    """Apply the picks that belong in rows `low` to `high` of one row-major matrix, in order."""
     cdef const int64_t* by = call.layouts[PICKED].strides
     cdef const int64_t* at = call.layouts[INDICES].strides
-    cdef const summand* values = <summand*>call.data[PICKED] + outer * by[0]
+    cdef const number* values = <number*>call.data[PICKED] + outer * by[0]
     cdef const int64_t* indices = <int64_t*>call.data[INDICES] + outer * at[0]
     cdef int64_t length = call.layouts[TABLE].shape[1], inner = call.layouts[TABLE].shape[2]
     cdef int64_t wrap = length if call.settings.gather.negatives == FROM_THE_END else 0
-    cdef int64_t row, j, _i
+    cdef int64_t picks = call.layouts[PICKED].shape[1], row, j, _pick
+    cdef int64_t index_step = at[1], value_step = by[1], step = by[2]
     table += outer * length * inner
-    if at[2] == 0 and by[2] == 1 and high - low < length:
+    if how == ADD and at[2] == 0 and by[2] == 1 and high - low < length:
         count_path("scatter: some rows of the table")
         scatter_rows(table, values, indices, call, wrap, low, high)
         return
     if inner == 1:
-        for j in range(call.layouts[PICKED].shape[1]):
-            row = wrapped(indices[j * at[1]], wrap)
-            if low <= row < high:
-                table[row] += values[j * by[1]]
+        for j in range(picks):
+            row = wrapped(indices[j * index_step], wrap)
+            if <uint64_t>row < <uint64_t>length:  # one column is never shared by rows
+                combine(table + row, values[j * value_step], how)
         return
-    for _i in range(call.layouts[PICKED].shape[1]):
-        if at[2] == 0 and by[2] == 1:
+    if at[2] == 0 and step == 1:
+        for _pick in range(picks):
             row = wrapped(indices[0], wrap)
             if low <= row < high:
                 for j in range(inner):
-                    table[row * inner + j] += values[j]
+                    combine(table + row * inner + j, values[j], how)
+            values, indices = values + value_step, indices + index_step
+        return
+    for _pick in range(picks):
+        if at[2] == 0:
+            row = wrapped(indices[0], wrap)
+            for j in range(inner if low <= row < high else 0):
+                combine(table + row * inner + j, values[j * step], how)
         else:
             for j in range(inner):
                 row = wrapped(indices[j * at[2]], wrap)
                 if low <= row < high:
-                    table[row * inner + j] += values[j * by[2]]
-        values += by[1]
-        indices += at[1]
+                    combine(table + row * inner + j, values[j * step], how)
+        values, indices = values + value_step, indices + index_step
 
 
 cdef bint is_crowded(const Call* call, int64_t outer) noexcept nogil:
@@ -274,38 +296,65 @@ cdef void scatter_crowd(const Call* call, int64_t outer, OpenSum* sums) noexcept
             table[sums[i].place] = <float>sums[i].total
 
 
-cdef void scatter_units(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+cdef void scatter_units(
+    number* table, const Call* call, int64_t first, int64_t end, char* scratch, int how
+) noexcept nogil:
     """A unit is a row of the table, or if rows are short a whole matrix of it."""
     cdef int64_t length = call.layouts[TABLE].shape[1], outer, low, high
-    cdef int dtype = call.layouts[TABLE].dtype
     # Whole rows of some width are added as vectors, which is several times faster.
-    cdef bint may_crowd = dtype == FLOAT32 and call.layouts[PICKED].shape[1] >= CROWD and (
+    cdef bint may_crowd = number is float and call.layouts[PICKED].shape[1] >= CROWD and (
         call.layouts[INDICES].strides[2] != 0 or call.layouts[TABLE].shape[2] < 8
     )
     if not shares_rows(call):
         first, end = first * length, end * length
     for outer in range(first // length, ceil_div(end, length)):
         low, high = max(first - outer * length, 0), min(end - outer * length, length)
-        if may_crowd and is_crowded(call, outer):
+        if how == REPLACE or number is uint16_t:  # each way gets loops of its own
+            scatter_into(table, call, outer, low, high, <int>REPLACE)
+        elif how == MULTIPLY:
+            scatter_into(table, call, outer, low, high, <int>MULTIPLY)
+        elif how == SMALLER:
+            scatter_into(table, call, outer, low, high, <int>SMALLER)
+        elif how == LARGER:
+            scatter_into(table, call, outer, low, high, <int>LARGER)
+        elif may_crowd and is_crowded(call, outer):
             scatter_crowd(call, outer, <OpenSum*>scratch)
-        elif dtype == FLOAT32:
-            scatter_into(<float*>call.data[TABLE], call, outer, low, high)
-        elif dtype == FLOAT64:
-            scatter_into(<double*>call.data[TABLE], call, outer, low, high)
-        elif dtype == INT64:
-            scatter_into(<uint64_t*>call.data[TABLE], call, outer, low, high)
-        elif dtype == INT32:
-            scatter_into(<uint32_t*>call.data[TABLE], call, outer, low, high)
         else:
-            scatter_into(<uint8_t*>call.data[TABLE], call, outer, low, high)
+            scatter_into(table, call, outer, low, high, <int>ADD)
+
+
+cdef void scatter_share(
+    const Call* call, int64_t first, int64_t end, char* scratch, int how
+) noexcept nogil:
+    cdef int dtype = call.layouts[TABLE].dtype
+    if dtype == FLOAT32:
+        scatter_units(<float*>call.data[TABLE], call, first, end, scratch, how)
+    elif dtype == FLOAT64:
+        scatter_units(<double*>call.data[TABLE], call, first, end, scratch, how)
+    elif dtype == INT64:
+        scatter_units(<int64_t*>call.data[TABLE], call, first, end, scratch, how)
+    elif dtype == INT32:
+        scatter_units(<int32_t*>call.data[TABLE], call, first, end, scratch, how)
+    elif item_size(dtype) == 2:
+        scatter_units(<uint16_t*>call.data[TABLE], call, first, end, scratch, how)
+    else:
+        scatter_units(<uint8_t*>call.data[TABLE], call, first, end, scratch, how)
+
+
+cdef void add_share(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    scatter_share(call, first, end, scratch, ADD)
+
+
+cdef void combine_share(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    scatter_share(call, first, end, scratch, call.settings.scatter.how)
 
 
 cdef inline bint shares_rows(const Call* call) noexcept nogil:
     return call.layouts[INDICES].strides[2] == 0 and call.layouts[TABLE].shape[2] >= 64
 
 
-cdef int scatter_add(Call* call) noexcept nogil:
-    """table[o, indices[o, i, j], j] += picked[o, i, j], into a row-major table."""
+cdef int run_scatter(Call* call, Share share) noexcept nogil:
+    """Combine table[o, indices[o, i, j], j] with picked[o, i, j]. A bad index changes nothing."""
     cdef const Layout* table = call.layouts[TABLE]
     cdef int64_t units = table.shape[0] * (table.shape[1] if shares_rows(call) else 1)
     cdef int64_t work = call.layouts[PICKED].size
@@ -320,8 +369,16 @@ cdef int scatter_add(Call* call) noexcept nogil:
         )
         if shares_rows(call):  # every task reads all the indices, so one for each thread
             work = min(work, MANY_SHARES * SHARE_WORK * thread_count(call))
-        for_shares(call, scatter_units, units, work)
+        for_shares(call, share, units, work)
     return 0
+
+
+cdef int scatter_add(Call* call) noexcept nogil:
+    return run_scatter(call, add_share)
+
+
+cdef int scatter(Call* call) noexcept nogil:
+    return run_scatter(call, combine_share)
 
 
 cdef int wrap_indices(Call* call) noexcept nogil:
@@ -395,8 +452,6 @@ cdef int count_up(Call* call) noexcept nogil:
     for_shares(call, count_units, ceil_div(call.layouts[0].size, BLOCK), call.layouts[0].size)
     return 0
 
-
-include "scatter_reduce.pxi"
 
 KERNELS = {
     "scatter": <size_t>scatter,
