@@ -43,7 +43,8 @@ cdef Array output_for(Array x):
 cdef int run(str name, int kind, Array out, Array x, Array values) except -1:
     cdef Settings settings
     settings.softmax.kind, settings.softmax.label_smoothing = kind, 0
-    return launch(KERNEL, name, x.layout.dtype, (out, dense_rows(x, out), values, None), &settings)
+    cdef Kernel kernel = SHARING if kind == SHARES else KERNEL
+    return launch(kernel, name, x.layout.dtype, (out, dense_rows(x, out), values, None), &settings)
 
 
 def softmax(Array x not None, bint logarithm):
@@ -55,11 +56,9 @@ def softmax(Array x not None, bint logarithm):
 def shares(Array x not None):
     """The gradient of logsumexp, for rows of 1 to `LONGEST_SHARED` elements."""
     cdef Array out = new_array(x.layout.dtype, x.layout.ndim, x.layout.shape)
-    cdef Settings settings
-    settings.softmax.kind, settings.softmax.label_smoothing = SHARES, 0
     if not 0 < x.layout.shape[x.layout.ndim - 1] <= SHORT_ROW:
         raise ValueError(f"logsumexp: rows of shape {x.shape} are not short")
-    launch(SHARING, "logsumexp", x.layout.dtype, (out, dense_rows(x, out), None, None), &settings)
+    run("logsumexp", SHARES, out, x, None)
     return out
 
 

@@ -60,15 +60,11 @@ cdef inline void take_tap(
 
 
 cdef inline vec load_spaced(const real* place, int64_t spacing, int64_t lanes) noexcept nogil:
-    cdef real values[LANES]
-    cdef int64_t i
     if spacing == 1:
         return load_some(place, lanes)
     if spacing == 2 and lanes >= LANES:
         return load_alternate(place)
-    for i in range(LANES):
-        values[i] = place[i * spacing] if i < lanes else 0
-    return load(values)
+    return read_lanes(place, spacing, min(lanes, LANES))
 
 
 cdef inline void pool_lanes(

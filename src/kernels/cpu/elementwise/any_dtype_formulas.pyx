@@ -7,6 +7,7 @@ from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint8_t, uint64_t
 
 from ..._call cimport BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, item_size
 from ...system.debug cimport count_path
+from ..elements cimport integer, number
 from .block cimport Block
 
 
@@ -21,18 +22,6 @@ cdef extern from *:
     """
     uint64_t high_product "hg_high_product"(uint64_t a, uint64_t b) nogil
     const bint HAS_WIDE_CASTS "HG_HAS_WIDE_CASTS"  # between vectors of int64 and of double
-
-ctypedef fused integer:
-    uint8_t
-    int32_t
-    int64_t
-
-ctypedef fused number:
-    uint8_t
-    int32_t
-    int64_t
-    float
-    double
 
 ctypedef fused other_number:
     uint8_t

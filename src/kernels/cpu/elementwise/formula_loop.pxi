@@ -1,4 +1,5 @@
 # The loop that each vector formula is inlined into.
+# Needs block.pxd and simd/vectors.pxd.
 from ...system.debug cimport count_path, counting
 
 cdef enum:

@@ -7,12 +7,8 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 from ..._call cimport BOOL, INT32, INT64, Call, Layout, ceil_div
 from ...system.debug cimport count_path
+from ..elements cimport integer
 from ..sharing cimport for_shares
-
-ctypedef fused integer:
-    uint8_t
-    int32_t
-    int64_t
 
 # What is multiplied. The low bits of a product need only the low bits of its factors.
 ctypedef fused word:

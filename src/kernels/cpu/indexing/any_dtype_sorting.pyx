@@ -6,14 +6,8 @@ from ..._call cimport (
     FLOAT32, FLOAT64, INT32, INT64, SCRATCH_BYTES, Call, run_tasks, share_start, thread_count,
 )
 from ...system.debug cimport count_path
+from ..elements cimport number
 from ..sharing cimport for_shares
-
-ctypedef fused number:
-    uint8_t
-    int32_t
-    int64_t
-    float
-    double
 
 cdef enum:
     SIEVE = 64  # elements that are tested at once for whether any can be among the first

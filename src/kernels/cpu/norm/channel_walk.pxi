@@ -1,5 +1,5 @@
 # Walking an array of (outer, channels, inner) so that each channel's numbers stay in registers.
-# Include this after `from ..simd.vectors cimport *`.
+# Needs simd/vectors.pxd.
 #
 # Lanes run along the inner axis, and then a *run* is one plane. If that axis has size 1 they run
 # along the channels, and a run is one row of them.

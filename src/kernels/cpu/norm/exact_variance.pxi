@@ -1,5 +1,5 @@
 # The slow, safe way to a mean and a variance, for when the quick way cannot be trusted.
-# Include this after matrices.pxi.
+# Needs simd/matrices.pxi.
 from libc.math cimport frexp, isfinite, ldexp, sqrt
 
 from ...system.debug cimport count_path

@@ -206,17 +206,13 @@ cdef bint find_moments(const Groups* s, bint may_move) noexcept nogil:
 
 
 cdef void normalize_groups(const Groups* s) noexcept nogil:
-    cdef int64_t group, channel
+    cdef int64_t channel
     cdef Moments moments
     cdef real slope
-    for group in range(s.count):
-        s.moments[group].center = sampled_mean(s, group)
-    if not find_moments(s, True):
-        find_moments(s, False)
     for channel in range(s.count * s.size):
         moments = s.moments[channel // s.size]
         slope = moments.scale * (s.weight[channel] if s.weight else 1)
-        row(s, SLOPE)[channel] = slope
+        row(s, CENTER)[channel], row(s, SLOPE)[channel] = moments.center, slope
         row(s, SHIFT)[channel] = (s.bias[channel] if s.bias else 0) - moments.residual * slope
     write_out(s, False)
 
@@ -243,53 +239,33 @@ cdef void pull_groups_back(const Groups* s) noexcept nogil:
     write_out(s, True)
 
 
-cdef inline double unit_of(real x, const Scaling* scaling) noexcept nogil:
-    return (<double>x * scaling.zoom - scaling.center - scaling.residual) / scaling.deviation
-
-
-cdef void normalize_carefully(const Groups* s, const Scaling* scaling) noexcept nogil:
-    cdef int64_t channel, pixel, at
-    cdef double weight, bias
-    for channel in range(s.size):
-        weight, bias = s.weight[channel] if s.weight else 1, s.bias[channel] if s.bias else 0
-        for pixel in range(s.outer * s.inner):
-            at = offset_of(s, channel, pixel)
-            s.out[at] = <real>(unit_of(s.x[at], scaling) * weight + bias)
-
-
-cdef void pull_back_carefully(const Groups* s, const Scaling* scaling) noexcept nogil:
-    cdef int64_t pixels = s.outer * s.inner, channel, pixel, at
-    cdef double* by_weight = s.sums + s.channels
-    cdef double plain = 0, aligned = 0, weight, rest
-    for channel in range(s.size):
-        weight, by_weight[channel] = s.weight[channel] if s.weight else 1, 0
-        for pixel in range(pixels):
-            at = offset_of(s, channel, pixel)
-            by_weight[channel] += s.g[at] * unit_of(s.x[at], scaling)
-        plain += weight * s.sums[channel] / (s.size * pixels)
-        aligned += weight * by_weight[channel] / (s.size * pixels)
-    for channel in range(s.size):
-        weight = s.weight[channel] if s.weight else 1
-        for pixel in range(pixels):
-            at = offset_of(s, channel, pixel)
-            rest = s.g[at] * weight - plain - unit_of(s.x[at], scaling) * aligned
-            s.out[at] = <real>(rest / scaling.deviation * scaling.zoom)
-
-
 cdef void redo_group(const Call* call, int64_t number) noexcept nogil:
-    """For a group whose squares may have overflowed or underflowed."""
+    """For a group whose squares may have overflowed or underflowed.
+
+    It is standardised carefully into the output, and then takes the usual pass from there.
+    """
     cdef Groups s = groups_at(call, number, 1)
-    cdef Scaling scaling
+    cdef int64_t size = s.size * s.outer * s.inner, i, at
+    cdef Moments standard = Moments(0, 0, 1)
+    cdef Scaling found
     cdef Axes axes
     cdef Layout group = call.layouts[<int>X][0]
     group.shape[2] = s.size
     gather_axes(&axes, &group, 0b1110, False)
-    if find_scaling(&scaling, s.x, &axes, True, axes.size, s.eps):
-        count_path("group norm: careful group")
-        if s.g:
-            pull_back_carefully(&s, &scaling)
-        else:
-            normalize_carefully(&s, &scaling)
+    if not find_scaling(&found, s.x, &axes, True, axes.size, s.eps):
+        return
+    count_path("group norm: careful group")
+    for i in range(size):
+        at = offset_of(&s, i % s.size, i // s.size)
+        s.out[at] = (<double>s.x[at] * found.zoom - found.center - found.residual) / found.deviation
+    s.x, s.moments = s.out, &standard
+    if not s.g:
+        normalize_groups(&s)
+        return
+    pull_groups_back(&s)
+    for i in range(size):
+        at = offset_of(&s, i % s.size, i // s.size)
+        s.out[at] = s.out[at] / found.deviation * found.zoom
 
 
 cdef void normalize_share(
@@ -306,6 +282,10 @@ cdef void normalize_share(
         if s.g:
             pull_groups_back(&s)
         else:
+            for group in range(count):
+                s.moments[group].center = sampled_mean(&s, group)
+            if not find_moments(&s, True):
+                find_moments(&s, False)
             normalize_groups(&s)
         for group in range(count):
             scale = s.moments[group].scale

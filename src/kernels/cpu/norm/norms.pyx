@@ -13,17 +13,13 @@ cdef enum:
     ROWS = 4
     RUN = 1024  # elements between two additions in double
 
-cdef struct Moments:
-    double mean
-    double scale  # one over the standard deviation
-    bint trusted
-
 # Its elements are standardised by (x - mean) * scale.
 cdef struct Row:
     const real* x
     double mean
     double scale
     double slope  # one over the standard deviation of the input's row
+    bint trusted
 
 
 cdef inline double row_sum(const real* x, int64_t count, real center, bint squares) noexcept nogil:
@@ -49,30 +45,6 @@ cdef inline const real* row_of(const Call* call, int operand, int64_t row) noexc
     return <real*>call.data[operand] + row * call.layouts[operand].strides[0]
 
 
-cdef inline Moments moments_at(
-    const Call* call, int operand, Moments* batch, int64_t row, int64_t first, int64_t end
-) noexcept nogil:
-    """The moments of the next row. They are found for a few at a time, which overlaps their waits.
-    """
-    cdef int64_t count = call.layouts[operand].shape[1], i
-    cdef int64_t size = ROWS if count <= RUN else 1, place = (row - first) & (size - 1)
-    cdef int64_t rows = 0 if place else min(size, end - row)
-    cdef double share = 1.0 / count if rows else 0, variance
-    for i in range(rows):
-        x, batch[i].mean = row_of(call, operand, row + i), 0
-        if call.settings.normalize.centered:
-            batch[i].mean = <real>(x[0] + row_sum(x, count, x[0], False) * share)
-    for i in range(rows):
-        batch[i].scale = row_sum(row_of(call, operand, row + i), count, batch[i].mean, True)
-    for i in range(rows):
-        variance = batch[i].scale * share + call.settings.normalize.eps
-        batch[i].scale = 1 / sqrt(variance)
-        batch[i].trusted = 1 / largest_trusted() < variance < largest_trusted() and (
-            batch[i].mean * batch[i].mean < variance * off_center()
-        )
-    return batch[place]
-
-
 cdef void standardize_carefully(const Call* call, Row* row, real* out) noexcept nogil:
     """Leave the standardised elements in `out`, and point the row at them."""
     cdef Scaling scaling
@@ -86,18 +58,34 @@ cdef void standardize_carefully(const Call* call, Row* row, real* out) noexcept 
             out[i] = (
                 (row.x[i] * scaling.zoom - scaling.center - scaling.residual) / scaling.deviation
             )
-        row[0] = Row(out, 0, 1, scaling.zoom / scaling.deviation)
+        row[0] = Row(out, 0, 1, scaling.zoom / scaling.deviation, True)
 
 
 cdef inline Row row_at(
-    const Call* call, int operand, Moments* batch, int64_t number, int64_t first, int64_t end
+    const Call* call, int operand, Row* batch, int64_t row, int64_t first, int64_t end
 ) noexcept nogil:
-    cdef Moments moments = moments_at(call, operand, batch, number, first, end)
-    cdef Row row = Row(row_of(call, operand, number), moments.mean, moments.scale, moments.scale)
-    if not moments.trusted:
+    """The next row. Moments are found for a few rows at a time, which overlaps their waits."""
+    cdef int64_t count = call.layouts[operand].shape[1], i
+    cdef int64_t size = ROWS if count <= RUN else 1, place = (row - first) & (size - 1)
+    cdef int64_t rows = 0 if place else min(size, end - row)
+    cdef double share = 1.0 / count if rows else 0, variance
+    for i in range(rows):
+        x = row_of(call, operand, row + i)
+        batch[i].x, batch[i].mean = x, 0
+        if call.settings.normalize.centered:
+            batch[i].mean = <real>(x[0] + row_sum(x, count, x[0], False) * share)
+    for i in range(rows):
+        batch[i].scale = row_sum(batch[i].x, count, batch[i].mean, True)
+    for i in range(rows):
+        variance = batch[i].scale * share + call.settings.normalize.eps
+        batch[i].scale = batch[i].slope = 1 / sqrt(variance)
+        batch[i].trusted = 1 / largest_trusted() < variance < largest_trusted() and (
+            batch[i].mean * batch[i].mean < variance * off_center()
+        )
+    if not batch[place].trusted:
         count_path("normalize: careful row")
-        standardize_carefully(call, &row, <real*>row_of(call, 0, number))
-    return row
+        standardize_carefully(call, batch + place, <real*>row_of(call, 0, row))
+    return batch[place]
 
 
 cdef void normalize_rows(
@@ -106,7 +94,7 @@ cdef void normalize_rows(
     cdef const real* weight = <real*>call.data[2]
     cdef const real* bias = <real*>call.data[3]
     cdef int64_t count = call.layouts[1].shape[1], row, at
-    cdef Moments batch[ROWS]
+    cdef Row batch[ROWS]
     cdef vec value, mean, scale
     for row in range(first, end):
         source = row_at(call, 1, batch, row, first, end)
@@ -185,7 +173,7 @@ cdef void pull_chunks_back(
     const Call* call, int64_t first, int64_t end, char* scratch
 ) noexcept nogil:
     cdef int64_t rows = call.layouts[3].shape[0], chunks = call.layouts[1].shape[0], chunk, row
-    cdef Moments batch[ROWS]
+    cdef Row batch[ROWS]
     for chunk in range(first, end):
         sums = cleared_sums(call, 1, chunk)
         start, stop = share_start(rows, chunks, chunk), share_start(rows, chunks, chunk + 1)

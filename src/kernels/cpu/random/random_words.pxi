@@ -1,6 +1,7 @@
 # The random words of a key: Threefry-2x32 with 20 rounds (Salmon et al., 2011), on a counter.
 # Words come in blocks of 32. Word j of block b is output j // 16 for the counter 16 b + j % 16,
 # so any stretch can be made alone, and is the same on every instruction set.
+# Needs simd/vectors.pxd.
 from libc.math cimport ceil
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 

@@ -4,14 +4,10 @@ from libc.stdint cimport int32_t, int64_t, uint8_t
 from ..._call cimport FLOAT32, FLOAT64, INT32, INT64, Call, ceil_div, item_size
 from ...system.debug cimport count_path
 from .kinds cimport *
+from ..elements cimport integer
 from ..sharing cimport for_shares
 
 include "axes.pxi"
-
-ctypedef fused integer:
-    uint8_t
-    int32_t
-    int64_t
 
 ctypedef fused floating:
     float

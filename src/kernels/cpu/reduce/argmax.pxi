@@ -1,13 +1,9 @@
 # The second half of argmax and argmin: finding where the extreme values lie.
+# Needs simd/matrices.pxi.
 
 cdef enum:
     SEARCH_COLUMNS = 256
     SHORT_SEARCH = 32  # in so few rows, comparing all is faster than branching on each find
-
-cdef struct Search:
-    const Call* call
-    int64_t units
-    int64_t tasks
 
 
 cdef inline mask matches(vec value, vec wanted) noexcept nogil:
@@ -100,16 +96,12 @@ cdef void find_in_short_rows(
         first += count
 
 
-cdef void find_task(void* context, int64_t task, char* scratch) noexcept nogil:
-    cdef const Search* search = <Search*>context
-    cdef const Call* call = search.call
+cdef void find_share(const Call* call, int64_t start, int64_t end, char* scratch) noexcept nogil:
     cdef int64_t length = call.layouts[1].shape[1], inner = call.layouts[1].shape[2]
     cdef int64_t blocks = ceil_div(inner, SEARCH_COLUMNS), unit, first, column, columns
     cdef const real* wanted = <real*>call.data[2]
     cdef int64_t* out = <int64_t*>call.data[0]
     cdef const real* x
-    cdef int64_t start = share_start(search.units, search.tasks, task)
-    cdef int64_t end = share_start(search.units, search.tasks, task + 1)
     if inner == 1 and length <= SHORT_SEARCH and end - start >= LANES:
         find_in_short_rows(call, start, end, <real*>scratch)
         return
@@ -134,12 +126,8 @@ cdef int find(Call* call) noexcept nogil:
     Operands, all row-major: int64 (outer, inner), the input (outer, length, inner), the values.
     """
     cdef const Layout* x = call.layouts[1]
-    cdef Search search = Search(call, x.shape[0] * ceil_div(x.shape[2], SEARCH_COLUMNS), 0)
-    search.tasks = max(min(search.units, x.size // TASK_ELEMENTS, 4 * thread_count(call)), 1)
     count_path("find: in rows" if x.shape[2] == 1 else "find: in columns")
     if x.shape[2] > SEARCH_COLUMNS:
         count_path("find: columns in blocks")
-    if search.tasks > 1:
-        count_path("find: split")
-    run_tasks(call, find_task, &search, search.tasks)
+    for_shares(call, find_share, x.shape[0] * ceil_div(x.shape[2], SEARCH_COLUMNS), x.size // 3)
     return 0

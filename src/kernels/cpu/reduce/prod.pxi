@@ -1,8 +1,6 @@
 # Products of floats that overflow or underflow only if the result does, and do not drift.
-# reductions.pyx includes this.
+# Needs axes.pxi, and the Job of reductions.pyx.
 from libc.math cimport fabs, frexp, isfinite, ldexp
-
-from ..sharing cimport for_shares
 
 cdef enum:
     CHAINS = 8  # of one run, which are multiplied side by side

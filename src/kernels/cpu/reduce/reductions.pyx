@@ -8,6 +8,7 @@ from libc.math cimport INFINITY, NAN
 from ..._call cimport Call, Layout, ceil_div, relaxed_store, run_tasks, share_start, thread_count
 from ...system.debug cimport count_path
 from .kinds cimport *
+from ..sharing cimport for_shares
 from ..simd.vectors cimport *
 
 include "axes.pxi"
