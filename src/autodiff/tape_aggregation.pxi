@@ -1,5 +1,5 @@
 # The part of the tape that adds up the gradients that reach one tensor, in place where it can.
-# It uses the imports of tape.pyx.
+# Needs the imports of tape.pyx.
 
 
 cdef inline bint looks_alike(Tensor a, Tensor b) noexcept:

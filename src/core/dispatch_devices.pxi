@@ -1,4 +1,5 @@
 # The part of the dispatch that involves devices. An array's `device` is None on the CPU.
+# Needs the imports of dispatch.pyx.
 
 
 def same_array(array):

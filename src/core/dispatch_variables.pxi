@@ -1,4 +1,5 @@
 # Changing Variables: updates in place, and assignments.
+# Needs the imports of dispatch.pyx.
 
 
 cpdef note_assignment(Variable variable):

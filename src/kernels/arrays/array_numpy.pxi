@@ -1,4 +1,5 @@
 # Sharing memory with NumPy's arrays, in both directions.
+# Needs array_dtypes.pxi.
 
 cdef extern from "numpy/arrayobject.h":
     PyTypeObject PyArray_Type

@@ -2,7 +2,7 @@
 #
 # The transform mixes a whole patch with a whole filter. So an output's rounding error is relative
 # to the patch, and not to the output's own window, and a zero tap does not hide its pixel.
-# This file needs images.pxi and winograd_transforms.pxi.
+# Needs images.pxi and winograd_transforms.pxi.
 
 cdef enum:
     # A patch may hold this many times the magnitude of its faintest quarter. Even data gives 9.

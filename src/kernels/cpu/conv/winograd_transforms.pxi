@@ -3,6 +3,7 @@
 # A 6x6 patch of the input and a 3x3 filter are each taken to 36 points, multiplied there, and the
 # products brought back to 4x4 outputs. A lane is a channel. The points along each axis are
 # 0, ±NEAR, ±FAR and infinity, which round about half as badly as the usual ±1 and ±2.
+# Needs filters.pxi.
 
 cdef extern from *:
     """

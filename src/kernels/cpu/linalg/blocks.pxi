@@ -1,5 +1,6 @@
 # Products and copies of blocks, cut into tasks by their shapes alone. The pool runs tasks that are
 # started from inside another task on that task's thread, so these may be called from anywhere.
+# Needs simd/matrices.pxi.
 
 # All by hand.
 cdef enum:

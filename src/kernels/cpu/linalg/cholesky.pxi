@@ -1,6 +1,7 @@
 # Cholesky's factor L of a = L @ L.T, and its gradient. Work that is still to be done lies in the
 # upper triangle, where each solve is for dense rows. The halves of a matrix are 1 and 2, and its
 # blocks 11, 12, 21 and 22.
+# Needs triangular.pxi.
 
 
 cdef int64_t factor_leaf(Matrix out, Matrix a, real scale, int64_t size) noexcept nogil:

@@ -1,6 +1,7 @@
 # LU with partial pivoting. The factors of a matrix have dense rows, and one row more than it has:
 # U lies on and above the diagonal, L below it, and the last row says which row each was swapped
 # with. A float holds those numbers exactly for any matrix that fits in memory.
+# Needs triangular.pxi.
 
 
 cdef inline real* swaps_of(Matrix factors, int64_t size) noexcept nogil:

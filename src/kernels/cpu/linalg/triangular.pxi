@@ -1,4 +1,5 @@
 # Solving a @ x = b for a triangular a, in the place of b.
+# Needs blocks.pxi.
 
 cdef struct Triangle:
     Matrix elements
