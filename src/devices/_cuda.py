@@ -68,7 +68,8 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         """Wait for all queued work, and raise any fault that it met."""
         with self._gpu as gpu:
-            gpu.synchronize()
+            gpu.wait()
+            gpu.check()
 
     def empty_cache(self) -> None:
         """Return spare buffers to the driver."""

@@ -61,10 +61,11 @@ def _as_planes(x: Array) -> Array:
     return reshape(x, (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
 
 
-def _pooled(x: Array, slides: Slides, largest: bool) -> tuple[Array, Array | None]:
+def pool(x: Array, slides: Slides, largest: bool = True) -> tuple[Array, Array | None]:
+    """The mean of each window, or its largest and which of its taps was the first to hold that."""
     batch, channels, height, width = x.shape
     if _pools_by_planes(x):
-        planes, taps = _pooled(_as_planes(x), slides, largest)
+        planes, taps = pool(_as_planes(x), slides, largest)
         shape = batch, channels, *planes.shape[2:]
         return reshape(planes, shape), taps and reshape(taps, shape)
     out = empty((batch, slides[0].positions(height), slides[1].positions(width), channels), x.dtype)
@@ -73,13 +74,8 @@ def _pooled(x: Array, slides: Slides, largest: bool) -> tuple[Array, Array | Non
     return channels_first(out), chosen and channels_first(chosen)
 
 
-def max_pool(x: Array, slides: Slides) -> tuple[Array, Array | None]:
-    """The largest of each window, and which of its taps was the first to hold that."""
-    return _pooled(x, slides, True)
-
-
 def avg_pool(x: Array, slides: Slides) -> Array:
-    return _pooled(x, slides, False)[0]
+    return pool(x, slides, False)[0]
 
 
 def unpool(g: Array, chosen: Array | None, shape: tuple[int, ...], slides: Slides) -> Array:

@@ -59,9 +59,10 @@ def _run_steps(*arrays: Any, reverse: bool, precision: bool) -> None:
     _RECUR(*operands, reverse=reverse, microkernel=kernel.address)
 
 
-def _run_steps_back(*arrays: Any, reverse: bool, precision: bool) -> None:
+def _run_steps_back(*arguments: Any) -> None:
+    *arrays, reverse, autocast = arguments
     *results, by_hidden, by_cell, gates, memory, out, g, hidden, cell, lengths, weight = arrays
-    kernel = _microkernel(precision, out)
+    kernel = _microkernel(autocast, out)
     spaces = _workspaces(kernel, out, gates.shape[2], 1)
     operands = gates, memory, out, weight, lengths, by_hidden, by_cell, *spaces, g, hidden, cell
     _RECUR_GRAD(*operands, *results, reverse=reverse, microkernel=kernel.address)
@@ -92,28 +93,15 @@ def recur(
 
 
 def recur_grad(
-    gates: Array,
-    memory: Array,
-    out: Array,
-    g: Array | None,
-    g_hidden: Array | None,
-    g_cell: Array | None,
-    x: Array,
-    weight_ih: Array,
-    weight_hh: Array,
-    bias_ih: Array | None,
-    bias_hh: Array | None,
-    hidden: Array,
-    cell: Array | None,
-    lengths: Array | None,
-    reverse: bool,
-    precision: Any,
-    run_steps: Callable[..., None] = _run_steps_back,
+    *inputs: Any, run_steps: Callable[..., None] = _run_steps_back, **named: Any
 ) -> tuple[Array, ...]:
     """The state before each step, and then the gradients of both projections and first states.
 
-    It does not read `x`, its weight or the biases, which only the op's decomposition needs.
+    After the saved results and the upstream gradients come the arguments of `recur`. Of those it
+    does not read `x`, its weight or the biases, which only the op's decomposition needs.
     """
+    gates, memory, out, g, g_hidden, g_cell = inputs[:6]
+    _, _, weight_hh, _, _, hidden, cell, lengths, *attrs = inputs[6:]
     slopes = writable(gates) if gates.donated and gates.contiguous else None
     slopes = slopes or empty(gates.shape, gates.dtype)
     hidden_slopes = None if cell else empty(gates.shape, gates.dtype)
@@ -121,6 +109,5 @@ def recur_grad(
     by_state = _state(g_hidden, hidden), cell and _state(g_cell, cell)
     if hidden.shape[0]:
         read = map(_dense, (gates, memory, out, g, hidden, cell, lengths))
-        arrays = slopes, hidden_slopes, previous, *by_state, *read, weight_hh
-        run_steps(*arrays, reverse=reverse, precision=precision)
+        run_steps(slopes, hidden_slopes, previous, *by_state, *read, weight_hh, *attrs, **named)
     return previous, slopes, hidden_slopes or slopes, *filter(None, by_state)

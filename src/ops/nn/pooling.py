@@ -60,7 +60,7 @@ UNPOOL = Op(
 # It gives the largest elements, and which tap of its window each one is.
 MAX_POOL = Op(
     "max_pool2d",
-    _images.max_pool,
+    _images.pool,
     "x",
     "slides",
     backward=lambda g, out, x_shape, slides: [UNPOOL(g[0], out[1], x_shape, slides)],

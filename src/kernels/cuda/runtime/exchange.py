@@ -13,7 +13,7 @@ from ...arrays import dlpack as _dlpack
 from ...arrays.array import DTYPE_NAMES, Array
 from ...arrays.foreign import is_on_gpu
 from ...arrays.planning import alias, planned
-from ...launchers.elementwise import copy
+from ...launchers import elementwise
 from . import driver
 from .gpu import Gpu, any_gpu, gpu_at
 from .stream import STREAM, Borrowed
@@ -88,18 +88,14 @@ class CudaArray:
             raise BufferError("__dlpack__: a reversed view can only be exported as a copy")
         with self._gpu as gpu:
             if copied := bool(copy or reversed_view):
-                array = _copy_of(gpu, array)
+                with gpu.planned():
+                    array = elementwise.copy(array)
             address = gpu.address(array) if array.size else 0
             if stream != _UNORDERED:
                 gpu.order(STREAM, stream)
         versioned = max_version is not None and max_version[0] >= 1
         described = address, array.shape, array.strides, array.dtype, self.__dlpack_device__()
         return _dlpack.export(alias(array), *described, versioned, copied, self._writable or copied)
-
-
-def _copy_of(gpu: Gpu, array: Array) -> Array:
-    with gpu.planned():
-        return copy(array)
 
 
 class Shared:

@@ -282,10 +282,6 @@ class Gpu(CudaStream):
         self.driver.call("cuStreamSynchronize", STREAM)
         self.let_go()
 
-    def synchronize(self) -> None:
-        self.wait()
-        self.check()
-
 
 _gpus: dict[int, Gpu] = {}
 _starting = threading.Lock()
