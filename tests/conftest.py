@@ -21,7 +21,7 @@ def chosen_microkernel(pytestconfig):
         from hotgrad.kernels.launchers import microkernels
 
         if name in microkernels.available():
-            microkernels.force(microkernels.load(name))
+            microkernels.force(name)
         else:
             module = module_from_spec(spec := spec_from_file_location(Path(name).stem, name))
             spec.loader.exec_module(module)

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import hotgrad as hg
-from hotgrad.kernels.launchers.microkernels import available, force, load
+from hotgrad.kernels.launchers.microkernels import available, force
 from hotgrad.ops.nn.recurrent import Inputs, recur
 
 from ..cases import Case, entry
@@ -14,10 +14,12 @@ from ..operands import constant, grid, integers, real
 from .images import convolution_shapes
 from .products import product_sizes
 
+BEST = available()[0]
+
 
 @contextlib.contextmanager
 def _rounding_everything():
-    force(load(available()[0]))
+    force(BEST)
     try:
         with hg.autocast():
             yield

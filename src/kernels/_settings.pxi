@@ -103,7 +103,7 @@ cdef struct CountSettings:
 
 cdef struct ScatterSettings:
     int64_t negatives  # where IndexSettings has it
-    int64_t how  # from scatter_reduce.pxi
+    int64_t how  # from any_dtype_indexing.pyx
 
 cdef struct RotarySettings:
     int64_t interleaved

@@ -8,7 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import hotgrad as hg
-from hotgrad.kernels.launchers.microkernels import available, force, load, rounding
+from hotgrad.kernels.launchers.microkernels import available, force, rounding
 from hotgrad.ops.linalg.matrix_products import PRODUCT
 
 # Rows, depth and columns: every edge of a tile, and several blocks along each axis.
@@ -26,7 +26,7 @@ LAYOUTS = [
 
 @pytest.fixture(params=available())
 def forced(request):
-    force(load(request.param))
+    force(request.param)
     yield
     force(None)
 
@@ -101,7 +101,7 @@ def test_the_model_gives_the_bits_of_the_instruction(exponents):
         results = []
         try:
             for name in ("avx512_bf16", "dot_pairs model"):
-                force(load(name))
+                force(name)
                 with hg.autocast():
                     results.append(hg.matmul(a, b).numpy())
         finally:
@@ -209,7 +209,7 @@ def test_digits_are_learnt_as_well_under_autocast():
             optimizer.step(tape.gradient(loss, optimizer.params))
         return np.mean(model(images[1344:]).argmax(1).numpy() == labels[1344:])
 
-    force(load(available()[0]))
+    force(available()[0])
     try:
         narrow, wide = accuracy(True), accuracy(False)
     finally:

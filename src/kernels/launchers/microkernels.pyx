@@ -87,14 +87,16 @@ def available():
 
 @cache
 def load(str name):
-    """One of those."""
     if name.endswith(MODEL):
         return Microkernel(name, load_family("any_dtype_" + name.removesuffix(MODEL), None, ISA))
     (target,) = [target for target in microkernel_targets() if target.name == name]
     return Microkernel(name, load_family(target.microkernel, None, name))
 
 
-def force(Microkernel kernel):
-    """For tests: use this one at any size, wherever its precision is allowed. None ends that."""
+def force(kernel):
+    """For tests: use this one, or the one of this name, at any size where its precision is allowed.
+
+    None ends that.
+    """
     global forced
-    forced = kernel
+    forced = load(kernel) if isinstance(kernel, str) else kernel
