@@ -271,3 +271,14 @@ def test_nan_spreads_through_a_recurrent_layer(kind, tmp_path):
         assert_agrees(model, f, [x, lengths - 2])
     with pytest.raises(RUNTIME_ERRORS, match="is given an infinity"):
         model(np.full_like(x, np.inf), lengths)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_model_has_no_constant_that_nothing_reads(kind, tmp_path):
+    layer, path = kind(3, 4, bidirectional=True), tmp_path / "model.onnx"
+    hg.export_onnx(
+        lambda x, n: layer(x, lengths=n)[0], (hg.ones((2, 5, 3)), np.array([5, 2])), path
+    )
+    graph = onnx.load(path).graph
+    read = {name for node in graph.node for name in node.input}
+    assert [x.name for x in graph.initializer if x.name not in read] == []

@@ -84,8 +84,11 @@ def write_model(recording: ExportGraph, accepted: list[Conditions], title: str) 
         [_described(name, specs[number]) for name, number in named.items()]
         for named in (recording.inputs, recording.outputs)
     )
+    # ONNX Runtime warns of each constant that no node reads.
+    read = {name for node in graph.nodes for name in node.input}
+    constants = [x for x in graph.initializers if x.name in read]
     return helper.make_model_gen_version(
-        helper.make_graph(graph.nodes, title, inputs_, outputs_, graph.initializers),
+        helper.make_graph(graph.nodes, title, inputs_, outputs_, constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="hotgrad",
         producer_version=VERSION,
