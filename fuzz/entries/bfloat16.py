@@ -14,12 +14,12 @@ from ..operands import constant, grid, integers, real
 from .images import convolution_shapes
 from .products import product_sizes
 
-BEST = available()[0]
+MICROKERNELS = available()
 
 
 @contextlib.contextmanager
-def _rounding_everything():
-    force(BEST)
+def _rounding_everything(microkernel):
+    force(microkernel)
     try:
         with hg.autocast():
             yield
@@ -37,10 +37,11 @@ def bfloat16_product(draw, name):
     if transposed := draw.chance(0.1):
         rows, depth, columns = draw.size(60, 2), draw.integer(300, 500), draw.integer(130, 200)
     tiled, relu, flipped = draw.chance(), draw.chance(0.3), draw.chance(0.3)
+    microkernel = draw.pick(*MICROKERNELS)
 
     def ours(x, weight, addend):
         x, narrow = x.mT if transposed else x, weight.astype(hg.bfloat16)
-        with _rounding_everything() if tiled else contextlib.nullcontext():
+        with _rounding_everything(microkernel) if tiled else contextlib.nullcontext():
             y = ((narrow.mT @ x.mT).mT if flipped else x @ narrow) + addend
         return hg.relu(y) if relu else y
 
@@ -79,9 +80,10 @@ def bfloat16_convolution(draw, name):
     x, weight, options = convolution_shapes(draw, 2)
     examples = (torch.empty(each, device="meta") for each in (x, weight))
     shape = functional.conv2d(*examples, **options).shape
+    microkernel = draw.pick(*MICROKERNELS)
 
     def ours(x, weight, upstream, **options):
-        with _rounding_everything():
+        with _rounding_everything(microkernel):
             y, pull_back = hg.vjp(lambda x, weight: hg.conv2d(x, weight, **options), x, weight)
             return y, *pull_back(upstream)
 
@@ -101,10 +103,11 @@ def bfloat16_attention(draw, name):
     queries, keys, features = draw.size(150), draw.size(200), draw.size(70)
     bits = torch.arange(keys)[:, None] >> torch.arange(draw.integer(8, 40)).clamp(max=8) & 1
     codes, picked = 2.0 * bits.numpy() - 1, draw.rng.integers(0, keys, queries)
+    microkernel = draw.pick(*MICROKERNELS)
 
     def ours(v):
         q, k = (hg.tensor(each[None], v.dtype) for each in (codes[picked], codes))
-        with _rounding_everything():
+        with _rounding_everything(microkernel):
             return hg.attention(q, k, v, scale=512.0)
 
     return Case(ours, lambda v: v[:, picked], [constant(grid((1, keys, features)))])
@@ -113,9 +116,10 @@ def bfloat16_attention(draw, name):
 @entry("bfloat16_linear_loss", weight=2)
 def bfloat16_linear_loss(draw, name):
     rows, features, classes = draw.size(100), draw.size(100), draw.size(900, draw.pick(1, 512))
+    microkernel = draw.pick(*MICROKERNELS)
 
     def ours(x, weight, labels):
-        with _rounding_everything():
+        with _rounding_everything(microkernel):
             return hg.linear_cross_entropy(x, weight, labels, reduction="none")
 
     def theirs(x, weight, labels):
@@ -129,9 +133,10 @@ def bfloat16_linear_loss(draw, name):
 def bfloat16_recurrence(draw, name):
     """One step of a GRU, since the next would round its result."""
     batch, features, units = draw.size(30, 4), draw.size(50), draw.size(60)
+    microkernel = draw.pick(*MICROKERNELS)
 
     def ours(x, hidden, weight_ih, weight_hh):
-        with _rounding_everything():
+        with _rounding_everything(microkernel):
             inputs = Inputs(x[:, None], weight_ih, weight_hh, None, None, hidden, None, None)
             return recur("GRU", inputs, False)[0][:, 0]
 

@@ -5,6 +5,7 @@ from typing import TypedDict
 from ._version import VERSION
 from .arrays.buffers import memory_stats
 from .arrays.launch import ISA, available_isas
+from .launchers import microkernels
 from .system.machine import cache_sizes
 from .system.threadpoolctl_support import offer_pool
 from .system.threads import get_num_threads
@@ -16,17 +17,19 @@ class Config(TypedDict):
     version: str
     isa: str
     available_isas: list[str]
+    autocast: str
     threads: int
     cache_bytes: tuple[int, int, int]
     buffer_cache_limit: int
 
 
 def get_config() -> Config:
-    """The version, instruction set, thread count and cache sizes that are in use."""
+    """The version, instruction sets, thread count and cache sizes that are in use."""
     return {
         "version": VERSION,
         "isa": ISA,
         "available_isas": available_isas(),
+        "autocast": microkernels.describe(),
         "threads": get_num_threads(),
         "cache_bytes": cache_sizes(),
         "buffer_cache_limit": memory_stats()["cache_limit"],
@@ -40,6 +43,7 @@ def show_config() -> None:
     print(
         f"hotgrad {VERSION}\n"
         f"instruction set: {ISA} (available: {', '.join(config['available_isas'])})\n"
+        f"autocast: {config['autocast']}\n"
         f"threads: {config['threads']}\n"
         f"processor caches: {caches}\n"
         f"buffer cache: at most {config['buffer_cache_limit'] >> 20} MB"

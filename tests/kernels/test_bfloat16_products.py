@@ -27,7 +27,7 @@ LAYOUTS = [
 @pytest.fixture(params=available())
 def forced(request):
     force(request.param)
-    yield
+    yield request.param
     force(None)
 
 
@@ -193,7 +193,7 @@ def test_the_kernel_on_numpy_arrays():
             np.testing.assert_allclose(rounded(product), rounded(a) @ rounded(b), 2**-8, 1e-4)
 
 
-def test_digits_are_learnt_as_well_under_autocast():
+def test_digits_are_learnt_as_well_under_autocast(forced):
     images, labels = pytest.importorskip("sklearn.datasets").load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(labels))
     images, labels = (images[order] / 16).astype(np.float32), labels[order]
@@ -209,11 +209,7 @@ def test_digits_are_learnt_as_well_under_autocast():
             optimizer.step(tape.gradient(loss, optimizer.params))
         return np.mean(model(images[1344:]).argmax(1).numpy() == labels[1344:])
 
-    force(available()[0])
-    try:
-        narrow, wide = accuracy(True), accuracy(False)
-    finally:
-        force(None)
+    narrow, wide = accuracy(True), accuracy(False)
     assert wide > 0.95
     assert abs(narrow - wide) <= 0.01
 
@@ -280,11 +276,14 @@ def test_a_convolution_rounds_both_factors_of_each_pass(image, weight, stride, w
             assert_summed_in_float32(ours, exact, 700)
 
 
-def test_a_convolution_that_suits_the_transform_stays_in_float32(forced):
+def test_only_amx_replaces_the_transform(forced):
     x, w = drawn(1, 16, 8, 8), drawn(16, 16, 3, 3)
     with hg.autocast():
         inside = hg.conv2d(x, w, padding=1)
-    np.testing.assert_array_equal(inside, hg.conv2d(x, w, padding=1))
+    if forced.startswith("amx"):
+        assert_summed_in_float32(inside, hg.conv2d(rounded(x), rounded(w), padding=1), 144)
+    else:
+        np.testing.assert_array_equal(inside, hg.conv2d(x, w, padding=1))
 
 
 @pytest.mark.parametrize("causal", [False, True])

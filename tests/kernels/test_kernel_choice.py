@@ -6,23 +6,27 @@ import pytest
 from hotgrad.kernels.arrays.array import empty
 from hotgrad.kernels.arrays.launch import Kernel, has_feature
 from hotgrad.kernels.arrays.planning import Planning
-from hotgrad.kernels.targets import TARGETS, choose_isa, runnable
+from hotgrad.kernels.targets import TARGETS, allowed, runnable
 
 X86 = [target for target in TARGETS if target.architecture in ("any", "x86_64")]
-(AVX512,) = (target for target in X86 if target.name == "avx512")
+AVX512, AMX = (target for target in X86 if target.name in ("avx512", "amx"))
 
 
 @pytest.mark.parametrize(
     ("features", "ceiling", "expected"),
     [
-        (AVX512.features, "", "avx512"),
-        (AVX512.features, " AVX2 ", "avx2"),
+        (AMX.features, "", "avx512 amx_model avx512_bf16 amx"),
+        (AMX.features, "amx", "avx512 amx_model avx512_bf16 amx"),
+        (AMX.features, "avx512", "avx512 amx_model avx512_bf16"),
+        (AVX512.features, "amx", "avx512"),
+        (AMX.features, " AVX2 ", "avx2"),
         (AVX512.features, "neon", "avx2"),
         (("avx2",), "", "generic"),
     ],
 )
-def test_the_choice_of_instruction_set(features, ceiling, expected):
-    assert choose_isa(runnable(X86, features.__contains__), ceiling) == expected
+def test_the_choice_of_targets(features, ceiling, expected):
+    chosen = allowed(runnable(X86, features.__contains__), ceiling)
+    assert [target.name for target in chosen] == expected.split()
 
 
 def test_a_misspelt_feature_is_not_taken_for_a_missing_one():

@@ -13,7 +13,7 @@ import os
 from types import SimpleNamespace
 
 from ..._imports import import_late
-from ..targets import TARGETS, choose_isa, runnable
+from ..targets import TARGETS, allowed, runnable
 from .array import DTYPE_NAMES
 
 
@@ -43,7 +43,8 @@ def has_feature(str name):
 cdef list usable = runnable(
     [target for target in TARGETS if target.name in HG_BUILT_TARGETS.decode().split()], has_feature
 )
-ISA = choose_isa(usable, os.environ.get("HOTGRAD_ISA", ""))
+cdef list in_use = allowed(usable, os.environ.get("HOTGRAD_ISA", ""))
+ISA = in_use[0].name
 
 
 def available_isas():
@@ -52,8 +53,8 @@ def available_isas():
 
 
 def microkernel_targets():
-    """Those that were built for the instruction set in use and that this processor runs."""
-    return [target for target in usable if target.microkernel and target.isa == ISA]
+    """Those that were built for the instruction set in use and that may run here."""
+    return in_use[1:]
 
 
 def load_family(family, dtype=None, target=ISA):

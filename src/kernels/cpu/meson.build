@@ -5,7 +5,10 @@ targets = {}
 table = run_command(tools_python, '-I', files('../targets.py'), check: true)
 foreach row : table.stdout().strip().replace('\r', '').split('\n')
   fields = row.split('|')
-  if fields[2] in ['any', host_machine.cpu_family()]
+  # A compiler that is too old for a microkernel builds all the rest.
+  if fields[2] in ['any', host_machine.cpu_family()] and (
+    fields[5] == '' or meson.get_compiler('c').has_multi_arguments(fields[4].split())
+  )
     targets += {
       fields[0]: {
         'isa': fields[1], 'features': fields[3].split(), 'flags': fields[4].split(),
@@ -36,7 +39,7 @@ interleaving = meson.get_compiler('c').get_supported_arguments(
 )
 
 # These pass small structs around. Loading two fields at once would wait for their separate stores.
-driving = ['products', 'fma', 'any_dtype_dot_pairs', 'convolution', 'attention', 'recurrent']
+driving = ['products', 'fma', 'any_dtype_dot_pairs', 'any_dtype_amx', 'convolution', 'attention', 'recurrent']
 
 # Integer ops wrap around, and so does arithmetic on the bits of a NaN.
 wrapping = interleaved + ['any_dtype_formulas', 'any_dtype_indexing', 'any_dtype_reductions', 'random']

@@ -113,9 +113,13 @@ class _Method:
         self.kernel = microkernels.choose(
             like.dtype, autocast, math.prod(out.shape[:3]), out.shape[3], taps * inputs
         )
-        self.transforms = all(
-            slide.size == 3 and slide.stride == abs(slide.dilation) == 1 for slide in slides
-        ) and self.family.transform_pays(out.shape, inputs)
+        self.transforms = (
+            not self.kernel.replaces_winograd
+            and all(
+                slide.size == 3 and slide.stride == abs(slide.dilation) == 1 for slide in slides
+            )
+            and self.family.transform_pays(out.shape, inputs)
+        )
         self.sizes = self.kernel.address, out.shape, inputs, taps, self.transforms
         self.allowed = _TRANSFORM_ALLOWED if self.transforms else None
         plain = microkernels.plain(like.dtype)

@@ -7,7 +7,8 @@ cdef class Microkernel:
     cdef readonly size_t address  # of its descriptor
     cdef readonly Py_ssize_t mr, nr, lanes
     cdef Py_ssize_t kr, column_unit, item_bytes
-    cdef readonly bint rounds
+    cdef readonly object module
+    cdef readonly bint rounds, replaces_winograd
     cdef double least_rows, least_columns, least_depth, least_work
 
 

@@ -10,7 +10,7 @@ from ..arrays.launch import ISA, load_family, microkernel_targets
 from ..targets import TARGETS
 
 cdef str MODEL = " model"
-cdef Microkernel plain_32 = None, plain_64 = None, forced = None
+cdef Microkernel plain_32 = None, plain_64 = None, forced = None, preferred = None
 
 
 @cython.final
@@ -22,7 +22,8 @@ cdef class Microkernel:
         self.mr, self.nr, self.kr, self.column_unit, self.item_bytes, self.lanes = (
             load_family("products", dtype).link(self.address)
         )
-        self.rounds = self.item_bytes == 2
+        self.module, self.rounds = module, self.item_bytes == 2
+        self.replaces_winograd = getattr(module, "REPLACES_WINOGRAD", False)
         if self.rounds:
             self.least_rows, self.least_columns, self.least_depth, self.least_work = (
                 module.LEAST_SIZES
@@ -72,25 +73,43 @@ def choose(dtype, bint may_round, double rows, double columns, double depth):
 
 
 @cache
+def _survey():
+    """The microkernels that can run, the best first, and why any other cannot."""
+    usable, obstacles = {}, []
+    for target in reversed(microkernel_targets()):
+        module = load_family(target.microkernel, None, target.name)
+        if obstacle := getattr(module, "enable", lambda: None)():
+            obstacles.append(obstacle)
+        else:
+            usable[target.name] = Microkernel(target.name, module)
+    fast = [kernel for kernel in usable.values() if kernel.module.IS_FAST]
+    return usable, fast[0] if fast else None, obstacles
+
+
 def rounding():
     """The best microkernel that multiplies bfloat16 faster than float32 here, or None."""
-    for target in reversed(microkernel_targets()):
-        if load_family(target.microkernel, None, target.name).obstacle() is None:
-            return load(target.name)
+    return preferred or _survey()[1]
+
+
+def describe():
+    """What autocast would use, and why nothing better."""
+    best, obstacles = rounding(), _survey()[2]
+    if best is None and not obstacles:
+        obstacles = [f"{ISA} has no fast bfloat16 instructions on this processor"]
+    return ", since ".join([best.name if best else "nothing", *obstacles[:1]])
 
 
 def available():
     """For tests: the names of those that this processor runs, and of every software model."""
     models = {target.microkernel.removeprefix("any_dtype_") + MODEL for target in TARGETS}
-    return [target.name for target in microkernel_targets()] + sorted(models - {MODEL})
+    return list(_survey()[0]) + sorted(models - {MODEL})
 
 
 @cache
 def load(str name):
     if name.endswith(MODEL):
         return Microkernel(name, load_family("any_dtype_" + name.removesuffix(MODEL), None, ISA))
-    (target,) = [target for target in microkernel_targets() if target.name == name]
-    return Microkernel(name, load_family(target.microkernel, None, name))
+    return _survey()[0][name]
 
 
 def force(kernel):
@@ -100,3 +119,9 @@ def force(kernel):
     """
     global forced
     forced = load(kernel) if isinstance(kernel, str) else kernel
+
+
+def prefer(name):
+    """For tests and benchmarks: choose as if this one were the processor's best. None ends that."""
+    global preferred
+    preferred = name and load(name)

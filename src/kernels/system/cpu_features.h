@@ -4,7 +4,9 @@
 
 #include <string.h>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -26,6 +28,10 @@ static int hg_has_feature(const char *name) {
     HG_FEATURE("avx512bw");
     HG_FEATURE("avx512vl");
     HG_FEATURE("avx512bf16");
+    if (!strcmp(name, "amx")) { /* which older compilers' builtin does not know */
+        unsigned eax, ebx, ecx, edx, wanted = 1 << 22 | 1 << 24; /* AMX-BF16 and AMX-TILE */
+        return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & wanted) == wanted;
+    }
 #elif defined(__aarch64__)
     if (!strcmp(name, "bf16")) {
         int has = 0;

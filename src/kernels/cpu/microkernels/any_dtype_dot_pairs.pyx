@@ -46,8 +46,4 @@ cdef Microkernel descriptor = Microkernel(
 DESCRIPTOR = <size_t>&descriptor
 # The least rows, columns, depth and multiply-adds at which it beat float32 by 1.2 times, on Zen 5.
 LEAST_SIZES = 24, 48, 32, 2097152
-
-
-def obstacle():
-    """Why it should not be used on this machine, if there is a reason."""
-    return None if bfloat16_is_fast() else "this processor's bfloat16 vectors are slow"
+IS_FAST = bfloat16_is_fast()

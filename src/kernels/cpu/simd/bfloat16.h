@@ -72,8 +72,9 @@ HG_INLINE hg_uvec hg_round_lanes(hg_vec v) {
     hg_uvec bits = (hg_uvec)v;
     return hg_round_bits((hg_vec)(bits & ~((hg_uvec)((bits & 0x7F800000) == 0) >> 1))) & 0xFFFF0000;
 }
+#endif
 
-/* One of the two steps of x86's VDPBF16PS: a fused multiply-add that rounds to the nearest even,
+/* A step of x86's VDPBF16PS or TDPBF16PS: a fused multiply-add that rounds to the nearest even,
  * and takes any subnormal input or result for zero. The product is exact in a double, whose sum
  * has bits enough that rounding it again does no harm. Scaling keeps all of a tiny result's bits. */
 static inline float hg_model_step(uint32_t a, uint32_t b, float sum) {
@@ -83,7 +84,6 @@ static inline float hg_model_step(uint32_t a, uint32_t b, float sum) {
     double exact = (double)x * y + (__builtin_fabsf(sum) < 0x1p-126f ? sum * 0 : sum);
     return __builtin_fabsf((float)(exact * 0x1p64)) < 0x1p-62f ? (float)(exact * 0) : (float)exact;
 }
-#endif
 
 /* Rounds two vectors, and pairs each element with its neighbour. */
 HG_INLINE hg_vec hg_pair_along(hg_vec low, hg_vec high) {
