@@ -57,6 +57,23 @@ def bfloat16_product(draw, name):
     return Case(ours, theirs, [constant(x) if tiled else x, constant(weight), addend])
 
 
+@entry("bfloat16_result", weight=3)
+def bfloat16_result(draw, name):
+    """So shallow a sum of the grid's values is exact, and both libraries round it once."""
+    rows, depth, columns = draw.size(100), draw.size(40), draw.size(150)
+    microkernel = draw.pick(None, *MICROKERNELS)
+
+    def ours(a, b):
+        with _rounding_everything(microkernel):
+            return (a.astype(hg.bfloat16) @ b.astype(hg.bfloat16)).astype(a.dtype)
+
+    @torch.compiler.disable
+    def theirs(a, b):
+        return (a @ b).bfloat16().to(a.dtype)
+
+    return Case(ours, theirs, [constant(grid((rows, depth))), constant(grid((depth, columns)))])
+
+
 @entry("bfloat16_elementwise", weight=4)
 def bfloat16_elementwise(draw, name):
     """Both libraries work in float32 and round once, so they agree to the bit."""
