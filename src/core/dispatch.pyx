@@ -280,7 +280,7 @@ cdef object apply_in_float32(Op op, tuple inputs, tuple attrs, bint placed):
 
     Tapes, traces and devices see the casts and a float32 op, so they need know nothing more.
     """
-    takes, _, mixes = device_for(op, inputs)._dtypes(op) if placed else op.dtypes
+    takes, _, mixes, _ = device_for(op, inputs)._dtypes(op) if placed else op.dtypes
     cdef bint mixed = False, taken = True
     cdef Py_ssize_t index
     cdef int dtype

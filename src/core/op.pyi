@@ -11,15 +11,30 @@ class Primitive(NamedTuple):
     name: str
     options: Callable[..., dict[str, Any] | None] = ...
 
+class Activations(NamedTuple):
+    takes: tuple[str, ...]
+    makes: dict[str, Sequence[int]]
+    factors: tuple[str, ...]
+    suits: Callable[..., bool] | None
+
 class Dtypes(NamedTuple):
     takes: tuple[frozenset[str], ...]
     makes: frozenset[str]
     mixes: bool = False
+    activations: Activations | None = None
 
 WITHOUT_BFLOAT16: Dtypes
 ANY_ONE_DTYPE: Dtypes
 ANY_DTYPE: Dtypes
 
+def with_activations(
+    takes: str = "",
+    *,
+    factors: str = "",
+    suits: Callable[..., bool] | None = None,
+    base: Dtypes = ...,
+    **makes: Sequence[int],
+) -> Dtypes: ...
 def find_op(name: str, module: str | None = None) -> OpRecord: ...
 def all_ops() -> list[OpRecord]: ...
 

@@ -29,12 +29,21 @@ Primitive.__doc__ = """Which of `devices.PRIMITIVES` an op is.
 decomposed all the same.
 """
 
-Dtypes = namedtuple("Dtypes", ["takes", "makes", "mixes"], defaults=[False])
+Activations = namedtuple("Activations", ["takes", "makes", "factors", "suits"])
+Activations.__doc__ = """Which operands of a float32 op a plan may keep in bfloat16, under autocast.
+
+`takes` names the inputs that `cpu` reads in either dtype, each regardless of the others. `makes`
+maps a keyword of `cpu`, or an attribute, to the places of the results whose dtype it sets.
+`factors` names the inputs that are only multiplied, so that a microkernel that rounds would round
+them anyway. If there is a `suits(*arrays, *attrs)`, it says for which calls all this holds.
+"""
+
+Dtypes = namedtuple("Dtypes", ["takes", "makes", "mixes", "activations"], defaults=[False, None])
 Dtypes.__doc__ = """The names of the dtypes that an op's kernels work on, with no cast around them.
 
 `takes` has a set for each input, and its last set also stands for any further inputs. `makes` is
 the set for the results. With `mixes`, each input and result may have any dtype of its set.
-Without it, the float inputs must all have one dtype.
+Without it, the float inputs must all have one dtype. Only plans look at `activations`.
 """
 _ALL = frozenset(DTYPE_NAMES)
 _STANDARD = _ALL - {"bfloat16"}
@@ -43,6 +52,12 @@ ANY_ONE_DTYPE = Dtypes((_ALL,), _ALL)  # of an elementwise formula
 ANY_DTYPE = Dtypes((_ALL,), _ALL, mixes=True)  # of an op that does no arithmetic on floats
 
 cdef dict ops_by_name = {}
+
+
+def with_activations(takes="", *, factors="", suits=None, base=WITHOUT_BFLOAT16, **makes):
+    """`base` with `Activations`, as in `with_activations("x addend", factors="x", dtype=[0])`."""
+    declared = Activations(tuple(takes.split()), makes, tuple(factors.split()), suits)
+    return base._replace(activations=declared)
 
 
 def find_op(name, module=None):
@@ -205,6 +220,8 @@ cdef class OpRecord:
         self.overwrites, self.ignores_device_block = overwrites, ignores_device_block
         self.handles_devices, self.keeps_inputs = handles_devices, keeps_inputs
         self.dtypes = ANY_DTYPE if handles_devices else dtypes
+        if (declared := dtypes.activations) and not {*declared.takes} <= {*self.inputs}:
+            raise TypeError(f"{name}: {declared.takes} are not all among its inputs")
         if self.arity > MAX_INPUTS:
             raise TypeError(f"{name}: an op has at most {<int>MAX_INPUTS} inputs")
         self.differentiated_by_decomposition = vjp is BY_DECOMPOSITION
