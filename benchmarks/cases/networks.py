@@ -160,6 +160,13 @@ class Lstm(LanguageNetwork):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Gru(Lstm):
+    @property
+    def products_per_layer(self):
+        return 6 * self.width**2
+
+
+@dataclass(frozen=True, kw_only=True)
 class Llama(LanguageNetwork):
     """A decoder with grouped queries, RMSNorm, rotary positions and SwiGLU."""
 

@@ -97,6 +97,12 @@ class Lstm(nn.Module):
         return self.head(self.lstm(self.embedding(inputs))[0])
 
 
+class Gru(Lstm):
+    def __init__(self, sizes):
+        super().__init__(sizes)
+        self.lstm = nn.GRU(sizes.width, sizes.width, sizes.layers, batch_first=True)
+
+
 def rotate(x, cos, sin):
     first, second = hg.split(x, 2, axis=-1)
     return hg.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -53,13 +53,15 @@ def describe(library):
     return module.__version__
 
 
-def _compile_probe(folder):
-    library = Path(folder, "limits.so")
-    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    flags = ["-O3", native, "-ffp-contract=fast", "-shared", "-fPIC"]
+def load_c(source, *flags):
+    """A C file as a library."""
     compiler = shlex.split(os.environ.get("CC", "cc"))
-    subprocess.run([*compiler, *flags, "-o", library, PROBE_SOURCE], check=True)
-    return ctypes.CDLL(str(library))
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "library.so")
+        subprocess.run(
+            [*compiler, "-O3", *flags, "-shared", "-fPIC", "-o", library, source], check=True
+        )
+        return ctypes.CDLL(str(library))
 
 
 def _best_rate(function, arguments_per_core):
@@ -77,8 +79,8 @@ def _best_rate(function, arguments_per_core):
 def measure_limits():
     """Operations a second in float32 and in bfloat16, and bytes a second from and to memory."""
     cores, cache = core_count(), largest_cache_bytes()
-    with tempfile.TemporaryDirectory() as folder:
-        probe = _compile_probe(folder)
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    probe = load_c(PROBE_SOURCE, native, "-ffp-contract=fast")
     repeats = [(ctypes.c_size_t(6_000_000),)] * cores
     flops, narrow = (_best_rate(f, repeats) for f in (probe.multiply_add, probe.multiply_add_pairs))
     memory = np.ones((cores, max(16 * cache // cores, 32 << 20) // 4), np.float32)

@@ -130,11 +130,10 @@ class Bench:
         row |= {"release": released, "bfloat16": bfloat16}
         self._results["races"].append(row | {"flops": flops, "bytes": bytes_moved})
 
-    def figure(self, group, name, value, unit, at_most=None):
-        """Files a measurement that is not a race, with the most that it should be."""
-        self._results["figures"].append(
-            {"group": group, "name": name, "value": value, "unit": unit, "at_most": at_most}
-        )
+    def figure(self, group, name, value, unit, at_most=None, at_least=None):
+        """Files a measurement that is not a race, with the most or least that it should be."""
+        figure = {"group": group, "name": name, "value": value, "unit": unit}
+        self._results["figures"].append(figure | {"at_most": at_most, "at_least": at_least})
 
 
 @pytest.fixture(scope="session")

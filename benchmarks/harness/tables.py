@@ -76,7 +76,7 @@ def _tables(results, every_row):
         yield title, _race_table(rows, limits), 1
     for title, figures in by_group(results["figures"]).items():
         rows = [[f["name"], f"{f['value']:.4g} {f['unit']}", *figure_verdict(f)] for f in figures]
-        yield title, [["Case", "Measured", "At most", "Verdict"], *rows], 1
+        yield title, [["Case", "Value", "Target", "Verdict"], *rows], 1
     summary = [
         [group, *verdict]
         for group, rows in groups.items()

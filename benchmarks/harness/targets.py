@@ -131,6 +131,7 @@ def verdicts(group, rows, limits):
 
 def figure_verdict(figure):
     """The target and the verdict of a measurement that is not a race."""
-    if figure["at_most"] is None:
-        return "", ""
-    return f"{figure['at_most']:.4g} {figure['unit']}", _word(figure["value"] <= figure["at_most"])
+    value, unit, most = figure["value"], figure["unit"], figure["at_most"]
+    if (least := figure.get("at_least")) is not None:
+        return f"at least {least:.4g} {unit}", _word(value >= least)
+    return ("", "") if most is None else (f"at most {most:.4g} {unit}", _word(value <= most))
