@@ -36,7 +36,9 @@ cdef enum:
     SPLIT_WORK = 65536  # the least multiply-adds of such a part (bits)
     MAX_SPLITS = 64  # the most parts (bits)
     JOIN_ELEMENTS = 32768  # the partial sums that are worth a thread to add up
-    SHARED_B_TASKS = 4  # so many tasks that would each pack the same columns of b share one copy
+    SHARED_B_TASKS = 4  # so many threads share one packed copy of b
+    PACKED_TASK_ROWS = 32  # the fewest rows of a task whose b is packed already
+    WIDEST_BY_ROWS = 4  # with more columns to a row, no task should have to read all of b
     PACKED_DEPTH = 128  # of a task that packs b for the others
     PACKED_COLUMNS = 128  # the same: a multiple of any NR
     PAIRS_UNIT = 32  # a batch of inner products is cut only at multiples of this
@@ -98,10 +100,12 @@ cdef enum:
     FEW_TILES = 128  # up to so many, transforming the filters in each task beats storing them
     FEWEST_CHANNELS = 16  # for the transform: with fewer, a vector of the widest target is not full
     MOST_CHANNEL_BYTES = 8192  # with more, too few tiles' patches fit in a thread's scratch space
-    GRADIENT_TASKS = 16  # a weight's gradient is split over the pixels until it has so many (bits)
+    GRADIENT_TASKS = 32  # a weight's gradient is split over the pixels for at least so many (bits)
+    SPLIT_CYCLES = 65536  # and for the square root of its cycles over this (bits)
+    JOINED_OUTPUTS = 4  # that one task adds up the splits' sums for
     # A share of it has at least so many, so that its products take ten times as long as its sums.
     SPLIT_PIXELS = 1024
-    SPLIT_TILES = 128
+    SPLIT_TILES = 64
 
 # The model of a product's cycles, which chooses its method (bits) and its number of tasks.
 cdef extern from *:

@@ -176,16 +176,17 @@ def _weight_grad(
         sums = empty((chunks, *shape[2:], groups), x.dtype)
         _launch(_DEPTHWISE_WEIGHT_GRAD, slides, g, channels_last(x), sums, op_name=name)
         return contiguous(permute(total(sums, (0,), True), (3, 0, 1, 2)))
+    dtype = x.dtype
     # The kernel steps from pixel to pixel by the width's stride. A width of one may have any
     # stride, so go by way of rows, which gives it the row-major one.
     upstreams = _groups_of(reshape(reshape(g, (-1, shape[0])), g.shape), 3, groups)
     method = _Method(upstreams[0], shape[1], slides, x, autocast)
     images = _groups_of(method.source(pixels_first(x)), 3, groups)
-    splits = method.family.gradient_splits(*method.sizes)
-    shares = empty((splits, *shape), x.dtype)
-    for arrays in zip(upstreams, images, _groups_of(shares, 1, groups), strict=True):
-        _launch(_WEIGHT_GRADIENT, slides, *arrays, method.allowed, op_name=name, **method.settings)
-    return reshape(shares, shape) if splits == 1 else total(shares, (0,), False)
+    out, splits = empty(shape, dtype), empty(method.family.gradient_splits(*method.sizes), dtype)
+    for arrays in zip(upstreams, images, _groups_of(out, 0, groups), strict=True):
+        operands = *arrays, method.allowed, splits
+        _launch(_WEIGHT_GRADIENT, slides, *operands, op_name=name, dtype=dtype, **method.settings)
+    return out
 
 
 _CPU = ConvolutionKernels(fused_product, _depthwise_into, _convolve_into, _weight_grad)

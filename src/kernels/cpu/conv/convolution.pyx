@@ -1,4 +1,5 @@
 """Convolution and its weight's gradient. The input's gradient is a convolution too."""
+from libc.math cimport sqrt
 from libc.string cimport memset
 
 from ..._call cimport (
@@ -29,7 +30,7 @@ cdef inline Convolution convolution_of(const Call* call) noexcept nogil:
     cdef Convolution c
     c.out, c.x, c.weight = image_of(call, OUT), image_of(call, INPUT), filters_of(call, WEIGHT)
     c.slide, c.scale, c.bias, c.addend.data = call.settings.convolve, NULL, NULL, NULL
-    c.kernel = <Microkernel*>c.slide.microkernel
+    c.kernel, c.workspace = <Microkernel*>c.slide.microkernel, call.data[<int>WORKSPACE]
     c.plain_kernel = <Microkernel*>c.slide.plain_microkernel
     return c
 
@@ -49,7 +50,6 @@ cdef int convolve(Call* call) noexcept nogil:
     cdef Convolution c = convolution_of(call)
     c.scale, c.bias = <real*>call.data[<int>SCALE], <real*>call.data[<int>BIAS]
     c.addend = image_of(call, ADDEND)
-    c.workspace = call.data[<int>WORKSPACE]
     if may_transform(call):
         if convolve_by_transform(call, &c, call.data[<int>DOUBTFUL]):
             return 0
@@ -59,13 +59,12 @@ cdef int convolve(Call* call) noexcept nogil:
 
 
 cdef int weight_gradient(Call* call) noexcept nogil:
-    """Operands: the first four, where OUT is the upstream gradient and WEIGHT is written.
+    """Operands: the first five, where OUT is the upstream gradient and WEIGHT is written.
 
-    That has a first axis more, for the sums over equal shares of the pixels. Each is row-major.
-    The upstream gradient's pixels are evenly spaced.
+    That is row-major, and OUT's pixels are evenly spaced. The workspace has a row for each split.
     """
     cdef Convolution c = convolution_of(call)
-    cdef int64_t splits = call.layouts[<int>WEIGHT].shape[0]
+    cdef int64_t splits = call.layouts[<int>WORKSPACE].shape[0]
     if may_transform(call):
         if differentiate_by_transform(call, &c, splits):
             return 0
@@ -104,7 +103,10 @@ def workspace_bytes(size_t microkernel, tuple out, int64_t inputs, int64_t taps,
 
 
 def gradient_splits(size_t microkernel, tuple out, int64_t inputs, int64_t taps, bint transforms):
-    """Into how many shares the pixels are cut for a weight's gradient, at any thread count."""
+    """Into how many shares the pixels are cut for a weight's gradient, and the room for each.
+
+    The shape alone decides, so that the bits are the same at any thread count.
+    """
     cdef Convolution c = shaped(microkernel, out, inputs, taps)
     cdef DirectJob job = direct_job(&c, GRADIENT_ROWS)
     cdef WinogradJob tiled = start_job(&c)
@@ -118,7 +120,13 @@ def gradient_splits(size_t microkernel, tuple out, int64_t inputs, int64_t taps,
         most = min(max(tiled.tiles // SPLIT_TILES, most), c.out.batch * tiled.down)
     else:
         tasks, most = tasks * job.blocks, pixels_of(&c.out) // SPLIT_PIXELS
-    return max(min(GRADIENT_TASKS // tasks, most), 1)
+    # More work gets both more tasks and longer ones, so the splits' sums stay a small part of it.
+    cdef double cycles = c.kernel.cycles * pixels_of(&c.out) * weight_size(&c.weight)
+    cdef int64_t wanted = <int64_t>max(sqrt(cycles / SPLIT_CYCLES), GRADIENT_TASKS)
+    cdef int64_t splits = min(wanted // tasks, most)
+    while splits & splits - 1:  # a power of two shares out evenly among the usual counts of threads
+        splits &= splits - 1
+    return max(splits, 1), split_size(&job) if splits > 1 else 0
 
 
 KERNELS = {"convolve": <size_t>convolve, "weight_gradient": <size_t>weight_gradient}

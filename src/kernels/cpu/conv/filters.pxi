@@ -52,12 +52,14 @@ cdef inline void next_span(
 
 
 cdef inline void read_span(
-    real* target, int64_t to, const Span* span, const real* source, int64_t step, int64_t outputs
+    real* target, int64_t to, const Span* span, const real* source, int64_t step, int64_t ahead,
+    int64_t outputs,
 ) noexcept nogil:
     cdef vec square[LANES]
     cdef int i
     for i in range(LANES):
         square[i] = load_first(source, span.length) if i < outputs else splat(0)
+        prefetch(source + ahead)
         source += step
     transpose(square)
     for i in range(LANES):
@@ -77,6 +79,8 @@ cdef void copy_filters(
     """Copy a block to panels of plain rows. The lanes past its outputs, in their vector, are 0."""
     cdef Cursor at = first_element(f, block)
     cdef int64_t output, step, left
+    # A weight is seldom in any cache, and these short runs are too many for the processor to follow.
+    cdef int64_t ahead = 2 * max(f.input_step, LANES)
     cdef Span span
     while at.input < block.inputs:
         next_span(&span, &at, f, block, input_rows, tap_rows)
@@ -86,9 +90,9 @@ cdef void copy_filters(
             target = <real*>panel_at(rows, 0, output) + (output & rows.nr - 1)
             step, left = panel_width(rows, output), block.outputs - output
             if left >= LANES:
-                read_span(target, step, &span, source, f.output_step, LANES)
+                read_span(target, step, &span, source, f.output_step, ahead, LANES)
             else:
-                read_span(target, step, &span, source, f.output_step, left)
+                read_span(target, step, &span, source, f.output_step, ahead, left)
             output += LANES
 
 

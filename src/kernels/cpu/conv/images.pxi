@@ -17,7 +17,6 @@ cdef struct Filters:
     real* data
     int64_t outputs, inputs, height, width
     int64_t output_step, input_step, line_step, tap_step
-    int64_t split_step  # between a gradient's sums over shares of the pixels
 
 # Output pixel (y, x) reads the input from (y * stride_down - top, x * stride_across - left). Taps
 # lie `dilation` apart, which may be negative. What falls outside the image is zero.
@@ -28,7 +27,7 @@ cdef struct Convolution:
     ConvolutionSettings slide
     const Microkernel* kernel
     const Microkernel* plain_kernel  # for Winograd's transform, whose points must not be rounded
-    char* workspace
+    char* workspace  # for the prepared filters, or for a gradient's sums over each split
     # out = sums * scale + bias + addend, where each of the three may be absent.
     const real* scale
     const real* bias
@@ -50,13 +49,12 @@ cdef inline Image image_of(const Call* call, int operand) noexcept nogil:
 
 
 cdef inline Filters filters_of(const Call* call, int operand) noexcept nogil:
-    """From the operand's last four axes."""
     cdef const Layout* layout = call.layouts[operand]
-    cdef const int64_t* shape = &layout.shape[layout.ndim - 4]
-    cdef const int64_t* steps = &layout.strides[layout.ndim - 4]
+    cdef const int64_t* shape = layout.shape
+    cdef const int64_t* steps = layout.strides
     return Filters(
         <real*>call.data[operand], shape[0], shape[1], shape[2], shape[3],
-        steps[0], steps[1], steps[2], steps[3], layout.strides[0],
+        steps[0], steps[1], steps[2], steps[3],
     )
 
 
@@ -116,3 +114,15 @@ cdef inline vec finished(
 cdef inline int64_t even_block(int64_t total, int64_t limit, int64_t unit) noexcept nogil:
     """The size of the fewest equal blocks of about `limit` that cover `total`, in whole units."""
     return round_up(ceil_div(total, ceil_div(total, max(limit, 1))), unit)
+
+
+cdef void add_in_pairs(real* sums, int64_t step, int64_t count, int64_t length) noexcept nogil:
+    """Add runs that lie `step` apart into the first, in a tree that their count alone sets."""
+    cdef int64_t half, part, i
+    while count > 1:
+        half = (count + 1) // 2
+        for part in range(count - half):
+            run = sums + part * step
+            for i in range(length):
+                run[i] += run[half * step + i]
+        count = half

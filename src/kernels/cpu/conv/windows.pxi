@@ -31,47 +31,66 @@ cdef struct Runs:
     int64_t count
     int64_t length
     int64_t offsets[WINDOW_DEPTH]
+    int64_t taps[WINDOW_DEPTH]  # the same for each tap
+    int64_t spare  # the zeros that make the block's depth a multiple of KR
 
 
-cdef inline void copy_run(real* target, const real* source, int64_t count, bint bf16) noexcept nogil:
-    """It may write zeros up to a vector past the end. With no source it writes only zeros."""
+cdef real zeros[WINDOW_DEPTH]  # what a tap outside the image reads
+
+
+cdef inline void copy_run(
+    real* target, const real* source, int64_t count, bint bf16, bint is_whole
+) noexcept nogil:
+    """It may write zeros up to a vector past the end, unless the run `is_whole` vectors."""
     cdef int64_t each = 2 * LANES if bf16 else LANES
-    while count > 0 and source == NULL:
-        store(target, splat(0))
-        target, count = target + LANES, count - each
     while count >= each:
         store(target, load(source))
         target, source, count = target + LANES, source + LANES, count - each
-    while count > 0:
+    while count > 0 and not is_whole:
         store_any(target, load_any(source, count, bf16), LANES, bf16)
         target, source = advanced(target, LANES, bf16), advanced(source, LANES, bf16)
         count -= LANES
 
 
-cdef inline void gather_window(
-    real* target, const Convolution* c, const FilterBlock* block, const Runs* runs, const Pixel* at,
-    bint bf16,
+cdef inline void gather_rows(
+    Matrix rows, const Convolution* c, const FilterBlock* block, const Runs* runs, Pixel* start,
+    int64_t pixels, bint bf16, bint is_whole,
 ) noexcept nogil:
-    """Copy what a block's taps read for one output pixel, in the order of the block's rows."""
-    cdef const real* source = window_inside(c, at)
-    cdef int64_t line = 0, column = block.first_tap, length = runs.length, y, x, run, _tap
-    if source:
-        for run in range(runs.count):
-            copy_run(target, advanced(source, runs.offsets[run], bf16), length, bf16)
+    """Copy what a block's taps read for each output pixel, in the order of the block's rows."""
+    # Copies, which the stores below cannot alias.
+    cdef int64_t inputs = block.inputs, taps = block.taps, length = runs.length, count = runs.count
+    cdef int64_t height = c.x.height, width = c.x.width, window = c.weight.width
+    cdef int64_t down = c.slide.dilation_down, across = c.slide.dilation_across
+    cdef int64_t first_line = 0, first_column = block.first_tap, column, top, left, y, x, i, _pixel
+    cdef Pixel at = start[0]
+    cdef const real* source
+    cdef real* target
+    if first_column:
+        first_line, first_column = first_column // window, first_column % window
+    for _pixel in range(pixels):
+        target, source = rows.data, window_inside(c, &at)
+        for i in range(count if source else 0):
+            copy_run(target, advanced(source, runs.offsets[i], bf16), length, bf16, is_whole)
             target = advanced(target, length, bf16)
-        return
-    if column:
-        line, column = column // c.weight.width, column % c.weight.width
-    for _tap in range(block.taps):
-        y = at.y * c.slide.stride_down - c.slide.top + line * c.slide.dilation_down
-        x = at.x * c.slide.stride_across - c.slide.left + column * c.slide.dilation_across
-        source = NULL
-        if 0 <= y < c.x.height and 0 <= x < c.x.width:
-            source = advanced(pixel_of(&c.x, at.image, y, x), block.first_input, bf16)
-        copy_run(target, source, block.inputs, bf16)
-        target, column = advanced(target, block.inputs, bf16), column + 1
-        if column == c.weight.width:
-            line, column = line + 1, 0
+        if source == NULL:
+            top = at.y * c.slide.stride_down - c.slide.top
+            left = at.x * c.slide.stride_across - c.slide.left
+            source = pixel_of(&c.x, at.image, top, left)
+            y, x, column = top + first_line * down, left + first_column * across, first_column
+            for i in range(taps):
+                copy_run(
+                    target, advanced(source, runs.taps[i], bf16)
+                    if <size_t>y < <size_t>height and <size_t>x < <size_t>width else &zeros[0],
+                    inputs, bf16, is_whole,
+                )
+                target, column, x = advanced(target, inputs, bf16), column + 1, x + across
+                if column == window:
+                    y, x, column = y + down, left, 0
+        if runs.spare:
+            copy_run(target, zeros, runs.spare, bf16, False)
+        rows.data = advanced(rows.data, rows.row_step, bf16)
+        next_pixel(&at, c.out.height, c.out.width)
+    start[0] = at
 
 
 cdef Matrix gather_windows(
@@ -79,29 +98,34 @@ cdef Matrix gather_windows(
     char* scratch,
 ) noexcept nogil:
     """A row for each of the next pixels, in the image's dtype, with zeros up to a multiple of KR."""
-    cdef int64_t depth = block.taps * block.inputs, spare = padded(depth, c.kernel.kr) - depth, i
     cdef Matrix rows = Matrix(<real*>(scratch + <int>WINDOWS_AT), 0, 1, c.x.bf16)
     # An odd number of cache lines, so that the rows spread over all the sets of L1.
     cdef int64_t line = LINE_BYTES // 2 if is_bfloat16(rows) else LINE_BYTES // sizeof(real)
-    rows.row_step = padded(depth + spare, line) + line | line
-    for i in range(pixels):
-        if is_bfloat16(rows):
-            gather_window(place_of(rows, i, 0), c, block, runs, at, True)
-        else:
-            gather_window(place_of(rows, i, 0), c, block, runs, at, False)
-        copy_run(place_of(rows, i, depth), NULL, spare, is_bfloat16(rows))
-        next_pixel(at, c.out.height, c.out.width)
+    rows.row_step = padded(block.taps * block.inputs + runs.spare, line) + line | line
+    cdef bint is_whole = block.inputs & 2 * LANES - 1 == 0
+    if is_bfloat16(rows) and is_whole:
+        gather_rows(rows, c, block, runs, at, pixels, True, True)
+    elif is_bfloat16(rows):
+        gather_rows(rows, c, block, runs, at, pixels, True, False)
+    else:
+        gather_rows(rows, c, block, runs, at, pixels, False, False)
     return rows
 
 
 cdef inline void list_runs(
     Runs* runs, const Convolution* c, const FilterBlock* block
 ) noexcept nogil:
-    cdef int64_t by = c.weight.width if spans_whole_lines(c, block) else 1, run, tap
+    cdef int64_t by = c.weight.width if spans_whole_lines(c, block) else 1, i
+    cdef int64_t line = block.first_tap // c.weight.width, column = block.first_tap % c.weight.width
     runs.count, runs.length = block.taps // by, by * block.inputs
-    for run in range(runs.count):
-        tap = block.first_tap + run * by
-        runs.offsets[run] = (
-            tap // c.weight.width * c.slide.dilation_down * c.x.line_step
-            + tap % c.weight.width * c.slide.dilation_across * c.x.pixel_step + block.first_input
+    runs.spare = -block.taps * block.inputs & c.kernel.kr - 1
+    for i in range(block.taps):
+        runs.taps[i] = (
+            line * c.slide.dilation_down * c.x.line_step
+            + column * c.slide.dilation_across * c.x.pixel_step + block.first_input
         )
+        column += 1
+        if column == c.weight.width:
+            line, column = line + 1, 0
+    for i in range(runs.count):
+        runs.offsets[i] = runs.taps[i * by]

@@ -148,6 +148,20 @@ cdef inline int64_t first_pixel(const WinogradJob* job, int64_t line) noexcept n
     return (line // job.down * out.height + line % job.down * TILE) * out.width
 
 
+cdef inline int64_t weight_size(const Filters* f) noexcept nogil:
+    return f.outputs * f.inputs * f.height * f.width
+
+
+cdef void join_splits_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef const WinogradJob* job = <WinogradJob*>context
+    cdef const Filters* f = &job.c.weight
+    cdef int64_t size = f.inputs * 9, output
+    for output in range(index * JOINED_OUTPUTS, min((index + 1) * JOINED_OUTPUTS, f.outputs)):
+        sums = <real*>job.c.workspace + output * size
+        add_in_pairs(sums, weight_size(f), job.splits, size)
+        copy_line(f.data + output * size, sums, 1, size)
+
+
 cdef void winograd_gradient_task(void* context, int64_t index, char* scratch) noexcept nogil:
     """One block of the weight's gradient, over one split of the lines. `c.out` is upstream."""
     cdef WinogradJob* job = <WinogradJob*>context
@@ -168,7 +182,8 @@ cdef void winograd_gradient_task(void* context, int64_t index, char* scratch) no
     cdef Convolution share = c[0]
     cdef Votes votes
     cdef Pixel tile = numbered_pixel(first, job.down, job.across)
-    share.weight.data += split * c.weight.split_step
+    if job.splits > 1:
+        share.weight.data = <real*>c.workspace + split * weight_size(&c.weight)
     while number < end:
         tiles = min(most, end - number)
         transform_patches(
@@ -203,4 +218,6 @@ cdef bint differentiate_by_transform(
         call, winograd_gradient_task, &job,
         splits * job.output_tasks * ceil_div(c.weight.inputs, CHANNEL_BLOCK),
     )
+    if splits > 1 and not job.spoiled:
+        run_tasks(call, join_splits_task, &job, ceil_div(c.weight.outputs, JOINED_OUTPUTS))
     return not job.spoiled

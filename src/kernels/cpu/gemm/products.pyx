@@ -164,6 +164,57 @@ cdef void split_depth(Job* job) noexcept nogil:
             count_path("product: split depth, few rows" if few else "product: split depth")
 
 
+cdef void pack_task(void* context, int64_t index, char* scratch) noexcept nogil:
+    """In the order of b's rows, which other kernels have shared out in the same order."""
+    cdef const Job* job = <Job*>context
+    cdef const Product* p = &job.product
+    cdef int64_t across = ceil_div(p.columns, PACKED_COLUMNS)
+    cdef int64_t k = index // across * PACKED_DEPTH, column = index % across * PACKED_COLUMNS
+    cdef Matrix b = submatrix(p.b, k, column)
+    job.method.kernel.pack_b(
+        &job.method.b, k, column, &b, min(p.depth - k, PACKED_DEPTH),
+        min(p.columns - column, PACKED_COLUMNS),
+    )
+
+
+cdef inline int64_t packing_tasks(const Product* p) noexcept nogil:
+    return ceil_div(p.depth, PACKED_DEPTH) * ceil_div(p.columns, PACKED_COLUMNS)
+
+
+cdef void share_packed_b(Job* job) noexcept nogil:
+    """Pack b once for all the tasks, if it must be packed and fits in the scratch space."""
+    cdef const Product* p = &job.product
+    cdef Packed b = packed_at(
+        job.method.kernel, job.call.scratch + <int>PRODUCT_SCRATCH, p.depth, p.columns
+    )
+    if (
+        job.matrices == 1 and job.depth_tasks == 1 and job.method.kind == TILES
+        and not job.method.skipped and not job.method.b.data
+        and not reads_b_in_place(job.method.kernel, p, job.method.depth_block)
+        and packed_bytes(&b) <= SCRATCH_BYTES - PRODUCT_SCRATCH
+        and packing_tasks(p) >= SHARED_B_TASKS  # or else too few threads would do the packing
+    ):
+        count_path("product: packed b shared")
+        job.method.b = b
+        run_tasks(job.call, pack_task, job, packing_tasks(p))
+
+
+cdef void cut_around_packed_b(Job* job, int64_t wanted) noexcept nogil:
+    """By rows as far as they go, so that a thread keeps the rows that it had in other kernels."""
+    cdef const Product* p = &job.product
+    cdef int64_t panels = ceil_div(p.columns, job.method.kernel.nr)
+    count_path("product: rows shared around a packed b")
+    job.row_tasks = min(wanted, max(p.rows // PACKED_TASK_ROWS, 1))
+    while wanted % job.row_tasks:
+        job.row_tasks -= 1
+    job.column_tasks = min(wanted // job.row_tasks, panels)
+    # A second task costs little where b stays in L2, and lets a quick core help a slow one.
+    if wanted > 2 and p.rows >= 2 * PACKED_TASK_ROWS * job.row_tasks and (
+        2 * packed_bytes(&job.method.b) <= job.call.machine.l2_bytes
+    ):
+        job.row_tasks *= 2
+
+
 cdef int64_t share_out(Job* job) noexcept nogil:
     """Cut the work into tasks, and count them."""
     cdef const Product* p = &job.product
@@ -195,6 +246,11 @@ cdef int64_t share_out(Job* job) noexcept nogil:
         count_path("product: split batch")
     wanted = ceil_div(wanted, job.batch_tasks * job.depth_tasks)
     needed = ceil_div(needed, job.batch_tasks * job.depth_tasks)
+    if needed >= SHARED_B_TASKS and p.rows >= SHARED_B_TASKS * PACKED_TASK_ROWS:
+        share_packed_b(job)
+    if job.method.b.data and wanted > 1 and p.columns <= WIDEST_BY_ROWS * p.rows:
+        cut_around_packed_b(job, wanted)
+        wanted = 1
     while wanted > 1:
         while wanted % factor:
             factor += 1
@@ -220,42 +276,6 @@ cdef int64_t share_out(Job* job) noexcept nogil:
             count_path("product: split rows")
             job.row_tasks *= factor
     return job.batch_tasks * job.depth_tasks * job.row_tasks * job.column_tasks
-
-
-cdef void pack_task(void* context, int64_t index, char* scratch) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    cdef const Product* p = &job.product
-    cdef const Microkernel* kernel = job.method.kernel
-    cdef int64_t blocks = ceil_div(p.depth, PACKED_DEPTH)
-    cdef int64_t k = index % blocks * PACKED_DEPTH, column = index // blocks * PACKED_COLUMNS
-    cdef Matrix b = submatrix(p.b, k, column)
-    kernel.pack_b(
-        &job.method.b, k, column, &b, min(p.depth - k, PACKED_DEPTH),
-        min(p.columns - column, PACKED_COLUMNS),
-    )
-
-
-cdef inline int64_t packing_tasks(const Product* p) noexcept nogil:
-    return ceil_div(p.depth, PACKED_DEPTH) * ceil_div(p.columns, PACKED_COLUMNS)
-
-
-cdef void share_packed_b(Job* job) noexcept nogil:
-    """Pack b once, where many tasks of few rows would each pack the same columns."""
-    cdef const Product* p = &job.product
-    cdef Packed b = packed_at(
-        job.method.kernel, job.call.scratch + <int>PRODUCT_SCRATCH, p.depth, p.columns
-    )
-    if (
-        job.row_tasks >= SHARED_B_TASKS and p.rows < job.row_tasks * TASK_ROWS
-        and job.matrices == 1 and job.depth_tasks == 1 and job.method.kind == TILES
-        and not job.method.skipped and not job.method.b.data
-        and not reads_b_in_place(job.method.kernel, p, job.method.depth_block)
-        and packed_bytes(&b) <= SCRATCH_BYTES - PRODUCT_SCRATCH
-        and packing_tasks(p) >= SHARED_B_TASKS  # or else too few threads would do the packing
-    ):
-        count_path("product: packed b shared")
-        job.method.b = b
-        run_tasks(job.call, pack_task, job, packing_tasks(p))
 
 
 cdef void flag_steps_task(void* context, int64_t index, char* scratch) noexcept nogil:
@@ -361,7 +381,6 @@ cdef int product(Call* call) noexcept nogil:
     if tasks == 1 and job.matrices == 1:
         multiply_by(&job.product, &job.method, &job.method.b, call.scratch)
     else:
-        share_packed_b(&job)
         run_tasks(call, product_task, &job, tasks)
     if job.depth_tasks > 1:
         join_partial_sums(&job)

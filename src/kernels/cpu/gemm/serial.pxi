@@ -265,8 +265,8 @@ cdef void multiply(
     const Microkernel* kernel, const Product* p, const Packed* b, char* scratch
 ) noexcept nogil:
     """By tiles, for a caller that has laid its operands out to suit them."""
-    # An eighth more keeps a 3x3 window of 64 channels in one block.
-    cdef Method method = by_tiles(kernel, p.depth, kernel.depth_block * 9 // 8)
+    # An eighth more keeps a 3x3 window of 64 channels in one block, where b needs no room.
+    cdef Method method = by_tiles(kernel, p.depth, kernel.depth_block * (9 if b else 8) // 8)
     method.block_columns = 4 * kernel.nr
     if p.columns > method.block_columns and (b or kernel.in_place != ANYTHING):
         method.block_columns = columns_in_cache(kernel, method.depth_block)
