@@ -15,6 +15,7 @@ from .images import convolution_shapes
 from .products import product_sizes
 
 MICROKERNELS = available()
+_COARSE = 2.0**12  # the unit that takes the bound of float32 to that of bfloat16
 
 
 @contextlib.contextmanager
@@ -144,6 +145,25 @@ def bfloat16_linear_loss(draw, name):
 
     factors = [constant(grid((count, features))) for count in (rows, classes)]
     return Case(ours, theirs, [*factors, integers((rows,), 0, classes)], unit=features**0.5)
+
+
+@entry("bfloat16_linear_loss_gradients", weight=2)
+def bfloat16_linear_loss_gradients(draw, name):
+    """The logits' gradient is rounded, so these are held only to bfloat16's precision."""
+    rows, features, classes = draw.size(100), draw.size(100), draw.size(900, 512)
+    microkernel = draw.pick(*MICROKERNELS)
+
+    def ours(x, weight, labels):
+        with _rounding_everything(microkernel):
+            return hg.grad(hg.linear_cross_entropy, (0, 1))(x, weight, labels, reduction="sum")
+
+    def theirs(x, weight, labels):
+        slopes = (x @ weight.T).softmax(1) - functional.one_hot(labels.long(), classes)
+        return slopes @ weight, slopes.T @ x
+
+    factors = [constant(grid((count, features))) for count in (rows, classes)]
+    unit = features**0.5 if draw.dtype == "float64" else _COARSE
+    return Case(ours, theirs, [*factors, integers((rows,), 0, classes)], unit=unit)
 
 
 @entry("bfloat16_recurrence", weight=2)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...core.dispatch import Op, is_differentiated
-from ...core.op import BY_DECOMPOSITION, in_place
+from ...core.op import BY_DECOMPOSITION, in_place, with_activations
 from ...core.promotion import as_tensor, promote_optional
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
@@ -37,6 +37,7 @@ _T = TypeVar("_T")
 _NAME = "linear_cross_entropy"
 Wanted = tuple[bool, bool, bool]  # the gradients of x, of the weight and of the bias
 _NONE = False, False, False
+_DTYPES = with_activations("x", factors="x")
 
 
 def _kept(x: Tensor, labels: Tensor, ignored: int | None) -> Tensor:
@@ -75,6 +76,7 @@ LINEAR_LOSS = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_unfused,
     can_fail=True,
+    dtypes=_DTYPES,
 )
 
 
@@ -118,6 +120,7 @@ _EACH = Op(
     backward=_each_rule,
     decomposition=_each_unfused,
     can_fail=True,
+    dtypes=_DTYPES,
 )
 
 
@@ -146,6 +149,7 @@ _SCALED = Op(
     "ignored smoothing which",
     vjp=BY_DECOMPOSITION,
     decomposition=_scaled_in_ops,
+    dtypes=_DTYPES,  # its kernel does not read x at all
     overwrites=True,
 )
 
@@ -191,6 +195,7 @@ _SUM = Op(
     backward=in_place(_sum_rule),
     decomposition=partial(_summed, _unfused, sum),
     can_fail=True,
+    dtypes=_DTYPES,
 )
 
 
