@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.batching import Attrs, Batch, merging_batches
 from ...core.dispatch import Op, is_differentiated
-from ...core.op import BY_DECOMPOSITION
+from ...core.op import BY_DECOMPOSITION, with_activations
 from ...core.placement import made_on
 from ...core.promotion import as_indices, as_tensor, convert, promote_floats
 from ...core.ragged import SymbolicSize
@@ -191,6 +191,7 @@ _ATTENTION_GRAD = Op(
     "causal scale p autocast",
     vjp=BY_DECOMPOSITION,
     decomposition=lambda g, out, statistics, *rest: _unfused_gradients(g, out, *rest)[:3],
+    dtypes=with_activations("g out q k v", factors="g q k v", dtype=[0, 1, 2]),
 )
 # It gives the result, and the statistics of each row's softmax.
 ATTENTION: Op = Op(
@@ -201,6 +202,7 @@ ATTENTION: Op = Op(
     backward=_rule,
     decomposition=_unfused,
     batch=_attention_in_batch,
+    dtypes=with_activations("q k v", factors="q k v", dtype=[0]),
 )
 
 

@@ -2,14 +2,14 @@
 
 A tile holds a row for each key and a lane for each query, so softmax needs no sum across lanes.
 Arrays are (batch, heads, length, features), and those that are written have dense rows. Keys and
-values may have fewer heads, each serving a run of the queries' heads. Their gradients do not.
+values may have fewer heads, each serving a run of the queries' heads. Any of them may be bfloat16.
 
 A hidden key has a weight of zero, but zero times NaN is NaN. So where a mask hides anything and a
 result is not finite, the work is done again carefully, with the hidden pairs left out.
 """
-from ..._call cimport Call, Task, ceil_div, round_up, run_tasks, thread_count
+from ..._call cimport BFLOAT16, Call, Task, ceil_div, round_up, run_tasks, thread_count
 from ...system.debug cimport count_path
-from ..gemm.microkernel cimport Microkernel
+from ..gemm.microkernel cimport *
 from ..gemm.product cimport PRODUCT_SCRATCH
 
 include "../simd/matrices.pxi"
@@ -20,15 +20,20 @@ cdef enum:
     OUT = 0
     STATISTICS = 1  # (batch, heads, 2, queries): each softmax's shift, and one over its total
     Q = 2
-    K = 3
-    V = 4
-    MASK = 5  # added to the scores, or absent
-    DRAW = 6
-    OFFSET = 7  # an int64: how many keys further than its own place a causal query sees. Or absent
-    UPSTREAM = 8  # these four are the backward pass's
-    Q_GRAD = 9
-    K_GRAD = 10
-    V_GRAD = 11
+    MASK = 3  # added to the scores, or absent
+    DRAW = 4
+    OFFSET = 5  # an int64: how many keys further than its own place a causal query sees. Or absent
+    UPSTREAM = 6  # these four are the backward pass's
+    Q_GRAD = 7
+    K_SUMS = 8  # the keys' gradient from each of the queries' heads, and never bfloat16
+    V_SUMS = 9
+    K = 10  # from here on they have the keys' heads
+    V = 11
+    K_ROWS = 12  # space for bfloat16 copies, or absent. See attention_products.pxi
+    V_ROWS = 13
+    TURNED = 14
+    K_GRAD = 15  # both are absent if the sums are the results
+    V_GRAD = 16
 
 cdef enum:
     QUERIES = 64
@@ -42,12 +47,14 @@ cdef struct Space:
     real shifts[QUERIES]
     real totals[QUERIES]
     real factors[QUERIES]
-    real q[MAX_FEATURES * QUERIES]  # transposed, as is the next
+    real q[MAX_FEATURES * QUERIES]  # transposed or packed, as is the next
     real upstream[MAX_FEATURES * QUERIES]
+    real sums[MAX_FEATURES * QUERIES]  # the block's outputs, or its queries' gradient
     char hidden[KEYS * QUERIES]  # filled only for a careful tile
 
 cdef struct Tile:
     const Call* call
+    const Microkernel* kernel
     char* scratch
     Space* space
     int64_t head  # counted through the whole batch
@@ -66,9 +73,10 @@ cdef struct Tile:
 
 cdef inline Matrix rows_of(const Tile* tile, int operand, int64_t row) noexcept nogil:
     cdef const int64_t* steps = tile.call.layouts[operand].strides
-    cdef int64_t head = tile.key_head if operand == K or operand == V else tile.query_head
-    cdef int64_t offset = tile.sample * steps[0] + head * steps[1]
-    return matrix(<real*>tile.call.data[operand] + offset + row * steps[2], steps[2], steps[3])
+    cdef int64_t head = tile.key_head if operand >= K else tile.query_head
+    cdef bint bf16 = tile.call.layouts[operand].dtype == BFLOAT16
+    cdef int64_t offset = tile.sample * steps[0] + head * steps[1] + row * steps[2]
+    return Matrix(advanced(<real*>tile.call.data[operand], offset, bf16), steps[2], steps[3], bf16)
 
 
 cdef inline int64_t features(const Tile* tile, int operand) noexcept nogil:
@@ -79,25 +87,11 @@ cdef inline Matrix by_keys(const Tile* tile, real* values) noexcept nogil:
     return matrix(values, tile.width, 1)
 
 
-cdef void product_into(
-    const Tile* tile, Matrix out, bint adding, Matrix a, Matrix b, int64_t rows, int64_t depth,
-    int64_t columns,
-) noexcept nogil:
-    cdef const Microkernel* kernel = <Microkernel*>tile.call.settings.attend.microkernel
-    cdef Product p = bare_product(rows, columns, depth, a, b, out)
-    if adding:
-        p.addend = out
-    kernel.multiply(kernel, &p, NULL, tile.scratch)
+cdef inline bint rounds(const Tile* tile) noexcept nogil:
+    return BITS == 32 and tile.kernel.item_bytes == 2
 
 
-cdef void transpose_queries(const Tile* tile, real* target, int operand, real scale) noexcept nogil:
-    cdef Matrix source = transposed(rows_of(tile, operand, tile.query))
-    cdef int64_t size = features(tile, operand) * tile.width, i
-    for i in range(size if tile.width != tile.queries else 0):
-        target[i] = 0
-    copy_block(target, tile.width, &source, features(tile, operand), tile.queries)
-    for i in range(size if scale != 1 else 0):
-        target[i] *= scale
+include "attention_products.pxi"
 
 
 cdef inline int64_t query_block(const Call* call) noexcept nogil:
@@ -121,7 +115,7 @@ cdef int64_t start_queries(Tile* tile, int64_t query) noexcept nogil:
     cdef const Call* call = tile.call
     tile.query, tile.queries = query, min(query_block(call), call.layouts[Q].shape[2] - query)
     tile.width = round_up(tile.queries, LANES)
-    transpose_queries(tile, tile.space.q, Q, call.settings.attend.scale)
+    prepare_queries(tile, tile.space.q, Q, 1 if rounds(tile) else call.settings.attend.scale)
     if call.settings.attend.causal:
         return min(call.layouts[K].shape[2], query + tile.queries + offset_of(call))
     return call.layouts[K].shape[2]
@@ -134,7 +128,7 @@ cdef bint load_mask(const Tile* tile) noexcept nogil:
     cdef int64_t i
     for i in range(tile.keys * tile.width if tile.width != tile.queries else 0):
         extra[i] = -libm.INFINITY
-    copy_block(extra, tile.width, &source, tile.keys, tile.queries)
+    widen_block(extra, tile.width, &source, tile.keys, tile.queries)
     for i in range(tile.keys * tile.width // LANES):
         if any_lane(not_equal(load(extra + i * LANES), splat(-libm.INFINITY))):
             return True
@@ -144,15 +138,15 @@ cdef bint load_mask(const Tile* tile) noexcept nogil:
 cdef bint score(const Tile* tile) noexcept nogil:
     """Fill the tile with masked scores, unless every one of them is hidden."""
     cdef real* scores = tile.space.scores
-    cdef vec hidden = splat(-libm.INFINITY), added
+    cdef vec hidden = splat(-libm.INFINITY), scale = splat(tile.call.settings.attend.scale), added
     cdef int64_t diagonal = tile.query + offset_of(tile.call) - tile.key, i, count, at
     if tile.call.data[MASK] and not load_mask(tile):
         count_path("attention: wholly masked tile")
         return False
-    product_into(
-        tile, by_keys(tile, scores), False, rows_of(tile, K, tile.key), by_keys(tile, tile.space.q),
-        tile.keys, features(tile, Q), tile.width,
-    )
+    meet_queries(tile, scores, K, tile.space.q)
+    # Scaling bfloat16 queries would round them a second time.
+    for i in range(tile.keys * tile.width // LANES if rounds(tile) else 0):
+        store(scores + i * LANES, load(scores + i * LANES) * scale)
     for i in range(tile.keys * tile.width // LANES if tile.call.data[MASK] else 0):
         added = load(tile.space.extra + i * LANES)
         store(
@@ -223,69 +217,6 @@ cdef void absorb(const Tile* tile, int64_t at) noexcept nogil:
     store(space.totals + at, fma(load(space.totals + at), weight, total))
 
 
-cdef void scale_rows(Matrix m, const real* factors, int64_t rows, int64_t columns) noexcept nogil:
-    """With no factors, clear the rows."""
-    cdef int64_t row, at
-    cdef vec value = splat(0)
-    for row in range(rows):
-        line, at = element(m, row, 0), 0
-        while at < columns:
-            if factors:
-                value = load_some(line + at, columns - at) * splat(factors[row])
-            store_some(line + at, value, columns - at)
-            at += LANES
-
-
-cdef void add_visible(
-    const Tile* tile, Matrix out, const real* weights, Matrix terms, bint to_keys, int64_t columns
-) noexcept nogil:
-    """Add weighted rows of `terms` to `out`, for the pairs that are not hidden."""
-    cdef int64_t key, query, at, left
-    cdef vec weight, term
-    for key in range(tile.keys):
-        for query in range(tile.queries):
-            if tile.space.hidden[key * tile.width + query]:
-                continue
-            weight = splat(weights[key * tile.width + query])
-            target = element(out, key if to_keys else query, 0)
-            source, at = element(terms, query if to_keys else key, 0), 0
-            while at < columns:
-                left = min(columns - at, LANES)
-                term = read_lanes(source + at * terms.column_step, terms.column_step, left)
-                store_some(target + at, fma(weight, term, load_some(target + at, left)), left)
-                at += LANES
-
-
-cdef inline void sum_over_keys(
-    const Tile* tile, int target, bint adding, real* weights, int source
-) noexcept nogil:
-    """Each query's row of operand `target` gets the keys' rows of `source`, weighted."""
-    cdef Matrix out = rows_of(tile, target, tile.query), terms = rows_of(tile, source, tile.key)
-    cdef int64_t columns = features(tile, source)
-    if tile.careful:
-        scale_rows(out, NULL, 0 if adding else tile.queries, columns)
-        add_visible(tile, out, weights, terms, False, columns)
-    else:
-        product_into(
-            tile, out, adding, transposed(by_keys(tile, weights)), terms, tile.queries, tile.keys,
-            columns,
-        )
-
-
-cdef inline void sum_over_queries(
-    const Tile* tile, int target, real* weights, int source
-) noexcept nogil:
-    """Add to each key's row of operand `target` the queries' rows of `source`, weighted."""
-    cdef Matrix out = rows_of(tile, target, tile.key), terms = rows_of(tile, source, tile.query)
-    cdef int64_t columns = features(tile, source)
-    if tile.careful:
-        add_visible(tile, out, weights, terms, True, columns)
-    else:
-        product_into(
-            tile, out, True, by_keys(tile, weights), terms, tile.keys, tile.queries, columns
-        )
-
-
 cdef bint may_have_leaked(const Tile* tile, int operand, int64_t first, int64_t end) noexcept nogil:
     """Whether something is hidden, and these rows of a result are not all finite."""
     if not (tile.call.data[MASK] or tile.call.settings.attend.causal):
@@ -297,7 +228,7 @@ cdef bint may_have_leaked(const Tile* tile, int operand, int64_t first, int64_t 
     for row in range(first, end):
         at = 0
         while at < columns:
-            value = load_some(element(result, row, at), columns - at)
+            value = load_any(place_of(result, row, at), columns - at, result.bf16)
             seen |= to_bits(value - value)  # zero if it is finite, and else NaN
             at += LANES
     return any_lane(not_equal(from_bits(seen), splat(0)))
@@ -307,17 +238,42 @@ cdef inline Tile tile_of(void* context, int64_t head, char* scratch) noexcept no
     cdef const Call* call = <Call*>context
     cdef int64_t heads = call.layouts[Q].shape[1], group = heads // call.layouts[K].shape[1]
     return Tile(
-        call=call, scratch=scratch, space=<Space*>(scratch + <int>PRODUCT_SCRATCH), head=head,
+        call=call, kernel=<Microkernel*>call.settings.attend.microkernel, scratch=scratch,
+        space=<Space*>(scratch + <int>PRODUCT_SCRATCH), head=head,
         sample=head // heads, query_head=head % heads, key_head=head % heads // group, query=0,
-        queries=0, width=0, key=0, keys=0, careful=False, for_queries=True, for_keys=True,
+        queries=0, width=0, key=0, keys=0, careful=False, for_queries=True,
+        for_keys=call.data[UPSTREAM] != NULL,
     )
+
+
+cdef inline int64_t key_tiles(const Call* call) noexcept nogil:
+    return ceil_div(call.layouts[K].shape[2], KEYS)
+
+
+cdef inline Tile shared_keys(void* context, int64_t index, char* scratch) noexcept nogil:
+    """One of all the key heads' tiles, at the first query head that it serves."""
+    cdef const Call* call = <Call*>context
+    cdef int64_t group = call.layouts[Q].shape[1] // call.layouts[K].shape[1]
+    cdef Tile tile = tile_of(context, index // key_tiles(call) * group, scratch)
+    tile.key = index % key_tiles(call) * KEYS
+    tile.keys = min(KEYS, call.layouts[K].shape[2] - tile.key)
+    return tile
+
+
+cdef void round_keys(void* context, int64_t index, char* scratch) noexcept nogil:
+    cdef Tile tile = shared_keys(context, index, scratch)
+    cdef const Call* call = tile.call
+    if not call.settings.attend.causal or tile.key < call.layouts[Q].shape[2] + offset_of(call):
+        count_path("attention: keys rounded once")
+        round_tile(&tile, K_ROWS, K)
+        round_tile(&tile, V_ROWS, V)
+        round_tile(&tile, TURNED, K if call.data[UPSTREAM] else V)
 
 
 cdef void attend_queries(Tile tile, int64_t seen) noexcept nogil:
     """`seen` is how many keys they can see."""
     cdef const Call* call = tile.call
     cdef int64_t i
-    cdef Matrix out = rows_of(&tile, OUT, tile.query)
     cdef Matrix statistics = submatrix(rows_of(&tile, STATISTICS, 0), 0, tile.query)
     cdef Space* space = tile.space
     cdef bint started = False
@@ -332,16 +288,15 @@ cdef void attend_queries(Tile tile, int64_t seen) noexcept nogil:
                 drop(&tile, space.scores, space.scores)
             if started:
                 count_path("attention: several tiles of keys")
-                scale_rows(out, space.factors, tile.queries, features(&tile, V))
-            sum_over_keys(&tile, OUT, started, space.scores, V)
+                scale_sums(&tile, space.factors, features(&tile, V))
+            sum_over_keys(&tile, started, space.scores, V)
             started = True
         tile.key += KEYS
     for i in range(tile.queries):
         statistics.data[i] = 0 if space.shifts[i] == -libm.INFINITY else space.shifts[i]
-        element(statistics, 1, i)[0] = 0 if space.totals[i] == 0 else 1 / space.totals[i]
-    scale_rows(
-        out, element(statistics, 1, 0) if started else NULL, tile.queries, features(&tile, V)
-    )
+        space.totals[i] = 0 if space.totals[i] == 0 else 1 / space.totals[i]
+        element(statistics, 1, i)[0] = space.totals[i]
+    write_sums(&tile, OUT, started, space.totals)
 
 
 cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nogil:
@@ -360,8 +315,9 @@ cdef void attend_block(void* context, int64_t index, char* scratch) noexcept nog
         attend_queries(tile, seen)
 
 
-cdef int run_heads(Call* call, Task task, int64_t tasks_per_head) noexcept nogil:
-    cdef const int64_t* shape = call.layouts[Q].shape
+cdef int run_heads(Call* call, Task task, int operand, int64_t tasks_per_head) noexcept nogil:
+    """For each head of an operand."""
+    cdef const int64_t* shape = call.layouts[operand].shape
     cdef int64_t tasks = shape[0] * shape[1] * tasks_per_head, i
     if call.layouts[Q].size * call.layouts[K].shape[2] > 65536:
         count_path("attention: on threads")
@@ -373,7 +329,9 @@ cdef int run_heads(Call* call, Task task, int64_t tasks_per_head) noexcept nogil
 
 
 cdef int attend(Call* call) noexcept nogil:
-    return run_heads(call, attend_block, query_blocks(call))
+    if call.data[TURNED]:
+        run_heads(call, round_keys, K, key_tiles(call))
+    return run_heads(call, attend_block, Q, query_blocks(call))
 
 
 include "attention_backward.pxi"

@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...arrays.array import Array
+from ...arrays.array import Array, empty
 from ...arrays.planning import planned
 from ...launchers import attention as common
+from ...launchers.reductions import total
+from ...launchers.views import reshape
 from ..language import (
     SIMULATED,
     Program,
@@ -432,5 +434,21 @@ def _attend_grad(gpu: Gpu, *arrays: Any, **options: Any) -> None:
     _launch(gpu, attend_grad(tiling, True, least), max(width, out.shape[3]), own, rest, options)
 
 
+def _sum_groups(gradient: Array, key_heads: int) -> Array:
+    batch, heads, *rest = gradient.shape
+    return total(reshape(gradient, (batch, key_heads, heads // key_heads, *rest)), (2,), False)
+
+
+@launcher("attention_grad")
+def _gradients(*inputs: Any, **options: Any) -> tuple[Array, ...]:
+    """The kernels give a shared key head a gradient for each of its queries' heads."""
+    _, out, _, q, k, v, *_ = inputs
+    if k.shape[1] == q.shape[1] or not out.size:
+        return common.attend_grad(*inputs, run=_attend_grad, **options)
+    q_grad = common.empty_as(q.shape, q.dtype, q)
+    each = [empty(q.shape[:2] + x.shape[2:], x.dtype) for x in (k, v)]
+    _attend_grad(q_grad, *each, *inputs, **options)
+    return q_grad, *(_sum_groups(x, k.shape[1]) for x in each)
+
+
 launcher("attention")(functools.partial(common.attend, run=_attend))
-launcher("attention_grad")(functools.partial(common.attend_grad, run=_attend_grad))
