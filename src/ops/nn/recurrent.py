@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...core.dispatch import Op, Partial, is_differentiated
-from ...core.op import BY_DECOMPOSITION, in_place
+from ...core.op import BY_DECOMPOSITION, in_place, with_activations
 from ...core.promotion import promote_optional
 from ...core.tensor import Tensor
 from ...kernels.arrays.array import is_bfloat16
@@ -83,8 +83,14 @@ def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> _TimeSte
     return _TimeStep((reset, update, candidate), candidate_h, (out,))
 
 
+def _sigmoids(*saved: Tensor) -> list[Tensor]:
+    """A plan that keeps the gates in bfloat16 has those near one as their distance below it."""
+    return [where(gate < 0, gate + 1, gate) for gate in saved]
+
+
 def _lstm_slopes(g: State, gates: Tensor, memory: Tensor, before: State) -> _Slopes:
     admit, forget, candidate, emit = split(gates, 4, axis=-1)
+    admit, forget, emit = _sigmoids(admit, forget, emit)
     squashed = tanh(memory)
     by_cell = g[1] + g[0] * emit * (1 - squashed * squashed)
     parts = [
@@ -99,6 +105,7 @@ def _lstm_slopes(g: State, gates: Tensor, memory: Tensor, before: State) -> _Slo
 
 def _gru_slopes(g: State, gates: Tensor, memory: Tensor, before: State) -> _Slopes:
     reset, update, candidate = split(gates, 3, axis=-1)
+    reset, update = _sigmoids(reset, update)
     by_candidate = g[0] * (1 - update) * (1 - candidate * candidate)
     by_reset = by_candidate * memory * reset * (1 - reset)
     by_update = g[0] * (before[0] - candidate) * update * (1 - update)
@@ -174,7 +181,8 @@ def _gradients_in_steps(
         results[at] = [_or_zero(running, each) for each in kept]
         by_hidden = slopes.of_state[0] + slopes.of_hidden @ inputs.weight_hh
         carried = _or_else(running, (by_hidden, *slopes.of_state[1:]), carried)
-    return *_stacked(results), *carried
+    previous, *both = _stacked(results)
+    return previous, *both, *(SUM(each, (0, 1)) for each in both), *carried
 
 
 def _rule(
@@ -196,11 +204,11 @@ def _rule(
     wanted = dict(zip(Inputs._fields, needs, strict=True))
     outputs, gates, memory, *_ = out
     g_outputs, _, _, g_hidden, g_cell = (*g, None)[:5]
-    previous, slopes, hidden_slopes, by_hidden, *by_cell = _RECUR_GRAD(
+    previous, slopes, hidden_slopes, by_bias_ih, by_bias_hh, *by_state = _RECUR_GRAD(
         gates, memory, outputs, g_outputs, g_hidden, g_cell, *inputs, reverse, autocast
     )
     if cell is not None:
-        hidden_slopes = slopes
+        hidden_slopes, by_bias_hh = slopes, by_bias_ih
     # What is left are the gradients of two linear layers, each over all the steps at once.
     by_x, by_weight_ih, _ = LINEAR.gradients(
         [wanted["x"], wanted["weight_ih"], False], slopes, None, (x, weight_ih, None), (autocast,)
@@ -212,11 +220,11 @@ def _rule(
         (previous, weight_hh, None),
         (autocast,),
     )
-    by_bias_ih = by_bias_hh = SUM(slopes, (0, 1)) if wanted["bias_ih"] else None
-    if wanted["bias_hh"] and (cell is None or not wanted["bias_ih"]):
-        by_bias_hh = SUM(hidden_slopes, (0, 1))
-    by_state = [by_hidden, *by_cell, None][:2]
-    return [by_x, by_weight_ih, by_weight_hh, by_bias_ih, by_bias_hh, *by_state, None]
+    by_biases = [
+        by_bias_ih if wanted["bias_ih"] else None,
+        by_bias_hh if wanted["bias_hh"] else None,
+    ]
+    return [by_x, by_weight_ih, by_weight_hh, *by_biases, *[*by_state, None][:2], None]
 
 
 _INPUTS = " ".join(Inputs._fields)
@@ -228,6 +236,7 @@ _RECUR_GRAD = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_gradients_in_steps,
     overwrites=True,
+    dtypes=with_activations("gates out g x", factors="x", dtype=[1, 2], previous_dtype=[0]),
 )
 # It gives the outputs, the gates, the memory and the last state. Only its own rule may use the
 # gates and the memory.
@@ -239,6 +248,7 @@ RECUR = Op(
     backward=in_place(_rule),
     decomposition=_in_steps,
     overwrites=True,
+    dtypes=with_activations("x", factors="x", dtype=[0], gates_dtype=[1]),
 )
 
 

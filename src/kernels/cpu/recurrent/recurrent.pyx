@@ -5,6 +5,7 @@ multiplied by a block, and goes through the gates while its sums are in L1. Ever
 its own steps, from its first or its last element, so short ones simply finish early.
 
 Sequences are (batch, length, features) and states (batch, hidden). All but the weight are dense.
+Any sequence but the memory may be bfloat16.
 """
 from libc.string cimport memset
 
@@ -27,7 +28,7 @@ cdef enum:
     HIDDEN_STATE = 5  # updated in place, as is the next. In the backward pass, their gradients
     CELL_STATE = 6
     PACKED_WEIGHT = 7  # space for the weight, with the units rounded up to the microkernel's
-    # (2, batch, room): space for the rows that this step and the next multiply, perhaps as bfloat16.
+    # (2, batch, room): space for the rows that this step and the next multiply, maybe in bfloat16.
     # A task's sequences that are still going lie together, from the place of its first one on.
     FACTORS = 8
     BIAS = 9  # the forward pass's last; may be absent
@@ -37,19 +38,18 @@ cdef enum:
     SLOPES = 12  # the gradient of the input's projections. It may be GATES
     HIDDEN_SLOPES = 13  # that of the hidden state's; absent for an LSTM, where they are equal
     PREVIOUS = 14  # receives the hidden state that each step started from
+    SLOPE_SUMS = 15  # (batch, gates * hidden): receives each sequence's sum of SLOPES
+    HIDDEN_SLOPE_SUMS = 16  # the same for HIDDEN_SLOPES
 
 cdef enum:
     BLOCK_VECTORS = 4  # of units. Their columns then fill whole tiles, for any number of gates
-    # The vector multiply-adds that are worth a thread: about a microsecond of them; by hand.
-    TASK_WORK = 6144
-    # What each thread adds to a step that is shared out, in the same unit; from 16 Intel cores.
-    BARRIER_WORK = 4096
 
 cdef struct Job:
     const Call* call
     const Microkernel* kernel
     Matrix factors
     bint backward
+    unsigned narrow  # a bit for each of the sequences that is bfloat16
     int64_t gates
     int64_t batch
     int64_t length
@@ -74,6 +74,31 @@ cdef struct Sequence:
 
 cdef inline real* operand(const Job* job, int index) noexcept nogil:
     return <real*>job.call.data[index]
+
+
+cdef inline bint is_narrow(const Job* job, int index, bint mixed) noexcept nogil:
+    """Where `mixed` is a constant and false, a loop has no code for bfloat16."""
+    return BITS == 32 and mixed and job.narrow >> index & 1
+
+
+cdef inline int64_t element_bytes(const Job* job, int index) noexcept nogil:
+    return 2 if is_narrow(job, index, True) else sizeof(real)
+
+
+cdef inline real* place_in(const Job* job, int index, int64_t at, bint mixed) noexcept nogil:
+    return advanced(operand(job, index), at, is_narrow(job, index, mixed))
+
+
+cdef inline vec read_units(
+    const Job* job, int index, int64_t at, int64_t lanes, bint mixed
+) noexcept nogil:
+    return load_any(place_in(job, index, at, mixed), lanes, is_narrow(job, index, mixed))
+
+
+cdef inline void write_units(
+    const Job* job, int index, int64_t at, vec values, int64_t lanes, bint mixed
+) noexcept nogil:
+    store_any(place_in(job, index, at, mixed), values, lanes, is_narrow(job, index, mixed))
 
 
 cdef inline int64_t length_of(const Job* job, int64_t row) noexcept nogil:
@@ -129,10 +154,12 @@ cdef void pack_block(void* context, int64_t index, char* scratch) noexcept nogil
         unit += LANES
 
 
-cdef inline Cell cell_at(const Job* job, int64_t at, int64_t unit, int64_t lanes) noexcept nogil:
+cdef inline Cell cell_at(
+    const Job* job, int64_t at, int64_t unit, int64_t lanes, bint mixed
+) noexcept nogil:
     return Cell(
-        lanes, job.hidden, operand(job, GATES) + at * job.gates * job.hidden + unit,
-        operand(job, MEMORY) + at * job.hidden + unit,
+        lanes, job.hidden, place_in(job, GATES, at * job.gates * job.hidden + unit, mixed),
+        is_narrow(job, GATES, mixed), operand(job, MEMORY) + at * job.hidden + unit,
     )
 
 
@@ -151,9 +178,9 @@ cdef inline void store_factors(
 
 cdef inline void forward_lanes(
     const Job* job, Sequence sequence, int64_t at, int64_t unit, const real* sums,
-    int64_t lanes, int gates,
+    int64_t lanes, int gates, bint mixed,
 ) noexcept nogil:
-    cdef Cell cell = cell_at(job, at, unit, lanes)
+    cdef Cell cell = cell_at(job, at, unit, lanes, mixed)
     cdef int64_t in_state = sequence.row * job.hidden + unit
     cdef real* state = operand(job, HIDDEN_STATE) + in_state
     cdef vec from_hidden[4]
@@ -168,18 +195,21 @@ cdef inline void forward_lanes(
     else:
         out = gru_forward(cell, from_hidden, load_some(state, lanes))
     store_some(state, out, lanes)
-    store_some(operand(job, OUT) + at * cell.hidden + unit, out, lanes)
+    write_units(job, OUT, at * cell.hidden + unit, out, lanes, mixed)
     store_factors(job, sequence, unit, &out, 1, LANES)
 
 
 cdef inline void backward_lanes(
     const Job* job, Sequence sequence, int64_t step, int64_t at, int64_t unit, const real* sums,
-    int64_t lanes, int gates,
+    int64_t lanes, int gates, bint mixed,
 ) noexcept nogil:
-    cdef Cell cell = cell_at(job, at, unit, lanes)
-    cdef int64_t row = sequence.row, in_state = row * job.hidden + unit, here = at * job.hidden + unit
+    cdef Cell cell = cell_at(job, at, unit, lanes, mixed)
+    cdef int64_t row = sequence.row, in_state = row * job.hidden + unit
+    cdef int64_t here = at * job.hidden + unit
     cdef int64_t before = here + (job.hidden if job.call.settings.recur.reverse else -job.hidden)
     cdef int64_t in_slopes = at * gates * job.hidden + unit, left = length_of(job, row) - step
+    cdef int64_t in_sums = row * gates * job.hidden + unit
+    cdef bint bf16 = is_narrow(job, SLOPES, mixed)
     cdef real* carried = operand(job, HIDDEN_STATE) + in_state
     cdef vec g = load_some(carried, lanes), previous, memory
     cdef vec slopes[4]
@@ -190,11 +220,12 @@ cdef inline void backward_lanes(
         store_some(carried, g, lanes)
         return
     if operand(job, UPSTREAM):
-        g += load_some(operand(job, UPSTREAM) + here, lanes)
-    previous = load_some(
-        operand(job, FIRST_HIDDEN) + in_state if left == 1 else operand(job, OUT) + before, lanes
-    )
-    store_some(operand(job, PREVIOUS) + here, previous, lanes)
+        g += read_units(job, UPSTREAM, here, lanes, mixed)
+    if left == 1:
+        previous = load_some(operand(job, FIRST_HIDDEN) + in_state, lanes)
+    else:
+        previous = read_units(job, OUT, before, lanes, mixed)
+    write_units(job, PREVIOUS, here, previous, lanes, mixed)
     if gates == 4:
         memory = load_some(
             operand(job, FIRST_CELL) + in_state if left == 1 else operand(job, MEMORY) + before,
@@ -206,69 +237,46 @@ cdef inline void backward_lanes(
     else:
         store_some(carried, gru_backward(cell, g, previous, slopes, hidden_slopes), lanes)
         store_factors(job, sequence, unit, hidden_slopes, 3, lanes)
-        store_gates(cell, operand(job, HIDDEN_SLOPES) + in_slopes, hidden_slopes, 3)
-    store_gates(cell, operand(job, SLOPES) + in_slopes, slopes, gates)
+        store_gates(cell, place_in(job, HIDDEN_SLOPES, in_slopes, mixed), hidden_slopes, 3, bf16)
+        add_to_gates(cell, operand(job, HIDDEN_SLOPE_SUMS) + in_sums, hidden_slopes, 3)
+    store_gates(cell, place_in(job, SLOPES, in_slopes, mixed), slopes, gates, bf16)
+    add_to_gates(cell, operand(job, SLOPE_SUMS) + in_sums, slopes, gates)
 
 
 cdef inline void finish_units(
     const Job* job, const Block* block, Sequence sequence, int64_t step, const real* sums,
-    bint backward, int gates,
+    bint backward, int gates, bint mixed,
 ) noexcept nogil:
-    cdef int64_t at = position(job, sequence.row, step), unit = block.first, end = unit + block.units
+    cdef int64_t at = position(job, sequence.row, step)
+    cdef int64_t unit = block.first, end = unit + block.units
     while unit + LANES <= end:  # with no test of the lanes, the gates' polynomials overlap
         if backward:
-            backward_lanes(job, sequence, step, at, unit, sums, LANES, gates)
+            backward_lanes(job, sequence, step, at, unit, sums, LANES, gates, mixed)
         else:
-            forward_lanes(job, sequence, at, unit, sums, LANES, gates)
+            forward_lanes(job, sequence, at, unit, sums, LANES, gates, mixed)
         unit, sums = unit + LANES, sums + (LANES if backward else gates * LANES)
     if unit < end and backward:
-        backward_lanes(job, sequence, step, at, unit, sums, end - unit, gates)
+        backward_lanes(job, sequence, step, at, unit, sums, end - unit, gates, mixed)
     elif unit < end:
-        forward_lanes(job, sequence, at, unit, sums, end - unit, gates)
+        forward_lanes(job, sequence, at, unit, sums, end - unit, gates, mixed)
 
 
-cdef void finish_row(
-    const Job* job, const Block* block, Sequence sequence, int64_t step, const real* sums
+cdef inline void finish_row(
+    const Job* job, const Block* block, Sequence sequence, int64_t step, const real* sums,
+    bint mixed,
 ) noexcept nogil:
     """Take one sequence's sums through the gates. Constants make a loop for each case."""
     if job.backward and job.gates == 4:
-        finish_units(job, block, sequence, step, sums, True, 4)
+        finish_units(job, block, sequence, step, sums, True, 4, mixed)
     elif job.backward:
-        finish_units(job, block, sequence, step, sums, True, 3)
+        finish_units(job, block, sequence, step, sums, True, 3, mixed)
     elif job.gates == 4:
-        finish_units(job, block, sequence, step, sums, False, 4)
+        finish_units(job, block, sequence, step, sums, False, 4, mixed)
     else:
-        finish_units(job, block, sequence, step, sums, False, 3)
+        finish_units(job, block, sequence, step, sums, False, 3, mixed)
 
 
-cdef inline void prefetch_units(const real* place, int64_t count) noexcept nogil:
-    cdef int64_t line
-    for line in range(ceil_div(count * sizeof(real), LINE_BYTES)):
-        prefetch(<char*>place + line * LINE_BYTES)
-
-
-cdef inline void prefetch_row(
-    const Job* job, const Block* block, Sequence sequence, int64_t step
-) noexcept nogil:
-    """Ask for what the gates will touch, which then arrives during the multiplication."""
-    cdef int64_t at = position(job, sequence.row, step), here = at * job.hidden + block.first, gate
-    cdef int64_t in_state = sequence.row * job.hidden + block.first
-    cdef Cell cell = cell_at(job, at, block.first, block.units)
-    for gate in range(job.gates):
-        prefetch_units(cell.gates + gate * job.hidden, block.units)
-    prefetch_units(operand(job, HIDDEN_STATE) + in_state, block.units)
-    if operand(job, CELL_STATE):
-        prefetch_units(operand(job, CELL_STATE) + in_state, block.units)
-    for gate in range(job.gates if job.backward else 1):
-        place = advanced(sequence.next, gate * job.hidden + block.first, job.factors.bf16)
-        prefetch_units(place, block.units)
-    if job.backward:
-        prefetch_units(operand(job, PREVIOUS) + here, block.units)
-        if operand(job, UPSTREAM):
-            prefetch_units(operand(job, UPSTREAM) + here, block.units)
-        here += job.hidden if job.call.settings.recur.reverse else -job.hidden
-    prefetch_units(operand(job, MEMORY) + here, block.units)
-    prefetch_units(operand(job, OUT) + here, block.units)
+include "recurrent_prefetching.pxi"
 
 
 cdef void step_group(
@@ -282,13 +290,17 @@ cdef void step_group(
     cdef bint at_once = 2 * packed_bytes(&block.weight) > job.call.machine.l2_bytes
     cdef int64_t r
     while count:
-        p.rows, p.a = count if at_once else strip_height(job.kernel, count), factors(job, slot, step)
+        p.rows = count if at_once else strip_height(job.kernel, count)
+        p.a = factors(job, slot, step)
         for r in range(p.rows):
             prefetch_row(job, block, sequences[r], step)
         if step or not job.backward:
             job.kernel.multiply(job.kernel, &p, &block.weight, scratch)
         for r in range(p.rows):
-            finish_row(job, block, sequences[r], step, element(sums, r, 0))
+            if BITS == 32 and job.narrow:
+                finish_row(job, block, sequences[r], step, element(sums, r, 0), True)
+            else:
+                finish_row(job, block, sequences[r], step, element(sums, r, 0), False)
         sequences, count, slot = sequences + p.rows, count - p.rows, slot + p.rows
 
 
@@ -347,39 +359,16 @@ cdef void all_steps(void* context, int64_t task, char* scratch) noexcept nogil:
         step_share(job, task, step, scratch)
 
 
-cdef void share_out(Job* job) noexcept nogil:
-    """Threads take blocks of a weight that is too large for each to cache, and else sequences."""
-    cdef int64_t threads = thread_count(job.call), vectors = ceil_div(job.hidden, LANES)
-    cdef int64_t per_row = job.gates * job.hidden * vectors
-    cdef int64_t strips = ceil_div(job.batch, job.kernel.mr)
-    # A lone row waits for the weights to load, and takes as long as two.
-    cdef int64_t per_step = max(per_row * max(job.batch, 2) // TASK_WORK, 1)
-    cdef int64_t in_all = max(per_row * job.batch * job.length // TASK_WORK, 1)
-    # With two strips for each thread, a weight that spills from L2 was measured to cost no more
-    # than sharing out every step.
-    cdef int64_t room = job.call.machine.l2_bytes * min(strips // threads, 2) // 2
-    cdef int64_t units = ceil_div(job.hidden, job.kernel.column_unit)
-    job.blocks = min(ceil_div(vectors, BLOCK_VECTORS), units)
-    job.block_tasks = 1 if per_row * VECTOR_BYTES <= room else min(threads, job.blocks, per_step)
-    # Below four rows, a step waits for the weight to load from L2.
-    cdef int64_t by_rows = per_row * max(ceil_div(job.batch, threads), 4)
-    cdef int64_t by_blocks = per_row * max(job.batch, 4) // threads + BARRIER_WORK * threads
-    if by_rows <= by_blocks and per_row * VECTOR_BYTES <= job.call.machine.l2_bytes // 2:
-        job.block_tasks = 1
-    job.blocks = min(round_up(job.blocks, job.block_tasks), units)
-    if job.block_tasks == 1:
-        job.row_tasks = min(threads, in_all, job.batch)
-    else:
-        job.row_tasks = min(min(threads, per_step) // job.block_tasks, strips)
+include "recurrent_sharing.pxi"
 
 
 cdef void clear_padding(const Job* job, int index) noexcept nogil:
-    cdef int64_t row, length, width
+    cdef int64_t row, length, width, size = element_bytes(job, index)
     for row in range(job.batch if operand(job, index) and job.call.data[LENGTHS] else 0):
-        length, width = length_of(job, row), job.call.layouts[index].shape[2]
+        length, width = length_of(job, row), job.call.layouts[index].shape[2] * size
         memset(
-            operand(job, index) + (row * job.length + length) * width, 0,
-            (job.length - length) * width * sizeof(real),
+            job.call.data[index] + (row * job.length + length) * width, 0,
+            (job.length - length) * width,
         )
 
 
@@ -395,14 +384,26 @@ cdef void run(const Call* call, bint backward) noexcept nogil:
     )
     job.batch, job.length, job.hidden = shape[0], shape[1], shape[2]
     job.gates = call.layouts[WEIGHT].shape[0] // job.hidden
+    job.narrow = 0
+    for index in range(call.count):
+        if call.data[index] and call.layouts[index].dtype == BFLOAT16 and index != FACTORS:
+            count_path("recurrent: a bfloat16 sequence")
+            job.narrow |= 1 << index
     share_out(&job)
+    for index in range(SLOPE_SUMS, call.count):
+        if call.data[index]:
+            memset(call.data[index], 0, call.layouts[index].size * sizeof(real))
     for index in range(3):
         clear_padding(&job, (SLOPES if backward else GATES) + index)
     for row in range(job.batch):
         longest = max(longest, length_of(&job, row))
     if not backward:
         place_first_states(&job)
-    run_tasks(call, pack_block, &job, job.blocks)
+    if call.layouts[WEIGHT].size > SHARED_PACKING:
+        run_tasks(call, pack_block, &job, job.blocks)
+    else:
+        for index in range(job.blocks):
+            pack_block(&job, index, NULL)
     if job.block_tasks == 1:
         count_path("recurrent: whole sequences to a task")
         run_tasks(call, all_steps, &job, job.row_tasks)

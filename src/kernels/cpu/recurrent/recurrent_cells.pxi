@@ -6,6 +6,7 @@ cdef struct Cell:
     int64_t lanes  # how many of them there are, if fewer than a vector
     int64_t hidden  # the distance from one gate to the next
     real* gates
+    bint bf16  # the gates are
     real* memory  # an LSTM's cell state, or what the hidden state gave a GRU's candidate
 
 
@@ -23,13 +24,37 @@ cdef inline vec tanh_slope(vec out) noexcept nogil:
 
 
 cdef inline vec gate_of(Cell cell, int gate) noexcept nogil:
-    return load_some(cell.gates + gate * cell.hidden, cell.lanes)
+    return load_any(advanced(cell.gates, gate * cell.hidden, cell.bf16), cell.lanes, cell.bf16)
 
 
-cdef inline void store_gates(Cell cell, real* place, const vec* values, int count) noexcept nogil:
+cdef inline vec saved_sigmoid(Cell cell, vec gate) noexcept nogil:
+    """In bfloat16, a gate that is nearly open is saved as its distance below one.
+
+    Rounding a forget gate of 0.999 would lose its slope, and the error would grow with each step.
+    """
+    if not cell.bf16:
+        return gate
+    return select(less(splat(0.5), gate) & less(gate, splat(1)), gate - splat(1), gate)
+
+
+cdef inline vec sigmoid_of(Cell cell, int gate) noexcept nogil:
+    cdef vec saved = gate_of(cell, gate)
+    return select(less(saved, splat(0)), saved + splat(1), saved) if cell.bf16 else saved
+
+
+cdef inline void store_gates(
+    Cell cell, real* place, const vec* values, int count, bint bf16
+) noexcept nogil:
     cdef int gate
     for gate in range(count):
-        store_some(place + gate * cell.hidden, values[gate], cell.lanes)
+        store_any(advanced(place, gate * cell.hidden, bf16), values[gate], cell.lanes, bf16)
+
+
+cdef inline void add_to_gates(Cell cell, real* place, const vec* values, int count) noexcept nogil:
+    cdef int gate
+    for gate in range(count):
+        store_some(place, load_some(place, cell.lanes) + values[gate], cell.lanes)
+        place += cell.hidden
 
 
 cdef inline vec lstm_forward(Cell cell, const vec* from_hidden, real* state) noexcept nogil:
@@ -40,8 +65,9 @@ cdef inline vec lstm_forward(Cell cell, const vec* from_hidden, real* state) noe
     cdef vec emit = vsigmoid(gate_of(cell, 3) + from_hidden[3])
     cdef vec memory = fma(forget, load_some(state, cell.lanes), admit * candidate)
     cdef vec gates[4]
-    gates[0], gates[1], gates[2], gates[3] = admit, forget, candidate, emit
-    store_gates(cell, cell.gates, gates, 4)
+    gates[0], gates[1] = saved_sigmoid(cell, admit), saved_sigmoid(cell, forget)
+    gates[2], gates[3] = candidate, saved_sigmoid(cell, emit)
+    store_gates(cell, cell.gates, gates, 4, cell.bf16)
     store_some(cell.memory, memory, cell.lanes)
     store_some(state, memory, cell.lanes)
     return emit * vtanh(memory)
@@ -53,8 +79,9 @@ cdef inline vec gru_forward(Cell cell, const vec* from_hidden, vec previous) noe
     cdef vec update = vsigmoid(gate_of(cell, 1) + from_hidden[1])
     cdef vec candidate = vtanh(fma(reset, from_hidden[2], gate_of(cell, 2)))
     cdef vec gates[3]
-    gates[0], gates[1], gates[2] = reset, update, candidate
-    store_gates(cell, cell.gates, gates, 3)
+    gates[0], gates[1] = saved_sigmoid(cell, reset), saved_sigmoid(cell, update)
+    gates[2] = candidate
+    store_gates(cell, cell.gates, gates, 3, cell.bf16)
     store_some(cell.memory, from_hidden[2], cell.lanes)
     return fma(update, previous - candidate, candidate)
 
@@ -63,8 +90,8 @@ cdef inline void lstm_backward(
     Cell cell, vec g, vec previous_memory, real* state_grad, vec* slopes
 ) noexcept nogil:
     """Give the projections' gradients, and take the cell state's gradient one step back."""
-    cdef vec admit = gate_of(cell, 0), forget = gate_of(cell, 1)
-    cdef vec candidate = gate_of(cell, 2), emit = gate_of(cell, 3)
+    cdef vec admit = sigmoid_of(cell, 0), forget = sigmoid_of(cell, 1)
+    cdef vec candidate = gate_of(cell, 2), emit = sigmoid_of(cell, 3)
     cdef vec squashed = vtanh(load_some(cell.memory, cell.lanes))
     cdef vec by_memory = fma(g * emit, tanh_slope(squashed), load_some(state_grad, cell.lanes))
     slopes[0] = by_memory * candidate * sigmoid_slope(admit)
@@ -78,7 +105,8 @@ cdef inline vec gru_backward(
     Cell cell, vec g, vec previous, vec* slopes, vec* hidden_slopes
 ) noexcept nogil:
     """Give both projections' gradients. The result is what passes straight to the step before."""
-    cdef vec reset = gate_of(cell, 0), update = gate_of(cell, 1), candidate = gate_of(cell, 2)
+    cdef vec reset = sigmoid_of(cell, 0), update = sigmoid_of(cell, 1)
+    cdef vec candidate = gate_of(cell, 2)
     slopes[2] = g * (splat(1) - update) * tanh_slope(candidate)
     slopes[1] = g * (previous - candidate) * sigmoid_slope(update)
     slopes[0] = slopes[2] * load_some(cell.memory, cell.lanes) * sigmoid_slope(reset)

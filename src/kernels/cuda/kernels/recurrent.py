@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays.array import matrix_transpose
+from ...arrays.array import Array, matrix_transpose
 from ...arrays.planning import planned
 from ...launchers.recurrent import recur, recur_grad
+from ...launchers.reductions import total
 from ...launchers.views import subscript
 from ..language import (
     Program,
@@ -179,5 +180,10 @@ def _run_steps_back(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> No
             multiply(gpu, sums, rows, weight, False, precision)
 
 
+def _run_back_and_sum(*arrays: Any, **options: Any) -> list[Array]:
+    _run_steps_back(*arrays, **options)
+    return [total(slopes, (0, 1), False) for slopes in arrays[:2] if slopes]
+
+
 launcher("recurrent")(partial(recur, project=linear, run_steps=_run_steps))
-launcher("recurrent_grad")(partial(recur_grad, run_steps=_run_steps_back))
+launcher("recurrent_grad")(partial(recur_grad, run_steps=_run_back_and_sum))
