@@ -119,3 +119,20 @@ def rope(draw, name):
 
     operands = [real((*leading, 2 * pairs)), integers(draw.broadcastable(tuple(leading)), 0, 8)]
     return Case(hg.rope, reference, operands, {"interleaved": draw.chance()})
+
+
+@entry("rotation_in_ops", weight=2)
+def rotation(draw, name):
+    """A trace runs it, and its gradient, as the rope kernel."""
+    *leading, pairs = draw.sizes(draw.integer(1, 5), draw.budget // 2)
+
+    def rotate(concat, x, cos, sin, halves):
+        a, b = halves(x, 2, -1)
+        return concat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    tables = [real((*draw.broadcastable(tuple(leading)), pairs)) for _ in range(2)]
+    return Case(
+        lambda *operands: rotate(hg.concat, *operands, hg.split),
+        lambda *operands: rotate(torch.cat, *operands, torch.tensor_split),
+        [real((*leading, 2 * pairs)), *tables],
+    )

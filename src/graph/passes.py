@@ -5,7 +5,7 @@ import math
 from ..core.context import changed
 from ..core.dispatch import IDENTITY, apply
 from ..core.transform import as_tuple
-from . import epilogues, linear_losses, lookup_products, norm_gradients, products
+from . import epilogues, linear_losses, lookup_products, norm_gradients, products, rotations
 from .graph import Graph, Node
 from .rewriting import Rewriter, rewrite, rule
 from .used_rows import used_rows_rule
@@ -40,6 +40,7 @@ def fold_constants(graph: Rewriter, node: Node) -> None:
 PASSES = (
     [used_rows_rule()],
     [skip_identity, fold_constants],
+    [rotations.fuse_rotation],
     epilogues.INTO_CONVOLUTIONS,
     [linear_losses.fuse_linear_loss],
     [epilogues.relu_grad_before_unpooling],

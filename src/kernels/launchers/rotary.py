@@ -1,26 +1,29 @@
 """Rotary positions on arrays."""
 
+from numpy.typing import DTypeLike
+
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
 from .elementwise import contiguous
-from .views import permute, reshape
+from .views import permute
 
-_ROTATE = Kernel("rotary", "rotate")
-
-
-def _four_axes(x: Array, leading: tuple[int, ...]) -> Array:
-    x = x if x.strides[-1] == 1 else contiguous(x)
-    x = x.broadcast_to((*leading, x.shape[-1]))
-    return x if x.ndim == 4 else reshape(x, (-1, *(1, 1, *x.shape)[-3:]))
+_ROTATE = Kernel("rotary", "rotate", takes_bfloat16=True)
 
 
-def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-    """If `x` is (batch, positions, heads) in memory, so is the result, and the loop too."""
-    is_swapped = x.ndim == 4 and 0 < x.strides[1] < x.strides[2]
-    order = (0, 2, 1, 3) if is_swapped else tuple(range(x.ndim))
-    out = permute(empty([x.shape[axis] for axis in order], x.dtype), order)
+def rotate(
+    x: Array, cos: Array, sin: Array, interleaved: bool, dtype: DTypeLike | None = None
+) -> Array:
+    """The result's rows lie in memory in the order of those of `x`, and the loop follows them.
+
+    Beside float32 tables, `x` and the result may each be bfloat16.
+    """
+    x, cos, sin = [each if each.strides[-1] == 1 else contiguous(each) for each in (x, cos, sin)]
+    out = empty(x.shape, x.dtype if dtype is None else dtype, x.strides)
     if x.size:
-        operands = [_four_axes(each, x.shape[:-1]) for each in (out, x, cos, sin)]
-        operands = [permute(each, order) if is_swapped else each for each in operands]
+        *leading, _ = shape = x.shape
+        strides = out.strides
+        order = sorted(range(len(leading)), key=lambda axis: (shape[axis] > 1, -strides[axis]))
+        tables = [each.broadcast_to((*leading, shape[-1] // 2)) for each in (cos, sin)]
+        operands = [permute(each, (*order, len(leading))) for each in (out, x, *tables)]
         _ROTATE(*operands, interleaved=interleaved, op_name="rope")
     return out

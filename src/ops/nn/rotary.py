@@ -26,12 +26,12 @@ def _rotate_in_ops(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Te
     return RESHAPE(stack(turned, -1), x.shape) if interleaved else concat(turned, -1)
 
 
-_ROTATE: Op = Op(
+ROPE: Op = Op(
     "rope",
     _rotary.rotate,
     "x cos sin",
     "interleaved",
-    vjp=[lambda g, cos, sin, interleaved: _ROTATE(g, cos, -sin, interleaved), None, None],
+    vjp=[lambda g, cos, sin, interleaved: ROPE(g, cos, -sin, interleaved), None, None],
     decomposition=_rotate_in_ops,
 )
 
@@ -57,5 +57,5 @@ def rope(
     # In float32, an angle at position 100,000 would be off by a hundredth of a radian.
     speeds = float(base) ** (-np.arange(0, x.shape[-1], 2) / x.shape[-1])
     angles = positions.astype("float64")[..., None] * speeds
-    rotate = _rotate_in_ops if is_differentiated(angles) else _ROTATE
+    rotate = _rotate_in_ops if is_differentiated(angles) else ROPE
     return rotate(x, cos(angles).astype(x.dtype), sin(angles).astype(x.dtype), bool(interleaved))
