@@ -39,6 +39,15 @@ class Commit(NamedTuple):
     array: Array
 
 
+class Weight(NamedTuple):
+    """A product's b that the plan never changes, so that its packed copy can be kept."""
+
+    variable: Variable | None  # None for a constant
+    matrix: Array
+    microkernel: int
+    kept: Array  # stands for the copy, which a replay may not have
+
+
 @dataclass
 class Lowered:
     steps: list[Any]  # launches, host calls and commits
@@ -48,6 +57,7 @@ class Lowered:
     )  # the array that each starts with
     written: set[Variable] = field(default_factory=set)  # those updated in their first array
     results: list[Array] = field(default_factory=list)
+    weights: list[Weight] = field(default_factory=list)
 
 
 # Lists the launches of an op on some arrays, and gives its results.

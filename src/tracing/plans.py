@@ -11,6 +11,7 @@ from ..core.dispatch import Op
 from ..core.tensor import Tensor
 from ..graph.graph import Graph
 from ..graph.lowering import lower
+from ..graph.packing import share_packing
 from .replay import Plan
 
 _Value = TypeVar("_Value")
@@ -76,7 +77,9 @@ class PlannedGraph:
         """The plan for the way that these arguments and the Variables now lie in memory."""
         # A plan is its own key, since it checks layouts faster than a key of them could be built.
         fitting = next((plan for plan in self._plans if plan.fits(arguments)), None)
-        plan = fitting or without_collecting(lambda: Plan(lower(self.graph, arguments)))
+        plan = fitting or without_collecting(
+            lambda: Plan(share_packing(lower(self.graph, arguments)))
+        )
         self.latest = self._plans.get(plan, lambda: plan)
         return plan
 

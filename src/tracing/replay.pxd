@@ -3,8 +3,9 @@ from libc.stdint cimport int64_t
 
 from ..kernels.arrays.array cimport Array
 from ..kernels._call cimport Call, KernelFunction, Layout, Settings
+from .kept_packs cimport KeptPacks
 
-# The first two bases. Those of the arguments, the Variables and the results follow.
+# The first two bases. Those of the arguments, Variables, kept packs and results follow.
 cdef enum:
     FIXED = 0
     ARENA = 1
@@ -31,10 +32,11 @@ cdef class Plan:
     cdef readonly int64_t arena_bytes
     cdef list arguments, variables, starts, written, fresh_bytes, commits, results
     cdef list changed  # the Variables that it writes or assigns
+    cdef KeptPacks kept  # None if it has no weights to keep
     cdef dict births  # the arena's (offset, size) pairs, by the step that first uses them
     cdef dict homes  # of each planned storage: (base, offset of the storage from that base)
 
-    cdef find_homes(self)
+    cdef find_homes(self, list weights)
     cdef Place place_of(self, Array array) except *
     cdef bind(self)
     cdef Array actual(self, Array planned, list bases)

@@ -1,7 +1,8 @@
 """A plan: prebound kernel calls, run in one loop without the GIL.
 
 An operand is an offset from a base. The bases of a call are the arena, the arguments, the
-Variables, and a fresh buffer for each array that outlives the call. Constants have real addresses.
+Variables, the packed copies of unchanged weights, and a fresh buffer for each array that outlives
+the call. Constants have real addresses.
 """
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
@@ -54,7 +55,10 @@ cdef class Plan:
                 self.calls.append(step)
         self.changed = list({*self.written, *[commit[1] for commit in self.commits]})
         self.births = {}
-        self.find_homes()
+        self.find_homes(lowered.weights)
+        if lowered.weights:
+            places = [self.place_of(weight.matrix) for weight in lowered.weights]
+            self.kept = KeptPacks(lowered.weights, [(x["base"], x["offset"]) for x in places])
         self.bind()
 
     def __dealloc__(self):
@@ -63,10 +67,10 @@ cdef class Plan:
         PyMem_Free(self.layouts)
         PyMem_Free(self.chain_settings)
 
-    cdef find_homes(self):
+    cdef find_homes(self, list weights):
         cdef dict lives = {}, tiles = {}
         cdef Array array
-        for array in self.arguments + self.starts:
+        for array in self.arguments + self.starts + [weight.kept for weight in weights]:
             self.homes[array.storage] = ARENA + 1 + len(self.homes), -array.offset
         for array in self.results + [commit[2] for commit in self.commits]:
             if array.storage.region is None and array.storage not in self.homes:
@@ -194,6 +198,8 @@ cdef class Plan:
         for variable in self.written:
             rebind(variable, variable.array if is_unshared(variable) else copy(variable.array))
         bases += [(<Tensor>tensor).array for tensor in self.variables]
+        if self.kept is not None:
+            self.kept.add_copies(bases)
         for nbytes in self.fresh_bytes:
             bases.append(new_array(UINT8, 1, &nbytes))
         return bases
@@ -221,7 +227,7 @@ cdef class Plan:
         cdef char** addresses = <char**>zeroed(len(bases) + self.most_operands, sizeof(char*))
         call.data = addresses + len(bases)
         for i in range(1, len(bases)):
-            addresses[i] = address(<Array>bases[i])
+            addresses[i] = NULL if bases[i] is None else address(<Array>bases[i])
         try:
             while at < count:
                 end, start = (count, 0) if report is None else (at + 1, perf_counter_ns())

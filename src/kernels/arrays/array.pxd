@@ -11,7 +11,7 @@ from ..system.platform cimport count_up
 @cython.no_gc
 cdef class Array:
     cdef readonly Storage storage  # None for a NumPy array that is lent for one call
-    cdef int64_t offset  # of the first element, in bytes into the storage's region
+    cdef readonly int64_t offset  # of the first element, in bytes into the storage's region
     cdef Layout layout
     cdef public bint donated  # its holder is done with it after this op, which may overwrite it
     # Off the CPU there is no storage, and the layout gives only the shape and the dtype.

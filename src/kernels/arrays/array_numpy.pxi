@@ -84,6 +84,8 @@ cdef object to_numpy(Array array, bint writable):
         raise RuntimeError("the array's values are not in the CPU's memory")
     for axis in range(array.layout.ndim):
         strides[axis] = array.layout.strides[axis] * item_size(array.layout.dtype)
+    if array.storage is not None:
+        array.storage.exports += 1
     dtype = public_dtype(array.layout.dtype)
     Py_INCREF(dtype)  # NumPy takes over this reference, and the one to the base below
     result = PyArray_NewFromDescr(

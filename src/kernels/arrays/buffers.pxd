@@ -18,6 +18,7 @@ cdef class Storage:
     cdef readonly int64_t start
     cdef readonly int64_t nbytes
     cdef readonly int64_t holders
+    cdef readonly int64_t exports  # NumPy views made of it so far, which others can write through
     cdef int size_class  # -1 for memory that is not ours to reuse or write
     cdef void* next_free
     cdef public object buffer  # what a GPU has put behind planned storage

@@ -176,6 +176,7 @@ cdef Storage allocate(int64_t nbytes):
     if storage is None:
         # With the cache off, sizes are exact, so that a sanitizer sees any overrun.
         storage = allocate_fresh(rounded if cache_limit else max(nbytes, 1), size_class)
+    storage.exports = 0
     peak = max(peak, count_up(&in_use, storage.nbytes))
     poison(&storage.region.memory[storage.start], storage.nbytes)
     return storage

@@ -4,14 +4,16 @@ from libc.stdint cimport int64_t
 from ..arrays.array cimport (
     Array, broadcast_into, broadcast_view, checked_dtype, matrix_transpose, new_array, same_shape,
 )
-from .._call cimport BFLOAT16, UINT8, Layout, Settings, compute_dtype, promote
+from .._call cimport BFLOAT16, UINT8, Call, Layout, Settings, compute_dtype, promote
 from .elementwise cimport Formula
 from .microkernels cimport Microkernel, microkernel_for
-from ..arrays.launch cimport Kernel, launch
+from ..arrays.launch cimport Kernel, Launch, launch
+from ..system.threads cimport this_machine
 from .views cimport merged_rows, with_new_axis
 
 cdef Kernel PRODUCT = Kernel("products", "product", takes_bfloat16=True)
 cdef Kernel PACK = Kernel("products", "pack", takes_bfloat16=True)
+cdef Kernel PACKED_SIZE = Kernel("products", "packed_size", takes_bfloat16=True)
 cdef Kernel INTEGER_PRODUCT = Kernel("any_dtype_products", "product")
 cdef Formula OUTER_PRODUCT = Formula("matmul", 2, "multiply")
 
@@ -95,8 +97,40 @@ def pack(Array b not None, rows, bint autocast):
     shape[0], shape[1] = kernel.item_bytes, kernel.packed_bytes(depth, columns) // kernel.item_bytes
     cdef Array packed = new_array(UINT8, 2, shape)
     settings.pack.microkernel = kernel.address
-    launch(PACK, "pack", b.layout.dtype, (packed, b), &settings)
+    launch(PACK, "pack", b.layout.dtype, (packed, b, None), &settings)
     return packed
+
+
+def packed_size(Launch planned not None):
+    """The bytes of b when it is packed, for a planned product that would pack it. Otherwise 0."""
+    cdef const Layout* layouts[5]
+    cdef char* data[5]
+    cdef Call call
+    cdef int at
+    if planned.kernel is not PRODUCT:
+        return 0
+    for at in range(5):
+        data[at], layouts[at] = NULL, &(<Array>planned.operands[at]).layout if at < 3 else NULL
+    call.count, call.data, call.layouts = 5, data, layouts
+    call.settings, call.machine = &planned.packed_settings, this_machine()
+    return PACKED_SIZE.load("matmul", layouts[1].dtype)(&call)
+
+
+def is_product(step):
+    """Whether a step of a plan is a product's launch, which writes only its first operand."""
+    return type(step) is Launch and (<Launch>step).kernel is PRODUCT
+
+
+def pack_into(tuple operands, int64_t microkernel):
+    """Pack several matrices at once. Each has three operands: see the kernel."""
+    cdef Settings settings
+    settings.pack.microkernel = microkernel
+    launch(PACK, "pack", (<Array?>operands[1]).layout.dtype, operands, &settings)
+
+
+def give_packed(Launch planned not None, Array packed, Array kept):
+    """Have a planned product read its b from `kept` if a replay has that, or else from `packed`."""
+    planned.operands = (*planned.operands[:5], packed, kept)
 
 
 cdef Array product(

@@ -1,4 +1,6 @@
 """Matrix products: sharing them out among threads. The included files do the arithmetic."""
+from libc.limits cimport INT_MAX
+
 from ..._call cimport (
     BFLOAT16, SCRATCH_BYTES, Call, Layout, ceil_div, round_up, run_tasks, share_start, thread_count,
 )
@@ -24,6 +26,7 @@ cdef enum:
     ADDEND = 3
     MASK = 4
     PACKED = 5
+    KEPT = 6
 
 cdef struct Job:
     const Call* call
@@ -339,25 +342,33 @@ cdef inline bint is_tiny_and_dense(const Product* p) noexcept nogil:
     )
 
 
-cdef int product(Call* call) noexcept nogil:
-    """Operands: out, a, b, then an addend, a mask and what `pack` made of b, which may be absent.
-
-    The first three have at least two axes. All broadcast to the output, whose addend may be itself.
-    Beside float32 ones, any of them may be bfloat16.
-    """
+cdef inline Product product_of(const Call* call) noexcept nogil:
+    """That of the first matrices of the batch."""
     cdef const Layout* out = call.layouts[OUT]
     cdef const Layout* a = call.layouts[LEFT]
-    cdef const Microkernel* kernel = <Microkernel*>call.settings.product.microkernel
-    cdef Job job
-    cdef Product p
-    if out.size == 0:
-        return 0
-    p = bare_product(
+    cdef Product p = bare_product(
         out.shape[out.ndim - 2], out.shape[out.ndim - 1], a.shape[a.ndim - 1],
         matrix_of(call, LEFT), matrix_of(call, RIGHT), matrix_of(call, OUT),
     )
     p.addend, p.mask = matrix_of(call, ADDEND), matrix_of(call, MASK)
     p.relu = call.settings.product.relu
+    return p
+
+
+cdef int product(Call* call) noexcept nogil:
+    """Operands: out, a, b, then an addend, a mask and what `pack` made of b, which may be absent.
+
+    A plan may give one more: a packed b from an earlier replay, which is preferred.
+
+    The first three have at least two axes. All broadcast to the output, whose addend may be itself.
+    Beside float32 ones, any of them may be bfloat16.
+    """
+    cdef const Layout* out = call.layouts[OUT]
+    cdef const Microkernel* kernel = <Microkernel*>call.settings.product.microkernel
+    cdef Job job
+    if out.size == 0:
+        return 0
+    cdef Product p = product_of(call)
     if out.ndim == 2 and is_tiny_and_dense(&p):
         count_path("product: tiny and dense")
         multiply(kernel, &p, NULL, call.scratch)
@@ -375,8 +386,9 @@ cdef int product(Call* call) noexcept nogil:
     if p.depth == 0:
         count_path("product: no depth")
     find_steps_to_skip(&job)
-    if call.data[PACKED] and not (job.method.flip or job.method.skipped):
-        job.method.b = packed_at(kernel, call.data[PACKED], p.depth, p.columns)
+    cdef char* packed = call.data[KEPT if call.count > KEPT and call.data[KEPT] else PACKED]
+    if packed and not (job.method.flip or job.method.skipped):
+        job.method.b = packed_at(kernel, packed, p.depth, p.columns)
     cdef int64_t tasks = share_out(&job)
     if tasks == 1 and job.matrices == 1:
         multiply_by(&job.product, &job.method, &job.method.b, call.scratch)
@@ -387,14 +399,51 @@ cdef int product(Call* call) noexcept nogil:
     return 0
 
 
-cdef int pack(Call* call) noexcept nogil:
-    """Operands: room for a packed matrix, and the matrix."""
-    cdef Job job
+cdef int packed_size(Call* call) noexcept nogil:
+    """For the layouts of `product`: the bytes of a packed b, or 0 if it has no use for one."""
+    cdef const Microkernel* kernel = <Microkernel*>call.settings.product.microkernel
+    cdef Product p = product_of(call)
+    if call.layouts[RIGHT].ndim != 2 or <double>p.rows * p.columns * p.depth <= TINY_PRODUCT:
+        return 0
+    cdef Method method = choose_method(kernel, &p, call.machine.l3_bytes)
+    if method.kind != TILES or method.flip or reads_b_in_place(kernel, &p, method.depth_block):
+        return 0
+    method.b = packed_at(kernel, NULL, p.depth, p.columns)
+    return packed_bytes(&method.b) if packed_bytes(&method.b) <= INT_MAX else 0
+
+
+cdef inline int64_t aim_packing(Job* job, const Call* call, int room) noexcept nogil:
+    """At the three operands of `pack` from `room` on. Returns the number of their tasks."""
+    cdef Product* p = &job.product
     job.method.kernel = <Microkernel*>call.settings.pack.microkernel
-    job.product.b = matrix_of(call, 1)
-    job.product.depth, job.product.columns = call.layouts[1].shape[0], call.layouts[1].shape[1]
-    job.method.b = packed_at(job.method.kernel, call.data[0], job.product.depth, job.product.columns)
-    run_tasks(call, pack_task, &job, packing_tasks(&job.product))
+    p.b, p.depth, p.columns = (
+        matrix_of(call, room + 1), call.layouts[room + 1].shape[0], call.layouts[room + 1].shape[1]
+    )
+    job.method.b = packed_at(job.method.kernel, call.data[room], p.depth, p.columns)
+    return 0 if call.data[room + 2] else packing_tasks(p)
+
+
+cdef void pack_any_task(void* call, int64_t index, char* scratch) noexcept nogil:
+    cdef Job job
+    cdef int room = 0
+    while index >= aim_packing(&job, <Call*>call, room):
+        index -= aim_packing(&job, <Call*>call, room)
+        room += 3
+    pack_task(&job, index, scratch)
+
+
+cdef int pack(Call* call) noexcept nogil:
+    """Operands, for each matrix: room to pack it in, the matrix, and an earlier copy or nothing.
+
+    A matrix that has a copy is skipped.
+    """
+    cdef Job job
+    cdef int64_t tasks = 0
+    cdef int room
+    for room in range(0, call.count, 3):
+        tasks += aim_packing(&job, call, room)
+    if tasks:
+        run_tasks(call, pack_any_task, call, tasks)
     return 0
 
 
@@ -405,4 +454,4 @@ def link(size_t descriptor):
     return kernel.mr, kernel.nr, kernel.kr, kernel.column_unit, kernel.item_bytes, LANES
 
 
-KERNELS = {"product": <size_t>product, "pack": <size_t>pack}
+KERNELS = {"product": <size_t>product, "pack": <size_t>pack, "packed_size": <size_t>packed_size}

@@ -1,0 +1,8 @@
+cimport cython
+
+
+@cython.final
+cdef class KeptPacks:
+    cdef list weights
+
+    cdef add_copies(self, list bases)
