@@ -8,8 +8,11 @@ import pytest
 from ml_dtypes import bfloat16
 
 import hotgrad as hg
+from hotgrad.core.dispatch import read
+from hotgrad.kernels.launchers import convolution
 from hotgrad.kernels.launchers.microkernels import available, force, rounding
 from hotgrad.ops.linalg.matrix_products import PRODUCT
+from hotgrad.ops.nn.windows import slides_of
 
 # Rows, depth and columns: every edge of a tile, and several blocks along each axis.
 SIZES = [
@@ -307,3 +310,33 @@ def test_a_trace_leaves_a_large_bfloat16_layer_apart_from_its_loss():
     traced = hg.function(loss)
     for _ in range(2):
         assert traced(x, weight).item() == pytest.approx(loss(x, weight).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "stride", "groups"),
+    [
+        ((2, 5, 9, 8), (7, 5, 3, 3), 1, 1),
+        ((5, 64, 9, 9), (40, 64, 3, 3), 1, 1),
+        ((9, 140, 16, 15), (66, 70, 3, 3), 2, 2),
+        ((40, 3, 8, 8), (17, 3, 1, 1), 2, 1),
+        ((2, 9, 5, 1), (6, 9, 1, 1), 1, 1),
+    ],
+)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_convolutions_read_and_write_bfloat16(image, weight, stride, groups, autocast, forced):
+    options = {"stride": stride, "padding": weight[2] // 2, "groups": groups}
+    x, w = rounded(drawn(*image)), rounded(drawn(*weight))
+    y, pull_back = hg.vjp(partial(hg.conv2d, **options), x, w)
+    g = rounded(drawn(*y.shape))
+    slides = slides_of(hg.asarray(x), 2, weight[2:], stride, weight[2] // 2, 1)
+    narrow_x, narrow_g = (read(hg.tensor(each, bfloat16), "") for each in (x, g))
+    wide_w, rest = read(hg.tensor(w, np.float32), ""), (slides, groups)
+    for dtype, bound in [(np.dtype(bfloat16), 2**-8), (np.dtype(np.float32), 1e-5)]:
+        found = (
+            convolution.convolve(narrow_x, wide_w, None, *rest, False, autocast, dtype=dtype),
+            convolution.convolve_input_grad(narrow_g, wide_w, image, *rest, autocast, dtype=dtype),
+            convolution.convolve_weight_grad(narrow_x, narrow_g, *rest, autocast),
+        )
+        assert [each.dtype for each in found] == [dtype, dtype, np.float32]
+        for ours, exact in zip(found, (y, *pull_back(g)), strict=True):
+            np.testing.assert_allclose(ours.numpy().astype(float), exact, bound, 2e-4)

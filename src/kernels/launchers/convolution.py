@@ -5,6 +5,7 @@ Every device shares these launchers, and gives them its own `ConvolutionKernels`
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -12,15 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.array import BFLOAT16_BITS, Array, empty, scalar
+from ..arrays.array import BFLOAT16_BITS, Array, empty, is_bfloat16, promote_types, scalar
 from ..arrays.launch import Kernel, load_family
 from ..system.debug import count_python_path
 from . import microkernels
 from .elementwise import Formula, cast, contiguous, copy
+from .microkernels import Microkernel
 from .pooling import Slide, Slides, channels_first, channels_last
 from .products import fused_product
 from .reductions import total
 from .views import narrow, permute, reshape, subscript
+
+Sizes = tuple[int, ...]
+Dtypes = tuple[np.dtype[Any], ...]
 
 _CONVOLVE = Kernel("convolution", "convolve", takes_bfloat16=True)
 _WEIGHT_GRADIENT = Kernel("convolution", "weight_gradient", takes_bfloat16=True)
@@ -57,6 +62,8 @@ class ConvolutionKernels(NamedTuple):
     depthwise_into: Callable[..., None]
     convolve_into: Callable[..., None]
     weight_grad: Callable[..., Array]
+    # The upstream gradient, as all the phases of a stride should read it.
+    for_phases: Callable[..., Array] = lambda g, *_: g
 
 
 def set_convolution(method: str) -> None:
@@ -105,24 +112,22 @@ def _launch(kernel: Kernel, slides: Slides, *operands: Array | None, **settings:
 
 
 class _Method:
-    """How one group is convolved, given its output, its inputs, and the dtype of its sums."""
+    """How one group is convolved, given the shape of its output with pixels first."""
 
-    def __init__(self, out: Array, inputs: int, slides: Slides, like: Array, autocast: bool):
-        taps, self.slides = slides[0].size * slides[1].size, slides
-        self.family = load_family("convolution", like.dtype.name)
-        self.kernel = microkernels.choose(
-            like.dtype, autocast, math.prod(out.shape[:3]), out.shape[3], taps * inputs
-        )
+    def __init__(
+        self, kernel: Microkernel, shape: Sizes, inputs: int, slides: Slides, dtypes: Dtypes
+    ):
+        self.dtype = dtype = promote_types(dtypes[0], np.float32)  # of the sums
+        self.kernel, self.slides, taps = kernel, slides, slides[0].size * slides[1].size
+        self.family = load_family("convolution", dtype.name)
         self.transforms = (
-            not self.kernel.replaces_winograd
-            and all(
-                slide.size == 3 and slide.stride == abs(slide.dilation) == 1 for slide in slides
-            )
-            and self.family.transform_pays(out.shape, inputs)
+            all(slide.size == 3 and slide.stride == abs(slide.dilation) == 1 for slide in slides)
+            and not (kernel.replaces_winograd or any(map(is_bfloat16, dtypes)))
+            and self.family.transform_pays(shape, inputs)
         )
-        self.sizes = self.kernel.address, out.shape, inputs, taps, self.transforms
+        self.sizes = self.kernel.address, shape, inputs, taps, self.transforms
         self.allowed = _TRANSFORM_ALLOWED if self.transforms else None
-        plain = microkernels.plain(like.dtype)
+        plain = microkernels.plain(dtype)
         self.settings = {"microkernel": self.kernel.address, "plain_microkernel": plain.address}
 
     def source(self, x: Array) -> Array:
@@ -132,6 +137,27 @@ class _Method:
         if self.kernel.rounds and overlap and not self.transforms:
             return cast(x, BFLOAT16_BITS)
         return x
+
+
+_remembered_method = functools.lru_cache(maxsize=256)(_Method)
+
+
+def _method(
+    shape: Sizes, inputs: int, slides: Slides, autocast: bool, *arrays: Array | None
+) -> _Method:
+    dtypes, depth = tuple([x.dtype for x in arrays if x]), slides[0].size * slides[1].size * inputs
+    kernel = microkernels.choose(dtypes[0], autocast, math.prod(shape[:3]), shape[3], depth)
+    return _remembered_method(kernel, shape, inputs, slides, dtypes)
+
+
+def reads_bfloat16_well(
+    out: Sizes, channels: int, slides: Slides, groups: int, autocast: bool, like: Array
+) -> bool:
+    """For a convolution with an output of this shape. Winograd's transform needs float32."""
+    if is_depthwise(out[1], channels, groups) or not (math.prod(out) and channels):
+        return False
+    shape = out[0], out[2], out[3], out[1] // groups
+    return not _method(shape, channels // groups, slides, autocast, like).transforms
 
 
 def _groups_of(array: Array, axis: int, groups: int) -> list[Array]:
@@ -159,7 +185,7 @@ def _convolve_into(
     parts: Any = [_groups_of(a, a.ndim - 1, groups) if a else [None] * groups for a in channels]
     for filters, part, image, *epilogue in zip(_groups_of(weight, 0, groups), *parts, strict=True):
         filters = permute(filters, (1, 0, 2, 3)) if back else filters
-        method = _Method(part, image.shape[3], slides, filters, autocast)
+        method = _method(part.shape, image.shape[3], slides, autocast, part, image, *epilogue)
         size = method.family.workspace_bytes(*method.sizes)
         spaces = empty((size,), np.uint8), method.allowed and empty(part.shape[:3], np.uint8)
         operands = part, method.source(image), filters, method.allowed, *spaces, *epilogue
@@ -176,20 +202,26 @@ def _weight_grad(
         sums = empty((chunks, *shape[2:], groups), x.dtype)
         _launch(_DEPTHWISE_WEIGHT_GRAD, slides, g, channels_last(x), sums, op_name=name)
         return contiguous(permute(total(sums, (0,), True), (3, 0, 1, 2)))
-    dtype = x.dtype
     # The kernel steps from pixel to pixel by the width's stride. A width of one may have any
     # stride, so go by way of rows, which gives it the row-major one.
     upstreams = _groups_of(reshape(reshape(g, (-1, shape[0])), g.shape), 3, groups)
-    method = _Method(upstreams[0], shape[1], slides, x, autocast)
+    method = _method(upstreams[0].shape, shape[1], slides, autocast, x, g)
     images = _groups_of(method.source(pixels_first(x)), 3, groups)
-    out, splits = empty(shape, dtype), empty(method.family.gradient_splits(*method.sizes), dtype)
+    out = empty(shape, method.dtype)
+    splits = empty(method.family.gradient_splits(*method.sizes), method.dtype)
     for arrays in zip(upstreams, images, _groups_of(out, 0, groups), strict=True):
         operands = *arrays, method.allowed, splits
-        _launch(_WEIGHT_GRADIENT, slides, *operands, op_name=name, dtype=dtype, **method.settings)
+        _launch(_WEIGHT_GRADIENT, slides, *operands, op_name=name, **method.settings)
     return out
 
 
-_CPU = ConvolutionKernels(fused_product, _depthwise_into, _convolve_into, _weight_grad)
+def _for_phases(g: Array, weight: Array, slides: Slides, autocast: bool) -> Array:
+    if not autocast or slides[0].stride == slides[1].stride == 1:
+        return g
+    return _method((*g.shape[:3], weight.shape[1]), g.shape[3], slides, True, g).source(g)
+
+
+_CPU = ConvolutionKernels(fused_product, _depthwise_into, _convolve_into, _weight_grad, _for_phases)
 
 
 def _depthwise_filters(weight: Array) -> Array:
@@ -218,7 +250,9 @@ def convolve_and_finish(
     relu: bool,
     precision: Any,
     on: ConvolutionKernels = _CPU,
+    dtype: np.dtype[Any] | None = None,
 ) -> Array:
+    """A plan may give `x` and the addend as bfloat16, and ask for a result of that `dtype`."""
     (batch, channels, height, width), outputs = x.shape, weight.shape[0]
     shape = batch, slides[0].positions(height), slides[1].positions(width), outputs
     scale, bias = scale and contiguous(scale), bias and contiguous(bias)
@@ -227,9 +261,10 @@ def convolve_and_finish(
     if is_simple and _is_pointwise(slides, groups) and not is_empty:
         count_python_path("convolution: a matrix product")
         matrix = reshape(contiguous(weight), (outputs, channels))
-        rows = on.product(bias, _as_rows(x), matrix, None, False, True, False, relu, precision)
+        operands = bias, _as_rows(x), matrix, None
+        rows = on.product(*operands, False, True, False, relu, precision, dtype)
         return channels_first(reshape(rows, shape))
-    out = empty(shape, x.dtype)
+    out = empty(shape, x.dtype if dtype is None else dtype)
     if is_empty:
         count_python_path("convolution: empty")
         _finish_separately(copy(scalar(0, x.dtype), out), after)
@@ -309,21 +344,23 @@ def convolve_input_grad(
     groups: int,
     precision: Any,
     on: ConvolutionKernels = _CPU,
+    dtype: np.dtype[Any] | None = None,
 ) -> Array:
     """Each phase of the stride is a convolution of its own, so no zeros are multiplied."""
     (batch, channels, height, width), outputs = shape, g.shape[1]
     if _is_pointwise(slides, groups) and g.size and weight.size:
         factors = _as_rows(g), reshape(contiguous(weight), (outputs, channels))
-        rows = on.product(None, *factors, None, False, False, False, False, precision)
+        rows = on.product(None, *factors, None, False, False, False, False, precision, dtype)
         return channels_first(reshape(rows, (batch, height, width, channels)))
-    out = empty((batch, height, width, channels), g.dtype)
+    out = empty((batch, height, width, channels), g.dtype if dtype is None else dtype)
     if not (out.size and g.size and weight.size):
         return channels_first(copy(scalar(0, g.dtype), out))
     if is_depthwise(outputs, channels, groups):
         filters = _depthwise_filters(weight)
         on.depthwise_into(out, channels_last(g), filters, None, slides, False, True)
         return channels_first(out)
-    everything, g, weight = slice(None), pixels_first(g), contiguous(weight)
+    everything, weight = slice(None), contiguous(weight)
+    g = on.for_phases(pixels_first(g), weight, slides, precision)
     for down, across in product(_phases(slides[0], height), _phases(slides[1], width)):
         pixels = subscript(out, (everything, down.pixels, across.pixels))
         if down.slide.size and across.slide.size:
@@ -332,5 +369,5 @@ def convolve_input_grad(
             on.convolve_into(pixels, g, taps, phase, Epilogue(), precision, True)
         else:
             count_python_path("convolution: a phase that no tap reaches")
-            copy(scalar(0, g.dtype), pixels)
+            copy(scalar(0, weight.dtype), pixels)
     return channels_first(out)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from ...core.batching import merging_batches, one_by_one
 from ...core.dispatch import Op
+from ...core.op import with_activations
 from ...core.promotion import promote_optional
 from ...core.tensor import Tensor
 from ...core.typing import Shape, Sizes, TensorLike
+from ...kernels.arrays.array import Array, is_bfloat16
 from ...kernels.launchers import convolution as _convolution
 from ...kernels.launchers.pooling import Slides, channels_first, channels_last
 from ..arguments import integer, named
@@ -99,6 +102,13 @@ def _weight_grad_by_taps(
     return reshape(stack(taps, -1), (g.shape[1], x.shape[1] // groups, *window))
 
 
+def _forward_suits(x: Array, weight: Array, *rest: Any) -> bool:
+    *_, slides, groups, _, autocast = rest
+    sides = [slide.positions(side) for slide, side in zip(slides, x.shape[2:], strict=True)]
+    out = x.shape[0], weight.shape[0], *sides
+    return _convolution.reads_bfloat16_well(out, x.shape[1], slides, groups, autocast, x)
+
+
 # The three convolutions are each other's derivatives. Only a trace's plan asks for the relu.
 CONVOLVE: Op = Op(
     "conv2d",
@@ -114,6 +124,7 @@ CONVOLVE: Op = Op(
         lambda g: SUM(g, (0, 2, 3)),
     ],
     decomposition=_convolve_by_taps,
+    dtypes=with_activations("x", factors="x", suits=_forward_suits, dtype=[0]),
     batch=merging_batches(1, one_by_one),
 )
 # `relu(convolution * scale + bias + addend)`, which only a trace's plan makes.
@@ -124,6 +135,7 @@ FUSED_CONVOLVE = Op(
     "slides groups relu autocast",
     label="conv2d",
     decomposition=_fused_in_ops,
+    dtypes=with_activations("x addend", factors="x", suits=_forward_suits, dtype=[0]),
 )
 # Its scale and bias, for a convolution whose own bias is `offset`, and then a batch norm.
 FOLD_NORM = Op(
@@ -149,6 +161,14 @@ CONVOLVE_TRANSPOSED: Op = Op(
     ],
     jvp="multilinear",
     decomposition=_input_grad_by_taps,
+    dtypes=with_activations(
+        "upstream",
+        factors="upstream",
+        suits=lambda g, _, shape, *attrs: _convolution.reads_bfloat16_well(
+            shape, g.shape[1], *attrs, g
+        ),
+        dtype=[0],
+    ),
     batch=merging_batches(1, one_by_one),
 )
 _BY_WEIGHT: Op = Op(
@@ -166,6 +186,11 @@ _BY_WEIGHT: Op = Op(
     ],
     jvp="multilinear",
     decomposition=_weight_grad_by_taps,
+    dtypes=with_activations(
+        "x upstream",
+        factors="x upstream",
+        suits=lambda x, g, *attrs: _convolution.reads_bfloat16_well(g.shape, x.shape[1], *attrs, x),
+    ),
     batch=one_by_one,
 )
 
@@ -180,6 +205,11 @@ CHANNELS_LAST: Op = Op(
     decomposition=lambda x: x,
     batch=merging_batches(1),
 )
+
+
+def may_round_factors(x: Tensor) -> bool:
+    """The `autocast` attribute. Factors that are bfloat16 already lose nothing by being rounded."""
+    return may_round(x) or is_bfloat16(x.dtype)
 
 
 def check_weight(x: Tensor, weight: Tensor | None, axes: int) -> Tensor:
@@ -232,7 +262,7 @@ def _convolve(
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"a bias of shape {bias.shape} does not fit a weight of {weight.shape}")
     batched = x.ndim == axes + 2
-    x, attributes = x if batched else x[None], (slides, groups, False, may_round(x))
+    x, attributes = x if batched else x[None], (slides, groups, False, may_round_factors(x))
     if axes == 1:
         x, weight = CHANNELS_LAST(expand_dims(x, 2)), expand_dims(weight, 2)
         out = squeeze(CHANNELS_LAST(CONVOLVE(x, weight, bias, *attributes)), 2)

@@ -7,9 +7,16 @@ from ...core.tensor import Tensor
 from ...core.typing import Shape, TensorLike
 from ...kernels.launchers.pooling import Slide
 from ..arguments import integer, named
-from ..precision import may_round, rounded_once
+from ..precision import rounded_once
 from ..shape.manipulation import concat, expand_dims, moveaxis, pad, permute_dims, reshape, squeeze
-from .convolution import CHANNELS_LAST, CONVOLVE_TRANSPOSED, check_weight, conv2d, padded_by_mode
+from .convolution import (
+    CHANNELS_LAST,
+    CONVOLVE_TRANSPOSED,
+    check_weight,
+    conv2d,
+    may_round_factors,
+    padded_by_mode,
+)
 from .windows import per_axis, sizes_for
 
 __all__ = ["conv3d", "conv_transpose1d", "conv_transpose2d"]
@@ -59,7 +66,7 @@ def _transposed(
     if any(map(any, missing)):  # the convolution that this is the gradient of has more outputs
         x = pad(x, [(0, 0), (0, 0), *missing])
     shape = len(x), outputs, *lengths
-    out: Tensor = CONVOLVE_TRANSPOSED(x, weight, shape, slides, groups, may_round(x))
+    out: Tensor = CONVOLVE_TRANSPOSED(x, weight, shape, slides, groups, may_round_factors(x))
     out = out if bias is None else out + bias[:, None, None]
     out = out if axes == 2 else squeeze(CHANNELS_LAST(out), 2)
     return out if is_batch else out[0]
