@@ -179,3 +179,35 @@ def bfloat16_recurrence(draw, name):
 
     shapes = (batch, features), (batch, units), (3 * units, features), (3 * units, units)
     return Case(ours, torch.gru_cell, [constant(grid(shape)) for shape in shapes])
+
+
+@entry("bfloat16_layers", weight=3)
+def bfloat16_layers(draw, name):
+    """Attention, a GRU's step and the fused loss on bfloat16 tensors, which round their results."""
+    rows, features, units = draw.size(40), draw.size(50), draw.size(60)
+    microkernel, labels = draw.pick(None, *MICROKERNELS), draw.rng.integers(0, 512, rows)
+
+    def gru(x, hidden, weight_ih, weight_hh):
+        inputs = Inputs(x[:, None], weight_ih, weight_hh, None, None, hidden, None, None)
+        return recur("GRU", inputs, False)[0][:, 0]
+
+    layer, theirs, shapes = draw.pick(
+        (gru, torch.gru_cell, [(n, d) for n in (rows, 3 * units) for d in (features, units)]),
+        (
+            hg.attention,
+            functional.scaled_dot_product_attention,
+            [(2, rows, features), (2, units, features), (2, units, 5)],
+        ),
+        (
+            lambda x, weight: hg.linear_cross_entropy(x, weight, labels),
+            lambda x, weight: functional.cross_entropy(x @ weight.T, torch.tensor(labels)),
+            [(rows, features), (512 + units, features)],
+        ),
+    )
+
+    def ours(*operands):
+        with _rounding_everything(microkernel):
+            return layer(*(x.astype(hg.bfloat16) for x in operands)).astype(operands[0].dtype)
+
+    unit = _COARSE * (2.0**29 if draw.dtype == "float64" else 1)
+    return Case(ours, theirs, [constant(grid(shape)) for shape in shapes], unit=unit)

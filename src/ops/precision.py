@@ -14,10 +14,12 @@ from ..core.context import autocasting, context
 from ..core.dispatch import ASTYPE
 from ..core.promotion import as_tensor, holds_bfloat16
 from ..core.tensor import Tensor
-from ..kernels.arrays.array import dtype_named
+from ..core.typing import DType
+from ..kernels.arrays.array import dtype_named, is_bfloat16
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_Optional = TypeVar("_Optional", bound="Tensor | None")
 _FLOAT32 = np.dtype(np.float32)
 _ASSIGNED = "running_mean", "running_var"  # arguments that must stay the Variables that they are
 
@@ -37,6 +39,16 @@ def may_round(x: Tensor) -> bool:
     return context().autocast and x.dtype == _FLOAT32
 
 
+def widened(x: _Optional) -> _Optional:
+    """A bfloat16 tensor in float32, and anything else as it is."""
+    return cast(_Optional, ASTYPE(x, _FLOAT32)) if x is not None and is_bfloat16(x.dtype) else x
+
+
+def narrowed(x: Tensor, dtype: DType) -> Tensor:
+    """Back in the dtype that `widened` was given, with no op if it is that already."""
+    return x if x.dtype == dtype else cast(Tensor, ASTYPE(x, dtype))
+
+
 def rounded_once(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Make a function of several ops work on bfloat16 in float32, and round only its results."""
 
@@ -54,16 +66,16 @@ def _in_float32(
 ) -> object:
     dtypes = set()
 
-    def widened(value: object, name: str = "") -> object:
+    def widen(value: object, name: str = "") -> object:
         if type(value) in (list, tuple):
-            return type(value)(map(widened, cast(list[object], value)))  # type: ignore[call-arg]
+            return type(value)(map(widen, cast(list[object], value)))  # type: ignore[call-arg]
         dtypes.add(dtype := str(getattr(value, "dtype", "")).removeprefix("torch."))
         if dtype != "bfloat16" or name in _ASSIGNED:
             return value
         return ASTYPE(as_tensor(function.__name__, cast(Tensor, value)), _FLOAT32)
 
     names = [*_parameters(function), *[""] * len(args)]
-    result = function(*map(widened, args, names), **{k: widened(x, k) for k, x in kwargs.items()})
+    result = function(*map(widen, args, names), **{k: widen(x, k) for k, x in kwargs.items()})
     return result if dtypes & {"float16", "float32", "float64"} else _rounded(result)
 
 

@@ -9,6 +9,7 @@ from hotgrad.kernels.arrays.array import from_numpy
 from hotgrad.kernels.launchers import attention, recurrent
 from hotgrad.kernels.launchers.linear_loss import linear_loss
 from hotgrad.kernels.launchers.microkernels import available, force
+from hotgrad.ops.nn.recurrent import Inputs, recur
 
 torch = pytest.importorskip("torch")
 
@@ -174,6 +175,65 @@ def test_a_nearly_open_forget_gate_keeps_its_effect_over_many_steps():
     ours, exact = run_recurrence(*problem, (0, 0, 1, 0), False), exact_recurrence(*problem)
     assert_near(ours, exact)
     np.testing.assert_allclose(ours[-1].numpy()[4:8], exact[-1][4:8], rtol=2**-5)
+
+
+def gru(x, weight_ih, weight_hh):
+    hidden = hg.zeros((len(x), weight_hh.shape[1]), x.dtype)
+    return recur("GRU", Inputs(x, weight_ih, weight_hh, None, None, hidden, None, None), False)[0]
+
+
+def exact_gru(x, weight_ih, weight_hh):
+    layer = torch.nn.GRU(x.shape[2], weight_hh.shape[1], bias=False, batch_first=True).double()
+    weights = {"weight_ih_l0": weight_ih, "weight_hh_l0": weight_hh}
+    return torch.func.functional_call(layer, weights, x)[0]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, hg.function, hg.vmap], ids=["plain", "traced", "vmap"]
+)
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shapes"),
+    [
+        (hg.attention, torch.nn.functional.scaled_dot_product_attention, [(2, 40, 8)] * 3),
+        (gru, exact_gru, [(5, 4, 9), (21, 9), (21, 7)]),
+        (
+            lambda x, weight, bias: hg.linear_cross_entropy(x, weight, np.arange(5), bias),
+            lambda *x: torch.nn.functional.cross_entropy(
+                torch.nn.functional.linear(*x), torch.arange(5)
+            ),
+            [(5, 9), (520, 9), (520,)],
+        ),
+    ],
+    ids=["attention", "gru", "loss"],
+)
+def test_bfloat16_tensors_are_not_copied(ours, theirs, shapes, wrap, rounds):
+    def with_gradients(*operands):
+        out, pull_back = hg.vjp(ours, *operands)
+        return out, *pull_back(out)
+
+    arrays = [np.roll(drawn(*shape, scale=0.5), at) for at, shape in enumerate(shapes)]
+    out = theirs(*(sources := leaves(*arrays)))
+    expected = [out, *torch.autograd.grad(out, sources, out.detach())]
+    if wrap is hg.vmap:
+        arrays, expected = [x[None] for x in arrays], [x[None] for x in expected]
+    run, operands = wrap(with_gradients), [hg.tensor(x, bfloat16) for x in arrays]
+    for _ in range(2):
+        results = run(*operands)
+        assert all(x.dtype == bfloat16 for x in results)
+        assert_near(results, expected)
+    if wrap is hg.function:
+        graph = run.graph(*operands)._graph
+        casts = [node.inputs[0] for node in graph.nodes if node.op.name == "astype"]
+        widened = {graph.specs[x].shape for x in casts if graph.specs[x].dtype == bfloat16}
+        assert not widened & set(shapes[:2])
+
+
+def test_a_bfloat16_head_is_read_in_place_beside_float32_rows():
+    x, weight, labels = drawn(5, 300) / 3, drawn(600, 300, scale=0.1), np.arange(5)
+    operands = hg.tensor(x, "float32"), hg.tensor(weight, bfloat16), labels
+    assert "astype" not in str(hg.function(hg.linear_cross_entropy).graph(*operands))
+    expected = torch.nn.functional.cross_entropy(torch.tensor(x @ weight.T), torch.tensor(labels))
+    assert_near([hg.linear_cross_entropy(*operands)], [expected], rounded=False)
 
 
 def test_the_same_bits_at_any_thread_count(thread_counts, rounds):

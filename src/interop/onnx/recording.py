@@ -26,10 +26,10 @@ from ...core.typing import Attributes, DType, Inputs, Results, TensorSpec
 from ...graph.builder import GraphBuilder
 from ...graph.graph import Graph
 from ...graph.liveness import live_nodes
-from ...kernels.arrays.array import is_bfloat16
 from ...kernels.arrays.planning import Planning, planned
 from ...ops.basic import FULL
 from ...ops.host import EXPORTED_CHECK
+from ...ops.precision import widened
 from . import layer_rules  # noqa: F401 (it adds to the rules)
 from .rules import rule_for
 from .shapes import result_shapes
@@ -115,7 +115,7 @@ class _Exporter(Transform):
     def _decompose(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
         given = inputs
         if op.jvp == "elementwise":  # a formula rounds only its result to bfloat16
-            given = tuple(_widened(x) for x in inputs)
+            given = tuple(widened(x) for x in inputs)
         try:
             made = decompose(op, given, attrs)
         finally:  # last, so that the sizes have been compared even if the op refuses them
@@ -165,10 +165,6 @@ class _Exporter(Transform):
             results = tuple(_Exported(self, shape, x.dtype) for shape, x in pairs)
         self.builder.add_node(op, values, attrs, results)
         return results if isinstance(shapes, list) else results[0]
-
-
-def _widened(x: Tensor | None) -> Tensor | None:
-    return ASTYPE(x, np.dtype(np.float32)) if x is not None and is_bfloat16(x.dtype) else x
 
 
 @contextmanager

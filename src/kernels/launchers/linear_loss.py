@@ -46,11 +46,12 @@ def linear_loss(
     """Each row's loss, and then the wanted gradients of `sum(scales * losses)`.
 
     `wanted` is for x, the weight and the bias. `x` is a matrix, and there are at least two classes.
-    It and the weight may be bfloat16, and the results are then float32.
+    It, the weight and the bias may be bfloat16, and the results are then float32.
     """
     (rows, features), classes = x.shape, weight.shape[0]
     dtype = np.dtype(np.float32) if is_bfloat16(x.dtype) else x.dtype
-    kernel = microkernels.choose(dtype, autocast, rows, classes, features)
+    may_round = autocast or (is_bfloat16(x.dtype) and is_bfloat16(weight.dtype))
+    kernel = microkernels.choose(dtype, may_round, rows, classes, features)
     kept = BFLOAT16_BITS if kernel.rounds else dtype
     segments = _segments(classes, features)
     chunks = -(-classes // _CHUNK)
@@ -67,8 +68,14 @@ def linear_loss(
     else:
         sums = empty((segments, block, summed), dtype)
     _LINEAR_LOSS(
-        *(losses, x, weight, bias and contiguous(bias), contiguous(cast(labels, np.int64))),
-        *(scales, *gradients),
+        *(
+            losses,
+            x,
+            weight,
+            bias and contiguous(cast(bias, dtype)),
+            contiguous(cast(labels, np.int64)),
+        ),
+        *(scales and cast(scales, dtype), *gradients),
         empty((kernel.packed_bytes(block, features),), np.uint8) if wanted[1] else None,
         empty((kernel.packed_bytes(features, block),), np.uint8),
         empty((chunks, 3, room), dtype),

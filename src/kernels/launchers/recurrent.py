@@ -3,8 +3,8 @@
 An LSTM is told from a GRU by having a cell state. A GPU shares these launchers, and passes its own
 `project` and `run_steps`. Only they read `precision`, which on the CPU is whether autocast is on.
 
-On the CPU any sequence but the memory may be bfloat16, and keywords give the dtypes of those that
-are made. Gates of that dtype are fit only for the backward pass: see `saved_sigmoid`.
+On the CPU the weights and any sequence but the memory may be bfloat16. Keywords give the dtypes of
+those that are made. Only the backward pass can read bfloat16 gates: see `saved_sigmoid`.
 """
 
 from collections.abc import Callable
@@ -94,6 +94,8 @@ def recur(
     gates_dtype: DTypeLike | None = None,
 ) -> tuple[Array, ...]:
     """The outputs, what the backward pass needs (the gates and the memory), and the last states."""
+    if gates_dtype is None and is_bfloat16(x.dtype):
+        gates_dtype = hidden.dtype
     if weight_ih is None:
         is_alike = gates_dtype is None or is_bfloat16(gates_dtype) == is_bfloat16(x.dtype)
         gates = writable(x) if is_alike else copy(x, empty(x.shape, gates_dtype))

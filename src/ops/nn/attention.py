@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.batching import Attrs, Batch, merging_batches
 from ...core.dispatch import Op, is_differentiated
-from ...core.op import BY_DECOMPOSITION, with_activations
+from ...core.op import ANY_DTYPE, BY_DECOMPOSITION, with_activations
 from ...core.placement import made_on
 from ...core.promotion import as_indices, as_tensor, convert, promote_floats
 from ...core.ragged import SymbolicSize
@@ -22,7 +22,7 @@ from ..basic import BROADCAST, FULL, RESHAPE
 from ..draws import next_draw
 from ..math.logic import isfinite, where
 from ..math.reductions import all, cumulative_sum, sum
-from ..precision import may_round
+from ..precision import may_round, narrowed, widened
 from ..shape.creation import arange, stop_gradient, zeros
 from ..shape.manipulation import concat
 from ..shape.ranges import DIAGONALS
@@ -113,16 +113,18 @@ def _unfused(
     autocast: bool,
 ) -> tuple[Tensor, Tensor]:
     """The statistics are left as zeros, since only the backward kernel reads them."""
+    dtype, (q, k, v), mask = q.dtype, map(widened, (q, k, v)), widened(mask)
     statistics = zeros((*q.shape[:2], 2, q.shape[2]), q.dtype, device=q.device)
     k, v = _for_each_head(k, q), _for_each_head(v, q)
     hidden = _hidden(q, k, mask, offset, causal)
     weights = _dropped(_weights(q, k, mask, hidden, scale), draw, p)
     if hidden is None:
-        return weights @ v, statistics
+        return narrowed(weights @ v, dtype), statistics
     extremes = _seen_extremes(stop_gradient(v), hidden, mask is offset is None)
     # A key that is not hidden may still have a weight of zero, and that times infinity is NaN.
     spoiled = ~all((weights != 0) | hidden | all(isfinite(v), -1)[..., None, :], -1, True)
-    return weights @ _finite(v) + where(spoiled, extremes * 0, extremes), statistics
+    out = weights @ _finite(v) + where(spoiled, extremes * 0, extremes)
+    return narrowed(out, dtype), statistics
 
 
 def _unfused_gradients(
@@ -139,6 +141,7 @@ def _unfused_gradients(
     p: float,
     autocast: bool,
 ) -> tuple[Tensor, ...]:
+    dtype, (g, out, q, k, v), mask = q.dtype, map(widened, (g, out, q, k, v)), widened(mask)
     key_heads, k, v = k.shape[1], _for_each_head(k, q), _for_each_head(v, q)
     hidden = _hidden(q, k, mask, offset, causal)
     if hidden is not None:
@@ -155,7 +158,8 @@ def _unfused_gradients(
     if mask is not None and hidden is not None:
         by_values = where(all(hidden, -2)[..., None], 0, by_values)
     by_keys = _sum_groups(by_scores.mT @ q * scale, key_heads)
-    return by_scores @ k * scale, by_keys, _sum_groups(by_values, key_heads), by_scores
+    gradients = by_scores @ k * scale, by_keys, _sum_groups(by_values, key_heads)
+    return *(narrowed(each, dtype) for each in gradients), by_scores
 
 
 def _rule(
@@ -191,7 +195,7 @@ _ATTENTION_GRAD = Op(
     "causal scale p autocast",
     vjp=BY_DECOMPOSITION,
     decomposition=lambda g, out, statistics, *rest: _unfused_gradients(g, out, *rest)[:3],
-    dtypes=with_activations("g out q k v", factors="g q k v", dtype=[0, 1, 2]),
+    dtypes=with_activations("g out q k v", factors="g q k v", base=ANY_DTYPE, dtype=[0, 1, 2]),
 )
 # It gives the result, and the statistics of each row's softmax.
 ATTENTION: Op = Op(
@@ -202,7 +206,7 @@ ATTENTION: Op = Op(
     backward=_rule,
     decomposition=_unfused,
     batch=_attention_in_batch,
-    dtypes=with_activations("q k v", factors="q k v", dtype=[0]),
+    dtypes=with_activations("q k v", factors="q k v", base=ANY_DTYPE, dtype=[0]),
 )
 
 

@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from ...core.device import CPU
 from ...core.dispatch import Op, is_differentiated
-from ...core.op import BY_DECOMPOSITION, in_place, with_activations
+from ...core.op import ANY_DTYPE, BY_DECOMPOSITION, in_place, with_activations
 from ...core.promotion import as_tensor, promote_optional
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
+from ...kernels.arrays.array import is_bfloat16
 from ...kernels.launchers.linear_loss import linear_loss
 from ...kernels.launchers.reductions import total
 from ...kernels.launchers.softmax import loss_options
@@ -24,7 +26,7 @@ from ..linalg.matrix_products import LINEAR
 from ..math.arithmetic import div_no_nan
 from ..math.logic import where
 from ..math.reductions import sum
-from ..precision import may_round, rounded_once
+from ..precision import may_round, narrowed, widened
 from .losses import CROSS_ENTROPY
 
 __all__ = ["linear_cross_entropy"]
@@ -37,7 +39,7 @@ _T = TypeVar("_T")
 _NAME = "linear_cross_entropy"
 Wanted = tuple[bool, bool, bool]  # the gradients of x, of the weight and of the bias
 _NONE = False, False, False
-_DTYPES = with_activations("x", factors="x")
+_DTYPES = with_activations("x", factors="x", base=ANY_DTYPE)  # the results are never bfloat16
 
 
 def _kept(x: Tensor, labels: Tensor, ignored: int | None) -> Tensor:
@@ -57,7 +59,7 @@ def _unfused(
     name: str = _NAME,
     autocast: bool = False,
 ) -> tuple[Tensor, ...]:
-    x = _kept(x, labels, ignored)
+    x, weight, bias = _kept(widened(x), labels, ignored), widened(weight), widened(bias)
     losses, slopes = CROSS_ENTROPY(LINEAR(x, weight, bias, autocast), labels, ignored, smoothing)
     if scales is not None:
         slopes = slopes * _kept(scales[:, None], labels, ignored)
@@ -199,6 +201,16 @@ _SUM = Op(
 )
 
 
+def _promoted(x: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A bfloat16 weight is too large to be copied for the sake of a float32 x."""
+    if isinstance(x, Tensor) and isinstance(weight, Tensor) and is_bfloat16(weight.dtype):
+        wide, wide_bias = promote_optional(_NAME, x, bias)
+        if x._is_float and wide.dtype == "float32":
+            return wide, weight, wide_bias
+    x, weight, bias = promote_optional(_NAME, x, weight, bias)
+    return x, weight, bias
+
+
 def _check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> None:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"shape {x.shape} does not fit a weight of shape {weight.shape}")
@@ -215,7 +227,6 @@ def _check_shapes(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
 
 
 @named
-@rounded_once
 def linear_cross_entropy(
     x: TensorLike,
     weight: TensorLike,
@@ -236,22 +247,25 @@ def linear_cross_entropy(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if weight is None:
         raise TypeError("the weight is None")
-    x, weight, bias = promote_optional(_NAME, x, weight, bias)
+    x, weight, bias = _promoted(x, weight, bias)
     labels = as_tensor(_NAME, labels)
     _check_shapes(x, weight, bias, labels)
-    flat = RESHAPE(labels, (labels.size,))
+    dtype, flat = x.dtype, RESHAPE(labels, (labels.size,))
+    if x.device is not CPU:  # where the dispatch would round the sum before it is divided
+        x = widened(x)
     problem = RESHAPE(x, (labels.size, x.shape[-1])), weight, bias, flat, ignored, smoothing
     fuses = weight.shape[0] >= FEWEST_CLASSES and x.size > 0
     autocast = may_round(x)
     if reduction == "none":
-        return RESHAPE((_EACH if fuses else _each_unfused)(*problem, autocast), labels.shape)
+        losses: Tensor = (_EACH if fuses else _each_unfused)(*problem, autocast)
+        return narrowed(RESHAPE(losses, labels.shape), dtype)
     if fuses:
         wanted = tuple([each is not None and is_differentiated(each) for each in problem[:3]])
         loss: Tensor = _SUM(*problem, wanted, autocast)[0]
     else:
         loss = sum(_each_unfused(*problem, autocast))
-    if reduction == "sum":
-        return loss
-    if ignored is None:
-        return loss / max(labels.size, 1)
-    return div_no_nan(loss, sum(flat.astype("int64") != ignored).astype(loss.dtype))
+    if reduction == "mean" and ignored is None:
+        loss = loss / max(labels.size, 1)
+    elif reduction == "mean":
+        loss = div_no_nan(loss, sum(flat.astype("int64") != ignored).astype(loss.dtype))
+    return narrowed(loss, dtype)

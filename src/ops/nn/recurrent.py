@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...core.dispatch import Op, Partial, is_differentiated
-from ...core.op import BY_DECOMPOSITION, in_place, with_activations
+from ...core.op import BY_DECOMPOSITION, WITHOUT_BFLOAT16, Dtypes, in_place, with_activations
 from ...core.promotion import promote_optional
 from ...core.tensor import Tensor
-from ...kernels.arrays.array import is_bfloat16
+from ...kernels.arrays.array import DTYPE_NAMES, is_bfloat16
 from ...kernels.launchers import recurrent as _recurrent
 from ..basic import filled_like
 from ..host import is_exporting
@@ -19,7 +19,7 @@ from ..linalg.matrix_products import LINEAR
 from ..math.logic import where
 from ..math.reductions import SUM
 from ..math.transcendental import sigmoid, tanh
-from ..precision import may_round
+from ..precision import may_round, widened
 from ..shape.manipulation import concat, split, stack, unstack
 
 State = tuple[Tensor, ...]
@@ -129,7 +129,8 @@ def _or_else(running: Tensor | None, state: State, other: State) -> State:
 def _in_steps(*arguments: object) -> tuple[Tensor, ...]:
     inputs, reverse = Inputs._make(arguments[:-2]), bool(arguments[-2])
     take_step = _gru_step if inputs.cell is None else _lstm_step
-    projected = inputs.x if inputs.weight_ih is None else LINEAR(*inputs[:2], inputs.bias_ih)
+    x = widened(inputs.x)
+    projected = x if inputs.weight_ih is None else LINEAR(x, inputs.weight_ih, inputs.bias_ih)
     from_input = unstack(projected, axis=1)
     state, results = inputs.state, {}
     for at in inputs.order(reverse):
@@ -227,6 +228,12 @@ def _rule(
     return [by_x, by_weight_ih, by_weight_hh, *by_biases, *[*by_state, None][:2], None]
 
 
+def _with_narrow_factors(first: int) -> Dtypes:
+    """x and both weights, from this input on, may be bfloat16 beside float32 states."""
+    (wide,), makes, *_ = WITHOUT_BFLOAT16
+    return Dtypes((*[wide] * first, *[frozenset(DTYPE_NAMES)] * 3, wide), makes, mixes=True)
+
+
 _INPUTS = " ".join(Inputs._fields)
 _RECUR_GRAD = Op(
     "recurrent_grad",
@@ -236,7 +243,9 @@ _RECUR_GRAD = Op(
     vjp=BY_DECOMPOSITION,
     decomposition=_gradients_in_steps,
     overwrites=True,
-    dtypes=with_activations("gates out g x", factors="x", dtype=[1, 2], previous_dtype=[0]),
+    dtypes=with_activations(
+        "gates out g x", factors="x", base=_with_narrow_factors(6), dtype=[1, 2], previous_dtype=[0]
+    ),
 )
 # It gives the outputs, the gates, the memory and the last state. Only its own rule may use the
 # gates and the memory.
@@ -248,7 +257,9 @@ RECUR = Op(
     backward=in_place(_rule),
     decomposition=_in_steps,
     overwrites=True,
-    dtypes=with_activations("x", factors="x", dtype=[0], gates_dtype=[1]),
+    dtypes=with_activations(
+        "x", factors="x", base=_with_narrow_factors(0), dtype=[0], gates_dtype=[1]
+    ),
 )
 
 
@@ -264,12 +275,13 @@ def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
         if (given := getattr(inputs, field)) is not None and given.shape != shape:
             raise ValueError(f"{name}: {field} has shape {given.shape}, expected {shape}")
     inputs = Inputs._make([*promote_optional(name, *inputs[:-1]), inputs.lengths])
-    # The steps in simple ops would round bfloat16 after each of them.
+    if is_bfloat16(dtype := inputs.x.dtype):
+        # The states stay float32 from step to step, and the products may round as autocast's do.
+        outputs, _, _, *state = RECUR(*inputs[:3], *map(widened, inputs[3:]), reverse, True)
+        return outputs.astype(dtype), tuple(each.astype(dtype) for each in state)
     # An export must have the same ops at every length.
-    is_short = (
-        not is_exporting()
-        and inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
-        and not is_bfloat16(inputs.x.dtype)
+    is_short = not is_exporting() and (
+        inputs.x.shape[1] <= min((units // _PACKED_UNITS) ** 2, _SHORT_STEPS)
     )
     outputs, _, _, *state = (_in_steps if is_short else RECUR)(
         *inputs, reverse, may_round(inputs.x)

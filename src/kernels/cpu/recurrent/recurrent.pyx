@@ -5,7 +5,7 @@ multiplied by a block, and goes through the gates while its sums are in L1. Ever
 its own steps, from its first or its last element, so short ones simply finish early.
 
 Sequences are (batch, length, features) and states (batch, hidden). All but the weight are dense.
-Any sequence but the memory may be bfloat16.
+The weight and any sequence but the memory may be bfloat16.
 """
 from libc.string cimport memset
 
@@ -49,7 +49,7 @@ cdef struct Job:
     const Microkernel* kernel
     Matrix factors
     bint backward
-    unsigned narrow  # a bit for each of the sequences that is bfloat16
+    unsigned narrow  # a bit for each operand that is bfloat16, but for FACTORS
     int64_t gates
     int64_t batch
     int64_t length
@@ -139,7 +139,8 @@ cdef void pack_block(void* context, int64_t index, char* scratch) noexcept nogil
     """For the forward pass, all the gates of a vector of units lie side by side."""
     cdef const Job* job = <Job*>context
     cdef const int64_t* steps = job.call.layouts[WEIGHT].strides
-    cdef Matrix weight = matrix(operand(job, WEIGHT), steps[0], steps[1]), source
+    cdef bint bf16 = is_narrow(job, WEIGHT, True)
+    cdef Matrix weight = Matrix(operand(job, WEIGHT), steps[0], steps[1], bf16), source
     cdef Block block = block_of(job, index)
     cdef int64_t unit = 0, count, gate, column
     while unit < block.units:
@@ -387,7 +388,7 @@ cdef void run(const Call* call, bint backward) noexcept nogil:
     job.narrow = 0
     for index in range(call.count):
         if call.data[index] and call.layouts[index].dtype == BFLOAT16 and index != FACTORS:
-            count_path("recurrent: a bfloat16 sequence")
+            count_path("recurrent: a bfloat16 operand")
             job.narrow |= 1 << index
     share_out(&job)
     for index in range(SLOPE_SUMS, call.count):
