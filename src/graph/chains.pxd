@@ -13,6 +13,8 @@ cdef struct Link:
     int operands
     int64_t row_steps[MAP_OPERANDS]
     bint repeats[MAP_OPERANDS]
+    bint bf16[MAP_OPERANDS]  # in memory. A tile is never rounded
+    bint converts  # some operand is so
     int tiles[MAP_OPERANDS]  # for a value that never leaves the chain, its place in scratch; or -1
     double parameters[3]
 

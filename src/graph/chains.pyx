@@ -3,12 +3,13 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ..kernels.arrays.array cimport Array, broadcast_view, same_shape
-from ..kernels._call cimport Call, Layout, ceil_div, item_size
+from ..kernels._call cimport BFLOAT16, Call, Layout, ceil_div, compute_dtype, item_size
 from ..kernels.arrays.launch cimport Launch
 from ..kernels.launchers.views cimport merged_rows
 from ..kernels.cpu.elementwise.block cimport Block, BlockFunction
 from ..kernels.cpu.sharing cimport for_shares
 
+from ..kernels.arrays.launch import load_family
 from ..kernels.launchers.elementwise import MAP
 
 
@@ -16,15 +17,45 @@ cdef enum:
     TILE = 2048  # elements
     SHORT_ROW = 16
 
+# By whether the input is bfloat16, and then the output.
+cdef size_t conversions[2][2]
+conversions = load_family("any_dtype_mapping").CONVERSIONS
+
 
 cdef inline int64_t tile_rows(const Links* chain) noexcept nogil:
     return max(TILE // chain.columns, 1)
 
 
+cdef void run_converted(const Link* link, const Block* given, char* spare) noexcept nogil:
+    """Widen each bfloat16 input into a spare tile, and round the output from one."""
+    cdef Block block = given[0], copy = given[0]
+    cdef int i
+    if <size_t>link.function == conversions[0][0]:
+        (<BlockFunction>conversions[link.bf16[1]][link.bf16[0]])(given)
+        return
+    for i in range(link.operands):
+        if not link.bf16[i]:
+            continue
+        copy.rows = given.rows if i == 0 or given.row_bytes[i] else 1
+        copy.columns, copy.repeats[1] = 1 if given.repeats[i] else given.columns, False
+        block.data[i] = spare + i * (TILE * sizeof(float) + 64)
+        block.row_bytes[i] = copy.columns * sizeof(float) if copy.rows > 1 else 0
+        if i:
+            copy.data[0], copy.row_bytes[0] = block.data[i], block.row_bytes[i]
+            copy.data[1], copy.row_bytes[1] = given.data[i], given.row_bytes[i]
+            (<BlockFunction>conversions[1][0])(&copy)
+    link.function(&block)
+    if link.bf16[0]:
+        copy = given[0]
+        copy.data[1], copy.row_bytes[1], copy.repeats[1] = block.data[0], block.row_bytes[0], False
+        (<BlockFunction>conversions[0][1])(&copy)
+
+
 cdef void run_tiles(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
     cdef const Links* chain = <Links*>call.settings.chain.links
-    cdef int64_t across = ceil_div(chain.columns, TILE), size = chain.item_size
-    cdef int64_t tile, row, column, rows, columns, step
+    cdef int64_t across = ceil_div(chain.columns, TILE)
+    cdef int64_t tile, row, column, rows, columns, step, size
+    cdef char* spare = scratch + MAX_LINKS * (TILE * sizeof(float) + 64)
     cdef const Link* link
     cdef char** data
     cdef Block block
@@ -38,6 +69,7 @@ cdef void run_tiles(const Call* call, int64_t first, int64_t end, char* scratch)
             link, flat = &chain.links[number], True
             for i in range(link.operands):
                 step, block.repeats[i] = link.row_steps[i], link.repeats[i]
+                size = 2 if link.bf16[i] else chain.item_size
                 if link.tiles[i] >= 0:
                     step, block.data[i] = columns, scratch + link.tiles[i] * (TILE * size + 64)
                 else:
@@ -48,7 +80,10 @@ cdef void run_tiles(const Call* call, int64_t first, int64_t end, char* scratch)
                 flat &= step == (0 if link.repeats[i] else columns)
             block.rows, block.columns = 1 if flat else rows, rows * columns if flat else columns
             block.parameters = link.parameters
-            link.function(&block)
+            if link.converts:
+                run_converted(link, &block, spare)
+            else:
+                link.function(&block)
             data += link.operands
 
 
@@ -102,17 +137,31 @@ cdef class Chain:
     cdef keep_in_tiles(self, dict tiles):
         """`tiles` numbers the storages that nothing outside the chain uses."""
         cdef int number, i
+        cdef Link* link
+        cdef Array operand
         for number in range(self.links.count):
+            link = &self.links.links[number]
+            link.converts = False
             for i, operand in enumerate((<Launch>self.launches[number]).operands):
-                self.links.links[number].tiles[i] = tiles.get((<Array>operand).storage, -1)
+                link.tiles[i] = tiles.get(operand.storage, -1)
+                link.bf16[i] = operand.layout.dtype == BFLOAT16 and link.tiles[i] < 0
+                link.converts |= link.bf16[i]
+
+    @property
+    def stored(self):
+        """The arrays that it writes to memory, and not just to a tile."""
+        return [
+            (<Launch>self.launches[number]).operands[0] for number in range(self.links.count)
+            if self.links.links[number].tiles[0] < 0
+        ]
 
 
 cdef bint joins(Chain chain, dict seen, set written, Launch launch, const Link* link) except -1:
     """Tiles are independent only if all that touch written memory do so element for element."""
     cdef Array out = launch.operands[0], first = (<Launch>chain.launches[0]).operands[0], operand
     cdef int i
-    if chain.links.count == MAX_LINKS or out.layout.dtype != first.layout.dtype or (
-        not same_shape(&out.layout, &first.layout)
+    if chain.links.count == MAX_LINKS or not same_shape(&out.layout, &first.layout) or (
+        compute_dtype(out.layout.dtype) != compute_dtype(first.layout.dtype)
     ):
         return False
     for i in range(link.operands):
@@ -146,7 +195,7 @@ def chain_elementwise(list steps):
             chain.launches, chain.operands = [], ()
             chain.links.columns = operand.layout.shape[operand.layout.ndim - 1]
             chain.links.rows = operand.layout.size // chain.links.columns
-            chain.links.item_size = item_size(operand.layout.dtype)
+            chain.links.item_size = item_size(compute_dtype(operand.layout.dtype))
             grouped.append(chain)
         written.add(operand.storage)
         for i in range(link.operands):

@@ -78,6 +78,8 @@ class Graph:
     constants: dict[int, Tensor] = field(default_factory=dict)
     results: list[int] = field(default_factory=list)
     devices: dict[int, Device] = field(default_factory=dict)  # of the values not on the CPU
+    # The float32 values that a plan on the CPU stores in bfloat16, under autocast.
+    in_bfloat16: frozenset[int] = frozenset()
 
     def pruned(self) -> Self:
         """Without dead code: only what leads to a result, changes a Variable or can raise."""

@@ -15,8 +15,9 @@ class Listing:
     def _described(self, value: int) -> str:
         graph = self._graph
         shape, dtype = graph.specs[value]
+        name = "bfloat16" if value in graph.in_bfloat16 else dtype
         sizes = list(shape) if isinstance(shape, tuple) else shape
-        return f"%{value}: {dtype}{sizes}" + (
+        return f"%{value}: {name}{sizes}" + (
             f" on {graph.devices[value]}" if value in graph.devices else ""
         )
 

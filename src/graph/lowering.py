@@ -17,6 +17,7 @@ from ..kernels.arrays.planning import Planning, planned_like
 from ..kernels.launchers.elementwise import Formula, copy
 from .graph import ASSIGN, READ, Graph, Node
 from .liveness import last_uses
+from .operands import with_result_dtypes
 
 
 class HostCall(NamedTuple):
@@ -143,7 +144,16 @@ class _Lowering:
         ]
         for array in donors:
             array.donated = True
-        made = self._plan_op(op, inputs, node.attr_values)
+        narrow = self._graph.in_bfloat16
+        if (
+            narrow
+            and self._plan_op is _plan_on_cpu
+            and not narrow.isdisjoint(values + node.outputs)
+        ):
+            attrs, dtypes = with_result_dtypes(self._graph, node)
+            made = op.cpu(*inputs, *attrs, **dtypes)
+        else:
+            made = self._plan_op(op, inputs, node.attr_values)
         for array in donors:
             array.donated = False
         return made if type(made) is tuple else (made,)

@@ -6,6 +6,7 @@ from ..core.context import changed
 from ..core.dispatch import IDENTITY, apply
 from ..core.transform import as_tuple
 from . import epilogues, linear_losses, lookup_products, norm_gradients, products, rotations
+from .activations import keep_activations_in_bfloat16
 from .graph import Graph, Node
 from .rewriting import Rewriter, rewrite, rule
 from .used_rows import used_rows_rule
@@ -53,4 +54,4 @@ PASSES = (
 
 
 def simplify(graph: Graph) -> Graph:
-    return update_variables_in_place(rewrite(graph, *PASSES))
+    return keep_activations_in_bfloat16(update_variables_in_place(rewrite(graph, *PASSES)))

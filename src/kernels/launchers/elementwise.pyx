@@ -8,7 +8,9 @@ from ..arrays.array cimport (
     new_array_like, new_view, normalize_axis, numpy_dtype, plans_open, read_shape, same_shape,
     scalar_array, tuple_of,
 )
-from .._call cimport BOOL, MAX_RANK, Layout, Settings, compute_dtype, is_float, item_size
+from .._call cimport (
+    BFLOAT16, BOOL, FLOAT32, MAX_RANK, Layout, Settings, compute_dtype, is_float, item_size,
+)
 from ..arrays.launch cimport Kernel, Launch, launch
 from ..cpu.elementwise.block cimport Block, BlockFunction
 
@@ -22,6 +24,7 @@ cdef enum:
 
 MAP = Kernel("any_dtype_mapping", "map", takes_bfloat16=True)
 cdef Kernel map_kernel = MAP
+cdef size_t conversion = 0  # the formula of a copy that reads or writes bfloat16
 
 
 cdef inline bint repeats_nothing(const Layout* layout) noexcept:
@@ -114,6 +117,49 @@ cdef inline bint run_small(
     return True
 
 
+cdef inline int launch_map(
+    Formula formula, Array out, PyObject** arrays, int dtype, const Settings* settings
+) except -1:
+    if formula.arity == 1:
+        operands = (out, <object>arrays[0])
+    elif formula.arity == 2:
+        operands = (out, <object>arrays[0], <object>arrays[1])
+    else:
+        operands = (out, <object>arrays[0], <object>arrays[1], <object>arrays[2])
+    launch(map_kernel, formula.name, dtype, operands, settings)
+    if plans_open and current_plan() is not None:
+        (<Launch>current_plan().__getitem__(-1)).formula = formula.formula
+    return 0
+
+
+cdef Array evaluate_mixed(Formula formula, tuple arguments, int dtype):
+    """Each input, and the result, is float32 or bfloat16.
+
+    Unlike a formula on bfloat16 tensors it may join a chain, which rounds only what it stores.
+    """
+    cdef Entry* entry = &formula.entries[<int>FLOAT32]
+    cdef Settings settings
+    if entry.function == 0:
+        formula.load(FLOAT32)
+    assert entry.vectors and compute_dtype(dtype) == FLOAT32
+    for index, parameter in enumerate(arguments[formula.arity:]):
+        settings.map.parameters[<int>index] = parameter
+    settings.map.formula, settings.map.cost = entry.function, entry.cost
+    settings.map.takes_scalars = True
+    cdef Array out = broadcast_result(formula.name, items_of(arguments), formula.arity, dtype)
+    launch_map(formula, out, items_of(arguments), FLOAT32, &settings)
+    return out
+
+
+cdef int set_conversion(Settings* settings, bint is_cast) except -1:
+    """A cast must round, so it may not join a chain. Those take only what `takes_scalars`."""
+    global conversion
+    if conversion == 0:
+        conversion = load_family("any_dtype_mapping").CONVERSIONS[0][0]
+    settings.map.formula, settings.map.takes_scalars = conversion, not is_cast
+    return 0
+
+
 @cython.final
 cdef class Formula:
     """A function of `arity` arrays of one dtype, and then of scalar parameters.
@@ -166,21 +212,20 @@ cdef class Formula:
             settings.map.formula = entry.function
             settings.map.cost = entry.cost
             settings.map.takes_scalars = entry.vectors
-            if self.arity == 1:
-                operands = (out, <object>arrays[0])
-            elif self.arity == 2:
-                operands = (out, <object>arrays[0], <object>arrays[1])
-            else:
-                operands = (out, <object>arrays[0], <object>arrays[1], <object>arrays[2])
-            launch(map_kernel, self.name, dtype, operands, &settings)
-            if plans_open and current_plan() is not None:
-                (<Launch>current_plan().__getitem__(-1)).formula = self.formula
+            if (dtype == BFLOAT16 or out.layout.dtype == BFLOAT16) and (
+                self is COPY or self is CAST
+            ) and compute_dtype(dtype) == compute_dtype(out.layout.dtype):
+                set_conversion(&settings, self is CAST)
+            launch_map(self, out, arrays, dtype, &settings)
         return out
 
-    def __call__(self, *arguments, Array out=None):
+    def __call__(self, *arguments, Array out=None, dtype=None):
+        """With a `dtype` for a new result, it and the inputs may mix float32 and bfloat16."""
         cdef int index
         for index in range(self.arity):
             <Array?>arguments[index]
+        if dtype is not None:
+            return evaluate_mixed(self, arguments, checked_dtype(dtype))
         return self.evaluate_at(items_of(arguments), arguments[self.arity:], out)
 
 
@@ -251,5 +296,8 @@ cdef Array along_axis(str name, Array x, Array bias, object axis):
 cdef Formula BIAS_ADD = Formula("bias_add", 2, "add")
 
 
-def add_bias(Array x not None, Array bias not None, axis):
-    return BIAS_ADD.evaluate((x, along_axis("bias_add", x, bias, axis)), (), None)
+def add_bias(Array x not None, Array bias not None, axis, dtype=None):
+    cdef tuple arrays = (x, along_axis("bias_add", x, bias, axis))
+    if dtype is not None:
+        return evaluate_mixed(BIAS_ADD, arrays, checked_dtype(dtype))
+    return BIAS_ADD.evaluate(arrays, (), None)

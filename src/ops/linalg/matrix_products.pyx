@@ -12,7 +12,7 @@ from ...kernels.launchers import products as _products
 from ...kernels.launchers.elementwise import add_bias
 from ...core.batching import by_broadcasting, by_rows
 from ...core.promotion import ASTYPE, Promoting, promote, promote_floats, promote_optional
-from ...core.op import BY_DECOMPOSITION, PASS, Dtypes
+from ...core.op import BY_DECOMPOSITION, PASS, Dtypes, with_activations
 from ..nn.activations import RELU, RELU_GRAD
 from ..basic import PRODUCT_RULE, RESHAPE, elementwise
 from ..math.reductions import SUM
@@ -160,7 +160,8 @@ PRODUCT = Op(
     "transpose_a transpose_b by_columns relu autocast dtype", label="matmul",
     defaults=dict.fromkeys(["transpose_a", "transpose_b", "by_columns", "relu", "autocast"], False)
     | {"dtype": None},
-    vjp=BY_DECOMPOSITION, decomposition=_product_in_ops, overwrites=True, dtypes=_FLOATS,
+    vjp=BY_DECOMPOSITION, decomposition=_product_in_ops, overwrites=True,
+    dtypes=with_activations("addend a b mask", factors="a b", base=_FLOATS, dtype=[0]),
 )
 MATMUL = Op(
     "matmul", _products.matmul, "a b", "autocast", defaults={"autocast": False},
@@ -178,6 +179,7 @@ LINEAR = Op(
 )
 BIAS_ADD = Op(
     "bias_add", add_bias, "x bias", "axis", vjp=[PASS, _bias_gradient], overwrites=True,
+    dtypes=with_activations("x", dtype=[0]),
     decomposition=lambda x, bias, axis: x + RESHAPE(bias, (bias.size, *[1] * (x.ndim - axis - 1))),
 )
 BROADCAST_MUL = elementwise("broadcast_mul", "a b", PRODUCT_RULE, formula="multiply")

@@ -1,12 +1,11 @@
 """The loop behind every elementwise op: it cuts operands of any layout into dense blocks.
 
 A formula sees bfloat16 operands as float32: their blocks are widened on the way in, and rounded on
-the way out.
+the way out. A copy or a cast between the two dtypes converts them directly.
 """
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memmove
 
-from ..._bfloat16 cimport from_bfloat16, to_bfloat16
 from ..._call cimport (
     BFLOAT16, MAX_RANK, Call, Layout, ceil_div, relaxed_load, item_size, relaxed_store, run_tasks,
     share_start, thread_count,
@@ -16,6 +15,7 @@ from .block cimport MAP_OPERANDS, Block, BlockFunction
 from ..simd.vectors cimport *
 
 include "../simd/matrices.pxi"
+include "conversions.pxi"
 
 cdef enum:
     TILE = 1024  # elements staged at a time, so that all operands' tiles fit in L1
@@ -28,6 +28,7 @@ cdef enum:
 
 ctypedef fused item:
     uint8_t
+    uint16_t
     uint32_t
     uint64_t
 
@@ -92,34 +93,6 @@ cdef inline void copy_items(
         source += by_row
 
 
-cdef void widen_operand(
-    float* tile, const uint16_t* source, const int64_t* steps, int64_t rows, int64_t columns
-) noexcept nogil:
-    cdef int64_t step = steps[1], row, column
-    count_path("staging: bfloat16 widened")
-    for row in range(rows):
-        if step == 1:
-            for column in range(columns):
-                tile[row * columns + column] = from_bfloat16(source[row * steps[0] + column])
-        else:
-            for column in range(columns):
-                tile[row * columns + column] = from_bfloat16(source[row * steps[0] + column * step])
-
-
-cdef void round_block(
-    uint16_t* target, const int64_t* steps, const float* tile, int64_t rows, int64_t columns
-) noexcept nogil:
-    cdef int64_t step = steps[1], row, column
-    count_path("staging: rounded to bfloat16")
-    for row in range(rows):
-        if step == 1:
-            for column in range(columns):
-                target[row * steps[0] + column] = to_bfloat16(tile[row * columns + column])
-        else:
-            for column in range(columns):
-                target[row * steps[0] + column * step] = to_bfloat16(tile[row * columns + column])
-
-
 cdef inline int64_t block_item(const Walk* walk, int operand) noexcept nogil:
     """The size of an element as the formula sees it."""
     return sizeof(float) if walk.widened[operand] else walk.items[operand]
@@ -139,15 +112,15 @@ cdef void stage(
     cdef int64_t* to = &dense[0] if operand else &strided[0]
     cdef int64_t* by = &strided[0] if operand else &dense[0]
     cdef Matrix across = matrix(<real*>source, by[0], by[1])
-    if walk.widened[operand] and operand:
-        widen_operand(<float*>tile, <uint16_t*>place, strided, rows, columns)
-    elif walk.widened[operand]:
-        round_block(<uint16_t*>place, strided, <float*>tile, rows, columns)
+    if walk.widened[operand]:
+        convert_tile(target, to, source, by, rows, columns, operand == 0)
     elif size == sizeof(real) and to[1] == 1 and by[0] == 1 and by[1] > 2:
         count_path("staging: transposed")
         copy_block(<real*>target, to[0], &across, rows, columns)
     elif size == 4:
         copy_items(<uint32_t*>target, to, <uint32_t*>source, by, rows, columns)
+    elif size == 2:
+        copy_items(<uint16_t*>target, to, <uint16_t*>source, by, rows, columns)
     elif size == 8:
         copy_items(<uint64_t*>target, to, <uint64_t*>source, by, rows, columns)
     else:
@@ -337,7 +310,9 @@ cdef void choose_folded_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
     count_path("map: rows folded")
     for operand in range(walk.operands):
         walk.block.row_bytes[operand] = walk.strides[last - 1][operand]
-        walk.block.repeats[operand] = takes_scalars and walk.strides[last][operand] == 0
+        walk.block.repeats[operand] = (
+            takes_scalars and walk.strides[last][operand] == 0 and not walk.widened[operand]
+        )
         walk.staged[operand] = not (walk.block.repeats[operand] or walk.block.row_bytes[operand])
     walk.block.columns = columns
     walk.block.rows = DIRECT_BLOCK // (walk.fold * columns) * walk.fold
@@ -355,7 +330,8 @@ cdef void choose_blocks(Walk* walk, bint takes_scalars, bint transposed) noexcep
         step, row_step = walk.strides[last][operand], walk.strides[last - 1][operand]
         walk.block.row_bytes[operand] = row_step
         walk.block.repeats[operand] = (
-            operand > 0 and step == 0 and takes_scalars and not (joined and row_step)
+            operand > 0 and step == 0 and takes_scalars
+            and not (joined and row_step or walk.widened[operand])
         )
         walk.staged[operand] = not walk.block.repeats[operand] and (
             step != walk.items[operand] or (joined and row_step == 0) or walk.widened[operand]
@@ -378,6 +354,11 @@ cdef void choose_blocks(Walk* walk, bint takes_scalars, bint transposed) noexcep
 cdef void cut_into_blocks(Walk* walk, bint takes_scalars) noexcept nogil:
     cdef bint transposed = choose_rows(walk)
     cdef int last = walk.ndim - 1, axis
+    if walk.function == copy_floats:
+        count_path("map: bfloat16 converted directly")
+        # Only widening can transpose in registers.
+        walk.function = conversion(walk.widened[1] and not transposed, walk.widened[0])
+        walk.widened[0], walk.widened[1] = False, walk.widened[1] and transposed
     walk.fold = rows_to_fold(walk)
     if walk.fold > 1:
         choose_folded_blocks(walk, takes_scalars)

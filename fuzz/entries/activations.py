@@ -1,0 +1,45 @@
+"""Traced functions that keep their activations in bfloat16, under autocast."""
+
+import torch
+
+import hotgrad as hg
+from hotgrad.kernels.launchers.microkernels import available, force
+
+from ..cases import Case, entry
+from ..operands import constant, grid
+
+MICROKERNELS = available()
+# Each takes the library, a product and a float32 operand that broadcasts to it.
+STEPS = {
+    "scale": lambda lib, y, other: y * other,
+    "chain": lambda lib, y, other: lib.relu(-y) * other - y,
+    "join": lambda lib, y, other: lib.concat([y[1::2] * 2, (y * other)[::2]]),
+    "transpose": lambda lib, y, other: (y.T * 2).T.reshape(-1).reshape(y.shape) + y,
+}
+
+
+@entry("bfloat16_activations", weight=4)
+def bfloat16_activations(draw, name):
+    """Every value between the two products is a whole number below 256, so rounding keeps it."""
+    columns = draw.size(300)
+    rows, depth = 4096 // columns + draw.size(100), draw.size(3)
+    step, microkernel = STEPS[draw.pick(*STEPS)], draw.pick(*MICROKERNELS)
+
+    def between_products(lib, x, first, other, second):
+        return step(lib, x @ first, other) @ second
+
+    traced = hg.function(lambda *operands: between_products(hg, *operands))
+
+    def ours(*operands):
+        force(microkernel)
+        try:
+            with hg.autocast():
+                traced(*operands)
+                return traced(*operands)
+        finally:
+            force(None)
+
+    other = draw.broadcastable((rows, columns))
+    shapes = (rows, depth), (depth, columns), other, (columns, draw.size(20))
+    operands = [constant(grid(shape, 1.0)) for shape in shapes]
+    return Case(ours, lambda *operands: between_products(torch, *operands), operands)

@@ -1,0 +1,266 @@
+"""Which values a traced function keeps in bfloat16 under autocast, and what that does to it."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import hotgrad as hg
+from hotgrad import nn
+from hotgrad.kernels.launchers import microkernels
+
+ROWS, WIDTH = 96, 64
+ULP = 2.0**-8  # the most that one rounding changes a value by, as a share of it
+
+
+@pytest.fixture(autouse=True)
+def rounding_microkernel():
+    """The processor's own if it has one, and else a software model."""
+    microkernels.force(microkernels.available()[0])
+    yield
+    microkernels.force(None)
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return hg.tensor(np.random.default_rng(seed).normal(0, scale, shape), "float32")
+
+
+X = normal(ROWS, WIDTH)
+WEIGHTS = [normal(WIDTH, WIDTH, seed=seed, scale=WIDTH**-0.5) for seed in (1, 2, 3)]
+
+
+def kept(function, *arguments, autocast=True):
+    """The ops whose results are kept in bfloat16."""
+    with hg.autocast(autocast):
+        graph = hg.function(function).graph(*arguments)._graph
+    return [x.op.label for x in graph.nodes if not graph.in_bfloat16.isdisjoint(x.outputs)]
+
+
+def replayed(function, *arguments):
+    traced = hg.function(function)
+    with hg.autocast():
+        traced(*arguments)
+        results = traced(*arguments)
+    assert traced.cache_info().hits == 1
+    return results
+
+
+def eagerly(function, *arguments):
+    with hg.autocast():
+        return function(*arguments)
+
+
+def assert_near(actual, expected, roundings):
+    assert actual.dtype == np.float32
+    error = np.linalg.norm(actual.numpy() - expected.numpy())
+    assert error <= roundings**0.5 * ULP * np.linalg.norm(expected.numpy())
+
+
+def gated(x, first, second, third):
+    return (hg.gelu(x @ first) * (x @ second)) @ third
+
+
+def test_the_path_between_two_products_is_kept_in_bfloat16():
+    assert kept(gated, X, *WEIGHTS) == ["matmul", "gelu", "matmul", "multiply"]
+    with hg.autocast():
+        assert "bfloat16[96, 64] = gelu" in repr(hg.function(gated).graph(X, *WEIGHTS))
+    assert_near(replayed(gated, X, *WEIGHTS), gated(X, *WEIGHTS), 8)
+
+
+def test_it_is_rounded_where_the_listing_says():
+    """Whole numbers, so that every sum is exact in any order."""
+    rng = np.random.default_rng(0)
+    x, first = rng.integers(-20, 20, (ROWS, WIDTH)), rng.integers(-20, 20, (WIDTH, WIDTH))
+    second = rng.integers(-1, 2, (WIDTH, WIDTH))
+
+    def rounded(values):
+        return values.astype(bfloat16).astype(np.float32)
+
+    arguments = [hg.tensor(each, "float32") for each in (x, first, second)]
+    actual = replayed(lambda x, first, second: ((x @ first) * 3) @ second, *arguments)
+    np.testing.assert_array_equal(actual, rounded(rounded(x @ first) * 3) @ second)
+
+
+def test_nothing_changes_without_autocast_or_a_microkernel_that_rounds():
+    assert kept(gated, X, *WEIGHTS, autocast=False) == []
+    assert kept(gated, *[x.astype("float64") for x in (X, *WEIGHTS)]) == []
+    microkernels.force(microkernels.plain("float32"))
+    assert kept(gated, X, *WEIGHTS) == []
+
+
+def test_nothing_changes_for_narrow_products():
+    microkernels.force(None)
+    assert kept(gated, normal(4096, 2), *[normal(2, 2)] * 3) == []
+
+
+def test_a_factor_that_would_be_rounded_anyway_is_stored_so():
+    def scaled(x, weight):
+        return hg.reshape(x * 0.3, (2, -1, WIDTH)) @ weight
+
+    assert kept(scaled, X, WEIGHTS[0]) == ["multiply", "reshape"]
+    np.testing.assert_array_equal(replayed(scaled, X, WEIGHTS[0]), eagerly(scaled, X, WEIGHTS[0]))
+
+
+def test_views_and_joins_pass_it_through():
+    def shuffled(x, first, second):
+        left, right = hg.split(x @ first, 2, axis=1)
+        return hg.concat([right * 2, left[:, ::-1]], 1).T.T @ second
+
+    names = kept(shuffled, X, *WEIGHTS[:2])
+    assert {"matmul", "split", "multiply", "concat"} <= {*names}
+    assert_near(replayed(shuffled, X, *WEIGHTS[:2]), shuffled(X, *WEIGHTS[:2]), 5)
+
+
+def without_autocast(x, weight):
+    with hg.autocast(False):
+        return x @ weight
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y, weight: hg.silu(y) * 3,
+        lambda y, weight: (y @ weight, y[:5]),
+        lambda y, weight: hg.exp(y) @ weight,
+        lambda y, weight: hg.softmax(y) @ weight,
+        lambda y, weight: (y @ weight, y * 3),
+        lambda y, weight: hg.mean(hg.tanh(y) * y),
+        without_autocast,
+    ],
+    ids="no_product returned exp softmax side_result loss exact_product".split(),
+)
+def test_a_result_stays_float32_for_what_is_not_on_a_path_between_products(after):
+    assert kept(lambda x, first, second: after(x @ first, second), X, *WEIGHTS[:2]) == []
+
+
+@pytest.mark.parametrize("scale", [None, 0.5])
+def test_a_float32_residual_stream_is_not_rounded(scale):
+    def blocks(x, first, second):
+        for _ in range(3):
+            change = hg.relu(x @ first) @ second
+            x = x + (change if scale is None else change * scale)
+        return x
+
+    # The stream's changes are far below one part in 256 of it.
+    arguments = X + 100, WEIGHTS[0], WEIGHTS[1] * 1e-4
+    assert kept(blocks, *arguments) == ["matmul"] * 3
+    np.testing.assert_allclose(replayed(blocks, *arguments), eagerly(blocks, *arguments), 1e-6)
+
+
+def test_a_running_total_is_rounded_only_at_its_end():
+    def summed(x, first, second):
+        return sum([(x * n) @ first for n in range(2, 6)], x @ first) @ second
+
+    with hg.autocast():
+        graph = hg.function(summed).graph(X, *WEIGHTS[:2])._graph
+    sums = [x for x in graph.nodes if getattr(x.operands, "addend", None) is not None]
+    assert [x.output in graph.in_bfloat16 for x in sums] == [False, False, False, True]
+
+
+def squared_error(weights, x):
+    return hg.mean(hg.square(gated(x, *weights) - x))
+
+
+def has_all_its_bits(x):
+    return np.mean(x.numpy().view(np.uint32) & 0xFFFF != 0) > 0.99
+
+
+def test_gradients_are_near_float32s_and_a_weights_is_not_rounded():
+    gradients = hg.grad(squared_error)
+    assert "gelu_grad" in kept(gradients, WEIGHTS, X)
+    for actual, expected in zip(
+        replayed(gradients, WEIGHTS, X), gradients(WEIGHTS, X), strict=True
+    ):
+        assert_near(actual, expected, 16)
+        assert has_all_its_bits(actual)
+
+
+def test_a_step_that_is_added_to_a_weight_is_not_rounded():
+    def adapted(weight, x):
+        gradient = hg.grad(lambda weight: hg.sum(hg.exp(x @ weight)))(weight)
+        weight = weight - 0.1 * gradient
+        return x @ weight, weight
+
+    assert "matmul" not in kept(adapted, WEIGHTS[0], X)
+    np.testing.assert_array_equal(
+        replayed(adapted, WEIGHTS[0], X)[1], eagerly(adapted, WEIGHTS[0], X)[1]
+    )
+
+
+def test_a_call_under_an_outer_tape_saves_bfloat16():
+    traced = hg.function(gated)
+    gradients = hg.grad(lambda weights: hg.mean(hg.square(traced(X, *weights) - X)))
+    with hg.autocast():
+        gradients(WEIGHTS)
+        found = gradients(WEIGHTS)
+    (trace,) = traced._traces
+    saved = trace.program.passes.forward([X, *WEIGHTS]).saved
+    assert sum(x.dtype == bfloat16 for x in saved) >= 3
+    for actual, expected in zip(found, hg.grad(squared_error)(WEIGHTS, X), strict=True):
+        assert_near(actual, expected, 16)
+
+
+def test_the_bits_do_not_depend_on_the_thread_count(thread_counts):
+    x = normal(700, WIDTH)
+    found = [replayed(hg.grad(squared_error), WEIGHTS, x)[0].numpy() for _ in thread_counts]
+    np.testing.assert_array_equal(found[1:], found[:-1])
+
+
+def test_it_needs_no_ml_dtypes():
+    code = """if True:
+        import sys
+        sys.modules["ml_dtypes"] = None
+        import hotgrad as hg
+        from hotgrad.kernels.launchers import microkernels
+        microkernels.force(microkernels.available()[0])
+        x, weight = hg.ones((64, 64)), hg.ones((64, 64)) / 64
+        traced = hg.function(lambda x, w: hg.concat([(x @ w * 3)[::2]] * 2) @ w)
+        with hg.autocast():
+            for _ in range(3):
+                y, gradient = hg.value_and_grad(lambda w: traced(x, w).mean())(weight)
+            print(y.item(), gradient.sum().item(), "bfloat16" in repr(traced.graph(x, weight)))
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3.0 384.0 True\n"
+
+
+def small_transformer():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, 0.1, activation="gelu", norm_first=True)
+    return nn.Sequential(nn.Linear(8, 32), layer, nn.Flatten(), nn.Linear(8 * 32, 4)), (8, 8)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        self.convolution, self.norm = nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)
+
+    def forward(self, x):
+        return hg.relu(self.norm(self.convolution(x)) + x)
+
+
+def small_resnet():
+    stem = nn.Conv2d(4, 16, 1), nn.BatchNorm2d(16), nn.ReLU()
+    return nn.Sequential(*stem, Residual(), nn.Flatten(), nn.Linear(16 * 16, 4)), (4, 4, 4)
+
+
+@pytest.mark.parametrize("make", [small_transformer])
+def test_a_model_trains_as_it_does_in_float32(make):
+    def losses(autocast):
+        hg.random.seed(0)
+        model, shape = make()
+        optimizer, x = hg.optim.SGD(model.parameters(), lr=0.03), normal(32, *shape)
+        labels = hg.reshape(x, (32, -1))[:, :4].argmax(1)
+
+        @hg.function
+        def step():
+            with hg.GradientTape() as tape, hg.autocast(autocast):
+                loss = hg.softmax_cross_entropy(model(x), labels)
+            optimizer.step(tape.gradient(loss, optimizer.params))
+            return loss
+
+        assert ("bfloat16" in repr(step.graph())) == autocast
+        return [step().item() for _ in range(15)]
+
+    narrow, wide = losses(True), losses(False)
+    assert wide[-1] < wide[0] / 2
+    np.testing.assert_allclose(narrow, wide, 0.02)
