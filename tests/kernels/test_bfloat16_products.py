@@ -47,6 +47,15 @@ def assert_summed_in_float32(actual, expected, depth):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=3e-7 * depth)
 
 
+@pytest.mark.parametrize("depth", [3, 33, 50])
+def test_factors_that_repeat_along_the_depth_are_padded_with_zeros(depth, forced):
+    a = hg.broadcast_to(hg.tensor(drawn(140, 1))[::2], (70, depth))
+    b = hg.broadcast_to(hg.tensor(drawn(1, 200))[:, ::2], (depth, 100))
+    with hg.autocast():
+        product = a @ b
+    assert_summed_in_float32(product, rounded(a) @ rounded(b), depth)
+
+
 @pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
 def test_the_tile_rounds_both_factors(rows, depth, columns, forced):
     for first, second in [(0, 0), (0, 1), (1, 0), (1, 1), (2, 3), (3, 2)]:

@@ -27,8 +27,11 @@ cdef inline vec pairs_across(
 
 cdef vec edge_along(const Matrix* lines, int64_t line, int64_t k, int64_t depth) noexcept nogil:
     """Pairs of one line from step `k` on, with any steps, and zeros past the depth."""
+    cdef int64_t low = max(depth - k, 0), high = max(depth - k - LANES, 0)
+    # A line that repeats one value is read into every lane.
     return pair_along(
-        read_row(lines[0], line, k, depth - k), read_row(lines[0], line, k + LANES, depth - k - LANES)
+        keep_some(read_row(lines[0], line, k, low), splat(0), low),
+        keep_some(read_row(lines[0], line, k + LANES, high), splat(0), high),
     )
 
 
