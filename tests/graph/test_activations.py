@@ -113,6 +113,14 @@ def test_views_and_joins_pass_it_through():
     assert_near(replayed(shuffled, X, *WEIGHTS[:2]), shuffled(X, *WEIGHTS[:2]), 5)
 
 
+def test_a_rotation_passes_it_through():
+    def rotated(x, first, second):
+        return hg.rope(x @ first, hg.arange(ROWS)) @ second
+
+    assert kept(rotated, X, *WEIGHTS[:2]) == ["matmul", "rope"]
+    assert_near(replayed(rotated, X, *WEIGHTS[:2]), rotated(X, *WEIGHTS[:2]), 5)
+
+
 def without_autocast(x, weight):
     with hg.autocast(False):
         return x @ weight
@@ -240,10 +248,11 @@ class Residual(nn.Module):
 
 def small_resnet():
     stem = nn.Conv2d(4, 16, 1), nn.BatchNorm2d(16), nn.ReLU()
-    return nn.Sequential(*stem, Residual(), nn.Flatten(), nn.Linear(16 * 16, 4)), (4, 4, 4)
+    head = nn.Conv2d(16, 16, 1), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 16, 4)
+    return nn.Sequential(*stem, Residual(), *head), (4, 4, 4)
 
 
-@pytest.mark.parametrize("make", [small_transformer])
+@pytest.mark.parametrize("make", [small_transformer, small_resnet])
 def test_a_model_trains_as_it_does_in_float32(make):
     def losses(autocast):
         hg.random.seed(0)
@@ -259,7 +268,7 @@ def test_a_model_trains_as_it_does_in_float32(make):
             return loss
 
         assert ("bfloat16" in repr(step.graph())) == autocast
-        return [step().item() for _ in range(15)]
+        return [step().item() for _ in range(40)]
 
     narrow, wide = losses(True), losses(False)
     assert wide[-1] < wide[0] / 2

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from ...core.dispatch import Op, is_differentiated
+from ...core.op import with_activations
 from ...core.promotion import as_float, as_tensor
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
@@ -33,6 +34,7 @@ ROPE: Op = Op(
     "interleaved",
     vjp=[lambda g, cos, sin, interleaved: ROPE(g, cos, -sin, interleaved), None, None],
     decomposition=_rotate_in_ops,
+    dtypes=with_activations("x", dtype=[0]),
 )
 
 
