@@ -94,6 +94,9 @@ cliff(
 )
 cliff("max_short_axis", _normals((64, 3, 10_000)), _along("max", 1), torch=_along("amax", 1))
 cliff("sum_short_axis", _normals((64, 3, 10_000)), _along("sum", 1))
+cliff("prod_long", lambda: [1 + normal(MILLION, 1) / 1e4], lambda m, x: m.prod(x))
+cliff("prod_long_columns", lambda: [1 + normal((4000, 250), 1) / 1e4], _along("prod", 0))
+cliff("prod_that_underflows", _normals(MILLION), _along("prod", 1))
 cliff("prod_short_axis", _normals((64, 3, 10_000)), _along("prod", 1))
 cliff(
     "cumulative_sum_short_rows",

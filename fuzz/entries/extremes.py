@@ -36,13 +36,21 @@ def huge_norm(draw, name):
 def product_out_of_range(draw, name):
     """The partial products overflow, and the powers of two drop out of the whole."""
     half, width, axis = draw.size(40, 2), draw.size(40), draw.pick(0, 1)
+    if draw.chance(0.2):  # so long that it is split
+        half, width = draw.integer(33_000, 35_000), draw.size(2)
     huge = 2.0 ** (100 if draw.dtype == "float32" else 700)
     powers = np.expand_dims(np.repeat([huge, 1 / huge], half).astype(draw.dtype), 1 - axis)
-    shape = (width, 2 * half) if axis else (2 * half, width)
+    shape, reach = (width, 2 * half) if axis else (2 * half, width), 1 + min(0.05, half**-0.5)
+    is_running = half <= 40 and draw.chance(0.4)
+
+    def last_running(x):
+        return hg.moveaxis(hg.cumprod(x * powers, axis), axis, 0)[-1]
+
     return Case(
-        lambda x: hg.prod(x * powers, axis),
+        last_running if is_running else lambda x: hg.prod(x * powers, axis),
         lambda x: x.prod(axis),
-        [constant(replace(nonzero(shape, 0.95, 1.05), may_repeat=False))],
+        [constant(replace(nonzero(shape, 1 / reach, reach), may_repeat=False))],
+        unit=1 if half <= 40 else half**0.5,
     )
 
 

@@ -7,7 +7,7 @@ from ..core.tensor cimport Tensor, wrap
 from ..kernels.arrays.array cimport normalize_axis
 
 from ..core.batching import with_leading_axis
-from ..core.op import ANY_DTYPE, ANY_ONE_DTYPE, PASS, Primitive, in_place
+from ..core.op import ANY_DTYPE, ANY_ONE_DTYPE, PASS, Primitive, in_place, with_activations
 from ..core.operation import ELEMENTWISE_PRIMITIVES
 from ..core.placement import made_on
 from ..kernels.arrays.array import Array
@@ -124,6 +124,7 @@ BROADCAST = Op(
 SUM_TO = Op(
     "sum_to", _reductions.sum_to, "x", "shape", label="sum",
     vjp=[lambda g, x_shape: BROADCAST(g, x_shape)], jvp="linear", decomposition=_sum_to,
+    dtypes=with_activations("x", dtype=[0], base=ANY_ONE_DTYPE),
 )
 # The bounds of the parts follow each other, and cover the axis.
 SPLIT = Op(

@@ -60,3 +60,16 @@ def test_any_thread_count_gives_the_same_bits_when_a_partial_product_overflows(t
     results = [hg.prod(x * powers, axes) for _ in thread_counts]
     assert len({each.numpy().tobytes() for each in results}) == 1
     check(results[0], np.prod(x, axes, "float64"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_zeros_infinities_and_subnormals_among_many_factors(dtype, axis):
+    x, info = np.ones((7, 70_001), dtype), np.finfo(dtype)
+    x[:5, 5], x[:5, -5] = [0, np.inf, 0, np.nan, -0.0], [3, -2, np.inf, 1, info.max]
+    x[5, [7, 40_000, 40_001]] = info.smallest_subnormal, 2.0 ** (info.maxexp - 1), 2.0**-info.minexp
+    x[6] = 0.5
+    whole = 2.0 ** (info.maxexp - 1 - info.nmant)
+    found = hg.prod(x if axis else x.T.copy(), axis).numpy()
+    np.testing.assert_array_equal(found, [0, -np.inf, np.nan, np.nan, 0, whole, 0])
+    assert np.signbit(found[[0, 4]]).tolist() == [False, True]

@@ -4,9 +4,10 @@ from libc.stdint cimport int64_t
 
 from ..arrays.array cimport Array, new_array, read_shape
 from .._call cimport (
-    FLOAT64, INT64, SCRATCH_BYTES, Layout, ReduceSettings, Settings, is_float, promote,
+    BFLOAT16, FLOAT64, INT64, SCRATCH_BYTES, Layout, ReduceSettings, Settings, compute_dtype,
+    is_float, promote,
 )
-from .elementwise cimport contiguous, filled
+from .elementwise cimport cast, contiguous, filled
 from ..arrays.launch cimport Kernel, launch
 from .views cimport reshape_to, three_axes
 from ..cpu.reduce.kinds cimport *
@@ -14,7 +15,8 @@ from ..cpu.reduce.kinds cimport *
 cdef enum:
     PREFIX_ROW_BYTES = 256  # of `product_grad`: 16 for each lane of the widest vector
 
-cdef Kernel REDUCE = Kernel("reductions", "reduce"), FIND = Kernel("reductions", "find")
+cdef Kernel REDUCE = Kernel("reductions", "reduce", takes_bfloat16=True)  # for sums only
+cdef Kernel FIND = Kernel("reductions", "find")
 cdef Kernel MULTIPLY = Kernel("reductions", "multiply")
 cdef Kernel RUNNING_PRODUCT = Kernel("reductions", "running_product")
 cdef Kernel REDUCE_MIDDLE = Kernel("any_dtype_reductions", "reduce")
@@ -84,15 +86,24 @@ cdef Array reduce_axes(int kind, Array x, int axes, bint keepdims, double diviso
     reduced_shape(&x.layout, axes, keepdims, &shape)
     if not is_float(x.layout.dtype):
         return reduce_integers(kind, x, axes, &shape)
-    cdef Array out = new_array(x.layout.dtype, shape.ndim, shape.shape)
+    if x.layout.dtype == BFLOAT16 and kind != SUM:
+        raise TypeError(f"{NAMES[kind]}: expected float32 or float64, not bfloat16")
+    cdef Array out = new_array(compute_dtype(x.layout.dtype), shape.ndim, shape.shape)
     settings.reduce = ReduceSettings(kind=kind, axes=axes, divisor=divisor)
     cdef Kernel kernel = MULTIPLY if kind == PROD else REDUCE
     launch(kernel, NAMES[kind], x.layout.dtype, (out, x, center), &settings)
     return out
 
 
-def total(Array x not None, tuple axes, bint keepdims, double divisor=1):
-    return reduce_axes(SUM, x, bits_of(axes), keepdims, divisor, None)
+cdef inline Array rounded_like(Array sums, Array x, object dtype):
+    """bfloat16 is summed in float32. The result has the `dtype` given, or else x's again."""
+    if dtype is None:
+        return cast(sums, x.dtype) if x.layout.dtype == BFLOAT16 else sums
+    return cast(sums, dtype)
+
+
+def total(Array x not None, tuple axes, bint keepdims, double divisor=1, dtype=None):
+    return rounded_like(reduce_axes(SUM, x, bits_of(axes), keepdims, divisor, None), x, dtype)
 
 
 def largest(Array x not None, tuple axes, bint keepdims):
@@ -113,7 +124,7 @@ def squares(Array x not None, Array center, tuple axes, bint keepdims, double di
     return reduce_axes(SQUARES, x, bits_of(axes), keepdims, divisor, center)
 
 
-def sum_to(Array x not None, shape):
+def sum_to(Array x not None, shape, dtype=None):
     """Undo a broadcast from `shape`."""
     cdef Layout wanted
     read_shape(shape, &wanted)
@@ -126,7 +137,7 @@ def sum_to(Array x not None, shape):
             fits &= axis < extra or wanted.shape[axis - extra] == 1
     if not fits:
         raise ValueError(f"sum: shape {x.shape} is not a broadcast of {shape}")
-    x = reduce_axes(SUM, x, axes, False, 1, None)
+    x = rounded_like(reduce_axes(SUM, x, axes, False, 1, None), x, dtype)
     return x if x.layout.ndim == wanted.ndim else reshape_to(x, wanted.ndim, wanted.shape)
 
 

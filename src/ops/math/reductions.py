@@ -10,7 +10,7 @@ import numpy as np
 from ...core.batching import by_broadcasting, with_leading_axis
 from ...core.device import CPU
 from ...core.dispatch import Op
-from ...core.op import BY_DECOMPOSITION, Primitive
+from ...core.op import ANY_ONE_DTYPE, BY_DECOMPOSITION, Primitive, with_activations
 from ...core.placement import made_on
 from ...core.promotion import (
     ASTYPE,
@@ -31,6 +31,7 @@ from ..arguments import along, distinct_axes, flag, integer, named
 from ..basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE
 from ..nn.activations import row_sums, softmax
 from ..precision import rounded_once
+from ..precision import widened as in_float32
 from ..shape.creation import full
 from ..shape.indexing import SCATTER_ADD, WRAP
 from ..shape.manipulation import broadcast_to, concat, flip, moveaxis
@@ -77,7 +78,7 @@ def _axes_last(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _spread(g: Tensor, abstract_x: Tensor, axes: Axes, divisor: float) -> Tensor:
-    share = g if divisor == 1 or not abstract_x.size else g / divisor
+    share = g if divisor == 1 or not abstract_x.size else in_float32(g) / divisor
     return BROADCAST(with_kept_axes(share, abstract_x, axes), abstract_x.shape)
 
 
@@ -174,6 +175,7 @@ SUM: Op = Op(
     vjp=[_spread],
     jvp="linear",
     decomposition=_sum_in_ops,
+    dtypes=with_activations("x", dtype=[0], base=ANY_ONE_DTYPE),
     primitive=Primitive(
         "sum",
         lambda x, axes, keepdims, divisor: (

@@ -1,10 +1,11 @@
 # Products of floats that overflow or underflow only if the result does, and do not drift.
 # Needs axes.pxi, and the Job of reductions.pyx.
 from libc.math cimport fabs, frexp, isfinite, ldexp
+from libc.stdint cimport uint64_t
 
 cdef enum:
-    CHAINS = 8  # of one run, which are multiplied side by side
-    GROUP = 6
+    CHAINS = 32  # products that are taken side by side
+    GROUP = 6  # so many float32 factors cannot leave float64's range
     # Products of numbers near one round down more often than up, so in float32 their errors add up.
     MOST_FLOAT32_FACTORS = 1024
 
@@ -12,6 +13,16 @@ cdef enum:
 cdef struct Scaled:
     double fraction
     int64_t exponent
+
+
+# Several of them. Each fraction is near one, unless it is zero or not finite.
+cdef struct Chains:
+    double fractions[CHAINS]
+    int64_t exponents[CHAINS]
+
+cdef union DoubleBits:
+    double value
+    uint64_t bits
 
 
 cdef Scaled times_apart(Scaled total, double factor) noexcept nogil:
@@ -38,8 +49,17 @@ cdef inline double shifted(double number, int64_t exponent) noexcept nogil:
     return number if exponent == 0 else ldexp(number, max(min(exponent, 4096), -4096))
 
 
+cdef inline double two_to(int64_t exponent) noexcept nogil:
+    cdef DoubleBits power
+    power.bits = <uint64_t>(exponent + 1023) << 52
+    return power.value
+
+
 cdef inline real rounded(Scaled number) noexcept nogil:
-    return <real>shifted(number.fraction, number.exponent)
+    cdef int64_t exponent = max(min(number.exponent, 2044), -2044)
+    if BITS == 64 or exponent == 0:
+        return <real>shifted(number.fraction, number.exponent)
+    return <real>(number.fraction * two_to(exponent // 2) * two_to(exponent - exponent // 2))
 
 
 cdef inline Scaled plus(Scaled total, double term) noexcept nogil:
@@ -57,68 +77,166 @@ cdef inline void start_products(Scaled* totals, int64_t count) noexcept nogil:
         totals[i] = Scaled(1, 0)
 
 
-cdef inline void multiply_each(
-    Scaled* totals, const real* x, int64_t step, int64_t count
+cdef inline void start_chains(Chains* chains) noexcept nogil:
+    cdef int i
+    for i in range(CHAINS):
+        chains.fractions[i], chains.exponents[i] = 1, 0
+
+
+cdef inline Scaled chain_at(const Chains* chains, int64_t i) noexcept nogil:
+    return Scaled(chains.fractions[i], chains.exponents[i])
+
+
+cdef inline double near_one(double number, int64_t* exponent) noexcept nogil:
+    """Move a power of two from a number to an exponent, leaving a normal one within 2 ** 8 of one.
+
+    The power is that of the middle of 16 binades, so its inverse is normal even for a zero or an
+    infinity. With no branch for those, loops of this are vectorised.
+    """
+    cdef DoubleBits given, inverse
+    given.value = number
+    cdef uint64_t power = given.bits & <uint64_t>0x7F0 << 52 | <uint64_t>8 << 52
+    inverse.bits = (<uint64_t>2046 << 52) - power
+    exponent[0] += <int64_t>(power >> 52) - 1023
+    return number * inverse.value
+
+
+cdef inline void multiply_chains(
+    Chains* chains, Matrix x, int64_t rows, int64_t count
 ) noexcept nogil:
-    cdef int64_t i
-    for i in range(count):
-        totals[i] = times(totals[i], x[i * step])
-
-
-cdef inline void multiply_groups(Scaled* totals, const real* x) noexcept nogil:
-    """A group for each chain. Its float32 factors cannot leave float64's range."""
+    """Multiply `count` chains by a column each, of 1 to GROUP rows."""
     cdef double products[CHAINS]
-    cdef int i, row
-    for i in range(CHAINS):
-        products[i] = x[i]
-    for row in range(1, GROUP):
-        for i in range(CHAINS):
-            products[i] *= x[row * CHAINS + i]
-    for i in range(CHAINS):
-        totals[i] = times(totals[i], products[i])
+    cdef double factor
+    cdef int64_t row, i
+    for i in range(count):
+        products[i] = 1
+    for row in range(rows):
+        for i in range(count):
+            factor = element(x, row, i)[0]
+            products[i] *= factor if BITS == 32 else near_one(factor, &chains.exponents[i])
+    for i in range(count):
+        chains.fractions[i] = near_one(chains.fractions[i] * products[i], &chains.exponents[i])
 
 
-cdef real product_along(const Axes* reduced, const real* x) noexcept nogil:
-    cdef int last = reduced.count - 1, i
-    cdef int64_t length = reduced.shape[last], step = reduced.steps[last], run, at, unused
-    cdef Scaled totals[CHAINS]
-    start_products(totals, CHAINS)
-    for run in range(reduced.size // length):
-        start, at = x + locate(reduced, last, run, &unused), 0
-        while BITS == 32 and step == 1 and at + GROUP * CHAINS <= length:
-            multiply_groups(totals, start + at)
-            at += GROUP * CHAINS
-        while at < length:
-            multiply_each(totals, start + at * step, step, min(length - at, CHAINS))
-            at += CHAINS
-    for i in range(1, min(length, CHAINS)):
-        totals[0] = joined(totals[0], totals[i])
-    return rounded(totals[0])
+cdef inline void multiply_run(Chains* chains, const real* x, int64_t length) noexcept nogil:
+    cdef real last[CHAINS]
+    cdef int64_t at = 0, rows, left
+    cdef int i
+    while at + GROUP * CHAINS <= length:
+        multiply_chains(chains, matrix(x + at, CHAINS, 1), GROUP, CHAINS)
+        at += GROUP * CHAINS
+    rows = (length - at) // CHAINS
+    if rows:
+        multiply_chains(chains, matrix(x + at, CHAINS, 1), rows, CHAINS)
+        at += rows * CHAINS
+    if at < length:
+        for i in range(CHAINS // LANES):
+            left = max(length - at - i * LANES, 0)
+            store(last + i * LANES, keep_some(load_some(x + at + i * LANES, left), splat(1), left))
+        multiply_chains(chains, matrix(last, 0, 1), 1, CHAINS)
+
+
+cdef inline void join_halves(Chains* chains, int half) noexcept nogil:
+    cdef int i
+    for i in range(half):
+        chains.fractions[i] *= chains.fractions[half + i]
+        chains.exponents[i] += chains.exponents[half + i]
+
+
+cdef Scaled product_along(
+    const Axes* reduced, const real* x, int64_t first, int64_t end, real* tile
+) noexcept nogil:
+    cdef int last = reduced.count - 1, level
+    cdef int64_t length = reduced.shape[last], step = reduced.steps[last], count, unused
+    cdef Chains chains
+    start_chains(&chains)
+    while first < end:
+        run = x + locate(reduced, reduced.count, first, &unused)
+        count = min(length - first % length if last else length, end - first)
+        if step != 1:
+            count = min(count, RUN)
+            copy_line(tile, run, step, count)
+            run = tile
+        multiply_run(&chains, run, count)
+        first += count
+    for level in range(1, 6):
+        join_halves(&chains, CHAINS >> level)
+    return chain_at(&chains, 0)
+
+
+cdef void multiply_rows(Chains* chains, Matrix x, int64_t rows, int64_t columns) noexcept nogil:
+    """There is a chain for each column."""
+    cdef int64_t row = 0, block, count, left
+    while row < rows:
+        count = min(rows - row, GROUP)
+        for block in range(ceil_div(columns, CHAINS)):
+            left, corner = min(columns - block * CHAINS, CHAINS), element(x, row, block * CHAINS)
+            if x.column_step == 1 and left == CHAINS and count == GROUP:
+                multiply_chains(chains + block, matrix(corner, x.row_step, 1), GROUP, CHAINS)
+            else:
+                multiply_chains(
+                    chains + block, matrix(corner, x.row_step, x.column_step), count, left
+                )
+        row += count
+
+
+cdef void products_across(
+    const Job* job, Chains* chains, const real* x, int64_t columns, int64_t first, int64_t end
+) noexcept nogil:
+    """Narrow rows are read `fold` at a time, which gives each column so many chains."""
+    cdef int last = job.reduced.count - 1
+    cdef int64_t length = job.reduced.shape[last], wide = job.fold * columns, count, block, unused
+    cdef Matrix rows = matrix(
+        x, job.fold * job.reduced.steps[last], job.kept.steps[job.kept.count - 1]
+    )
+    for block in range(ceil_div(wide, CHAINS)):
+        start_chains(chains + block)
+    while first < end:
+        rows.data = <real*>x + locate(&job.reduced, job.reduced.count, first, &unused)
+        count = min(length - first % length, end - first)
+        multiply_rows(chains, rows, count // job.fold, wide)
+        multiply_rows(chains, submatrix(rows, count // job.fold, 0), 1, count % job.fold * columns)
+        first += count
 
 
 cdef void multiply_carefully(void* context, int64_t task, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef int last = job.kept.count - 1
-    cdef int64_t unit, columns, at, row, c, unused
-    cdef Scaled* totals = <Scaled*>scratch
-    for unit in range(
-        share_start(job.units, job.unit_tasks, task),
-        share_start(job.units, job.unit_tasks, task + 1),
-    ):
+    cdef Portion own = portion_of(job, task)
+    cdef int64_t unit, columns, at, c, copy, chain
+    cdef Chains* chains = <Chains*>scratch
+    cdef Scaled total
+    for unit in range(own.first_unit, own.end_unit):
         x = job.x + locate_unit(job, unit, &at, &columns)
-        if not job.across:
-            job.out[at] = product_along(&job.reduced, x)
-            continue
-        start_products(totals, columns)
-        for row in range(job.reduced.size):
-            start = x + locate(&job.reduced, job.reduced.count, row, &unused)
-            multiply_each(totals, start, job.kept.steps[last], columns)
+        if job.across:
+            products_across(job, chains, x, columns, own.first, own.end)
         for c in range(columns):
-            job.out[at + c * job.kept.out_steps[last]] = rounded(totals[c])
+            if job.across:
+                total = chain_at(chains + c // CHAINS, c % CHAINS)
+            else:
+                total = product_along(&job.reduced, x, own.first, own.end, <real*>scratch)
+            for copy in range(1, job.fold):
+                chain = copy * columns + c
+                total = joined(total, chain_at(chains + chain // CHAINS, chain % CHAINS))
+            if job.splits > 1:
+                (<Scaled*>job.partial)[at * job.splits + own.split] = total
+            else:
+                job.out[at] = rounded(total)
+            at += job.kept.out_steps[job.kept.count - 1]
+
+
+cdef void join_products(const Job* job) noexcept nogil:
+    cdef const Scaled* parts = <Scaled*>job.partial
+    cdef int64_t at, split
+    count_path("prod: careful, split")
+    for at in range(job.kept.size):
+        total = parts[at * job.splits]
+        for split in range(1, job.splits):
+            total = joined(total, parts[at * job.splits + split])
+        job.out[at] = rounded(total)
 
 
 cdef int multiply(Call* call) noexcept nogil:
-    """A product, with the settings of `reduce`. It is redone slowly if it left the range."""
+    """A product, with the settings of `reduce`. It is redone carefully if it left the range."""
     cdef Job job
     if call.layouts[0].size == 0:
         return 0
@@ -130,7 +248,9 @@ cdef int multiply(Call* call) noexcept nogil:
             return 0
     count_path("prod: careful, across" if job.across else "prod: careful, along")
     job.unit_tasks = tasks
-    run_tasks(call, multiply_carefully, &job, tasks)
+    run_tasks(call, multiply_carefully, &job, tasks * job.splits)
+    if job.splits > 1:
+        join_products(&job)
     return 0
 
 

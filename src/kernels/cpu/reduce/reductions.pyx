@@ -5,7 +5,10 @@ cut depends on the shape and layout alone, so the thread count changes no bit.
 """
 from libc.math cimport INFINITY, NAN
 
-from ..._call cimport Call, Layout, ceil_div, relaxed_store, run_tasks, share_start, thread_count
+from ..._call cimport (
+    BFLOAT16, Call, Layout, ceil_div, relaxed_load, relaxed_store, run_tasks, share_start,
+    thread_count,
+)
 from ...system.debug cimport count_path
 from .kinds cimport *
 from ..sharing cimport for_shares
@@ -29,8 +32,12 @@ cdef enum:
     NARROW = 32  # dense rows of up to so many columns are read as fewer, wider ones
     FOLDED_COLUMNS = 512  # of at most this width
     TASK_ELEMENTS = 32768
+    FINE_TASKS = 64  # beyond so many, a split of the reduced elements has eight times that (bits)
     PARTIAL_AT = 65536  # bytes into the caller's scratch space
-    PARTIAL_COUNT = 262144
+    PARTIAL_COUNT = 131072  # a product's are twice the size of a double
+
+cdef enum:
+    NARROW_SUM = -1  # a kind of this file's own: the SUM of bfloat16 elements
 
 cdef struct Job:
     const real* x
@@ -48,6 +55,20 @@ cdef struct Job:
     int64_t splits  # of the reduced elements. If more than one, each fills a row of `partial`
     double* partial
     int64_t left_range  # whether a partial product has overflowed or underflowed
+
+
+cdef inline const real* ahead(int kind, const real* x, int64_t elements) noexcept nogil:
+    return advanced(x, elements, kind == NARROW_SUM)
+
+
+cdef inline vec read(int kind, const real* x, int64_t at, int64_t count) noexcept nogil:
+    return load_any(ahead(kind, x, at), count, kind == NARROW_SUM)
+
+
+cdef inline Matrix input_matrix(
+    int kind, const real* x, int64_t row_step, int64_t column_step
+) noexcept nogil:
+    return Matrix(<real*>x, row_step, column_step, kind == NARROW_SUM)
 
 
 cdef inline double neutral(int kind) noexcept nogil:
@@ -75,7 +96,7 @@ cdef inline vec term(int kind, vec value, vec center) noexcept nogil:
 
 
 cdef inline double reduce_run(int kind, const real* x, int64_t count, vec center) noexcept nogil:
-    cdef vec start = splat(neutral(kind))
+    cdef vec start = splat(neutral(kind)), value
     cdef vec totals[4]
     cdef int64_t at = 0
     cdef double result
@@ -84,7 +105,8 @@ cdef inline double reduce_run(int kind, const real* x, int64_t count, vec center
         totals[i] = start
     while at + 4 * LANES <= count:
         for i in range(4):
-            totals[i] = merge(kind, totals[i], term(kind, load(x + at + i * LANES), center))
+            value = read(kind, x, at + i * LANES, LANES)
+            totals[i] = merge(kind, totals[i], term(kind, value, center))
         at += 4 * LANES
     cdef vec total = merge(
         kind, merge(kind, totals[0], totals[1]), merge(kind, totals[2], totals[3])
@@ -92,10 +114,10 @@ cdef inline double reduce_run(int kind, const real* x, int64_t count, vec center
     while at < count:
         total = merge(
             kind, total,
-            keep_some(term(kind, load_some(x + at, count - at), center), start, count - at),
+            keep_some(term(kind, read(kind, x, at, count - at), center), start, count - at),
         )
         at += LANES
-    if kind == SUM or kind == SQUARES:
+    if kind == SUM or kind == NARROW_SUM or kind == SQUARES:
         return sum_lanes(total)
     if kind != PROD and not any_lane(not_equal(total, total)):
         return max_lanes(total) if kind == MAX else -max_lanes(-total)
@@ -112,17 +134,24 @@ cdef inline double reduce_along(
     cdef int64_t length = job.reduced.shape[last], step = job.reduced.steps[last], count, at, unused
     cdef double total = neutral(kind)
     cdef const real* run
+    cdef Matrix line
     while first < end:
         run, at = x, first
         if last:
-            run, at = x + locate(&job.reduced, last, first // length, &unused), first % length
-        run += at * step
+            run = ahead(kind, x, locate(&job.reduced, last, first // length, &unused))
+            at = first % length
+        run = ahead(kind, run, at * step)
         count = min(length - at, end - first, RUN)
-        if step != 1:
-            count_path("reduce: along, strided")
-            copy_line(tile, run, step, count)
-            run = tile
-        total = merge_scalars(kind, total, reduce_run(kind, run, count, center))
+        if step != 1 and kind == NARROW_SUM:
+            line = input_matrix(kind, run, 0, step)
+            widen_block(tile, 0, &line, 1, count)
+            total += reduce_run(SUM, tile, count, center)
+        else:
+            if step != 1:
+                count_path("reduce: along, strided")
+                copy_line(tile, run, step, count)
+                run = tile
+            total = merge_scalars(kind, total, reduce_run(kind, run, count, center))
         first += count
     return total
 
@@ -140,7 +169,10 @@ cdef inline void reduce_rows(
         if kind == SQUARES:
             middle = load(center + at)
         for i in range(rows):
-            values[i] = term(kind, read_lanes(element(x, i, at), x.column_step, left), middle)
+            if kind == NARROW_SUM:
+                values[i] = read_row(x, i, at, left)
+            else:
+                values[i] = term(kind, read_lanes(element(x, i, at), x.column_step, left), middle)
         if rows == 4:
             values[0] = merge(
                 kind, merge(kind, values[0], values[1]), merge(kind, values[2], values[3])
@@ -155,18 +187,19 @@ cdef inline void reduce_across(
 ) noexcept nogil:
     cdef int last = job.reduced.count - 1
     cdef int64_t length = job.reduced.shape[last], count, row, c, unused
-    cdef Matrix rows = matrix(x, job.reduced.steps[last], job.kept.steps[job.kept.count - 1])
+    cdef Matrix rows = input_matrix(
+        kind, x, job.reduced.steps[last], job.kept.steps[job.kept.count - 1]
+    )
     for c in range(columns):
         totals[c] = neutral(kind)
     while first < end:
-        rows.data = <real*>x + locate(&job.reduced, last + 1, first, &unused)
+        rows.data = <real*>ahead(kind, x, locate(&job.reduced, last + 1, first, &unused))
         count, row = min(length - first % length if last else length, end - first, ROWS), 0
         for c in range(ceil_div(columns, LANES)):
             store(block + c * LANES, splat(neutral(kind)))
         while row + 4 <= count and rows.column_step == 1:
-            reduce_rows(
-                kind, block, matrix(element(rows, row, 0), rows.row_step, 1), 4, columns, center
-            )
+            dense = input_matrix(kind, place_of(rows, row, 0), rows.row_step, 1)
+            reduce_rows(kind, block, dense, 4, columns, center)
             row += 4
         while row < count:
             reduce_rows(kind, block, submatrix(rows, row, 0), 1, columns, center)
@@ -192,15 +225,17 @@ cdef inline void reduce_few_rows(
     int kind, const Job* job, real* out, const real* x, int64_t columns, const real* center,
     real* space,
 ) noexcept nogil:
-    cdef int64_t rows = job.reduced.size, step = job.reduced.steps[0], at = 0, row
-    cdef Matrix source = matrix(x, step, job.kept.steps[job.kept.count - 1])
+    cdef Matrix source = input_matrix(
+        kind, x, job.reduced.steps[0], job.kept.steps[job.kept.count - 1]
+    )
+    cdef int64_t rows = job.reduced.size, step = source.row_step, at = 0, row
     cdef vec divisor = splat(job.divisor), middle = splat(0), total
     cdef vec totals[4]
     cdef bint divides = job.divisor != 1
     cdef int i
-    if source.column_step != 1:
+    if source.column_step != 1 or kind == NARROW_SUM:
         x, step = space, <int>COLUMNS + LANES
-        copy_block(space, step, &source, rows, columns)
+        widen_block(space, step, &source, rows, columns)
     # Four vectors at a time, since the loop over so few rows costs more than its work.
     while at + 4 * LANES <= columns and kind != SQUARES:
         for i in range(4):
@@ -229,16 +264,18 @@ cdef inline void reduce_folded(
 ) noexcept nogil:
     """Reduce `count` narrow rows as wide ones, and then each wide column into its narrow one."""
     cdef Job wide = job[0]
+    cdef Matrix rest
+    cdef real value
     cdef int64_t rows = count // job.fold, columns = job.fold * width, c
     wide.reduced.shape[0], wide.reduced.steps[0] = rows, columns
     for c in range(width, columns):
         center[c] = center[c - width] if kind == SQUARES else 0
     reduce_across(kind, &wide, totals, x, columns, center, 0, rows, block)
-    x += rows * columns
+    rest = input_matrix(kind, ahead(kind, x, rows * columns), 0, 1)
+    widen_block(block, 0, &rest, 1, count % job.fold * width)
     for c in range(count % job.fold * width):
-        totals[c] = merge_scalars(
-            kind, totals[c], (x[c] - center[c]) * (x[c] - center[c]) if kind == SQUARES else x[c]
-        )
+        value = block[c] - center[c] if kind == SQUARES else block[c]
+        totals[c] = merge_scalars(kind, totals[c], value * value if kind == SQUARES else value)
     for c in range(columns - 1, width - 1, -1):
         totals[c - width] = merge_scalars(kind, totals[c - width], totals[c])
 
@@ -255,10 +292,27 @@ cdef inline int64_t locate_unit(
     return locate(&job.kept, job.kept.count, unit, out)
 
 
-cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scratch) noexcept nogil:
+# What one task reduces: some of the reduced elements, for some units.
+cdef struct Portion:
+    int64_t split, first, end, first_unit, end_unit
+
+
+cdef inline Portion portion_of(const Job* job, int64_t task) noexcept nogil:
+    """Tasks follow the order of memory, as those of the kernel that wrote it did."""
     cdef int64_t split = task % job.splits, share = task // job.splits
-    cdef int64_t first = share_start(job.reduced.size, job.splits, split)
-    cdef int64_t end = share_start(job.reduced.size, job.splits, split + 1)
+    if job.across and job.kept.count == 1:
+        split, share = task // job.unit_tasks, task % job.unit_tasks
+    return Portion(
+        split, share_start(job.reduced.size, job.splits, split),
+        share_start(job.reduced.size, job.splits, split + 1),
+        share_start(job.units, job.unit_tasks, share),
+        share_start(job.units, job.unit_tasks, share + 1),
+    )
+
+
+cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scratch) noexcept nogil:
+    cdef Portion own = portion_of(job, task)
+    cdef int64_t first = own.first, end = own.end
     cdef int last = job.kept.count - 1
     cdef int64_t width = job.kept.shape[last], out_step = job.kept.out_steps[last]
     cdef int64_t unit, at, columns, c
@@ -266,25 +320,25 @@ cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scra
     cdef real* block = <real*>(totals + <int>COLUMNS)
     cdef real* center = block + <int>COLUMNS + LANES
     cdef const real* x
-    for unit in range(
-        share_start(job.units, job.unit_tasks, share),
-        share_start(job.units, job.unit_tasks, share + 1),
-    ):
-        x = job.x + locate_unit(job, unit, &at, &columns)
+    for unit in range(own.first_unit, own.end_unit):
+        if kind == PROD and unit == own.first_unit + 1 and gives_up(job):
+            return
+        x = ahead(kind, job.x, locate_unit(job, unit, &at, &columns))
         for c in range(columns if kind == SQUARES else 0):
             center[c] = job.center[at + c * out_step] if job.center else 0
         if job.few_rows:
             reduce_few_rows(kind, job, job.out + at, x, columns, center, center + <int>COLUMNS)
             continue
         if job.fold > 1:
-            reduce_folded(kind, job, totals, x + first * width, width, center, end - first, block)
+            x = ahead(kind, x, first * width)
+            reduce_folded(kind, job, totals, x, width, center, end - first, block)
         elif job.across:
             reduce_across(kind, job, totals, x, columns, center, first, end, block)
         else:
             totals[0] = reduce_along(kind, job, x, splat(center[0]), first, end, block)
         if job.splits > 1:
             for c in range(columns):
-                job.partial[split * job.kept.size + at + c * out_step] = totals[c]
+                job.partial[own.split * job.kept.size + at + c * out_step] = totals[c]
         elif out_step == 1:
             write_totals(job.out + at, 1, totals, columns, job.divisor)
         else:
@@ -299,21 +353,29 @@ cdef inline bint has_left_range() noexcept nogil:
     return True
 
 
+cdef bint gives_up(const Job* job) noexcept nogil:
+    """Whether any thread's product has left the range, so that all must be done again."""
+    if has_left_range():
+        relaxed_store(<int64_t*>&job.left_range, True)
+    return relaxed_load(&job.left_range)
+
+
 cdef void reduce_task(void* context, int64_t task, char* scratch) noexcept nogil:
     cdef const Job* job = <Job*>context
     if job.kind == SUM:
         reduce_share(SUM, job, task, scratch)
+    elif BITS == 32 and job.kind == NARROW_SUM:
+        reduce_share(NARROW_SUM, job, task, scratch)
     elif job.kind == SQUARES:
         reduce_share(SQUARES, job, task, scratch)
     elif job.kind == MAX:
         reduce_share(MAX, job, task, scratch)
     elif job.kind == MIN:
         reduce_share(MIN, job, task, scratch)
-    else:
+    elif not relaxed_load(&job.left_range):
         has_left_range()
         reduce_share(PROD, job, task, scratch)
-        if has_left_range():
-            relaxed_store(<int64_t*>&job.left_range, True)
+        gives_up(job)
 
 
 cdef inline void join_splits(int kind, const Job* job, int64_t first, int64_t end) noexcept nogil:
@@ -335,79 +397,16 @@ cdef void join_task(void* context, int64_t task, char* scratch) noexcept nogil:
     elif job.kind == PROD:
         has_left_range()
         join_splits(PROD, job, first, end)
-        if has_left_range():
-            relaxed_store(<int64_t*>&job.left_range, True)
+        gives_up(job)
     else:
         join_splits(SUM, job, first, end)
     write_totals(job.out + first, 1, job.partial + first, end - first, job.divisor)
 
 
-cdef void choose_shortcut(Job* job) noexcept nogil:
-    """Over one reduced axis, where it or the last kept axis is short."""
-    cdef int last = job.kept.count - 1
-    cdef int64_t width = job.kept.shape[last]
-    job.few_rows, job.fold = False, 1
-    if job.reduced.count > 1:
-        return
-    if job.reduced.steps[0] == 1 and job.reduced.size <= SHORT_ROW and width >= LANES and (
-        job.kept.out_steps[last] == 1
-    ):
-        count_path("reduce: short rows transposed")
-        job.across = job.few_rows = True
-    elif not job.across or job.kept.steps[last] != 1:
-        return
-    elif job.reduced.size <= FEW_ROWS and job.kept.out_steps[last] == 1:
-        count_path("reduce: across, few rows")
-        job.few_rows = True
-    elif width <= NARROW and job.reduced.steps[0] == width and (
-        job.reduced.size * width >= 16 * FOLDED_COLUMNS
-    ):
-        count_path("reduce: across, narrow rows folded")
-        job.fold = FOLDED_COLUMNS // (width * LANES) * LANES
-
-
-cdef inline void plan_job(const Call* call, Job* job) noexcept nogil:
-    cdef const Layout* x = call.layouts[1]
-    cdef int64_t axes = call.settings.reduce.axes, work = x.size // TASK_ELEMENTS
-    job.out, job.x, job.center = <real*>call.data[0], <real*>call.data[1], <real*>call.data[2]
-    job.kind, job.divisor = call.settings.reduce.kind, call.settings.reduce.divisor
-    gather_axes(&job.kept, x, ~axes, True)
-    gather_axes(&job.reduced, x, axes, False)
-    cdef int64_t width = job.kept.shape[job.kept.count - 1]
-    cdef int64_t kept_step = magnitude(job.kept.steps[job.kept.count - 1])
-    cdef int64_t reduced_step = magnitude(job.reduced.steps[job.reduced.count - 1])
-    job.across = width > 1 and (
-        0 < kept_step < reduced_step or reduced_step == 0
-        or (job.reduced.size <= 4 and width >= LANES)
-    )
-    choose_shortcut(job)
-    job.units = job.kept.size // width * ceil_div(width, COLUMNS) if job.across else job.kept.size
-    job.splits, job.unit_tasks = 1, max(min(job.units, work, 4 * thread_count(call)), 1)
-    while 2 * job.splits * job.units <= min(work, 64) and (
-        2 * job.splits * job.kept.size <= PARTIAL_COUNT
-        and job.reduced.size >= 2 * ROWS * job.splits
-    ):
-        job.splits *= 2
-    count_path("reduce: across" if job.across else "reduce: along")
-    if job.across and width > COLUMNS:
-        count_path("reduce: across, columns in blocks")
-    if job.across and job.reduced.size > ROWS:
-        count_path("reduce: across, rows in blocks")
-    if job.across and kept_step != 1:
-        count_path("reduce: across, strided")
-    if not job.across and job.reduced.size > RUN:
-        count_path("reduce: along, in runs")
-    if job.reduced.count > 1:
-        count_path("reduce: several reduced axes")
-    if job.unit_tasks > 1:
-        count_path("reduce: split outputs")
-    job.partial, job.left_range = <double*>(call.scratch + <int>PARTIAL_AT), False
-
-
 cdef inline void run_job(const Call* call, Job* job) noexcept nogil:
     cdef int64_t work
     run_tasks(call, reduce_task, job, job.unit_tasks * job.splits)
-    if job.splits > 1:
+    if job.splits > 1 and not job.left_range:
         count_path("reduce: split rows" if job.across else "reduce: split runs")
         work = job.splits * job.kept.size // (TASK_ELEMENTS // 2)
         job.unit_tasks = max(min(work, thread_count(call)), 1)
@@ -415,7 +414,10 @@ cdef inline void run_job(const Call* call, Job* job) noexcept nogil:
 
 
 cdef int reduce(Call* call) noexcept nogil:
-    """Operands: a row-major output, the input, and for SQUARES a row-major center or none."""
+    """Operands: a row-major output, the input, and for SQUARES a row-major center or none.
+
+    The input of a SUM may be bfloat16.
+    """
     cdef Job job
     if call.layouts[0].size:
         plan_job(call, &job)
@@ -423,6 +425,7 @@ cdef int reduce(Call* call) noexcept nogil:
     return 0
 
 
+include "planning.pxi"
 include "argmax.pxi"
 include "prod.pxi"
 
