@@ -33,9 +33,48 @@ def row_norm(draw, name):
     return Case(getattr(hg, name), reference, operands, options, unit=4 if shape[-1] < 4 else 1)
 
 
+@entry("residual_row_norm", weight=2)
+def residual_row_norm(draw, name):
+    """A trace adds the two terms of the input's gradient in the norm's kernel."""
+    shape = draw.size(40), draw.size(100, 4)
+    return Case(
+        lambda x, weight: x + hg.layer_norm(x, weight),
+        lambda x, weight: x + functional.layer_norm(x, shape[1:], weight),
+        [spread(shape), real(shape[1:])],
+    )
+
+
+@entry("bfloat16_norm", weight=4)
+def bfloat16_norm(draw, name):
+    """From bfloat16 in place, each gives the bits that it does from a float32 copy."""
+    shape = batch_shape(draw, draw.integer(2, 4))
+    axes = draw.axes(shape)
+    function = draw.pick(
+        hg.layer_norm,
+        hg.rms_norm,
+        lambda x: hg.batch_norm(x, training=True),
+        lambda x: hg.sum(x, axes),
+    )
+
+    def differences(x):
+        narrow = x.astype(hg.bfloat16)
+        seed, found = function(narrow), []
+        for given in (narrow, narrow.astype("float32")):
+            y, pull_back = hg.vjp(function, given)
+            found.append(
+                [each.astype(hg.bfloat16) for each in (y, *pull_back(seed.astype(y.dtype)))]
+            )
+        return tuple((a - b).astype(x.dtype) for a, b in zip(*found, strict=True))
+
+    shapes = function(hg.zeros(shape)).shape, shape
+    return Case(differences, lambda x: tuple(map(x.new_zeros, shapes)), [constant(grid(shape))])
+
+
 def batch_shape(draw, rank):
     """With more than one value for each channel."""
     shape = draw.sizes(rank)
+    if draw.chance(0.04):  # few values, so that threads also share out the channels
+        return draw.integer(150, 200), draw.integer(260, 400), *[1] * (rank - 2)
     return shape if math.prod(shape) > shape[1] else (2, *shape[1:])
 
 

@@ -77,7 +77,8 @@ def rounding_into_product(graph: Rewriter, node: Node) -> Node | None:
 def eval_norm_into_convolution(graph: Rewriter, node: Node) -> Node | None:
     """With fixed statistics, a batch norm is a scale and a shift for each channel."""
     x, center, variance, own, weight, bias = node.inputs
-    if own is not None or not (host := _host(graph, node, x, CONVOLVE)):
+    host = _host(graph, node, x, CONVOLVE)
+    if own is not None or not host or graph.touches_bfloat16(node):
         return None
     statistics = {"center": center, "variance": variance, "weight": weight, "bias": bias}
     folded = graph.emit_node(FOLD_NORM, offset=host.operands.bias, eps=node.attrs.eps, **statistics)

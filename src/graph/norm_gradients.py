@@ -1,4 +1,4 @@
-"""Rules that fuse the gradients of an activation and of a gate into that of a batch norm.
+"""Rules that fuse the gradient of an activation, a gate or a residual sum into that of a norm.
 
 A *gate* is one factor for each channel of each image, as in squeeze-and-excitation.
 """
@@ -9,8 +9,8 @@ from ..core.dispatch import Op
 from ..core.typing import Sizes
 from ..ops.basic import ADD, BROADCAST, MULTIPLY, SUM_TO
 from ..ops.nn.activations import RELU, RELU_GRAD, SILU_GRAD
-from ..ops.nn.fused_norms import BATCH_NORM_INPUT_GRAD, BATCH_NORM_SUMS, GATE_GRAD
-from ..ops.nn.normalization import BATCH_NORM, BATCH_NORM_GRAD
+from ..ops.nn.fused_norms import ADD_ROWS_GRAD, BATCH_NORM_INPUT_GRAD, BATCH_NORM_SUMS, GATE_GRAD
+from ..ops.nn.normalization import BATCH_NORM, BATCH_NORM_GRAD, LAYER_NORM_GRAD, RMS_NORM_GRAD
 from .graph import Node
 from .rewriting import Rewriter, rule
 
@@ -64,7 +64,9 @@ def activation_grad_into_norm_grad(graph: Rewriter, node: Node) -> Node | None:
     """The norm's gradient makes two passes, and the first can also take the activation's."""
     g, (by_x, by_weight, by_bias) = node.operands.g, node.outputs
     activation = graph.producer(g, RELU_GRAD, SILU_GRAD)
-    if not (activation and (sums := _fused_sums(graph, activation, node))):
+    if graph.touches_bfloat16(node) or not (
+        activation and (sums := _fused_sums(graph, activation, node))
+    ):
         return None
     graph.replace(activation, sums)
     found = {"upstream": g, "by_weight": by_weight, "by_bias": by_bias}
@@ -83,4 +85,17 @@ def fuse_gate_grad(graph: Rewriter, node: Node) -> Node | None:
     return Node.of(GATE_GRAD, node.outputs, upstream=product.inputs[0], x=product.inputs[1])
 
 
-RULES = activation_grad_into_norm_grad, fuse_gate_grad
+@rule(ADD)
+def residual_grad_into_norm_grad(graph: Rewriter, node: Node) -> int | None:
+    """A block that starts with a layer or RMS norm adds that one's gradient to the residual's."""
+    for term, other in (node.inputs, node.inputs[::-1]):
+        norm = graph.private_producer(term, LAYER_NORM_GRAD, RMS_NORM_GRAD)
+        if not norm or term != norm.output or other is None or term in graph.devices:
+            continue
+        if graph.specs[other] == graph.specs[term] and graph.position(other) < graph.position(term):
+            graph.replace(norm, Node(ADD_ROWS_GRAD, (other, *norm.inputs), *norm[2:]))
+            return term
+    return None
+
+
+RULES = activation_grad_into_norm_grad, fuse_gate_grad, residual_grad_into_norm_grad

@@ -103,3 +103,18 @@ def test_the_thread_count_changes_no_bits(channels_last, thread_counts):
     traced(*tensors)
     runs = {b"".join(y.numpy().tobytes() for y in traced(*tensors)) for _ in thread_counts}
     assert len(runs) == 1
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_row_norm_s_gradient_adds_that_of_the_residual(name, dtype):
+    def run(ops, x, other, weight, bias, *_):
+        sizes = () if ops is hg else (x.shape[-1:],)
+        for _ in range(2):
+            x = x + getattr(ops, name)(x, *sizes, weight, eps=1e-5) * other + bias
+        return x
+
+    arrays = operands((70, 37), dtype, False)
+    assert_as_in_pytorch(run, checks.replayed, arrays, 3e-6 if dtype == "float32" else 1e-13)
+    graph = hg.function(with_gradients(run)).graph(*map(hg.asarray, arrays))._graph
+    assert [node.op.name for node in graph.nodes].count("add_rows_grad") == 2

@@ -1,5 +1,7 @@
 from typing import final
 
+from numpy.typing import DTypeLike
+
 from ..arrays.array import Array
 
 ACTIVATIONS: tuple[str | None, ...]
@@ -33,6 +35,7 @@ def batch_norm(
     weight: Array | None,
     bias: Array | None,
     eps: float,
+    dtype: DTypeLike | None = None,
 ) -> Array: ...
 def activated_batch_norm(
     x: Array,
@@ -44,6 +47,7 @@ def activated_batch_norm(
     addend: Array | None,
     eps: float,
     activation: str | None,
+    dtype: DTypeLike | None = None,
 ) -> Array: ...
 def batch_norm_sums(
     g: Array,
@@ -58,6 +62,7 @@ def batch_norm_sums(
     bias: Array | None,
     eps: float,
     activation: str | None,
+    dtype: DTypeLike | None = None,
 ) -> tuple[Array, Array, Array]: ...
 def batch_norm_input_grad(
     g: Array,
@@ -69,6 +74,7 @@ def batch_norm_input_grad(
     by_weight: Array,
     by_bias: Array,
     eps: float,
+    dtype: DTypeLike | None = None,
 ) -> Array: ...
 def batch_norm_grad(
     g: Array,
@@ -78,4 +84,5 @@ def batch_norm_grad(
     own: Array | None,
     weight: Array | None,
     eps: float,
+    dtype: DTypeLike | None = None,
 ) -> tuple[Array, Array, Array]: ...

@@ -1,19 +1,23 @@
-"""Batch normalisation on arrays, whose channels are axis 1."""
+"""Batch normalisation on arrays, whose channels are axis 1.
+
+With float32, any array of the input's shape may be bfloat16. A result of that shape has the `dtype`
+given. By default a gradient has that of the sums, and the forward pass's result that of the input.
+"""
 cimport cython
 from libc.stdint cimport int64_t
 
-from ..arrays.array cimport Array, new_array, new_view
-from .._call cimport FLOAT64, MAX_RANK, Layout, Settings
+from ..arrays.array cimport Array, checked_dtype, new_array, new_view
+from .._call cimport BFLOAT16, FLOAT64, MAX_RANK, Layout, Settings, compute_dtype
 from ..arrays.launch cimport Kernel, launch
-from .elementwise cimport contiguous
+from .elementwise cimport cast, contiguous
 from .views cimport move_axis, reshape_to
 
 from .variance import Scaling
 
-cdef Kernel MOMENTS = Kernel("batch_norm", "channel_moments")
-cdef Kernel FORWARD = Kernel("batch_norm", "batch_norm")
-cdef Kernel SUMS = Kernel("batch_norm", "batch_norm_sums")
-cdef Kernel INPUT_GRAD = Kernel("batch_norm", "batch_norm_input_grad")
+cdef Kernel MOMENTS = Kernel("batch_norm", "channel_moments", takes_bfloat16=True)
+cdef Kernel FORWARD = Kernel("batch_norm", "batch_norm", takes_bfloat16=True)
+cdef Kernel SUMS = Kernel("batch_norm", "batch_norm_sums", takes_bfloat16=True)
+cdef Kernel INPUT_GRAD = Kernel("batch_norm", "batch_norm_input_grad", takes_bfloat16=True)
 ACTIVATIONS = (None, "relu", "silu")  # in the order of the kernels' numbers for them
 cdef int64_t TABLE_ROWS = 5, SCALING_ROWS = len(Scaling._fields)
 
@@ -102,37 +106,42 @@ cdef Array planes(const Order* order, Array array):
     return reshape_to(contiguous(array), 3, order.planes)
 
 
-cdef Array result_like(const Order* order, Array x, Array donor):
-    """A new array with the input's layout, or else a donated one."""
-    if donor is not None and donor.donated and lies_in(order, donor):
+cdef Array result_like(const Order* order, Array x, Array donor, object dtype):
+    """A new array with the input's layout, or else a gradient that was donated."""
+    cdef int code = x.layout.dtype if donor is None else compute_dtype(x.layout.dtype)
+    if dtype is not None:
+        code = checked_dtype(dtype)
+    if donor is not None and donor.donated and donor.layout.dtype == code and lies_in(order, donor):
         donor.donated = False
         return donor
-    cdef Array memory = new_array(x.layout.dtype, 3, order.planes)
+    cdef Array memory = new_array(code, 3, order.planes)
     return new_view(memory, x.layout.ndim, x.layout.shape, order.strides, 0)
 
 
 cdef inline Array dense(Array array):
-    return None if array is None else contiguous(array)
+    if array is None:
+        return None
+    return contiguous(cast(array, "float32") if array.layout.dtype == BFLOAT16 else array)
 
 
 cdef Array by_channel(Array x):
-    return new_array(x.layout.dtype, 1, &x.layout.shape[1])
+    return new_array(compute_dtype(x.layout.dtype), 1, &x.layout.shape[1])
 
 
 cdef Array rows_by_channel(Array x, int64_t rows):
     cdef int64_t[2] shape = [rows, x.layout.shape[1]]
-    return new_array(x.layout.dtype, 2, shape)
+    return new_array(compute_dtype(x.layout.dtype), 2, shape)
 
 
 cdef Array by_image(Array array, Array x):
-    return None if array is None else reshape_to(contiguous(array), 2, x.layout.shape)
+    return None if array is None else reshape_to(dense(array), 2, x.layout.shape)
 
 
 cdef Array partial_sums(const Order* order):
     """The shape alone sets the chunks. Each reads far more than its sums take to write and join."""
     cdef int64_t values = order.planes[0] * order.planes[2], channels = order.planes[1]
     cdef int64_t chunks = min(max(values // 64, min(values // 8, 4)), values * channels // 16384)
-    cdef int64_t[3] shape = [max(min(chunks, 64), 1), 2, channels]
+    cdef int64_t[3] shape = [max(min(chunks, max(values // 512, 64)), 1), 2, channels]
     return new_array(FLOAT64, 3, shape)
 
 
@@ -165,17 +174,17 @@ def channel_moments(Array x not None, eps):
     return operands.mean, operands.variance, operands.scaling
 
 
-def batch_norm(x, mean, variance, own, weight, bias, eps):
+def batch_norm(x, mean, variance, own, weight, bias, eps, dtype=None):
     """`own` holds the Scaling of `x`, if the moments are its own."""
-    return activated_batch_norm(x, mean, variance, own, weight, bias, None, eps, None)
+    return activated_batch_norm(x, mean, variance, own, weight, bias, None, eps, None, dtype)
 
 
 def activated_batch_norm(
-    Array x not None, mean, variance, own, weight, bias, addend, eps, activation
+    Array x not None, mean, variance, own, weight, bias, addend, eps, activation, dtype=None
 ):
     cdef Order order = order_of(x)
     cdef Operands operands = operands_for(&order, x, mean, variance, own, weight, bias)
-    out = result_like(&order, x, None)
+    out = result_like(&order, x, None, dtype)
     operands.out, operands.addend = planes(&order, out), planes(&order, addend)
     operands.run(FORWARD, eps, activation)
     return out
@@ -183,7 +192,7 @@ def activated_batch_norm(
 
 def batch_norm_sums(
     Array g not None, gate, offset, rectified, Array x not None, mean, variance, own, weight, bias,
-    eps, activation,
+    eps, activation, dtype=None,
 ):
     """The gradients of the norm's result, its weight and its bias.
 
@@ -191,7 +200,7 @@ def batch_norm_sums(
     relu's input was not the norm's result alone.
     """
     cdef Order order = order_of(x)
-    out = result_like(&order, x, g)
+    out = result_like(&order, x, g, dtype)
     cdef Operands operands = operands_for(&order, x, mean, variance, own, weight, bias)
     operands.out, operands.g = planes(&order, out), planes(&order, g)
     operands.rectified = planes(&order, rectified)
@@ -201,11 +210,12 @@ def batch_norm_sums(
 
 
 def batch_norm_input_grad(
-    Array g not None, Array x not None, mean, variance, own, weight, by_weight, by_bias, eps
+    Array g not None, Array x not None, mean, variance, own, weight, by_weight, by_bias, eps,
+    dtype=None,
 ):
     """From the three results of `batch_norm_sums`."""
     cdef Order order = order_of(x)
-    out = result_like(&order, x, g)
+    out = result_like(&order, x, g, dtype)
     cdef Operands operands = operands_for(&order, x, mean, variance, own, weight, None)
     operands.out, operands.g = planes(&order, out), planes(&order, g)
     operands.by_weight, operands.by_bias = dense(by_weight), dense(by_bias)
@@ -213,10 +223,12 @@ def batch_norm_input_grad(
     return out
 
 
-def batch_norm_grad(Array g not None, Array x not None, mean, variance, own, weight, eps):
+def batch_norm_grad(
+    Array g not None, Array x not None, mean, variance, own, weight, eps, dtype=None
+):
     """The gradients of x, the weight and the bias."""
     cdef Order order = order_of(x)
-    out = result_like(&order, x, g)
+    out = result_like(&order, x, g, dtype)
     cdef Operands operands = operands_for(&order, x, mean, variance, own, weight, None)
     operands.g = planes(&order, g)
     take_sums(operands, &order, eps, None)

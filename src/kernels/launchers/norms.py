@@ -1,15 +1,24 @@
-"""Layer and RMS normalisation on arrays."""
+"""Layer and RMS normalisation on arrays. With float32, any of those may be bfloat16."""
 
 import math
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
-from .elementwise import contiguous
+from .elementwise import cast, contiguous
 from .reductions import total
 from .views import reshape, subscript
 
-_NORMALIZE = Kernel("norms", "normalize")
-_NORMALIZE_GRAD = Kernel("norms", "normalize_grad")
+_NORMALIZE = Kernel("norms", "normalize", takes_bfloat16=True)
+_NORMALIZE_GRAD = Kernel("norms", "normalize_grad", takes_bfloat16=True)
+_FLOAT32 = np.dtype(np.float32)
+
+
+def sums_dtype(x: Array) -> np.dtype[np.generic]:
+    """The dtype that a float array's elements are computed in."""
+    return _FLOAT32 if (own := x.dtype).itemsize == 2 else own
 
 
 def _dense_rows(x: Array) -> Array:
@@ -17,11 +26,11 @@ def _dense_rows(x: Array) -> Array:
     return rows if rows.strides[1] == 1 else contiguous(rows)
 
 
-def _partial_sums(x: Array, runs: int, count: int) -> Array:
-    """Room for two sums of `count` from each chunk of the runs. The shape alone sets the chunks."""
-    return empty(
-        (max(1, min(runs // 8, x.size // 16384, max(64, runs // 1024))), 2, count), x.dtype
-    )
+def _partial_sums(rows: Array, dtype: DTypeLike) -> Array:
+    """Room for two sums of each column from each chunk of rows. The shape alone sets the chunks."""
+    count, columns = rows.shape
+    chunks = max(1, min(count // 8, rows.size // 16384, max(64, count // 128)))
+    return empty((chunks, 2, columns), dtype)
 
 
 def _joined(partial: Array) -> tuple[Array, Array]:
@@ -30,23 +39,58 @@ def _joined(partial: Array) -> tuple[Array, Array]:
 
 
 def normalize(
-    x: Array, weight: Array | None, bias: Array | None, centered: bool, eps: float
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    centered: bool,
+    eps: float,
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """Over the last axis: layer normalisation, or RMS normalisation if not `centered`."""
-    out = empty(x.shape, x.dtype)
-    operands = _dense_rows(x), weight and contiguous(weight), bias and contiguous(bias)
+    out, wide = empty(x.shape, x.dtype if dtype is None else dtype), sums_dtype(x)
+    vectors = weight and contiguous(cast(weight, wide)), bias and contiguous(cast(bias, wide))
     name = "layer_norm" if centered else "rms_norm"
-    _NORMALIZE(_dense_rows(out), *operands, centered=centered, eps=eps, op_name=name)
+    _NORMALIZE(_dense_rows(out), _dense_rows(x), *vectors, centered=centered, eps=eps, op_name=name)
     return out
 
 
 def normalize_grad(
-    g: Array, x: Array, weight: Array | None, centered: bool, eps: float
+    g: Array,
+    x: Array,
+    weight: Array | None,
+    centered: bool,
+    eps: float,
+    dtype: DTypeLike | None = None,
 ) -> tuple[Array, Array, Array]:
-    """The gradients of x, the weight and the bias."""
-    out, rows = empty(x.shape, x.dtype), _dense_rows(x)
-    partial = _partial_sums(x, *rows.shape)
-    operands = _dense_rows(out), partial, _dense_rows(g), rows, weight and contiguous(weight)
+    """The gradients of x, the weight and the bias. Only the first is rounded, if `dtype` asks."""
+    return add_normalize_grad(None, g, x, weight, centered, eps, dtype)
+
+
+def add_normalize_grad(
+    addend: Array | None,
+    g: Array,
+    x: Array,
+    weight: Array | None,
+    centered: bool,
+    eps: float,
+    dtype: DTypeLike | None = None,
+) -> tuple[Array, Array, Array]:
+    """The same, with an array of x's shape added to its gradient."""
+    rows, wide = _dense_rows(x), sums_dtype(x)
+    dtype = wide if dtype is None else np.dtype(dtype)
+    if addend and addend.donated and addend.contiguous and addend.dtype.itemsize == dtype.itemsize:
+        out, addend.donated = addend, False
+    else:
+        out = empty(x.shape, dtype)
+    partial, weight = _partial_sums(rows, wide), weight and contiguous(cast(weight, wide))
+    operands = (
+        _dense_rows(out),
+        partial,
+        _dense_rows(g),
+        rows,
+        weight,
+        addend and _dense_rows(addend),
+    )
     name = "layer_norm_grad" if centered else "rms_norm_grad"
     _NORMALIZE_GRAD(*operands, centered=centered, eps=eps, op_name=name)
     return out, *_joined(partial)

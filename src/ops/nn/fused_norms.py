@@ -1,13 +1,14 @@
-"""Batch normalisation joined with its neighbours. Only a trace's plan asks for these ops."""
+"""Normalisation joined with its neighbours. Only a trace's plan asks for these ops."""
 
 from ...core.dispatch import Op
-from ...core.op import BY_DECOMPOSITION
+from ...core.op import BY_DECOMPOSITION, with_activations
 from ...core.tensor import Tensor
 from ...kernels.launchers import batch_norm as _batch_norm
 from ...kernels.launchers import channel_gates as _gates
+from ...kernels.launchers import norms as _norms
 from ..math.reductions import sum
 from .activations import RELU, RELU_GRAD, SILU_GRAD, silu
-from .normalization import BATCH_NORM, channel_units, column
+from .normalization import BATCH_NORM, channel_units, column, rows_grad
 
 
 def _activated(
@@ -69,6 +70,13 @@ def _input_grad(
     return up * (scale if weight is None else scale * column(weight, x))
 
 
+def _added_rows_grad(
+    addend: Tensor, g: Tensor, x: Tensor, weight: Tensor | None, centered: bool, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    by_x, by_weight, by_bias = rows_grad(g, x, weight, centered, eps)
+    return addend + by_x, by_weight, by_bias
+
+
 # The activation, "relu", "silu" or None, of a batch norm plus an addend of its shape.
 ACTIVATED_BATCH_NORM = Op(
     "activated_batch_norm",
@@ -78,6 +86,7 @@ ACTIVATED_BATCH_NORM = Op(
     label="batch_norm",
     vjp=BY_DECOMPOSITION,
     decomposition=_activated,
+    dtypes=with_activations("x addend", dtype=[0], base=BATCH_NORM.dtypes),
 )
 # The gradient of a batch norm in two steps. The first takes `g * gate + offset` back through the
 # activation, and gives that with the weight's and the bias's gradients. The second gives that of x.
@@ -89,6 +98,7 @@ BATCH_NORM_SUMS = Op(
     label="batch_norm_grad",
     vjp=BY_DECOMPOSITION,
     decomposition=_sums,
+    dtypes=with_activations("upstream rectified x", dtype=[0]),
     overwrites=True,
 )
 BATCH_NORM_INPUT_GRAD = Op(
@@ -99,6 +109,7 @@ BATCH_NORM_INPUT_GRAD = Op(
     label="batch_norm_grad",
     vjp=BY_DECOMPOSITION,
     decomposition=_input_grad,
+    dtypes=with_activations("upstream x", dtype=[0]),
     overwrites=True,
 )
 # The sum of a product over each channel of each image, without the product in memory.
@@ -108,4 +119,17 @@ GATE_GRAD = Op(
     "upstream x",
     vjp=BY_DECOMPOSITION,
     decomposition=lambda g, x: sum(g * x, tuple(range(2, x.ndim)), True),
+    dtypes=with_activations("upstream x"),
+)
+# The gradients of a layer or RMS norm, with that of x added to the one from a residual connection.
+ADD_ROWS_GRAD = Op(
+    "add_rows_grad",
+    _norms.add_normalize_grad,
+    "addend upstream x weight",
+    "centered eps",
+    label="norm_grad",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_added_rows_grad,
+    dtypes=with_activations("addend upstream x", dtype=[0]),
+    overwrites=True,
 )

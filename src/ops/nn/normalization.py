@@ -8,7 +8,7 @@ from typing import Any
 from ...core.batching import by_rows
 from ...core.context import changed
 from ...core.dispatch import Op, is_differentiated
-from ...core.op import BY_DECOMPOSITION, in_place
+from ...core.op import ANY_ONE_DTYPE, BY_DECOMPOSITION, in_place, with_activations
 from ...core.promotion import promote_optional
 from ...core.tensor import Tensor, Variable
 from ...core.typing import Axes, Axis, TensorLike
@@ -20,12 +20,16 @@ from ..basic import RESHAPE
 from ..math.arithmetic import clip, maximum, rsqrt, sqrt, square
 from ..math.reductions import mean, sum
 from ..math.variance import var, zoomed
-from ..precision import rounded_once
+from ..precision import narrowed, widened
 from ..shape.creation import zeros
 
 __all__ = ["batch_norm", "layer_norm", "rms_norm"]
 _EPSILONS = {2: 2.0**-7, 4: 2.0**-23, 8: 2.0**-52}  # of the floats, by their size in bytes
 _FARTHEST_STALL = 1e-4  # of a running statistic from its target, as a share of it
+# Any operand may be bfloat16. A norm's result then has the dtype of x, and the rest are float32.
+_MIXED = ANY_ONE_DTYPE._replace(mixes=True)
+_NORM_DTYPES = with_activations("x", dtype=[0], base=_MIXED)
+_GRADIENT_DTYPES = with_activations("g x", dtype=[0], base=_MIXED)
 
 
 def affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -46,9 +50,17 @@ def _through_moments(up: Tensor, unit: Tensor, axes: Axis, centered: bool) -> Te
     return rest - mean(up, axes, True) if centered else rest
 
 
+def _rows(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, centered: bool, eps: float
+) -> Tensor:
+    unit, _ = _standardized(widened(x), (x.ndim - 1,), centered, eps)
+    return narrowed(affine(unit, widened(weight), widened(bias)), x.dtype)
+
+
 def rows_grad(
     g: Tensor, x: Tensor, weight: Tensor | None, centered: bool, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
+    g, x, weight = widened(g), widened(x), widened(weight)
     (unit, scale), rows = _standardized(x, (x.ndim - 1,), centered, eps), tuple(range(x.ndim - 1))
     by_x = _through_moments(affine(g, weight, None), unit, -1, centered) * scale
     return by_x, sum(g * unit, rows), sum(g, rows)
@@ -61,10 +73,11 @@ def column(vector: Tensor | None, x: Tensor) -> Any:
 def channel_units(
     x: Tensor, center: Tensor, variance: Tensor, own: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
+    x = widened(x)
     if own is not None:
         return _standardized(x, (0, *range(2, x.ndim)), True, eps)
-    scale = column(rsqrt(variance + eps), x)
-    return (x - column(center, x)) * scale, scale
+    scale = column(rsqrt(widened(variance) + eps), x)
+    return (x - column(widened(center), x)) * scale, scale
 
 
 def _channels(
@@ -77,7 +90,8 @@ def _channels(
     eps: float,
 ) -> Tensor:
     unit, _ = channel_units(x, center, variance, own, eps)
-    return affine(unit, column(weight, x), column(bias, x))
+    weight, bias = widened(weight), widened(bias)
+    return narrowed(affine(unit, column(weight, x), column(bias, x)), x.dtype)
 
 
 def _channels_grad(
@@ -90,6 +104,7 @@ def _channels_grad(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (unit, scale), axes = channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
+    g, weight = widened(g), widened(weight)
     up = affine(g, column(weight, x), None)
     by_x = (up if own is None else _through_moments(up, unit, axes, True)) * scale
     return by_x, sum(g * unit, axes), sum(g, axes)
@@ -110,36 +125,40 @@ def _channels_rule(
 
 def _moments_in_ops(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The Scaling is left as zeros, since only kernels read it."""
-    axes = (0, *range(2, x.ndim))
+    x, axes = widened(x), (0, *range(2, x.ndim))
     values, zoom = zoomed(x, axes, False)
     rough = mean(values, axes, True)
     center = RESHAPE((rough + mean(values - rough, axes, True)) / zoom, x.shape[1:2])
     return center, var(x, axes), zeros((len(Scaling._fields), x.shape[1]), x.dtype)
 
 
-def _rows_op(name: str) -> Op:
-    gradient = Op(
-        f"{name}_grad",
+def _rows_grad_op(name: str) -> Op:
+    return Op(
+        name,
         _norms.normalize_grad,
         "g x weight",
         "centered eps",
         vjp=BY_DECOMPOSITION,
         decomposition=rows_grad,
+        dtypes=_GRADIENT_DTYPES,
     )
+
+
+def _rows_op(name: str, gradient: Op) -> Op:
     return Op(
         name,
         _norms.normalize,
         "x weight bias",
         "centered eps",
         backward=gradient,
-        decomposition=lambda x, weight, bias, centered, eps: affine(
-            _standardized(x, (x.ndim - 1,), centered, eps)[0], weight, bias
-        ),
+        decomposition=_rows,
+        dtypes=_NORM_DTYPES,
         batch=by_rows,
     )
 
 
-LAYER_NORM, RMS_NORM = _rows_op("layer_norm"), _rows_op("rms_norm")
+LAYER_NORM_GRAD, RMS_NORM_GRAD = _rows_grad_op("layer_norm_grad"), _rows_grad_op("rms_norm_grad")
+LAYER_NORM, RMS_NORM = _rows_op("layer_norm", LAYER_NORM_GRAD), _rows_op("rms_norm", RMS_NORM_GRAD)
 _MOMENTS = Op(
     "channel_moments",
     _batch_norm.channel_moments,
@@ -147,6 +166,7 @@ _MOMENTS = Op(
     "eps",
     label="batch_norm",
     decomposition=_moments_in_ops,
+    dtypes=with_activations("x", base=_MIXED),
 )
 BATCH_NORM_GRAD = Op(
     "batch_norm_grad",
@@ -155,6 +175,7 @@ BATCH_NORM_GRAD = Op(
     "eps",
     vjp=BY_DECOMPOSITION,
     decomposition=_channels_grad,
+    dtypes=_GRADIENT_DTYPES,
     overwrites=True,
 )
 # `own` is the input's Scaling, given if the moments are its own. The rule then goes through them.
@@ -165,6 +186,7 @@ BATCH_NORM = Op(
     "eps",
     backward=in_place(_channels_rule),
     decomposition=_channels,
+    dtypes=_NORM_DTYPES,
 )
 
 
@@ -217,7 +239,6 @@ def rms_norm(x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-5)
 
 
 @named
-@rounded_once
 def batch_norm(
     x: TensorLike,
     running_mean: TensorLike | None = None,

@@ -6,6 +6,7 @@ from ...system.debug cimport count_path
 from ..sharing cimport for_shares
 from ..simd.vectors cimport *
 
+include "../norm/mixed_dtypes.pxi"
 include "../norm/channel_walk.pxi"
 
 # The operands: two of (pixels of all images, channels, 1), and (images, pieces, channels).
@@ -16,8 +17,7 @@ cdef enum:
 cdef inline void sum_products(
     const Call* call, Strip* strip, int64_t lanes, double* sums
 ) noexcept nogil:
-    cdef const real* a = <real*>call.data[A]
-    cdef const real* b = <real*>call.data[B]
+    cdef Place a = start_of(call, A, strip.narrow), b = start_of(call, B, strip.narrow)
     cdef vec total = splat(0)
     while strip.at < strip.end:
         total = fma(read_ahead(a, strip, lanes), read_ahead(b, strip, lanes), total)
@@ -33,10 +33,11 @@ cdef void sum_pieces(const Call* call, int64_t first, int64_t end, char* scratch
         for i in range(shape[2]):
             sums[i] = 0
         start = unit // pieces * pixels
-        walk(
-            call, sum_products, start + share_start(pixels, pieces, unit % pieces),
-            start + share_start(pixels, pieces, unit % pieces + 1), 1, sums,
+        part = whole_runs(
+            call, start + share_start(pixels, pieces, unit % pieces),
+            start + share_start(pixels, pieces, unit % pieces + 1),
         )
+        walk(call, sum_products, part, 1, sums)
         for i in range(shape[2]):
             (<real*>call.data[OUT])[unit * shape[2] + i] = <real>sums[i]
 

@@ -9,6 +9,7 @@ from ..simd.vectors cimport *
 include "../simd/matrices.pxi"
 include "exact_variance.pxi"
 include "channel_walk.pxi"
+include "channel_sums.pxi"
 include "../simd/vector_math.pxi"
 include "../elementwise/hand_written.pxi"
 include "generated_vectors.pxi"
@@ -53,35 +54,6 @@ cdef inline void for_channels(const Call* call, Share share, int64_t cost) noexc
     for_shares(call, share, channels, channels * cost // 4)
 
 
-cdef inline void sum_chunks(
-    const Call* call, Visit visit, int64_t first, int64_t end, int64_t images
-) noexcept nogil:
-    cdef int64_t runs = run_count(call.layouts[X]), chunks = call.layouts[PARTIAL].shape[0]
-    cdef int64_t size = 2 * call.layouts[X].shape[1], chunk, i
-    cdef double* sums
-    for chunk in range(first, end):
-        sums = <double*>call.data[PARTIAL] + chunk * size
-        for i in range(size):
-            sums[i] = 0
-        if runs:
-            walk(
-                call, visit, share_start(runs, chunks, chunk), share_start(runs, chunks, chunk + 1),
-                images, sums,
-            )
-
-
-cdef const double* join_chunks(const Call* call, int64_t first, int64_t end) noexcept nogil:
-    """Add some channels' two sums to those of the first chunk, and give that."""
-    cdef int64_t channels = call.layouts[X].shape[1], part, i
-    cdef double* sums = <double*>call.data[PARTIAL]
-    cdef double* target
-    for part in range(2, 2 * call.layouts[PARTIAL].shape[0]):
-        target = sums + part % 2 * channels
-        for i in range(first, end):
-            target[i] += sums[part * channels + i]
-    return sums
-
-
 cdef inline void count_paths(const Call* call) noexcept nogil:
     cdef int64_t inner = call.layouts[X].shape[2]
     count_path(
@@ -94,9 +66,11 @@ cdef inline void count_paths(const Call* call) noexcept nogil:
 
 # The moments, in one pass: the sums of the distances from a pivot, and of their squares.
 
-cdef void choose_pivots(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+cdef inline void choose_pivots(
+    const Call* call, int64_t first, int64_t end, int narrow
+) noexcept nogil:
     cdef const int64_t* shape = call.layouts[X].shape
-    cdef const real* x = <real*>call.data[X]
+    cdef Place x = start_of(call, X, narrow)
     cdef real* pivots = row(call, SCALING, CENTER)
     cdef int64_t count = values_per_channel(call), samples = min(count, SAMPLES), inner = shape[2]
     cdef int64_t sample, place, i
@@ -107,17 +81,24 @@ cdef void choose_pivots(const Call* call, int64_t first, int64_t end, char* scra
         place = share_start(count, samples, sample) + sample * 7919 % (count // samples)
         place = place // inner * shape[1] * inner + place % inner
         for i in range(first, end):
-            pivots[i] += x[place + i * inner] - x[i * inner]
+            pivots[i] += element_at(x, place + i * inner) - element_at(x, i * inner)
     for i in range(first, end):
-        pivots[i] = x[i * inner] + pivots[i] / samples  # exact, if the samples are equal
+        pivots[i] = element_at(x, i * inner) + pivots[i] / samples  # exact for equal samples
         if not isfinite(pivots[i]):
             pivots[i] = 0
+
+
+cdef void pivots_share(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    if narrow_operands(call):
+        choose_pivots(call, first, end, 1 << X)
+    else:
+        choose_pivots(call, first, end, 0)
 
 
 cdef inline void sum_distances(
     const Call* call, Strip* strip, int64_t lanes, double* sums
 ) noexcept nogil:
-    cdef const real* x = <real*>call.data[X]
+    cdef Place x = start_of(call, X, strip.narrow)
     cdef vec pivot = for_strip(row(call, SCALING, CENTER), strip, lanes), distance
     cdef vec total = splat(0), squares = total
     while strip.at < strip.end:
@@ -136,10 +117,8 @@ cdef void redo_carefully(const Call* call, int64_t channel, Scaling* scaling) no
     cdef Axes axes
     count_path("batch norm: careful channel")
     gather_axes(&axes, call.layouts[X], 0b101, False)
-    find_scaling(
-        scaling, <real*>call.data[X] + channel * call.layouts[X].shape[2], &axes, True, axes.size,
-        call.settings.channel_moments.eps,
-    )
+    x = moved(start_of(call, X, narrow_operands(call)), channel * call.layouts[X].shape[2])
+    find_scaling(scaling, x, &axes, True, axes.size, call.settings.channel_moments.eps)
 
 
 cdef void finish_moments(
@@ -174,9 +153,9 @@ cdef int channel_moments(Call* call) noexcept nogil:
     cdef int64_t chunks = call.layouts[PARTIAL].shape[0]
     if call.layouts[X].size:
         count_paths(call)
-        for_channels(call, choose_pivots, SAMPLES)
-        for_shares(call, moments_share, chunks, call.layouts[X].size)
-        for_channels(call, finish_moments, chunks + SAMPLES)
+        for_channels(call, pivots_share, SAMPLES)
+        for_shares(call, moments_share, chunks * pieces_of_chunk(call), call.layouts[X].size)
+        for_channels(call, finish_moments, chunks * JOIN_COST + SAMPLES)
     return 0
 
 
@@ -242,54 +221,54 @@ cdef inline Line line_for(const Call* call, const Strip* strip, int64_t lanes) n
 
 
 cdef inline vec distance_at(
-    const real* x, const Line* line, const Strip* strip, int64_t lanes
+    Place x, const Line* line, const Strip* strip, int64_t lanes
 ) noexcept nogil:
     return fma(read_ahead(x, strip, lanes), line.zoom, -line.center)
 
 
 cdef inline void silu_abreast(const Call* call, Strip* strip, const Line* line) noexcept nogil:
     """Do most of a strip of whole vectors."""
-    cdef const real* x = <real*>call.data[X]
-    cdef real* out = <real*>call.data[OUT]
+    cdef Place x = start_of(call, X, strip.narrow)
+    cdef Place out = start_of(call, OUT, strip.narrow)
     cdef vec values[ABREAST]
     cdef int i
     while strip.at + (ABREAST - 1) * strip.step < strip.end:
         for i in range(ABREAST):
             values[i] = distance_at(x, line, strip, LANES)
-            prefetch(out + strip.fetch_at)
+            fetch_ahead(out, strip)
             advance(strip)
         for i in range(ABREAST):
             values[i] = silu_of(fma(values[i], line.slope, line.shift))
         for i in range(ABREAST):
-            store(out + strip.at - (ABREAST - i) * strip.step, values[i])
+            store_at(out, strip.at - (ABREAST - i) * strip.step, values[i], LANES)
 
 
 cdef inline void normalize_strip(
     const Call* call, Strip* strip, int64_t lanes, double* unused
 ) noexcept nogil:
-    cdef const real* x = <real*>call.data[X]
-    cdef const real* addend = <real*>call.data[ADDEND]
-    cdef real* out = <real*>call.data[OUT]
+    cdef Place x = start_of(call, X, strip.narrow)
+    cdef Place addend = start_of(call, ADDEND, strip.narrow)
+    cdef Place out = start_of(call, OUT, strip.narrow)
     cdef int64_t activation = call.settings.batch_norm.activation
     cdef Line line = line_for(call, strip, lanes)
     cdef vec value
-    if activation == SILU and lanes == LANES and not addend:
+    if activation == SILU and lanes == LANES and not addend.data:
         silu_abreast(call, strip, &line)
     while strip.at < strip.end:
         value = fma(distance_at(x, &line, strip, lanes), line.slope, line.shift)
-        if addend:
+        if addend.data:
             value += read_ahead(addend, strip, lanes)
         if activation == RELU:
             value = relu_of(value)
         elif activation == SILU:
             value = silu_of(value)
-        prefetch(out + strip.fetch_at)
-        store_some(out + strip.at, value, lanes)
+        fetch_ahead(out, strip)
+        store_at(out, strip.at, value, lanes)
         advance(strip)
 
 
 cdef void forward_share(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    walk(call, normalize_strip, first, end, 1, NULL)
+    walk(call, normalize_strip, whole_runs(call, first, end), 1, NULL)
 
 
 cdef int batch_norm(Call* call) noexcept nogil:
@@ -322,10 +301,10 @@ cdef inline vec for_image(
 cdef inline void sum_gradients(
     const Call* call, Strip* strip, int64_t lanes, double* sums
 ) noexcept nogil:
-    cdef const real* x = <real*>call.data[X]
-    cdef const real* g = <real*>call.data[G]
-    cdef const real* rectified = <real*>call.data[RECTIFIED]
-    cdef real* out = <real*>call.data[OUT]
+    cdef Place x = start_of(call, X, strip.narrow)
+    cdef Place g = start_of(call, G, strip.narrow)
+    cdef Place rectified = start_of(call, RECTIFIED, strip.narrow)
+    cdef Place out = start_of(call, OUT, strip.narrow)
     cdef int64_t activation = call.settings.batch_norm_sums.activation
     cdef Line line = line_for(call, strip, lanes)
     cdef vec gate = for_image(call, GATE, strip, lanes, 1)
@@ -333,7 +312,7 @@ cdef inline void sum_gradients(
     cdef vec aligned = splat(0), total = aligned, distance, up
     cdef vec distances[ABREAST]
     cdef vec ups[ABREAST]
-    cdef bint abreast = activation == SILU and lanes == LANES and out and not rectified
+    cdef bint abreast = activation == SILU and lanes == LANES and out.data and not rectified.data
     cdef int i
     while abreast and strip.at + (ABREAST - 1) * strip.step < strip.end:
         for i in range(ABREAST):
@@ -343,20 +322,20 @@ cdef inline void sum_gradients(
         for i in range(ABREAST):
             ups[i] = silu_grad_of(ups[i], fma(distances[i], line.slope, line.shift))
         for i in range(ABREAST):
-            store(out + strip.at - (ABREAST - i) * strip.step, ups[i])
+            store_at(out, strip.at - (ABREAST - i) * strip.step, ups[i], LANES)
             aligned, total = fma(ups[i], distances[i], aligned), total + ups[i]
     while strip.at < strip.end:
         distance = distance_at(x, &line, strip, lanes)
         up = read_ahead(g, strip, lanes)
-        if out:
+        if out.data:
             up = fma(up, gate, offset)
-            if rectified:
+            if rectified.data:
                 up = relu_grad_of(up, read_ahead(rectified, strip, lanes))
             elif activation == RELU:
                 up = relu_grad_of(up, fma(distance, line.slope, line.shift))
             elif activation == SILU:
                 up = silu_grad_of(up, fma(distance, line.slope, line.shift))
-            store_some(out + strip.at, up, lanes)
+            store_at(out, strip.at, up, lanes)
         aligned, total = fma(up, distance, aligned), total + up
         advance(strip)
     add_strip(sums, aligned, strip, lanes)
@@ -397,8 +376,8 @@ cdef int batch_norm_sums(Call* call) noexcept nogil:
             else "batch norm: gradient activated"
         )
     for_channels(call, forward_table, 4)
-    for_shares(call, sums_share, chunks, 3 * call.layouts[X].size)
-    for_channels(call, finish_sums, chunks + 4)
+    for_shares(call, sums_share, chunks * pieces_of_chunk(call), 3 * call.layouts[X].size)
+    for_channels(call, finish_sums, chunks * JOIN_COST + 4)
     return 0
 
 
@@ -411,24 +390,24 @@ cdef void backward_table(
 cdef inline void pull_strip_back(
     const Call* call, Strip* strip, int64_t lanes, double* unused
 ) noexcept nogil:
-    cdef const real* x = <real*>call.data[X]
-    cdef const real* g = <real*>call.data[G]
-    cdef real* out = <real*>call.data[OUT]
+    cdef Place x = start_of(call, X, strip.narrow)
+    cdef Place g = start_of(call, G, strip.narrow)
+    cdef Place out = start_of(call, OUT, strip.narrow)
     cdef bint through_moments = call.data[SCALING] != NULL
     cdef Line line = line_for(call, strip, lanes)
     cdef vec gain = for_strip(row(call, TABLE, GAIN), strip, lanes), rest = splat(-0.0)
     while strip.at < strip.end:
         if through_moments:
             rest = fma(distance_at(x, &line, strip, lanes), line.slope, line.shift)
-        prefetch(out + strip.fetch_at)
-        store_some(out + strip.at, fma(read_ahead(g, strip, lanes), gain, rest), lanes)
+        fetch_ahead(out, strip)
+        store_at(out, strip.at, fma(read_ahead(g, strip, lanes), gain, rest), lanes)
         advance(strip)
 
 
 cdef void backward_share(
     const Call* call, int64_t first, int64_t end, char* scratch
 ) noexcept nogil:
-    walk(call, pull_strip_back, first, end, 1, NULL)
+    walk(call, pull_strip_back, whole_runs(call, first, end), 1, NULL)
 
 
 cdef int batch_norm_input_grad(Call* call) noexcept nogil:

@@ -1,11 +1,12 @@
 # Walking an array of (outer, channels, inner) so that each channel's numbers stay in registers.
-# Needs simd/vectors.pxd.
+# Needs simd/vectors.pxd and mixed_dtypes.pxi.
 #
 # Lanes run along the inner axis, and then a *run* is one plane. If that axis has size 1 they run
 # along the channels, and a run is one row of them.
 from libc.stdint cimport int64_t
 
 from ..._call cimport Call, Layout, ceil_div
+from ...system.debug cimport count_path
 
 cdef enum:
     LONGEST_STRIP = 32  # vectors that are summed before the sum goes into a double (bits)
@@ -24,6 +25,12 @@ cdef struct Strip:
     int64_t channel  # of the first lane
     int64_t image
     bint across_channels
+    int narrow  # the operands that are bfloat16
+
+# What to walk: some runs, and if each is a row of channels, some of those.
+cdef struct Part:
+    int64_t first, end
+    int64_t first_channel, end_channel
 
 ctypedef void (*Visit)(
     const Call* call, Strip* strip, int64_t lanes, double* sums
@@ -36,30 +43,47 @@ cdef inline int64_t run_count(const Layout* x) noexcept nogil:
     return x.shape[0] if x.shape[2] == 1 else x.shape[0] * x.shape[1]
 
 
+cdef inline Part whole_runs(const Call* call, int64_t first, int64_t end) noexcept nogil:
+    return Part(first, end, 0, call.layouts[0].shape[1])
+
+
 cdef inline void walk(
-    const Call* call, Visit visit, int64_t first, int64_t end, int64_t images, double* sums
+    const Call* call, Visit visit, Part part, int64_t images, double* sums
 ) noexcept nogil:
-    """Visit some runs of the first operand. No strip has rows from two of the `images`."""
+    """Visit a part of the first operand. No strip has rows from two of the `images`."""
+    cdef int narrow = narrow_operands(call)
+    if narrow:
+        count_path("channel walk: bfloat16")
+        walk_strips(call, visit, part, images, sums, narrow)
+    else:
+        walk_strips(call, visit, part, images, sums, 0)
+
+
+cdef inline void walk_strips(
+    const Call* call, Visit visit, Part part, int64_t images, double* sums, int narrow
+) noexcept nogil:
     cdef const int64_t* shape = call.layouts[0].shape
     cdef int64_t channels = shape[1], inner = shape[2], pixels = shape[0] // images
     cdef int64_t block = min(max(BLOCK_ELEMENTS // channels, SHORTEST_STRIP), LONGEST_STRIP)
-    cdef int64_t runs = 1, done, lanes
+    cdef int64_t first = part.first, end = part.end, runs = 1, done, lanes
+    cdef bint whole = part.end_channel - part.first_channel == channels
     cdef Strip strip
     strip.across_channels, strip.channel, strip.fetch_at = inner == 1, 0, 0
-    strip.step = channels if inner == 1 else LANES
-    strip.fetch_step = channels // ceil_div(channels, LANES) if inner == 1 else LANES
+    strip.step, strip.narrow = channels if inner == 1 else LANES, narrow
+    strip.fetch_step = channels // ceil_div(channels, LANES) if inner == 1 and whole else strip.step
     while first < end:
-        done = 0
+        done = part.first_channel
         if inner == 1:
             strip.image = first // pixels
             runs = min(block, end - first, (strip.image + 1) * pixels - first)
             strip.fetch_at = (first + block) * channels
         else:
             strip.image, strip.channel = first // channels, first % channels
-        while done < (channels if inner == 1 else inner):
+        while done < (part.end_channel if inner == 1 else inner):
             if inner == 1:
                 lanes, strip.channel, strip.at = channels - done, done, first * channels + done
                 strip.end = strip.at + runs * channels
+                strip.fetch_at = strip.fetch_at if whole else strip.end
                 done += LANES
             else:
                 lanes, strip.at = inner - done, first * inner + done
@@ -80,9 +104,13 @@ cdef inline vec for_strip(const real* by_channel, const Strip* strip, int64_t la
     return splat(by_channel[strip.channel])
 
 
-cdef inline vec read_ahead(const real* x, const Strip* strip, int64_t lanes) noexcept nogil:
-    prefetch(x + strip.fetch_at)
-    return load_some(x + strip.at, lanes)
+cdef inline void fetch_ahead(Place x, const Strip* strip) noexcept nogil:
+    prefetch(moved(x, strip.fetch_at).data)
+
+
+cdef inline vec read_ahead(Place x, const Strip* strip, int64_t lanes) noexcept nogil:
+    fetch_ahead(x, strip)
+    return load_at(x, strip.at, lanes)
 
 
 cdef inline void advance(Strip* strip) noexcept nogil:

@@ -5,6 +5,7 @@ from libc.math cimport frexp, isfinite, ldexp, sqrt
 from ...system.debug cimport count_path
 
 include "../reduce/axes.pxi"
+include "mixed_dtypes.pxi"
 
 cdef enum:
     SCAN_RUN = 1024  # elements between two additions in double
@@ -33,17 +34,22 @@ cdef inline double off_center() noexcept nogil:
     return 65536
 
 
-cdef Scan scan(const real* x, const Axes* axes, real zoom, real center, real* tile) noexcept nogil:
+cdef Scan scan(Place x, const Axes* axes, real zoom, real center, real* tile) noexcept nogil:
     """The largest magnitude, the sum and the sum of squares of `x * zoom - center`."""
     cdef int last = axes.count - 1
     cdef int64_t length = axes.shape[last], step = axes.steps[last], done = 0, count, at, unused
     cdef Scan found = Scan(0, 0, 0)
     cdef vec zero = splat(0), largest = zero, total, squares, value
     cdef const real* run
+    cdef Matrix line
     while done < axes.size:
-        run = x + locate(axes, axes.count, done, &unused)
+        run = moved(x, locate(axes, axes.count, done, &unused)).data
         count = min(length - done % length, SCAN_RUN)
-        if step != 1:
+        if BITS == 32 and x.bf16:
+            line = Matrix(<real*>run, 0, step, True)
+            widen_block(tile, 0, &line, 1, count)
+            run = tile
+        elif step != 1:
             copy_line(tile, run, step, count)
             run = tile
         total, squares, at = zero, zero, 0
@@ -62,7 +68,7 @@ cdef Scan scan(const real* x, const Axes* axes, real zoom, real center, real* ti
 
 
 cdef bint find_scaling(
-    Scaling* scaling, const real* x, const Axes* axes, bint centered, double divisor, double eps
+    Scaling* scaling, Place x, const Axes* axes, bint centered, double divisor, double eps
 ) noexcept nogil:
     """False if the elements are all zero or not all finite, where the quick way is right."""
     cdef real tile[SCAN_RUN]

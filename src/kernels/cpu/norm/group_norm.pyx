@@ -252,7 +252,7 @@ cdef void redo_group(const Call* call, int64_t number) noexcept nogil:
     cdef Layout group = call.layouts[<int>X][0]
     group.shape[2] = s.size
     gather_axes(&axes, &group, 0b1110, False)
-    if not find_scaling(&found, s.x, &axes, True, axes.size, s.eps):
+    if not find_scaling(&found, Place(<real*>s.x, False), &axes, True, axes.size, s.eps):
         return
     count_path("group norm: careful group")
     for i in range(size):

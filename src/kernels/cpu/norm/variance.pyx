@@ -50,7 +50,7 @@ cdef bint recenter(
 ) noexcept nogil:
     """Correct for the mean's rounding error in one pass. False if more than that is wrong."""
     cdef real tile[SCAN_RUN]
-    cdef Scan found = scan(x, axes, 1, mean, tile)
+    cdef Scan found = scan(Place(<real*>x, False), axes, 1, mean, tile)
     cdef double residual = found.total / axes.size, excess = residual * found.total
     cdef double variance = (found.squares - excess) / divisor
     if not (4 * excess < found.squares and 1 / largest_trusted() < variance < largest_trusted()):
@@ -74,7 +74,7 @@ cdef void redo(const Call* call, const Axes* reduced, int64_t at) noexcept nogil
             rest //= layout.shape[axis]
     if not (means and recenter(&scaling, x, reduced, means[at], divisor, eps)):
         count_path("spread: careful")
-        if not find_scaling(&scaling, x, reduced, means != NULL, divisor, eps):
+        if not find_scaling(&scaling, Place(<real*>x, False), reduced, means != NULL, divisor, eps):
             return
     (<real*>call.data[OUT])[at] = (
         sqrt(scaling.variance) if call.settings.finish.takes_root

@@ -141,7 +141,7 @@ def _normalize(gpu: Gpu, launch: Launch) -> None:
 
 @variant("norms", "normalize_grad")
 def _normalize_grad(gpu: Gpu, launch: Launch) -> None:
-    out, partial, g, x, weight = map(gpu.resident, launch.operands)
+    out, partial, g, x, weight = map(gpu.resident, launch.operands[:5])  # never with an addend
     width = width_for(gpu, out, g, x, weight)
     moments, steps = planned((x.shape[0], 4), x.dtype), (*x.shape, x.strides[0], g.strides[0])
     program = normalization(x.dtype.name, True, is_long(x.shape[1]), width)
