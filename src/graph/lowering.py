@@ -53,6 +53,8 @@ class Weight(NamedTuple):
 class Lowered:
     steps: list[Any]  # launches, host calls and commits
     arguments: list[Array]
+    # For a launch, storages that it is certain not to write.
+    only_read: dict[Any, set[Storage]] = field(default_factory=dict)
     variables: dict[Variable, Array] = field(
         default_factory=dict
     )  # the array that each starts with
@@ -142,8 +144,11 @@ class _Lowering:
             and values.count(value) == 1
             and self._is_alone(array)
         ]
+        only_read = {array.storage for array in inputs if array is not None}
+        first_step = len(self.lowered.steps)
         for array in donors:
             array.donated = True
+            only_read.discard(array.storage)
         narrow = self._graph.in_bfloat16
         if (
             narrow
@@ -156,6 +161,8 @@ class _Lowering:
             made = self._plan_op(op, inputs, node.attr_values)
         for array in donors:
             array.donated = False
+        if self._plan_op is _plan_on_cpu:
+            self.lowered.only_read.update(dict.fromkeys(self.lowered.steps[first_step:], only_read))
         return made if type(made) is tuple else (made,)
 
     def add(self, place: int, node: Node) -> None:

@@ -19,6 +19,8 @@ cdef struct Step:
     Settings* settings
     int64_t first  # of its operands
     int count
+    int strands  # at the first step of a group, how many it has
+    const int64_t* strand_starts  # their first steps, and then the group's end
 
 
 @cython.final
@@ -27,6 +29,8 @@ cdef class Plan:
     cdef Place* places
     cdef const Layout** layouts
     cdef Settings* chain_settings
+    cdef int64_t* strand_starts
+    cdef readonly dict groups  # by its first step: each group's `strand_starts`
     cdef int most_operands
     cdef readonly list calls  # the launch, chain or host call behind each step
     cdef readonly int64_t arena_bytes
@@ -41,6 +45,7 @@ cdef class Plan:
     cdef bind(self)
     cdef Array actual(self, Array planned, list bases)
     cdef call_host(self, object call, list bases, list log)
+    cdef inline int run_step(self, int64_t number, char** bases, Call* call) noexcept nogil
     cdef int run_steps(self, int64_t* at, int64_t end, char** bases, Call* call) noexcept nogil
     cdef list gather_bases(self, list arguments)
     cdef list run_fitted(self, list arguments, object report, list log)

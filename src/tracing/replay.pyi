@@ -5,11 +5,14 @@ from ..core.dispatch import Op
 from ..core.tensor import Tensor
 from ..graph.lowering import Lowered
 
+GROUP_NAME: str
+
 class ResultsChanged(ValueError): ...
 
 @final
 class Plan:
     calls: list[Any]
+    groups: dict[int, list[int]]
     arena_bytes: int
     def __init__(self, lowered: Lowered) -> None: ...
     def fits(self, arguments: list[Tensor]) -> bool: ...

@@ -3,6 +3,7 @@
 An operand is an offset from a base. The bases of a call are the arena, the arguments, the
 Variables, the packed copies of unchanged weights, and a fresh buffer for each array that outlives
 the call. Constants have real addresses.
+A group of small launches is one job, in which each task runs a strand of them.
 """
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
@@ -12,18 +13,28 @@ from ..core.claims cimport Claim, claim, claims_open, wait_for_writers
 from ..core.dispatch cimport is_unshared, rebind
 from ..core.tensor cimport Tensor, Variable, wrap
 from ..kernels.arrays.array cimport Array, address, lie_alike, new_array, same_shape, view_at
-from ..kernels._call cimport UINT8, Call, Layout, Settings
+from ..kernels._call cimport UINT8, Call, Layout, Machine, Settings
+from ..kernels.cpu.elementwise.block cimport MAP_OPERANDS
 from ..kernels.system.debug cimport poison, poison_scratch, poisoning
 from ..kernels.launchers.elementwise cimport copy
 from ..kernels.arrays.launch cimport Launch
 from ..kernels.system.threads cimport this_machine, thread_scratch
-from ..graph.chains cimport Chain, run_chain
+from ..graph.chains cimport MAX_LINKS, Chain, run_chain
 
 from time import perf_counter_ns
 
 from ..graph.chains import chain_elementwise
 from ..graph.arena import place_by_lifetime
+from ..graph.groups import group_small_launches
 from ..graph.lowering import Commit, HostCall
+
+GROUP_NAME = "small kernels in one job"
+
+cdef struct GroupJob:
+    void* plan
+    char** bases
+    const int64_t* strand_starts
+    Machine machine  # with one thread, since the others have strands of their own
 
 
 class ResultsChanged(ValueError):
@@ -41,6 +52,23 @@ cdef object operands_of(object step):
     return step.inputs + step.outputs if type(step) is HostCall else step.operands
 
 
+cdef void run_strand(void* context, int64_t strand, char* scratch) noexcept nogil:
+    cdef const GroupJob* job = <GroupJob*>context
+    cdef char* data[MAX_LINKS * MAP_OPERANDS]  # a chain has the most operands of any small step
+    cdef int64_t number
+    cdef Call call
+    call.data, call.machine, call.scratch = data, &job.machine, scratch
+    for number in range(job.strand_starts[strand], job.strand_starts[strand + 1]):
+        poison_scratch(scratch)
+        (<Plan>job.plan).run_step(number, job.bases, &call)
+
+
+cdef void run_group(void* plan, const Step* first, char** bases, const Call* call) noexcept nogil:
+    cdef GroupJob job = GroupJob(plan, bases, first.strand_starts, call.machine[0])
+    job.machine.threads = 1
+    call.machine.run_tasks(run_strand, &job, first.strands, call.scratch)
+
+
 @cython.final
 cdef class Plan:
     def __init__(self, lowered):
@@ -48,7 +76,9 @@ cdef class Plan:
         self.variables, self.starts = list(lowered.variables), list(lowered.variables.values())
         self.written = [variable for variable in self.variables if variable in lowered.written]
         self.calls, self.commits, self.fresh_bytes, self.homes = [], [], [], {}
-        for step in chain_elementwise(lowered.steps):
+        steps = chain_elementwise(lowered.steps)
+        steps, self.groups = group_small_launches(steps, lowered.only_read)
+        for step in steps:
             if type(step) is Commit:
                 self.commits.append((len(self.calls), step.variable, step.array))
             else:
@@ -66,6 +96,7 @@ cdef class Plan:
         PyMem_Free(self.places)
         PyMem_Free(self.layouts)
         PyMem_Free(self.chain_settings)
+        PyMem_Free(self.strand_starts)
 
     cdef find_homes(self, list weights):
         cdef dict lives = {}, tiles = {}
@@ -91,6 +122,10 @@ cdef class Plan:
                         tiles[array.storage], self.homes[array.storage] = len(tiles), (FIXED, 0)
                         del lives[array.storage]
                 (<Chain>step).keep_in_tiles(tiles)
+        # The steps of a group run at once, so they cannot take over each other's memory.
+        firsts = {at: n for n, bounds in self.groups.items() for at in range(n, max(bounds))}
+        for life in lives.values() if firsts else ():
+            life[1], life[2] = firsts.get(life[1], life[1]), firsts.get(life[2], life[2])
         offsets, self.arena_bytes = place_by_lifetime(list(lives.values()))
         for storage, offset in zip(lives, offsets):
             if offset + storage.nbytes > self.arena_bytes:
@@ -128,6 +163,14 @@ cdef class Plan:
                 at += 1
             step.count = at - step.first
             self.most_operands = max(self.most_operands, step.count)
+        at, total = 0, sum([len(starts) for starts in self.groups.values()])
+        self.strand_starts = <int64_t*>zeroed(total, sizeof(int64_t))
+        for number, starts in self.groups.items():
+            step = &self.steps[number]
+            step.strands, step.strand_starts = len(starts) - 1, self.strand_starts + at
+            for start in starts:
+                self.strand_starts[at] = start
+                at += 1
 
     def fits(self, list arguments):
         """Whether the arguments and the Variables lie in memory as they did for this plan."""
@@ -172,19 +215,27 @@ cdef class Plan:
         for array, planned in zip(made, call.outputs):
             copy(array, self.actual(planned, bases))
 
+    cdef inline int run_step(self, int64_t number, char** bases, Call* call) noexcept nogil:
+        cdef const Step* step = &self.steps[number]
+        cdef const Place* places = self.places + step.first
+        cdef int i
+        for i in range(step.count):
+            call.data[i] = <char*>(<int64_t>bases[places[i].base] + places[i].offset)
+        call.count, call.settings = step.count, step.settings
+        call.layouts = self.layouts + step.first
+        return step.function(call)
+
     cdef int run_steps(self, int64_t* at, int64_t end, char** bases, Call* call) noexcept nogil:
         """Stops at a host call, or at a kernel that fails, whose status it returns."""
         cdef const Step* step
-        cdef const Place* places
-        cdef int i, status
+        cdef int status
         while at[0] < end and self.steps[at[0]].function != NULL:
             step = &self.steps[at[0]]
-            places = self.places + step.first
-            for i in range(step.count):
-                call.data[i] = <char*>(<int64_t>bases[places[i].base] + places[i].offset)
-            call.count, call.settings = step.count, step.settings
-            call.layouts = self.layouts + step.first
-            status = step.function(call)
+            if step.strands:  # none of its steps can fail
+                run_group(<void*>self, step, bases, call)
+                at[0] = step.strand_starts[step.strands]
+                continue
+            status = self.run_step(at[0], bases, call)
             if status:
                 return status
             at[0] += 1
@@ -246,7 +297,8 @@ cdef class Plan:
                         failed = <Launch>self.calls[at]
                         raise failed.kernel.error(failed.op_name, call.fault)
                 if report is not None:
-                    report(self.calls[at - 1].op_name, start, perf_counter_ns())
+                    name = GROUP_NAME if at > end else self.calls[at - 1].op_name
+                    report(name, start, perf_counter_ns())
         finally:
             PyMem_Free(addresses)
             # After a failure too, since the plain function would have got this far.
