@@ -95,9 +95,9 @@ include "attention_products.pxi"
 
 
 cdef inline int64_t query_block(const Call* call) noexcept nogil:
-    """Narrow blocks leave out more of a short causal triangle."""
-    cdef bint causal = call.settings.attend.causal
-    return QUERIES // 2 if causal and call.layouts[Q].shape[2] <= 256 else QUERIES
+    """Narrow blocks leave out more of a short causal triangle, which matters less in bfloat16."""
+    cdef bint is_short = call.layouts[Q].shape[2] <= (128 if call.data[TURNED] else 256)
+    return QUERIES // 2 if call.settings.attend.causal and is_short else QUERIES
 
 
 cdef inline int64_t query_blocks(const Call* call) noexcept nogil:

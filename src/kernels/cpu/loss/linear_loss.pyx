@@ -49,7 +49,7 @@ cdef enum:
 cdef enum:
     MAX_BLOCK = 512  # rows; the launcher keeps to it
     CHUNK = 128  # classes; the launcher knows this too (bits)
-    SLAB = 256  # the classes whose slopes are made at a time (bits)
+    SLAB = 256  # the classes whose slopes are made at a time, or twice that in bfloat16 (bits)
     GROUP = 32  # the rows that one task gathers: a multiple of any KR
     GATHERED = 1024  # and their features that it packs at a time
     PATCH = 256  # the rows and features of x's gradient in a task, if there are threads to spare
@@ -62,6 +62,7 @@ cdef struct Block:
     int64_t features
     int64_t chunks
     int64_t segments
+    int64_t slab
     int64_t room  # from one class's logits to the next's
     Packed packed_rows
     Packed packed_columns
@@ -264,6 +265,7 @@ cdef int linear_loss(Call* call) noexcept nogil:
     cdef Block block
     block.call, block.first, block.count = call, True, 0
     block.kernel = <Microkernel*>call.settings.linear_loss.microkernel
+    block.slab = SLAB * (2 if block.kernel.item_bytes == 2 else 1)
     block.classes, block.features = call.layouts[WEIGHT].shape[0], call.layouts[WEIGHT].shape[1]
     block.chunks, block.room = call.layouts[SUMMARIES].shape[0], call.layouts[SUMMARIES].shape[2]
     block.segments = call.layouts[PARTIAL_SUMS].shape[0]

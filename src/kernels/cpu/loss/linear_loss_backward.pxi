@@ -44,7 +44,7 @@ cdef Slopes make_slopes(
     """For at most a slab of the classes from `first` to `end`."""
     cdef Matrix kept = matrix_of(block, EXPONENTIALS)
     cdef Matrix values = Matrix(<real*>(scratch + <int>PRODUCT_SCRATCH), block.room, 1, kept.bf16)
-    cdef Slopes slopes = Slopes(values, first, min(end - first, SLAB), row, rows)
+    cdef Slopes slopes = Slopes(values, first, min(end - first, block.slab), row, rows)
     cdef double smoothing = block.call.settings.linear_loss.label_smoothing
     cdef int64_t at, label
     cdef vec scale, value
@@ -124,7 +124,7 @@ cdef void pull_segment(void* context, int64_t segment, char* scratch) noexcept n
         slopes = make_slopes(block, first, end, 0, block.count, scratch)
         pull_to_parameters(block, slopes, scratch)
         pull_to_x(block, slopes, segment, 0, block.features, scratch)
-        first += SLAB
+        first += block.slab
 
 
 cdef inline int64_t patch_count(const Block* block) noexcept nogil:
@@ -149,13 +149,13 @@ cdef void pull_part(void* context, int64_t task, char* scratch) noexcept nogil:
     if part >= patch_count(block):
         first += (part - patch_count(block)) * SLAB
         if first < end:
-            slopes = make_slopes(block, first, end, 0, block.count, scratch)
+            slopes = make_slopes(block, first, min(first + SLAB, end), 0, block.count, scratch)
             pull_to_parameters(block, slopes, scratch)
         return
     while first < end:
         slopes = make_slopes(block, first, end, row, min(block.count - row, PATCH), scratch)
         pull_to_x(block, slopes, segment, feature, min(block.features - feature, PATCH), scratch)
-        first += SLAB
+        first += block.slab
 
 
 cdef void join_rows(void* context, int64_t vector, char* scratch) noexcept nogil:
