@@ -5,10 +5,12 @@ import pytest
 from ml_dtypes import bfloat16
 
 import hotgrad as hg
+from hotgrad.core.op import find_op
 from hotgrad.kernels.arrays.array import from_numpy
 from hotgrad.kernels.launchers import attention, recurrent
 from hotgrad.kernels.launchers.linear_loss import linear_loss
 from hotgrad.kernels.launchers.microkernels import available, force
+from hotgrad.kernels.system import debug
 from hotgrad.ops.nn.recurrent import Inputs, recur
 
 torch = pytest.importorskip("torch")
@@ -226,6 +228,50 @@ def test_bfloat16_tensors_are_not_copied(ours, theirs, shapes, wrap, rounds):
         casts = [node.inputs[0] for node in graph.nodes if node.op.name == "astype"]
         widened = {graph.specs[x].shape for x in casts if graph.specs[x].dtype == bfloat16}
         assert not widened & set(shapes[:2])
+
+
+@pytest.mark.parametrize("is_lstm", [False, True])
+def test_the_backward_pass_in_simple_ops_understands_bfloat16_gates(is_lstm):
+    torch.manual_seed(0)
+    layer = (torch.nn.LSTM if is_lstm else torch.nn.GRU)(9, 7, batch_first=True).double()
+    x, g, state = drawn(5, 3, 9), drawn(5, 3, 7), np.zeros((5, 7))
+    inputs = [x, *(each.detach().numpy() for each in layer.parameters()), *[state] * (1 + is_lstm)]
+    absent = [None] * (2 - is_lstm)
+    made = recurrent.recur(*map(array, inputs), *absent, False, False, gates_dtype=bfloat16)
+    out, gates, memory = (each.numpy() for each in made[:3])
+    saved = (hg.tensor(each, "float32") for each in (gates, memory, out, g))
+    inputs = (hg.tensor(each, "float32") for each in inputs)
+    ours = find_op("recurrent_grad").decomposition(
+        *saved, None, None, *inputs, *absent, False, False
+    )
+    assert_near(ours[3:5], exact_recurrence(layer, x, g, np.full(5, 3))[3:])
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_traced_recurrence_under_autocast(kind):
+    torch.manual_seed(0)
+    exact = getattr(torch.nn, kind)(32, 32, 2, batch_first=True, bidirectional=True).double()
+    layer = getattr(hg.nn, kind)(32, 32, 2, bidirectional=True)
+    layer.load_state_dict({key: x.float().numpy() for key, x in exact.state_dict().items()})
+    x, g = drawn(16, 3, 32), drawn(16, 3, 64)
+
+    @hg.function
+    def run(x, g):
+        with hg.autocast():
+            out, pull_back = hg.vjp(lambda x: hg.tanh(layer(x)[0]), x)
+        return out, *pull_back(g)
+
+    out = exact(*(sources := leaves(x)))[0].tanh()
+    expected = out, *torch.autograd.grad(out, sources, torch.tensor(g))
+    force("dot_pairs model")
+    debug.set_path_counting(True)
+    try:
+        for _ in range(3):
+            assert_near(run(hg.tensor(x, "float32"), hg.tensor(g, "float32")), expected)
+    finally:
+        debug.set_path_counting(False)
+        force(None)
+    assert "recurrent: a bfloat16 operand" in debug.take_path_counts()
 
 
 def test_a_bfloat16_head_is_read_in_place_beside_float32_rows():

@@ -78,6 +78,19 @@ def test_the_gradients_of_a_linear_loss(thread_counts):
     np.testing.assert_allclose(by_weight, slopes.T @ x / 600, 0, 1e-7)
 
 
+def test_a_small_recurrence_has_no_barrier_between_its_steps(thread_counts):
+    layer, x = hg.nn.GRU(100, 100), hg.tensor(normal(12, 50, 100))
+    debug.set_path_counting(True)
+    try:
+        for _ in thread_counts:
+            hg.grad(lambda x: hg.sum(layer(x)[0]))(x)
+    finally:
+        debug.set_path_counting(False)
+    paths = debug.take_path_counts()
+    assert "recurrent: whole sequences to a task" in paths
+    assert "recurrent: blocks of units to a task" not in paths
+
+
 def test_scattered_rows(thread_counts):
     table, updates = normal(50, 70), normal(2500, 70)
     rows = np.random.default_rng(0).integers(-50, 50, 2500)
