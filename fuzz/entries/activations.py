@@ -7,12 +7,23 @@ from hotgrad.kernels.launchers.microkernels import available, force
 
 from ..cases import Case, entry
 from ..operands import constant, grid
+from .creation import dropout_factors
 
 MICROKERNELS = available()
+
+
+def dropped(lib, y, other):
+    if lib is torch:
+        return y * dropout_factors(0, tuple(y.shape), 0.5)
+    hg.random.seed(0)
+    return hg.dropout(y, 0.5)
+
+
 # Each takes the library, a product and a float32 operand that broadcasts to it.
 STEPS = {
     "scale": lambda lib, y, other: y * other,
     "chain": lambda lib, y, other: lib.relu(-y) * other - y,
+    "dropout": dropped,
     "join": lambda lib, y, other: lib.concat([y[1::2] * 2, (y * other)[::2]]),
     "transpose": lambda lib, y, other: (y.T * 2).T.reshape(-1).reshape(y.shape) + y,
 }

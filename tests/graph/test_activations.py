@@ -121,6 +121,15 @@ def test_a_rotation_passes_it_through():
     assert_near(replayed(rotated, X, *WEIGHTS[:2]), rotated(X, *WEIGHTS[:2]), 5)
 
 
+def test_dropout_passes_it_through_and_drops_the_same_elements():
+    def dropped(x, first, second):
+        hg.random.seed(1)
+        return hg.dropout(x @ first, 0.3) @ second
+
+    assert kept(dropped, X, *WEIGHTS[:2]) == ["matmul", "dropout"]
+    assert_near(replayed(dropped, X, *WEIGHTS[:2]), dropped(X, *WEIGHTS[:2]), 5)
+
+
 def without_autocast(x, weight):
     with hg.autocast(False):
         return x @ weight
@@ -143,12 +152,11 @@ def test_a_result_stays_float32_for_what_is_not_on_a_path_between_products(after
     assert kept(lambda x, first, second: after(x @ first, second), X, *WEIGHTS[:2]) == []
 
 
-@pytest.mark.parametrize("scale", [None, 0.5])
-def test_a_float32_residual_stream_is_not_rounded(scale):
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y * 0.5])
+def test_a_float32_residual_stream_is_not_rounded(finish):
     def blocks(x, first, second):
         for _ in range(3):
-            change = hg.relu(x @ first) @ second
-            x = x + (change if scale is None else change * scale)
+            x = x + finish(hg.relu(x @ first) @ second)
         return x
 
     # The stream's changes are far below one part in 256 of it.
@@ -165,6 +173,18 @@ def test_a_running_total_is_rounded_only_at_its_end():
         graph = hg.function(summed).graph(X, *WEIGHTS[:2])._graph
     sums = [x for x in graph.nodes if getattr(x.operands, "addend", None) is not None]
     assert [x.output in graph.in_bfloat16 for x in sums] == [False, False, False, True]
+
+
+def test_a_norm_of_the_stream_is_rounded_but_not_its_statistics():
+    def normed(x, weight, mean, variance):
+        y = hg.batch_norm(hg.rms_norm(x) @ weight, mean, variance, training=True, momentum=1.0)
+        return y @ weight
+
+    found, expected = ([hg.Variable(hg.zeros(WIDTH)) for _ in range(2)] for _ in range(2))
+    assert kept(normed, X, WEIGHTS[0], *found) == ["rms_norm", "matmul", "batch_norm"]
+    assert_near(replayed(normed, X, WEIGHTS[0], *found), normed(X, WEIGHTS[0], *expected), 6)
+    assert has_all_its_bits(found[1])
+    assert_near(found[1], expected[1], 1)
 
 
 def squared_error(weights, x):

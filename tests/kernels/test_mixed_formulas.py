@@ -13,6 +13,7 @@ from hotgrad.graph.lowering import Lowered
 from hotgrad.kernels.arrays.array import empty
 from hotgrad.kernels.arrays.planning import Planning, planned_like
 from hotgrad.kernels.launchers.elementwise import Formula, add_bias, copy
+from hotgrad.kernels.launchers.random import dropout
 from hotgrad.tracing.replay import Plan
 
 DTYPES = np.dtype(np.float32), np.dtype(bfloat16)
@@ -68,6 +69,15 @@ def test_a_float32_bias_is_added_to_bfloat16():
     x, bias = normal((3, 20, 50), bfloat16), normal(20, np.float32, 1)
     expected = (wide(x) + bias[:, None]).astype(bfloat16)
     assert_same(add_bias(array(x), array(bias), 1, dtype=bfloat16), expected)
+
+
+@pytest.mark.parametrize("draws", [[5, 1], [[5, 1], [5, 2], [5, 3]]])
+def test_dropout_keeps_the_same_elements_in_either_dtype(draws):
+    draw = array(np.array(draws))
+    is_kept = dropout(array(np.ones((3, 4999), np.float32)), draw, 0.5).numpy() > 0
+    for source, result in product(DTYPES, DTYPES):
+        x = normal(is_kept.shape, source)
+        assert_same(dropout(array(x), draw, 0.5, result), (2 * wide(x) * is_kept).astype(result))
 
 
 def run_planned(launches, *values):

@@ -4,13 +4,15 @@ On the CPU there may be an array of draws, one for each index of the result's le
 """
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..arrays.array import Array, empty, promote_types
 from ..arrays.launch import Kernel
 from .elementwise import cast, contiguous
 
 _UNIFORM, _NORMAL = Kernel("random", "uniform"), Kernel("random", "normal")
-_INTEGERS, _DROPOUT = Kernel("random", "integers"), Kernel("random", "dropout")
+_INTEGERS = Kernel("random", "integers")
+_DROPOUT = Kernel("random", "dropout", takes_bfloat16=True)
 
 
 def uniform(
@@ -37,7 +39,7 @@ def integers(draw: Array, shape: tuple[int, ...], lowest: int, highest: int) -> 
     return out
 
 
-def dropout(x: Array, draw: Array, p: float) -> Array:
-    out = empty(x.shape, x.dtype)
+def dropout(x: Array, draw: Array, p: float, dtype: DTypeLike | None = None) -> Array:
+    out = empty(x.shape, x.dtype if dtype is None else dtype)
     _DROPOUT(out, contiguous(draw), contiguous(x), p=p)
     return out

@@ -8,6 +8,7 @@ from typing import Any
 from ...core.batching import Attrs, Batch, one_by_one
 from ...core.device import CPU
 from ...core.dispatch import IDENTITY, Op, read
+from ...core.op import with_activations
 from ...core.promotion import as_float
 from ...core.tensor import Tensor, wrap
 from ...core.transform import described
@@ -49,6 +50,7 @@ DROPOUT: Op = Op(
     vjp=[lambda g, draw, p: DROPOUT(g, draw, p), None],
     jvp="linear",
     decomposition=_dropout_in_ops,
+    dtypes=with_activations("x", dtype=[0]),
     batch=_dropout_in_batch,
 )
 

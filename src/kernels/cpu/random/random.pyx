@@ -2,7 +2,7 @@
 
 Operands: a row-major output, then the draw. Of several draws, each fills an equal part.
 """
-from ..._call cimport Call, Layout, ceil_div, item_size
+from ..._call cimport BFLOAT16, Call, Layout, ceil_div, item_size
 from ...system.debug cimport count_path
 from ..sharing cimport Share, for_shares
 from ..simd.vectors cimport *
@@ -107,21 +107,53 @@ cdef void dropout_batches(
     )
 
 
+cdef void copy_run(
+    char* target, bint to_bf16, const char* source, bint from_bf16, int64_t count
+) noexcept nogil:
+    cdef int64_t at = 0
+    cdef vec values
+    while at < count:
+        values = load_any(advanced(<real*>source, at, from_bf16), count - at, from_bf16)
+        store_any(advanced(<real*>target, at, to_bf16), values, count - at, to_bf16)
+        at += LANES
+
+
+cdef void mixed_dropout_batches(
+    const Call* call, int64_t first, int64_t end, char* scratch
+) noexcept nogil:
+    """The same where the input or the output is bfloat16."""
+    cdef int out_type = call.layouts[0].dtype, x_type = call.layouts[2].dtype
+    cdef int64_t count
+    first, end = first * BATCH, min(end * BATCH, call.layouts[0].size)
+    while first < end:
+        count = min(end - first, 8 * BATCH)
+        copy_run(scratch, False, call.data[2] + first * item_size(x_type), x_type == BFLOAT16, count)
+        drop_run(
+            <real*>scratch, <real*>scratch, key_of(call.data[1]), first, count,
+            call.settings.dropout.p,
+        )
+        copy_run(
+            call.data[0] + first * item_size(out_type), out_type == BFLOAT16, scratch, False, count
+        )
+        first += count
+
+
 cdef int fill(Call* call, Share share) noexcept nogil:
     cdef int64_t draws = call.layouts[1].size // 2, _draw
     cdef Layout part = call.layouts[0][0]
-    cdef const Layout* layout = &part
+    cdef const Layout* layouts[3]
     cdef char* data[3]
     cdef Call one = call[0]
     part.size //= max(draws, 1)
     data[0], data[1], data[2] = call.data[0], call.data[1], call.data[call.count - 1]
-    one.data, one.layouts = data, &layout
+    layouts[0], layouts[1], layouts[2] = &part, call.layouts[1], call.layouts[call.count - 1]
+    one.data, one.layouts = data, layouts
     count_path("random: several batches" if part.size > BATCH else "random: one batch")
     for _draw in range(draws):
         for_shares(&one, share, ceil_div(part.size, BATCH), 8 * part.size)
         data[0] += part.size * item_size(part.dtype)
         data[1] += 2 * sizeof(int64_t)
-        data[2] += part.size * item_size(part.dtype)
+        data[2] += part.size * item_size(layouts[2].dtype)
     return 0
 
 
@@ -141,6 +173,9 @@ cdef int integers(Call* call) noexcept nogil:
 
 
 cdef int dropout(Call* call) noexcept nogil:
+    if BITS == 32 and BFLOAT16 in (call.layouts[0].dtype, call.layouts[2].dtype):
+        count_path("random: dropout of bfloat16")
+        return fill(call, mixed_dropout_batches)
     count_path("random: dropout")
     return fill(call, dropout_batches)
 
