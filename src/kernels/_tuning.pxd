@@ -97,14 +97,15 @@ cdef enum:
     MOST_TILES = 64  # a block for which each task transforms the filters, and all that fit
     FEWEST_TILES = 8  # the smallest that such a block is made, to give more threads a task
     # The rest are by hand.
+    TRANSFORMED_INPUTS = 8  # whose filters one task transforms for the others
     FEW_TILES = 128  # up to so many, transforming the filters in each task beats storing them
     FEWEST_CHANNELS = 16  # for the transform: with fewer, a vector of the widest target is not full
     MOST_CHANNEL_BYTES = 8192  # with more, too few tiles' patches fit in a thread's scratch space
     GRADIENT_TASKS = 32  # a weight's gradient is split over the pixels for at least so many (bits)
     SPLIT_CYCLES = 65536  # and for the square root of its cycles over this (bits)
     JOINED_OUTPUTS = 4  # that one task adds up the splits' sums for
-    # A share of it has at least so many, so that its products take ten times as long as its sums.
-    SPLIT_PIXELS = 1024
+    # A share of it has at least so many, so that its products take five times as long as its sums.
+    SPLIT_PIXELS = 512
     SPLIT_TILES = 64
 
 # The model of a product's cycles, which chooses its method (bits) and its number of tasks.

@@ -5,6 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import hotgrad as hg
+from hotgrad.kernels.system import debug
 
 
 @pytest.fixture
@@ -96,3 +97,32 @@ def test_depthwise_padding_times_a_weight_that_is_not_finite_is_nan(
     operands = hg.tensor(x.astype(dtype)), hg.tensor(weight.astype(dtype))
     out = hg.conv2d(*operands, stride=stride, padding=2, dilation=dilation, groups=channels)
     np.testing.assert_array_equal(out, terms.sum((4, 5)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((5, 20, 14, 14), (50, 20, 5, 5), {"padding": 2}),
+        ((2, 130, 9, 40), (3, 130, 5, 4), {"padding": (0, 3), "dilation": (1, 2)}),
+        ((3, 40, 31, 250), (2, 20, 2, 3), {"stride": (2, 1), "groups": 2}),
+    ],
+)
+def test_few_outputs_go_by_the_window_s_columns(image, weight, options, dtype):
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(0)
+    x, w, bias = (rng.standard_normal(shape).astype(dtype) for shape in (image, weight, weight[:1]))
+    w[0, 0, 0, 0] = np.inf  # which makes NaN of the padding
+    sides = np.broadcast_to(options.get("padding", 0), 2)
+    padded = np.pad(x, [(0, 0), (0, 0), *((side, side) for side in sides)])
+    expected = torch.conv2d(
+        *(torch.tensor(each).double() for each in (padded, w, bias)), **options | {"padding": 0}
+    )
+    debug.set_path_counting(True)
+    try:
+        found = hg.conv2d(x, w, bias, **options)
+    finally:
+        debug.set_path_counting(False)
+    assert "direct: by the window's columns" in debug.take_path_counts() or weight[0] > 16
+    # Each of n terms adds a rounding of a sum of size sqrt(n), and those errors add like noise.
+    np.testing.assert_allclose(found, expected, 0, 4 * w[0].size * np.finfo(dtype).eps)

@@ -130,6 +130,15 @@ class _Method:
         plain = microkernels.plain(dtype)
         self.settings = {"microkernel": self.kernel.address, "plain_microkernel": plain.address}
 
+    def prepared(self, filters: Array, width: int) -> tuple[Array, int]:
+        """The filters as the kernel wants them for an image so wide, and its workspace's size."""
+        _, inputs, rows, columns = filters.shape
+        if self.slides[1].stride == 1 and not self.transforms:
+            size = self.family.narrow_workspace_bytes(*self.sizes[:4], columns, width)
+            if size:
+                return reshape(permute(filters, (3, 0, 1, 2)), (-1, inputs, rows, 1)), size
+        return filters, self.family.workspace_bytes(*self.sizes)
+
     def source(self, x: Array) -> Array:
         """An image whose pixels would each be rounded for several windows is rounded first."""
         down, across = self.slides
@@ -186,7 +195,7 @@ def _convolve_into(
     for filters, part, image, *epilogue in zip(_groups_of(weight, 0, groups), *parts, strict=True):
         filters = permute(filters, (1, 0, 2, 3)) if back else filters
         method = _method(part.shape, image.shape[3], slides, autocast, part, image, *epilogue)
-        size = method.family.workspace_bytes(*method.sizes)
+        filters, size = method.prepared(filters, image.shape[2])
         spaces = empty((size,), np.uint8), method.allowed and empty(part.shape[:3], np.uint8)
         operands = part, method.source(image), filters, method.allowed, *spaces, *epilogue
         _launch(_CONVOLVE, slides, *operands, relu=after.relu, op_name=name, **method.settings)

@@ -17,6 +17,7 @@ include "filters.pxi"
 include "windows.pxi"
 include "direct.pxi"
 include "direct_gradient.pxi"
+include "narrow.pxi"
 include "winograd_transforms.pxi"
 include "winograd_checks.pxi"
 include "winograd.pxi"
@@ -46,6 +47,7 @@ cdef int convolve(Call* call) noexcept nogil:
 
     Images are (batch, height, width, channels). The workspace is for the packed or transformed
     weight. DOUBTFUL has a byte for each output pixel, where the transform marks those to be redone.
+    A weight with more outputs than OUT is laid out as narrow.pxi describes.
     """
     cdef Convolution c = convolution_of(call)
     c.scale, c.bias = <real*>call.data[<int>SCALE], <real*>call.data[<int>BIAS]
@@ -54,7 +56,10 @@ cdef int convolve(Call* call) noexcept nogil:
         if convolve_by_transform(call, &c, call.data[<int>DOUBTFUL]):
             return 0
         count_path("winograd: all redone")
-    convolve_directly(call, &c, NULL)
+    if c.weight.outputs > c.out.channels:
+        convolve_by_columns(call, &c)
+    else:
+        convolve_directly(call, &c, NULL)
     return 0
 
 
@@ -89,6 +94,20 @@ def transform_pays(tuple out, int64_t inputs):
         and max(inputs, c.weight.outputs) * sizeof(real) <= MOST_CHANNEL_BYTES
         and POINTS * start_job(&c).tiles <= 6 * pixels_of(&c.out)
     )
+
+
+def narrow_workspace_bytes(
+    size_t microkernel, tuple out, int64_t inputs, int64_t taps, int64_t columns, int64_t width
+):
+    """Zero, unless it pays to go by the window's columns, over an input of this width."""
+    cdef Convolution c = shaped(microkernel, out, inputs, taps)
+    c.x.width = width
+    if not columns_pay(&c, columns):
+        return 0
+    c.weight.outputs, c.weight.width = columns * c.weight.outputs, taps // columns
+    cdef DirectJob job = direct_job(&c, WINDOW_DEPTH)
+    cdef Packed filters = packed_filters(&job, NULL)
+    return packed_bytes(&filters)
 
 
 def workspace_bytes(size_t microkernel, tuple out, int64_t inputs, int64_t taps, bint transforms):

@@ -4,6 +4,7 @@
 
 cdef enum:
     WIDEST_BLOCK = 8 * CHANNEL_BLOCK  # the outputs whose staged sums fit in the scratch space
+    FEWEST_TASK_PIXELS = 192
     GATHERED_ROWS = 24  # the windows that are gathered at a time, and then multiplied from L1
 
 cdef struct DirectJob:
@@ -13,6 +14,7 @@ cdef struct DirectJob:
     int64_t pixel_tasks, output_tasks, splits
     int64_t width  # the outputs that are worked on at a time
     Packed filters  # all of them, if the tasks share them
+    int64_t packed_outputs  # by each task that packs those
     const char* wanted  # for each output pixel, whether to compute it. NULL means all
 
 # Consecutive output pixels, counted from the first of their group.
@@ -59,11 +61,22 @@ cdef inline Packed packed_filters(const DirectJob* job, char* data) noexcept nog
 
 cdef void packing_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const DirectJob* job = <DirectJob*>context
-    cdef int64_t number = index % job.blocks, output = index // job.blocks * CHANNEL_BLOCK
-    cdef Packed target = packed_from(job.filters, number * packed_depth(job), output)
-    pack_filters(
-        &target, job.c, depth_block(job, number, output, output + CHANNEL_BLOCK), <real*>scratch
-    )
+    cdef int64_t number = index % job.blocks, output = index // job.blocks * job.packed_outputs
+    cdef Packed target = packed_from(job.filters, number * packed_depth(job), 0)
+    cdef FilterBlock block = depth_block(job, number, output, output + job.packed_outputs)
+    pack_filters(&target, output, job.c, block, <real*>scratch)
+
+
+cdef void share_filters(const Call* call, DirectJob* job) noexcept nogil:
+    """Pack them all into the workspace, in narrow blocks if there would be too few tasks."""
+    cdef int64_t outputs = job.c.weight.outputs
+    count_path("direct: filters packed once")
+    job.filters, job.packed_outputs = packed_filters(job, job.c.workspace), CHANNEL_BLOCK
+    if job.blocks * outputs < 2 * thread_count(call) * CHANNEL_BLOCK:
+        job.packed_outputs = LANES
+    if packed_bytes(&job.filters) < SHARE_WORK * sizeof(real):
+        job.packed_outputs = outputs
+    run_tasks(call, packing_task, job, job.blocks * ceil_div(outputs, job.packed_outputs))
 
 
 cdef void multiply_in_place(
@@ -162,39 +175,56 @@ cdef inline int64_t list_wanted(
     return found
 
 
-cdef void convolve_group(
-    const DirectJob* job, int64_t pixel, int64_t pixels, int64_t output, int64_t end, char* scratch
-) noexcept nogil:
-    """Some pixels and some outputs, whose sums stay in cache over all the blocks of the depth."""
-    cdef const Convolution* c = job.c
-    cdef PixelRun runs[WINDOW_ROWS]
-    cdef int64_t count = list_wanted(runs, job, pixel, pixels), number, i
+cdef inline Matrix staged_sums(const DirectJob* job, char* scratch) noexcept nogil:
     cdef int64_t step = job.width + (LANES if job.width > CHANNEL_BLOCK else 0)
-    cdef Matrix sums = matrix(<real*>(scratch + <int>SUMS_AT), step, 1), absent = matrix(NULL, 0, 0)
-    cdef bint finishes = (
-        job.blocks == 1 and c.scale == NULL and c.addend.data == NULL and is_one_matrix(&c.out)
-    )
+    return matrix(<real*>(scratch + <int>SUMS_AT), step, 1)
+
+
+cdef void multiply_group(
+    const DirectJob* job, const PixelRun* runs, int64_t count, int64_t output, int64_t end,
+    Product* results, char* scratch,
+) noexcept nogil:
+    """Some pixels and some outputs, whose sums stay in cache over all the blocks of the depth.
+
+    The product says where those of the group's first pixel go, and how they are finished.
+    """
+    cdef const Convolution* c = job.c
+    cdef int64_t number, i
     cdef FilterBlock block
     cdef Packed filters
     cdef Product p
-    count_path("direct: sums to the output" if finishes else "direct: sums staged")
     for number in range(job.blocks if count else 0):
         block = depth_block(job, number, output, end)
         filters = packed_from(job.filters, number * packed_depth(job), output)
         if not filters.data:
             filters = packed_at(c.kernel, scratch, packed_depth(job), block.outputs)
-            pack_filters(&filters, c, block, <real*>(scratch + <int>WINDOWS_AT))
+            pack_filters(&filters, 0, c, block, <real*>(scratch + <int>WINDOWS_AT))
         for i in range(count):
-            p = bare_product(
-                runs[i].count, block.outputs, 0, absent, absent, submatrix(sums, runs[i].start, 0)
-            )
-            if finishes:
-                p.out = submatrix(rows_of(&c.out), pixel + runs[i].start, output)
-                p.addend, p.relu = matrix(c.bias + output if c.bias else NULL, 0, 1), c.slide.relu
+            p = results[0]
+            p.rows, p.columns = runs[i].count, block.outputs
+            move_output(&p, runs[i].start, 0)
             multiply_windows(&p, number > 0, &filters, c, &block, runs[i].at, scratch)
+
+
+cdef void convolve_group(
+    const DirectJob* job, int64_t pixel, int64_t pixels, int64_t output, int64_t end, char* scratch
+) noexcept nogil:
+    cdef const Convolution* c = job.c
+    cdef PixelRun runs[WINDOW_ROWS]
+    cdef int64_t count = list_wanted(runs, job, pixel, pixels), i
+    cdef Matrix sums = staged_sums(job, scratch)
+    cdef Product p = bare_product(0, 0, 0, sums, sums, sums)
+    cdef bint finishes = (
+        job.blocks == 1 and c.scale == NULL and c.addend.data == NULL and is_one_matrix(&c.out)
+    )
+    count_path("direct: sums to the output" if finishes else "direct: sums staged")
+    if finishes:
+        p.out = submatrix(rows_of(&c.out), pixel, output)
+        p.addend, p.relu = matrix(c.bias + output if c.bias else NULL, 0, 1), c.slide.relu
+    multiply_group(job, runs, count, output, end, &p, scratch)
     for i in range(0 if finishes else count):
         finish_pixels(
-            c, submatrix(sums, runs[i].start, 0), runs[i].at, runs[i].count, output, block.outputs
+            c, submatrix(sums, runs[i].start, 0), runs[i].at, runs[i].count, output, end - output
         )
 
 
@@ -243,11 +273,9 @@ cdef void convolve_directly(
     job.width = max(min(job.width, WIDEST_BLOCK, output_blocks * CHANNEL_BLOCK), CHANNEL_BLOCK)
     job.wanted = wanted
     if pixels > WINDOW_ROWS:
-        count_path("direct: filters packed once")
-        job.filters = packed_filters(&job, c.workspace)
-        run_tasks(call, packing_task, &job, job.blocks * output_blocks)
-    # A task reads all of its filters for each group of pixels, so those groups are kept long.
-    job.pixel_tasks = max(min(tasks, pixels // WINDOW_ROWS), 1)
+        share_filters(call, &job)
+    # A task reads all of its filters for each group of pixels, so those groups are not made short.
+    job.pixel_tasks = max(min(tasks, pixels // FEWEST_TASK_PIXELS), 1)
     job.output_tasks = min(ceil_div(tasks, job.pixel_tasks), output_blocks)
     job.pixel_tasks = min(ceil_div(tasks, job.output_tasks), ceil_div(pixels, c.kernel.mr))
     if job.blocks > 1:

@@ -73,8 +73,8 @@ cdef inline Packed plain_rows(void* data) noexcept nogil:
 
 
 cdef void copy_filters(
-    const Packed* rows, const Filters* f, const FilterBlock* block, int64_t input_rows,
-    int64_t tap_rows,
+    const Packed* rows, int64_t column, const Filters* f, const FilterBlock* block,
+    int64_t input_rows, int64_t tap_rows,
 ) noexcept nogil:
     """Copy a block to panels of plain rows. The lanes past its outputs, in their vector, are 0."""
     cdef Cursor at = first_element(f, block)
@@ -87,8 +87,8 @@ cdef void copy_filters(
         output = 0
         while output < block.outputs:
             source = f.data + span.offset + (block.first_output + output) * f.output_step
-            target = <real*>panel_at(rows, 0, output) + (output & rows.nr - 1)
-            step, left = panel_width(rows, output), block.outputs - output
+            target = <real*>panel_at(rows, 0, column + output) + (column + output & rows.nr - 1)
+            step, left = panel_width(rows, column + output), block.outputs - output
             if left >= LANES:
                 read_span(target, step, &span, source, f.output_step, ahead, LANES)
             else:
@@ -97,17 +97,17 @@ cdef void copy_filters(
 
 
 cdef void pack_filters(
-    const Packed* target, const Convolution* c, FilterBlock block, real* staging
+    const Packed* target, int64_t column, const Convolution* c, FilterBlock block, real* staging
 ) noexcept nogil:
     """The rows of one tap follow each other, as the channels of a pixel do."""
     cdef Packed rows = plain_rows(staging)
     cdef Matrix staged = matrix(staging, CHANNEL_BLOCK, 1)
     cdef int64_t first = block.first_output, outputs = block.outputs, done = 0
     if c.kernel.in_place == ANYTHING:
-        copy_filters(target, &c.weight, &block, 1, block.inputs)
+        copy_filters(target, column, &c.weight, &block, 1, block.inputs)
         return
     while done < outputs:
         block.first_output, block.outputs = first + done, min(outputs - done, CHANNEL_BLOCK)
-        copy_filters(&rows, &c.weight, &block, 1, block.inputs)
-        c.kernel.pack_b(target, 0, done, &staged, block.taps * block.inputs, block.outputs)
+        copy_filters(&rows, 0, &c.weight, &block, 1, block.inputs)
+        c.kernel.pack_b(target, 0, column + done, &staged, block.taps * block.inputs, block.outputs)
         done += CHANNEL_BLOCK

@@ -68,6 +68,10 @@ cdef inline int64_t pixels_of(const Image* image) noexcept nogil:
     return image.batch * image.height * image.width
 
 
+cdef inline int64_t weight_size(const Filters* f) noexcept nogil:
+    return f.outputs * f.inputs * f.height * f.width
+
+
 cdef inline bint is_one_matrix(const Image* image) noexcept nogil:
     """Whether its pixels are evenly spaced."""
     return (

@@ -62,6 +62,8 @@ cdef inline void gather_rows(
     cdef int64_t height = c.x.height, width = c.x.width, window = c.weight.width
     cdef int64_t down = c.slide.dilation_down, across = c.slide.dilation_across
     cdef int64_t first_line = 0, first_column = block.first_tap, column, top, left, y, x, i, _pixel
+    cdef int64_t before, end, inside
+    cdef bint by_lines = count < taps and across == 1
     cdef Pixel at = start[0]
     cdef const real* source
     cdef real* target
@@ -77,7 +79,20 @@ cdef inline void gather_rows(
             left = at.x * c.slide.stride_across - c.slide.left
             source = pixel_of(&c.x, at.image, top, left)
             y, x, column = top + first_line * down, left + first_column * across, first_column
-            for i in range(taps):
+            # Where a line of the window is one run, so is its part inside the image.
+            before = min(max(-left, 0), window) * inputs
+            end = max(min(width - left, window), 0) * inputs
+            for i in range(count if by_lines else 0):
+                inside = end - before if <size_t>(top + i * down) < <size_t>height else 0
+                copy_run(target, zeros, before if inside > 0 else length, bf16, is_whole)
+                if inside > 0:
+                    copy_run(
+                        advanced(target, before, bf16),
+                        advanced(source, runs.offsets[i] + before, bf16), inside, bf16, is_whole,
+                    )
+                    copy_run(advanced(target, end, bf16), zeros, length - end, bf16, is_whole)
+                target = advanced(target, length, bf16)
+            for i in range(0 if by_lines else taps):
                 copy_run(
                     target, advanced(source, runs.taps[i], bf16)
                     if <size_t>y < <size_t>height and <size_t>x < <size_t>width else &zeros[0],

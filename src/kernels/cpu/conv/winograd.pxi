@@ -14,7 +14,7 @@ cdef struct WinogradJob:
     const Convolution* c
     real* filters  # the transformed weight, or NULL if each task transforms what it needs
     int64_t down, across, tiles  # along the image's axes, and in all
-    int64_t block_tiles, tile_blocks, tile_tasks, output_tasks, splits
+    int64_t tile_blocks, tile_tasks, output_tasks, splits
     int64_t spoiled  # whether everything must be redone
     char* doubtful  # for each output pixel, whether it must be redone
     int64_t has_doubts  # whether any must
@@ -175,16 +175,37 @@ cdef inline int64_t stored_filters_bytes(const Convolution* c) noexcept nogil:
     return blocks * POINTS * point_step_for(CHANNEL_BLOCK) * sizeof(real)
 
 
+cdef inline real* designed_counts(real* block) noexcept nogil:
+    """Each task's count of designed filters, in the spare line after a block's first point."""
+    return block + CHANNEL_BLOCK * CHANNEL_BLOCK
+
+
 cdef void filters_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef WinogradJob* job = <WinogradJob*>context
-    cdef int64_t input_blocks = ceil_div(job.c.weight.inputs, CHANNEL_BLOCK)
-    cdef int64_t output = index // input_blocks, input = index % input_blocks
-    cdef FilterBlock block = square_block(&job.c.weight, output, input)
-    if not transform_filters(
-        stored_filters(job, output, input), point_step_for(CHANNEL_BLOCK), job.c, &block,
-        <real*>scratch,
-    ):
-        relaxed_store(&job.spoiled, True)
+    cdef int64_t parts = ceil_div(job.c.weight.inputs, TRANSFORMED_INPUTS)
+    cdef int64_t output = index // parts, first = index % parts * TRANSFORMED_INPUTS
+    cdef FilterBlock block = square_block(&job.c.weight, output, 0)
+    cdef real* target = stored_filters(job, output, first // CHANNEL_BLOCK)
+    block.first_input, block.inputs = first, min(job.c.weight.inputs - first, TRANSFORMED_INPUTS)
+    first %= CHANNEL_BLOCK
+    designed_counts(target)[first // TRANSFORMED_INPUTS] = transform_filters(
+        target + first * CHANNEL_BLOCK, point_step_for(CHANNEL_BLOCK), job.c, &block, <real*>scratch
+    )
+
+
+cdef bint has_designed_block(const WinogradJob* job) noexcept nogil:
+    """Of the stored filters."""
+    cdef const Filters* f = &job.c.weight
+    cdef int64_t output, input, part
+    cdef real count
+    for output in range(ceil_div(f.outputs, CHANNEL_BLOCK)):
+        for input in range(ceil_div(f.inputs, CHANNEL_BLOCK)):
+            count = 0
+            for part in range(ceil_div(square_block(f, output, input).inputs, TRANSFORMED_INPUTS)):
+                count += designed_counts(stored_filters(job, output, input))[part]
+            if count > CHANCE_PATTERNS:
+                return True
+    return False
 
 
 cdef void convolve_tiles(
@@ -213,7 +234,7 @@ cdef void convolve_tiles(
                 )
             if job.filters:
                 filters = stored_filters(job, output, input)
-            elif not transform_filters(
+            elif CHANCE_PATTERNS < transform_filters(
                 filters, filter_step, job.c, &block, <real*>(scratch + <int>STAGING_AT)
             ):
                 relaxed_store(&job.spoiled, True)
@@ -237,9 +258,9 @@ cdef void winograd_task(void* context, int64_t index, char* scratch) noexcept no
     ):
         if relaxed_load(&job.spoiled):
             return
-        first = number * job.block_tiles
+        first = share_start(job.tiles, job.tile_blocks, number)
         convolve_tiles(
-            job, first, min(job.block_tiles, job.tiles - first),
+            job, first, share_start(job.tiles, job.tile_blocks, number + 1) - first,
             share_start(output_blocks, job.output_tasks, across),
             share_start(output_blocks, job.output_tasks, across + 1), scratch,
         )
@@ -261,13 +282,17 @@ cdef bint convolve_by_transform(
         count_path("winograd: filters transformed once")
         most = min(most, STREAMED_TILES, ceil_div(job.tiles, threads))
         job.filters = <real*>c.workspace
-        run_tasks(call, filters_task, &job, input_blocks * output_blocks)
+        run_tasks(
+            call, filters_task, &job, ceil_div(c.weight.inputs, TRANSFORMED_INPUTS) * output_blocks
+        )
+        if has_designed_block(&job):
+            return False
     else:
         count_path("winograd: filters transformed by each task")
         most = min(most, max(ceil_div(job.tiles, ceil_div(threads, output_blocks)), FEWEST_TILES))
-    cdef int64_t unit = c.plain_kernel.mr if job.filters else 1
-    job.block_tiles = min(even_block(job.tiles, most, unit), most)
-    job.tile_blocks = ceil_div(job.tiles, job.block_tiles)
+    job.tile_blocks = ceil_div(job.tiles, most)
+    if job.tile_blocks > threads:  # so that every thread has as many
+        job.tile_blocks = round_up(job.tile_blocks, threads)
     job.tile_tasks = min(job.tile_blocks, MAX_TASKS_PER_THREAD * threads)
     job.output_tasks = min(ceil_div(threads, job.tile_tasks), output_blocks)
     if job.output_tasks > 1:

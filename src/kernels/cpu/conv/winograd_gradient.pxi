@@ -148,10 +148,6 @@ cdef inline int64_t first_pixel(const WinogradJob* job, int64_t line) noexcept n
     return (line // job.down * out.height + line % job.down * TILE) * out.width
 
 
-cdef inline int64_t weight_size(const Filters* f) noexcept nogil:
-    return f.outputs * f.inputs * f.height * f.width
-
-
 cdef void join_splits_task(void* context, int64_t index, char* scratch) noexcept nogil:
     cdef const WinogradJob* job = <WinogradJob*>context
     cdef const Filters* f = &job.c.weight

@@ -172,10 +172,10 @@ cdef inline vec is_designed(const vec* v) noexcept nogil:
     return select(equal(least, splat(0)) | equal(from_bits(bits), one), one, splat(0))
 
 
-cdef bint transform_filters(
+cdef real transform_filters(
     real* target, int64_t point_step, const Convolution* c, const FilterBlock* whole, real* staging
 ) noexcept nogil:
-    """Write a row of CHANNEL_BLOCK for each input, at each point. Fails on designed filters."""
+    """Write a row of CHANNEL_BLOCK for each input, at each point. It counts the designed filters."""
     cdef FilterBlock block = whole[0]
     cdef Packed rows = plain_rows(staging)
     cdef int64_t done = 0, input, at, tap_step = CHANNEL_BLOCK, start = 0
@@ -188,7 +188,7 @@ cdef bint transform_filters(
         start, tap_step = 8 * CHANNEL_BLOCK, -tap_step
     while done < whole.inputs:
         block.first_input, block.inputs = whole.first_input + done, min(whole.inputs - done, LANES)
-        copy_filters(&rows, &c.weight, &block, 9, 1)
+        copy_filters(&rows, 0, &c.weight, &block, 9, 1)
         for input in range(block.inputs):
             at = 0
             while at < block.outputs:
@@ -207,7 +207,7 @@ cdef bint transform_filters(
                         place += point_step
                 at += LANES
         done += block.inputs
-    return sum_lanes(designed) <= CHANCE_PATTERNS
+    return sum_lanes(designed)
 
 
 cdef inline void load_points(vec* v, const real* source, int64_t step, int size) noexcept nogil:
