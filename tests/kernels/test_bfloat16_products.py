@@ -98,9 +98,13 @@ def test_batches_addends_relu_and_masks(rows, autocast, forced):
 
 
 @pytest.mark.hardware
-@pytest.mark.skipif("avx512_bf16" not in available(), reason="needs AVX-512 BF16 to compare with")
+@pytest.mark.parametrize(
+    "pair", [("avx512_bf16", "dot_pairs model"), ("amx", "amx model"), ("amx_model", "amx model")]
+)
 @pytest.mark.parametrize("exponents", [(-2, 2), (-70, -58), (-135, -120), (55, 66), (-140, 127)])
-def test_the_model_gives_the_bits_of_the_instruction(exponents):
+def test_the_model_gives_the_bits_of_the_instruction(exponents, pair):
+    if pair[0] not in available():
+        pytest.skip(f"needs {pair[0]} to compare with")
     rng = np.random.default_rng(0)
     for depth in (2, 3, 64):
         a, b = (
@@ -112,7 +116,7 @@ def test_the_model_gives_the_bits_of_the_instruction(exponents):
         a[0, 0], a[1, 1], b[0, 2] = np.nan, np.inf, 0
         results = []
         try:
-            for name in ("avx512_bf16", "dot_pairs model"):
+            for name in pair:
                 force(name)
                 with hg.autocast():
                     results.append(hg.matmul(a, b).numpy())

@@ -5,7 +5,7 @@
 
 #include "bfloat16.h"
 
-#if defined(__AMX_BF16__) && defined(HG_BFLOAT16_X86)
+#if (defined(__AMX_BF16__) || defined(__AMXBF16__)) && defined(HG_BFLOAT16_X86) /* older clang */
 #define HG_HAS_AMX 1
 #if defined(__linux__)
 #include <errno.h>
