@@ -7,6 +7,7 @@ from ..._call cimport (
 from ..._tuning cimport *
 from ...system.debug cimport count_path, counting
 from ..sharing cimport for_shares
+from .follower cimport Follower
 from .microkernel cimport *
 from .product cimport PRODUCT_SCRATCH
 
@@ -27,6 +28,7 @@ cdef enum:
     MASK = 4
     PACKED = 5
     KEPT = 6
+    FOLLOWER = 7
 
 cdef struct Job:
     const Call* call
@@ -38,6 +40,7 @@ cdef struct Job:
     int64_t column_tasks
     int64_t depth_tasks  # if more than one, each leaves its sums in `partial`
     real* partial
+    Follower* follower  # NULL unless the tasks run one
 
 include "batched_dots.pxi"
 
@@ -125,6 +128,9 @@ cdef void product_task(void* context, int64_t index, char* scratch) noexcept nog
     method.b = packed_from(method.b, k, column)
     if job.matrices == 1:
         multiply_by(&share, &method, &method.b, scratch)
+        if job.follower:
+            count_path("product: tasks run the chain that follows")
+            job.follower.run(job.follower.context, row, share.rows, column, share.columns, scratch)
         return
     count_path("product: batch along one axis" if last == 0 else "product: batch along several")
     k = 0  # matrices left along the last axis of the batch
@@ -358,7 +364,7 @@ cdef inline Product product_of(const Call* call) noexcept nogil:
 cdef int product(Call* call) noexcept nogil:
     """Operands: out, a, b, then an addend, a mask and what `pack` made of b, which may be absent.
 
-    A plan may give one more: a packed b from an earlier replay, which is preferred.
+    A plan may give two more: a packed b from an earlier replay, which is preferred, and a Follower.
 
     The first three have at least two axes. All broadcast to the output, whose addend may be itself.
     Beside float32 ones, any of them may be bfloat16.
@@ -390,7 +396,11 @@ cdef int product(Call* call) noexcept nogil:
     if packed and not (job.method.flip or job.method.skipped):
         job.method.b = packed_at(kernel, packed, p.depth, p.columns)
     cdef int64_t tasks = share_out(&job)
-    if tasks == 1 and job.matrices == 1:
+    job.follower = NULL
+    if call.count > FOLLOWER and job.matrices == job.depth_tasks == 1 and not job.method.flip:
+        job.follower = <Follower*>call.data[FOLLOWER]
+        job.follower.is_taken = True
+    if tasks == 1 and job.matrices == 1 and not job.follower:
         multiply_by(&job.product, &job.method, &job.method.b, call.scratch)
     else:
         run_tasks(call, product_task, &job, tasks)
