@@ -84,6 +84,19 @@ def padded_linear(draw, name):
     return Case(run, run, [real((rows, depth), -1, 1), real((depth, columns), -1, 1), kept])
 
 
+@entry("gated_product", weight=2)
+def gated_product(draw, name):
+    """In a trace, the tasks of a large product also run the elementwise ops that follow it."""
+    rows, depth, columns = draw.size(700, 200), draw.size(100, 16), draw.size(700, 330)
+
+    def gated(silu):
+        return lambda x, gate, up, bias: silu(x @ gate) * (x @ up + bias)
+
+    shapes = (rows, depth), (depth, columns), (depth, columns), (columns,)
+    operands = [real(shape, -1, 1) for shape in shapes]
+    return Case(gated(hg.silu), gated(torch.nn.functional.silu), operands)
+
+
 @entry("inner_products", weight=3)
 def inner_products(draw, name):
     """A batch of them, along any one axis."""

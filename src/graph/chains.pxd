@@ -1,7 +1,8 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from ..kernels._call cimport Call
+from ..kernels._call cimport Call, KernelFunction, Settings
+from ..kernels.arrays.launch cimport Launch
 from ..kernels.cpu.elementwise.block cimport MAP_OPERANDS, BlockFunction
 
 cdef enum:
@@ -25,12 +26,15 @@ cdef struct Links:
     int64_t item_size
     int64_t cost
     Link links[MAX_LINKS]
+    KernelFunction product  # whose tasks run the links on their own blocks, or NULL
+    const Settings* product_settings
 
 
 @cython.final
 cdef class Chain:
     cdef Links links
-    cdef readonly list launches
+    cdef readonly list launches  # those of the links, and then any product
+    cdef readonly Launch product
     cdef readonly tuple operands
 
     cdef keep_in_tiles(self, dict tiles)

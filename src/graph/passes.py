@@ -8,6 +8,7 @@ from ..core.transform import as_tuple
 from . import epilogues, linear_losses, lookup_products, norm_gradients, products, rotations
 from .activations import keep_activations_in_bfloat16
 from .graph import Graph, Node
+from .neighbours import bring_together, recompute_gate
 from .rewriting import Rewriter, rewrite, rule
 from .used_rows import used_rows_rule
 from .variable_updates import update_variables_in_place
@@ -50,8 +51,10 @@ PASSES = (
     norm_gradients.RULES,
     epilogues.INTO_NORMS,
     [products.stack_shallow_products],
+    [recompute_gate],
 )
 
 
 def simplify(graph: Graph) -> Graph:
-    return keep_activations_in_bfloat16(update_variables_in_place(rewrite(graph, *PASSES)))
+    graph = bring_together(update_variables_in_place(rewrite(graph, *PASSES)))
+    return keep_activations_in_bfloat16(graph)

@@ -45,8 +45,8 @@ def _sums(graph: Rewriter, value: int | None) -> list[tuple[_Term, _Term]]:
 
 @rule(CONCAT)
 def fuse_rotation(graph: Rewriter, node: Node) -> Node | None:
-    spec, last = graph.specs[node.output], len(graph.shape(node.output)) - 1
-    if len(node.inputs) != 2 or node.attrs.axis != last or node.output in graph.devices:
+    spec, last = graph.specs[node.output], node.attrs.axis
+    if len(node.inputs) != 2 or node.output in graph.devices or last != len(spec.shape) - 1:
         return None
     first, second = (_sums(graph, part) for part in node.inputs)
     for (a_cos, b_sin), others in itertools.product(first, second):

@@ -116,7 +116,7 @@ cdef class Plan:
         for step in self.calls:
             if type(step) is Chain:
                 tiles = {}
-                for array in step.operands:
+                for array in step.own_operands:
                     life = lives.get(array.storage)
                     if life is not None and life[1] == life[2]:
                         tiles[array.storage], self.homes[array.storage] = len(tiles), (FIXED, 0)

@@ -1,0 +1,107 @@
+"""Bringing elementwise ops next to each other, so that a plan runs them as one chain.
+
+`silu(gate(x)) * up(x)` has a product between its two elementwise ops, and its gradient has two.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from ..kernels.launchers.elementwise import Formula
+from ..ops.basic import MULTIPLY
+from ..ops.linalg.matrix_products import PRODUCT
+from ..ops.nn.activations import SILU, SILU_GRAD
+from .graph import READ, Graph, Node
+from .rewriting import Rewriter, rule
+
+FEWEST_ELEMENTS = 1 << 14  # a smaller value is still in cache when its turn comes
+
+
+@rule(MULTIPLY)
+def recompute_gate(graph: Rewriter, node: Node) -> Node | None:
+    """SwiGLU's gradient reads silu's input anyway, so it need not also have its result stored."""
+    for name, value in node.operands._asdict().items():
+        silu = graph.producer(value, SILU)
+        if not silu or graph.is_returned(value) or value in graph.devices:
+            continue
+        if math.prod(graph.shape(value)) < FEWEST_ELEMENTS:
+            continue
+        first, *others = graph.consumers(value)
+        last = graph.consumers(silu.operands.x)[-1]
+        if first.op is MULTIPLY and others == [node] and last.op is SILU_GRAD:
+            return node.changed(**{name: graph.emit(SILU, silu.operands.x)})
+    return None
+
+
+class _Schedule:
+    """The nodes in *runs*. Each is one node, or large elementwise nodes that follow each other."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._specs, self.runs = graph.specs, list[list[Node]]([[]])
+        self._uses = Counter([*graph.results, *(x for node in graph.nodes for x in node.inputs)])
+        self._run_of: dict[int | None, int] = {}
+        self._elementwise: dict[int | None, Node] = {}  # by their outputs
+        self._unread: dict[int | None, Node] = {}  # products that nothing has read yet, likewise
+        self._updated = 0  # the last run that changes a Variable: no read is put off past it
+
+    def _size(self, value: int) -> int:
+        return math.prod(self._specs[value].shape)
+
+    def _put(self, node: Node, place: int) -> None:
+        if place == len(self.runs):
+            self.runs.append([])
+        self.runs[place].append(node)
+        self._run_of.update(dict.fromkeys(node.outputs, place))
+
+    def _put_off(self, node: Node, place: int) -> None:
+        if self._updated < (old := self._run_of[node.output]) < place:
+            self.runs[old].remove(node)
+            self._put(node, place)
+
+    def _last_run(self, products: list[Node]) -> int:
+        """The run at the end. A new one has the latest of the products that feed it just ahead."""
+        if self.runs[-1] and not self._elementwise.keys().isdisjoint(self.runs[-1][-1].outputs):
+            return len(self.runs) - 1
+        if products:
+            product = max(products, key=lambda each: self._run_of[each.output])
+            held = sum(self._size(x) for x in product.inputs if x is not None)
+            if held <= self._size(product.output):
+                self._put_off(product, len(self.runs))
+        return len(self.runs)
+
+    def add(self, node: Node) -> None:
+        products = [self._unread.pop(x) for x in node.inputs if x in self._unread]
+        if type(node.op.cpu) is not Formula or self._size(node.output) < FEWEST_ELEMENTS:
+            if node.variables and node.op is not READ:
+                self._updated = len(self.runs)
+            elif node.op is PRODUCT:
+                self._unread[node.output] = node
+            self._put(node, len(self.runs))
+            return
+        private = [
+            producer
+            for x in node.inputs
+            if (producer := self._elementwise.get(x)) and self._uses[x] == 1
+            if self._specs[producer.output].shape == self._specs[node.output].shape
+        ]
+        place = max([self._run_of.get(x, 0) for x in node.inputs], default=0)
+        if all(self._run_of[each.output] != place for each in private):
+            place = self._last_run(products)
+        for each in private:
+            if len(each.inputs) == 1:
+                self._put_off(each, place)
+        self._put(node, place)
+        self._elementwise[node.output] = node
+
+
+def bring_together(graph: Graph) -> Graph:
+    """Move an elementwise op next to the only one that reads it, and a product just before them.
+
+    Each move saves as much memory as it holds for longer.
+    """
+    if graph.devices:
+        return graph
+    schedule = _Schedule(graph)
+    for node in graph.nodes:
+        schedule.add(node)
+    return replace(graph, nodes=[node for run in schedule.runs for node in run])
