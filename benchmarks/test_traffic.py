@@ -2,12 +2,18 @@
 
 import pytest
 
-from .cases.traffic import share_written
+from .cases.traffic import UPDATES, written_bytes, written_with_amx
 from .cases.training import Step
 from .harness.worker import call_in_new_process
+
+GROUP = "bytes written under autocast, over those in float32"
 
 
 @pytest.mark.parametrize("name", ["resnet18", "lstm", "llama"])
 def test_autocast_writes_fewer_bytes(bench, name):
-    share = call_in_new_process(share_written, Step(name))
-    bench.figure("bytes written under autocast, over those in float32", name, share, "x", 0.6)
+    """Over the float32 step of the last release with `--release`, and else over today's."""
+    narrow = call_in_new_process(written_with_amx, Step(name))
+    wide = call_in_new_process(written_bytes, Step(name), "traced", **dict(bench.release))
+    bench.figure(GROUP, name, narrow.total() / wide.total(), "x", at_most=0.6)
+    del narrow[UPDATES], wide[UPDATES]
+    bench.figure(GROUP, f"{name}, without the optimiser's", narrow.total() / wide.total(), "x")

@@ -3,6 +3,7 @@
 import torch
 
 import hotgrad as hg
+from hotgrad.graph.activations import FEWEST_ELEMENTS
 from hotgrad.kernels.launchers.microkernels import available, force
 
 from ..cases import Case, entry
@@ -29,11 +30,11 @@ STEPS = {
 }
 
 
-@entry("bfloat16_activations", weight=4)
+@entry("bfloat16_activations", weight=2)
 def bfloat16_activations(draw, name):
     """Every value between the two products is a whole number below 256, so rounding keeps it."""
-    columns = draw.size(300)
-    rows, depth = 4096 // columns + draw.size(100), draw.size(3)
+    columns = draw.size(300, 8)
+    rows, depth = FEWEST_ELEMENTS // columns + draw.size(100), draw.size(3)
     step, microkernel = STEPS[draw.pick(*STEPS)], draw.pick(*MICROKERNELS)
 
     def between_products(lib, x, first, other, second):

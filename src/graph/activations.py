@@ -24,7 +24,8 @@ from ..kernels.launchers import microkernels
 from .graph import Graph, Node
 from .operands import SUMS, activations_of, only_moves
 
-FEWEST_ELEMENTS = 1 << 12  # a smaller value stays in the nearest cache either way
+# A smaller value stays in L2 either way. Rounding those made a small MLP's step 2% slower (Zen 5).
+FEWEST_ELEMENTS = 1 << 16
 
 
 class _Link(IntEnum):
@@ -58,6 +59,10 @@ class _Member:
         self.link = _Link.NOTHING
         if "autocast" in node.op.attributes:
             self.link = _Link.ROUNDING if _rounds(graph, node) else _Link.AUTOCAST
+        # Whether its result is just the sum of its terms, with no norm or relu in between.
+        self.adds_up = bool(self.terms and (self.is_sum or self.link)) and not getattr(
+            node.attrs, "relu", False
+        )
         # The inputs that it reads at their full precision.
         rounded = declared.factors if self.link is _Link.ROUNDING else ()
         self.needs_whole = [x for name, x in given if name not in rounded]
@@ -76,7 +81,8 @@ def _arguments(graph: Graph, node: Node) -> list[object]:
 
 
 def _may_round(node: Node) -> bool:
-    return "autocast" in node.op.attributes and bool(node.attrs.autocast)
+    is_declared = "autocast" in node.op.attributes and node.op.dtypes.activations
+    return bool(is_declared and node.attrs.autocast)
 
 
 def _member(graph: Graph, node: Node) -> _Member | None:
@@ -109,7 +115,7 @@ def _justified(graph: Graph, members: list[_Member], fixed: set[int | None]) -> 
     """The values whose rounding autocast allows. The `fixed` ones have to be float32."""
     origins, leads = _origins(graph, members), defaultdict[int, _Link](lambda: _Link.NOTHING)
     read_whole, exact = set(fixed), set[int]()
-    totals = {x for member in members if member.terms for x in member.makes}
+    totals = {x for member in members if member.adds_up for x in member.makes}
     for member in members:
         if member.moves and not totals.isdisjoint(member.takes):
             totals.update(member.makes)
@@ -162,15 +168,13 @@ def _tied(members: list[_Member]) -> Iterator[set[int]]:
 
 def keep_activations_in_bfloat16(graph: Graph) -> Graph:
     """The same nodes, with the values that lowering is to keep in bfloat16."""
-    if graph.devices or not any(map(_may_round, graph.nodes)):
+    if graph.devices or not any(_may_round(x) and _rounds(graph, x) for x in graph.nodes):
         return graph
     members, fixed = list[_Member](), set[int | None](graph.results)
     for node in graph.nodes:
         member = _member(graph, node)
         members += [member] if member else []
         fixed.update(member.refuses if member else node.inputs)
-    if not any(member.link is _Link.ROUNDING for member in members):
-        return graph
     allowed = _justified(graph, members, fixed)
     allowed.update(*[member.makes for member in members if member.moves])
     allowed -= fixed

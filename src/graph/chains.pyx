@@ -204,14 +204,6 @@ cdef class Chain:
                 link.bf16[i] = operand.layout.dtype == BFLOAT16 and link.tiles[i] < 0
                 link.converts |= link.bf16[i]
 
-    @property
-    def stored(self):
-        """The arrays that it writes to memory, and not just to a tile."""
-        return [
-            (<Launch>self.launches[number]).operands[0] for number in range(self.links.count)
-            if self.links.links[number].tiles[0] < 0
-        ] + [launch.operands[0] for launch in self.launches[self.links.count:]]
-
 
 cdef bint joins(Chain chain, dict seen, set written, Launch launch, const Link* link) except -1:
     """Tiles are independent only if all that touch written memory do so element for element."""

@@ -16,8 +16,9 @@ ULP = 2.0**-8  # the most that one rounding changes a value by, as a share of it
 
 
 @pytest.fixture(autouse=True)
-def rounding_microkernel():
-    """The processor's own if it has one, and else a software model."""
+def at_any_size(monkeypatch):
+    """With the processor's own microkernel if it has one, and else a software model."""
+    monkeypatch.setattr("hotgrad.graph.activations.FEWEST_ELEMENTS", 1)
     microkernels.force(microkernels.available()[0])
     yield
     microkernels.force(None)
@@ -88,6 +89,12 @@ def test_nothing_changes_without_autocast_or_a_microkernel_that_rounds():
     assert kept(gated, *[x.astype("float64") for x in (X, *WEIGHTS)]) == []
     microkernels.force(microkernels.plain("float32"))
     assert kept(gated, X, *WEIGHTS) == []
+
+
+def test_nothing_changes_for_small_values(monkeypatch):
+    monkeypatch.undo()
+    assert kept(gated, X, *WEIGHTS) == []
+    assert kept(gated, normal(1024, WIDTH), *WEIGHTS) != []
 
 
 def test_nothing_changes_for_narrow_products():
@@ -243,7 +250,7 @@ def test_it_needs_no_ml_dtypes():
         import hotgrad as hg
         from hotgrad.kernels.launchers import microkernels
         microkernels.force(microkernels.available()[0])
-        x, weight = hg.ones((64, 64)), hg.ones((64, 64)) / 64
+        x, weight = hg.ones((1024, 64)), hg.ones((64, 64)) / 64
         traced = hg.function(lambda x, w: hg.concat([(x @ w * 3)[::2]] * 2) @ w)
         with hg.autocast():
             for _ in range(3):

@@ -126,8 +126,8 @@ cdef void mixed_dropout_batches(
     cdef int64_t count
     first, end = first * BATCH, min(end * BATCH, call.layouts[0].size)
     while first < end:
-        count = min(end - first, 8 * BATCH)
-        copy_run(scratch, False, call.data[2] + first * item_size(x_type), x_type == BFLOAT16, count)
+        x, count = call.data[2] + first * item_size(x_type), min(end - first, 8 * BATCH)
+        copy_run(scratch, False, x, x_type == BFLOAT16, count)
         drop_run(
             <real*>scratch, <real*>scratch, key_of(call.data[1]), first, count,
             call.settings.dropout.p,
