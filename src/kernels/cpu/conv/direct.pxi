@@ -277,7 +277,7 @@ cdef void convolve_directly(
     # A task reads all of its filters for each group of pixels, so those groups are not made short.
     job.pixel_tasks = max(min(tasks, pixels // FEWEST_TASK_PIXELS), 1)
     job.output_tasks = min(ceil_div(tasks, job.pixel_tasks), output_blocks)
-    job.pixel_tasks = min(ceil_div(tasks, job.output_tasks), ceil_div(pixels, c.kernel.mr))
+    job.pixel_tasks = min(tasks // job.output_tasks, ceil_div(pixels, c.kernel.mr))
     if job.blocks > 1:
         count_path("direct: taps in blocks" if job.tap_blocks > 1 else "direct: inputs in blocks")
     if job.output_tasks > 1:

@@ -289,7 +289,7 @@ cdef bint convolve_by_transform(
             return False
     else:
         count_path("winograd: filters transformed by each task")
-        most = min(most, max(ceil_div(job.tiles, ceil_div(threads, output_blocks)), FEWEST_TILES))
+        most = min(most, max(ceil_div(job.tiles, max(threads // output_blocks, 1)), FEWEST_TILES))
     job.tile_blocks = ceil_div(job.tiles, most)
     if job.tile_blocks > threads:  # so that every thread has as many
         job.tile_blocks = round_up(job.tile_blocks, threads)
