@@ -126,11 +126,16 @@ def rotation(draw, name):
     """A trace runs it, and its gradient, as the rope kernel."""
     *leading, pairs = draw.sizes(draw.integer(1, 5), draw.budget // 2)
 
+    is_sliced, halves_of_tables = draw.chance(), draw.pick(1, 2)
+
     def rotate(concat, x, cos, sin, halves):
-        a, b = halves(x, 2, -1)
+        a, b = (x[..., :pairs], x[..., pairs:]) if is_sliced else halves(x, 2, -1)
+        if halves_of_tables == 2:
+            return x * cos + concat([-b, a], -1) * sin
         return concat([a * cos - b * sin, b * cos + a * sin], -1)
 
-    tables = [real((*draw.broadcastable(tuple(leading)), pairs)) for _ in range(2)]
+    width = halves_of_tables * pairs
+    tables = [real((*draw.broadcastable(tuple(leading)), width)) for _ in range(2)]
     return Case(
         lambda *operands: rotate(hg.concat, *operands, hg.split),
         lambda *operands: rotate(torch.cat, *operands, torch.tensor_split),

@@ -42,7 +42,7 @@ def fold_constants(graph: Rewriter, node: Node) -> None:
 PASSES = (
     [used_rows_rule()],
     [skip_identity, fold_constants],
-    [rotations.fuse_rotation],
+    rotations.RULES,
     epilogues.INTO_CONVOLUTIONS,
     [linear_losses.fuse_linear_loss],
     [epilogues.relu_grad_before_unpooling],

@@ -65,14 +65,56 @@ def test_other_shapes_are_left_alone(function, shapes):
     assert rotations_in(function, *[drawn(*shape) for shape in shapes]) == 0
 
 
+def sliced(x, c, s, first=slice(6), second=slice(6, None)):
+    a, b = x[..., first], x[..., second]
+    return hg.concat([a * c - b * s, b * c + a * s], -1)
+
+
+def whole(swap, halves=lambda x: (x[..., :6], x[..., 6:])):
+    return lambda x, c, s: x * c + hg.concat(swap(*halves(x)), -1) * s
+
+
+AS_IN_TRANSFORMERS = whole(lambda a, b: [-b, a])
+FORMS = [
+    (USUAL, 6),
+    (sliced, 6),
+    (AS_IN_TRANSFORMERS, 12),
+    (whole(lambda a, b: [b, -a]), 12),
+    (whole(lambda a, b: [-b, a], lambda x: hg.split(x, 2, -1)), 12),
+]
+
+
+def operands(width, dtype=np.float32):
+    return [drawn(*shape, dtype=dtype) for shape in [(2, 7, 12), (7, width), (1, 7, width)]]
+
+
+@pytest.mark.parametrize(("form", "width"), FORMS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("learned", [0, 1])
-def test_the_gradient_is_a_rotation_too(dtype, learned):
+def test_the_gradient_is_a_rotation_too(form, width, dtype, learned):
     def gradient(*arguments):
-        return hg.grad(lambda *given: hg.sum(hg.sin(USUAL(*given))), learned)(*arguments)
+        return hg.grad(lambda *given: hg.sum(hg.sin(form(*given))), learned)(*arguments)
 
-    arrays = [drawn(*shape, dtype=dtype) for shape in [(2, 7, 12), (7, 6), (1, 7, 6)]]
-    assert rotations_in(gradient, *arrays) == 2 - learned
+    assert rotations_in(gradient, *operands(width, dtype)) == 2 - learned
+
+
+@pytest.mark.parametrize(
+    ("form", "width"),
+    [
+        (lambda *given: sliced(*given, slice(6, None), slice(6)), 6),
+        (lambda *given: sliced(*given, slice(0, None, 2), slice(1, None, 2)), 6),
+        (lambda *given: sliced(*given, slice(6), slice(5, 11)), 6),
+        (whole(lambda a, b: [b, a]), 12),
+        (whole(lambda a, b: [-b, -a]), 12),
+        (whole(lambda a, b: [-a, b]), 12),
+        (whole(lambda a, b: [-b, a], lambda x: hg.split(x, [5], -1)), 12),
+        (whole(lambda a, b: [-b, a], lambda x: hg.split(x + 1, 2, -1)), 12),
+        (AS_IN_TRANSFORMERS, 1),
+    ],
+)
+def test_near_misses_and_their_gradients_are_left_alone(form, width):
+    assert rotations_in(form, *operands(width)) == 0
+    rotations_in(hg.grad(lambda *given: hg.sum(hg.sin(form(*given)))), *operands(width))
 
 
 def reference(x, cos, sin, interleaved):

@@ -23,7 +23,7 @@ def rotate(
         *leading, _ = shape = x.shape
         strides = out.strides
         order = sorted(range(len(leading)), key=lambda axis: (shape[axis] > 1, -strides[axis]))
-        tables = [each.broadcast_to((*leading, shape[-1] // 2)) for each in (cos, sin)]
+        tables = [each.broadcast_to((*leading, cos.shape[-1])) for each in (cos, sin)]
         operands = [permute(each, (*order, len(leading))) for each in (out, x, *tables)]
         _ROTATE(*operands, interleaved=interleaved, op_name="rope")
     return out

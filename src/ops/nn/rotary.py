@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ...core.dispatch import Op, is_differentiated
-from ...core.op import with_activations
+from ...core.op import BY_DECOMPOSITION, with_activations
 from ...core.promotion import as_float, as_tensor
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
@@ -22,17 +22,33 @@ __all__ = ["rope"]
 
 
 def _rotate_in_ops(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    if cos.shape[-1] == x.shape[-1]:
+        a, b = split(x, 2, -1)
+        return x * cos + concat([-b, a], -1) * sin
     a, b = (x[..., ::2], x[..., 1::2]) if interleaved else split(x, 2, -1)
     turned = [a * cos - b * sin, b * cos + a * sin]
     return RESHAPE(stack(turned, -1), x.shape) if interleaved else concat(turned, -1)
 
 
-ROPE: Op = Op(
+_ROTATE: Op = Op(
     "rope",
     _rotary.rotate,
     "x cos sin",
     "interleaved",
-    vjp=[lambda g, cos, sin, interleaved: ROPE(g, cos, -sin, interleaved), None, None],
+    vjp=[lambda g, cos, sin, interleaved: _ROTATE(g, cos, -sin, interleaved), None, None],
+    decomposition=_rotate_in_ops,
+    dtypes=with_activations("x", dtype=[0]),
+)
+# What a graph's rules make of simple ops. The tables have gradients too, and may have a column for
+# each feature in place of each pair.
+FUSED_ROPE = Op(
+    "fused_rope",
+    _rotary.rotate,
+    "x cos sin",
+    "interleaved",
+    label="rope",
+    defaults={"interleaved": False},
+    vjp=BY_DECOMPOSITION,
     decomposition=_rotate_in_ops,
     dtypes=with_activations("x", dtype=[0]),
 )
@@ -59,5 +75,5 @@ def rope(
     # In float32, an angle at position 100,000 would be off by a hundredth of a radian.
     speeds = float(base) ** (-np.arange(0, x.shape[-1], 2) / x.shape[-1])
     angles = positions.astype("float64")[..., None] * speeds
-    rotate = _rotate_in_ops if is_differentiated(angles) else ROPE
+    rotate = _rotate_in_ops if is_differentiated(angles) else _ROTATE
     return rotate(x, cos(angles).astype(x.dtype), sin(angles).astype(x.dtype), bool(interleaved))

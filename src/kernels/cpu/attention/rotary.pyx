@@ -6,8 +6,8 @@ from ...system.debug cimport count_path
 from ..sharing cimport for_shares
 from ..simd.vectors cimport *
 
-# All have the same leading axes, and dense rows. The last two have a column for each pair. The
-# first two may be bfloat16.
+# All have the same leading axes, and dense rows. The last two have a column for each pair, or
+# unless the pairs are neighbours, for each feature. The first two may be bfloat16.
 cdef enum:
     OUT = 0
     X = 1
@@ -16,8 +16,9 @@ cdef enum:
 
 
 cdef inline void turn_halves(
-    char** rows, int64_t pairs, bint from_bf16, bint to_bf16
+    char** rows, int64_t pairs, int64_t second, bint from_bf16, bint to_bf16
 ) noexcept nogil:
+    """The second half's columns of the tables begin at `second`."""
     cdef real* out = <real*>rows[OUT]
     cdef const real* x = <real*>rows[X]
     cdef int64_t at = 0, left
@@ -28,6 +29,8 @@ cdef inline void turn_halves(
         b = load_any(advanced(x, pairs + at, from_bf16), left, from_bf16)
         cos, sin = load_some(<real*>rows[COS] + at, left), load_some(<real*>rows[SIN] + at, left)
         store_any(advanced(out, at, to_bf16), a * cos - b * sin, left, to_bf16)
+        cos = load_some(<real*>rows[COS] + second + at, left)
+        sin = load_some(<real*>rows[SIN] + second + at, left)
         store_any(advanced(out, pairs + at, to_bf16), b * cos + a * sin, left, to_bf16)
         at += LANES
 
@@ -62,6 +65,7 @@ cdef void turn_rows(const Call* call, int64_t first, int64_t end, char* scratch)
     cdef const Layout* out = call.layouts[OUT]
     cdef int inner = out.ndim - 2, axis, i
     cdef int64_t pairs = out.shape[inner + 1] // 2, rest = first
+    cdef int64_t second = call.layouts[COS].shape[inner + 1] - pairs
     cdef bint from_bf16 = call.layouts[X].dtype == BFLOAT16, to_bf16 = out.dtype == BFLOAT16
     cdef bint interleaved = call.settings.rotate.interleaved
     cdef int64_t index[MAX_RANK]
@@ -78,9 +82,9 @@ cdef void turn_rows(const Call* call, int64_t first, int64_t end, char* scratch)
             back += (out.shape[axis] - 1) * call.layouts[i].strides[axis] * size
     while True:
         if not (interleaved or from_bf16 or to_bf16):
-            turn_halves(rows, pairs, False, False)
+            turn_halves(rows, pairs, second, False, False)
         elif not interleaved:
-            turn_halves(rows, pairs, from_bf16, to_bf16)
+            turn_halves(rows, pairs, second, from_bf16, to_bf16)
         elif from_bf16 or to_bf16:
             turn_widened_neighbours(rows, pairs, from_bf16, to_bf16)
         else:
@@ -101,6 +105,8 @@ cdef void turn_rows(const Call* call, int64_t first, int64_t end, char* scratch)
 cdef int rotate(Call* call) noexcept nogil:
     cdef const Layout* out = call.layouts[OUT]
     count_path("rotary: neighbours" if call.settings.rotate.interleaved else "rotary: halves")
+    if call.layouts[COS].shape[out.ndim - 1] == out.shape[out.ndim - 1]:
+        count_path("rotary: a column for each feature")
     for_shares(call, turn_rows, out.size // out.shape[out.ndim - 1], 2 * out.size)
     return 0
 
