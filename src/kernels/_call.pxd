@@ -67,8 +67,12 @@ cdef inline int64_t magnitude(int64_t a) noexcept nogil:
 
 
 cdef inline int64_t share_start(int64_t total, int64_t shares, int64_t index) noexcept nogil:
-    """Where share `index` begins when `total` items are dealt into nearly equal runs."""
-    return index * (total // shares) + min(index, total % shares)
+    """Where share `index` begins when `total` items are dealt into nearly equal runs.
+
+    The longer runs are spread evenly. So kernels that cut one array in different units, or into
+    different numbers of tasks, still give each thread nearly the same part of it.
+    """
+    return index * (total // shares) + ceil_div(index * (total % shares), shares)
 
 
 cdef extern from * nogil:
@@ -83,3 +87,14 @@ cdef extern from * nogil:
 
 cdef inline int64_t thread_count(const Call* call) noexcept nogil:
     return relaxed_load(&call.machine.threads)
+
+
+cdef inline int64_t even_tasks(const Call* call, int64_t wanted) noexcept nogil:
+    """A count near `wanted` that is a multiple of the threads, unless it is under half of them.
+
+    Each thread then gets the part of the data that it had in the job before.
+    """
+    cdef int64_t threads = thread_count(call)
+    if wanted < 2 or 2 * wanted < threads:
+        return max(wanted, 1)
+    return max(wanted - wanted % threads, threads)

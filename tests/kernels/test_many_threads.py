@@ -118,3 +118,11 @@ def test_tasks_are_timed(thread_counts):
         assert len(tasks) >= threads
         assert 0 < sum(tasks) <= total
         assert (results.pop().numpy() == 2).all()
+
+
+def test_a_job_for_most_of_the_threads_is_cut_for_all_of_them(thread_counts):
+    for threads in thread_counts:
+        for rows in 5, 13, 50:
+            x = hg.ones((rows, 12288 * 2))
+            _, (tasks,) = time_tasks(lambda x=x: x + x)
+            assert len(tasks) % threads == 0 or 2 * len(tasks) < threads

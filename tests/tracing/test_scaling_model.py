@@ -39,18 +39,39 @@ def test_an_idle_thread_takes_the_tasks_of_a_busy_one():
 def bytes_of_each_task():
     import hotgrad as hg
 
-    pretend(4)
     x, negate = hg.ones(1 << 20), hg.function(lambda x: -x)
-    for _ in range(3):
-        negate(x)
+    negate(x), negate(x)
+    pretend(4)
     tasks = [each for each in record(lambda: negate(x), 1) if each.tasks]
     return np.array([np.bincount(each.touches & 1) for each in tasks]) * mmap.PAGESIZE
 
 
+def first_rows_of_each_thread():
+    """As shares of the output, for a job whose blocks do not divide evenly among its tasks."""
+    import hotgrad as hg
+
+    x, negate = hg.ones(288 * 8192), hg.function(lambda x: -x)
+    negate(x), negate(x)
+    pretend(16)
+    tasks = [each.touches for each in record(lambda: negate(x), 1) if each.tasks]
+    starts = np.array([np.min(each[each & 1 == 1]) for each in tasks]).reshape(16, -1).min(1)
+    return (starts - starts[0]) / (4 * x.size)
+
+
+def alone(function):
+    if sys.platform != "linux":
+        pytest.skip("the model watches memory by Linux")
+    script = f"__import__('runpy').run_path({__file__!r})[{function.__name__!r}]()"
+    return call_in_new_process(eval, script, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+
 @pytest.mark.hardware
-@pytest.mark.skipif(sys.platform != "linux", reason="the model watches memory by Linux")
+def test_each_thread_gets_its_own_sixteenth_of_the_rows():
+    np.testing.assert_allclose(alone(first_rows_of_each_thread), np.arange(16) / 16, atol=0.005)
+
+
+@pytest.mark.hardware
 def test_the_pages_that_tasks_read_and_write_are_seen():
-    script = f"__import__('runpy').run_path({__file__!r})['bytes_of_each_task']()"
-    seen = call_in_new_process(eval, script, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    seen = alone(bytes_of_each_task)
     assert len(seen) >= 4
     np.testing.assert_allclose(seen, (4 << 20) / len(seen), atol=3 * mmap.PAGESIZE)

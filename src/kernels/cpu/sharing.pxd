@@ -1,7 +1,7 @@
 # Sharing out units of work whose results do not depend on each other.
 from libc.stdint cimport int64_t
 
-from .._call cimport Call, run_tasks, share_start, thread_count
+from .._call cimport Call, even_tasks, run_tasks, share_start, thread_count
 from .._tuning cimport MANY_SHARES, SHARE_WORK, SHARES_PER_THREAD
 from ..system.debug cimport count_path
 
@@ -27,7 +27,8 @@ cdef inline void for_shares(
 ) noexcept nogil:
     """Call `share` on runs of units that cover them all, on as many threads as `work` repays."""
     cdef int64_t threads = thread_count(call)
-    cdef Sharing sharing = Sharing(call, share, units, min(units, work // SHARE_WORK, threads))
+    cdef int64_t wanted = even_tasks(call, min(work // SHARE_WORK, threads))
+    cdef Sharing sharing = Sharing(call, share, units, min(units, wanted))
     if sharing.tasks <= 1:
         count_path("sharing: one thread")
         share(call, 0, units, call.scratch)

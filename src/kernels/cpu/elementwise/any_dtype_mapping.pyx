@@ -7,8 +7,8 @@ from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memmove
 
 from ..._call cimport (
-    BFLOAT16, MAX_RANK, Call, Layout, ceil_div, relaxed_load, item_size, relaxed_store, run_tasks,
-    share_start, thread_count,
+    BFLOAT16, MAX_RANK, Call, Layout, ceil_div, even_tasks, item_size, relaxed_load, relaxed_store,
+    run_tasks, share_start, thread_count,
 )
 from ...system.debug cimport count_path
 from .block cimport MAP_OPERANDS, Block, BlockFunction
@@ -430,7 +430,8 @@ cdef int map_elements(Call* call) noexcept nogil:
         walk.block.streaming &= call.data[operand] != call.data[0]
     order_axes(&walk, call)
     cut_into_blocks(&walk, takes_scalars)
-    walk.tasks, walk.reversed_runs = max(min(work, walk.block_count, 8 * threads), 1), 0
+    walk.tasks = min(even_tasks(call, min(work, 8 * threads)), walk.block_count)
+    walk.reversed_runs = 0
     if walk.tasks > threads:
         walk.tasks -= walk.tasks % threads
         # The end of the previous job's data is still in L2, so walk in the opposite direction.

@@ -2,7 +2,9 @@
 from libc.math cimport INFINITY, pow, sqrt
 from libc.stdint cimport int64_t
 
-from ..._call cimport FLOAT32, Call, ceil_div, round_up, run_tasks, share_start, thread_count
+from ..._call cimport (
+    FLOAT32, Call, ceil_div, even_tasks, round_up, run_tasks, share_start, thread_count,
+)
 from ...system.debug cimport count_path
 from .optimizer_call cimport *
 from ..simd.vectors cimport *
@@ -210,8 +212,8 @@ cdef int step(Call* call) noexcept nogil:
         slot = PARAMETERS + i * PER_PARAMETER
         counts[call.settings.step.first_count + i] += call.layouts[slot + GRAD] != NULL
         job.lines += ceil_div(size_of(call, slot + GRAD), LINE)
-    job.tasks = max(
-        1, min(job.lines * LINE // TASK_ELEMENTS, TASKS_PER_THREAD * thread_count(call))
+    job.tasks = even_tasks(
+        call, min(job.lines * LINE // TASK_ELEMENTS, TASKS_PER_THREAD * thread_count(call))
     )
     if job.tasks > 1:
         count_path("optimizer: split")
