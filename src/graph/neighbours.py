@@ -42,7 +42,7 @@ class _Schedule:
         self._run_of: dict[int | None, int] = {}
         self._elementwise: dict[int | None, Node] = {}  # by their outputs
         self._unread: dict[int | None, Node] = {}  # products that nothing has read yet, likewise
-        self._updated = 0  # the last run that changes a Variable: no read is put off past it
+        self._updated = 0  # the last run that works in place. A read after it would force a copy
 
     def _size(self, value: int) -> int:
         return math.prod(self._specs[value].shape)
@@ -72,10 +72,10 @@ class _Schedule:
     def add(self, node: Node) -> None:
         products = [self._unread.pop(x) for x in node.inputs if x in self._unread]
         if type(node.op.cpu) is not Formula or self._size(node.output) < FEWEST_ELEMENTS:
-            if node.variables and node.op is not READ:
-                self._updated = len(self.runs)
-            elif node.op is PRODUCT:
+            if node.op is PRODUCT:
                 self._unread[node.output] = node
+            elif node.op.overwrites or (node.variables and node.op is not READ):
+                self._updated = len(self.runs)
             self._put(node, len(self.runs))
             return
         private = [

@@ -147,3 +147,16 @@ def test_no_read_is_put_off_past_an_update():
     plan = planned(step, [x])
     assert steps(plan) == ["exp", "optimiser step", "matmul", "multiply"]
     np.testing.assert_allclose(plan.run([hg.tensor(x)])[0].numpy(), np.exp(-x) * (x @ x), 0, 1e-4)
+
+
+def test_nor_past_an_op_that_could_overwrite_what_it_reads():
+    def step(x):
+        before = hg.exp(y := hg.sin(x))
+        return [y.at[0].set(1.0)[::-1] * before]
+
+    (x,) = drawn((200, 200))
+    plan = planned(step, [x])
+    assert steps(plan)[0] == "sin+exp"
+    updated = np.sin(x)
+    updated[0] = 1
+    np.testing.assert_allclose(results(plan, [x])[0], updated[::-1] * np.exp(np.sin(x)), 0, 1e-5)

@@ -66,6 +66,7 @@ def test_an_epilogue_and_a_chain_are_one_launch(dtype, configure, driver_calls):
         lambda x: (x.at[1:].set(x[:-1] * 2) + x).astype("float64") / 3,
         lambda x: hg.grad(lambda x: hg.sum(x[1:] * x[:-1] * x[1:, ::-1]))(x),
         lambda x: hg.sort(x * x, 0) + x,
+        lambda x: (y := x[:, :4]) * y[0] + hg.concat([-y[:, 2:], y[:, :2]], 1) * y[1],
     ],
 )
 def test_a_chain_keeps_the_order_of_elements_that_other_threads_write(function):
