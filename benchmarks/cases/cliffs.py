@@ -127,6 +127,11 @@ cliff(
     numpy=lambda m, x, mask: x * mask,
     torch=lambda m, x, mask: x * mask,
 )
+cliff(
+    "multiply_transposed_float64",
+    lambda: [normal((3721, 18), 1, "float64"), normal((18, 3721), 2, "float64")],
+    lambda m, a, b: a.T * b,
+)
 
 
 @dataclass(frozen=True)

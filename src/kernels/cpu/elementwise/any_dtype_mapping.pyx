@@ -16,6 +16,7 @@ from ..simd.vectors cimport *
 
 include "../simd/matrices.pxi"
 include "conversions.pxi"
+include "wide_transpose.pxi"
 
 cdef enum:
     TILE = 1024  # elements staged at a time, so that all operands' tiles fit in L1
@@ -117,6 +118,9 @@ cdef void stage(
     elif size == sizeof(real) and to[1] == 1 and by[0] == 1 and by[1] > 2:
         count_path("staging: transposed")
         copy_block(<real*>target, to[0], &across, rows, columns)
+    elif size == 8 and to[1] == 1 and by[0] == 1 and by[1] > 2 and rows >= 8 and columns >= 2:
+        count_path("staging: wide items transposed")
+        transpose_wide(<uint64_t*>target, to[0], <uint64_t*>source, by[1], rows, columns)
     elif size == 4:
         copy_items(<uint32_t*>target, to, <uint32_t*>source, by, rows, columns)
     elif size == 2:
