@@ -6,6 +6,7 @@ from libc.stdint cimport uint64_t
 cdef enum:
     CHAINS = 32  # products that are taken side by side
     GROUP = 6  # so many float32 factors cannot leave float64's range
+    SPLIT_FACTORS = 256  # the fewest of a split, which repay joining it to the others (bits)
     # Products of numbers near one round down more often than up, so in float32 their errors add up.
     MOST_FLOAT32_FACTORS = 1024
 
@@ -23,6 +24,27 @@ cdef struct Chains:
 cdef union DoubleBits:
     double value
     uint64_t bits
+
+
+cdef extern from * nogil:
+    """
+    /* Left to itself, GCC loads whole vectors of floats and then shuffles their halves apart. */
+    #define HG_DOUBLES (HG_VECTOR_BYTES / 8)
+    typedef double hg_doubles __attribute__((vector_size(HG_VECTOR_BYTES), aligned(1), may_alias));
+    typedef hg_real hg_reals
+        __attribute__((vector_size(HG_DOUBLES * sizeof(hg_real)), aligned(1), may_alias));
+
+    HG_INLINE void hg_multiply_widened(double *products, const hg_real *x, int count) {
+        for (int i = 0; i < count; i += HG_DOUBLES)
+    #if defined(HG_AVX512) && !defined(HG_EMULATED) && HG_BITS == 32
+            *(hg_doubles *)(products + i) *= _mm512_cvtps_pd(_mm256_loadu_ps(x + i));
+    #else
+            *(hg_doubles *)(products + i) *=
+                __builtin_convertvector(*(const hg_reals *)(x + i), hg_doubles);
+    #endif
+    }
+    """
+    void multiply_widened "hg_multiply_widened"(double* products, const real* x, int count)
 
 
 cdef Scaled times_apart(Scaled total, double factor) noexcept nogil:
@@ -111,6 +133,9 @@ cdef inline void multiply_chains(
     for i in range(count):
         products[i] = 1
     for row in range(rows):
+        if BITS == 32 and count == CHAINS and x.column_step == 1:
+            multiply_widened(products, element(x, row, 0), CHAINS)
+            continue
         for i in range(count):
             factor = element(x, row, i)[0]
             products[i] *= factor if BITS == 32 else near_one(factor, &chains.exponents[i])
@@ -148,6 +173,7 @@ cdef Scaled product_along(
 ) noexcept nogil:
     cdef int last = reduced.count - 1, level
     cdef int64_t length = reduced.shape[last], step = reduced.steps[last], count, unused
+    cdef const real* run
     cdef Chains chains
     start_chains(&chains)
     while first < end:
@@ -247,6 +273,8 @@ cdef int multiply(Call* call) noexcept nogil:
         if not job.left_range:
             return 0
     count_path("prod: careful, across" if job.across else "prod: careful, along")
+    while job.splits > 1 and job.reduced.size < SPLIT_FACTORS * job.splits:
+        job.splits //= 2
     job.unit_tasks = tasks
     run_tasks(call, multiply_carefully, &job, tasks * job.splits)
     if job.splits > 1:
