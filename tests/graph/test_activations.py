@@ -212,6 +212,25 @@ def test_gradients_are_near_float32s_and_a_weights_is_not_rounded():
         assert has_all_its_bits(actual)
 
 
+def test_norms_depthwise_filters_and_pooling_pass_it_through():
+    def loss(weights, x):
+        first, filters, scale, last = weights
+        y = hg.silu(hg.batch_norm(hg.conv2d(x, first), weight=scale, training=True))
+        y = hg.avg_pool2d(hg.conv2d(y, filters, padding=1, groups=24), 2)
+        return hg.mean(hg.square(hg.conv2d(y, last)))
+
+    shapes = (24, 8, 1, 1), (24, 1, 3, 3), (24,), (8, 24, 1, 1)
+    arguments = [normal(*x, seed=at) for at, x in enumerate(shapes)], normal(4, 8, 16, 16, seed=9)
+    gradients = hg.grad(loss)
+    forward = ["conv2d", "batch_norm", "conv2d", "avg_pool2d"]
+    assert kept(gradients, *arguments)[:4] == forward
+    assert {"pool2d_grad", "batch_norm_grad"} <= set(kept(gradients, *arguments))
+    for actual, expected in zip(
+        replayed(gradients, *arguments), gradients(*arguments), strict=True
+    ):
+        assert_near(actual, expected, 16)
+
+
 def test_a_step_that_is_added_to_a_weight_is_not_rounded():
     def adapted(weight, x):
         gradient = hg.grad(lambda weight: hg.sum(hg.exp(x @ weight)))(weight)

@@ -1,4 +1,4 @@
-"""Norms and sums read and write bfloat16 in place, and give what float32 copies would."""
+"""Norms, sums, pooling and depthwise filters give from bfloat16 what they do from float32."""
 
 import itertools
 
@@ -9,7 +9,15 @@ from ml_dtypes import bfloat16
 import hotgrad as hg
 from hotgrad.graph.lowering import lower
 from hotgrad.kernels.arrays.array import from_numpy
-from hotgrad.kernels.launchers import batch_norm, channel_gates, norms, reductions
+from hotgrad.kernels.launchers import (
+    batch_norm,
+    channel_gates,
+    convolution,
+    norms,
+    pooling,
+    reductions,
+)
+from hotgrad.kernels.launchers.pooling import Slide
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -174,3 +182,57 @@ def test_a_user_s_bfloat16_tensors_need_no_float32_copies(function):
     steps = lower(graph, narrow[: len(graph.arguments)]).steps
     large = [x for step in steps for x in step.operands if x is not None and x.size == 50 * 40]
     assert {x.dtype.name for x in large} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("channels", [5, 37])
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (2, 3)])
+def test_depthwise_convolution(size, stride, channels):
+    x, weight = drawn((2, channels, 11, 21), True), drawn((channels, 1, size, size))
+    slides = (Slide(size, stride, size // 2),) * 2
+    g = drawn((2, channels, slides[0].positions(11), slides[1].positions(21)), True)
+    scale, addend = drawn(channels), drawn(g.shape, True)
+
+    def forward(x, dtype):
+        return run(
+            convolution.convolve, x, weight, None, slides, channels, False, True, dtype=dtype
+        )
+
+    def finished(x, addend, dtype):
+        arguments = x, weight, scale, scale, addend, slides, channels, True, True
+        return run(convolution.convolve_and_finish, *arguments, dtype=dtype)
+
+    def by_input(g, dtype):
+        arguments = g, weight, x.shape, slides, channels, True
+        return run(convolution.convolve_input_grad, *arguments, dtype=dtype)
+
+    def by_weight(x, g, dtype):
+        return run(convolution.convolve_weight_grad, x, g, slides, channels, True)
+
+    def reference(x, weight):
+        return functional.conv2d(x, weight, None, stride, size // 2, groups=channels)
+
+    found = check_every_mix(forward, x) + check_every_mix(by_input, g)
+    found += check_every_mix(by_weight, x, g, rounds=False)
+    assert_as_in_pytorch(found, reference, g, x, weight)
+    check_every_mix(finished, x, addend)
+
+
+@pytest.mark.parametrize("channels", [1, 5, 70])
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (2, 2), (2, 3)])
+@pytest.mark.parametrize("largest", [False, True])
+def test_pooling(largest, size, stride, channels):
+    x, slides = drawn((2, channels, 7, 41), True), (Slide(size, stride, size // 2),) * 2
+
+    def forward(x, dtype):
+        return run(pooling.pool if largest else pooling.avg_pool, x, slides, dtype=dtype)
+
+    def backward(g, dtype):
+        return run(pooling.unpool, g, chosen[0] if largest else None, x.shape, slides, dtype=dtype)
+
+    def reference(x):
+        pool = functional.max_pool2d if largest else functional.avg_pool2d
+        return pool(x, size, stride, size // 2)
+
+    out, *chosen = check_every_mix(forward, x)
+    g = drawn(out.shape, True)
+    assert_as_in_pytorch([out, *check_every_mix(backward, g)], reference, g, x)

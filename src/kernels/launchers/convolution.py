@@ -29,16 +29,16 @@ Dtypes = tuple[np.dtype[Any], ...]
 
 _CONVOLVE = Kernel("convolution", "convolve", takes_bfloat16=True)
 _WEIGHT_GRADIENT = Kernel("convolution", "weight_gradient", takes_bfloat16=True)
-_DEPTHWISE = Kernel("depthwise", "depthwise")
-_DEPTHWISE_INPUT_GRAD = Kernel("depthwise", "depthwise_input_grad")
-_DEPTHWISE_WEIGHT_GRAD = Kernel("depthwise", "depthwise_weight_grad")
+_DEPTHWISE = Kernel("depthwise", "depthwise", takes_bfloat16=True)
+_DEPTHWISE_INPUT_GRAD = Kernel("depthwise", "depthwise_input_grad", takes_bfloat16=True)
+_DEPTHWISE_WEIGHT_GRAD = Kernel("depthwise", "depthwise_weight_grad", takes_bfloat16=True)
 _ADD, _MULTIPLY = Formula("conv2d", 2, "add"), Formula("conv2d", 2, "multiply")
 _SUBTRACT, _DIVIDE = Formula("batch_norm", 2, "subtract"), Formula("batch_norm", 2, "divide")
 _RELU, _SQRT = Formula("conv2d", 1, "relu"), Formula("batch_norm", 1, "sqrt")
 
 # A depthwise weight's gradient is summed in chunks of the pixels, which the shape alone sets. A
 # chunk has enough pixels to outweigh clearing and joining its sums, and few enough to round little.
-_FEWEST_PIXELS, _MOST_PIXELS, _CHUNKS = 128, 4096, 32
+_FEWEST_PIXELS, _MOST_PIXELS, _CHUNKS = 128, 1024, 64
 # Kernels read this as they run, so a trace that was planned earlier follows it too.
 _TRANSFORM_ALLOWED = scalar(1, np.int64)
 
@@ -163,8 +163,10 @@ def reads_bfloat16_well(
     out: Sizes, channels: int, slides: Slides, groups: int, autocast: bool, like: Array
 ) -> bool:
     """For a convolution with an output of this shape. Winograd's transform needs float32."""
-    if is_depthwise(out[1], channels, groups) or not (math.prod(out) and channels):
+    if not (math.prod(out) and channels):
         return False
+    if is_depthwise(out[1], channels, groups):
+        return True
     shape = out[0], out[2], out[3], out[1] // groups
     return not _method(shape, channels // groups, slides, autocast, like).transforms
 
@@ -208,7 +210,7 @@ def _weight_grad(
     if is_depthwise(shape[0], x.shape[1], groups):
         pixels = g.size // groups
         chunks = max(min(pixels // _FEWEST_PIXELS, _CHUNKS), pixels // _MOST_PIXELS, 1)
-        sums = empty((chunks, *shape[2:], groups), x.dtype)
+        sums = empty((chunks, *shape[2:], groups), promote_types(x.dtype, np.float32))
         _launch(_DEPTHWISE_WEIGHT_GRAD, slides, g, channels_last(x), sums, op_name=name)
         return contiguous(permute(total(sums, (0,), True), (3, 0, 1, 2)))
     # The kernel steps from pixel to pixel by the width's stride. A width of one may have any
@@ -278,10 +280,13 @@ def convolve_and_finish(
         count_python_path("convolution: empty")
         _finish_separately(copy(scalar(0, x.dtype), out), after)
     elif is_depthwise(outputs, channels, groups):
-        arrays = out, channels_last(x), _depthwise_filters(weight), bias if is_simple else None
+        sums = out if is_simple or out.dtype == weight.dtype else empty(shape, weight.dtype)
+        arrays = sums, channels_last(x), _depthwise_filters(weight), bias if is_simple else None
         on.depthwise_into(*arrays, slides, relu and is_simple, False)
         if not is_simple:
-            _finish_separately(out, after)
+            _finish_separately(sums, after)
+        if sums is not out:  # so that it is rounded only once
+            copy(sums, out)
     else:
         count_python_path("convolution: group by group" if groups > 1 else "convolution: one group")
         weight = contiguous(weight)

@@ -3,14 +3,17 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
 from .elementwise import contiguous
 from .views import permute, reshape
 
-_POOL, _UNPOOL = Kernel("pooling", "pool"), Kernel("pooling", "unpool")
+_POOL = Kernel("pooling", "pool", takes_bfloat16=True)
+_UNPOOL = Kernel("pooling", "unpool", takes_bfloat16=True)
 _FEW_CHANNELS = 4  # they fill the narrowest vector of float32
+_MOST_CHANNELS = 65536  # of a bfloat16 gradient, whose sums must fit in a thread's scratch space
 
 
 class Slide(NamedTuple):
@@ -57,32 +60,48 @@ def _pools_by_planes(x: Array) -> bool:
     return 1 < x.shape[1] <= _FEW_CHANNELS and x.contiguous
 
 
+def suits_bfloat16(x: Array, *_: object) -> bool:
+    """Whether a plan may give either direction bfloat16, or ask for a result of that `dtype`."""
+    return _FEW_CHANNELS < x.shape[1] <= _MOST_CHANNELS
+
+
 def _as_planes(x: Array) -> Array:
     return reshape(x, (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
 
 
-def pool(x: Array, slides: Slides, largest: bool = True) -> tuple[Array, Array | None]:
+def pool(
+    x: Array, slides: Slides, largest: bool = True, dtype: DTypeLike | None = None
+) -> tuple[Array, Array | None]:
     """The mean of each window, or its largest and which of its taps was the first to hold that."""
     batch, channels, height, width = x.shape
     if _pools_by_planes(x):
-        planes, taps = pool(_as_planes(x), slides, largest)
+        planes, taps = pool(_as_planes(x), slides, largest, dtype)
         shape = batch, channels, *planes.shape[2:]
         return reshape(planes, shape), taps and reshape(taps, shape)
-    out = empty((batch, slides[0].positions(height), slides[1].positions(width), channels), x.dtype)
-    chosen = empty(out.shape, np.dtype(f"i{x.dtype.itemsize}")) if largest else None
+    shape = batch, slides[0].positions(height), slides[1].positions(width), channels
+    out = empty(shape, x.dtype if dtype is None else dtype)
+    chosen = empty(out.shape, np.int64 if x.dtype.itemsize == 8 else np.int32) if largest else None
     _launch(_POOL, "max_pool2d" if largest else "avg_pool2d", slides, channels_last(x), out, chosen)
     return channels_first(out), chosen and channels_first(chosen)
 
 
-def avg_pool(x: Array, slides: Slides) -> Array:
-    return pool(x, slides, False)[0]
+def avg_pool(x: Array, slides: Slides, dtype: DTypeLike | None = None) -> Array:
+    return pool(x, slides, False, dtype)[0]
 
 
-def unpool(g: Array, chosen: Array | None, shape: tuple[int, ...], slides: Slides) -> Array:
+def unpool(
+    g: Array,
+    chosen: Array | None,
+    shape: tuple[int, ...],
+    slides: Slides,
+    dtype: DTypeLike | None = None,
+) -> Array:
     """The gradient of max pooling, or with no chosen taps that of average pooling."""
     if _pools_by_planes(g):
         planes = shape[0] * shape[1], 1, *shape[2:]
-        return reshape(unpool(_as_planes(g), chosen and _as_planes(chosen), planes, slides), shape)
-    out = empty((shape[0], *shape[2:], shape[1]), g.dtype)
+        return reshape(
+            unpool(_as_planes(g), chosen and _as_planes(chosen), planes, slides, dtype), shape
+        )
+    out = empty((shape[0], *shape[2:], shape[1]), g.dtype if dtype is None else dtype)
     _launch(_UNPOOL, "pool2d_grad", slides, out, channels_last(g), chosen and channels_last(chosen))
     return channels_first(out)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.batching import merging_batches
 from ...core.dispatch import Op
-from ...core.op import BY_DECOMPOSITION
+from ...core.op import BY_DECOMPOSITION, with_activations
 from ...core.promotion import as_float
 from ...core.tensor import Tensor
 from ...core.typing import Shape, Sizes, TensorLike
@@ -55,6 +55,7 @@ UNPOOL = Op(
     "shape slides",
     vjp=BY_DECOMPOSITION,
     decomposition=_unpool_by_taps,
+    dtypes=with_activations("g", suits=_images.suits_bfloat16, dtype=[0]),
     batch=merging_batches(2),
 )
 # It gives the largest elements, and which tap of its window each one is.
@@ -65,6 +66,7 @@ MAX_POOL = Op(
     "slides",
     backward=lambda g, out, x_shape, slides: [UNPOOL(g[0], out[1], x_shape, slides)],
     decomposition=_max_pool_by_taps,
+    dtypes=with_activations("x", suits=_images.suits_bfloat16, dtype=[0]),
     batch=merging_batches(1),
 )
 AVG_POOL = Op(
@@ -75,6 +77,7 @@ AVG_POOL = Op(
     vjp=[lambda g, x_shape, slides: UNPOOL(g, None, x_shape, slides)],
     jvp="linear",
     decomposition=_avg_pool_by_taps,
+    dtypes=with_activations("x", suits=_images.suits_bfloat16, dtype=[0]),
     batch=merging_batches(1),
 )
 

@@ -2,7 +2,7 @@
 
 The images are row-major (batch, height, width, channels), and the filters (rows, columns,
 channels). A *tile* is a few neighbouring pixels of one row, by one vector of channels. Padding is
-never stored: a tile leaves out the taps that would read it.
+never stored: a tile leaves out the taps that would read it. Either image may be bfloat16.
 """
 from libc.math cimport NAN, isfinite
 from libc.stdint cimport int64_t, uint64_t
@@ -11,6 +11,8 @@ from ..._call cimport Call, ConvolutionSettings, ceil_div, share_start
 from ...system.debug cimport count_path
 from ..sharing cimport for_shares
 from ..simd.vectors cimport *
+
+include "../norm/mixed_dtypes.pxi"
 
 # The operands. Tiles lie in TILED, and their windows in SOURCE.
 cdef enum:
@@ -28,9 +30,9 @@ cdef enum:
 
 # Part of a row of TILED, and the rows of SOURCE and of the filters that it meets.
 cdef struct Segment:
-    real* row
+    Place row
     int64_t first, end  # its pixels
-    const real* source  # the first of those rows
+    Place source  # the first of those rows
     real* filters
     int64_t rows
     int64_t source_step, filter_step
@@ -46,20 +48,19 @@ cdef inline const int64_t* filter_shape(const Call* call) noexcept nogil:
 
 
 cdef Segment segment_at(
-    const Call* call, int64_t number, real* filters, bint transposed
+    const Call* call, int64_t number, real* filters, bint transposed, int narrow
 ) noexcept nogil:
     cdef const ConvolutionSettings* slide = &call.settings.depthwise
     cdef const int64_t* shape = call.layouts[TILED].shape
     cdef const int64_t* source = call.layouts[SOURCE].shape
     cdef int64_t across = ceil_div(shape[2], SEGMENT), row = number // across, y = row % shape[1]
     cdef int64_t channels = shape[3], filter_row = filter_shape(call)[1] * channels, tap, reached
-    cdef const real* image = <real*>call.data[SOURCE]
+    cdef int64_t source_row = source[2] * channels, first_reached = 0
     cdef Segment segment
-    image += row // shape[1] * source[1] * source[2] * channels
-    segment.row = <real*>call.data[TILED] + row * shape[2] * channels
+    segment.row = moved(start_of(call, TILED, narrow), row * shape[2] * channels)
     segment.first = number % across * SEGMENT
     segment.end = min(segment.first + SEGMENT, shape[2])
-    segment.source, segment.filters = image, filters
+    segment.filters = filters
     segment.rows = segment.source_step = segment.filter_step = 0
     for tap in range(filter_shape(call)[0]):
         if transposed:
@@ -70,12 +71,13 @@ cdef Segment segment_at(
         if not 0 <= reached < source[1]:
             continue
         if segment.rows == 0:
-            segment.source = image + reached * source[2] * channels
-            segment.filters = filters + tap * filter_row
+            first_reached, segment.filters = reached, filters + tap * filter_row
         elif segment.rows == 1:  # the rest are evenly spaced
-            segment.source_step = image + reached * source[2] * channels - segment.source
+            segment.source_step = (reached - first_reached) * source_row
             segment.filter_step = filters + tap * filter_row - segment.filters
         segment.rows += 1
+    first_reached += row // shape[1] * source[1]
+    segment.source = moved(start_of(call, SOURCE, narrow), first_reached * source_row)
     return segment
 
 
@@ -89,6 +91,13 @@ cdef inline vec start_of_sums(const Call* call, int64_t at, int64_t lanes) noexc
     return load_some(<real*>call.data[BIAS] + at, lanes) if call.data[BIAS] else splat(0)
 
 
+cdef inline void prefetch_vectors(Place place, int count) noexcept nogil:
+    cdef int t
+    for t in range(count):
+        if t < count // 2 or not (BITS == 32 and place.bf16):
+            prefetch(place.data + t * LANES)
+
+
 cdef inline void prefetch_below(
     const Call* call, const Segment* segment, int64_t pixel, int64_t column, int64_t at, int stride
 ) noexcept nogil:
@@ -98,16 +107,24 @@ cdef inline void prefetch_below(
     """
     cdef int64_t channels = call.layouts[TILED].shape[3]
     cdef int64_t row_step = call.layouts[SOURCE].shape[2] * channels
-    cdef const real* tiled = segment.row + (call.layouts[TILED].shape[2] + pixel) * channels
-    cdef const real* source = segment.source + column * channels + at * TILE * stride
-    cdef int _row, t
-    source += max((segment.rows - 1) * segment.source_step, 0)
-    for t in range(TILE):
-        prefetch(tiled + at * TILE + t * LANES)
+    cdef int64_t below = (call.layouts[TILED].shape[2] + pixel) * channels + at * TILE
+    cdef Place source = moved(segment.source, column * channels + at * TILE * stride)
+    cdef int _row
+    prefetch_vectors(moved(segment.row, below), TILE)
+    source = moved(source, max((segment.rows - 1) * segment.source_step, 0))
     for _row in range(stride):
-        source += row_step
-        for t in range(TILE * stride):
-            prefetch(source + t * LANES)
+        source = moved(source, row_step)
+        prefetch_vectors(source, TILE * stride)
+
+
+cdef inline void store_tile(
+    Place out, int64_t step, const vec* sums, uint64_t written, bint relu
+) noexcept nogil:
+    cdef int t
+    for t in range(TILE):
+        if written >> t & 1:
+            store_at(out, 0, larger(splat(0), sums[t]) if relu else sums[t], LANES)
+        out = moved(out, step)
 
 
 cdef inline void convolve_tile(
@@ -121,10 +138,9 @@ cdef inline void convolve_tile(
     cdef int64_t channels = call.layouts[TILED].shape[3], _row
     cdef int lead = (size - 1) // stride * stride, group, member, j, k, t
     cdef int columns = (TILE - 1 + lead) // stride + 1 if transposed else (TILE - 1) * stride + size
-    cdef const real* source = segment.source + column * channels + at
+    cdef Place source = moved(segment.source, column * channels + at), place
+    cdef Place out = moved(segment.row, pixel * channels + at)
     cdef const real* filters = segment.filters + at
-    cdef const real* place
-    cdef real* out = segment.row + pixel * channels + at
     cdef vec sums[TILE]
     cdef vec taps[WIDEST]
     cdef vec value = start_of_sums(call, at, LANES)
@@ -139,18 +155,18 @@ cdef inline void convolve_tile(
             for member in range(TILE):
                 j = group * TILE + member
                 if j < columns and inside >> j & 1:
-                    value = load(place)
+                    value = load_at(place, 0, LANES)
                     for k in range(size):
                         t = j * stride + k - lead if transposed else (j - k) // stride
                         if 0 <= t < TILE and (transposed or t * stride + k == j):
                             sums[t] = fma(value, taps[k], sums[t])
-                place += channels
-        source += segment.source_step
+                place = moved(place, channels)
+        source = moved(source, segment.source_step)
         filters += segment.filter_step
-    for t in range(TILE):
-        if written >> t & 1:
-            store(out, larger(splat(0), sums[t]) if relu else sums[t])
-        out += channels
+    if BITS == 32 and out.bf16:
+        store_tile(Place(out.data, True), channels, sums, written, relu)
+    else:
+        store_tile(Place(out.data, False), channels, sums, written, relu)
 
 
 cdef inline void convolve_segment(
@@ -177,73 +193,21 @@ cdef inline void convolve_segment(
         pixel += TILE
 
 
-cdef inline void convolve_any_tile(
-    const Call* call, const Segment* segment, int64_t pixel, int64_t at, int64_t lanes,
-    bint transposed,
-) noexcept nogil:
-    """For any filter. If `transposed`, the tile's pixels are a stride apart, and share taps."""
-    cdef const ConvolutionSettings* slide = &call.settings.depthwise
-    cdef int64_t channels = call.layouts[TILED].shape[3], stride = slide.stride_across
-    cdef int64_t spacing = stride if transposed else 1, step = 1 if transposed else stride
-    cdef uint64_t width = call.layouts[SOURCE].shape[2]
-    cdef int64_t column, k, row
-    cdef const real* source
-    cdef vec sums[TILE]
-    cdef vec tap = start_of_sums(call, at, lanes)
-    cdef int t
-    for t in range(TILE):
-        sums[t] = tap
-    for k in range(filter_shape(call)[1]):
-        column = pixel * stride - slide.left + k * slide.dilation_across
-        if transposed:
-            column = pixel + slide.left - k * slide.dilation_across
-            if column % stride:
-                continue
-            column //= stride
-        for row in range(segment.rows):
-            tap = load_some(segment.filters + row * segment.filter_step + k * channels + at, lanes)
-            source = segment.source + row * segment.source_step + column * channels + at
-            for t in range(TILE):
-                if <uint64_t>(column + t * step) < width:
-                    sums[t] = fma(load_some(source + t * step * channels, lanes), tap, sums[t])
-    for t in range(TILE):
-        if pixel + t * spacing < segment.end:
-            store_some(
-                segment.row + (pixel + t * spacing) * channels + at,
-                larger(splat(0), sums[t]) if slide.relu else sums[t], lanes,
-            )
-
-
-cdef void convolve_any_segment(
-    const Call* call, const Segment* segment, bint transposed
-) noexcept nogil:
-    cdef int64_t spacing = call.settings.depthwise.stride_across if transposed else 1
-    cdef int64_t channels = call.layouts[TILED].shape[3], pixel, at
-    for pixel in range(segment.first, min(segment.first + spacing, segment.end)):
-        while pixel < segment.end:
-            at = 0
-            while at + LANES <= channels:
-                convolve_any_tile(call, segment, pixel, at, LANES, transposed)
-                at += LANES
-            if at < channels:
-                convolve_any_tile(call, segment, pixel, at, channels - at, transposed)
-            pixel += TILE * spacing
-
-
 cdef inline void correlate_tile(
     const Call* call, const Segment* segment, int64_t pixel, int64_t column, int64_t at,
     int64_t repeated, uint64_t inside, int size, int stride,
 ) noexcept nogil:
     """Add a tile's share to the filters' gradient, but for the first `repeated` lanes."""
     cdef int64_t channels = call.layouts[TILED].shape[3], count = segment.end - pixel, _row
-    cdef const real* source = segment.source + column * channels + at
-    cdef const real* g = segment.row + pixel * channels + at
-    cdef const real* place
+    cdef Place source = moved(segment.source, column * channels + at), place
+    cdef Place g = moved(segment.row, pixel * channels + at)
     cdef real* totals = segment.filters + at
     cdef vec window[WIDEST]  # column j is at j % size
     cdef vec sums[WIDEST]
-    cdef vec up
+    cdef vec ups[TILE]
     cdef int group, member, j, k, t
+    for t in range(TILE):
+        ups[t] = load_at(g, t * channels, LANES) if t < count else splat(0)
     for _row in range(segment.rows):
         place = source
         for k in range(size):
@@ -253,17 +217,16 @@ cdef inline void correlate_tile(
                 j = group * TILE + member
                 t = (j - size + 1) // stride
                 if j < (TILE - 1) * stride + size:
-                    window[j % size] = load(place) if inside >> j & 1 else splat(0)
-                    place += channels
+                    window[j % size] = load_at(place, 0, LANES) if inside >> j & 1 else splat(0)
+                    place = moved(place, channels)
                     if t >= 0 and t * stride + size - 1 == j and t < count:
-                        up = load(g + t * channels)
                         for k in range(size):
-                            sums[k] = fma(up, window[(t * stride + k) % size], sums[k])
+                            sums[k] = fma(ups[t], window[(t * stride + k) % size], sums[k])
         for k in range(size):
             if repeated:
                 sums[k] = select(first_lanes(repeated), splat(0), sums[k])
             store(totals + k * channels, load(totals + k * channels) + sums[k])
-        source += segment.source_step
+        source = moved(source, segment.source_step)
         totals += segment.filter_step
 
 
@@ -283,30 +246,7 @@ cdef inline void correlate_segment(
         pixel += TILE
 
 
-cdef void correlate_any_segment(const Call* call, const Segment* segment) noexcept nogil:
-    cdef const ConvolutionSettings* slide = &call.settings.depthwise
-    cdef int64_t channels = call.layouts[TILED].shape[3], stride = slide.stride_across
-    cdef int64_t k, shift, first, end, row, at, lanes, pixel
-    cdef const real* source
-    cdef real* total
-    cdef vec sums
-    for k in range(filter_shape(call)[1]):
-        shift = k * slide.dilation_across - slide.left
-        first = max(segment.first, ceil_div(max(-shift, 0), stride))
-        end = min(segment.end, ceil_div(max(call.layouts[SOURCE].shape[2] - shift, 0), stride))
-        for row in range(segment.rows):
-            source, at = segment.source + row * segment.source_step + shift * channels, 0
-            while at < channels:
-                sums, lanes = splat(0), channels - at
-                for pixel in range(first, end):
-                    sums = fma(
-                        load_some(segment.row + pixel * channels + at, lanes),
-                        load_some(source + pixel * stride * channels + at, lanes), sums,
-                    )
-                total = segment.filters + row * segment.filter_step + k * channels + at
-                store_some(total, load_some(total, lanes) + sums, lanes)
-                at += LANES
-
+include "depthwise_any_filter.pxi"
 
 cdef enum:
     FORWARD, BY_INPUT, BY_FILTERS
@@ -321,37 +261,53 @@ cdef inline void run_unrolled(
         convolve_segment(call, segment, size, stride, kind == BY_INPUT)
 
 
+cdef inline void run_segment(
+    const Call* call, const Segment* general, int kind, bint bf16_source
+) noexcept nogil:
+    """SOURCE's dtype is a constant in the loops. TILED's is looked at only once for a tile."""
+    cdef int64_t size = filter_shape(call)[1], stride = call.settings.depthwise.stride_across
+    cdef Segment segment = general[0]
+    segment.source.bf16 = bf16_source
+    if call.settings.depthwise.dilation_across != 1 or call.layouts[TILED].shape[3] < LANES:
+        size = 0
+    if size == 3 and stride == 1:
+        count_path("depthwise: 3 wide")
+        run_unrolled(call, &segment, kind, 3, 1)
+    elif size == 3 and stride == 2:
+        count_path("depthwise: 3 wide, stride 2")
+        run_unrolled(call, &segment, kind, 3, 2)
+    elif size == 5 and stride == 1:
+        count_path("depthwise: 5 wide")
+        run_unrolled(call, &segment, kind, 5, 1)
+    elif size == 5 and stride == 2:
+        count_path("depthwise: 5 wide, stride 2")
+        run_unrolled(call, &segment, kind, 5, 2)
+    elif size == 7 and stride == 1:
+        count_path("depthwise: 7 wide")
+        run_unrolled(call, &segment, kind, 7, 1)
+    else:
+        count_path("depthwise: any filter")
+        if kind == BY_FILTERS and BITS == 32 and segment.row.bf16:
+            correlate_any_segment(call, &segment, True)
+        elif kind == BY_FILTERS:
+            correlate_any_segment(call, &segment, False)
+        else:
+            convolve_any_segment(call, &segment, kind == BY_INPUT)
+
+
 cdef inline void run_segments(
     const Call* call, int64_t first, int64_t end, real* filters, int kind
 ) noexcept nogil:
-    cdef int64_t size = filter_shape(call)[1], stride = call.settings.depthwise.stride_across
+    cdef int narrow = narrow_operands(call)
     cdef int64_t number
     cdef Segment segment
-    if call.settings.depthwise.dilation_across != 1 or call.layouts[TILED].shape[3] < LANES:
-        size = 0
     for number in range(first, end):
-        segment = segment_at(call, number, filters, kind == BY_INPUT)
-        if size == 3 and stride == 1:
-            count_path("depthwise: 3 wide")
-            run_unrolled(call, &segment, kind, 3, 1)
-        elif size == 3 and stride == 2:
-            count_path("depthwise: 3 wide, stride 2")
-            run_unrolled(call, &segment, kind, 3, 2)
-        elif size == 5 and stride == 1:
-            count_path("depthwise: 5 wide")
-            run_unrolled(call, &segment, kind, 5, 1)
-        elif size == 5 and stride == 2:
-            count_path("depthwise: 5 wide, stride 2")
-            run_unrolled(call, &segment, kind, 5, 2)
-        elif size == 7 and stride == 1:
-            count_path("depthwise: 7 wide")
-            run_unrolled(call, &segment, kind, 7, 1)
+        segment = segment_at(call, number, filters, kind == BY_INPUT, narrow)
+        if BITS == 32 and segment.source.bf16:
+            count_path("depthwise: bfloat16")
+            run_segment(call, &segment, kind, True)
         else:
-            count_path("depthwise: any filter")
-            if kind == BY_FILTERS:
-                correlate_any_segment(call, &segment)
-            else:
-                convolve_any_segment(call, &segment, kind == BY_INPUT)
+            run_segment(call, &segment, kind, False)
 
 
 cdef void forward_share(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
@@ -397,6 +353,7 @@ cdef void multiply_padding(const Call* call) noexcept nogil:
     cdef const int64_t* shape = call.layouts[TILED].shape
     cdef const int64_t* source = call.layouts[SOURCE].shape
     cdef int64_t columns = filter_shape(call)[1], at, tap, pixel, y, x
+    cdef Place out = start_of(call, TILED, narrow_operands(call))
     for at in range(call.layouts[FILTERS].size):
         if isfinite((<real*>call.data[FILTERS])[at]):
             continue
@@ -406,7 +363,7 @@ cdef void multiply_padding(const Call* call) noexcept nogil:
             y = y * slide.stride_down - slide.top + tap // columns * slide.dilation_down
             x = x * slide.stride_across - slide.left + tap % columns * slide.dilation_across
             if not (0 <= y < source[1] and 0 <= x < source[2]):
-                (<real*>call.data[TILED])[pixel * shape[3] + at % shape[3]] = NAN
+                store_at(out, pixel * shape[3] + at % shape[3], splat(NAN), 1)
 
 
 cdef int depthwise(Call* call) noexcept nogil:
