@@ -17,20 +17,22 @@ from .rewriting import Rewriter, rule
 FEWEST_ELEMENTS = 1 << 14  # a smaller value is still in cache when its turn comes
 
 
-@rule(MULTIPLY)
-def recompute_gate(graph: Rewriter, node: Node) -> Node | None:
+@rule(SILU)
+def recompute_gate(graph: Rewriter, silu: Node) -> None:
     """SwiGLU's gradient reads silu's input anyway, so it need not also have its result stored."""
-    for name, value in node.operands._asdict().items():
-        silu = graph.producer(value, SILU)
-        if not silu or graph.is_returned(value) or value in graph.devices:
-            continue
-        if math.prod(graph.shape(value)) < FEWEST_ELEMENTS:
-            continue
-        first, *others = graph.consumers(value)
-        last = graph.consumers(silu.operands.x)[-1]
-        if first.op is MULTIPLY and others == [node] and last.op is SILU_GRAD:
-            return node.changed(**{name: graph.emit(SILU, silu.operands.x)})
-    return None
+    x, value = silu.operands.x, silu.output
+    readers = graph.consumers(value)
+    if (
+        [reader.op for reader in readers] == [MULTIPLY, MULTIPLY]
+        and graph.consumers(x)[-1].op is SILU_GRAD
+        and not (graph.is_returned(value) or value in graph.devices)
+        and math.prod(graph.shape(value)) >= FEWEST_ELEMENTS
+    ):
+        _, later = readers
+        graph.cursor = graph.position(later.output)
+        again = graph.emit(SILU, x)
+        inputs = tuple([again if each == value else each for each in later.inputs])
+        graph.replace(later, later._replace(inputs=inputs))
 
 
 class _Schedule:
@@ -99,7 +101,7 @@ def bring_together(graph: Graph) -> Graph:
 
     Each move saves as much memory as it holds for longer.
     """
-    if graph.devices:
+    if graph.devices or all(math.prod(shape) < FEWEST_ELEMENTS for shape, _ in graph.specs):
         return graph
     schedule = _Schedule(graph)
     for node in graph.nodes:

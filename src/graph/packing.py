@@ -77,6 +77,8 @@ class _Group:
 
 def share_packing(lowered: Lowered) -> Lowered:
     """Add launches that pack, and list the `weights` whose packed copies may outlast a replay."""
+    if not any(map(packed_size, filter(is_product, lowered.steps))):
+        return lowered
     changed = lowered.written | {step.variable for step in lowered.steps if type(step) is Commit}
     unchanged = {x.storage: each for each, x in lowered.variables.items() if each not in changed}
     groups: list[_Group] = []

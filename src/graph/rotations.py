@@ -152,14 +152,23 @@ def _sines(graph: Rewriter, node: Node, term: Value, x: Value) -> Value:
     return None
 
 
-@rule(ADD)
-def fuse_rotated_whole(graph: Rewriter, node: Node) -> Node | None:
-    for straight, crossed in (node.inputs, node.inputs[::-1]):
-        for x, cos in _factors(graph, straight) if _may_be_rotation(graph, node) else ():
-            fits = _fits(graph, node, x, graph.shape(node.output)[-1], cos)
-            if fits and (sin := _sines(graph, node, crossed, x)) is not None:
-                return Node.of(FUSED_ROPE, node.outputs, x, cos, sin)
-    return None
+@rule(CONCAT, ADD_TO_SUBSCRIPT)
+def fuse_rotated_whole(graph: Rewriter, swap: Node) -> None:
+    """It starts from the swap of the halves, since sums are far more common."""
+    node = swap
+    while node is swap or node.op is MULTIPLY:
+        if not graph.has_one_use(crossed := node.output):
+            return
+        (node,) = graph.consumers(crossed)
+    if node.op is not ADD or not _may_be_rotation(graph, node):
+        return
+    (straight,) = set(node.inputs) - {crossed}
+    graph.cursor = graph.position(node.output)
+    for x, cos in _factors(graph, straight):
+        fits = _fits(graph, node, x, graph.shape(node.output)[-1], cos)
+        if fits and (sin := _sines(graph, node, crossed, x)) is not None:
+            graph.replace(node, Node.of(FUSED_ROPE, node.outputs, x, cos, sin))
+            return
 
 
 RULES = fuse_rotated_halves, fuse_rotated_whole
