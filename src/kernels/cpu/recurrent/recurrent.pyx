@@ -43,6 +43,8 @@ cdef enum:
 
 cdef enum:
     BLOCK_VECTORS = 4  # of units. Their columns then fill whole tiles, for any number of gates
+    # The tasks that pack a block, each of which then writes whole cache lines.
+    PACKING_SHARES = BLOCK_VECTORS * VECTOR_BYTES // LINE_BYTES
 
 cdef struct Job:
     const Call* call
@@ -135,15 +137,16 @@ cdef inline Block block_of(const Job* job, int64_t index) noexcept nogil:
     return block
 
 
-cdef void pack_block(void* context, int64_t index, char* scratch) noexcept nogil:
-    """For the forward pass, all the gates of a vector of units lie side by side."""
+cdef void pack_units(void* context, int64_t index, char* scratch) noexcept nogil:
+    """A share of a block. For the forward pass, a vector of units has its gates side by side."""
     cdef const Job* job = <Job*>context
     cdef const int64_t* steps = job.call.layouts[WEIGHT].strides
     cdef bint bf16 = is_narrow(job, WEIGHT, True)
     cdef Matrix weight = Matrix(operand(job, WEIGHT), steps[0], steps[1], bf16), source
-    cdef Block block = block_of(job, index)
-    cdef int64_t unit = 0, count, gate, column
-    while unit < block.units:
+    cdef Block block = block_of(job, index // PACKING_SHARES)
+    cdef int64_t vectors = ceil_div(block.units, LANES), share = index % PACKING_SHARES
+    cdef int64_t unit = vectors * share // PACKING_SHARES * LANES, count, gate, column
+    while unit < vectors * (share + 1) // PACKING_SHARES * LANES:
         count = min(block.units - unit, LANES)
         if job.backward:
             source = submatrix(weight, 0, block.first + unit)
@@ -401,10 +404,10 @@ cdef void run(const Call* call, bint backward) noexcept nogil:
     if not backward:
         place_first_states(&job)
     if call.layouts[WEIGHT].size > SHARED_PACKING:
-        run_tasks(call, pack_block, &job, job.blocks)
+        run_tasks(call, pack_units, &job, job.blocks * PACKING_SHARES)
     else:
-        for index in range(job.blocks):
-            pack_block(&job, index, NULL)
+        for index in range(job.blocks * PACKING_SHARES):
+            pack_units(&job, index, NULL)
     if job.block_tasks == 1:
         count_path("recurrent: whole sequences to a task")
         run_tasks(call, all_steps, &job, job.row_tasks)
