@@ -46,7 +46,7 @@ def widened(x: _Optional) -> _Optional:
 
 def narrowed(x: Tensor, dtype: DType) -> Tensor:
     """Back in the dtype that `widened` was given, with no op if it is that already."""
-    return x if x.dtype == dtype else cast(Tensor, ASTYPE(x, dtype))
+    return x if x.dtype == dtype else ASTYPE(x, dtype)
 
 
 def rounded_once(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -97,8 +97,9 @@ def recur(
     if gates_dtype is None and is_bfloat16(x.dtype):
         gates_dtype = hidden.dtype
     if weight_ih is None:
-        is_alike = gates_dtype is None or is_bfloat16(gates_dtype) == is_bfloat16(x.dtype)
-        gates = writable(x) if is_alike else copy(x, empty(x.shape, gates_dtype))
+        wanted = hidden.dtype if gates_dtype is None else gates_dtype
+        is_alike = is_bfloat16(wanted) == is_bfloat16(x.dtype)
+        gates = writable(x) if is_alike else copy(x, empty(x.shape, wanted))
     elif gates_dtype is None:
         gates = project(contiguous(x), weight_ih, bias_ih, precision)
     else:

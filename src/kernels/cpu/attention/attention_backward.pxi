@@ -6,23 +6,31 @@
 # Needs all of attention.pyx.
 
 
+cdef inline real inner_product(Matrix a, Matrix b, int64_t row, int64_t count) noexcept nogil:
+    """Of a row of each."""
+    cdef vec total = splat(0)
+    cdef int64_t at = 0
+    if a.column_step == b.column_step == 1 and not (is_bfloat16(a) or is_bfloat16(b)):
+        while at + LANES <= count:
+            total = fma(load(element(a, row, 0) + at), load(element(b, row, 0) + at), total)
+            at += LANES
+    while at < count:
+        total = fma(read_row(a, row, at, count - at), read_row(b, row, at, count - at), total)
+        at += LANES
+    return sum_lanes(total)
+
+
 cdef void recall_statistics(const Tile* tile) noexcept nogil:
     """`factors` gets each query's upstream gradient times its output."""
     cdef Matrix statistics = submatrix(rows_of(tile, STATISTICS, 0), 0, tile.query)
     cdef Matrix out = rows_of(tile, OUT, tile.query), up = rows_of(tile, UPSTREAM, tile.query)
     cdef Space* space = tile.space
-    cdef int64_t i, at, left
-    cdef vec total
+    cdef int64_t i
     for i in range(tile.queries, tile.width):
         space.shifts[i], space.totals[i], space.factors[i] = 0, 0, 0
     for i in range(tile.queries):
-        total, at = splat(0), 0
-        while at < features(tile, V):
-            left = min(features(tile, V) - at, LANES)
-            total = fma(read_row(out, i, at, left), read_row(up, i, at, left), total)
-            at += LANES
         space.shifts[i], space.totals[i] = statistics.data[i], element(statistics, 1, i)[0]
-        space.factors[i] = sum_lanes(total)
+        space.factors[i] = inner_product(out, up, i, features(tile, V))
 
 
 cdef void pull_lanes_back(const Tile* tile, int64_t at) noexcept nogil:

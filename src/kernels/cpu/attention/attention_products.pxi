@@ -99,13 +99,21 @@ cdef void scale_sums(const Tile* tile, const real* factors, int64_t columns) noe
             place += LANES
 
 
+cdef inline void write_row(
+    real* target, const real* sums, vec factor, int64_t count, bint bf16
+) noexcept nogil:
+    while count > 0:
+        store_any(target, load_some(sums, count) * factor, count, bf16)
+        target, sums, count = advanced(target, LANES, bf16), sums + LANES, count - LANES
+
+
 cdef void write_sums(
     const Tile* tile, int operand, bint started, const real* factors
 ) noexcept nogil:
     """To the block's rows of a result, times each query's factor if there are any."""
-    cdef int64_t columns = features(tile, operand), row, at
+    cdef int64_t columns = features(tile, operand), row
     cdef Matrix out = rows_of(tile, operand, tile.query), sums = sums_of(tile, columns)
-    cdef vec factor, value
+    cdef vec factor
     if not started:
         clear_rows(out, tile.queries, columns)
         return
@@ -113,11 +121,11 @@ cdef void write_sums(
         copy_block(<real*>tile.scratch, padded(columns, LANES), &sums, tile.queries, columns)
         sums = matrix(<real*>tile.scratch, padded(columns, LANES), 1)
     for row in range(tile.queries):
-        factor, at = splat(factors[row] if factors else 1), 0
-        while at < columns:
-            value = load_some(element(sums, row, at), columns - at) * factor
-            store_any(place_of(out, row, at), value, columns - at, out.bf16)
-            at += LANES
+        factor = splat(factors[row] if factors else 1)
+        if is_bfloat16(out):
+            write_row(place_of(out, row, 0), element(sums, row, 0), factor, columns, True)
+        else:
+            write_row(element(out, row, 0), element(sums, row, 0), factor, columns, False)
 
 
 cdef void add_visible(
