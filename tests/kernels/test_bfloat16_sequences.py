@@ -248,7 +248,8 @@ def test_the_backward_pass_in_simple_ops_understands_bfloat16_gates(is_lstm):
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-def test_a_traced_recurrence_under_autocast(kind):
+def test_a_traced_recurrence_under_autocast(kind, monkeypatch):
+    monkeypatch.setattr("hotgrad.graph.activations.FEWEST_ELEMENTS", 0)
     torch.manual_seed(0)
     exact = getattr(torch.nn, kind)(32, 32, 2, batch_first=True, bidirectional=True).double()
     layer = getattr(hg.nn, kind)(32, 32, 2, bidirectional=True)
