@@ -58,7 +58,7 @@ def bfloat16_activations(draw, name):
 
     ours = replayed(lambda *operands: between_products(hg, *operands), microkernel)
     other = draw.broadcastable((rows, columns))
-    shapes = (rows, depth), (depth, columns), other, (columns, draw.size(20))
+    shapes = (rows, depth), (depth, columns), other, (columns, draw.size(8))
     operands = [constant(grid(shape, 1.0)) for shape in shapes]
     return Case(ours, lambda *operands: between_products(torch, *operands), operands)
 

@@ -24,8 +24,8 @@ from ..kernels.launchers import microkernels
 from .graph import Graph, Node
 from .operands import SUMS, activations_of, only_moves
 
-# A smaller value stays in L2 either way. Rounding those made a small MLP's step 2% slower (Zen 5).
-FEWEST_ELEMENTS = 1 << 16
+# A smaller value stays in L2 either way. Rounding those made small steps 3% slower (Zen 5).
+FEWEST_ELEMENTS = 1 << 18
 
 
 class _Link(IntEnum):

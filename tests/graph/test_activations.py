@@ -94,7 +94,7 @@ def test_nothing_changes_without_autocast_or_a_microkernel_that_rounds():
 def test_nothing_changes_for_small_values(monkeypatch):
     monkeypatch.undo()
     assert kept(gated, X, *WEIGHTS) == []
-    assert kept(gated, normal(1024, WIDTH), *WEIGHTS) != []
+    assert kept(gated, normal(4096, WIDTH), *WEIGHTS) != []
 
 
 def test_nothing_changes_for_narrow_products():
@@ -269,7 +269,7 @@ def test_it_needs_no_ml_dtypes():
         import hotgrad as hg
         from hotgrad.kernels.launchers import microkernels
         microkernels.force(microkernels.available()[0])
-        x, weight = hg.ones((1024, 64)), hg.ones((64, 64)) / 64
+        x, weight = hg.ones((4096, 64)), hg.ones((64, 64)) / 64
         traced = hg.function(lambda x, w: hg.concat([(x @ w * 3)[::2]] * 2) @ w)
         with hg.autocast():
             for _ in range(3):

@@ -3,29 +3,34 @@
 from ..._bfloat16 cimport from_bfloat16, to_bfloat16
 
 
+cdef inline void convert_run(
+    char* target, const char* source, int64_t step, int64_t count, bint from_bf16, bint to_bf16
+) noexcept nogil:
+    """The compiler vectorises this, and rounds two vectors into one store."""
+    cdef int64_t i
+    cdef float value
+    for i in range(count):
+        if from_bf16:
+            value = from_bfloat16((<uint16_t*>source)[i * step])
+        else:
+            value = (<float*>source)[i * step]
+        if to_bf16:
+            (<uint16_t*>target)[i] = to_bfloat16(value)
+        else:
+            (<float*>target)[i] = value
+
+
 cdef inline void convert_rows(const Block* block, bint from_bf16, bint to_bf16) noexcept nogil:
     cdef Block own = block[0]  # a copy that stores to the output cannot alias
-    cdef const real* source
-    cdef real* target
-    cdef vec value = splat(0)
-    cdef int64_t row, at
+    cdef int64_t row
     for row in range(own.rows):
-        target = <real*>(own.data[0] + row * own.row_bytes[0])
-        source, at = <real*>(own.data[1] + row * own.row_bytes[1]), 0
+        target, source = own.data[0] + row * own.row_bytes[0], own.data[1] + row * own.row_bytes[1]
         if own.repeats[1]:
-            value = splat(from_bfloat16((<uint16_t*>source)[0]) if from_bf16 else source[0])
+            convert_run(target, source, 0, own.columns, from_bf16, to_bf16)
         elif from_bf16 == to_bf16:
             memmove(target, source, own.columns * (2 if to_bf16 else 4))
-            continue
-        while at + LANES <= own.columns:
-            if not own.repeats[1]:
-                value = load_any(advanced(source, at, from_bf16), LANES, from_bf16)
-            store_any(advanced(target, at, to_bf16), value, LANES, to_bf16)
-            at += LANES
-        if at < own.columns:
-            if not own.repeats[1]:
-                value = load_any(advanced(source, at, from_bf16), own.columns - at, from_bf16)
-            store_any(advanced(target, at, to_bf16), value, own.columns - at, to_bf16)
+        else:
+            convert_run(target, source, 1, own.columns, from_bf16, to_bf16)
 
 
 cdef void copy_floats(const Block* block) noexcept nogil:
@@ -56,7 +61,6 @@ cdef void convert_tile(
 ) noexcept nogil:
     """Round a dense tile into a block, or widen a block into one, given each side's steps."""
     cdef Matrix strided = Matrix(<real*>source, by[0], by[1], True)
-    cdef Block block
     cdef int64_t row, column
     count_path("staging: rounded to bfloat16" if rounding else "staging: bfloat16 widened")
     if to[1] != 1:
@@ -70,10 +74,15 @@ cdef void convert_tile(
     else:
         if to[0] == by[0] and by[1]:
             rows, columns = 1, rows * columns
-        block.rows, block.columns, block.repeats[1] = rows, columns, by[1] == 0
-        block.data[0], block.row_bytes[0] = target, to[0] * (2 if rounding else 4)
-        block.data[1], block.row_bytes[1] = source, by[0] * (4 if rounding else 2)
-        conversion(not rounding, rounding)(&block)
+        for row in range(rows):
+            if rounding:
+                convert_run(target, source, 1, columns, False, True)
+            elif by[1]:
+                convert_run(target, source, 1, columns, True, False)
+            else:
+                convert_run(target, source, 0, columns, True, False)
+            target += to[0] * (2 if rounding else 4)
+            source += by[0] * (4 if rounding else 2)
 
 
 # By whether the input is bfloat16, and then the output. Given the first as its formula, the map
