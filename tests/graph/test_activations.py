@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from sklearn.datasets import load_digits
 
 import hotgrad as hg
 from hotgrad import nn
@@ -319,3 +320,29 @@ def test_a_model_trains_as_it_does_in_float32(make):
     narrow, wide = losses(True), losses(False)
     assert wide[-1] < wide[0] / 2
     np.testing.assert_allclose(narrow, wide, 0.02)
+
+
+def test_digits_are_learnt_as_well_as_in_float32():
+    images, labels = load_digits(return_X_y=True)
+    images = (images / 16).astype(np.float32)
+
+    def accuracy(autocast):
+        hg.random.seed(0)
+        hidden = nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 32), nn.ReLU()
+        model = nn.Sequential(*hidden, nn.Linear(32, 10))
+        optimizer = hg.optim.Adam(model.parameters(), lr=1e-2)
+
+        @hg.function
+        def step(x, y):
+            with hg.GradientTape() as tape, hg.autocast(autocast):
+                loss = hg.softmax_cross_entropy(model(x), y)
+            optimizer.step(tape.gradient(loss, optimizer.params))
+
+        assert ("bfloat16" in repr(step.graph(images[:64], labels[:64]))) == autocast
+        for rows in np.random.default_rng(0).integers(1300, size=(120, 64)):
+            step(images[rows], labels[rows])
+        return np.mean(model(images[1300:]).numpy().argmax(1) == labels[1300:])
+
+    wide = accuracy(False)
+    assert wide > 0.88
+    assert accuracy(True) >= wide - 0.01
