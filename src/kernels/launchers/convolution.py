@@ -160,7 +160,7 @@ def _method(
 
 
 def reads_bfloat16_well(
-    out: Sizes, channels: int, slides: Slides, groups: int, autocast: bool, like: Array
+    like: Array, out: Sizes, channels: int, slides: Slides, groups: int, autocast: bool
 ) -> bool:
     """For a convolution with an output of this shape. Winograd's transform needs float32."""
     if not (math.prod(out) and channels):

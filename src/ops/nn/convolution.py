@@ -106,7 +106,7 @@ def _forward_suits(x: Array, weight: Array, *rest: Any) -> bool:
     *_, slides, groups, _, autocast = rest
     sides = [slide.positions(side) for slide, side in zip(slides, x.shape[2:], strict=True)]
     out = x.shape[0], weight.shape[0], *sides
-    return _convolution.reads_bfloat16_well(out, x.shape[1], slides, groups, autocast, x)
+    return _convolution.reads_bfloat16_well(x, out, x.shape[1], slides, groups, autocast)
 
 
 # The three convolutions are each other's derivatives. Only a trace's plan asks for the relu.
@@ -165,7 +165,7 @@ CONVOLVE_TRANSPOSED: Op = Op(
         "upstream",
         factors="upstream",
         suits=lambda g, _, shape, *attrs: _convolution.reads_bfloat16_well(
-            shape, g.shape[1], *attrs, g
+            g, shape, g.shape[1], *attrs
         ),
         dtype=[0],
     ),
@@ -189,7 +189,7 @@ _BY_WEIGHT: Op = Op(
     dtypes=with_activations(
         "x upstream",
         factors="x upstream",
-        suits=lambda x, g, *attrs: _convolution.reads_bfloat16_well(g.shape, x.shape[1], *attrs, x),
+        suits=lambda x, g, *attrs: _convolution.reads_bfloat16_well(x, g.shape, x.shape[1], *attrs),
     ),
     batch=one_by_one,
 )
