@@ -106,7 +106,7 @@ def _origins(graph: Graph, members: list[_Member]) -> dict[int, _Link]:
         least = 0 if member.moves else max(sizes.values(), default=0)
         large = [origins[x] for x in sizes if sizes[x] >= least]
         links = [origins[x] for x in member.terms] + ([member.link] if member.link else large)
-        if links and min(links):
+        if links and all(links):
             origins.update(dict.fromkeys(member.makes, max(links)))
     return origins
 

@@ -27,7 +27,8 @@ _ASSIGNED = "running_mean", "running_var"  # arguments that must stay the Variab
 def autocast(enabled: bool = True) -> AbstractContextManager[None]:
     """In this block and thread, products and their gradients may round operands to bfloat16.
 
-    Sums and results stay float32. Where it would not be faster, nothing is rounded.
+    A traced function may also keep the activations between them in bfloat16. Sums, and all the
+    tensors that you see, stay float32. Where it would not be faster, nothing is rounded.
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"autocast: enabled must be True or False, not {enabled!r}")
