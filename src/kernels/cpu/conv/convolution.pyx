@@ -139,6 +139,8 @@ def gradient_splits(size_t microkernel, tuple out, int64_t inputs, int64_t taps,
         most = min(max(tiled.tiles // SPLIT_TILES, most), c.out.batch * tiled.down)
     else:
         tasks, most = tasks * job.blocks, pixels_of(&c.out) // SPLIT_PIXELS
+        if c.kernel.item_bytes == 2:  # whose products are quicker, while the sums cost the same
+            most //= 4
     # More work gets both more tasks and longer ones, so the splits' sums stay a small part of it.
     cdef double cycles = c.kernel.cycles * pixels_of(&c.out) * weight_size(&c.weight)
     cdef int64_t wanted = <int64_t>max(sqrt(cycles / SPLIT_CYCLES), GRADIENT_TASKS)

@@ -45,7 +45,7 @@ cdef inline void multiply_tile(
                     sums[r * vectors + v] = multiply_add(factor, line[v], sums[r * vectors + v])
             at, b, left = at + a_step, b + b_step, left - 1
             keep_as_index(at)
-    finish_vectors(sums, strip, 0, column, rows, vectors, lanes, False)
+    finish_vectors(sums, strip, 0, column, rows, vectors, lanes, KR == 2)
 
 
 cdef inline void multiply_rows(const Strip* strip, int rows, Lookahead* ahead) noexcept nogil:
@@ -113,7 +113,7 @@ cdef void multiply_in_registers(const Strip* strip, Lookahead* ahead) noexcept n
 
 
 cdef void multiply_through_memory(const Strip* strip, Lookahead* ahead) noexcept nogil:
-    """Converting bfloat16 in every shape of tile would take too much code."""
+    """Without instructions for it, converting bfloat16 in every shape of tile takes much code."""
     cdef real sums[MR * NR]
     cdef Strip bare = strip[0]
     cdef int64_t column = 0
@@ -131,7 +131,7 @@ cdef void multiply_through_memory(const Strip* strip, Lookahead* ahead) noexcept
 
 
 cdef void multiply_strip(const Strip* strip, Lookahead* ahead) noexcept nogil:
-    if has_bfloat16_results(&strip.p):
+    if KR == 1 and has_bfloat16_results(&strip.p):
         multiply_through_memory(strip, ahead)
     else:
         multiply_in_registers(strip, ahead)

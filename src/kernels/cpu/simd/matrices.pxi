@@ -168,7 +168,7 @@ cdef inline vec read_row(Matrix m, int64_t row, int64_t column, int64_t count) n
     if m.column_step == 1 or count == 0:
         return load_any(place, count, m.bf16)
     if not is_bfloat16(m):
-        return read_lanes(place, m.column_step, count)
+        return keep_some(read_lanes(place, m.column_step, count), splat(0), count)
     for i in range(count):
         halves[i] = (<uint16_t*>place)[i * m.column_step]
     return load_bfloat16(halves, count)
