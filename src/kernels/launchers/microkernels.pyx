@@ -31,7 +31,8 @@ cdef class Microkernel:
 
     def packed_bytes(self, depth, columns):
         """The room that a matrix takes when it is packed as b."""
-        return (depth + -depth % self.kr) * (columns + -columns % self.column_unit) * self.item_bytes
+        depth, columns = depth + -depth % self.kr, columns + -columns % self.column_unit
+        return depth * columns * self.item_bytes
 
 
 cdef Microkernel plain_for(int dtype):

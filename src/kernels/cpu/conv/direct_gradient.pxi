@@ -95,7 +95,8 @@ cdef void differentiate_directly(
     const Call* call, const Convolution* c, int64_t splits
 ) noexcept nogil:
     cdef DirectJob job = direct_job(c, GRADIENT_ROWS)
-    cdef int64_t output_blocks = ceil_div(c.out.channels, CHANNEL_BLOCK), others = job.blocks * splits
+    cdef int64_t output_blocks = ceil_div(c.out.channels, CHANNEL_BLOCK)
+    cdef int64_t others = job.blocks * splits
     job.splits, job.output_tasks = splits, max(
         ceil_div(output_blocks, GRADIENT_OUTPUT_BLOCKS),
         min(ceil_div(thread_count(call), others), output_blocks),

@@ -79,7 +79,7 @@ cdef void copy_filters(
     """Copy a block to panels of plain rows. The lanes past its outputs, in their vector, are 0."""
     cdef Cursor at = first_element(f, block)
     cdef int64_t output, step, left
-    # A weight is seldom in any cache, and these short runs are too many for the processor to follow.
+    # A weight is seldom in any cache, and the processor cannot follow so many short runs.
     cdef int64_t ahead = 2 * max(f.input_step, LANES)
     cdef Span span
     while at.input < block.inputs:

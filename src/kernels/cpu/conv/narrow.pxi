@@ -18,7 +18,7 @@ cdef struct NarrowJob:
 
 
 cdef inline bint columns_pay(const Convolution* c, int64_t columns) noexcept nogil:
-    """The weight's `width` counts all its taps here. Adding a sum costs eight steps of the depth."""
+    """The weight's `width` counts all its taps here. Adding a sum costs eight depth steps."""
     cdef int64_t outputs = c.weight.outputs, depth = c.weight.inputs * c.weight.width
     cdef int64_t unit = c.kernel.column_unit, kr = c.kernel.kr
     return (

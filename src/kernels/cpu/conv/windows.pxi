@@ -112,7 +112,7 @@ cdef Matrix gather_windows(
     const Convolution* c, const FilterBlock* block, const Runs* runs, Pixel* at, int64_t pixels,
     char* scratch,
 ) noexcept nogil:
-    """A row for each of the next pixels, in the image's dtype, with zeros up to a multiple of KR."""
+    """A row for each of the next pixels, in the image's dtype, padded with zeros for KR."""
     cdef Matrix rows = Matrix(<real*>(scratch + <int>WINDOWS_AT), 0, 1, c.x.bf16)
     # An odd number of cache lines, so that the rows spread over all the sets of L1.
     cdef int64_t line = LINE_BYTES // 2 if is_bfloat16(rows) else LINE_BYTES // sizeof(real)

@@ -175,7 +175,7 @@ cdef inline vec is_designed(const vec* v) noexcept nogil:
 cdef real transform_filters(
     real* target, int64_t point_step, const Convolution* c, const FilterBlock* whole, real* staging
 ) noexcept nogil:
-    """Write a row of CHANNEL_BLOCK for each input, at each point. It counts the designed filters."""
+    """Write a row of CHANNEL_BLOCK for each input, at each point. Counts the designed ones."""
     cdef FilterBlock block = whole[0]
     cdef Packed rows = plain_rows(staging)
     cdef int64_t done = 0, input, at, tap_step = CHANNEL_BLOCK, start = 0

@@ -31,7 +31,7 @@ cdef enum:
 
 include "bfloat16_packing.pxi"
 
-# For benchmarks, in a model's build only: the tile instructions are left out, and their work counted.
+# For benchmarks, in a model only: the tile instructions are left out, and their work is counted.
 cdef bint is_stubbed = False
 cdef int64_t wanted_terms = 0, tile_terms = 0
 
