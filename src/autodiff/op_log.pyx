@@ -67,7 +67,7 @@ cdef class OpLog(Recorder):
         needed = {value for node in nodes for value in node.inputs}.intersection(self.given)
         values = {value: restored(self.given[value]) for value in needed}
         with changed(recorders=()):  # the tapes saw these ops the first time
-            run_nodes(nodes, values, wanted)
+            run_nodes(self.builder.graph, nodes, values, wanted)
         for placeholder in empty:
             placeholder.tensor = values[placeholder.value]
             placeholder.tensor.id = placeholder.id  # by which the tapes of higher orders know it

@@ -113,7 +113,7 @@ def in_stages(
     given = [*map(steps.example_of, xs), *captured]
     values: dict[Any, Any] = {None: None, **dict(zip(body.arguments[carries:], given, strict=True))}
     with steps.active():
-        run_nodes(before, values)
+        run_nodes(body, before, values)
     needed = _inputs_of(inside) | {*body.results[:carries]}
     slices = sorted(needed & values.keys() - {None, *outer})
     made_after = {value for node in after for value in node.outputs}
@@ -129,5 +129,5 @@ def in_stages(
     last, stacked = run(lighter, [steps.whole(values[x]) for x in slices])
     values.update(zip(outputs, map(steps.example_of, stacked), strict=True))
     with steps.active():
-        run_nodes(after, values)
+        run_nodes(body, after, values)
     return last, [steps.whole(values[x]) for x in body.results[carries:]]

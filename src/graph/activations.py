@@ -7,8 +7,8 @@ producer can make that and all its consumers can read it, so no cast is ever add
 - on a path from one autocast op to another, of which at least one really rounds.
 
 Such a path ends where a float32 operand joins it, as in PyTorch's promotion, so a float32 residual
-stream stays float32. It also ends at any op that declares nothing, such as `exp`, softmax, a loss
-or an optimiser, which is why no weight's gradient is ever on one.
+stream stays float32. It ends with the autocast block, and at any op that declares nothing, such as
+`exp`, softmax, a loss or an optimiser, which is why no weight's gradient is ever on one.
 """
 
 import math
@@ -106,7 +106,8 @@ def _origins(graph: Graph, members: list[_Member]) -> dict[int, _Link]:
         least = 0 if member.moves else max(sizes.values(), default=0)
         large = [origins[x] for x in sizes if sizes[x] >= least]
         links = [origins[x] for x in member.terms] + ([member.link] if member.link else large)
-        if links and all(links):
+        may_round = member.moves or graph.under_autocast.issuperset(member.makes)
+        if may_round and links and all(links):
             origins.update(dict.fromkeys(member.makes, max(links)))
     return origins
 

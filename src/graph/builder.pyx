@@ -5,6 +5,7 @@ the dispatch, and decide what a tensor from outside becomes. All of them then re
 """
 cimport cython
 
+from ..core.context cimport context
 from ..core.dispatch cimport Op
 from ..core.tensor cimport Tensor
 
@@ -58,5 +59,7 @@ cdef class GraphBuilder:
         for tensor in <tuple>results if type(results) is tuple else (results,):
             outputs.append(self.new_value(tensor))
         made = tuple(outputs)
+        if context().autocast:
+            self.graph.under_autocast.update(made)
         self.graph.nodes.append(new_tuple(Node, (op, inputs, attrs, made, variables)))
         return made

@@ -78,6 +78,7 @@ class Graph:
     constants: dict[int, Tensor] = field(default_factory=dict)
     results: list[int] = field(default_factory=list)
     devices: dict[int, Device] = field(default_factory=dict)  # of the values not on the CPU
+    under_autocast: set[int] = field(default_factory=set)  # the values that were made there
     # The float32 values that a plan on the CPU stores in bfloat16, under autocast.
     in_bfloat16: frozenset[int] = frozenset()
 

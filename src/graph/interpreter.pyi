@@ -7,6 +7,7 @@ def interpret(
     graph: Graph, arguments: Sequence[Tensor], known: Mapping[int, Tensor] | None = None
 ) -> list[Tensor]: ...
 def run_nodes(
+    graph: Graph,
     nodes: list[Node],
     values: dict[int, Tensor],
     keep: Iterable[int] | None = None,

@@ -50,7 +50,7 @@ class Rewriter(UseIndex):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.constants, self.devices = dict(graph.constants), dict(graph.devices)
-        self.late_arguments = graph.late_arguments
+        self.late_arguments, self.under_autocast = graph.late_arguments, set(graph.under_autocast)
         self.cursor: Position = ()
         self._pending: list[Position] = []  # a heap of the nodes that this pass has yet to visit
         self._emitted = defaultdict[object, list[Node]](list)  # by their op and inputs
@@ -73,6 +73,9 @@ class Rewriter(UseIndex):
         node = node._replace(outputs=tuple(range(first, len(self.specs))))
         for device in {self.devices[x] for x in node.inputs if x in self.devices}:
             self.devices.update(dict.fromkeys(node.outputs, device))
+        current = self._nodes.get(self.cursor)
+        if current and not self.under_autocast.isdisjoint(current.outputs):
+            self.under_autocast.update(node.outputs)
         self._insert(self._before_cursor(), node)
         twins.append(node)
         return node
@@ -160,4 +163,5 @@ def rewrite(graph: _Graph, *passes: Sequence[RewriteRule]) -> _Graph:
         constants={value: x for value, x in rewriter.constants.items() if rewriter.is_used(value)},
         results=rewriter.results,
         devices=rewriter.devices,
+        under_autocast=rewriter.under_autocast,
     )

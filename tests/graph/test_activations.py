@@ -173,6 +173,47 @@ def test_a_float32_residual_stream_is_not_rounded(finish):
     np.testing.assert_allclose(replayed(blocks, *arguments), eagerly(blocks, *arguments), 1e-6)
 
 
+def fragile(y):
+    """Rounding the sum would lose nearly all of y."""
+    return (y + 1000) * 1.5 - 1500
+
+
+def with_a_loss_outside_the_block(weight):
+    with hg.autocast():
+        y = X @ weight
+    return hg.mean(hg.square(fragile(y)))
+
+
+def with_a_pause_in_the_block(weight):
+    with hg.autocast():
+        y = X @ weight
+        with hg.autocast(False):
+            y = fragile(y)
+        return hg.mean(hg.square(hg.gelu(y) @ weight))
+
+
+def in_a_loop(loss):
+    return lambda w: hg.mean(hg.scan(lambda _, x: (None, loss(w * x)), None, hg.ones(2))[1])
+
+
+@pytest.mark.parametrize("loss", [with_a_loss_outside_the_block, with_a_pause_in_the_block])
+@pytest.mark.parametrize("wrap", [lambda x: x, hg.checkpoint, hg.function, in_a_loop])
+@pytest.mark.parametrize("traces_the_tape", [True, False])
+def test_what_runs_outside_autocast_is_not_rounded(loss, wrap, traces_the_tape):
+    gradient = hg.grad(wrap(loss))
+    gradient = hg.function(gradient) if traces_the_tape else gradient
+    for _ in range(3):
+        assert_near(gradient(WEIGHTS[0]), hg.grad(loss)(WEIGHTS[0].astype("float64")), 16)
+
+
+def test_recomputed_ops_are_rounded_as_they_first_were():
+    def loss(weights):
+        with hg.autocast():
+            return hg.mean(hg.square(hg.checkpoint(gated)(X, *weights)))
+
+    assert kept(hg.grad(loss), WEIGHTS, autocast=False).count("gelu") == 2
+
+
 def test_a_running_total_is_rounded_only_at_its_end():
     def summed(x, first, second):
         return sum([(x * n) @ first for n in range(2, 6)], x @ first) @ second
