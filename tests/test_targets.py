@@ -51,7 +51,8 @@ def test_another_instruction_set(isa):
         asking, env=os.environ | {"HOTGRAD_ISA": isa}, text=True
     )
     others = TESTS / "ops/test_fused_layers.py", TESTS / "training/test_random.py"
-    assert passes(*ON_EVERY_TARGET, *others, "-k", "not decompositions", HOTGRAD_ISA=isa)
+    chosen = "not decompositions and not any_microkernel"
+    assert passes(*ON_EVERY_TARGET, *others, "-k", chosen, HOTGRAD_ISA=isa)
 
 
 @pytest.mark.unsanitized

@@ -45,6 +45,7 @@ cdef enum:
     PAIRS_DEPTH = 128  # the depth of theirs that one lane sums at a time (bits)
     TINY_PRODUCT = 32768  # up to so many multiply-adds, dense matrices go straight to tiles (bits)
     TINY_ROWS = 6  # if they have this many rows (bits)
+    TINY_SIDE = 8  # so do any matrices with no longer side (bits)
 
 # The blocks of a product on one thread. By hand, unless they say otherwise.
 cdef enum:

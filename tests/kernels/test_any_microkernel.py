@@ -42,4 +42,6 @@ def test_products_convolution_attention_recurrence_and_the_fused_loss(microkerne
         *(TESTS / f"ops/test_{name}.py" for name in ("fused_layers", "linear_cross_entropy")),
         TESTS / "training/test_recurrent.py",
         f"--microkernel={microkernel}",
+        "-k",
+        "not no_barrier",  # a strip of 32 rows leaves a small batch no other way to be split
     )

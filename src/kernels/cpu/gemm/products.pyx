@@ -293,6 +293,8 @@ cdef void join_partial_sums(Job* job) noexcept nogil:
 
 cdef inline bint is_tiny_and_dense(const Product* p) noexcept nogil:
     """Whether weighing the methods would take a good part of the time that tiles take."""
+    if max(p.rows, p.columns, p.depth) <= TINY_SIDE:
+        return p.out.column_step == 1
     return (
         p.columns >= LANES and p.rows >= TINY_ROWS and p.rows * p.columns <= TINY_PRODUCT
         and p.rows * p.columns * max(p.depth, LANES) <= TINY_PRODUCT and p.b.column_step == 1

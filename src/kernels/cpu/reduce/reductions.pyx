@@ -235,7 +235,10 @@ cdef inline void reduce_few_rows(
     cdef int i
     if source.column_step != 1 or kind == NARROW_SUM:
         x, step = space, <int>COLUMNS + LANES
-        widen_block(space, step, &source, rows, columns)
+        if kind == NARROW_SUM:
+            widen_block(space, step, &source, rows, columns)
+        else:  # called directly, it is compiled for this constant step
+            copy_block(space, step, &source, rows, columns)
     # Four vectors at a time, since the loop over so few rows costs more than its work.
     while at + 4 * LANES <= columns and kind != SQUARES:
         for i in range(4):
