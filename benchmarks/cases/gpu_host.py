@@ -14,9 +14,10 @@ from .models import MODELS
 
 # The bodies of the functions that must answer. Every other one only succeeds.
 COUNTS_A_LAUNCH = "() { launches++;"
+H100_ATTRIBUTES = "(int[]){[16] = 132, [75] = 9, [76] = 0, [97] = 232448}"
 BODIES = {
     "cuDeviceGetCount": "(int *count) { *count = 1;",
-    "cuDeviceGetAttribute": "(int *x, int which) { *x = which == 16 ? 132 : 232448;",  # an H100's
+    "cuDeviceGetAttribute": f"(int *x, int which) {{ *x = {H100_ATTRIBUTES}[which];",
     "cuMemAlloc_v2": "(long *address, long size) { *address = (1L << 40) + taken; taken += size;",
     "cuMemcpyDtoH_v2": "(void *to, long from, long size) { __builtin_memset(to, 0, size);",
     "cuLaunchKernel": COUNTS_A_LAUNCH,

@@ -126,7 +126,12 @@ class Device:
         return "float32"
 
     def _launch(
-        self, op: OpRecord, arrays: Sequence[Any], inputs: Sequence[Handle], attrs: Attributes
+        self,
+        op: OpRecord,
+        arrays: Sequence[Any],
+        inputs: Sequence[Handle],
+        attrs: Attributes,
+        **dtypes: DType,
     ) -> Any:
         """Call the op's launcher on `inputs`, which hold the values of `arrays`."""
         named = dict(zip(op.attributes, attrs, strict=True))
@@ -134,7 +139,7 @@ class Device:
             precision = "bfloat16" if named.pop("autocast") else self._float32_precision()
             is_double = any(x is not None and x.dtype == np.float64 for x in arrays)
             named["precision"] = "float64" if is_double else precision
-        return self.launchers[op.name](*inputs, **named)
+        return self.launchers[op.name](*inputs, **named, **dtypes)
 
     def _run(self, op: Operation, inputs: Sequence[Handle]) -> Any:
         """By the op's launcher if it has one that accepts, and otherwise by `execute`."""

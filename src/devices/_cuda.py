@@ -14,12 +14,13 @@ from ..kernels.arrays.array import Array, from_numpy
 from ..kernels.arrays.planning import Planning, on_device
 from ..kernels.cuda.fusion import run_fused
 from ..kernels.cuda.kernels import sorting
-from ..kernels.cuda.planning import refuse_bfloat16, templates_of
+from ..kernels.cuda.planning import check_dtypes, templates_of
 from ..kernels.cuda.runtime.exchange import CudaArray, borrow
 from ..kernels.cuda.runtime.gpu import LAUNCHERS, can_run, gpu_at
 from ..kernels.cuda.settings import float32_precision
 from ..kernels.launchers import indexing
 from ..tracing.device_replay import DeviceGraph
+from ._cuda_dtypes import dtypes_on_gpu
 from ._cuda_replay import Replayer, changeable
 
 _IN_PLACE_OF_THE_HOST = {indexing.sorting_order: sorting.sorting_order}
@@ -37,7 +38,7 @@ class CudaDevice(Device):
         self._planner = functools.cache(self._make_planner)  # templates are kept by its identity
 
     def copy_in(self, array: NumpyArray) -> Array:
-        refuse_bfloat16(array.dtype)
+        check_dtypes(self._gpu, array.dtype)
         with self._gpu as gpu:
             return gpu.upload(from_numpy(array))
 
@@ -81,7 +82,7 @@ class CudaDevice(Device):
         return self._gpu.pool.stats()
 
     def _dtypes(self, op: OpRecord) -> Dtypes:
-        return WITHOUT_BFLOAT16
+        return dtypes_on_gpu(op) if self._gpu.has_bfloat16 else WITHOUT_BFLOAT16
 
     def _float32_precision(self) -> str:
         return float32_precision()
@@ -92,10 +93,10 @@ class CudaDevice(Device):
     def _make_planner(self, op: OpRecord) -> Callable[..., Any]:
         """The op's launcher, called as its CPU code is. That does what the launcher declines."""
 
-        def plan(*arguments: Any) -> Any:
+        def plan(*arguments: Any, **dtypes: Any) -> Any:
             arrays, attrs = arguments[: op.arity], arguments[op.arity :]
-            made = self._launch(op, arrays, arrays, attrs)
-            return op.cpu(*arguments) if made is NotImplemented else made
+            made = self._launch(op, arrays, arrays, attrs, **dtypes)
+            return op.cpu(*arguments, **dtypes) if made is NotImplemented else made
 
         return plan
 

@@ -14,7 +14,7 @@ from ..core.dispatch import Op, Runner, give_up_shared, moved, peek
 from ..core.execution import decompose
 from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
-from ..core.typing import Attributes, Inputs, Results
+from ..core.typing import Attributes, DType, Inputs, Results
 from ..graph.interpreter import interpret
 from ..graph.lowering import Commit, Lowered, fills_storage, lower
 from ..graph.passes import simplify
@@ -58,14 +58,15 @@ class _Decomposing(Runner):
     def reading(self, tensor: Tensor, how: str) -> None:
         raise _NeedsValues
 
-    def plan(self, op: Op, arrays: Sequence[Any], attrs: Attributes) -> Any:
+    def plan(self, op: Op, arrays: Sequence[Any], attrs: Attributes, **dtypes: DType) -> Any:
         """The Variables of an update come as one tuple, and its inputs as another."""
         if function := self.plannable(op):
             with Planning() as launches:
-                made = function(*arrays, *attrs)
+                made = function(*arrays, *attrs, **dtypes)
             if can_run(launches):
                 add_to_plan(launches)
                 return made
+        assert not dtypes, f"{op.name} lists activations, so the GPU must have a kernel for it"
         if op.decomposition is None:
             raise _NeedsValues
         updated = arrays[0] if arrays and type(arrays[0]) is tuple else ()
@@ -90,7 +91,7 @@ class Replayer:
         self._device, self._gpu, self._body, self._plannable = device, gpu, body, plannable
         anywhere, constants = body.without_devices()
         self._constants = [wrap(peek(x).handle or peek(x)) for x in constants]
-        self._graph = simplify(anywhere.graph)
+        self._graph = simplify(replace(anywhere.graph, target=device))
         self._step: RecordedStep | None = None
         self._needs_values = False
 

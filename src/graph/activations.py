@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import IntEnum
 
+from ..core.device import CPU
 from ..core.op import Activations
 from ..kernels.arrays.array import is_float_dtype
 from ..kernels.arrays.planning import Planning, planned
@@ -69,6 +70,8 @@ class _Member:
 
 
 def _rounds(graph: Graph, node: Node) -> bool:
+    if graph.target is not CPU:
+        return True
     with Planning() as launches:
         node.op.cpu(*_arguments(graph, node))
     exact = 0, microkernels.plain("float32").address
@@ -80,14 +83,14 @@ def _arguments(graph: Graph, node: Node) -> list[object]:
     return [*arrays, *node.attr_values]
 
 
-def _may_round(node: Node) -> bool:
-    is_declared = "autocast" in node.op.attributes and node.op.dtypes.activations
+def _may_round(graph: Graph, node: Node) -> bool:
+    is_declared = "autocast" in node.op.attributes and activations_of(node.op, graph.target)
     return bool(is_declared and node.attrs.autocast)
 
 
 def _member(graph: Graph, node: Node) -> _Member | None:
-    declared = activations_of(node.op)
-    if declared is None or ("autocast" in node.op.attributes and not _may_round(node)):
+    declared = activations_of(node.op, graph.target)
+    if declared is None or ("autocast" in node.op.attributes and not _may_round(graph, node)):
         return None
     dtypes = {graph.specs[x].dtype for x in node.inputs + node.outputs if x is not None}
     if [dtype.name for dtype in dtypes if is_float_dtype(dtype)] != ["float32"]:
@@ -169,7 +172,7 @@ def _tied(members: list[_Member]) -> Iterator[set[int]]:
 
 def keep_activations_in_bfloat16(graph: Graph) -> Graph:
     """The same nodes, with the values that lowering is to keep in bfloat16."""
-    if graph.devices or not any(_may_round(x) and _rounds(graph, x) for x in graph.nodes):
+    if graph.devices or not any(_may_round(graph, x) and _rounds(graph, x) for x in graph.nodes):
         return graph
     members, fixed = list[_Member](), set[int | None](graph.results)
     for node in graph.nodes:
@@ -179,9 +182,10 @@ def keep_activations_in_bfloat16(graph: Graph) -> Graph:
     allowed = _justified(graph, members, fixed)
     allowed.update(*[member.makes for member in members if member.moves])
     allowed -= fixed
+    fewest = FEWEST_ELEMENTS if graph.target is CPU else 0  # a GPU would need a launch to round it
     chosen = [
         tied
         for tied in _tied(members)
-        if tied <= allowed and max(math.prod(graph.specs[x].shape) for x in tied) >= FEWEST_ELEMENTS
+        if tied <= allowed and max(math.prod(graph.specs[x].shape) for x in tied) >= fewest
     ]
     return replace(graph, in_bfloat16=frozenset[int]().union(*chosen))

@@ -6,7 +6,6 @@ saves a pass over memory. Each rule applies only where nothing else reads the un
 
 from collections.abc import Iterator
 
-from ..core.device import CPU
 from ..core.dispatch import ASTYPE, Op
 from ..kernels.arrays.array import is_bfloat16
 from ..ops.basic import ADD
@@ -69,7 +68,7 @@ def rounding_into_product(graph: Rewriter, node: Node) -> Node | None:
     host, dtype = graph.private_producer(node.operands.x, PRODUCT), graph.specs[node.output].dtype
     if not (host and is_bfloat16(dtype) and graph.specs[host.output].dtype == "float32"):
         return None
-    can_round = "bfloat16" in graph.devices.get(node.output, CPU)._dtypes(PRODUCT).makes
+    can_round = "bfloat16" in graph.devices.get(node.output, graph.target)._dtypes(PRODUCT).makes
     return host.changed(node.outputs, dtype=dtype) if can_round else None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from ..core.device import Device
+from ..core.device import CPU, Device
 from ..core.dispatch import Op, same_array
 from ..core.tensor import Tensor, Variable
 from ..core.typing import Attributes, TensorSpec
@@ -79,7 +79,8 @@ class Graph:
     results: list[int] = field(default_factory=list)
     devices: dict[int, Device] = field(default_factory=dict)  # of the values not on the CPU
     under_autocast: set[int] = field(default_factory=set)  # the values that were made there
-    # The float32 values that a plan on the CPU stores in bfloat16, under autocast.
+    target: Device = CPU  # whose kernels the passes are to choose among
+    # The float32 values that a plan stores in bfloat16, under autocast.
     in_bfloat16: frozenset[int] = frozenset()
 
     def pruned(self) -> Self:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..core.dispatch import Op, peek
 from ..core.tensor import Tensor, Variable
-from ..core.typing import Attributes
+from ..core.typing import Attributes, DType
 from ..kernels.arrays.array import Array, empty
 from ..kernels.arrays.buffers import Storage
 from ..kernels.arrays.planning import Planning, planned_like
@@ -63,16 +63,16 @@ class Lowered:
     weights: list[Weight] = field(default_factory=list)
 
 
-# Lists the launches of an op on some arrays, and gives its results.
-PlanOp = Callable[[Op, Sequence[Any], Attributes], Any]
+# Lists the launches of an op on some arrays, and gives its results. It is called as `_plan_on_cpu`.
+PlanOp = Callable[..., Any]
 
 
 def fills_storage(array: Array) -> bool:
     return array.dense and array.size * array.dtype.itemsize == array.storage.nbytes
 
 
-def _plan_on_cpu(op: Op, arrays: Sequence[Any], attrs: Attributes) -> Any:
-    return op.cpu(*arrays, *attrs)
+def _plan_on_cpu(op: Op, arrays: Sequence[Any], attrs: Attributes, **dtypes: DType) -> Any:
+    return op.cpu(*arrays, *attrs, **dtypes)
 
 
 class _Lowering:
@@ -150,13 +150,9 @@ class _Lowering:
             array.donated = True
             only_read.discard(array.storage)
         narrow = self._graph.in_bfloat16
-        if (
-            narrow
-            and self._plan_op is _plan_on_cpu
-            and not narrow.isdisjoint(values + node.outputs)
-        ):
+        if narrow and not narrow.isdisjoint(values + node.outputs):
             attrs, dtypes = with_result_dtypes(self._graph, node)
-            made = op.cpu(*inputs, *attrs, **dtypes)
+            made = self._plan_op(op, inputs, attrs, **dtypes)
         else:
             made = self._plan_op(op, inputs, node.attr_values)
         for array in donors:

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from ..core.device import Device
 from ..core.dispatch import Op
 from ..core.op import Activations
 from ..core.typing import Attributes, DType
@@ -37,18 +38,18 @@ def _of_formula(inputs: tuple[str, ...]) -> Activations:
     return Activations(inputs, {"dtype": [0]}, (), None)
 
 
-def activations_of(op: Op) -> Activations | None:
+def activations_of(op: Op, device: Device) -> Activations | None:
     """What the op declares, or else what holds for its whole family."""
     if only_moves(op):
         return Activations(op.inputs, {}, (), None)
-    if op.dtypes.activations or type(op.cpu) is not Formula:
-        return op.dtypes.activations
+    if (declared := device._dtypes(op).activations) or type(op.cpu) is not Formula:
+        return declared
     return _of_formula(op.inputs) if op.cpu.formula in _FORMULAS else None
 
 
 def with_result_dtypes(graph: Graph, node: Node) -> tuple[Attributes, dict[str, DType]]:
     """The attributes and keywords for the launcher of a node that has a bfloat16 operand."""
-    declared = activations_of(node.op)
+    declared = activations_of(node.op, graph.target)
     assert declared is not None
     keywords = {
         name: BFLOAT16_BITS if node.outputs[places[0]] in graph.in_bfloat16 else _FLOAT32

@@ -51,6 +51,7 @@ class Rewriter(UseIndex):
         super().__init__(graph)
         self.constants, self.devices = dict(graph.constants), dict(graph.devices)
         self.late_arguments, self.under_autocast = graph.late_arguments, set(graph.under_autocast)
+        self.target = graph.target
         self.cursor: Position = ()
         self._pending: list[Position] = []  # a heap of the nodes that this pass has yet to visit
         self._emitted = defaultdict[object, list[Node]](list)  # by their op and inputs

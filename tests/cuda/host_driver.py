@@ -26,6 +26,24 @@ define internal {i32, i1} @shuffled(i32 %mask, i32 %mode, i32 %value, i32 %lane,
   %pair = insertvalue {i32, i1} {i32 0, i1 true}, i32 %other, 0
   ret {i32, i1} %pair
 }
+define internal i32 @rounded_bits(float %value) {
+  %bits = bitcast float %value to i32
+  %upper = lshr i32 %bits, 16
+  %odd = and i32 %upper, 1
+  %bias = add i32 %odd, 32767
+  %sum = add i32 %bits, %bias
+  %nearest = lshr i32 %sum, 16
+  %is_nan = fcmp uno float %value, 0.0
+  %result = select i1 %is_nan, i32 32767, i32 %nearest
+  ret i32 %result
+}
+define internal i32 @rounded_pair(float %high, float %low) {
+  %first = call i32 @rounded_bits(float %high)
+  %second = call i32 @rounded_bits(float %low)
+  %upper = shl i32 %first, 16
+  %pair = or i32 %upper, %second
+  ret i32 %pair
+}
 """ + "".join(
     f"""
 define internal {real} @added_{real}(i64 %address, {real} %value) {{
@@ -47,6 +65,7 @@ REWRITES = {
     r'"llvm.nvvm.shfl.sync.i32"': "shuffled",
     r'call (\w+) asm sideeffect "atom.add[^(]*': r"call \1 @added_\1",
     r'call (\w+) asm\s+"add.rn[^(]*\(\w+ ([^,]*), \w+ ([^)]*)\)': r"fadd \1 \2, \3",
+    r'asm\s+"cvt.rn.bf16x2[^(]*': "@rounded_pair",
     r'"__nv_(\w+)"': r"\1",
 }
 
@@ -120,7 +139,7 @@ def _compiled(program):
 
 class HostDriver(_simulated_driver.SimulatedDriver):
     capacity = 1 << 31
-    attributes = {16: 4, 97: 227 << 10}  # noqa: RUF012
+    attributes = {16: 4, 75: 9, 76: 0, 97: 227 << 10}  # noqa: RUF012
 
     def cuModuleLoadData(self, module, image):
         super().cuModuleLoadData(module, image.split()[0])

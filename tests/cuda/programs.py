@@ -2,6 +2,7 @@
 
 import itertools
 
+from hotgrad.kernels.cuda.common import formulas, tiles
 from hotgrad.kernels.cuda.kernels import (
     attention,
     batch_norm,
@@ -10,7 +11,6 @@ from hotgrad.kernels.cuda.kernels import (
     convolution,
     delivery,
     depthwise,
-    formulas,
     indexing,
     mapping,
     norms,
@@ -22,7 +22,6 @@ from hotgrad.kernels.cuda.kernels import (
     reductions,
     softmax,
     sorting,
-    tiles,
     variance,
 )
 

@@ -99,7 +99,8 @@ def test_every_kernel_is_listed():
 
 @needs_numba
 def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
-    from hotgrad.kernels.cuda.kernels import batch_norm, mapping, pooling, products, softmax, tiles
+    from hotgrad.kernels.cuda.common import tiles
+    from hotgrad.kernels.cuda.kernels import batch_norm, mapping, pooling, products, softmax
     from hotgrad.kernels.cuda.runtime import compiler
 
     tiling = tiles.tilings("float32")[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,10 +12,12 @@ from llvmlite import ir
 from numba import cuda
 from numba.cuda import cgutils, types
 from numba.cuda.extending import intrinsic as _intrinsic
+from numba.cuda.extending import models, overload, register_model
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SHARED_SPACE = 3
-_I32, _I64, _I128 = ir.IntType(32), ir.IntType(64), ir.IntType(128)
+_I16, _I32, _I64, _I128 = map(ir.IntType, (16, 32, 64, 128))
+_F32 = ir.FloatType()
 _numbers = itertools.count()
 maths: Any = math
 
@@ -131,35 +134,124 @@ def pointer_at(_: Any, kind: Any, address: Any) -> Any:
     return types.CPointer(kind.instance_type)(kind, types.int64), generate
 
 
-def _four_at(context: Any, builder: Any, kind: Any, values: Any) -> tuple[Any, int]:
-    vector = ir.VectorType(context.get_data_type(kind), 4)
-    place = builder.bitcast(builder.gep(values[0], [values[1]]), vector.as_pointer())
-    return place, min(16, kind.bitwidth // 2)
+class _Bfloat16Pointer(types.Type):  # type: ignore[misc]
+    """Its elements are float32 to a kernel: they are widened when read, and rounded when stored."""
+
+    dtype = types.float32
+
+
+BFLOAT16_POINTER = _Bfloat16Pointer("bfloat16*")
+
+
+@register_model(_Bfloat16Pointer)
+class _Bfloat16PointerModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _I16.as_pointer())
 
 
 @intrinsic
-def load4(_: Any, pointer: Any, index: Any) -> Any:
-    """Four elements in one access, or two for wide ones. Their address must be aligned to that."""
-
+def bfloat16_at(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        place, alignment = _four_at(context, builder, pointer.dtype, values)
-        vector = builder.load(place, align=alignment)
-        parts = [builder.extract_element(vector, _I32(lane)) for lane in range(4)]
-        return context.make_tuple(builder, signature.return_type, parts)
+        return builder.inttoptr(values[0], _I16.as_pointer())
 
-    return types.UniTuple(pointer.dtype, 4)(pointer, types.int64), generate
+    return BFLOAT16_POINTER(types.int64), generate
+
+
+def _widened(builder: Any, word: Any) -> list[Any]:
+    """The two bfloat16 in 32 bits."""
+    halves = builder.shl(word, _I32(16)), builder.and_(word, _I32(-1 << 16))
+    return [builder.bitcast(half, _F32) for half in halves]
+
+
+def _rounded_pair(builder: Any, low: Any, high: Any) -> Any:
+    kind = ir.FunctionType(_I32, [_F32, _F32])
+    return builder.call(ir.InlineAsm(kind, "cvt.rn.bf16x2.f32 $0, $1, $2;", "=r,f,f"), [high, low])
 
 
 @intrinsic
-def store4(_: Any, pointer: Any, index: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+def _read_bfloat16(_: Any, pointer: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        bits = builder.load(builder.gep(values[0], [values[1]]))
+        return _widened(builder, builder.zext(bits, _I32))[0]
+
+    return types.float32(pointer, types.int64), generate
+
+
+@intrinsic
+def _write_bfloat16(_: Any, pointer: Any, index: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        place, alignment = _four_at(context, builder, pointer.dtype, values)
-        vector = ir.Constant(ir.VectorType(values[2].type, 4), ir.Undefined)
-        for lane, value in enumerate(values[2:]):
+        bits = builder.trunc(_rounded_pair(builder, values[2], values[2]), _I16)
+        builder.store(bits, builder.gep(values[0], [values[1]]))
+
+    return types.void(pointer, types.int64, types.float32), generate
+
+
+@overload(operator.getitem)
+def _getitem(pointer, index):  # type: ignore[no-untyped-def]
+    if pointer == BFLOAT16_POINTER:
+        return lambda pointer, index: _read_bfloat16(pointer, index)
+
+
+@overload(operator.setitem)
+def _setitem(pointer, index, value):  # type: ignore[no-untyped-def]
+    if pointer == BFLOAT16_POINTER:
+        return lambda pointer, index, value: _write_bfloat16(pointer, index, value)
+
+
+def _vector_at(builder: Any, pointer: Any, index: Any, width: int) -> tuple[Any, int]:
+    """A pointer to `width` elements, and its alignment. Those of bfloat16 go in pairs."""
+    element = pointer.type.pointee
+    vector = ir.VectorType(_I32, width // 2) if element == _I16 else ir.VectorType(element, width)
+    bits = 64 if element == ir.DoubleType() else getattr(element, "width", 32)
+    place = builder.bitcast(builder.gep(pointer, [index]), vector.as_pointer())
+    return place, min(16, width * bits // 8)
+
+
+def _loader(width: int) -> Callable[..., Any]:
+    def load(_: Any, pointer: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            place, alignment = _vector_at(builder, values[0], values[1], width)
+            vector = builder.load(place, align=alignment)
+            parts = [builder.extract_element(vector, _I32(at)) for at in range(vector.type.count)]
+            if pointer == BFLOAT16_POINTER:
+                parts = [half for word in parts for half in _widened(builder, word)]
+            return context.make_tuple(builder, signature.return_type, parts)
+
+        return types.UniTuple(pointer.dtype, width)(pointer, types.int64), generate
+
+    return intrinsic(load)
+
+
+# So many elements, in accesses of up to 16 bytes. Their address must be aligned to that.
+load4, load8 = _loader(4), _loader(8)
+
+
+@intrinsic
+def store_vector(_: Any, pointer: Any, index: Any, elements: Any) -> Any:
+    """Stores a tuple of four or eight, as `load4` and `load8` read them."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        place, alignment = _vector_at(builder, values[0], values[1], len(elements))
+        given = zip(cgutils.unpack_tuple(builder, values[2]), elements, strict=True)
+        parts = [context.cast(builder, value, kind, pointer.dtype) for value, kind in given]
+        if pointer == BFLOAT16_POINTER:
+            parts = [_rounded_pair(builder, *parts[at : at + 2]) for at in range(0, len(parts), 2)]
+        vector = ir.Constant(place.type.pointee, ir.Undefined)
+        for lane, value in enumerate(parts):
             vector = builder.insert_element(vector, value, _I32(lane))
         builder.store(vector, place, align=alignment)
 
-    return types.void(pointer, types.int64, *[pointer.dtype] * 4), generate
+    return types.void(pointer, types.int64, elements), generate
+
+
+@intrinsic
+def to_bfloat16(_: Any, value: Any) -> Any:
+    """The float32 that a pointer to bfloat16 would give back."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _widened(builder, _rounded_pair(builder, values[0], values[0]))[0]
+
+    return types.float32(types.float32), generate
 
 
 @intrinsic

@@ -2,10 +2,14 @@
 
 Kernels take pointers, int64 and floats, and tuples of int64. A literal such as 0.5 is a float64,
 and would widen float32 arithmetic, so kernels write `real(0.5)`.
+
+Any pointer to float32 may be given a bfloat16 array. The kernel is then compiled again for that,
+and reads and writes float32 values as before.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import struct
 from collections.abc import Callable, Hashable, Sequence
@@ -13,6 +17,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from ..arrays.array import is_bfloat16
 
 try:
     from numba import cuda as cuda
@@ -35,7 +41,9 @@ thread, block, threads, blocks = words.thread, words.block, words.threads, words
 sync_block, fence = words.sync_block, words.fence
 shuffle, atomic_add = words.shuffle, words.atomic_add
 shared, registers, pointer_at = words.shared, words.registers, words.pointer_at
-load4, store4, divide, scale_bits = words.load4, words.store4, words.divide, words.scale_bits
+load4, load8, store_vector = words.load4, words.load8, words.store_vector
+bfloat16_at, to_bfloat16 = words.bfloat16_at, words.to_bfloat16
+divide, scale_bits = words.divide, words.scale_bits
 launch_shared, compare_and_swap = words.launch_shared, words.compare_and_swap
 maths, rounded, low_word = words.maths, words.rounded, words.low_word
 
@@ -62,7 +70,7 @@ def offset_of(index: int, shape: Sequence[int], steps: Sequence[int]) -> int:
 
 def stored(dtype: DTypeLike) -> str:
     """The name of the type that an array's elements have in a kernel."""
-    name = np.dtype(dtype).name
+    name = "float32" if is_bfloat16(dtype) else np.dtype(dtype).name
     return "uint8" if name == "bool" else name
 
 
@@ -93,6 +101,19 @@ class Program:
         self.pointers = tuple(
             struct.calcsize("".join(codes[:at]) + "0Q") for at, x in enumerate(codes) if x == "Q"
         )
+
+
+@functools.cache
+def with_bfloat16(program: Program, *places: int) -> Program:
+    """The same kernel, with pointers to bfloat16 at some places among its parameters."""
+    if not places:
+        return program
+    if any(program.parameters[at] != "*float32" for at in places):
+        raise TypeError(f"the kernel {program.name} cannot take bfloat16 at {places}")
+    twin = copy.copy(program)
+    twin.parameters = ["*bfloat16" if at in places else x for at, x in enumerate(twin.parameters)]
+    twin.name = f"{program.name} with bfloat16 at {places}"
+    return twin
 
 
 def _struct_code(parameter: str) -> str:

@@ -18,9 +18,12 @@ from .runtime.stream import Buffer
 from .runtime.templates import VECTOR_BYTES, Result, Template, Templates
 
 
-def refuse_bfloat16(*dtypes: Any) -> None:
-    if any(map(is_bfloat16, dtypes)):
-        raise TypeError("a GPU cannot hold bfloat16 tensors. Use float32 there")
+def check_dtypes(gpu: Gpu, *dtypes: Any) -> None:
+    if not gpu.has_bfloat16 and any(map(is_bfloat16, dtypes)):
+        raise TypeError(
+            f"bfloat16 needs a GPU of compute capability 8.0, and cuda:{gpu.index} has "
+            f"{gpu.capability[0]}.{gpu.capability[1]}. Use float32 there"
+        )
 
 
 def _template(
@@ -35,7 +38,7 @@ def _template(
         made = function(*twins, *attrs)
         each = made if type(made) is tuple else (made,)
         outputs = [array if array.storage.planned else copy(array) for array in each]
-    refuse_bfloat16(*(array.dtype for array in outputs))
+    check_dtypes(gpu, *(array.dtype for array in outputs))
     if not can_run(launches):
         return None
     pool = SlotPool(len(arrays))

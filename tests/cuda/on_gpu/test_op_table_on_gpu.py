@@ -25,3 +25,9 @@ def test_layouts_large_operands_derivatives_and_replays(row):
     checks.check_values(row, "float32", wrap=checks.on("cuda", checks.replayed))
     if row.differentiable:
         checks.check_reverse(row, wrap=ON_GPU)
+
+
+@pytest.mark.skipif(SIMULATED, reason="the simulator is too slow")
+@pytest.mark.parametrize("row", TABLE, ids=str)
+def test_bfloat16(row):
+    checks.check_values(row, "bfloat16", wrap=ON_GPU)

@@ -21,6 +21,21 @@ from ...arrays.planning import planned
 from ...launchers import attention as common
 from ...launchers.reductions import total
 from ...launchers.views import reshape
+from ..common.aliases import DeviceFunction, Pointer, Real, Sizes, Strides
+from ..common.formulas import larger
+from ..common.lanes import fill, lanes, width_for
+from ..common.tiles import (
+    Matrix,
+    Tiling,
+    corner_of,
+    for_each_quad,
+    matrix_reader,
+    multiplier,
+    outer_products,
+    pitch_of,
+    stager,
+    store_quad,
+)
 from ..language import (
     SIMULATED,
     Program,
@@ -39,22 +54,7 @@ from ..language import (
     thread,
 )
 from ..runtime.gpu import Gpu, gpu_call, launcher
-from .aliases import DeviceFunction, Pointer, Real, Sizes, Strides
-from .formulas import larger
-from .lanes import fill, lanes, width_for
 from .random import dropout_rates, key_of, word_at
-from .tiles import (
-    Matrix,
-    Tiling,
-    corner_of,
-    for_each_quad,
-    matrix_reader,
-    multiplier,
-    outer_products,
-    pitch_of,
-    stager,
-    store_quad,
-)
 
 _SQUARE = 16  # a thread's sums
 _STEPS = "int64[5] "  # an array's four, and whether its features go by fours

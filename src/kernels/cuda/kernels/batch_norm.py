@@ -15,12 +15,30 @@ from ...arrays.launch import Launch
 from ...arrays.planning import planned
 from ...launchers.batch_norm import ACTIVATIONS, Operands
 from ...launchers.views import reshape
-from ..language import Program, device_function, divide, maths, registers, shared, specialised
+from ..common.aliases import DeviceFunction, Pointer, Real, Sizes
+from ..common.formulas import formulas_for
+from ..common.lanes import (
+    FOLDING_ROOM,
+    Walk,
+    fill,
+    lanes,
+    own_columns,
+    sums_writer,
+    walk_for,
+    width_for,
+)
+from ..common.rows import LONGEST_FOR_A_WARP, MOST_WARPS, launch_rows, team
+from ..language import (
+    Program,
+    device_function,
+    divide,
+    maths,
+    registers,
+    shared,
+    specialised,
+    stored,
+)
 from ..runtime.gpu import Gpu, variant
-from .aliases import DeviceFunction, Pointer, Real, Sizes
-from .formulas import formulas_for
-from .lanes import FOLDING_ROOM, Walk, fill, lanes, own_columns, sums_writer, walk_for, width_for
-from .rows import LONGEST_FOR_A_WARP, MOST_WARPS, launch_rows, team
 from .variance import rescaling, trust
 
 _RELU, _SILU = ACTIVATIONS.index("relu"), ACTIVATIONS.index("silu")
@@ -335,10 +353,10 @@ def _for_each_channel(gpu: Gpu, program: Program, x: Array, walk: Walk, *argumen
 def _channel_moments(gpu: Gpu, launch: Launch) -> None:
     given = _operands(gpu, launch)
     x, walk, results = given.x, _walk(gpu, given), (given.mean, given.variance, given.scaling)
-    program = distance_sums(x.dtype.name, walk.width)
+    program = distance_sums(stored(x.dtype), walk.width)
     partial = _sum_columns(gpu, program, walk, x, x, x.shape[2], walk)
     arguments = *results, partial, x, launch.settings.eps
-    _for_each_channel(gpu, finish_moments(x.dtype.name), x, walk, *arguments)
+    _for_each_channel(gpu, finish_moments(stored(x.dtype)), x, walk, *arguments)
 
 
 @variant("batch_norm", "batch_norm", "batch_norm_input_grad")
@@ -347,7 +365,7 @@ def _mix(gpu: Gpu, launch: Launch) -> None:
     other, bias = (given.g, given.by_bias) if backward else (given.addend, given.bias)
     if (walk := _walk(gpu, given)).splits:
         gpu.launch(
-            *(channel_mix(given.x.dtype.name, walk.width, backward), *walk.grid),
+            *(channel_mix(stored(given.x.dtype), walk.width, backward), *walk.grid),
             *(given.out, given.x, other, given.by_weight),
             *_channels(given, bias, launch.settings.eps),
             *(walk, other is not None, launch.settings.activation),
@@ -362,9 +380,9 @@ def _batch_norm_sums(gpu: Gpu, launch: Launch) -> None:
     has = [each is not None for each in (given.out, given.rectified, given.gate, given.offset)]
     image_rows = x.shape[0] // by_image.shape[0] if by_image and x.size else 1
     partial = _sum_columns(
-        *(gpu, gradient_sums(x.dtype.name, walk.width), walk, x),
+        *(gpu, gradient_sums(stored(x.dtype), walk.width), walk, x),
         *(given.out, x, given.g, given.rectified, given.gate, given.offset, *channels),
         *(walk, (*has, image_rows, launch.settings.activation)),
     )
     arguments = given.by_weight, given.by_bias, partial, *channels
-    _for_each_channel(gpu, finish_gradients(x.dtype.name), x, walk, *arguments)
+    _for_each_channel(gpu, finish_gradients(stored(x.dtype)), x, walk, *arguments)

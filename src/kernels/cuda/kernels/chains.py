@@ -8,12 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...arrays.array import Array
+from ...arrays.array import Array, is_bfloat16
 from ...arrays.buffers import Storage
-from ..language import Program, divide, grid_thread, grid_threads, rounded, specialised, stored
+from ..common.axes import columns, merged, steps_in
+from ..common.formulas import formulas_for
+from ..language import (
+    Program,
+    divide,
+    grid_thread,
+    grid_threads,
+    rounded,
+    specialised,
+    stored,
+    to_bfloat16,
+)
 from ..runtime.gpu import Gpu
-from .axes import columns, merged, steps_in
-from .formulas import formulas_for
 from .mapping import Link, apply_formula
 
 
@@ -68,6 +77,7 @@ def chain(
 ) -> Program:
     """`stores` pairs operands with values. All is read before anything is written."""
     names: dict[str, Any] = {"float32": np.float32, "float64": np.float64, "rounded": rounded}
+    names["bfloat16"] = to_bfloat16
     names |= {"divide": divide, "grid_thread": grid_thread, "grid_threads": grid_threads}
     elements = [
         f"array{at}[{ {'dense': 'index', 'single': '0', 'strided': f'at{at}'}[operand.walk] }]"
@@ -115,9 +125,8 @@ def run_chain(gpu: Gpu, links: Sequence[Link], dying: Collection[Storage]) -> No
 
     for at, link in enumerate(links):
         values = tuple(latest.get(place_of(x, shape)) or f"x{number_of(x)}" for x in link.inputs)
-        lines.append(
-            Statement(link.formula, link.inputs[-1].dtype.name, values, stored(link.out.dtype))
-        )
+        result = "bfloat16" if is_bfloat16(link.out.dtype) else stored(link.out.dtype)
+        lines.append(Statement(link.formula, stored(link.inputs[-1].dtype), values, result))
         place = place_of(link.out, shape)
         latest[place], outputs[place] = f"v{at}", link.out
     stores = tuple(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ...arrays.launch import Launch
+from ..common.aliases import Pointer
 from ..language import Program, atomic_add, grid_thread, grid_threads, specialised
 from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, variant
-from .aliases import Pointer
 
 
 @specialised

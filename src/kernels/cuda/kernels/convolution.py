@@ -18,6 +18,17 @@ from ...launchers.convolution import ConvolutionKernels, Epilogue, is_depthwise,
 from ...launchers.elementwise import contiguous
 from ...launchers.pooling import Slides, channels_last
 from ...launchers.views import permute, reshape
+from ..common.aliases import Pointer, Sizes, Strides
+from ..common.lanes import lanes, width_for
+from ..common.tiles import (
+    Reader,
+    Tiling,
+    for_each_quad,
+    matrix_reader,
+    multiplier,
+    store_quad,
+    tiling_for,
+)
 from ..language import (
     Program,
     block,
@@ -30,11 +41,8 @@ from ..language import (
 )
 from ..runtime.gpu import Gpu, gpu_call, launcher
 from . import depthwise
-from .aliases import Pointer, Sizes, Strides
 from .depthwise import add_up, slide_of
-from .lanes import lanes, width_for
 from .products import fused_product
-from .tiles import Reader, Tiling, for_each_quad, matrix_reader, multiplier, store_quad, tiling_for
 
 _SPLIT_PIXELS = 256  # a share of a weight's gradient sums at least so many
 _SPLIT_THREADS = 1152  # for each processor: three rounds of as many as fit there

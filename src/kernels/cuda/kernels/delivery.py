@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..common.aliases import Pointer
 from ..language import Program, grid_thread, grid_threads, pointer_at, specialised
-from .aliases import Pointer
 
 
 @specialised

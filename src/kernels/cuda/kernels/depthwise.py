@@ -15,10 +15,10 @@ from ...launchers.elementwise import copy
 from ...launchers.pooling import Slides
 from ...launchers.reductions import total
 from ...launchers.views import permute, reshape
-from ..language import Program, divide, registers, shared, specialised
+from ..common.aliases import Pointer, Sizes
+from ..common.lanes import FOLDING_ROOM, fill, lanes, own_columns, walk_for, width_for
+from ..language import Program, divide, registers, shared, specialised, stored
 from ..runtime.gpu import Gpu, gpu_call
-from .aliases import Pointer, Sizes
-from .lanes import FOLDING_ROOM, fill, lanes, own_columns, walk_for, width_for
 from .pooling import slide_over
 
 _TAPS = 5  # of a window's line, whose gradients one thread sums
@@ -96,6 +96,6 @@ def weight_grad_into(gpu: Gpu, out: Array, x: Array, g: Array, slides: Slides) -
     walk = walk_for(gpu, rows, lines * pieces * channels, width_for(gpu, g, x), fewest=1)
     shares = planned((walk.splits, lines, columns, 1, channels), x.dtype)
     sizes = pieces, runs, *g.shape[1:3], *x.shape[1:], lines, columns
-    program = filter_sums(x.dtype.name, walk.width)
+    program = filter_sums(stored(x.dtype), walk.width)
     gpu.launch(program, *walk.grid, shares, g, x, sizes, slide_of(slides), walk)
     add_up(gpu, out, shares)

@@ -8,6 +8,8 @@ from ...arrays.array import Array, scalar
 from ...arrays.launch import Launch
 from ...launchers.elementwise import cast, copy
 from ...launchers.indexing import REFUSED, SKIPPED
+from ..common.aliases import Element, Pointer, Sizes, Strides
+from ..common.lanes import fill, lanes, width_for
 from ..language import (
     Program,
     atomic_add,
@@ -21,8 +23,6 @@ from ..language import (
     stored,
 )
 from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, variant
-from .aliases import Element, Pointer, Sizes, Strides
-from .lanes import fill, lanes, width_for
 
 _GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio, which spreads evenly spaced ids
 

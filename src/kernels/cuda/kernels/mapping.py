@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...arrays.array import Array
+from ...arrays.array import Array, is_float_dtype
 from ...arrays.launch import Launch
+from ..common.axes import Axis, columns, merged, steps_in
+from ..common.formulas import formulas_for
 from ..language import (
     WARP,
     Program,
@@ -23,15 +25,14 @@ from ..language import (
     offset_of,
     shared,
     specialised,
-    store4,
+    store_vector,
     stored,
     sync_block,
     thread,
     threads,
 )
+from ..runtime.costs import Work, bytes_of
 from ..runtime.gpu import Gpu, variant
-from .axes import Axis, columns, merged, steps_in
-from .formulas import formulas_for
 from .generated import TAKE_A_PARAMETER
 
 _SHORTEST_SIDE = 8  # of a matrix that is worth copying by squares
@@ -48,7 +49,8 @@ class Link(NamedTuple):
     @property
     def can_be_chained(self) -> bool:
         """Integer formulas cannot be chained, since they wrap around only when stored."""
-        return self.inputs[-1].dtype.kind == "f" and self.out.dtype.kind in "fb"
+        gives_no_integers = is_float_dtype(self.out.dtype) or self.out.dtype == bool
+        return is_float_dtype(self.inputs[-1].dtype) and gives_no_integers
 
 
 def link_of(launch: Launch) -> Link:
@@ -116,7 +118,9 @@ def elementwise(name: str, dtypes: tuple[str, ...], rank: int, by_fours: bool) -
             if by_fours:
                 x, y, z = _four(a, i, sa[last]), _four(b, j, sb[last]), _four(c, k, sc[last])
                 v0, v1 = value(x[0], y[0], z[0], p), value(x[1], y[1], z[1], p)
-                store4(out, at, v0, v1, value(x[2], y[2], z[2], p), value(x[3], y[3], z[3], p))
+                store_vector(
+                    out, at, (v0, v1, value(x[2], y[2], z[2], p), value(x[3], y[3], z[3], p))
+                )
             else:
                 out[at] = value(a[i], b[j], c[k], p)
 
@@ -197,7 +201,8 @@ def apply_formula(gpu: Gpu, link: Link) -> None:
     def launch(axes: Sequence[Axis], by_fours: bool) -> None:
         count = math.prod(size for size, _ in axes)
         program = elementwise(name, dtypes, len(axes), by_fours)
-        gpu.launch_over(program, count, *addresses, parameter, count, *columns(axes))
+        work = Work(program.name, bytes_of(out, *inputs) * count * (1 + 3 * by_fours) // out.size)
+        gpu.launch_over(program, count, *operands, parameter, count, *columns(axes), work=work)
 
     is_copy = name in ("copy", "cast") and out.dtype == inputs[0].dtype
     if is_copy and _transposes(gpu, out, operands[1], axes):
@@ -207,8 +212,8 @@ def apply_formula(gpu: Gpu, link: Link) -> None:
     length, inner = axes[-1]
     launch([*axes[:-1], (length // 4, tuple(4 * step for step in inner))], True)
     if length % 4:
-        moves = zip(addresses, inner, sizes, strict=True)
-        addresses = [address + length // 4 * 4 * step * size for address, step, size in moves]
+        moves = zip(operands, inner, strict=True)
+        operands = [x.view((), (), length // 4 * 4 * step) for x, step in moves]
         launch([(length % 4, inner)], False)
 
 

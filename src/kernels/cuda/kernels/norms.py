@@ -6,11 +6,20 @@ import numpy as np
 
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
-from ..language import Program, device_function, load4, maths, registers, shared, specialised
+from ..common.aliases import Pointer, Real, Sizes
+from ..common.lanes import FOLDING_ROOM, fill, lanes, own_columns, sums_writer, walk_for, width_for
+from ..common.rows import MOST_WARPS, is_long, launch_rows, team
+from ..language import (
+    Program,
+    device_function,
+    load4,
+    maths,
+    registers,
+    shared,
+    specialised,
+    stored,
+)
 from ..runtime.gpu import Gpu, variant
-from .aliases import Pointer, Real, Sizes
-from .lanes import FOLDING_ROOM, fill, lanes, own_columns, sums_writer, walk_for, width_for
-from .rows import MOST_WARPS, is_long, launch_rows, team
 from .variance import rescaling, trust
 
 
@@ -135,7 +144,7 @@ def _normalize(gpu: Gpu, launch: Launch) -> None:
     out, x, weight, bias = operands = list(map(gpu.resident, launch.operands))
     flags = launch.settings.centered, weight is not None, bias is not None
     sizes = *x.shape, x.strides[0], 0, *flags
-    program = normalization(x.dtype.name, False, is_long(x.shape[1]), width_for(gpu, *operands))
+    program = normalization(stored(x.dtype), False, is_long(x.shape[1]), width_for(gpu, *operands))
     launch_rows(gpu, program, *x.shape, out, x, None, weight, bias, launch.settings.eps, sizes)
 
 
@@ -144,10 +153,10 @@ def _normalize_grad(gpu: Gpu, launch: Launch) -> None:
     out, partial, g, x, weight = map(gpu.resident, launch.operands[:5])  # never with an addend
     width = width_for(gpu, out, g, x, weight)
     moments, steps = planned((x.shape[0], 4), x.dtype), (*x.shape, x.strides[0], g.strides[0])
-    program = normalization(x.dtype.name, True, is_long(x.shape[1]), width)
+    program = normalization(stored(x.dtype), True, is_long(x.shape[1]), width)
     sizes = *steps, launch.settings.centered, weight is not None, 0
     launch_rows(gpu, program, *x.shape, out, x, g, weight, moments, launch.settings.eps, sizes)
     if partial.size:
         walk = walk_for(gpu, x.shape[0], x.shape[1], width)._replace(splits=partial.shape[0])
-        program = parameter_sums(x.dtype.name, width)
+        program = parameter_sums(stored(x.dtype), width)
         gpu.launch(program, *walk.grid, partial, x, g, moments, steps[2:], walk)

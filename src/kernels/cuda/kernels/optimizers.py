@@ -6,6 +6,7 @@ import numpy as np
 
 from ...arrays.array import from_numpy
 from ...arrays.launch import Launch
+from ..common.aliases import Pointer, Real, Sizes
 from ..language import (
     Program,
     atomic_add,
@@ -23,7 +24,6 @@ from ..language import (
     threads,
 )
 from ..runtime.gpu import ARRIVALS, FAULTS, Gpu, variant
-from .aliases import Pointer, Real, Sizes
 
 # As the CPU numbers them.
 _RULES = "sgd", "nesterov", "adam", "adamw", "rmsprop"

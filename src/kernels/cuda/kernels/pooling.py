@@ -12,6 +12,8 @@ import numpy as np
 
 from ...arrays.array import Array
 from ...arrays.launch import Launch
+from ..common.aliases import Pointer, Sizes
+from ..common.lanes import lanes, width_for
 from ..language import (
     Program,
     device_function,
@@ -20,10 +22,9 @@ from ..language import (
     grid_threads,
     registers,
     specialised,
+    stored,
 )
 from ..runtime.gpu import Gpu, variant
-from .aliases import Pointer, Sizes
-from .lanes import lanes, width_for
 
 _STRIP = 4  # the pixels of a line that one thread makes, which share their taps
 
@@ -148,7 +149,7 @@ def slide_over(
     count = out.shape[0] * out.shape[1] * strips * out.shape[3] // width
     sizes = count, strips, *out.shape[1:3], *source.shape[1:], *window
     arguments = out, source, filters, bias, chosen, sizes, slide, bias is not None, relu
-    gpu.launch_over(windowed(kind, transposed, out.dtype.name, width), count, *arguments)
+    gpu.launch_over(windowed(kind, transposed, stored(out.dtype), width), count, *arguments)
 
 
 @variant("pooling", "pool", "unpool")

@@ -13,6 +13,10 @@ from ...launchers import products as cpu
 from ...launchers.elementwise import Formula
 from ...launchers.views import move_axis, subscript
 from .. import settings
+from ..common.aliases import Pointer, Sizes, Strides
+from ..common.axes import Axis, columns, merged, steps_in
+from ..common.lanes import width_for
+from ..common.tiles import Tiling, for_each_quad, matrix_reader, multiplier, store_quad, tiling_for
 from ..language import (
     Program,
     block,
@@ -27,10 +31,6 @@ from ..language import (
 )
 from ..runtime import cublas
 from ..runtime.gpu import Gpu, gpu_call, launcher, results_of
-from .aliases import Pointer, Sizes, Strides
-from .axes import Axis, columns, merged, steps_in
-from .lanes import width_for
-from .tiles import Tiling, for_each_quad, matrix_reader, multiplier, store_quad, tiling_for
 
 _MOST_CALLS = 64  # to cuBLAS, for a batch that one call cannot cover
 _ADD, _OUTER_PRODUCT = Formula("matmul", 2, "add"), Formula("matmul", 2, "multiply")

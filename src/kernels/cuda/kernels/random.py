@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...arrays.launch import Launch
+from ..common.aliases import Pointer, Real
 from ..language import (
     Program,
     device_function,
@@ -17,9 +18,9 @@ from ..language import (
     maths,
     scale_bits,
     specialised,
+    stored,
 )
 from ..runtime.gpu import Gpu, variant
-from .aliases import Pointer, Real
 
 _WORD = 0xFFFFFFFF
 
@@ -142,7 +143,7 @@ def _reals(gpu: Gpu, launch: Launch) -> None:
         a, b, c = settings.mean, settings.std, 0
     else:
         a, b, c = settings.low, settings.width, settings.largest
-    program = random_reals(launch.kernel.name, out.dtype.name)
+    program = random_reals(launch.kernel.name, stored(out.dtype))
     groups = -(-out.size // 256) * 64 if launch.kernel.name == "normal" else -(-out.size // 32) * 16
     gpu.launch_over(program, groups, out, draw, x, out.size, groups, a, b, c)
 

@@ -15,6 +15,9 @@ from ...arrays.planning import planned
 from ...launchers.recurrent import recur, recur_grad
 from ...launchers.reductions import total
 from ...launchers.views import subscript
+from ..common.aliases import DeviceFunction, Pointer, Sizes
+from ..common.formulas import formulas_for
+from ..common.lanes import fill
 from ..language import (
     Program,
     device_function,
@@ -26,9 +29,6 @@ from ..language import (
     specialised,
 )
 from ..runtime.gpu import Gpu, gpu_call, launcher
-from .aliases import DeviceFunction, Pointer, Sizes
-from .formulas import formulas_for
-from .lanes import fill
 from .products import linear, multiply
 
 

@@ -9,6 +9,10 @@ import numpy as np
 from ...arrays.array import Array, scalar
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
+from ..common.aliases import DeviceFunction, Element, Pointer, Real, Sizes, Strides
+from ..common.axes import Axis, columns, kept_and_reduced
+from ..common.formulas import larger, smaller
+from ..common.lanes import fill, is_aligned, lanes
 from ..language import (
     SIMULATED,
     WARP,
@@ -30,10 +34,6 @@ from ..language import (
     threads,
 )
 from ..runtime.gpu import Gpu, variant
-from .aliases import DeviceFunction, Element, Pointer, Real, Sizes, Strides
-from .axes import Axis, columns, kept_and_reduced
-from .formulas import larger, smaller
-from .lanes import fill, is_aligned, lanes
 
 # As the CPU numbers them.
 _KINDS = "sum", "max", "min", "prod", "squares", "argmax", "argmin", "running_sum"

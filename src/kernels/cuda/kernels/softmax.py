@@ -18,6 +18,9 @@ from ...arrays.launch import Launch
 from ...arrays.planning import planned
 from ...launchers.elementwise import copy
 from ...launchers.softmax import bad_label
+from ..common.aliases import Pointer, Real, Sizes
+from ..common.formulas import larger
+from ..common.rows import LONGEST_FOR_A_WARP, MOST_WARPS, is_long, team
 from ..language import (
     WARP,
     Program,
@@ -32,15 +35,12 @@ from ..language import (
     registers,
     shared,
     specialised,
-    store4,
+    store_vector,
     stored,
     thread,
     threads,
 )
 from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, gpu_call, variant
-from .aliases import Pointer, Real, Sizes
-from .formulas import larger
-from .rows import LONGEST_FOR_A_WARP, MOST_WARPS, is_long, team
 
 # As the CPU numbers them.
 _KINDS = "softmax", "log_softmax", "logsumexp", "classes", "probabilities"
@@ -130,7 +130,9 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
             if column + walk[2] < walk[1]:  # it arrives while this quad is worked on
                 read(ahead, x, first, column + walk[2], classes)
             if turn < cached_turns:
-                store4(cache, 4 * (turn * threads() + thread()), four[0], four[1], four[2], four[3])
+                store_vector(
+                    cache, 4 * (turn * threads() + thread()), (four[0], four[1], four[2], four[3])
+                )
             best = own_top
             for lane in range(4):
                 best = four[lane] if four[lane] > best else best
@@ -178,7 +180,7 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
         out: Pointer, first: int, four: Pointer, column: int, classes: int, aligned: int
     ) -> None:
         if aligned and column >= 0 and column + 4 <= classes:
-            store4(out, first + column, four[0], four[1], four[2], four[3])
+            store_vector(out, first + column, (four[0], four[1], four[2], four[3]))
         else:
             for lane in range(4):
                 if 0 <= column + lane < classes:
@@ -225,7 +227,7 @@ def softmax(kind: str, dtype: str, label_dtype: str, whole_block: bool) -> Progr
                     weight, expected = one, chosen - base
             if stage == _SUM_PIECES:
                 if member == 0:
-                    store4(sums, 4 * unit, top, mass, weight, expected)
+                    store_vector(sums, 4 * unit, (top, mass, weight, expected))
                 continue
             weight, log_mass = weight if by_chance else one, maths.log(mass)
             if member == 0 and piece == 0 and (is_loss or values_only):

@@ -15,6 +15,7 @@ from ...arrays.array import Array, empty
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
 from ...launchers.indexing import select_first
+from ..common.aliases import DeviceFunction, Element, Pointer, Sizes
 from ..language import (
     SIMULATED,
     Program,
@@ -33,7 +34,6 @@ from ..language import (
     threads,
 )
 from ..runtime.gpu import Gpu, variant
-from .aliases import DeviceFunction, Element, Pointer, Sizes
 
 _ITEMS = 9  # for each thread. An odd number spreads the banks
 _MOST_THREADS = 4 if SIMULATED else 512

@@ -8,12 +8,12 @@ import math
 import numpy as np
 
 from ...arrays.launch import Launch
-from ..language import Program, device_function, maths, offset_of, shared, specialised
+from ..common.aliases import DeviceFunction, Pointer, Real, Sizes, Strides
+from ..common.axes import columns, kept_and_reduced
+from ..common.formulas import larger
+from ..common.rows import MOST_WARPS, is_long, launch_rows, team
+from ..language import Program, device_function, maths, offset_of, shared, specialised, stored
 from ..runtime.gpu import Gpu, variant
-from .aliases import DeviceFunction, Pointer, Real, Sizes, Strides
-from .axes import columns, kept_and_reduced
-from .formulas import larger
-from .rows import MOST_WARPS, is_long, launch_rows, team
 
 # A run of elements: the first one's place, their count, and the shape and strides of their axes.
 Line = tuple[int, int, Sizes, Strides]
@@ -136,7 +136,7 @@ def _finish(gpu: Gpu, launch: Launch) -> None:
     settings = launch.settings
     kept, reduced = kept_and_reduced(x, settings.axes)
     count = math.prod(size for size, _ in reduced)
-    program = finish(x.dtype.name, len(kept), len(reduced), is_long(count))
+    program = finish(stored(x.dtype), len(kept), len(reduced), is_long(count))
     sizes = out.size, count, means is not None, settings.takes_root
     arguments = *launch.operands, settings.divisor, settings.eps, sizes
     launch_rows(

@@ -25,6 +25,8 @@ _lending_row_stack = threading.Lock()
 
 
 def _numba_type(parameter: str) -> Any:
+    if parameter == "*bfloat16":
+        return import_late("hotgrad.kernels.cuda.intrinsics").BFLOAT16_POINTER
     name, _, count = parameter.strip("*]").partition("[")
     kind = getattr(cuda.types, name)
     if count:

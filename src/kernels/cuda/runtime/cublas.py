@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from ctypes import c_int, c_longlong, c_void_p
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from ...arrays.array import Array, matrix_transpose
 from ..language import SIMULATED
 from .commands import Cublas, Products, check_cublas
+from .costs import Work
 from .driver import c_address
 from .gpu import Gpu
 
@@ -76,5 +78,11 @@ def multiply(
     if not (target and left and right) or max(*sizes, count) >= 2**31:
         return False
     handle = _handle_of(gpu)
-    gpu.issue(Products(handle, dtype, target, left, right, sizes, count, adding, precision))
+    nbytes = sum(
+        x.shape[-2] * x.shape[-1] * x.dtype.itemsize * (count if step else 1)
+        for x, _, step in batches
+    )
+    unit = "product, " + ("tf32" if precision == "bfloat16" else precision)
+    work = Work(f"cuBLAS's {unit}", nbytes, 2 * count * math.prod(sizes), unit)
+    gpu.issue(Products(handle, dtype, target, left, right, sizes, count, adding, precision), work)
     return True

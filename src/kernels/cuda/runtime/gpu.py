@@ -17,15 +17,16 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ...arrays.array import Array, empty, from_numpy
+from ...arrays.array import Array, empty, from_numpy, is_bfloat16
 from ...arrays.buffers import Storage
 from ...arrays.launch import Launch
 from ...arrays.planning import Planning, add_to_plan, planned_like
 from ...launchers.elementwise import contiguous, copy
 from ...system.debug import POISON_PATTERN, POISONING
-from ..language import SIMULATED, Program
+from ..language import SIMULATED, Program, with_bfloat16
 from . import compiler, driver
 from .commands import Command, Fill, KernelCall, issue
+from .costs import Work, bytes_of
 from .driver import CONSTANTS
 from .memory import DriverPool, Pool, rounded_size
 from .stream import STREAM, CudaStream
@@ -119,6 +120,7 @@ class CommandList:
 
     pool: Pool
     commands: list[Command] = field(default_factory=list)
+    works: list[Work] = field(default_factory=list)  # of each command
     can_fail: bool = False
 
 
@@ -138,6 +140,7 @@ class Gpu(CudaStream):
         )
         super().__init__(found, found.ask("cuDevicePrimaryCtxRetain", device))
         self.index, self.capability = index, (major, minor)
+        self.has_bfloat16 = major >= 8
         self.shared_bytes = shared_bytes - _STATIC_SHARED_BYTES
         # A simulated thread is costly, so there are just enough to take every path.
         self.block, self.most_blocks = (64, 2) if SIMULATED else (256, 16 * self.processors)
@@ -156,7 +159,7 @@ class Gpu(CudaStream):
         pool = self._recording.pool if self._recording else self.pool
         storage.buffer = pool.allocate(size := rounded_size(storage.nbytes))
         if POISONING:
-            self.issue(Fill(storage.buffer.address, POISON_PATTERN, size // 2))
+            self.issue(Fill(storage.buffer.address, POISON_PATTERN, size // 2), Work("fill", size))
 
     def upload(self, array: Array, private: bool = False) -> Array:
         """A copy of an array from the host, with the same layout unless that has gaps.
@@ -223,25 +226,37 @@ class Gpu(CudaStream):
             self.run(launch)
 
     def launch(
-        self, program: Program, blocks: int, threads: int, *arguments: Any, shared_bytes: int = 0
+        self,
+        program: Program,
+        blocks: int,
+        threads: int,
+        *arguments: Any,
+        shared_bytes: int = 0,
+        work: Work | None = None,
     ) -> None:
-        """Arrays stand for their addresses."""
-        values, held = list[Any](), []
-        for argument in arguments:
+        """Arrays stand for their addresses. Give the `work` unless it is one pass over each."""
+        values, held, narrow = list[Any](), [], []
+        for place, argument in enumerate(arguments):
             if argument is None or type(argument) is Array:
                 held.append(self.resident(argument))
                 values.append(self.address(held[-1]))
+                narrow += [place] if argument and is_bfloat16(argument.dtype) else []
             else:
                 values += argument if isinstance(argument, tuple | list) else [argument]
+        program = with_bfloat16(program, *narrow)
         function = self._functions.get(program) or self._load(program)
         packed = program.packing.pack(*values)
-        self.issue(KernelCall(function, blocks, threads, shared_bytes, packed, program.pointers))
+        call = KernelCall(function, blocks, threads, shared_bytes, packed, program.pointers)
+        self.issue(call, work or Work(program.name, bytes_of(*held)))
 
-    def launch_over(self, program: Program, count: int, *arguments: Any) -> None:
+    def launch_over(
+        self, program: Program, count: int, *arguments: Any, work: Work | None = None
+    ) -> None:
         """For a kernel whose threads stride through `count` items, each on its own."""
         threads = min(3, count) if SIMULATED else self.block
         if count:
-            self.launch(program, min(-(-count // threads), self.most_blocks), threads, *arguments)
+            blocks = min(-(-count // threads), self.most_blocks)
+            self.launch(program, blocks, threads, *arguments, work=work)
 
     def _load(self, program: Program) -> int:
         if SIMULATED:
@@ -257,11 +272,12 @@ class Gpu(CudaStream):
         self._functions[program] = function
         return function
 
-    def issue(self, command: Command) -> None:
+    def issue(self, command: Command, work: Work) -> None:
         if self._recording is None:
             issue(self, [command], STREAM)
         else:
             self._recording.commands.append(command)
+            self._recording.works.append(work)
 
     @contextmanager
     def recording(self, pool: Pool) -> Iterator[CommandList]:

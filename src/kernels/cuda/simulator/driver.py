@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..language import Program
-from .threads import launch, memory, pointer_at
+from .threads import bfloat16_at, launch, memory, pointer_at
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT, _NOT_READY = 1, 2, 201, 600
 _LEGACY_STREAM, _DEFAULT_SHARED_BYTES = 1, 48 << 10
@@ -31,6 +31,8 @@ def _arguments(program: Program, packed: bytes) -> list[Any]:
         name, _, count = parameter.strip("*]").partition("[")
         if count:
             arguments.append(tuple(values.pop(0) for _ in range(int(count))))
+        elif parameter == "*bfloat16":
+            arguments.append(bfloat16_at(values.pop(0)))
         elif parameter.startswith("*"):
             arguments.append(pointer_at(name, values.pop(0)))
         else:
@@ -60,8 +62,8 @@ class SimulatedDriver:
     """A method that returns nothing has succeeded. Handles are places in `objects`, from 16."""
 
     capacity = 1 << 30
-    # By their numbers: the processors, and the most shared memory of a block.
-    attributes = {16: 2, 97: 9 << 10}  # noqa: RUF012
+    # By their numbers: the processors, the compute capability, and a block's most shared memory.
+    attributes = {16: 2, 75: 8, 76: 0, 97: 9 << 10}  # noqa: RUF012
 
     def __init__(self) -> None:
         self.objects: list[Any] = [None] * 16

@@ -74,6 +74,33 @@ class SimulatedPointer:
         self.values[self.place(index)] = value
 
 
+def _bfloat16_bits(value: Any) -> int:
+    """To nearest, with ties to even."""
+    bits = int(np.float32(value).view(np.uint32))
+    return 0x7FFF if value != value else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+def _from_bits(bits: int) -> np.float32:
+    return np.uint32(bits << 16).view(np.float32)
+
+
+def to_bfloat16(value: Any) -> np.float32:
+    return _from_bits(_bfloat16_bits(value))
+
+
+class _Bfloat16Pointer(SimulatedPointer):
+    def __getitem__(self, index: int) -> Any:
+        return _from_bits(super().__getitem__(index))
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self.values[self.place(index)] = _bfloat16_bits(value)
+
+
+def bfloat16_at(address: int) -> SimulatedPointer:
+    block, offset = memory.find(address)
+    return _Bfloat16Pointer(block.view(np.uint16), offset // 2)
+
+
 def pointer_at(kind: Any, address: int) -> SimulatedPointer:
     block, offset = memory.find(address)
     return SimulatedPointer(block.view(kind), offset // np.dtype(kind).itemsize)
@@ -168,21 +195,24 @@ def launch_shared(kind: Any) -> Any:
     return SimulatedPointer(_own.group.room.view(kind))
 
 
-def _check_alignment(pointer: SimulatedPointer, index: int) -> None:
+def _vector_at(pointer: SimulatedPointer, index: int, width: int) -> range:
     size = pointer.values.itemsize
-    if pointer.place(index) * size % min(16, 4 * size):
+    if pointer.place(index) * size % min(16, width * size):
         raise ValueError("a kernel made a vector access that is not aligned")
+    return range(index, index + width)
 
 
 def load4(pointer: SimulatedPointer, index: int) -> tuple[Any, ...]:
-    _check_alignment(pointer, index)
-    return pointer[index], pointer[index + 1], pointer[index + 2], pointer[index + 3]
+    return tuple([pointer[at] for at in _vector_at(pointer, index, 4)])
 
 
-def store4(pointer: SimulatedPointer, index: int, *values: Any) -> None:
-    _check_alignment(pointer, index)
-    for lane, value in enumerate(values):
-        pointer[index + lane] = value
+def load8(pointer: SimulatedPointer, index: int) -> tuple[Any, ...]:
+    return tuple([pointer[at] for at in _vector_at(pointer, index, 8)])
+
+
+def store_vector(pointer: SimulatedPointer, index: int, elements: tuple[Any, ...]) -> None:
+    for at, value in zip(_vector_at(pointer, index, len(elements)), elements, strict=True):
+        pointer[at] = value
 
 
 def low_word(value: int) -> int:

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from ..kernels.generated import float_formulas
 from ..language import device_function, maths
-from .generated import float_formulas
 
 Formulas = dict[str, Callable[[Any, Any, Any, Any], Any]]
 

@@ -21,7 +21,7 @@ from ..language import (
     load4,
     low_word,
     registers,
-    store4,
+    store_vector,
     sync_block,
     thread,
 )
@@ -216,7 +216,7 @@ def store_quad(target: Any, row: int, column: int, sums: Pointer, first: int) ->
     if row >= rows or column >= columns:
         return
     if by_fours and not adding:
-        store4(x, at, sums[first], sums[first + 1], sums[first + 2], sums[first + 3])
+        store_vector(x, at, (sums[first], sums[first + 1], sums[first + 2], sums[first + 3]))
         return
     for lane in range(4):
         if column + lane < columns:

@@ -1,16 +1,26 @@
-"""Kernels whose threads each take `width` neighbouring elements: four in one access, or one."""
+"""Kernels whose threads each take `width` neighbouring elements: one, four or eight."""
 
 from __future__ import annotations
 
 import functools
 from typing import NamedTuple
 
-from ...arrays.array import Array
-from ..language import block, device_function, divide, load4, store4, sync_block, thread, threads
+from ...arrays.array import Array, is_bfloat16
+from ..language import (
+    block,
+    device_function,
+    divide,
+    load4,
+    load8,
+    store_vector,
+    sync_block,
+    thread,
+    threads,
+)
 from ..runtime.gpu import Gpu
 from .aliases import DeviceFunction, Element, Pointer, Sizes
 
-FOLDING_ROOM = 4 * 256  # the elements of shared memory that `add_down` needs
+FOLDING_ROOM = 8 * 256  # the elements of shared memory that `add_down` needs
 _MOST_ACROSS = 32
 _FEWEST_ROWS = 4  # that repay a thread for finding its columns
 
@@ -25,16 +35,25 @@ class Lanes(NamedTuple):
     add_down: DeviceFunction
 
 
+@device_function
+def _four(values: Pointer, first: int) -> tuple[Element, ...]:
+    return values[first], values[first + 1], values[first + 2], values[first + 3]
+
+
 @functools.cache
 def lanes(width: int) -> Lanes:
     def write_one(out: Pointer, at: int, values: Pointer, first: int) -> None:
         out[at] = values[first]
 
     def write_four(out: Pointer, at: int, values: Pointer, first: int) -> None:
-        store4(out, at, values[first], values[first + 1], values[first + 2], values[first + 3])
+        store_vector(out, at, _four(values, first))
 
-    read = device_function((lambda x, at: load4(x, at)) if width == 4 else lambda x, at: (x[at],))
-    write = device_function(write_four if width == 4 else write_one)
+    def write_eight(out: Pointer, at: int, values: Pointer, first: int) -> None:
+        store_vector(out, at, _four(values, first) + _four(values, first + 4))
+
+    load = load4 if width == 4 else load8
+    read = device_function((lambda x, at: load(x, at)) if width > 1 else lambda x, at: (x[at],))
+    write = device_function({1: write_one, 4: write_four, 8: write_eight}[width])
 
     @device_function
     def add_down(values: Pointer, first: int, scratch: Pointer, walk: Sizes) -> None:
@@ -71,19 +90,24 @@ def sums_writer(width: int) -> DeviceFunction:
     return write_sums
 
 
-def is_aligned(gpu: Gpu, array: Array) -> bool:
-    return not gpu.address(array) % min(16, 4 * array.dtype.itemsize)
+def is_aligned(gpu: Gpu, array: Array, width: int = 4) -> bool:
+    return not gpu.address(array) % min(16, width * array.dtype.itemsize)
 
 
-def width_for(gpu: Gpu, *arrays: Array | None) -> int:
-    """Four, if the last axis of each array is made of aligned fours. They must be resident."""
-    for x in filter(None, arrays):
-        outer = [step for size, step in zip(x.shape, x.strides, strict=True) if size > 1][:-1]
-        if x.strides[-1] != 1 or any(n % 4 for n in (x.shape[-1], *outer)):
-            return 1
-        if not is_aligned(gpu, x):
-            return 1
-    return 4
+def _is_made_of(gpu: Gpu, x: Array, width: int) -> bool:
+    outer = [step for size, step in zip(x.shape, x.strides, strict=True) if size > 1][:-1]
+    is_whole = x.strides[-1] == 1 and not any(n % width for n in (x.shape[-1], *outer))
+    return is_whole and is_aligned(gpu, x, width)
+
+
+def width_for(gpu: Gpu, *arrays: Array | None, most: int = 8) -> int:
+    """How many neighbours along the last axis a thread takes. The arrays must be resident.
+
+    That is 16 bytes of bfloat16 or of float32 if the layouts allow.
+    """
+    given = list(filter(None, arrays))
+    widths = (8, 4) if most == 8 and any(is_bfloat16(x.dtype) for x in given) else (4,)
+    return next((n for n in widths if all(_is_made_of(gpu, x, n) for x in given)), 1)
 
 
 @device_function

@@ -1,0 +1,66 @@
+"""The dtypes that each op takes and makes on a GPU. They are the CPU's, unless listed here."""
+
+from __future__ import annotations
+
+from ..core.op import WITHOUT_BFLOAT16, Dtypes, OpRecord
+
+# Products and their losses.
+_PRODUCTS: dict[str, Dtypes] = {
+    "matmul": WITHOUT_BFLOAT16,
+    "linear": WITHOUT_BFLOAT16,
+    "fused_product": WITHOUT_BFLOAT16,
+    "linear_cross_entropy": WITHOUT_BFLOAT16,
+    "linear_cross_entropy_scaling": WITHOUT_BFLOAT16,
+    "linear_cross_entropy_grad": WITHOUT_BFLOAT16,
+    "linear_cross_entropy_of_rows": WITHOUT_BFLOAT16,
+}
+
+# Recurrent layers.
+_RECURRENT: dict[str, Dtypes] = {
+    "recurrent": WITHOUT_BFLOAT16,
+    "recurrent_grad": WITHOUT_BFLOAT16,
+}
+
+# Convolution and attention.
+_CUDNN: dict[str, Dtypes] = {
+    "attention": WITHOUT_BFLOAT16,
+    "attention_grad": WITHOUT_BFLOAT16,
+    "conv2d": WITHOUT_BFLOAT16,
+    "fused_conv2d": WITHOUT_BFLOAT16,
+    "conv2d_input_grad": WITHOUT_BFLOAT16,
+    "conv2d_weight_grad": WITHOUT_BFLOAT16,
+}
+
+# Batch norm, pooling and the like.
+_IMAGES: dict[str, Dtypes] = {
+    "channel_moments": WITHOUT_BFLOAT16,
+    "batch_norm": WITHOUT_BFLOAT16,
+    "batch_norm_grad": WITHOUT_BFLOAT16,
+    "activated_batch_norm": WITHOUT_BFLOAT16,
+    "batch_norm_sums": WITHOUT_BFLOAT16,
+    "batch_norm_input_grad": WITHOUT_BFLOAT16,
+    "gate_grad": WITHOUT_BFLOAT16,
+    "pool2d_grad": WITHOUT_BFLOAT16,
+    "max_pool2d": WITHOUT_BFLOAT16,
+    "avg_pool2d": WITHOUT_BFLOAT16,
+}
+
+# Everything else.
+_OTHERS: dict[str, Dtypes] = {
+    "sum": WITHOUT_BFLOAT16,
+    "sum_to": WITHOUT_BFLOAT16,
+    "layer_norm": WITHOUT_BFLOAT16,
+    "rms_norm": WITHOUT_BFLOAT16,
+    "layer_norm_grad": WITHOUT_BFLOAT16,
+    "rms_norm_grad": WITHOUT_BFLOAT16,
+    "add_rows_grad": WITHOUT_BFLOAT16,
+    "rope": WITHOUT_BFLOAT16,
+    "fused_rope": WITHOUT_BFLOAT16,
+    "index_add": WITHOUT_BFLOAT16,
+}
+
+_OWN = _PRODUCTS | _RECURRENT | _CUDNN | _IMAGES | _OTHERS
+
+
+def dtypes_on_gpu(op: OpRecord) -> Dtypes:
+    return _OWN.get(op.name, op.dtypes)
