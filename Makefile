@@ -83,7 +83,7 @@ benchmark: $(VENV)/.with-benchmark
 	$(IN_VENV) pytest --benchmark $(ARGS)
 
 benchmark-gpu: $(VENV)/.with-dev-gpu
-	$(IN_VENV) pytest --benchmark --system-allocator benchmarks/test_gpu.py $(ARGS)
+	$(IN_VENV) pytest --benchmark --system-allocator --quick benchmarks/test_gpu.py $(ARGS)
 
 clean:
 	rm -rf build dist $(VENV)

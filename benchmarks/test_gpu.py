@@ -1,6 +1,8 @@
 """Each kernel and step beside PyTorch on a GPU, if there is one."""
 
+import contextlib
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +12,9 @@ from .cases.models import STEPS
 from .cases.networks import HEADLINE, LARGE
 from .cases.shapes import LISTED
 from .harness.arena import STEADY, Entry, Pace
-from .harness.worker import call_in_new_process
+from .harness.machine import core_count
+from .harness.timing import sampled_results
+from .harness.worker import WorkerError, call_in_new_process
 from .test_kernels import case_id
 
 pytestmark = pytest.mark.gpu
@@ -31,6 +35,31 @@ has_gpu = functools.cache(lambda: call_in_new_process(gpu.has_gpu))
 def needs_a_gpu():
     if not has_gpu():
         pytest.skip("needs a GPU and the cuda extra")
+
+
+@pytest.fixture(scope="module")
+def compiled_ahead():
+    """Inductor takes about a minute for a network, so fill its cache for all of them at once."""
+
+    def compile_one(name):
+        with contextlib.suppress(WorkerError):  # its race compiles it again, and shows the error
+            call_in_new_process(sampled_results, gpu.GpuNetwork(name), "compile-graph-bf16")
+
+    with ThreadPoolExecutor(max(core_count() // 2, 1)) as pool:
+        list(pool.map(compile_one, HEADLINE | LARGE))
+
+
+@pytest.mark.parametrize("name", HEADLINE | LARGE)
+def test_gpu_networks_under_autocast(bench, request, name):
+    """These come first, so that a run that is cut short has them."""
+    if not {"torch-bf16", "compile-bf16"} <= set(bench.peers):
+        pytest.skip("needs PyTorch")
+    request.getfixturevalue("compiled_ahead")
+    libraries, case = ("traced-bf16", "compile-graph-bf16", "torch-bf16"), gpu.GpuNetwork(name)
+    times = bench.times({library: Entry(library, case) for library in libraries}, Pace(4, 0.15))
+    ours, best, eager = map(times.get, libraries)
+    bench.row("GPU, networks beside PyTorch at its best", name, ours, {"compiled, a graph": best})
+    bench.row("GPU, networks beside PyTorch's eager autocast", name, ours, {"eager": eager})
 
 
 def beside_pytorch(bench, group, ours, pace):
@@ -74,9 +103,7 @@ def test_gpu_ops(bench, name):
     beside_pytorch(bench, "other ops", Entry("hotgrad", gpu.GpuOp(name)), STEADY)
 
 
-@pytest.mark.parametrize("autocast", ["", "-bf16"])
 @pytest.mark.parametrize("name", HEADLINE | LARGE)
-def test_gpu_networks(bench, name, autocast):
-    """`torch.compile` is left out, since it takes minutes."""
-    case, group = gpu.GpuNetwork(name), "GPU, networks" + " under autocast" * bool(autocast)
-    bench.race_peers(group, case, [f"torch{autocast}"], Pace(4, 0.15), f"traced{autocast}")
+def test_gpu_networks(bench, name):
+    """Neither library rounds below float32."""
+    bench.race_peers("GPU, networks", gpu.GpuNetwork(name), ["torch"], Pace(4, 0.15), "traced")

@@ -12,6 +12,7 @@ _SIDES = {
     "compile": ("torch_side", {"backend": "inductor"}),
     "torch-bf16": ("torch_side", {"bfloat16": True}),
     "compile-bf16": ("torch_side", {"backend": "inductor", "bfloat16": True}),
+    "compile-graph-bf16": ("torch_graphs", {}),
     "torch-on-hotgrad": ("torch_side", {"backend": "hotgrad"}),
     "jax": ("jax_side", {}),
     "onnxruntime": ("onnx_side", {}),

@@ -83,10 +83,13 @@ def build(sizes, layout=torch.channels_last):
     return network.to(memory_format=layout)
 
 
-def network_step(sizes, backend=None, bfloat16=False, device="cpu"):
+def network_parts(sizes, backend, bfloat16, device, **adam_options):
+    """The network, its optimiser, and a function that gives the loss."""
     layout = torch.contiguous_format if backend == "hotgrad" else torch.channels_last
     network = build(sizes, layout).to(device)
-    optimizer = torch.optim.Adam(network.parameters(), lr=sizes.learning_rate, fused=True)
+    optimizer = torch.optim.Adam(
+        network.parameters(), lr=sizes.learning_rate, fused=True, **adam_options
+    )
     inputs, labels = (as_tensor(x, device) for x in sizes.data())
 
     def forward(inputs, labels):
@@ -99,7 +102,12 @@ def network_step(sizes, backend=None, bfloat16=False, device="cpu"):
         torch._dynamo.config.allow_rnn = backend == "hotgrad"
         forward = torch.compile(forward, backend=backend, dynamic=False)
 
-    return lambda: _descend(optimizer, forward(inputs, labels))
+    return network, optimizer, lambda: forward(inputs, labels)
+
+
+def network_step(sizes, backend=None, bfloat16=False, device="cpu"):
+    _, optimizer, loss = network_parts(sizes, backend, bfloat16, device)
+    return lambda: _descend(optimizer, loss())
 
 
 def published_step(sizes, backend=None):

@@ -46,6 +46,8 @@ TARGETS = {
     "two ranks, for each batch": Target(floor=1.7),
     "products in bfloat16, beside PyTorch's": Target(floor=1.1),
     "models under autocast, beside PyTorch at its best": Target(1.5, 1.15),
+    "GPU, networks beside PyTorch at its best": Target(floor=0.8),
+    "GPU, networks beside PyTorch's eager autocast": Target(floor=1),
     "GPU, cross-entropy": Target(mean=2),
     "GPU, the Numba matmul": Target(mean=0.7),
 }
