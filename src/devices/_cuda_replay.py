@@ -158,7 +158,8 @@ class Replayer:
             ]
             for variable, array in saved.items():
                 copy(array, lowered.variables[variable])
-        run_fused(gpu, [step for step in lowered.steps if type(step) is not Commit] + last, outputs)
+        launches = [step for step in lowered.steps if type(step) is not Commit] + last
+        run_fused(gpu, launches, outputs, lowered.only_read)
         words = [-(-x.size * x.dtype.itemsize // 4) for x in outputs]
         sources = np.array([*zip(map(gpu.address, outputs), words, strict=True)], np.int64)
         gpu.launch_over(deliver(), max(words, default=0), targets, from_numpy(sources), len(words))

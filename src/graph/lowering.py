@@ -157,8 +157,8 @@ class _Lowering:
             made = self._plan_op(op, inputs, node.attr_values)
         for array in donors:
             array.donated = False
-        if self._plan_op is _plan_on_cpu:
-            self.lowered.only_read.update(dict.fromkeys(self.lowered.steps[first_step:], only_read))
+        launches = [step for step in self.lowered.steps[first_step:] if type(step) is Launch]
+        self.lowered.only_read.update(dict.fromkeys(launches, only_read))
         return made if type(made) is tuple else (made,)
 
     def add(self, place: int, node: Node) -> None:

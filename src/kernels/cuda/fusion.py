@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -20,6 +20,8 @@ from .runtime.gpu import Gpu, GpuCall
 _MOST_LINKS, _MOST_PLACES = 32, 24
 _LOOK_BACK = 8  # the steps that a link may move up past, to join a chain
 _WRITE_ONLY_THE_FIRST = "reduce", "widen", "map"
+# For some launches, storages that they are certain not to write.
+_OnlyRead = Mapping[Launch, Collection[Storage]]
 
 
 @dataclass(eq=False)
@@ -36,7 +38,7 @@ def _step_of(link: Link) -> _Stage:
     return _Stage(list(link.inputs), [link.out], links=[link])
 
 
-def _steps_of(launches: Iterable[Launch | GpuCall]) -> Iterator[_Stage]:
+def _steps_of(launches: Iterable[Launch | GpuCall], only_read: _OnlyRead) -> Iterator[_Stage]:
     for launch in launches:
         if isinstance(launch, GpuCall):
             yield _Stage(launch.read, launch.written, launch.run)
@@ -45,6 +47,7 @@ def _steps_of(launches: Iterable[Launch | GpuCall]) -> Iterator[_Stage]:
         else:
             arrays = [x for x in launch.operands if x is not None]
             written = arrays[:1] if launch.kernel.name in _WRITE_ONLY_THE_FIRST else arrays
+            written = [x for x in written if x.storage not in only_read.get(launch, ())]
             yield _Stage(arrays, written, partial(Gpu.run, launch=launch))
 
 
@@ -114,10 +117,15 @@ def _joins_an_earlier(placed: list[_Stage], step: _Stage) -> bool:
     return False
 
 
-def run_fused(gpu: Gpu, launches: Iterable[Launch | GpuCall], results: Collection[Array]) -> None:
+def run_fused(
+    gpu: Gpu,
+    launches: Iterable[Launch | GpuCall],
+    results: Collection[Array],
+    only_read: _OnlyRead | None = None,
+) -> None:
     """Run a plan. New arrays other than `results` hold memory only until their last use."""
     steps: list[_Stage] = []
-    for step in _steps_of(launches):
+    for step in _steps_of(launches, only_read or {}):
         if not (step.links and _joins_an_earlier(steps[-_LOOK_BACK:], step)):
             steps.append(step)
     last_uses = {x.storage: at for at, step in enumerate(steps) for x in step.read + step.written}
@@ -127,9 +135,10 @@ def run_fused(gpu: Gpu, launches: Iterable[Launch | GpuCall], results: Collectio
         if storage.planned and storage.buffer is None and storage not in kept:
             dying.setdefault(number, set()).add(storage)
     for number, step in enumerate(steps):
-        if step.run is None:
-            run_chain(gpu, step.links, dying.get(number, ()))
-        else:
-            step.run(gpu)
+        with gpu.stage(step.read, step.written):
+            if step.run is None:
+                run_chain(gpu, step.links, dying.get(number, ()))
+            else:
+                step.run(gpu)
         for storage in dying.get(number, ()):
             storage.buffer = None

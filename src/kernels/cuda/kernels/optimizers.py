@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...arrays.array import from_numpy
 from ...arrays.launch import Launch
 from ..common.aliases import Pointer, Real, Sizes
 from ..language import (
@@ -147,7 +146,7 @@ def _step(gpu: Gpu, launch: Launch) -> None:
             count = settings.first_count + place
             rows.append([*map(gpu.address, own), grad.size, width, height, count, grid, share])
             grid += share
-    table = from_numpy(np.array(rows, np.int64))
+    table = gpu.table(rows)
     program = optimizer_step(_RULES[settings.rule], operands[0].dtype.name)
     sizes = len(rows), settings.group, settings.tick
     gpu.launch(program, grid, gpu.block, table, options, counts, gpu.status, sizes)

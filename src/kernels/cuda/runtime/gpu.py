@@ -8,8 +8,9 @@ heavy ops have a `launcher` of their own, which lists `gpu_call`s.
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -34,6 +35,7 @@ from .stream import STREAM, CudaStream
 # The words of the status: how many faults since the last read, the first one's code and details,
 # and how many blocks of an optimiser's step have started.
 FAULTS, CODE, DETAILS, ARRIVALS = 0, 1, 2, 5
+_CAPTURE_STREAMS = 4
 _STATIC_SHARED_BYTES = 1024  # left for what a kernel declares, beside what its launch gives it
 
 Variant = Callable[["Gpu", Launch], None]
@@ -114,6 +116,18 @@ def can_run(steps: Sequence[Launch | GpuCall]) -> bool:
     return all((kernel.family, kernel.name) in VARIANTS for kernel in kernels)
 
 
+class Stage(NamedTuple):
+    """Some commands that stay in order, and the addresses of the buffers that they use."""
+
+    commands: slice
+    read: set[int]
+    written: set[int]
+
+
+def _buffers_of(arrays: Iterable[Array]) -> set[int]:
+    return {x.storage.buffer.address for x in arrays if x.storage.buffer is not None}
+
+
 @dataclass
 class CommandList:
     """Commands that were listed instead of being issued. Their memory comes from `pool`."""
@@ -121,6 +135,7 @@ class CommandList:
     pool: Pool
     commands: list[Command] = field(default_factory=list)
     works: list[Work] = field(default_factory=list)  # of each command
+    stages: list[Stage] = field(default_factory=list)
     can_fail: bool = False
 
 
@@ -155,6 +170,12 @@ class Gpu(CudaStream):
     def new_event(self) -> int:
         return self.driver.ask("cuEventCreate", CONSTANTS["EVENT_DISABLE_TIMING"])
 
+    @functools.cached_property
+    def capture_streams(self) -> tuple[int, ...]:
+        """One for each branch of a graph. Nothing runs on them. The usual one cannot capture."""
+        flags = CONSTANTS["STREAM_NON_BLOCKING"]
+        return tuple(self.driver.ask("cuStreamCreate", flags) for _ in range(_CAPTURE_STREAMS))
+
     def give_memory(self, storage: Storage) -> None:
         pool = self._recording.pool if self._recording else self.pool
         storage.buffer = pool.allocate(size := rounded_size(storage.nbytes))
@@ -174,6 +195,10 @@ class Gpu(CudaStream):
         if self._recording is not None:
             self._recording.pool.kept.append(twin)
         return twin
+
+    def table(self, rows: Sequence[Sequence[int]]) -> Array:
+        """Rows of addresses and sizes, as int64 on the GPU."""
+        return self.upload(from_numpy(np.array(rows, np.int64)))
 
     def resident(self, array: Array | None) -> Any:
         """The array itself, unless an op made it on the host."""
@@ -282,11 +307,31 @@ class Gpu(CudaStream):
     @contextmanager
     def recording(self, pool: Pool) -> Iterator[CommandList]:
         """List the commands of a block, and issue none."""
-        self._recording = CommandList(pool)
+        outer, self._recording = self._recording, CommandList(pool)
         try:
             yield self._recording
         finally:
-            self._recording = None
+            self._recording = outer
+
+    @contextmanager
+    def stage(self, read: Iterable[Array], written: Iterable[Array]) -> Iterator[None]:
+        """Note what a block's commands use, so that independent stages may run side by side.
+
+        Whatever else has its address taken counts as written. An inner stage is part of the outer.
+        """
+        if (recording := self._recording) is None or self.touched is not None:
+            yield
+            return
+        start, touched = len(recording.commands), set[int]()
+        self.touched = touched
+        try:
+            yield
+        finally:
+            self.touched = None
+        if (end := len(recording.commands)) > start:
+            only_read = _buffers_of(read) - (changed := _buffers_of(written))
+            stage = Stage(slice(start, end), only_read, touched - only_read | changed)
+            recording.stages.append(stage)
 
     def order(self, first: int, then: int) -> None:
         """Make one stream's later work wait for what another has been given so far."""

@@ -35,6 +35,7 @@ cdef class CudaStream:
     cdef list spare_events, borrowed
     cdef readonly object driver
     cdef public bint may_have_failed
+    cdef public set touched  # if not None, it collects the buffers' addresses that are asked for
 
     cdef int check_status(self, str name, int status) except -1
     cdef int enter(self) except -1

@@ -20,6 +20,7 @@ class Borrowed:
 @disjoint_base
 class CudaStream:
     may_have_failed: bool
+    touched: set[int] | None
     def __init__(self, driver: Driver, context: int) -> None: ...
     @property
     def driver(self) -> Driver: ...

@@ -113,6 +113,8 @@ cdef class CudaStream:
         if array.storage.buffer is None:
             self.give_memory(array.storage)
         buffer = array.storage.buffer
+        if self.touched is not None:
+            self.touched.add(buffer.address)
         if type(buffer) is Buffer:
             return (<Buffer>buffer).address + array.offset
         self.borrowed.append(buffer)
