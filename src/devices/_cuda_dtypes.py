@@ -47,8 +47,6 @@ _IMAGES: dict[str, Dtypes] = {
 
 # Everything else.
 _OTHERS: dict[str, Dtypes] = {
-    "sum": WITHOUT_BFLOAT16,
-    "sum_to": WITHOUT_BFLOAT16,
     "layer_norm": WITHOUT_BFLOAT16,
     "rms_norm": WITHOUT_BFLOAT16,
     "layer_norm_grad": WITHOUT_BFLOAT16,
@@ -56,7 +54,6 @@ _OTHERS: dict[str, Dtypes] = {
     "add_rows_grad": WITHOUT_BFLOAT16,
     "rope": WITHOUT_BFLOAT16,
     "fused_rope": WITHOUT_BFLOAT16,
-    "index_add": WITHOUT_BFLOAT16,
 }
 
 _OWN = _PRODUCTS | _RECURRENT | _CUDNN | _IMAGES | _OTHERS

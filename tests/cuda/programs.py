@@ -77,9 +77,17 @@ def other_kernels(dtype):
         mapping.elementwise("cast", (dtype, "int64", "int64", "int64"), 2, False),
         mapping.elementwise("cast", ("int32", dtype, dtype, dtype), 1, True),
         *_each(
-            reductions.reduction, "sum max min prod squares find".split(), [dtype], [1], [2], [""]
+            reductions.reduction,
+            "sum max min prod squares find".split(),
+            [dtype],
+            [1],
+            [2],
+            [""],
+            [1],
         ),
-        *_each(reductions.reduction, ["squares", "find"], [dtype], [1], [1], ["kept", "reduced"]),
+        *_each(
+            reductions.reduction, ["squares", "find"], [dtype], [1], [1], ["kept", "reduced"], [4]
+        ),
         mapping.transposing_copy(dtype, 2),
         reductions.running_sum(dtype),
         *_each(softmax.softmax, ["softmax", "probabilities"], [dtype], [dtype], BOTH),
@@ -110,7 +118,9 @@ def whole_number_kernels():
     return [
         *formulas_in("int64"),
         *_each(_formula, ["add", "less", "where", "maximum"], ["int32", "uint8"]),
-        *_each(reductions.reduction, ["sum", "max", "find"], ["int64", "uint8"], [2], [1], [""]),
+        *_each(
+            reductions.reduction, ["sum", "max", "find"], ["int64", "uint8"], [2], [1], [""], [1]
+        ),
         *_each(reductions.running_sum, ["int64", "uint8"]),
         *_each(products.integer_product, ["int64", "bool"], [2]),
         checks.within(),

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ...arrays.array import Array, scalar
+from ...arrays.array import Array, is_bfloat16, scalar
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
+from ...launchers import reductions
+from ...launchers.views import reshape
 from ..common.aliases import DeviceFunction, Element, Pointer, Real, Sizes, Strides
+from ..common.arrivals import arrives_last, new_counters
 from ..common.axes import Axis, columns, kept_and_reduced
 from ..common.formulas import larger, smaller
 from ..common.lanes import fill, is_aligned, lanes
@@ -33,13 +38,15 @@ from ..language import (
     thread,
     threads,
 )
-from ..runtime.gpu import Gpu, variant
+from ..runtime.costs import Work, bytes_of
+from ..runtime.gpu import Gpu, gpu_call, launcher, results_of, variant
 
 # As the CPU numbers them.
 _KINDS = "sum", "max", "min", "prod", "squares", "argmax", "argmin", "running_sum"
 _LARGEST_BLOCK = 256
 _SHORTEST_PIECE = 4 * WARP  # of a running sum
-_FEWEST_FOR_FOURS = 16 if SIMULATED else 1 << 18  # a smaller array needs its threads more
+_FEWEST_FOR_RUNS = 16 if SIMULATED else 1 << 18  # a smaller array needs its threads more
+_MOST_TO_JOIN = 128  # the partial results that a thread of the last block reads
 _NOWHERE = 2**63 - 1
 _TERMS: dict[str, DeviceFunction] = {
     "real": device_function(lambda x, center, place: x),
@@ -61,11 +68,15 @@ def _folding(kind: str, total: type[Element]) -> tuple[Element, DeviceFunction]:
 
 
 @specialised
-def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int, fours: str) -> Program:
+def reduction(
+    kind: str, dtype: str, kept_rank: int, reduced_rank: int, wide: str, width: int
+) -> Program:
     """`across` threads of a block share each result, and so do `splits` blocks.
 
+    The last of those blocks to arrive joins their `partial` results, always in the same order.
     "squares" sums the squared distances from a center, and "find" gives the first place of a NaN
-    or of the center. `fours` may say that the last "kept" or "reduced" axis counts aligned fours.
+    or of the center. `wide` may say that the last "kept" or "reduced" axis counts aligned runs of
+    `width` elements.
     """
     widens = kind in ("sum", "prod") and not dtype.startswith("float")
     result = "int64" if kind == "find" or widens else dtype
@@ -77,13 +88,30 @@ def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int, fours: s
     )
     # These are second passes, which start on what the first has left in the cache.
     element, backwards = np.dtype(dtype).type, kind in ("squares", "find")
-    width, held = 4 if fours else 1, 4 if fours == "kept" else 1
+    held = width if wide == "kept" else 1
     read, room, along = lanes(width).read, held * _LARGEST_BLOCK, width // held
+    read_partial, write_partial, _ = lanes(held)
+
+    @device_function
+    def fold(own: Pointer, totals: Pointer, member: int, across: int, step: int) -> None:
+        gap = across >> 1
+        while gap:
+            for lane in range(held):
+                if gap <= member < 2 * gap:
+                    totals[lane * _LARGEST_BLOCK + thread()] = own[lane]
+            sync_block()
+            for lane in range(held):
+                if member < gap:
+                    other = totals[lane * _LARGEST_BLOCK + thread() + gap * step]
+                    own[lane] = combine(own[lane], other)
+            gap >>= 1
 
     def kernel(
         out: Pointer,
         x: Pointer,
         centers: Pointer,
+        partial: Pointer,
+        arrivals: Pointer,
         divisor: Real,
         sizes: Sizes,
         kept: Sizes,
@@ -99,7 +127,7 @@ def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int, fours: s
         else:
             member, slot = divide(thread(), beside)
         group, split = divide(blocks() - 1 - block() if backwards else block(), splits)
-        at = group * beside + slot
+        at, step = group * beside + slot, 1 if along_rows else beside
         fill(own, held, start)
         if at < results:
             first, wanted = offset_of(at, kept, kept_steps), registers(element, held)
@@ -110,36 +138,39 @@ def reduction(kind: str, dtype: str, kept_rank: int, reduced_rank: int, fours: s
                 for lane in range(width):
                     found = term(values[lane], wanted[lane % held], place * along + lane % along)
                     own[lane % held] = combine(own[lane % held], found)
-        gap = across >> 1
-        while gap:
+        fold(own, totals, member, across, step)
+        is_last = True
+        if splits > 1:
+            if at < results and member == 0:
+                write_partial(partial, (split * results + at) * held, own, 0)
+            is_last = arrives_last(arrivals, group, splits)
+            if is_last:
+                fill(own, held, start)
+                for other in range(member, splits if at < results else 0, across):
+                    parts = read_partial(partial, (other * results + at) * held)
+                    for lane in range(held):
+                        own[lane] = combine(own[lane], parts[lane])
+                fold(own, totals, member, across, step)
+        if is_last and at < results and member == 0:
             for lane in range(held):
-                if gap <= member < 2 * gap:
-                    totals[lane * _LARGEST_BLOCK + thread()] = own[lane]
-            sync_block()
-            other = thread() + (gap if along_rows else gap * beside)
-            for lane in range(held):
-                if member < gap:
-                    own[lane] = combine(own[lane], totals[lane * _LARGEST_BLOCK + other])
-            gap >>= 1
-        if at < results and member == 0:
-            for lane in range(held):
-                out[(split * results + at) * held + lane] = divided(own[lane], divisor)
+                out[at * held + lane] = divided(own[lane], divisor)
 
     divisor = result if result.startswith("float") else "float32"
     shapes = f"int64[{kept_rank}] " * 2 + f"int64[{reduced_rank}] " * 2
-    return Program(kernel, f"*{result} *{dtype} *{dtype}", divisor, "int64[6]", shapes)
+    pointers = f"*{result} *{dtype} *{dtype} *{np.dtype(total).name} *int64"
+    return Program(kernel, pointers, divisor, "int64[6]", shapes)
 
 
 def _power_of_two_above(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def _in_fours(axes: list[Axis], others: list[Axis]) -> list[Axis] | None:
-    """The axes, with the last counting fours, if it is dense and those are all aligned alike."""
+def _in_runs(axes: list[Axis], others: list[Axis], width: int) -> list[Axis] | None:
+    """The axes, with the last counting runs of `width`, if it is dense and all align alike."""
     *outer, (size, (step,)) = axes
-    if step != 1 or size % 4 or any(steps[0] % 4 for _, steps in outer + others):
+    if step != 1 or size % width or any(steps[0] % width for _, steps in outer + others):
         return None
-    return [*outer, (size // 4, (4,))]
+    return [*outer, (size // width, (width,))]
 
 
 def reduce_into(
@@ -154,34 +185,66 @@ def reduce_into(
     """`axes` has a bit for each reduced axis. The output and the center are row-major."""
     if not out.size:
         return
-    x, fours = gpu.resident(x), ""
+    x, wide, width = gpu.resident(x), "", 1
     kept, reduced = kept_and_reduced(x, axes)
     along_rows = out.size == 1 or abs(reduced[-1][1][0]) < abs(kept[-1][1][0])
-    if x.dtype.kind == "f" and x.size >= _FEWEST_FOR_FOURS and is_aligned(gpu, x):
-        if along_rows and (wide := _in_fours(reduced, kept)):
-            fours, reduced = "reduced", wide
-        elif wide := _in_fours(kept, reduced):
-            fours, kept = "kept", wide
+    is_float = stored(x.dtype).startswith("float")
+    for run in (8, 4) if is_bfloat16(x.dtype) else (4,):
+        if wide or not (is_float and x.size >= _FEWEST_FOR_RUNS and is_aligned(gpu, x, run)):
+            continue
+        if along_rows and (counted := _in_runs(reduced, kept, run)):
+            wide, width, reduced = "reduced", run, counted
+        elif counted := _in_runs(kept, reduced, run):
+            wide, width, kept = "kept", run, counted
     results, length = (math.prod(size for size, _ in group) for group in (kept, reduced))
-    width = 1 if along_rows else min(_power_of_two_above(results), WARP)
+    beside = 1 if along_rows else min(_power_of_two_above(results), WARP // (2 if wide else 1))
     each = 16 if results * length >= 4 * gpu.most_blocks * gpu.block else 4  # for a thread
-    across = min(_power_of_two_above(-(-length // each)), gpu.block // width)
-    width = min(_power_of_two_above(results), gpu.block // across)
-    groups = -(-results // width)
-    splits = max(min(gpu.most_blocks // groups, length // (16 * across)), 1)
-    target = out if splits == 1 else planned((splits, out.size), out.dtype)
-    centers = scalar(0, x.dtype) if center is None else center
-    sizes = results, length, splits, across, along_rows, center is not None
-    gpu.launch(
-        reduction(kind, stored(x.dtype), len(kept), len(reduced), fours),
-        groups * splits,
-        width * across,
-        *(target, x, centers, divisor if splits == 1 else 1, sizes),
-        *(*columns(kept), *columns(reduced)),
-    )
+    across = min(_power_of_two_above(-(-length // each)), gpu.block // beside)
+    beside = min(_power_of_two_above(results), gpu.block // across)
+    groups = -(-results // beside)
+    most_splits = min(gpu.most_blocks // groups, across * _MOST_TO_JOIN // (4 if wide else 1))
+    splits = max(min(most_splits, length // (16 * across)), 1)
+    partial = arrivals = None
     if splits > 1:
-        second = {"squares": "sum", "find": "min"}.get(kind, kind)
-        reduce_into(gpu, second, out, target, 1, None, divisor)
+        total = stored(x.dtype) if is_float and kind != "find" else "int64"
+        partial, arrivals = planned((splits, out.size), total), new_counters(groups)
+    centers = scalar(0, stored(x.dtype)) if center is None else center
+    program = reduction(kind, stored(x.dtype), len(kept), len(reduced), wide, width)
+    gpu.launch(
+        program,
+        groups * splits,
+        beside * across,
+        *(out, x, centers, partial, arrivals, divisor),
+        (results, length, splits, across, along_rows, center is not None),
+        *(*columns(kept), *columns(reduced)),
+        work=Work(program.name, bytes_of(out, x, center, partial, partial)),
+    )
+
+
+@gpu_call(writes=1)
+def sum_into(gpu: Gpu, out: Array, x: Array, axes: Iterable[int], divisor: float = 1) -> None:
+    """The result is row-major, and either may be bfloat16."""
+    reduce_into(gpu, "sum", out, x, sum(1 << axis for axis in axes), None, divisor)
+
+
+@launcher("sum")
+def _sum(
+    x: Array, axes: tuple[int, ...], keepdims: bool, divisor: float, dtype: DTypeLike | None = None
+) -> Array:
+    """The CPU would round a sum to bfloat16 in a launch of its own."""
+    out = results_of(reductions.total, x, axes, keepdims, divisor, dtype)
+    if not is_bfloat16(out.dtype):
+        return reductions.total(x, axes, keepdims, divisor, dtype)
+    sum_into(out, x, axes, divisor)
+    return out
+
+
+@launcher("sum_to")
+def _sum_to(x: Array, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Array:
+    results_of(reductions.sum_to, x, shape, dtype)
+    padded = (*[-1] * (x.ndim - len(shape)), *shape)
+    axes = tuple(axis for axis, size in enumerate(x.shape) if padded[axis] != size)
+    return reshape(_sum(x, axes, False, 1, dtype), tuple(shape))
 
 
 @specialised
