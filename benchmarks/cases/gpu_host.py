@@ -21,7 +21,7 @@ BODIES = {
     "cuMemAlloc_v2": "(long *address, long size) { *address = (1L << 40) + taken; taken += size;",
     "cuMemcpyDtoH_v2": "(void *to, long from, long size) { __builtin_memset(to, 0, size);",
     "cuLaunchKernel": COUNTS_A_LAUNCH,
-    "cublasSgemmStridedBatched": COUNTS_A_LAUNCH,
+    "cublasGemmStridedBatchedEx": COUNTS_A_LAUNCH,
 }
 
 

@@ -121,9 +121,9 @@ class Device:
         """What an op takes and makes here. By default bfloat16 is moved, but not computed with."""
         return ANY_DTYPE if op.dtypes is ANY_DTYPE else WITHOUT_BFLOAT16
 
-    def _float32_precision(self) -> str:
-        """The `precision` of a float32 op outside autocast."""
-        return "float32"
+    def _precision(self, autocast: bool) -> str:
+        """The `precision` of a float32 op."""
+        return "bfloat16" if autocast else "float32"
 
     def _launch(
         self,
@@ -136,7 +136,7 @@ class Device:
         """Call the op's launcher on `inputs`, which hold the values of `arrays`."""
         named = dict(zip(op.attributes, attrs, strict=True))
         if "autocast" in named:
-            precision = "bfloat16" if named.pop("autocast") else self._float32_precision()
+            precision = self._precision(named.pop("autocast"))
             is_double = any(x is not None and x.dtype == np.float64 for x in arrays)
             named["precision"] = "float64" if is_double else precision
         return self.launchers[op.name](*inputs, **named, **dtypes)

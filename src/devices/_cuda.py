@@ -84,8 +84,8 @@ class CudaDevice(Device):
     def _dtypes(self, op: OpRecord) -> Dtypes:
         return dtypes_on_gpu(op) if self._gpu.has_bfloat16 else WITHOUT_BFLOAT16
 
-    def _float32_precision(self) -> str:
-        return float32_precision()
+    def _precision(self, autocast: bool) -> str:
+        return "bfloat16" if autocast and self._gpu.has_bfloat16 else float32_precision()
 
     def _run(self, op: Operation, inputs: Sequence[Any]) -> Any:
         return self.execute(op, inputs)  # a launcher only lists work here, so it runs in a plan

@@ -6,9 +6,6 @@ from ..core.op import WITHOUT_BFLOAT16, Dtypes, OpRecord
 
 # Products and their losses.
 _PRODUCTS: dict[str, Dtypes] = {
-    "matmul": WITHOUT_BFLOAT16,
-    "linear": WITHOUT_BFLOAT16,
-    "fused_product": WITHOUT_BFLOAT16,
     "linear_cross_entropy": WITHOUT_BFLOAT16,
     "linear_cross_entropy_scaling": WITHOUT_BFLOAT16,
     "linear_cross_entropy_grad": WITHOUT_BFLOAT16,

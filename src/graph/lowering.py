@@ -13,6 +13,7 @@ from ..core.tensor import Tensor, Variable
 from ..core.typing import Attributes, DType
 from ..kernels.arrays.array import Array, empty
 from ..kernels.arrays.buffers import Storage
+from ..kernels.arrays.launch import Launch
 from ..kernels.arrays.planning import Planning, planned_like
 from ..kernels.launchers.elementwise import Formula, copy
 from .graph import ASSIGN, READ, Graph, Node

@@ -64,3 +64,24 @@ def stream():
 
     with gpu_at(0) as gpu:
         return gpu.driver.ask("cuStreamCreate", 1)
+
+
+@pytest.fixture
+def library(mode, configure, monkeypatch):
+    """Products go to cuBLAS. Without a GPU that is a stand-in, which lists its `calls`."""
+    from column_major import ColumnMajor
+
+    from hotgrad.kernels.cuda.planning import templates_of
+    from hotgrad.kernels.cuda.runtime import cublas
+    from hotgrad.kernels.cuda.runtime.gpu import gpu_at
+
+    configure(matmul="cublas")
+    if mode == "gpu":
+        yield None
+        return
+    stand_in = ColumnMajor()
+    monkeypatch.setattr(cublas, "library", lambda: stand_in)
+    monkeypatch.setattr(cublas, "WORKSPACE_BYTES", 512)
+    yield stand_in
+    cublas._entry_and_handles.cache_clear()
+    templates_of(gpu_at(0)).clear()

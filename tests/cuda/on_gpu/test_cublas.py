@@ -1,82 +1,21 @@
-"""What cuBLAS is asked to do, by a stand-in that follows its column-major definition."""
+"""What cuBLAS is asked to do."""
 
-import ctypes
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
-from gpu_arrays import SIMULATED, assert_within, each_float, normal, on_gpu
+from gpu_arrays import assert_within, each_float, normal, on_gpu
 
 import hotgrad as hg
 from hotgrad import kernels
-from hotgrad.kernels.cuda.planning import templates_of
-from hotgrad.kernels.cuda.runtime import cublas, driver
-from hotgrad.kernels.cuda.runtime.gpu import gpu_at
-
-pytestmark = pytest.mark.skipif(not SIMULATED, reason="the stand-in reads the simulator's memory")
+from hotgrad.kernels.cuda.kernels import products
 
 
-class ColumnMajor:
-    def __init__(self):
-        self.products, self.rounded, self.modes = 0, 0, []
-
-    def cublasCreate_v2(self, handle):
-        ctypes.c_uint64.from_address(handle).value = 77
-
-    def cublasSetStream_v2(self, handle, stream):
-        self.stream = stream if handle == 77 else None
-
-    def cublasSetMathMode(self, handle, mode):
-        self.modes.append(mode)
-
-    def cublasSgemmStridedBatched(self, *arguments):
-        self._queue(ctypes.c_float, *arguments)
-
-    def cublasDgemmStridedBatched(self, *arguments):
-        self._queue(ctypes.c_double, *arguments)
-
-    def cublasGemmStridedBatchedEx(self, *arguments):
-        *usual, c_type, ldc, c_step, count, compute_type, algorithm = arguments
-        b_type, a_type = usual.pop(12), usual.pop(8)
-        assert (a_type, b_type, c_type, compute_type, algorithm) == (0, 0, 0, 75, -1)
-        self.rounded += 1
-        self._queue(ctypes.c_float, *usual, ldc, c_step, count)
-
-    def _queue(self, *arguments):
-        self.products += 1
-        driver.load().library.enqueue(self.stream, lambda: self._multiply(*arguments))
-
-    def _multiply(self, real, handle, flip_a, flip_b, m, n, k, alpha, *rest):
-        from hotgrad.kernels.cuda.simulator.threads import pointer_at
-
-        (*operands, beta), (*c, count) = rest[:7], rest[7:]
-        alpha, beta = real.from_address(alpha).value, real.from_address(beta).value
-
-        def places(rows, columns, address, leading, batch_step, batch):
-            assert leading >= max(rows, 1)
-            start = pointer_at(real, address)
-            inside = np.arange(rows)[:, None] + leading * np.arange(columns)
-            return start.values, start.first + batch * batch_step + inside
-
-        def operand(flipped, rows, columns, *where):
-            values, at = places(*((columns, rows) if flipped else (rows, columns)), *where)
-            return values[at].T if flipped else values[at]
-
-        for batch in range(count):
-            a = operand(flip_a, m, k, *operands[:3], batch)
-            b = operand(flip_b, k, n, *operands[3:], batch)
-            values, at = places(m, n, *c, batch)
-            values[at] = alpha * (a @ b) + (beta * values[at] if beta else 0)
-
-
-@pytest.fixture
-def library(monkeypatch):
-    stand_in = ColumnMajor()
-    monkeypatch.setattr(cublas, "library", lambda: stand_in)
-    cublas._handle_of.cache_clear()
-    templates_of(gpu_at(0)).clear()  # or they would be those of the Numba kernel
-    yield stand_in
-    templates_of(gpu_at(0)).clear()
+@pytest.fixture(autouse=True)
+def without_a_gpu(mode):
+    if mode == "gpu":
+        pytest.skip("only the stand-in lists its calls")
 
 
 @each_float
@@ -93,16 +32,16 @@ def library(monkeypatch):
 def test_every_transpose_and_batch(left, right, dtype, library):
     a, b = normal(left, dtype, 1), normal(right, dtype, 2)
     for layouts in itertools.product(["plain", "transposed"], repeat=2):
-        library.products = 0
+        library.calls.clear()
         result = kernels.matmul(*map(on_gpu, (a, b), layouts))
         assert_within(result, a.astype(float) @ b, np.abs(a) @ np.abs(b), dtype)
-        assert library.products or left[-1] == 1  # an outer product is elementwise
+        assert library.calls or left[-1] == 1  # an outer product is elementwise
 
 
 def test_layouts_that_it_cannot_take_go_to_the_numba_kernel(library):
     a = normal((3, 4))
     assert_within(kernels.matmul(on_gpu(a, "reversed"), a.T), a @ a.T, 10, "float32")
-    assert not library.products
+    assert not library.calls
 
 
 def test_gradients_accumulate_in_its_result(library):
@@ -118,15 +57,59 @@ def test_tf32_is_opt_in_and_a_setting_selects_the_numba_kernel(library, configur
     for settings in ({}, {"tf32": True}, {"matmul": "numba"}):
         configure(**settings)
         kernels.matmul(x, x)
-    assert (library.modes, library.products) == ([0, 3], 2)
+    assert [call.precision for call in library.calls] == ["float32", "tf32"]
+
+
+def rounded(x):
+    return x.astype(ml_dtypes.bfloat16).astype(float)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, hg.function], ids=["plain", "traced"])
-def test_autocast_lets_it_round_a_product_and_its_gradient(wrap, library):
+def test_autocast_gives_it_bfloat16_factors(wrap, library):
     x, w = normal((3, 4), seed=1), normal((4, 5), seed=2)
     gradient = wrap(hg.grad(lambda w, x: hg.sum(hg.square(x @ w))))
     operands = [hg.tensor(each, device="cuda") for each in (w, x)]
+    expected = rounded(x).T @ rounded(2 * rounded(x) @ rounded(w))
     with hg.autocast():
-        for _ in range(2):
-            assert_within(gradient(*operands), 2 * x.T @ (x @ w), 1e2, "float32")
-    assert library.rounded == library.products == 4
+        for _ in range(3):
+            assert_within(gradient(*operands), expected, 1e2, "float32")
+    assert {call.precision for call in library.calls} == {"bfloat16"}
+
+
+def test_autocast_rounds_nothing_on_a_gpu_without_bfloat16(library, monkeypatch):
+    x = hg.tensor(normal((3, 3)), device="cuda")
+    monkeypatch.setattr(x.device._gpu, "has_bfloat16", False)
+    with hg.autocast():
+        assert_within(x @ x, x.numpy() @ x.numpy(), 10, "float32")
+
+
+@pytest.mark.parametrize("choice", ["cublas", "numba"])
+@pytest.mark.parametrize("narrow", ["x", "x weight", "x weight bias", "weight bias"])
+def test_a_linear_layer_in_bfloat16_rounds_once(narrow, choice, library, configure):
+    configure(matmul=choice)
+    given = {"x": normal((2, 3, 8)), "weight": normal((4, 8), seed=1), "bias": normal(4, seed=2)}
+    given |= {name: given[name].astype(ml_dtypes.bfloat16) for name in narrow.split()}
+    actual = hg.linear(*(hg.tensor(x, device="cuda") for x in given.values())).numpy()
+    x, weight, bias = (x.astype(float) for x in given.values())
+    expected = (x @ weight.T + bias).astype(actual.dtype)
+    np.testing.assert_allclose(actual.astype(float), expected.astype(float), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    "sizes", [(9, 8, 8), (8, 11, 8), pytest.param((17, 9, 10), marks=pytest.mark.slow)], ids=str
+)
+def test_odd_sizes_leave_an_aligned_body(sizes, dtype, library, monkeypatch):
+    monkeypatch.setattr(products, "repays_aligning", lambda *_: True)
+    rows, depth, columns = sizes
+    shapes = (rows, depth), (columns, depth), (columns,), (rows, columns)
+    x, weight, bias, g = (rounded(normal(shape, seed=at)) for at, shape in enumerate(shapes))
+    *inputs, upstream = (hg.tensor(a.astype(dtype), device="cuda") for a in (x, weight, bias, g))
+    with hg.autocast():
+        out, pull_back = hg.vjp(hg.linear, *inputs)
+        results = out, *pull_back(upstream)[:2]
+    for actual, exact in zip(results, (x @ weight.T + bias, g @ weight, g.T @ x), strict=True):
+        wanted = exact.astype(dtype).astype(float)
+        np.testing.assert_allclose(actual.numpy().astype(float), wanted, atol=1e-5)
+    bodies = [call for call in library.calls if min(call.sizes) >= 8]
+    assert [call.is_aligned for call in bodies] == [True] * 3

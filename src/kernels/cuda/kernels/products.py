@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...arrays.array import Array, matrix_transpose
+from ...arrays.array import BFLOAT16_BITS, Array, empty, is_bfloat16, matrix_transpose
 from ...launchers import products as cpu
-from ...launchers.elementwise import Formula
+from ...launchers.elementwise import Formula, cast, copy
 from ...launchers.views import move_axis, subscript
 from .. import settings
+from ..alignment import aligned_like, aligned_parts, lies_aligned, repays_aligning
 from ..common.aliases import Pointer, Sizes, Strides
 from ..common.axes import Axis, columns, merged, steps_in
 from ..common.lanes import width_for
@@ -28,9 +29,13 @@ from ..language import (
     shared,
     specialised,
     stored,
+    with_bfloat16,
 )
 from ..runtime import cublas
+from ..runtime.costs import Work, bytes_of
+from ..runtime.cublas import ALIGNED
 from ..runtime.gpu import Gpu, gpu_call, launcher, results_of
+from .rounding import in_bfloat16
 
 _MOST_CALLS = 64  # to cuBLAS, for a batch that one call cannot cover
 _ADD, _OUTER_PRODUCT = Formula("matmul", 2, "add"), Formula("matmul", 2, "multiply")
@@ -50,13 +55,13 @@ def _uses_cublas() -> bool:
 
 def _starts(gpu: Gpu, operands: Sequence[Array], axes: Sequence[Axis]) -> Iterator[list[int]]:
     """The operands' addresses, at each position along some axes of the batch."""
-    size = operands[0].dtype.itemsize
     for position in itertools.product(*(range(count) for count, _ in axes)):
         moves = [
             [at * step for step in steps] for at, (_, steps) in zip(position, axes, strict=True)
         ]
         yield [
-            gpu.address(x) + size * sum(move[at] for move in moves) for at, x in enumerate(operands)
+            gpu.address(x) + x.dtype.itemsize * sum(move[at] for move in moves)
+            for at, x in enumerate(operands)
         ]
 
 
@@ -101,17 +106,21 @@ def tiled_product(tiling: Tiling, a_by_depth: bool, b_by_depth: bool) -> Program
 def _by_numba(gpu: Gpu, operands: Sequence[Array], batch: Sequence[Axis], adding: bool) -> None:
     (out, a, b), (*outer, (first, first_steps), (second, second_steps)) = operands, batch
     shape, count = out.shape[-2:], first * second
-    tiling = tiling_for(out.dtype.name, shape[0], shape[1], gpu.processors / count)
+    tiling = tiling_for(stored(out.dtype), shape[0], shape[1], gpu.processors / count)
     by_depth = abs(a.strides[-1]) <= abs(a.strides[-2]), abs(b.strides[-2]) < abs(b.strides[-1])
     by_fours = [
-        width_for(gpu, x if by_rows else move_axis(x, x.ndim - 2, x.ndim - 1)) == 4
+        width_for(gpu, x if by_rows else move_axis(x, x.ndim - 2, x.ndim - 1), most=4) == 4
         for x, by_rows in zip(operands, (True, by_depth[0], not by_depth[1]), strict=True)
     ]
     sizes = *shape, a.shape[-1], second, adding, *by_fours
     steps = [(first_steps[at], second_steps[at], *x.strides[-2:]) for at, x in enumerate(operands)]
-    program, blocks = tiled_product(tiling, *by_depth), count * tiling.blocks(*shape)
+    narrow_ones = [at for at, x in enumerate(operands) if is_bfloat16(x.dtype)]
+    program = with_bfloat16(tiled_product(tiling, *by_depth), *narrow_ones)
+    nbytes = bytes_of(*operands, out if adding else None) // math.prod(size for size, _ in outer)
+    work = Work(program.name, nbytes, 2 * count * math.prod(shape) * a.shape[-1])
+    blocks = count * tiling.blocks(*shape)
     for addresses in _starts(gpu, operands, outer):
-        gpu.launch(program, blocks, tiling.threads, *addresses, sizes, *steps)
+        gpu.launch(program, blocks, tiling.threads, *addresses, sizes, *steps, work=work)
 
 
 def _as_one_matrix(out: Array, a: Array) -> tuple[Array, Array]:
@@ -127,7 +136,7 @@ def _as_one_matrix(out: Array, a: Array) -> tuple[Array, Array]:
 
 
 def multiply(gpu: Gpu, out: Array, a: Array, b: Array, adding: bool, precision: str) -> None:
-    """Set `out` to `a @ b`, or add that to it."""
+    """Set `out` to `a @ b`, or add that to it. The factors are as `as_factor` gives them."""
     if not out.size:
         return
     a, b = gpu.resident(a), gpu.resident(b)
@@ -145,6 +154,20 @@ def multiply(gpu: Gpu, out: Array, a: Array, b: Array, adding: bool, precision: 
 _multiply = gpu_call(writes=1)(multiply)
 
 
+def as_factor(x: Array, precision: str) -> Array:
+    """In the dtype that a product of that precision reads."""
+    if precision == "bfloat16":
+        return in_bfloat16(x)
+    return cast(x, np.float32) if is_bfloat16(x.dtype) else x
+
+
+def _multiply_in_parts(out: Array, a: Array, b: Array, adding: bool) -> None:
+    if a.ndim > b.ndim == 2:
+        out, a = _as_one_matrix(out, a)
+    for part in aligned_parts(out, a, b, adding):
+        _multiply(*part, "bfloat16")
+
+
 def multiply_into(
     out: Array,
     a: Array,
@@ -154,14 +177,37 @@ def multiply_into(
     mask: Array | None = None,
     relu: bool = False,
 ) -> Array:
-    """`addend` may be `out` itself. The epilogue is elementwise, so it fuses with what follows."""
-    adds_in_place = addend is not None and addend.storage is out.storage
-    if a.shape[-1] == 1 and not adds_in_place:
-        _OUTER_PRODUCT(a, b, out=out)
+    """`addend` may be `out` itself. The epilogue is elementwise, so it fuses with what follows.
+
+    A bfloat16 result is rounded once, after the addend.
+    """
+    if is_bfloat16(a.dtype) and is_bfloat16(b.dtype):
+        precision = "bfloat16"
+    sums, depth, is_narrow = out, a.shape[-1], is_bfloat16(out.dtype)
+    in_parts = precision == "bfloat16" and repays_aligning(out, a, b)
+    if in_parts and (not lies_aligned(out) or (is_narrow and depth % ALIGNED)):
+        is_final = addend is None and not depth % ALIGNED
+        sums = aligned_like(out, out.dtype if is_final else np.float32)
+    elif is_narrow and addend is not None and addend.storage is not out.storage:
+        if is_bfloat16(addend.dtype) and depth != 1:
+            addend = copy(addend, out)
+        else:
+            sums = empty(out.shape, np.float32, out.strides)
+    adds_in_place = addend is not None and addend.storage is sums.storage
+    if in_parts:
+        a, b = (
+            in_bfloat16(x) if lies_aligned(x) else copy(x, aligned_like(x, BFLOAT16_BITS))
+            for x in (a, b)
+        )
+        _multiply_in_parts(sums, a, b, adds_in_place)
+    elif depth == 1 and not adds_in_place:
+        _OUTER_PRODUCT(a, b, out=sums)
     else:
-        _multiply(out, a, b, adds_in_place, precision)
+        _multiply(sums, as_factor(a, precision), as_factor(b, precision), adds_in_place, precision)
     if addend is not None and not adds_in_place:
-        _ADD(out, addend, out=out)
+        _ADD(sums, addend, out=out)
+    elif sums is not out:
+        copy(sums, out)
     if relu:
         _RELU(out, out=out)
     return out if mask is None else _RELU_GRAD(out, mask, out=out)

@@ -159,7 +159,14 @@ def _run_steps(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> None:
     sums, sizes = planned((out.shape[0], weight.shape[0]), out.dtype), (*out.shape, bool(lengths))
     arguments = gates, memory, out, hidden, cell, sums, bias, lengths, sizes, bias is not None
     for step in range(out.shape[1])[:: -1 if reverse else 1]:
-        multiply(gpu, sums, hidden, matrix_transpose(weight), False, precision)
+        multiply(
+            gpu,
+            sums,
+            hidden,
+            matrix_transpose(weight),
+            False,
+            precision.replace("bfloat16", "tf32"),
+        )
         gpu.launch_over(program, hidden.size, *arguments, step)
 
 
@@ -177,7 +184,7 @@ def _run_steps_back(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> No
         gpu.launch_over(program, hidden.size, *arguments, step)
         if 0 <= step < length:
             rows = subscript(hidden_slopes or slopes, (slice(None), step))
-            multiply(gpu, sums, rows, weight, False, precision)
+            multiply(gpu, sums, rows, weight, False, precision.replace("bfloat16", "tf32"))
 
 
 def _run_back_and_sum(*arrays: Any, **options: Any) -> list[Array]:

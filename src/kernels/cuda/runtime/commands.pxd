@@ -1,5 +1,16 @@
 from .stream cimport CudaStream, Handle
 
+cdef enum:
+    SLOT_MARK = 62
+    OFFSET_BITS = 40
+
+
+cdef inline Handle resolved(Handle address, const Handle* slots) noexcept:
+    if not address >> SLOT_MARK:
+        return address
+    address ^= <Handle>1 << SLOT_MARK
+    return slots[address >> OFFSET_BITS] + address % (<Handle>1 << OFFSET_BITS)
+
 
 cdef class Command:
     cdef int issue(self, CudaStream gpu, Handle stream, const Handle* slots) except -1

@@ -5,29 +5,34 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
-from ctypes import c_int, c_longlong, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
-from ...arrays.array import Array, matrix_transpose
+from ...arrays.array import Array, is_bfloat16, matrix_transpose
 from ..language import SIMULATED
-from .commands import Cublas, Products, check_cublas
 from .costs import Work
+from .cublas_calls import Products, check_cublas
 from .driver import c_address
 from .gpu import Gpu
+from .stream import STREAM
 
-_OPERAND = [c_void_p, c_int, c_longlong]
-_GEMM = [c_void_p, *[c_int] * 5, c_void_p, *_OPERAND, *_OPERAND, c_void_p, *_OPERAND, c_int]
-_TYPED = [c_void_p, c_int, c_int, c_longlong]
-_GEMM_EX = [c_void_p, *[c_int] * 5, c_void_p, *_TYPED, *_TYPED, c_void_p, *_TYPED, *[c_int] * 3]
+_GEMM, _OPERAND = "cublasGemmStridedBatchedEx", [c_void_p, c_int, c_int, c_longlong]
 PROTOTYPES: dict[str, list[Any]] = {
     "cublasCreate_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
+    "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
     "cublasSetMathMode": [c_void_p, c_int],
-    "cublasSgemmStridedBatched": _GEMM,
-    "cublasDgemmStridedBatched": _GEMM,
-    "cublasGemmStridedBatchedEx": _GEMM_EX,
+    _GEMM: [c_void_p, *[c_int] * 5, c_void_p, *_OPERAND * 2, c_void_p, *_OPERAND, *[c_int] * 3],
 }
+# As in library_types.h and cublas_api.h. The dtypes are by their sizes.
+_DTYPES = {2: 14, 4: 0, 8: 1}
+_COMPUTE_TYPES = {"bfloat16": 68, "float32": 68, "tf32": 77, "float64": 70}
+_DISALLOW_REDUCED_PRECISION_REDUCTION = 16  # or it may add a long sum's parts in bfloat16
+
+WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for an H100
+# Its fast kernels for bfloat16 need sizes, steps and addresses that are multiples of so many.
+ALIGNED = 8
 
 
 @functools.cache
@@ -46,11 +51,27 @@ def library() -> Any:
     return loaded
 
 
+def _call(name: str, *arguments: int) -> None:
+    check_cublas(name, getattr(library(), name)(*arguments) or 0)
+
+
 @functools.cache
-def _handle_of(gpu: Gpu) -> Cublas:
-    handle = ctypes.c_uint64()
-    check_cublas("cublasCreate_v2", library().cublasCreate_v2(ctypes.addressof(handle)) or 0)
-    return Cublas(handle.value, lambda name: c_address(getattr(library(), name), PROTOTYPES[name]))
+def _entry_and_handles(gpu: Gpu) -> tuple[int, Callable[[int], int]]:
+    """Each stream has its own handle and workspace, so that their products can overlap."""
+
+    @functools.cache
+    def handle_for(stream: int) -> int:
+        handle, workspace = ctypes.c_uint64(), gpu.pool.allocate(WORKSPACE_BYTES)
+        _call("cublasCreate_v2", ctypes.addressof(handle))
+        _call("cublasSetMathMode", handle.value, _DISALLOW_REDUCED_PRECISION_REDUCTION)
+        _call("cublasSetStream_v2", handle.value, stream)  # first, since it resets the workspace
+        _call("cublasSetWorkspace_v2", handle.value, workspace.address, WORKSPACE_BYTES)
+        gpu.pool.kept.append(workspace)
+        return handle.value
+
+    for stream in STREAM, *gpu.capture_streams:  # now, since making one might break a capture
+        handle_for(stream)
+    return c_address(getattr(library(), _GEMM), PROTOTYPES[_GEMM]), handle_for
 
 
 def _as_operand(x: Array, address: int, step: int) -> dict[str, int] | None:
@@ -59,8 +80,18 @@ def _as_operand(x: Array, address: int, step: int) -> dict[str, int] | None:
         (rows, columns), (row_step, column_step) = view.shape[-2:], view.strides[-2:]
         leading = column_step if columns > 1 else rows
         if (row_step == 1 or rows == 1) and rows <= leading < 2**31 and step >= 0:
-            return {"flipped": flipped, "leading": leading, "address": address, "batch_step": step}
+            place = {"address": address, "leading": leading, "batch_step": step}
+            return {"flipped": flipped, "dtype": _DTYPES[x.dtype.itemsize], **place}
     return None
+
+
+def _unit(precision: str, out: Array, sizes: Sequence[int], *operands: dict[str, int]) -> str:
+    if precision != "bfloat16":
+        return f"product, {precision}"
+    steps = [x[key] for x in operands for key in ("leading", "batch_step")]
+    if any(n % ALIGNED for n in (*sizes, *steps)) or any(x["address"] % 16 for x in operands):
+        return "product, bfloat16, unaligned"
+    return "product, bfloat16" + ("" if is_bfloat16(out.dtype) else " to float32")
 
 
 def multiply(
@@ -68,21 +99,21 @@ def multiply(
 ) -> bool:
     """Issue `count` products, unless cuBLAS cannot take matrices with these layouts.
 
-    `batches` has an array, a first address and a step for the output and for each factor.
+    `batches` has an array, a first address and a step for the output and for each factor. The
+    factors are stored in their `precision`.
     """
     out, a, b = batches
     if (target := _as_operand(*out)) and target["flipped"]:
         out, a, b = ((matrix_transpose(x), address, step) for x, address, step in (out, b, a))
     target, left, right = (_as_operand(*each) for each in (out, a, b))
-    sizes, dtype = (out[0].shape[-2], out[0].shape[-1], a[0].shape[-1]), out[0].dtype.name
+    sizes = out[0].shape[-2], out[0].shape[-1], a[0].shape[-1]
     if not (target and left and right) or max(*sizes, count) >= 2**31:
         return False
-    handle = _handle_of(gpu)
-    nbytes = sum(
-        x.shape[-2] * x.shape[-1] * x.dtype.itemsize * (count if step else 1)
-        for x, _, step in batches
+    each = [math.prod(x.shape[-2:]) * x.dtype.itemsize * (count if n else 1) for x, _, n in batches]
+    unit = _unit(precision, out[0], sizes, target, left, right)
+    work = Work(
+        f"cuBLAS's {unit}", sum(each) + adding * each[0], 2 * count * math.prod(sizes), unit
     )
-    unit = "product, " + ("tf32" if precision == "bfloat16" else precision)
-    work = Work(f"cuBLAS's {unit}", nbytes, 2 * count * math.prod(sizes), unit)
-    gpu.issue(Products(handle, dtype, target, left, right, sizes, count, adding, precision), work)
+    arguments = target, left, right, sizes, count, adding, _COMPUTE_TYPES[precision]
+    gpu.issue(Products(*_entry_and_handles(gpu), *arguments), work)
     return True
