@@ -23,7 +23,10 @@ from ..tracing.device_replay import DeviceGraph
 from ._cuda_dtypes import dtypes_on_gpu
 from ._cuda_replay import Replayer, changeable
 
-_IN_PLACE_OF_THE_HOST = {indexing.sorting_order: sorting.sorting_order}
+_IN_PLACE_OF_THE_HOST = {
+    indexing.sorting_order: sorting.sorting_order,
+    indexing.sorted_values: sorting.sorted_values,
+}
 
 
 class CudaDevice(Device):

@@ -24,6 +24,7 @@ from hotgrad.kernels.cuda.kernels import (
     sorting,
     variance,
 )
+from hotgrad.kernels.cuda.language import with_bfloat16
 
 FLOATS, BOTH = ("float32", "float64"), (False, True)
 WIDTHS = 1, 4
@@ -103,13 +104,15 @@ def other_kernels(dtype):
         batch_norm.finish_gradients(dtype),
         *_each(recurrent.recurrent_step, [dtype], [3, 4]),
         *_each(recurrent.recurrent_step_grad, [dtype], [3, 4]),
-        sorting.sort_tiles(dtype, True),
+        sorting.sort_tiles(dtype),
         sorting.merge_runs(dtype, False),
+        *_each(variance.spread_of_rows, [dtype], BOTH, WIDTHS, [32]),
         *_each(variance.finish, [dtype], [1], [2], BOTH),
         *_each(indexing.indexed, ["gather", "scatter"], [dtype], [1]),
         indexing.indexed("gather", dtype, 4),
         indexing.count_up(dtype),
-        *_each(random.random_reals, ["uniform", "normal", "dropout"], [dtype]),
+        *_each(random.random_reals, ["uniform", "normal", "dropout"], [dtype], WIDTHS),
+        with_bfloat16(random.random_reals("dropout", "float32", 8), 0, 2),
         *_each(optimizers.optimizer_step, "sgd nesterov adam adamw rmsprop".split(), [dtype]),
     ]
 
@@ -127,7 +130,7 @@ def whole_number_kernels():
         *_each(indexing.indexed, ["gather", "scatter", "wrap"], ["int64"], [1]),
         indexing.indexed("gather", "uint8", 4),
         indexing.indexed("scatter", "int32", 1),
-        *_each(sorting.sort_tiles, ["int64", "uint8"], [False]),
+        *_each(sorting.sort_tiles, ["int64", "uint8"]),
         *_each(indexing.first_places, BOTH),
         delivery.deliver(),
         softmax.valid_labels(),

@@ -255,6 +255,28 @@ def to_bfloat16(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def float_bits(_: Any, value: Any) -> Any:
+    """A float's bits, as a signed integer of its width."""
+    kind = getattr(types, f"int{value.bitwidth}")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], ir.IntType(value.bitwidth))
+
+    return kind(value), generate
+
+
+@intrinsic
+def rotate_word(_: Any, word: Any, bits: Any) -> Any:
+    """Left, by 1 to 31 bits. Numba would widen the shifts, which then are not one instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lower = builder.lshr(values[0], builder.sub(_I32(32), values[1]))
+        return builder.or_(builder.shl(*values), lower)
+
+    return types.uint32(types.uint32, types.uint32), generate
+
+
+@intrinsic
 def divide(_: Any, a: Any, b: Any) -> Any:
     """The quotient and remainder of two numbers, neither negative. It is quick for 32-bit ones."""
 

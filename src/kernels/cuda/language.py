@@ -44,6 +44,7 @@ shared, registers, pointer_at = words.shared, words.registers, words.pointer_at
 load4, load8, store_vector = words.load4, words.load8, words.store_vector
 bfloat16_at, to_bfloat16 = words.bfloat16_at, words.to_bfloat16
 divide, scale_bits = words.divide, words.scale_bits
+float_bits, rotate_word = words.float_bits, words.rotate_word
 launch_shared, compare_and_swap = words.launch_shared, words.compare_and_swap
 maths, rounded, low_word = words.maths, words.rounded, words.low_word
 

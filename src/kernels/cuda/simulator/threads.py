@@ -219,6 +219,14 @@ def low_word(value: int) -> int:
     return value & 0xFFFFFFFF
 
 
+def float_bits(value: Any) -> int:
+    return int(value.view(f"i{value.itemsize}"))
+
+
+def rotate_word(word: int, bits: int) -> int:
+    return low_word(word << bits | word >> (32 - bits))
+
+
 def divide(a: int, b: int) -> tuple[int, int]:
     if a < 0 or b <= 0:
         raise ValueError(f"a kernel divided {a} by {b}")
