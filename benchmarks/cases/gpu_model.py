@@ -16,6 +16,8 @@ from .networks import HEADLINE, LARGE
 class Step(NamedTuple):
     works: list  # of each command
     planned_bytes: int  # all that is in use on the GPU
+    streams: int
+    critical_seconds: float  # if the streams did not slow each other
 
 
 def planned_step(name, autocast=True):
@@ -24,11 +26,13 @@ def planned_step(name, autocast=True):
 
     idle_driver()
     step = hotgrad_side.network_step((HEADLINE | LARGE)[name], True, autocast, "cuda")
-    with mock.patch.object(_cuda_replay, "RecordedStep", wraps=_cuda_replay.RecordedStep) as made:
+    with mock.patch.object(_cuda_replay, "_branches_of", wraps=_cuda_replay._branches_of) as made:
         for _ in range(3):
             step()
-    recording = made.call_args.args[1]
-    return Step(recording.works, hg.zeros(1, device="cuda").device.memory_stats()["in_use"])
+    recording, branches = made.call_args.args[1], _cuda_replay._branches_of(*made.call_args.args)
+    in_use = hg.zeros(1, device="cuda").device.memory_stats()["in_use"]
+    streams = len({turn.stream for turn in branches.turns})
+    return Step(recording.works, in_use, streams, branches.seconds)
 
 
 def main(name, *flags):
@@ -41,6 +45,7 @@ def main(name, *flags):
         nbytes, seconds = sum(x.nbytes for x in works), sum(x.seconds for x in works)
         print(f"{len(works):5} {nbytes / 1e6:9.1f} MB {1e3 * seconds:8.3f} ms  {kernel[:100]}")
     print(f"{step.planned_bytes / 1e9:.2f} GB are in use")
+    print(f"{1e3 * step.critical_seconds:.3f} ms is the critical path, on {step.streams} streams")
 
 
 if __name__ == "__main__":

@@ -15,15 +15,17 @@ from ..core.execution import decompose
 from ..core.placement import rebind
 from ..core.tensor import Tensor, Variable, wrap
 from ..core.typing import Attributes, DType, Inputs, Results
+from ..graph.branches import Branches, Task, plan_branches
 from ..graph.interpreter import interpret
 from ..graph.lowering import Commit, Lowered, fills_storage, lower
 from ..graph.passes import simplify
-from ..kernels.arrays.array import Array, empty, from_numpy
+from ..kernels.arrays.array import Array, empty
 from ..kernels.arrays.planning import Planning, add_to_plan, on_device, planned
+from ..kernels.cuda import settings
 from ..kernels.cuda.fusion import run_fused
 from ..kernels.cuda.kernels.delivery import deliver
-from ..kernels.cuda.runtime.gpu import Gpu, can_run
-from ..kernels.cuda.runtime.memory import PrivatePool
+from ..kernels.cuda.runtime.gpu import CommandList, Gpu, can_run
+from ..kernels.cuda.runtime.memory import ArenaPool, slot_of
 from ..kernels.cuda.runtime.stream import Buffer
 from ..kernels.launchers.elementwise import copy
 from ..tracing.device_replay import DeviceGraph
@@ -38,6 +40,22 @@ def changeable(array: Array) -> Array:
     storage = array.storage
     is_own = storage.holders == 1 and type(storage.buffer) is Buffer
     return array if is_own and fills_storage(array) else copy(array)
+
+
+def _branches_of(gpu: Gpu, recording: CommandList, pool: ArenaPool) -> Branches:
+    """A slot is known by its number, and other memory by its negated address."""
+
+    def numbers(addresses: set[int]) -> set[int]:
+        return {slot[0] if (slot := slot_of(x)) else ~x for x in addresses}
+
+    works = [recording.works[stage.commands] for stage in recording.stages]
+    assert sum(map(len, works)) == len(recording.commands), "a command is outside every stage"
+    tasks = [
+        Task(sum(work.seconds for work in own), numbers(stage.read), numbers(stage.written))
+        for stage, own in zip(recording.stages, works, strict=True)
+    ]
+    streams = len(gpu.capture_streams) if settings.current["graphs"] else 1
+    return plan_branches(tasks, dict(enumerate(pool.sizes)), streams)
 
 
 class _NeedsValues(Exception):
@@ -138,10 +156,24 @@ class Replayer:
                 twin.storage.buffer = Buffer(gpu.address(array) - twin.start, None)
         targets = planned((len(lowered.results),), np.int64)
         gpu.address(targets)
-        with gpu.recording(PrivatePool(gpu.pool)) as recording:
+        with gpu.recording(pool := ArenaPool()) as recording:
             recording.pool.kept += sources
             outputs = self._launch(lowered, targets)
-        return RecordedStep(self._device, recording, homes, body.written, inputs, outputs, targets)
+        branches = _branches_of(gpu, recording, pool)
+        pool.kept.append(arena := gpu.pool.allocate_arena(branches.nbytes))
+        addresses = [arena.address + branches.offsets.get(at, 0) for at in range(len(pool.sizes))]
+        slots = gpu.fill_slots(pool, addresses)
+        return RecordedStep(
+            self._device,
+            recording,
+            branches.turns,
+            slots,
+            homes,
+            body.written,
+            inputs,
+            outputs,
+            targets,
+        )
 
     def _launch(self, lowered: Lowered, targets: Array) -> list[Array]:
         """Record the launches. Returns the results, before they are copied to `targets`."""
@@ -161,6 +193,7 @@ class Replayer:
         launches = [step for step in lowered.steps if type(step) is not Commit] + last
         run_fused(gpu, launches, outputs, lowered.only_read)
         words = [-(-x.size * x.dtype.itemsize // 4) for x in outputs]
-        sources = np.array([*zip(map(gpu.address, outputs), words, strict=True)], np.int64)
-        gpu.launch_over(deliver(), max(words, default=0), targets, from_numpy(sources), len(words))
+        with gpu.stage(outputs, [targets]):
+            sources = gpu.table([*zip(map(gpu.address, outputs), words, strict=True)])
+            gpu.launch_over(deliver(), max(words, default=0), targets, sources, len(words))
         return outputs

@@ -2,6 +2,7 @@ from typing import final
 
 from ..core.device import Device
 from ..core.tensor import Tensor, Variable
+from ..graph.branches import Turn
 from ..kernels.arrays.array import Array
 from ..kernels.cuda.runtime.gpu import CommandList
 
@@ -11,6 +12,8 @@ class RecordedStep:
         self,
         device: Device,
         recording: CommandList,
+        turns: list[Turn],
+        slots: bytes,
         homes: list[Array],
         written: list[int],
         inputs: list[Array],

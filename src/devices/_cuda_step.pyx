@@ -40,26 +40,28 @@ cdef inline int64_t bytes_of(Array array) noexcept:
 cdef class RecordedStep:
     """It reads `inputs`, which are dense, and the Variables in their `homes`.
 
-    Its last command copies `outputs` to the addresses in `targets`.
+    Its last command copies `outputs` to the addresses in `targets`. `turns` has each stage's place
+    among a graph's branches, and `slots` the addresses in its arena.
     """
 
     cdef CudaStream gpu
     cdef object device, recording, graph
     cdef list commands, homes, addresses, written, inputs, outputs, sizes
     cdef dict settings
+    cdef bytes slots
     cdef Array targets
     cdef bint can_fail
 
-    def __init__(self, device, recording, homes, written, inputs, outputs, targets):
+    def __init__(self, device, recording, turns, slots, homes, written, inputs, outputs, targets):
         self.device, self.gpu, self.recording = device, device._gpu, recording
         self.commands, self.can_fail = recording.commands, recording.can_fail
-        self.settings = dict(current)
+        self.settings, self.slots = dict(current), slots
         self.homes = [abstract_array(home) for home in homes]
         self.addresses = [self.gpu.address(home) for home in homes]
         self.written, self.inputs, self.outputs, self.targets = written, inputs, outputs, targets
         self.sizes = [rounded_size(bytes_of(output)) for output in outputs]
         if current["graphs"] and self.commands:
-            self.graph = CudaGraph(self.gpu, self.commands)
+            self.graph = CudaGraph(self.gpu, recording, turns, slots)
 
     cdef bint fits(self, list variables) except -1:
         cdef Py_ssize_t at
@@ -120,7 +122,7 @@ cdef class RecordedStep:
             for at in self.written:
                 (<Variable>variables[at]).version = next_id()
             if self.graph is None:
-                issue_all(self.gpu, self.commands, STREAM, NULL)
+                issue_all(self.gpu, self.commands, STREAM, <const Handle*><const char*>self.slots)
             else:
                 self.gpu.launch_graph(self.graph.handle)
             return results

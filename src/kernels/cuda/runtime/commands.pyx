@@ -25,9 +25,9 @@ cdef class Command:
         raise NotImplementedError
 
 
-def issue(CudaStream gpu not None, list commands, Handle stream):
-    """For commands without slots."""
-    issue_all(gpu, commands, stream, NULL)
+def issue(CudaStream gpu not None, list commands, Handle stream, bytes slots not None = b""):
+    """`slots` has the packed address of each, if the commands have any."""
+    issue_all(gpu, commands, stream, <const Handle*><const char*>slots if slots else NULL)
 
 
 @cython.final

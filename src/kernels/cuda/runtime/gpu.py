@@ -29,7 +29,7 @@ from . import compiler, driver
 from .commands import Command, Fill, KernelCall, issue
 from .costs import Work, bytes_of
 from .driver import CONSTANTS
-from .memory import DriverPool, Pool, rounded_size
+from .memory import DriverPool, Pool, rounded_size, slot_of
 from .stream import STREAM, CudaStream
 
 # The words of the status: how many faults since the last read, the first one's code and details,
@@ -178,7 +178,7 @@ class Gpu(CudaStream):
 
     def give_memory(self, storage: Storage) -> None:
         pool = self._recording.pool if self._recording else self.pool
-        storage.buffer = pool.allocate(size := rounded_size(storage.nbytes))
+        storage.buffer = pool.allocate(size := pool.rounded(storage.nbytes))
         if POISONING:
             self.issue(Fill(storage.buffer.address, POISON_PATTERN, size // 2), Work("fill", size))
 
@@ -197,8 +197,18 @@ class Gpu(CudaStream):
         return twin
 
     def table(self, rows: Sequence[Sequence[int]]) -> Array:
-        """Rows of addresses and sizes, as int64 on the GPU."""
-        return self.upload(from_numpy(np.array(rows, np.int64)))
+        """Rows of addresses and sizes, as int64 on the GPU. See `fill_slots`."""
+        table = self.upload(from_numpy(words := np.array(rows, np.int64)))
+        if self._recording is not None:
+            self._recording.pool.tables.append((self.address(table), words.ravel().tolist()))
+        return table
+
+    def fill_slots(self, pool: Pool, addresses: Sequence[int]) -> bytes:
+        """Write the slots' addresses into a recording's tables, and pack them for `issue`."""
+        for table, words in pool.tables:
+            real = [addresses[at[0]] + at[1] if (at := slot_of(x)) else x for x in words]
+            self.write(table, from_numpy(np.array(real, np.int64)))
+        return np.array(addresses, np.uint64).tobytes()
 
     def resident(self, array: Array | None) -> Any:
         """The array itself, unless an op made it on the host."""
@@ -324,6 +334,7 @@ class Gpu(CudaStream):
             return
         start, touched = len(recording.commands), set[int]()
         self.touched = touched
+        recording.pool.start_stage()
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Pools of GPU memory. All work is on one stream, so a freed buffer can be reused at once."""
+"""Pools of GPU memory. Ops and whole graphs share one stream, so a freed buffer is free at once."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from .driver import OUT_OF_MEMORY, Driver, DriverError
 from .stream import Buffer
 
 _SMALLEST = 512
+_LARGE_ARENA = 16 << 20
+_FIRST_SLOT, _SLOT_STEP = slot_address(0), slot_address(1) - slot_address(0)
 
 
 def rounded_size(nbytes: int) -> int:
@@ -25,6 +27,13 @@ class Pool:
     def __init__(self) -> None:
         self._free_lists = defaultdict[int, list[int]](list)
         self.kept = list[object]()  # whatever else the commands that use this pool need alive
+        self.tables = list[tuple[int, list[int]]]()  # the address and the words of each of theirs
+
+    def rounded(self, nbytes: int) -> int:
+        return rounded_size(nbytes)
+
+    def start_stage(self) -> None:
+        """Told when a recording comes to its next stage."""
 
     def allocate(self, size: int) -> Buffer:
         """For a size that has been rounded."""
@@ -55,6 +64,14 @@ class DriverPool(Pool):
             f"cannot allocate {size:,} bytes on the GPU, where tensors hold {self._reserved:,}"
         )
 
+    def allocate_arena(self, nbytes: int) -> Buffer:
+        """A large one takes the place of the spare buffers that the same work left, run eagerly."""
+        if nbytes < _LARGE_ARENA:
+            return self.allocate(rounded_size(nbytes))
+        if not self._free_lists[nbytes]:
+            self.empty()
+        return self.allocate(nbytes)
+
     def empty(self) -> None:
         for size, free_list in list(self._free_lists.items()):
             while free_list:
@@ -64,18 +81,6 @@ class DriverPool(Pool):
     def stats(self) -> dict[str, int]:
         cached = sum(size * len(free_list) for size, free_list in list(self._free_lists.items()))
         return {"in_use": self._reserved - cached, "cached": cached}
-
-
-class PrivatePool(Pool):
-    """Keeps all that it takes from another pool, so that recorded addresses stay its own."""
-
-    def __init__(self, source: Pool) -> None:
-        super().__init__()
-        self._source = source
-
-    def _reserve(self, size: int) -> int:
-        self.kept.append(buffer := self._source.allocate(size))
-        return buffer.address
 
 
 class SlotPool(Pool):
@@ -90,3 +95,21 @@ class SlotPool(Pool):
         self.sizes.append(size)
         self.numbers[slot_address(number)] = number
         return slot_address(number)
+
+
+class ArenaPool(SlotPool):
+    """Slots that will lie in one arena. Only the stage that asked for a slot may reuse it."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    def rounded(self, nbytes: int) -> int:
+        return -(-max(nbytes, 1) // _SMALLEST) * _SMALLEST
+
+    def start_stage(self) -> None:
+        self._free_lists.clear()
+
+
+def slot_of(address: int) -> tuple[int, int] | None:
+    """The number of the slot that an address lies in, if any, and its offset there."""
+    return divmod(address - _FIRST_SLOT, _SLOT_STEP) if address >= _FIRST_SLOT else None

@@ -2,27 +2,36 @@
 
 Work runs as late as the driver's rules allow: only when the host waits for its stream, or for
 something that waits for it. All host memory counts as pinned, so a copy reads it that late too.
+A capture that breaks the driver's rules fails, and a graph's branches run in changing orders.
 """
 
 from __future__ import annotations
 
 import ctypes
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..language import Program
+from .graphs import Frontier, Graph, Work
 from .threads import bfloat16_at, launch, memory, pointer_at
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_CONTEXT, _NOT_READY = 1, 2, 201, 600
 _LEGACY_STREAM, _DEFAULT_SHARED_BYTES = 1, 48 << 10
-Work = Callable[[], object]
+# The errors of a capture, as in cuda.h.
+_ILLEGAL_STATE, _UNSUPPORTED, _INVALIDATED, _MERGE, _UNMATCHED = 401, 900, 901, 902, 903
+_UNJOINED, _ISOLATION, _IMPLICIT, _CAPTURED_EVENT = 904, 905, 906, 907
 
 
 def _answer(address: int, value: int, kind: Any = ctypes.c_uint64) -> None:
     kind.from_address(address).value = value
+
+
+def _spoil(frontier: Frontier, status: int) -> int:
+    """An error during a capture also makes that fail."""
+    frontier.graph.is_valid = False
+    return status
 
 
 def _arguments(program: Program, packed: bytes) -> list[Any]:
@@ -67,7 +76,7 @@ class SimulatedDriver:
 
     def __init__(self) -> None:
         self.objects: list[Any] = [None] * 16
-        self.contexts, self.captured = 0, dict[int, list[Work]]()
+        self.contexts, self.captured = 0, dict[int, Frontier]()
         self.queues, self.shared_limits = defaultdict[int, _Queue](_Queue), dict[int, int]()
 
     def _made(self, address: int, made: Any = None) -> None:
@@ -80,8 +89,10 @@ class SimulatedDriver:
         return b"%d" % (len(self.objects) - 1)
 
     def enqueue(self, stream: int, work: Work) -> None:
-        waiting = self.captured[stream] if stream in self.captured else self.queues[stream].waiting
-        waiting.append(work)
+        if frontier := self.captured.get(stream):
+            self.captured[stream] = frontier.graph.add(work, frontier.nodes)
+        else:
+            self.queues[stream].waiting.append(work)
 
     def run_kernel(self, program: Program, grid: int, count: int, room: int, packed: bytes) -> None:
         launch(program.source, grid, count, room, _arguments(program, packed))
@@ -116,8 +127,8 @@ class SimulatedDriver:
         return None
 
     def cuMemFree_v2(self, address: int) -> None:
-        for stream in list(self.queues):
-            self.cuStreamSynchronize(stream)
+        for queue in list(self.queues.values()):
+            queue.run_until(queue.end)
         memory.free(address)
 
     def _queued(self, work: Work, stream: int, nbytes: int, *on_gpu: int) -> int | None:
@@ -179,39 +190,75 @@ class SimulatedDriver:
         self._made(stream)
         return None
 
-    def cuStreamSynchronize(self, stream: int) -> None:
+    def cuStreamSynchronize(self, stream: int) -> int | None:
+        if stream in self.captured:
+            return _spoil(self.captured[stream], _UNSUPPORTED)
         self.queues[stream].run_until(self.queues[stream].end)
+        return None
 
     def cuEventCreate(self, event: int, flags: int) -> None:
         self._made(event, (_Queue(), 0))
 
     def cuEventRecord(self, event: int, stream: int) -> None:
-        self.objects[event] = self.queues[stream], self.queues[stream].end
+        queue = self.queues[stream]
+        self.objects[event] = self.captured.get(stream) or (queue, queue.end)
 
     def cuEventQuery(self, event: int) -> int | None:
+        if isinstance(self.objects[event], Frontier):
+            return _spoil(self.objects[event], _CAPTURED_EVENT)
         queue, end = self.objects[event]
         return _NOT_READY if queue.done < end else None
 
-    def cuStreamWaitEvent(self, stream: int, event: int, flags: int) -> None:
+    def cuStreamWaitEvent(self, stream: int, event: int, flags: int) -> int | None:
+        if isinstance(self.objects[event], Frontier):
+            return self._follow(stream, self.objects[event])
+        if stream in self.captured:
+            return _spoil(self.captured[stream], _ISOLATION)
         queue, end = self.objects[event]
         self.enqueue(stream, lambda: queue.run_until(end))
+        return None
 
-    def cuStreamBeginCapture_v2(self, stream: int, mode: int) -> None:
-        self.captured[stream] = []
+    def _follow(self, stream: int, event: Frontier) -> int | None:
+        """Waiting for a captured event brings a stream into that capture."""
+        own = self.captured.get(stream) or Frontier(event.graph)
+        if not event.graph.is_open:
+            return _spoil(own, _INVALID_VALUE)
+        if stream == _LEGACY_STREAM:
+            return _spoil(own, _IMPLICIT)
+        if own.graph is not event.graph:
+            return _spoil(own, _MERGE)
+        self.captured[stream] = Frontier(own.graph, own.nodes | event.nodes)
+        return None
 
-    def cuStreamEndCapture(self, stream: int, graph: int) -> None:
-        self._made(graph, self.captured.pop(stream))
+    def cuStreamBeginCapture_v2(self, stream: int, mode: int) -> int | None:
+        if stream == _LEGACY_STREAM or stream in self.captured:
+            return _ILLEGAL_STATE if stream in self.captured else _UNSUPPORTED
+        self.captured[stream] = Frontier(Graph(stream))
+        return None
+
+    def cuStreamEndCapture(self, stream: int, graph: int) -> int | None:
+        if stream not in self.captured:
+            return _ILLEGAL_STATE
+        made, nodes = own = self.captured[stream]
+        if stream != made.origin:
+            return _spoil(own, _UNMATCHED)
+        self.captured = {x: each for x, each in self.captured.items() if each.graph is not made}
+        made.is_open = False
+        if not (made.is_valid and made.ends_with(nodes)):
+            return _UNJOINED if made.is_valid else _INVALIDATED
+        self._made(graph, made)
+        return None
 
     def cuGraphInstantiateWithFlags(self, executable: int, graph: int, flags: int) -> None:
         self._made(executable, self.objects[graph])
 
     def cuGraphLaunch(self, executable: int, stream: int) -> None:
-        self.queues[stream].waiting.extend(self.objects[executable])
+        self.queues[stream].waiting.extend(self.objects[executable].next_order())
 
     def cuGraphDestroy(self, graph: int) -> None:
         self.objects[graph] = None
 
-    cuGraphExecDestroy = cuGraphDestroy
+    cuGraphExecDestroy = cuEventDestroy_v2 = cuGraphDestroy
 
     def cuGetErrorName(self, status: int, name: int) -> int:
         return _INVALID_VALUE
