@@ -1,4 +1,4 @@
-"""What the host spends on the GPU's work, with a driver and a cuBLAS that do nothing."""
+"""What the host spends on the GPU's work, with a driver, a cuBLAS and a cuDNN that do nothing."""
 
 import ctypes
 import functools
@@ -7,6 +7,8 @@ import shlex
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 from ..frameworks import hotgrad_side
 from ..harness.timing import time_per_call
@@ -25,6 +27,20 @@ BODIES = {
 }
 
 
+CUDNN_WORKSPACE = 270_000_000  # the largest that was seen on an H100
+
+
+def _accept_every_plan():
+    from hotgrad.kernels.cuda.cudnn import checking, library, plans, running
+
+    def build(cudnn, problem, **where):
+        tensors = list(range(len(problem.results + problem.operands)))
+        return plans.Plan(SimpleNamespace(execute=lambda *_, handle: None), tensors, CUDNN_WORKSPACE)
+
+    library.frontend = functools.cache(mock.Mock)
+    running.build, checking.fault_of = build, lambda *_: ""
+
+
 @functools.cache
 def idle_driver():
     """Put it in the real one's place. It counts `launches`, and the bytes that were `taken`."""
@@ -39,6 +55,7 @@ def idle_driver():
         subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *flags, source], check=True)
         library = driver.load().library
     cublas.library = lambda: library
+    _accept_every_plan()
     compiler.cached_ptx = lambda program, capability: ".entry kernel"
     return library
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.op import WITHOUT_BFLOAT16, Dtypes, OpRecord
+from ..core.op import WITHOUT_BFLOAT16, Dtypes, OpRecord, with_activations
 
 # Products and their losses.
 _PRODUCTS: dict[str, Dtypes] = {
@@ -18,14 +18,12 @@ _RECURRENT: dict[str, Dtypes] = {
     "recurrent_grad": WITHOUT_BFLOAT16,
 }
 
-# Convolution and attention.
+# Convolution, of any shape.
 _CUDNN: dict[str, Dtypes] = {
-    "attention": WITHOUT_BFLOAT16,
-    "attention_grad": WITHOUT_BFLOAT16,
-    "conv2d": WITHOUT_BFLOAT16,
-    "fused_conv2d": WITHOUT_BFLOAT16,
-    "conv2d_input_grad": WITHOUT_BFLOAT16,
-    "conv2d_weight_grad": WITHOUT_BFLOAT16,
+    "conv2d": with_activations("x", factors="x", dtype=[0]),
+    "fused_conv2d": with_activations("x addend", factors="x", dtype=[0]),
+    "conv2d_input_grad": with_activations("upstream", factors="upstream", dtype=[0]),
+    "conv2d_weight_grad": with_activations("x upstream", factors="x upstream"),
 }
 
 # Batch norm, pooling and the like.

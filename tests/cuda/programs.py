@@ -61,8 +61,8 @@ def tiled_kernels(dtype):
     return [
         *_each(convolution.convolve, tilings, BOTH),
         *_each(convolution.weight_gradient, tilings, BOTH),
-        attention.attend(tiling),
-        *_each(attention.attend_grad, [tiling], BOTH, [1 if dtype == "float64" else None]),
+        attention.attend(tiling, False),
+        *_each(attention.attend_grad, [tiling], BOTH, [False], [1 if dtype == "float64" else None]),
         *_each(products.tiled_product, tilings[1:], [True], [False]),
         *_each(products.tiled_product, tilings[:1], BOTH, BOTH),
     ]
@@ -71,7 +71,7 @@ def tiled_kernels(dtype):
 def other_kernels(dtype):
     return [
         _chain(dtype),
-        attention.upstream_terms(dtype),
+        *_each(attention.upstream_terms, [dtype], [1, 4]),
         *_each(pooling.windowed, ["filtered", "mean", "largest"], BOTH, [dtype], WIDTHS),
         *_each(depthwise.filter_sums, [dtype], WIDTHS),
         *_each(_formula, ["multiply"], [dtype], [3, 17], BOTH),

@@ -7,6 +7,7 @@ from typing import Any
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "matmul": ("auto", "cublas", "numba"),
+    "cudnn": ("auto", "always", "never"),
     "tf32": (False, True),
     "graphs": (True, False),
 }
@@ -24,14 +25,16 @@ current = {name: _from_environment(name) for name in _CHOICES}
 
 
 def configure_cuda(
-    *, matmul: str | None = None, tf32: bool | None = None, graphs: bool | None = None
+    *, matmul: str | None = None, cudnn: str | None = None, tf32: bool | None = None, graphs: bool | None = None
 ) -> dict[str, str | bool]:
     """Change the given settings of every GPU, and return all of them.
 
-    `matmul` is "cublas", "numba", or "auto" for cuBLAS if it can be loaded. `tf32` lets cuBLAS
-    round float32 operands to 10 bits. `graphs` replays traced functions as CUDA graphs.
+    `matmul` is "cublas", "numba", or "auto" for cuBLAS if it can be loaded. `cudnn` says who does
+    convolution and attention: "never" is our kernels, "always" is cuDNN and raises where it cannot,
+    and "auto" is cuDNN where it can and is faster. `tf32` lets products and convolutions round
+    float32 operands to 10 bits. `graphs` replays traced functions as CUDA graphs.
     """
-    given = {"matmul": matmul, "tf32": tf32, "graphs": graphs}
+    given = {"matmul": matmul, "cudnn": cudnn, "tf32": tf32, "graphs": graphs}
     for name, value in given.items():
         if value is not None and value not in _CHOICES[name]:
             raise ValueError(f"configure_cuda: {name} is one of {_CHOICES[name]}, not {value!r}")
@@ -40,5 +43,5 @@ def configure_cuda(
 
 
 def float32_precision() -> str:
-    """The precision of a float32 product outside autocast."""
+    """The precision of a float32 product or convolution outside autocast."""
     return "tf32" if current["tf32"] else "float32"

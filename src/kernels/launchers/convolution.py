@@ -84,7 +84,7 @@ def is_depthwise(outputs: int, inputs: int, groups: int) -> bool:
     return outputs == inputs == groups > 1
 
 
-def _is_pointwise(slides: Slides, groups: int) -> bool:
+def is_pointwise(slides: Slides, groups: int) -> bool:
     down, across = slides
     return groups == down.size == down.stride == across.size == across.stride == 1 and (
         down.padding == across.padding == 0
@@ -241,7 +241,7 @@ def _depthwise_filters(weight: Array) -> Array:
     return reshape(contiguous(permute(weight, (2, 3, 0, 1))), (rows, columns, channels))
 
 
-def _finish_separately(out: Array, after: Epilogue) -> None:
+def finish_separately(out: Array, after: Epilogue) -> None:
     """For an output with pixels first."""
     for formula, other in ((_MULTIPLY, after.scale), (_ADD, after.bias), (_ADD, after.addend)):
         if other is not None:
@@ -269,7 +269,7 @@ def convolve_and_finish(
     scale, bias = scale and contiguous(scale), bias and contiguous(bias)
     after = Epilogue(scale, bias, addend and pixels_first(addend), relu)
     is_simple, is_empty = scale is None and addend is None, not (math.prod(shape) and weight.size)
-    if is_simple and _is_pointwise(slides, groups) and not is_empty:
+    if is_simple and is_pointwise(slides, groups) and not is_empty:
         count_python_path("convolution: a matrix product")
         matrix = reshape(contiguous(weight), (outputs, channels))
         operands = bias, _as_rows(x), matrix, None
@@ -278,13 +278,13 @@ def convolve_and_finish(
     out = empty(shape, x.dtype if dtype is None else dtype)
     if is_empty:
         count_python_path("convolution: empty")
-        _finish_separately(copy(scalar(0, x.dtype), out), after)
+        finish_separately(copy(scalar(0, weight.dtype), out), after)
     elif is_depthwise(outputs, channels, groups):
         sums = out if is_simple or out.dtype == weight.dtype else empty(shape, weight.dtype)
         arrays = sums, channels_last(x), _depthwise_filters(weight), bias if is_simple else None
         on.depthwise_into(*arrays, slides, relu and is_simple, False)
         if not is_simple:
-            _finish_separately(sums, after)
+            finish_separately(sums, after)
         if sums is not out:  # so that it is rounded only once
             copy(sums, out)
     else:
@@ -317,8 +317,9 @@ def convolve_weight_grad(
 ) -> Array:
     shape = g.shape[1], x.shape[1] // groups, slides[0].size, slides[1].size
     if not (x.size and g.size):
-        return copy(scalar(0, x.dtype), empty(shape, x.dtype))
-    if _is_pointwise(slides, groups):
+        dtype = promote_types(x.dtype, np.float32)
+        return copy(scalar(0, dtype), empty(shape, dtype))
+    if is_pointwise(slides, groups):
         factors = _as_rows(g), _as_rows(x)
         matrix = on.product(None, *factors, None, True, False, False, False, precision)
         return reshape(matrix, shape)
@@ -362,13 +363,13 @@ def convolve_input_grad(
 ) -> Array:
     """Each phase of the stride is a convolution of its own, so no zeros are multiplied."""
     (batch, channels, height, width), outputs = shape, g.shape[1]
-    if _is_pointwise(slides, groups) and g.size and weight.size:
+    if is_pointwise(slides, groups) and g.size and weight.size:
         factors = _as_rows(g), reshape(contiguous(weight), (outputs, channels))
         rows = on.product(None, *factors, None, False, False, False, False, precision, dtype)
         return channels_first(reshape(rows, (batch, height, width, channels)))
     out = empty((batch, height, width, channels), g.dtype if dtype is None else dtype)
     if not (out.size and g.size and weight.size):
-        return channels_first(copy(scalar(0, g.dtype), out))
+        return channels_first(copy(scalar(0, weight.dtype), out))
     if is_depthwise(outputs, channels, groups):
         filters = _depthwise_filters(weight)
         on.depthwise_into(out, channels_last(g), filters, None, slides, False, True)

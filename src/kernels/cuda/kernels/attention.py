@@ -6,6 +6,9 @@ for each of the others, and a column for each of its own.
 
 A masked pair has the weight -0.0, which no other has. Where a value is not finite those pairs are
 left out, since zero times NaN is NaN.
+
+A kernel that `follows` cuDNN finds its results there already. A block makes its tile again only if
+that is in doubt.
 """
 
 from __future__ import annotations
@@ -18,9 +21,7 @@ import numpy as np
 
 from ...arrays.array import Array, empty
 from ...arrays.planning import planned
-from ...launchers import attention as common
-from ...launchers.reductions import total
-from ...launchers.views import reshape
+from ...launchers.views import reshape, subscript
 from ..common.aliases import DeviceFunction, Pointer, Real, Sizes, Strides
 from ..common.formulas import larger
 from ..common.lanes import fill, lanes, width_for
@@ -45,19 +46,25 @@ from ..language import (
     grid_thread,
     grid_threads,
     load4,
+    load8,
     low_word,
     maths,
     registers,
     shared,
     specialised,
+    stored,
     sync_block,
     thread,
 )
-from ..runtime.gpu import Gpu, gpu_call, launcher
+from ..runtime.costs import Work, bytes_of
+from ..runtime.gpu import Gpu, gpu_call
 from .random import dropout_rates, key_of, word_at
+from .reductions import sum_into
 
 _SQUARE = 16  # a thread's sums
 _STEPS = "int64[5] "  # an array's four, and whether its features go by fours
+# Beyond these, a log-sum-exp has lost the digits of its sum, or a rounded mask may have moved it.
+_LARGEST_LOG_SUM, _LARGEST_MASKED_LOG_SUM = np.float32(32768), np.float32(128)
 
 
 def tiling_for(dtype: str) -> Tiling:
@@ -84,7 +91,7 @@ def _share_of(sizes: Sizes, length: int, side: int) -> Sizes:
 @device_function
 def _diagonal(offset: Pointer, queries: int, keys: int, flags: Sizes) -> int:
     """How many keys further than its own place a query sees."""
-    causal, has_offset, _, _ = flags
+    causal, has_offset = flags[0], flags[1]
     given = min(max(offset[0], -queries), keys) if has_offset else 0
     return given if causal else keys
 
@@ -186,13 +193,52 @@ def _parts(tiling: Tiling) -> _Parts:
     return _Parts(inner_products, weigh, store, bias_of, kept)
 
 
+@functools.cache
+def _doubt(tiling: Tiling) -> tuple[DeviceFunction, DeviceFunction, DeviceFunction]:
+    """Device functions about cuDNN's results. The first two are one thread's share of a block's."""
+    real, side, count = np.float32, tiling.width, tiling.threads
+    zero, one, endless, eights = real(0), real(1), real(math.inf), side // 8
+
+    @device_function
+    def is_not_finite(x: Matrix, top: int, features: Sizes) -> bool:
+        probe = zero
+        for at in range(thread(), side * eights, count):
+            row, part = divide(at, eights)
+            if top + row < x[4] and features[0] + 8 * part < features[1]:
+                values = load8(x[0], x[1] + (top + row) * x[2] + features[0] + 8 * part)
+                for lane in range(8):
+                    probe += values[lane] * zero
+        return bool(probe != zero)
+
+    @device_function
+    def is_too_large(log_sums: Pointer, first: int, length: int, has_mask: int) -> bool:
+        """Infinity is how we write that a query sees no key."""
+        limit, found = _LARGEST_MASKED_LOG_SUM if has_mask else _LARGEST_LOG_SUM, False
+        for at in range(first + thread(), first + length, count):
+            found = found or not (abs(log_sums[at]) < limit or log_sums[at] == endless)
+        return found
+
+    @device_function
+    def in_any_thread(found: bool) -> bool:
+        flag = shared(real, 1)
+        flag[0] = zero
+        sync_block()
+        if found:
+            flag[0] = one
+        sync_block()
+        return bool(flag[0] != zero)
+
+    return is_not_finite, is_too_large, in_any_thread
+
+
 @specialised
-def attend(tiling: Tiling) -> Program:
+def attend(tiling: Tiling, follows: bool) -> Program:
     real, side, pitch = np.dtype(tiling.dtype).type, tiling.width, pitch_of(tiling.width)
     zero, one, lowest, hidden = real(0), real(1), real(-math.inf), real(-0.0)
     inner_products, weigh, store, bias_of, kept = _parts(tiling)
     corner, room, area, count = corner_of(tiling), side * pitch // 2, side * pitch, tiling.threads
     parts = count // side  # threads that share a query's softmax
+    is_not_finite, is_too_large, in_any_thread = _doubt(tiling)
 
     @device_function
     def scale_rows(sums: Pointer, factors: Pointer) -> None:
@@ -209,6 +255,7 @@ def attend(tiling: Tiling) -> Program:
         mask: Pointer,
         draw: Pointer,
         offset: Pointer,
+        log_sums: Pointer,
         sizes: Sizes,
         flags: Sizes,
         out_steps: Strides,
@@ -226,6 +273,15 @@ def attend(tiling: Tiling) -> Program:
         by_thread, factors = shared(real, count), shared(real, side)
         number, sample, head, key_head, first_query, chunk = _share_of(sizes, queries, side)
         part, lane = divide(thread(), side)
+        if follows and flags[4]:
+            line, length = number * queries + first_query, min(side, queries - first_query)
+            made = _head_of(out, out_steps, sample, head, queries)
+            found = is_not_finite(made, first_query, (chunk * side, out_features))
+            if not in_any_thread(found | is_too_large(log_sums, line, length, flags[2])):
+                if chunk == 0 and thread() < length:
+                    statistics[line + number * queries + thread()] = log_sums[line + thread()]
+                    statistics[line + (number + 1) * queries + thread()] = one
+                return
         own_q = _head_of(q, q_steps, sample, head, queries)
         own_k = _head_of(k, k_steps, sample, key_head, keys)
         own_v = _head_of(v, v_steps, sample, key_head, keys)
@@ -273,44 +329,63 @@ def attend(tiling: Tiling) -> Program:
         scale_rows(sums, factors)
         store(_head_of(out, out_steps, sample, head, queries), sums, first_query, span)
 
-    pointers = f"*{tiling.dtype} " * 6, "*int64 *int64"
-    numbers = "int64[7] int64[4]", _STEPS * 5, f"{tiling.dtype} " * 3
+    pointers = f"*{tiling.dtype} " * 6, f"*int64 *int64 *{tiling.dtype}"
+    numbers = "int64[7] int64[5]", _STEPS * 5, f"{tiling.dtype} " * 3
     return tiling.program(kernel, *pointers, *numbers)
 
 
 @specialised
-def upstream_terms(dtype: str) -> Program:
+def upstream_terms(dtype: str, width: int) -> Program:
     """For each query, the inner product of its output and its gradient, and whether it counts.
 
-    One whose gradient is zero adds nothing, even if its output is NaN.
+    One whose gradient is zero adds nothing, even if its output is NaN. If asked, this also joins
+    the two statistics of each query into its log-sum-exp.
     """
-    real = np.dtype(dtype).type
-    zero, one = real(0), real(1)
+    real, read = np.dtype(dtype).type, lanes(width).read
+    zero, one, endless = real(0), real(1), real(math.inf)
 
     def kernel(
-        terms: Pointer, out: Pointer, g: Pointer, shape: Sizes, to: Strides, by: Strides
+        terms: Pointer,
+        log_sums: Pointer,
+        out: Pointer,
+        g: Pointer,
+        statistics: Pointer,
+        joins: int,
+        shape: Sizes,
+        to: Strides,
+        by: Strides,
     ) -> None:
         for index in range(grid_thread(), shape[0] * shape[1] * shape[2], grid_threads()):
             number, query = divide(index, shape[2])
             (sample, head), product, used = divide(number, shape[1]), zero, False
-            for at in range(shape[3]):
-                up = g[sample * by[0] + head * by[1] + query * by[2] + at * by[3]]
-                product += up * out[sample * to[0] + head * to[1] + query * to[2] + at * to[3]]
-                used = used or up != zero
+            for at in range(0, shape[3], width):
+                up = read(g, sample * by[0] + head * by[1] + query * by[2] + at * by[3])
+                made = read(out, sample * to[0] + head * to[1] + query * to[2] + at * to[3])
+                for lane in range(width):
+                    product += up[lane] * made[lane]
+                    used = used or up[lane] != zero
             terms[2 * index] = product
             terms[2 * index + 1] = one if used or product == zero else zero
+            if joins:
+                shift = statistics[index + number * shape[2]]
+                factor = statistics[index + (number + 1) * shape[2]]
+                log_sums[index] = endless if factor == zero else shift - maths.log(factor)
 
-    return Program(kernel, f"*{dtype} " * 3, "int64[4] " * 3)
+    return Program(kernel, f"*{dtype} " * 5, "int64", "int64[4] " * 3)
 
 
 @specialised
-def attend_grad(tiling: Tiling, by_keys: bool, least_blocks: int | None) -> Program:
-    """`own_grad` is the queries' gradient, or `by_keys` the keys', with the values' in `v_grad`."""
+def attend_grad(tiling: Tiling, by_keys: bool, follows: bool, least_blocks: int | None) -> Program:
+    """`own_grad` is the queries' gradient, or `by_keys` the keys', with the values' in `v_grad`.
+
+    Those have a head for each of the queries' heads, unless it `follows`. A block then sums a group.
+    """
     real, side, pitch = np.dtype(tiling.dtype).type, tiling.width, pitch_of(tiling.width)
     zero, lowest, hidden = real(0), real(-math.inf), real(-0.0)
     inner_products, weigh, store, bias_of, kept = _parts(tiling)
     room, area, parts = side * pitch // 2, side * pitch, tiling.threads // side
     in_a_loop = tiling.dtype == "float32"  # each dtype spills registers in the other's form
+    (is_not_finite, is_too_large, in_any_thread), by_groups = _doubt(tiling), follows and by_keys
 
     def kernel(
         own_grad: Pointer,
@@ -324,6 +399,7 @@ def attend_grad(tiling: Tiling, by_keys: bool, least_blocks: int | None) -> Prog
         mask: Pointer,
         draw: Pointer,
         offset: Pointer,
+        log_sums: Pointer,
         sizes: Sizes,
         flags: Sizes,
         own_steps: Strides,
@@ -342,17 +418,23 @@ def attend_grad(tiling: Tiling, by_keys: bool, least_blocks: int | None) -> Prog
         weights, slopes = shared(real, area), shared(real, area)
         sums, v_sums = registers(real, _SQUARE), registers(real, _SQUARE)
         length, (part, lane) = keys if by_keys else queries, divide(thread(), side)
-        number, sample, head, key_head, top, chunk = _share_of(sizes, length, side)
-        by_query = (
-            _head_of(q, q_steps, sample, head, queries),
-            _head_of(g, g_steps, sample, head, queries),
-        )
+        heads, group = sizes[0], sizes[1] if by_groups else 1
+        own_heads = (divide(heads, group)[0], 1, 0, 0, 0, 0, sizes[6]) if by_groups else sizes
+        own_number, sample, own_head, key_head, top, chunk = _share_of(own_heads, length, side)
+        if follows and flags[4]:
+            made = _head_of(own_grad, own_steps, sample, own_head, length)
+            found = is_not_finite(made, top, (chunk * side, features))
+            line, lines = own_number * queries + top, min(side, queries - top)
+            if by_keys:
+                v_made = _head_of(v_grad, v_grad_steps, sample, own_head, keys)
+                found |= is_not_finite(v_made, top, (chunk * side, out_features))
+                line, lines = own_number * group * queries, group * queries
+            if not in_any_thread(found | is_too_large(log_sums, line, lines, flags[2])):
+                return
         by_key = (
             _head_of(k, k_steps, sample, key_head, keys),
             _head_of(v, v_steps, sample, key_head, keys),
         )
-        ours, theirs = (by_key, by_query) if by_keys else (by_query, by_key)
-        own_mask = _head_of(mask, mask_steps, sample, head, queries)
         limits = queries, keys, _diagonal(offset, queries, keys, flags)
         dropout = flags[3], key_of(draw) if flags[3] else (0, 0), threshold, dropout_scale
         start = max(top - limits[2], 0) if by_keys else 0
@@ -360,95 +442,141 @@ def attend_grad(tiling: Tiling, by_keys: bool, least_blocks: int | None) -> Prog
         staging[1][0] = zero
         fill(sums, _SQUARE, zero)
         fill(v_sums, _SQUARE, zero)
-        for first in range(start, end, side):
-            if in_a_loop:
-                for which in range(2):
-                    tile, depth = (slopes, out_features) if which else (weights, features)
-                    inner_products(tile, theirs[which], first, ours[which], top, depth)
-            else:
-                inner_products(weights, theirs[0], first, ours[0], top, features)
-                inner_products(slopes, theirs[1], first, ours[1], top, out_features)
-            for row in range(part, side, parts):
-                query, key = (first + row, top + lane) if by_keys else (top + lane, first + row)
-                bias, at = bias_of(own_mask, flags[2], query, key, limits), row * pitch + lane
-                line = number * queries + query
-                if bias == lowest or terms[2 * line + 1] == zero:
-                    weights[at] = slopes[at] = hidden
-                    continue
-                chance = maths.exp(weights[at] * scale + bias - statistics[line + number * queries])
-                chance *= statistics[line + (number + 1) * queries]
-                factor = kept(dropout, (number * keys + key) * queries + query)
-                slope = chance * (slopes[at] * factor - terms[2 * line]) * scale
-                weights[at], slopes[at] = chance * factor, zero if slope == zero else slope
-            sync_block()
-            weigh(sums, staging, slopes, theirs[0], first, (chunk * side, features))
-            if by_keys:
-                weigh(v_sums, staging, weights, theirs[1], first, (chunk * side, out_features))
-        store(
-            _head_of(own_grad, own_steps, sample, head, length), sums, top, (chunk * side, features)
-        )
+        for member in range(group):
+            number = low_word(own_number * group + member)
+            head = low_word(own_head * group + member)
+            by_query = (
+                _head_of(q, q_steps, sample, head, queries),
+                _head_of(g, g_steps, sample, head, queries),
+            )
+            ours, theirs = (by_key, by_query) if by_keys else (by_query, by_key)
+            own_mask = _head_of(mask, mask_steps, sample, head, queries)
+            for first in range(start, end, side):
+                if in_a_loop:
+                    for which in range(2):
+                        tile, depth = (slopes, out_features) if which else (weights, features)
+                        inner_products(tile, theirs[which], first, ours[which], top, depth)
+                else:
+                    inner_products(weights, theirs[0], first, ours[0], top, features)
+                    inner_products(slopes, theirs[1], first, ours[1], top, out_features)
+                for row in range(part, side, parts):
+                    query, key = (first + row, top + lane) if by_keys else (top + lane, first + row)
+                    bias, at = bias_of(own_mask, flags[2], query, key, limits), row * pitch + lane
+                    line = number * queries + query
+                    if bias == lowest or terms[2 * line + 1] == zero:
+                        weights[at] = slopes[at] = hidden
+                        continue
+                    shift = statistics[line + number * queries]
+                    chance = maths.exp(weights[at] * scale + bias - shift)
+                    chance *= statistics[line + (number + 1) * queries]
+                    factor = kept(dropout, (number * keys + key) * queries + query)
+                    slope = chance * (slopes[at] * factor - terms[2 * line]) * scale
+                    weights[at], slopes[at] = chance * factor, zero if slope == zero else slope
+                sync_block()
+                weigh(sums, staging, slopes, theirs[0], first, (chunk * side, features))
+                if by_keys:
+                    weigh(v_sums, staging, weights, theirs[1], first, (chunk * side, out_features))
+        own = _head_of(own_grad, own_steps, sample, own_head, length)
+        store(own, sums, top, (chunk * side, features))
         if by_keys:
-            own_v_grad = _head_of(v_grad, v_grad_steps, sample, head, keys)
-            store(own_v_grad, v_sums, top, (chunk * side, out_features))
+            own_v = _head_of(v_grad, v_grad_steps, sample, own_head, keys)
+            store(own_v, v_sums, top, (chunk * side, out_features))
 
-    pointers = f"*{tiling.dtype} " * 9, "*int64 *int64"
-    numbers = "int64[7] int64[4]", _STEPS * 7, f"{tiling.dtype} " * 3
+    pointers = f"*{tiling.dtype} " * 9, f"*int64 *int64 *{tiling.dtype}"
+    numbers = "int64[7] int64[5]", _STEPS * 7, f"{tiling.dtype} " * 3
     return Program(
         kernel, *pointers, *numbers, most_threads=tiling.threads, least_blocks=least_blocks
     )
 
 
+class Earlier(NamedTuple):
+    """For the kernels that follow cuDNN. Without its log-sum-exps, they make every tile."""
+
+    log_sums: Array | None
+
+
+def flops_of(q: Array, k: Array, v: Array, causal: bool, by_keys: int, by_values: int) -> int:
+    """Of so many products over the keys' features, and so many over the values'."""
+    queries, keys, fewer = q.shape[2], k.shape[2], min(q.shape[2], k.shape[2])
+    pairs = fewer * (fewer + 1) // 2 + (queries - fewer) * keys if causal else queries * keys
+    return 2 * math.prod(q.shape[:2]) * pairs * (by_keys * q.shape[3] + by_values * v.shape[3])
+
+
 def _launch(
-    gpu: Gpu, program: Program, width: int, own: list[Array], rest: Any, options: dict[str, Any]
+    gpu: Gpu,
+    program: Program,
+    made: list[Array],
+    own: list[Array],
+    rest: Any,
+    *,
+    after: Earlier | None = None,
+    **options: Any,
 ) -> None:
-    """The blocks share the lines of the first of `own`, and `width` features."""
+    """The blocks share the lines and features of what is `made`. `own` arrays have strides too."""
     *_, q, k, v, mask, draw, offset = rest
-    tiling, (batch, heads, queries, features) = tiling_for(q.dtype.name), q.shape
-    chunks = tiling.blocks(1, width)
+    tiling, (batch, heads, queries, features) = tiling_for(stored(q.dtype)), q.shape
+    width, log_sums = max(x.shape[3] for x in made), after.log_sums if after else None
+    chunks, is_forward = tiling.blocks(1, width), len(own) == 1
     sizes = heads, heads // k.shape[1], queries, k.shape[2], features, v.shape[3], chunks
-    flags = options["causal"], offset is not None, mask is not None, draw is not None
-    if blocks := batch * heads * tiling.blocks(own[0].shape[2], width):
+    flags = options["causal"], *(x is not None for x in (offset, mask, draw, log_sums))
+    products = (chunks, 1) if is_forward else (chunks + 1, chunks + len(made) - 1)
+    flops = flops_of(q, k, v, options["causal"] and offset is None, *products)
+    work = Work(program.name, bytes_of(*own, *rest), flops)
+    if log_sums:  # it only looks at the results, and forward it also writes the statistics
+        work = Work(program.name, bytes_of(*made, log_sums, rest[0] if is_forward else None))
+    if blocks := batch * made[0].shape[1] * tiling.blocks(made[0].shape[2], width):
         gpu.launch(
             *(program, blocks, tiling.threads),
-            *(*own, *rest, sizes, flags),
-            *((*x.strides, width_for(gpu, x) == 4) for x in (*own, q, k, v, mask or q)),
+            *(*own, *rest, log_sums, sizes, flags),
+            *((*x.strides, width_for(gpu, x, most=4) == 4) for x in (*own, q, k, v, mask or q)),
             *(options["scale"], *dropout_rates(options["p"])),
+            work=work,
         )
 
 
-@gpu_call(writes=2)
-def _attend(gpu: Gpu, out: Array, *rest: Any, **options: Any) -> None:
-    _launch(gpu, attend(tiling_for(out.dtype.name)), out.shape[3], [out], rest, options)
+def attend_into(gpu: Gpu, out: Array, *rest: Any, **options: Any) -> None:
+    """The statistics come next, and then the op's inputs."""
+    program = attend(tiling_for(stored(out.dtype)), "after" in options)
+    _launch(gpu, program, [out], [out], rest, **options)
+
+
+def terms_of(gpu: Gpu, out: Array, g: Array, statistics: Array, log_sums: Array | None) -> Array:
+    terms = planned((*out.shape[:3], 2), statistics.dtype)
+    program = upstream_terms(stored(out.dtype), width_for(gpu, out, g))
+    arrays = terms, log_sums, out, g, log_sums and statistics
+    described = log_sums is not None, out.shape, out.strides, g.strides
+    gpu.launch_over(program, terms.size // 2, *arrays, *described)
+    return terms
+
+
+def gradients_into(gpu: Gpu, *arrays: Any, **options: Any) -> None:
+    """After the three gradients come the upstream one, its terms, the statistics and the inputs."""
+    q_grad, k_grad, v_grad, g, *rest = arrays
+    tiling, follows = tiling_for(stored(g.dtype)), "after" in options
+    # On an older GPU, any such bound makes float32 spill registers.
+    least = 1 if g.dtype == np.float64 else 2 if gpu.capability >= (9, 0) else None
+    for by_keys, made in enumerate(([q_grad], [k_grad, v_grad])):
+        program = attend_grad(tiling, bool(by_keys), follows, least)
+        _launch(gpu, program, made, [made[0], v_grad, g], rest, **options)
+
+
+list_attention = gpu_call(writes=2)(attend_into)
 
 
 @gpu_call(writes=3)
-def _attend_grad(gpu: Gpu, *arrays: Any, **options: Any) -> None:
-    q_grad, k_grad, v_grad, g, out, *given = arrays
-    terms, tiling = planned((*out.shape[:3], 2), out.dtype), tiling_for(out.dtype.name)
-    described = out.shape, out.strides, g.strides
-    gpu.launch_over(upstream_terms(out.dtype.name), terms.size // 2, terms, out, g, *described)
-    # On an older GPU, any such bound makes float32 spill registers.
-    least = 1 if out.dtype == np.float64 else 2 if gpu.capability >= (9, 0) else None
-    width, rest, own = q_grad.shape[3], (terms, *given), [k_grad, v_grad, g]
-    _launch(gpu, attend_grad(tiling, False, least), width, [q_grad, v_grad, g], rest, options)
-    _launch(gpu, attend_grad(tiling, True, least), max(width, out.shape[3]), own, rest, options)
+def _gradients(gpu: Gpu, *arrays: Any, **options: Any) -> None:
+    gradients, (g, out, statistics, *inputs) = arrays[:3], arrays[3:]
+    terms = terms_of(gpu, out, g, statistics, None)
+    gradients_into(gpu, *gradients, g, terms, statistics, *inputs, **options)
 
 
-def _sum_groups(gradient: Array, key_heads: int) -> Array:
-    batch, heads, *rest = gradient.shape
-    return total(reshape(gradient, (batch, key_heads, heads // key_heads, *rest)), (2,), False)
-
-
-@launcher("attention_grad")
-def _gradients(*inputs: Any, **options: Any) -> tuple[Array, ...]:
+def list_gradients(q_grad: Array, k_grad: Array, v_grad: Array, *rest: Any, **options: Any) -> None:
     """The kernels give a shared key head a gradient for each of its queries' heads."""
-    _, out, _, q, k, v, *_ = inputs
-    if k.shape[1] == q.shape[1] or not out.size:
-        return common.attend_grad(*inputs, run=_attend_grad, **options)
-    q_grad = common.empty_as(q.shape, q.dtype, q)
-    each = [empty(q.shape[:2] + x.shape[2:], x.dtype) for x in (k, v)]
-    _attend_grad(q_grad, *each, *inputs, **options)
-    return q_grad, *(_sum_groups(x, k.shape[1]) for x in each)
-
-
-launcher("attention")(functools.partial(common.attend, run=_attend))
+    (batch, heads), key_heads = q_grad.shape[:2], k_grad.shape[1]
+    if heads == key_heads:
+        return _gradients(q_grad, k_grad, v_grad, *rest, **options)
+    each = [empty((batch, heads, *x.shape[2:]), stored(x.dtype)) for x in (k_grad, v_grad)]
+    _gradients(q_grad, *each, *rest, **options)
+    for shares, out in zip(each, (k_grad, v_grad), strict=True):
+        by_groups = reshape(shares, (batch, key_heads, heads // key_heads, *out.shape[2:]))
+        sum_into(subscript(out, (slice(None), slice(None), None)), by_groups, (2,), 1)

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays.array import Array, empty
+from ...arrays.array import Array, empty, is_bfloat16
 from ...arrays.planning import planned
-from ...launchers import convolution as common
 from ...launchers.convolution import ConvolutionKernels, Epilogue, is_depthwise, pixels_first
 from ...launchers.elementwise import contiguous
 from ...launchers.pooling import Slides, channels_last
@@ -34,12 +33,16 @@ from ..language import (
     block,
     device_function,
     divide,
+    grid_thread,
+    grid_threads,
     load4,
     registers,
     shared,
     specialised,
+    stored,
 )
-from ..runtime.gpu import Gpu, gpu_call, launcher
+from ..runtime.costs import Work, bytes_of
+from ..runtime.gpu import Gpu, gpu_call
 from . import depthwise
 from .depthwise import add_up, slide_of
 from .products import fused_product
@@ -223,7 +226,7 @@ def _windows(x: Array, out: Array, taps: Sizes, slides: Slides) -> tuple[object,
 
 def _is_wide(gpu: Gpu, x: Array, groups: int) -> bool:
     """Whether each group's channels are made of aligned fours."""
-    return width_for(gpu, x) == 4 and not x.shape[-1] // groups % 4
+    return width_for(gpu, x, most=4) == 4 and not x.shape[-1] // groups % 4
 
 
 @gpu_call(writes=1)
@@ -231,14 +234,17 @@ def _convolve(gpu: Gpu, out: Array, *arrays: Any, slides: Slides, relu: bool) ->
     """Channels are last. The filters are (rows, columns, inputs, groups, outputs), and dense."""
     x, filters, scale, bias, addend = arrays
     groups, shape = filters.shape[3], (math.prod(out.shape[:3]), filters.shape[4])
-    tiling = tiling_for(x.dtype.name, *shape, gpu.processors / groups)
+    tiling = tiling_for(stored(x.dtype), *shape, gpu.processors / groups)
     has = [each is not None for each in (scale, bias, addend)]
+    program = convolve(tiling, _is_wide(gpu, x, groups))
+    flops = 2 * out.size * math.prod(filters.shape[:3])
     gpu.launch(
-        *(convolve(tiling, _is_wide(gpu, x, groups)), groups * tiling.blocks(*shape)),
+        *(program, groups * tiling.blocks(*shape)),
         *(tiling.threads, out, filters, scale, bias, addend),
         *(*_windows(x, out, filters.shape[:3], slides), out.strides[:3]),
         (addend or out).strides[:3],
-        (shape[1], *has, relu, width_for(gpu, out, filters) == 4, groups),
+        (shape[1], *has, relu, width_for(gpu, out, filters, most=4) == 4, groups),
+        work=Work(program.name, bytes_of(out, *arrays), flops),
     )
 
 
@@ -250,14 +256,16 @@ def _sum_weight_grad(gpu: Gpu, out: Array, x: Array, g: Array, slides: Slides) -
     with gpu.planned():
         rows = reshape(g, (pixels, g.shape[3]))
     most = max(pixels // _SPLIT_PIXELS, 1)
-    tiling = tiling_for(x.dtype.name, *shape, gpu.processors / (most * groups))
+    tiling = tiling_for(stored(x.dtype), *shape, gpu.processors / (most * groups))
     tiles = groups * tiling.blocks(*shape)
     count = max(min(_SPLIT_THREADS * gpu.processors // (tiles * tiling.threads), most), 1)
-    shares = planned((count, *taps, g.shape[3]), x.dtype)
+    shares = planned((count, *taps, g.shape[3]), out.dtype)
+    program = weight_gradient(tiling, _is_wide(gpu, x, groups))
     gpu.launch(
-        *(weight_gradient(tiling, _is_wide(gpu, x, groups)), count * tiles, tiling.threads),
+        *(program, count * tiles, tiling.threads),
         *(shares, rows, *_windows(x, g, taps, slides)),
         (shape[1], rows.strides[0], _is_wide(gpu, rows, groups), -(-pixels // count), groups),
+        work=Work(program.name, bytes_of(shares, x, g), 2 * pixels * out.size),
     )
     add_up(gpu, out, shares)
 
@@ -272,7 +280,7 @@ def _convolve_into(
 
 
 def _weight_grad(shape: Sizes, x: Array, g: Array, slides: Slides, groups: int, _: str) -> Array:
-    out = empty(shape, x.dtype)
+    out = empty(shape, stored(x.dtype))
     if is_depthwise(shape[0], x.shape[1], groups):
         depthwise.weight_grad_into(out, channels_last(x), channels_last(g), slides)
     else:
@@ -280,8 +288,35 @@ def _weight_grad(shape: Sizes, x: Array, g: Array, slides: Slides, groups: int, 
     return out
 
 
-_GPU = ConvolutionKernels(fused_product, depthwise.convolve_into, _convolve_into, _weight_grad)
-launcher("conv2d")(functools.partial(common.convolve, on=_GPU))
-launcher("fused_conv2d")(functools.partial(common.convolve_and_finish, on=_GPU))
-launcher("conv2d_input_grad")(functools.partial(common.convolve_input_grad, on=_GPU))
-launcher("conv2d_weight_grad")(functools.partial(common.convolve_weight_grad, on=_GPU))
+KERNELS = ConvolutionKernels(fused_product, depthwise.convolve_into, _convolve_into, _weight_grad)
+
+
+@specialised
+def zero_padding(width: int) -> Program:
+    """A thread writes `width` channels of a pixel. `pixels` and `steps` have channels last."""
+    real, write, zero = np.float32, lanes(width).write, np.float32(0)
+
+    def kernel(out: Pointer, x: Pointer, sizes: Sizes, pixels: Sizes, steps: Strides) -> None:
+        (count, parts, channels), values = sizes, registers(real, width)
+        for index in range(grid_thread(), count, grid_threads()):
+            number, part = divide(index, parts)
+            pixel = _digits(number, pixels)
+            at = _offset(pixel, steps)
+            for lane in range(width):
+                channel = part * width + lane
+                inside = pixel[0] < pixels[0] and channel < channels
+                values[lane] = x[at + channel * steps[3]] if inside else zero
+            write(out, index * width, values, 0)
+
+    return Program(kernel, "*float32 *float32 int64[3] int64[3] int64[4]")
+
+
+@gpu_call(writes=1)
+def pad_channels(gpu: Gpu, out: Array, x: Array) -> None:
+    """Copy `x`, with zeros after it along the first two of its four axes.
+
+    `out` is dense, with the second axis last, and that is made of pieces of 16 bytes.
+    """
+    width, x = 8 if is_bfloat16(out.dtype) else 4, permute(x, (0, 2, 3, 1))
+    sizes = out.size // width, out.shape[1] // width, x.shape[3]
+    gpu.launch_over(zero_padding(width), sizes[0], out, x, sizes, x.shape[:3], x.strides)

@@ -1,10 +1,9 @@
 """Importing this registers the variants of the CPU's kernels, and the GPU's own launchers."""
 
+from ..cudnn import attention, convolution  # noqa: F401
 from . import (  # noqa: F401
-    attention,
     batch_norm,
     checks,
-    convolution,
     indexing,
     linear_loss,
     mapping,

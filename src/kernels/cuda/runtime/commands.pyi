@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import final
 
 from typing_extensions import disjoint_base
@@ -25,3 +26,7 @@ class KernelCall(Command):
 @final
 class Fill(Command):
     def __init__(self, address: int, word: int, count: int) -> None: ...
+
+@final
+class LibraryCall(Command):
+    def __init__(self, function: Callable[..., object], addresses: tuple[int, ...]) -> None: ...

@@ -77,3 +77,18 @@ cdef class Fill(Command):
             resolved(self.address, slots), self.word, self.count, stream
         )
         return gpu.check_status("cuMemsetD16Async", status)
+
+
+@cython.final
+cdef class LibraryCall(Command):
+    """Calls `function(stream, *addresses)`, for a library that is reached through Python."""
+
+    cdef object function
+    cdef tuple addresses
+
+    def __init__(self, function, tuple addresses):
+        self.function, self.addresses = function, addresses
+
+    cdef int issue(self, CudaStream gpu, Handle stream, const Handle* slots) except -1:
+        self.function(stream, *[resolved(address, slots) for address in self.addresses])
+        return 0

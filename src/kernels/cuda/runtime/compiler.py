@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import os
 import re
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +18,7 @@ import numpy as np
 from ...._imports import import_late
 from ..kernels import generated
 from ..language import Program, cuda
+from .cache import cache_home, remembered
 
 _lending_row_stack = threading.Lock()
 
@@ -91,21 +90,9 @@ def _cache_folder() -> Path:
     sources = [path.read_bytes() for path in paths]
     versions = numba_cuda.__version__, nvvm.NVVM().get_version(), llvmlite.__version__
     digest = hashlib.sha256(repr((sources, versions)).encode()).hexdigest()[:16]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "hotgrad", digest)
+    return cache_home() / digest
 
 
 def cached_ptx(program: Program, capability: tuple[int, int]) -> str:
-    """A cache that cannot be read or written costs only time."""
     path = _cache_folder() / hashlib.sha256(f"{program.name}{capability}".encode()).hexdigest()
-    with contextlib.suppress(OSError, ValueError):
-        checksum, ptx = path.read_text("utf-8").split("\n", 1)
-        if checksum == hashlib.sha256(ptx.encode()).hexdigest():
-            return ptx
-    ptx = compile_ptx(program, capability)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            file.write(f"{hashlib.sha256(ptx.encode()).hexdigest()}\n{ptx}")
-        os.replace(file.name, path)
-    return ptx
+    return remembered(path, lambda: compile_ptx(program, capability))

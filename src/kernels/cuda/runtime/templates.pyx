@@ -139,7 +139,9 @@ cdef class Templates:
         return found
 
     cdef Template find(self, object function, tuple arrays, tuple attrs):
-        cdef list parts = [function, current["matmul"], current["tf32"], value_key(attrs)]
+        cdef list parts = [
+            function, current["matmul"], current["cudnn"], current["tf32"], value_key(attrs)
+        ]
         for array in arrays:
             parts.append(None if array is None else layout_key(self.gpu, array))
         key = tuple(parts)

@@ -1,0 +1,1 @@
+"""Convolution and attention through cuDNN, whose plans are checked against our own kernels."""
