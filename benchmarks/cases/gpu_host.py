@@ -35,7 +35,9 @@ def _accept_every_plan():
 
     def build(cudnn, problem, **where):
         tensors = list(range(len(problem.results + problem.operands)))
-        return plans.Plan(SimpleNamespace(execute=lambda *_, handle: None), tensors, CUDNN_WORKSPACE)
+        return plans.Plan(
+            SimpleNamespace(execute=lambda *_, handle: None), tensors, CUDNN_WORKSPACE
+        )
 
     library.frontend = functools.cache(mock.Mock)
     running.build, checking.fault_of = build, lambda *_: ""

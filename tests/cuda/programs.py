@@ -68,10 +68,26 @@ def tiled_kernels(dtype):
     ]
 
 
+def convolution_and_attention_in_bfloat16():
+    tiling, largest = attention.tiling_for("float32"), tiles.tilings("float32")[0]
+    return [
+        with_bfloat16(convolution.convolve(largest, True), 0, 4, 5),
+        with_bfloat16(convolution.weight_gradient(largest, True), 1, 2),
+        *(with_bfloat16(x, 0, 2, 3, 4) for x in _each(attention.attend, [tiling], BOTH)),
+        *(
+            with_bfloat16(x, 0, 1, 2, 5, 6, 7)
+            for x in _each(attention.attend_grad, [tiling], BOTH, BOTH, [None])
+        ),
+    ]
+
+
 def other_kernels(dtype):
     return [
         _chain(dtype),
         *_each(attention.upstream_terms, [dtype], [1, 4]),
+        with_bfloat16(attention.upstream_terms("float32", 8), 2, 3),
+        convolution.zero_padding(4),
+        with_bfloat16(convolution.zero_padding(8), 0),
         *_each(pooling.windowed, ["filtered", "mean", "largest"], BOTH, [dtype], WIDTHS),
         *_each(depthwise.filter_sums, [dtype], WIDTHS),
         *_each(_formula, ["multiply"], [dtype], [3, 17], BOTH),

@@ -66,6 +66,14 @@ def test_float_kernels_assemble_without_spills_or_stray_float64(group, dtype, tm
 
 
 @needs_numba
+def test_convolution_and_attention_assemble_in_bfloat16(tmp_path):
+    import programs
+
+    for program in programs.convolution_and_attention_in_bfloat16():
+        check_compiles(program, tmp_path)
+
+
+@needs_numba
 def test_integer_kernels_assemble_without_spills_or_stray_float64(tmp_path):
     import programs
 
@@ -79,7 +87,7 @@ def test_two_blocks_of_attention_s_gradient_fit_a_newer_gpu_without_spills(by_ke
     from hotgrad.kernels.cuda.kernels import attention
     from hotgrad.kernels.cuda.runtime import compiler
 
-    program = attention.attend_grad(attention.tiling_for("float32"), by_keys, 2)
+    program = attention.attend_grad(attention.tiling_for("float32"), by_keys, False, 2)
     report = assembled(compiler.compile_ptx(program, (9, 0)), "sm_90", tmp_path)
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
 

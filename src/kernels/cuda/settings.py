@@ -25,7 +25,11 @@ current = {name: _from_environment(name) for name in _CHOICES}
 
 
 def configure_cuda(
-    *, matmul: str | None = None, cudnn: str | None = None, tf32: bool | None = None, graphs: bool | None = None
+    *,
+    matmul: str | None = None,
+    cudnn: str | None = None,
+    tf32: bool | None = None,
+    graphs: bool | None = None,
 ) -> dict[str, str | bool]:
     """Change the given settings of every GPU, and return all of them.
 

@@ -6,12 +6,16 @@ import hotgrad as hg
 
 
 @pytest.fixture(autouse=True, scope="session")
-def mode(pytestconfig):
+def mode(pytestconfig, tmp_path_factory):
     if pytestconfig.option.cuda == "compiled":
         import host_driver
 
         host_driver.install()
         hg.devices.configure_cuda(matmul="numba")
+    if pytestconfig.option.cuda != "gpu":
+        import cudnn_stand_in
+
+        cudnn_stand_in.install(tmp_path_factory.mktemp("verdicts"))
     return pytestconfig.option.cuda
 
 

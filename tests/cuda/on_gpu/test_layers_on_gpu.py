@@ -14,6 +14,11 @@ from hotgrad.ops.nn.linear_loss import FEWEST_CLASSES
 from hotgrad.ops.nn.recurrent import Inputs, recur
 
 
+@pytest.fixture(autouse=True)
+def own_kernels(configure):
+    configure(cudnn="never")
+
+
 def check(function, shapes, dtype):
     """Values and gradients are within a few roundings of the CPU's in float64."""
     arrays = [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]

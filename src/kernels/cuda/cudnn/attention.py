@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays.array import BFLOAT16_BITS, Array, empty, is_bfloat16
+from ...arrays.array import Array, empty, is_bfloat16
 from ...arrays.planning import planned
 from ...launchers import attention as common
 from ...launchers.elementwise import copy
@@ -125,7 +125,9 @@ def _attend(gpu: Gpu, out: Array, statistics: Array, *given: Any, **options: Any
     sums = planned((*out.shape[:3], 1), np.float32)
     has_run = _run(gpu, [out, sums], operands, bias, **options)
     rest = *operands, mask, None, None
-    own.attend_into(gpu, out, statistics, *rest, after=own.Earlier(sums if has_run else None), **options)
+    own.attend_into(
+        gpu, out, statistics, *rest, after=own.Earlier(sums if has_run else None), **options
+    )
 
 
 @gpu_call(writes=3)
@@ -135,7 +137,9 @@ def _attend_grad(gpu: Gpu, *arrays: Any, **options: Any) -> None:
     terms = own.terms_of(gpu, out, g, statistics, sums)
     has_run = _run(gpu, gradients, [q, k, v, out, g, sums], bias, **options)
     rest = g, terms, statistics, q, k, v, mask, None, None
-    own.gradients_into(gpu, *gradients, *rest, after=own.Earlier(sums if has_run else None), **options)
+    own.gradients_into(
+        gpu, *gradients, *rest, after=own.Earlier(sums if has_run else None), **options
+    )
 
 
 def _operands(q: Array, k: Array, v: Array, mask: Array | None) -> list[Any]:
@@ -162,5 +166,7 @@ def gradients(*inputs: Any, dtype: Any = None, **options: Any) -> tuple[Array, .
     if not _is_chosen(*given, **options):
         return common.attend_grad(*inputs, dtype=dtype, run=own.list_gradients, **options)
     g, out = (in_bfloat16(x, _order_of(out)) for x in (g, out))  # cuDNN wants one layout for both
-    made = common.attend_grad(g, out, statistics, *_operands(*given[:4]), run=_attend_grad, **options)
+    made = common.attend_grad(
+        g, out, statistics, *_operands(*given[:4]), run=_attend_grad, **options
+    )
     return tuple(_widened(x, given[0].dtype if dtype is None else dtype) for x in made)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +72,9 @@ def _error(gpu: Gpu, actual: Array, expected: Array) -> float:
     return float(np.max(shares)) if tops[0] else 0.0
 
 
-def _errors(gpu: Gpu, problem: Problem, by_cudnn: Callable[..., None], own: Reference) -> list[float]:
+def _errors(
+    gpu: Gpu, problem: Problem, by_cudnn: Callable[..., None], own: Reference
+) -> list[float]:
     generator, operands = np.random.default_rng(0), list(map(_new, problem.operands))
     actual, expected = ([_new(x) for x in problem.results] for _ in range(2))
     with gpu.recording(PrivatePool(gpu.pool)) as recording:

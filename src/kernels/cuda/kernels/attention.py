@@ -21,7 +21,7 @@ import numpy as np
 
 from ...arrays.array import Array, empty
 from ...arrays.planning import planned
-from ...launchers.views import reshape, subscript
+from ...launchers.views import permute, reshape
 from ..common.aliases import DeviceFunction, Pointer, Real, Sizes, Strides
 from ..common.formulas import larger
 from ..common.lanes import fill, lanes, width_for
@@ -378,7 +378,7 @@ def upstream_terms(dtype: str, width: int) -> Program:
 def attend_grad(tiling: Tiling, by_keys: bool, follows: bool, least_blocks: int | None) -> Program:
     """`own_grad` is the queries' gradient, or `by_keys` the keys', with the values' in `v_grad`.
 
-    Those have a head for each of the queries' heads, unless it `follows`. A block then sums a group.
+    Those have as many heads as the queries, unless it `follows`. A block then sums a group.
     """
     real, side, pitch = np.dtype(tiling.dtype).type, tiling.width, pitch_of(tiling.width)
     zero, lowest, hidden = real(0), real(-math.inf), real(-0.0)
@@ -579,4 +579,7 @@ def list_gradients(q_grad: Array, k_grad: Array, v_grad: Array, *rest: Any, **op
     _gradients(q_grad, *each, *rest, **options)
     for shares, out in zip(each, (k_grad, v_grad), strict=True):
         by_groups = reshape(shares, (batch, key_heads, heads // key_heads, *out.shape[2:]))
-        sum_into(subscript(out, (slice(None), slice(None), None)), by_groups, (2,), 1)
+        if out.contiguous:
+            sum_into(out, by_groups, (2,))
+        else:  # its heads are inside its positions
+            sum_into(permute(out, (0, 2, 1, 3)), permute(by_groups, (0, 3, 1, 2, 4)), (3,))
