@@ -272,13 +272,13 @@ def test_a_small_error_in_float32_is_caught_and_remembered(stand_in):
     stand_in.spoil = lambda name, made: [made[0] * (1 + 6e-4)]
     for _ in range(2):
         forget_plans()
-        with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="cannot run.*differ"):
+        with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match=r"cannot run.*differ"):
             convolve_ones()
     assert len(stand_in.executed) == 1
 
 
 def test_a_check_leaves_no_trace(stand_in):
-    """It draws none of the user's numbers, keeps no memory, and leaves a fault for the next read."""
+    """It draws none of the user's numbers, keeps no memory, and leaves faults to the user."""
     x = hg.ones((1, 1, 2, 2), device="cuda")
     hg.random.seed(1)
     expected = hg.random.uniform((3,)).numpy()

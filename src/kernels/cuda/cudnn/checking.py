@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 from ...arrays.array import BFLOAT16_BITS, Array, from_numpy, is_bfloat16
 from ...arrays.planning import planned
 from ..runtime.cache import cache_home, remembered
-from ..runtime.commands import Fill, issue
+from ..runtime.commands import Fill
 from ..runtime.costs import Work
 from ..runtime.gpu import Gpu
-from ..runtime.memory import PrivatePool
-from ..runtime.stream import STREAM
 from . import library
 from .plans import Layout, Problem
 
@@ -77,17 +75,14 @@ def _errors(
 ) -> list[float]:
     generator, operands = np.random.default_rng(0), list(map(_new, problem.operands))
     actual, expected = ([_new(x) for x in problem.results] for _ in range(2))
-    with gpu.recording(PrivatePool(gpu.pool)) as recording:
+    with gpu.unrecorded():
         for place, x in enumerate(operands):
             _fill(gpu, x, own.sample(place, generator.standard_normal(PERIOD, np.float32)))
         for x in actual + expected:
             gpu.issue(Fill(gpu.address(x), _NAN, x.storage.nbytes // 2), Work("fill", 0))
         own.run(gpu, *expected, *operands)
         by_cudnn(*actual, *operands)
-    try:
-        issue(gpu, recording.commands, STREAM)
-    finally:
-        gpu.wait()
+    gpu.wait()
     return [_error(gpu, *pair) for pair in zip(actual, expected, strict=True)]
 
 

@@ -324,6 +324,15 @@ class Gpu(CudaStream):
             self._recording = outer
 
     @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Issue the commands of a block at once, even in the middle of a recording."""
+        outer, self._recording, self.touched = (self._recording, self.touched), None, None
+        try:
+            yield
+        finally:
+            self._recording, self.touched = outer
+
+    @contextmanager
     def stage(self, read: Iterable[Array], written: Iterable[Array]) -> Iterator[None]:
         """Note what a block's commands use, so that independent stages may run side by side.
 
