@@ -40,18 +40,7 @@ _IMAGES: dict[str, Dtypes] = {
     "avg_pool2d": WITHOUT_BFLOAT16,
 }
 
-# Everything else.
-_OTHERS: dict[str, Dtypes] = {
-    "layer_norm": WITHOUT_BFLOAT16,
-    "rms_norm": WITHOUT_BFLOAT16,
-    "layer_norm_grad": WITHOUT_BFLOAT16,
-    "rms_norm_grad": WITHOUT_BFLOAT16,
-    "add_rows_grad": WITHOUT_BFLOAT16,
-    "rope": WITHOUT_BFLOAT16,
-    "fused_rope": WITHOUT_BFLOAT16,
-}
-
-_OWN = _PRODUCTS | _RECURRENT | _CUDNN | _IMAGES | _OTHERS
+_OWN = _PRODUCTS | _RECURRENT | _CUDNN | _IMAGES
 
 
 def dtypes_on_gpu(op: OpRecord) -> Dtypes:

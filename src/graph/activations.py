@@ -22,6 +22,7 @@ from ..core.op import Activations
 from ..kernels.arrays.array import is_float_dtype
 from ..kernels.arrays.planning import Planning, planned
 from ..kernels.launchers import microkernels
+from ..ops.basic import SUM_TO
 from .graph import Graph, Node
 from .operands import SUMS, activations_of, only_moves
 
@@ -67,6 +68,9 @@ class _Member:
         # The inputs that it reads at their full precision.
         rounded = declared.factors if self.link is _Link.ROUNDING else ()
         self.needs_whole = [x for name, x in given if name not in rounded]
+        self.factors = [x for name, x in given if name in rounded]
+        # On a GPU, a bias's gradient may be summed from the bfloat16 that its products read.
+        self.sums_gradient = node.op is SUM_TO and graph.target is not CPU
 
 
 def _rounds(graph: Graph, node: Node) -> bool:
@@ -118,7 +122,7 @@ def _origins(graph: Graph, members: list[_Member]) -> dict[int, _Link]:
 def _justified(graph: Graph, members: list[_Member], fixed: set[int | None]) -> set[int]:
     """The values whose rounding autocast allows. The `fixed` ones have to be float32."""
     origins, leads = _origins(graph, members), defaultdict[int, _Link](lambda: _Link.NOTHING)
-    read_whole, exact = set(fixed), set[int]()
+    read_whole, exact, factors, summed = set(fixed), set[int](), set[int](), set[int]()
     totals = {x for member in members if member.adds_up for x in member.makes}
     for member in members:
         if member.moves and not totals.isdisjoint(member.takes):
@@ -136,13 +140,14 @@ def _justified(graph: Graph, members: list[_Member], fixed: set[int | None]) -> 
         if feeds_stream or not is_on_path:
             streams.update(member.terms)
         if not member.moves:
-            read_whole.update(member.needs_whole)
+            (summed if member.sums_gradient else read_whole).update(member.needs_whole)
+            factors.update(member.factors)
             # Rounding a running total after each term would let the errors add up.
             exact.update(totals.intersection(member.terms))
             if member.is_elementwise and not onward:
                 exact.update(member.takes)
             continue
-        for passed_on in read_whole, exact:
+        for passed_on in read_whole, exact, factors, summed:
             if not passed_on.isdisjoint(member.makes):
                 passed_on.update(member.takes)
 
@@ -150,6 +155,7 @@ def _justified(graph: Graph, members: list[_Member], fixed: set[int | None]) -> 
         ends = origins[value], leads[value]
         return all(ends) and _Link.ROUNDING in ends and not (value in exact or value in streams)
 
+    read_whole.update(summed - factors)
     made = [x for member in members if not member.moves for x in member.makes]
     return {x for x in made if x not in read_whole or is_on_a_path(x)}
 

@@ -5,7 +5,15 @@ import math
 from ..core.context import changed
 from ..core.dispatch import IDENTITY, apply
 from ..core.transform import as_tuple
-from . import epilogues, linear_losses, lookup_products, norm_gradients, products, rotations
+from . import (
+    epilogues,
+    linear_losses,
+    lookup_products,
+    norm_gradients,
+    products,
+    rotations,
+    row_norms,
+)
 from .activations import keep_activations_in_bfloat16
 from .graph import Graph, Node
 from .neighbours import bring_together, recompute_gate
@@ -46,9 +54,11 @@ PASSES = (
     epilogues.INTO_CONVOLUTIONS,
     [linear_losses.fuse_linear_loss],
     [epilogues.relu_grad_before_unpooling],
+    [row_norms.residual_into_row_norm],
     [products.as_product, *epilogues.INTO_PRODUCTS],
     lookup_products.RULES,
     norm_gradients.RULES,
+    [row_norms.sums_into_row_norm_grad],
     epilogues.INTO_NORMS,
     [products.stack_shallow_products],
     [recompute_gate],

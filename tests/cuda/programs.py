@@ -11,6 +11,7 @@ from hotgrad.kernels.cuda.kernels import (
     convolution,
     delivery,
     depthwise,
+    fused_norms,
     indexing,
     mapping,
     norms,
@@ -20,6 +21,7 @@ from hotgrad.kernels.cuda.kernels import (
     random,
     recurrent,
     reductions,
+    rotary,
     softmax,
     sorting,
     variance,
@@ -81,6 +83,32 @@ def convolution_and_attention_in_bfloat16():
     ]
 
 
+def row_kernels(dtype):
+    shares = [fused_norms.Share(*x) for x in [(False, 4, 1), (True, 1, 8), (True, 4, 4)]]
+    found = [
+        *_each(fused_norms.held_norm, [dtype], shares, [True]),
+        *_each(fused_norms.held_norm_grad, [dtype], shares, [3], [2]),
+        *_each(rotary.rotation, [dtype], [3], WIDTHS, BOTH),
+    ]
+    return found + (rows_in_bfloat16() if dtype == "float32" else [])
+
+
+def rows_in_bfloat16():
+    shares = [fused_norms.Share(True, 8, pieces) for pieces in (1, 4)]
+    return [
+        *[with_bfloat16(fused_norms.held_norm("float32", x, True), 0, 3) for x in shares],
+        *[
+            with_bfloat16(fused_norms.held_norm_grad("float32", x, 3, 2), 1, 6, 7, 8)
+            for x in shares
+        ],
+        with_bfloat16(norms.normalization("float32", True, True, 8), 1, 2),
+        with_bfloat16(norms.parameter_sums("float32", 8), 1, 2),
+        with_bfloat16(rotary.rotation("float32", 3, 8, False), 0, 1),
+        with_bfloat16(reductions.reduction("sum", "float32", 1, 1, "kept", 8), 0, 1),
+        with_bfloat16(reductions.reduction("sum", "float32", 1, 1, "reduced", 8), 1),
+    ]
+
+
 def other_kernels(dtype):
     return [
         _chain(dtype),
@@ -113,6 +141,7 @@ def other_kernels(dtype):
         softmax.softmax("classes", dtype, "int32", True),
         *_each(norms.normalization, [dtype], BOTH, BOTH, WIDTHS),
         *_each(norms.parameter_sums, [dtype], WIDTHS),
+        *row_kernels(dtype),
         *_each(batch_norm.distance_sums, [dtype], WIDTHS),
         *_each(batch_norm.channel_mix, [dtype], WIDTHS, BOTH),
         *_each(batch_norm.gradient_sums, [dtype], WIDTHS),

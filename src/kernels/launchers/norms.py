@@ -7,13 +7,14 @@ from numpy.typing import DTypeLike
 
 from ..arrays.array import Array, empty
 from ..arrays.launch import Kernel
-from .elementwise import cast, contiguous
+from .elementwise import Formula, cast, contiguous
 from .reductions import total
 from .views import reshape, subscript
 
 _NORMALIZE = Kernel("norms", "normalize", takes_bfloat16=True)
 _NORMALIZE_GRAD = Kernel("norms", "normalize_grad", takes_bfloat16=True)
 _FLOAT32 = np.dtype(np.float32)
+_ADD = Formula("add", 2)
 
 
 def sums_dtype(x: Array) -> np.dtype[np.generic]:
@@ -21,7 +22,7 @@ def sums_dtype(x: Array) -> np.dtype[np.generic]:
     return _FLOAT32 if (own := x.dtype).itemsize == 2 else own
 
 
-def _dense_rows(x: Array) -> Array:
+def dense_rows(x: Array) -> Array:
     rows = reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
     return rows if rows.strides[1] == 1 else contiguous(rows)
 
@@ -50,7 +51,7 @@ def normalize(
     out, wide = empty(x.shape, x.dtype if dtype is None else dtype), sums_dtype(x)
     vectors = weight and contiguous(cast(weight, wide)), bias and contiguous(cast(bias, wide))
     name = "layer_norm" if centered else "rms_norm"
-    _NORMALIZE(_dense_rows(out), _dense_rows(x), *vectors, centered=centered, eps=eps, op_name=name)
+    _NORMALIZE(dense_rows(out), dense_rows(x), *vectors, centered=centered, eps=eps, op_name=name)
     return out
 
 
@@ -76,7 +77,7 @@ def add_normalize_grad(
     dtype: DTypeLike | None = None,
 ) -> tuple[Array, Array, Array]:
     """The same, with an array of x's shape added to its gradient."""
-    rows, wide = _dense_rows(x), sums_dtype(x)
+    rows, wide = dense_rows(x), sums_dtype(x)
     dtype = wide if dtype is None else np.dtype(dtype)
     if addend and addend.donated and addend.contiguous and addend.dtype.itemsize == dtype.itemsize:
         out, addend.donated = addend, False
@@ -84,13 +85,57 @@ def add_normalize_grad(
         out = empty(x.shape, dtype)
     partial, weight = _partial_sums(rows, wide), weight and contiguous(cast(weight, wide))
     operands = (
-        _dense_rows(out),
+        dense_rows(out),
         partial,
-        _dense_rows(g),
+        dense_rows(g),
         rows,
         weight,
-        addend and _dense_rows(addend),
+        addend and dense_rows(addend),
     )
     name = "layer_norm_grad" if centered else "rms_norm_grad"
     _NORMALIZE_GRAD(*operands, centered=centered, eps=eps, op_name=name)
     return out, *_joined(partial)
+
+
+def _sum(first: Array, *others: Array | None) -> Array:
+    for term in filter(None, others):
+        first = _ADD(cast(first, sums_dtype(first)), cast(term, sums_dtype(term)))
+    return first
+
+
+def normalize_sum(
+    x: Array,
+    branch: Array,
+    weight: Array | None,
+    bias: Array | None,
+    centered: bool,
+    eps: float,
+    dtype: DTypeLike | None = None,
+) -> tuple[Array, Array]:
+    """The norm of `x + branch`, and that sum, which is never rounded."""
+    whole = _sum(x, branch)
+    return normalize(whole, weight, bias, centered, eps, dtype), whole
+
+
+def normalize_grad_of_sum(
+    addend: Array | None,
+    g: Array,
+    second: Array | None,
+    third: Array | None,
+    x: Array,
+    weight: Array | None,
+    centered: bool,
+    eps: float,
+    sums: int,
+    copies: bool,
+    dtype: DTypeLike | None = None,
+    copy_dtype: DTypeLike | None = None,
+) -> tuple[Array, ...]:
+    """The gradient of x twice, and then the first `sums` of the weight's and the bias's.
+
+    The second has a dtype of its own only if it `copies`.
+    """
+    by_x, *totals = add_normalize_grad(addend, _sum(g, second, third), x, weight, centered, eps)
+    out = by_x if dtype is None else cast(by_x, dtype)
+    copy = cast(by_x, copy_dtype) if copies and copy_dtype is not None else out
+    return out, copy, *totals[:sums]

@@ -8,7 +8,7 @@ from ...kernels.launchers import channel_gates as _gates
 from ...kernels.launchers import norms as _norms
 from ..math.reductions import sum
 from .activations import RELU, RELU_GRAD, SILU_GRAD, silu
-from .normalization import BATCH_NORM, channel_units, column, rows_grad
+from .normalization import BATCH_NORM, LAYER_NORM, RMS_NORM, channel_units, column, rows_grad
 
 
 def _activated(
@@ -77,6 +77,37 @@ def _added_rows_grad(
     return addend + by_x, by_weight, by_bias
 
 
+def _norm_of_sum(
+    x: Tensor,
+    branch: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centered: bool,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    whole = x + branch
+    return (LAYER_NORM if centered else RMS_NORM)(whole, weight, bias, centered, eps), whole
+
+
+def _norm_grad_of_sum(
+    addend: Tensor | None,
+    g: Tensor,
+    second: Tensor | None,
+    third: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    centered: bool,
+    eps: float,
+    sums: int,
+    copies: bool,
+) -> tuple[Tensor, ...]:
+    for term in second, third:
+        g = g if term is None else g + term
+    by_x, *totals = rows_grad(g, x, weight, centered, eps)
+    by_x = by_x if addend is None else addend + by_x
+    return by_x, by_x, *totals[:sums]
+
+
 # The activation, "relu", "silu" or None, of a batch norm plus an addend of its shape.
 ACTIVATED_BATCH_NORM = Op(
     "activated_batch_norm",
@@ -132,4 +163,26 @@ ADD_ROWS_GRAD = Op(
     decomposition=_added_rows_grad,
     dtypes=with_activations("addend upstream x", dtype=[0]),
     overwrites=True,
+)
+# For a GPU: a layer or RMS norm of `x + branch`, and that sum.
+NORM_OF_SUM = Op(
+    "norm_of_sum",
+    _norms.normalize_sum,
+    "x branch weight bias",
+    "centered eps",
+    label="norm",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_norm_of_sum,
+    dtypes=with_activations("x branch", dtype=[0]),
+)
+# For a GPU: ADD_ROWS_GRAD of a sum of upstream gradients. It gives that of x twice.
+NORM_GRAD_OF_SUM = Op(
+    "norm_grad_of_sum",
+    _norms.normalize_grad_of_sum,
+    "addend upstream second third x weight",
+    "centered eps sums copies",
+    label="norm_grad",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_norm_grad_of_sum,
+    dtypes=with_activations("addend upstream second third x", dtype=[0], copy_dtype=[1]),
 )

@@ -4,6 +4,7 @@ from ..cudnn import attention, convolution  # noqa: F401
 from . import (  # noqa: F401
     batch_norm,
     checks,
+    fused_norms,
     indexing,
     linear_loss,
     mapping,
@@ -14,6 +15,7 @@ from . import (  # noqa: F401
     random,
     recurrent,
     reductions,
+    rotary,
     softmax,
     sorting,
     variance,
