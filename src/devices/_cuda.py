@@ -21,6 +21,7 @@ from ..kernels.cuda.settings import float32_precision
 from ..kernels.launchers import indexing
 from ..tracing.device_replay import DeviceGraph
 from ._cuda_dtypes import dtypes_on_gpu
+from ._cuda_kept import count_export
 from ._cuda_replay import Replayer, changeable
 
 _IN_PLACE_OF_THE_HOST = {
@@ -110,6 +111,7 @@ class CudaDevice(Device):
         return self._planner(op) if op.name in self.launchers else op.cpu
 
     def _view(self, handle: Array) -> CudaArray:
+        count_export(handle)
         return CudaArray(self._gpu, handle, writable=False)
 
     def _replayer(self, body: DeviceGraph) -> Replayer:

@@ -29,6 +29,7 @@ from ..kernels.cuda.runtime.memory import ArenaPool, slot_of
 from ..kernels.cuda.runtime.stream import Buffer
 from ..kernels.launchers.elementwise import copy
 from ..tracing.device_replay import DeviceGraph
+from ._cuda_kept import KeptCopies
 from ._cuda_step import RecordedStep
 
 # The function that lists an op's launches, if there is one.
@@ -156,14 +157,15 @@ class Replayer:
                 twin.storage.buffer = Buffer(gpu.address(array) - twin.start, None)
         targets = planned((len(lowered.results),), np.int64)
         gpu.address(targets)
+        copies = KeptCopies(gpu, twins[len(sources) :])
         with gpu.recording(pool := ArenaPool()) as recording:
             recording.pool.kept += sources
-            outputs = self._launch(lowered, targets)
+            outputs = self._launch(lowered, targets, copies)
         branches = _branches_of(gpu, recording, pool)
         pool.kept.append(arena := gpu.pool.allocate_arena(branches.nbytes))
         addresses = [arena.address + branches.offsets.get(at, 0) for at in range(len(pool.sizes))]
         slots = gpu.fill_slots(pool, addresses)
-        return RecordedStep(
+        step = RecordedStep(
             self._device,
             recording,
             branches.turns,
@@ -174,8 +176,10 @@ class Replayer:
             outputs,
             targets,
         )
+        step.copies = copies
+        return step
 
-    def _launch(self, lowered: Lowered, targets: Array) -> list[Array]:
+    def _launch(self, lowered: Lowered, targets: Array, copies: KeptCopies) -> list[Array]:
         """Record the launches. Returns the results, before they are copied to `targets`."""
         gpu, starts = self._gpu, {array.storage for array in lowered.variables.values()}
         finals = {step.variable: step.array for step in lowered.steps if type(step) is Commit}
@@ -191,7 +195,7 @@ class Replayer:
             for variable, array in saved.items():
                 copy(array, lowered.variables[variable])
         launches = [step for step in lowered.steps if type(step) is not Commit] + last
-        run_fused(gpu, launches, outputs, lowered.only_read)
+        run_fused(gpu, launches, outputs, lowered.only_read, keep=copies.keep, batches=True)
         words = [-(-x.size * x.dtype.itemsize // 4) for x in outputs]
         with gpu.stage(outputs, [targets]):
             sources = gpu.table([*zip(map(gpu.address, outputs), words, strict=True)])

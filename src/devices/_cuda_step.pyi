@@ -5,9 +5,11 @@ from ..core.tensor import Tensor, Variable
 from ..graph.branches import Turn
 from ..kernels.arrays.array import Array
 from ..kernels.cuda.runtime.gpu import CommandList
+from ._cuda_kept import KeptCopies
 
 @final
 class RecordedStep:
+    copies: KeptCopies
     def __init__(
         self,
         device: Device,

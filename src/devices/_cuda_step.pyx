@@ -1,18 +1,17 @@
 """One recorded step on a GPU: checking that it still applies, and issuing it again."""
 cimport cython
-from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from ..core.tensor cimport Tensor, Variable, next_id, wrap
 from ..kernels._call cimport INT64, Layout, item_size
 from ..kernels.arrays.array cimport (
-    Array, abstract_array, address, count_references, device_array, hold, lie_alike, new_array,
-    new_array_like,
+    Array, abstract_array, address, device_array, hold, lie_alike, new_array, new_array_like,
 )
 from ..kernels.arrays.buffers cimport Storage, planned_storage
 from ..kernels.cuda.runtime.commands cimport issue_all
 from ..kernels.cuda.runtime.stream cimport Buffer, CudaStream, Handle
 from ..kernels.launchers.elementwise cimport copy
+from ._cuda_kept cimport KeptCopies, is_unshared
 
 from ..kernels.cuda import settings
 from ..kernels.cuda.planning import templates_of
@@ -22,14 +21,6 @@ from ..kernels.cuda.runtime.stream import STREAM
 from ..kernels.launchers import elementwise
 
 cdef dict current = settings.current
-
-
-cdef inline bint is_unshared(Variable variable) noexcept:
-    cdef PyObject* handle = <PyObject*>variable.array.handle
-    return (
-        count_references(<PyObject*>variable.array) == 1 and (<Array>handle).storage.holders == 1
-        and type((<Array>handle).storage.buffer) is Buffer
-    )
 
 
 cdef inline int64_t bytes_of(Array array) noexcept:
@@ -51,6 +42,7 @@ cdef class RecordedStep:
     cdef bytes slots
     cdef Array targets
     cdef bint can_fail
+    cdef public KeptCopies copies
 
     def __init__(self, device, recording, turns, slots, homes, written, inputs, outputs, targets):
         self.device, self.gpu, self.recording = device, device._gpu, recording
@@ -115,16 +107,19 @@ cdef class RecordedStep:
         try:
             if not self.fits(variables):
                 return None
+            self.copies.bring_up_to_date(variables)
             for at in range(len(arguments)):
                 self.bring_in((<Tensor?>arguments[at]).array, self.inputs[at])
             results = self.make_results()
             self.gpu.may_have_failed |= self.can_fail
-            for at in self.written:
-                (<Variable>variables[at]).version = next_id()
+            versions = {place: next_id() for place in self.written}
+            for at, version in versions.items():
+                (<Variable>variables[at]).version = version
             if self.graph is None:
                 issue_all(self.gpu, self.commands, STREAM, <const Handle*><const char*>self.slots)
             else:
                 self.gpu.launch_graph(self.graph.handle)
+            self.copies.note_step(versions)
             return results
         finally:
             self.gpu.leave()

@@ -33,10 +33,14 @@ WIDTHS = 1, 4
 PREDICATES = "truth equal not_equal less less_equal greater greater_equal logical_not is"
 
 
-def _formula(name, dtype, rank=1, by_fours=False):
-    out = "uint8" if name.startswith(tuple(PREDICATES.split())) else dtype
-    first = "uint8" if name == "where" else dtype
-    return mapping.elementwise(name, (out, first, dtype, dtype), rank, by_fours)
+def formula(name, dtype, rank=1, width=1, out=None, make=chains.chain):
+    """With more than one axis, the last operand is a broadcast row."""
+    out = out or ("uint8" if name.startswith(tuple(PREDICATES.split())) else dtype)
+    first, last = "uint8" if name == "where" else dtype, "dense" if rank == 1 else "rows"
+    operands = (first, "dense"), (dtype, "single"), (dtype, last), (out, "dense")
+    line = chains.Statement(name, dtype.replace("bfloat16", "float32"), ("x0", "x2", "x1"), out)
+    operands = tuple(itertools.starmap(chains.Operand, operands))
+    return make(chains.Chain(operands, (line,), ((3, "v0"),), rank, width))
 
 
 def _each(make, *choices):
@@ -44,18 +48,46 @@ def _each(make, *choices):
 
 
 def formulas_in(dtype):
-    return [_formula(name, dtype) for name in formulas.formulas_for(dtype)]
+    return [formula(name, dtype) for name in formulas.formulas_for(dtype)]
 
 
-def _chain(dtype):
-    """As many arrays as a chain may have, each with steps of its own."""
-    operands = (chains.Operand(dtype, "strided"),) * 24
-    lines = [chains.Statement("less", dtype, ("x0", "x1"), "uint8")]
-    lines += [chains.Statement("where", dtype, ("v0", "x2", "x3"), dtype)]
+def _chain(dtype, count, width, make=chains.chain, is_huge=False):
+    """Of so many arrays, each with steps of its own."""
+    walks = itertools.cycle(["rows", "rows", "column", "strided"] if width > 1 else ["strided"])
+    operands = tuple(chains.Operand(dtype, next(walks)) for _ in range(count))
+    real = dtype.replace("bfloat16", "float32")
+    lines = [chains.Statement("less", real, ("x3", "x1"), "uint8")]
+    lines += [chains.Statement("where", real, ("v0", "x2", "x3"), dtype)]
     lines += [
-        chains.Statement("multiply", dtype, (f"v{at - 3}", f"x{at}"), dtype) for at in range(4, 23)
+        chains.Statement("multiply", real, (f"v{at - 3}", f"x{at}"), dtype)
+        for at in range(4, count)
     ]
-    return chains.chain(operands, tuple(lines), ((23, "v20"),), 3)
+    return make(chains.Chain(operands, tuple(lines), ((0, f"v{count - 3}"),), 3, width, is_huge))
+
+
+def elementwise_kernels(dtype):
+    """Chains with as many arrays as each width allows."""
+    words = 2 if dtype == "float64" else 1
+    rules = "sgd nesterov adam adamw rmsprop".split()
+    return [
+        _chain(dtype, 40, 1),
+        _chain(dtype, 24 // words, 4),
+        _chain(dtype, 16 // words, 4, chains.chains),
+        _chain(dtype, 5, 4, is_huge=True),
+        *_each(formula, ["multiply"], [dtype], [1, 3, 17], WIDTHS),
+        formula("cast", "int64", 2, 1, dtype),
+        formula("cast", dtype, 1, 4, "int32"),
+        mapping.transposing_copy(dtype, 2),
+        *_each(optimizers.optimizer_step, rules, [dtype], [False]),
+        *[
+            with_bfloat16(_chain("bfloat16", 12, 8), *range(12)),
+            _chain("bfloat16", 12, 8, chains.chains),
+            formula("cast", "float32", 1, 8, "bfloat16", chains.chains),
+            with_bfloat16(mapping.transposing_copy("float32", 2), 0),
+            *_each(optimizers.optimizer_step, ["adam", "rmsprop"], ["float32"], [True]),
+        ]
+        * (dtype == "float32"),
+    ]
 
 
 def tiled_kernels(dtype):
@@ -111,16 +143,13 @@ def rows_in_bfloat16():
 
 def other_kernels(dtype):
     return [
-        _chain(dtype),
+        *elementwise_kernels(dtype),
         *_each(attention.upstream_terms, [dtype], [1, 4]),
         with_bfloat16(attention.upstream_terms("float32", 8), 2, 3),
         convolution.zero_padding(4),
         with_bfloat16(convolution.zero_padding(8), 0),
         *_each(pooling.windowed, ["filtered", "mean", "largest"], BOTH, [dtype], WIDTHS),
         *_each(depthwise.filter_sums, [dtype], WIDTHS),
-        *_each(_formula, ["multiply"], [dtype], [3, 17], BOTH),
-        mapping.elementwise("cast", (dtype, "int64", "int64", "int64"), 2, False),
-        mapping.elementwise("cast", ("int32", dtype, dtype, dtype), 1, True),
         *_each(
             reductions.reduction,
             "sum max min prod squares find".split(),
@@ -133,7 +162,6 @@ def other_kernels(dtype):
         *_each(
             reductions.reduction, ["squares", "find"], [dtype], [1], [1], ["kept", "reduced"], [4]
         ),
-        mapping.transposing_copy(dtype, 2),
         reductions.running_sum(dtype),
         *_each(softmax.softmax, ["softmax", "probabilities"], [dtype], [dtype], BOTH),
         *_each(softmax.softmax, ["log_softmax", "logsumexp"], [dtype], [dtype], [False]),
@@ -158,14 +186,13 @@ def other_kernels(dtype):
         indexing.count_up(dtype),
         *_each(random.random_reals, ["uniform", "normal", "dropout"], [dtype], WIDTHS),
         with_bfloat16(random.random_reals("dropout", "float32", 8), 0, 2),
-        *_each(optimizers.optimizer_step, "sgd nesterov adam adamw rmsprop".split(), [dtype]),
     ]
 
 
 def whole_number_kernels():
     return [
         *formulas_in("int64"),
-        *_each(_formula, ["add", "less", "where", "maximum"], ["int32", "uint8"]),
+        *_each(formula, ["add", "less", "where", "maximum"], ["int32", "uint8"]),
         *_each(
             reductions.reduction, ["sum", "max", "find"], ["int64", "uint8"], [2], [1], [""], [1]
         ),

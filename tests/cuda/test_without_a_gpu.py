@@ -107,13 +107,15 @@ def test_every_kernel_is_listed():
 
 @needs_numba
 def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
+    import programs
+
     from hotgrad.kernels.cuda.common import tiles
-    from hotgrad.kernels.cuda.kernels import batch_norm, mapping, pooling, products, softmax
+    from hotgrad.kernels.cuda.kernels import batch_norm, pooling, products, softmax
     from hotgrad.kernels.cuda.runtime import compiler
 
     tiling = tiles.tilings("float32")[0]
     for program, instructions in [
-        (mapping.elementwise("multiply", ("float32",) * 4, 2, True), "ld.global.v4 st.global.v4"),
+        (programs.formula("multiply", "float32", 2, 4), "ld.global.v4 st.global.v4"),
         (softmax.softmax("classes", "float32", "int64", False), "shfl.sync ld.global.v4"),
         (products.tiled_product(tiling, True, False), "ld.global.v4 ld.shared.v4 fma.rn.f32"),
         (batch_norm.channel_mix("float32", 4, False), "ld.global.v4 st.global.v4"),

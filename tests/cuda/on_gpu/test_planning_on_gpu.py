@@ -109,3 +109,71 @@ def test_a_tensor_on_the_host_is_copied_once_however_often_it_is_used(driver_cal
         copies.append(sum("HtoD" in call[0] for call in driver_calls))
         assert total.tolist() == [uses, 2 * uses, 3 * uses]
     assert copies[0] == copies[1]
+
+
+VIEWS = {
+    "tail": lambda x: (x.reshape(-1)[:-3], x.reshape(-1)[3:]),
+    "row": lambda x: (x, x[0, 0]),
+    "column": lambda x: (x, x[..., :1]),
+    "outer steps": lambda x: (x[::2, ::-1, :8], x[1::2, :, 8:]),
+    "inner steps": lambda x: (x[..., ::2], x[..., :7:-1]),
+    "odd rows": lambda x: (x[..., :5], x[0, :, 1:6]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("views", VIEWS.values(), ids=VIEWS)
+def test_a_chain_takes_vectors_in_any_layout(views, dtype):
+    x = hg.tensor(normal((4, 3, 16))).astype(dtype).numpy()
+    chained, (a, b) = replayed(lambda x: (y := views(x))[0] * y[1] - y[0]), views(x)
+    np.testing.assert_array_equal(chained(hg.tensor(x, device="cuda")).numpy(), a * b - a)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 768, 50257, 2**30 + 1, 2**31 - 1])
+def test_dividing_by_a_multiplication_is_exact(size):
+    from hotgrad.kernels.cuda.common.divisors import LIMIT, divisor
+
+    _, factor, shift = divisor(size)
+    last = (LIMIT - 1) // size * size
+    for number in 0, size - 1, size, last - 1, last, LIMIT - 1:
+        assert number * factor < 2**63
+        assert number * factor >> shift == number // size
+
+
+def test_a_chain_with_too_many_elements_for_that_divides(monkeypatch):
+    from hotgrad.kernels.cuda.common import divisors
+
+    monkeypatch.setattr(divisors, "LIMIT", 1)
+    assert_as_on_cpu(replayed(lambda x: x * x[0] + x[:, :1]), normal((3, 8)))
+
+
+def test_like_chains_of_any_size_share_a_launch(configure, driver_calls):
+    configure(graphs=False)
+    starts = [normal(size, seed=size) for size in (3, 8, 301)]
+    means = [hg.Variable(hg.tensor(x, device="cuda")) for x in starts]
+
+    @hg.function
+    def update(values):
+        for mean, x in zip(means, values, strict=True):
+            mean.assign(mean * 0.5 + x)
+
+    values = [hg.tensor(x, device="cuda") for x in starts]
+    for _ in range(3):
+        driver_calls.clear()
+        update(values)
+    assert launches(driver_calls) == 1
+    for mean, x in zip(means, starts, strict=True):
+        np.testing.assert_allclose(mean.numpy(), x * (2 - 2**-3), 1e-6)
+
+
+@pytest.mark.slow
+def test_a_sum_of_terms_that_come_one_by_one_is_one_chain(configure, driver_calls):
+    configure(matmul="numba", graphs=False)
+    x = normal((4, 4))
+    traced = hg.function(lambda x: (x * 2 + (y := x @ x)).reshape(-1) + (y @ x).reshape(-1))
+    for _ in range(3):
+        driver_calls.clear()
+        result = traced(hg.tensor(x, device="cuda"))
+    assert launches(driver_calls) == 4  # with two products, and handing the result over
+    np.testing.assert_allclose(result.numpy(), (x * 2 + x @ x + x @ x @ x).ravel(), 1e-5, 1e-5)

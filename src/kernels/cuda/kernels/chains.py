@@ -1,46 +1,40 @@
-"""Several elementwise formulas as one kernel, whose source is written from the formula table."""
+"""One or more elementwise formulas as a kernel, whose source is written from the formula table."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...arrays.array import Array, is_bfloat16
-from ...arrays.buffers import Storage
-from ..common.axes import columns, merged, steps_in
+from .. import language
+from ..common.divisors import divide_by
 from ..common.formulas import formulas_for
-from ..language import (
-    Program,
-    divide,
-    grid_thread,
-    grid_threads,
-    rounded,
-    specialised,
-    stored,
-    to_bfloat16,
-)
-from ..runtime.gpu import Gpu
-from .mapping import Link, apply_formula
+from ..common.tables import HEADER, own_row
+from ..language import Program, device_function, specialised
 
-
-class Elements(NamedTuple):
-    """Which elements of its storage an array has, for each index of a chain's shape."""
-
-    storage: Storage
-    start: int
-    steps: tuple[int, ...]
-
-
-def place_of(array: Array, shape: Sequence[int]) -> Elements:
-    return Elements(array.storage, array.start, steps_in(array, shape))
+_WORDS = "bfloat16_at divide grid_thread grid_threads load4 load8 pointer_at rounded store_vector"
+_NAMES: dict[str, Any] = {
+    **{name: getattr(language, name) for name in _WORDS.split()},
+    **{name: getattr(np, name) for name in "float32 float64 int32 int64 uint8".split()},
+    "bfloat16": language.to_bfloat16,
+    "divide_by": divide_by,
+    "own_row": own_row,
+}
 
 
 class Operand(NamedTuple):
+    """`walk` says where the neighbouring elements that one thread takes lie.
+
+    They are a vector if it is "dense", which is in the order of the threads, or "rows". They are
+    one value if it is "single", which all threads share, or "column". Otherwise it is "strided".
+    """
+
     dtype: str
-    walk: str  # "dense" in the order of the threads, "single" for one value, or "strided"
+    walk: str
+
+    @property
+    def has_steps(self) -> bool:
+        return self.walk not in ("dense", "single")
 
 
 class Statement(NamedTuple):
@@ -55,95 +49,133 @@ class Statement(NamedTuple):
     result: str
 
 
-def _index_lines(operands: Sequence[Operand], rank: int) -> list[str]:
-    strided = [at for at, operand in enumerate(operands) if operand.walk == "strided"]
-    if not strided:
-        return []
-    lines = [
-        "i0 = index",
-        *(f"i0, i{axis} = divide(i0, shape[{axis}])" for axis in range(rank - 1, 0, -1)),
-    ]
-    for at in strided:
-        lines.append(f"at{at} = " + " + ".join(f"i{i} * steps{at}[{i}]" for i in range(rank)))
+class Chain(NamedTuple):
+    """`stores` pairs operands with values. A thread takes `width` elements of the last axis.
+
+    With more than one axis that must divide its size, and with one the rest is taken singly.
+    It `is_huge` if it has too many elements for `divide_by`.
+    """
+
+    operands: tuple[Operand, ...]
+    lines: tuple[Statement, ...]
+    stores: tuple[tuple[int, str], ...]
+    rank: int
+    width: int
+    is_huge: bool = False
+
+    @property
+    def read(self) -> list[int]:
+        taken = {value for line in self.lines for value in line.values}
+        return [at for at in range(len(self.operands)) if f"x{at}" in taken]
+
+    @property
+    def sizes(self) -> list[str]:
+        """The count of elements, a `divisor` for each axis but the first, and operands' steps."""
+        axes, parts = range(self.rank), ("size", "factor", "shift")
+        divisors = [f"{part}{axis}" for axis in axes[1:] for part in parts]
+        stepping = [at for at, operand in enumerate(self.operands) if operand.has_steps]
+        return ["count", *divisors, *(f"step{at}_{axis}" for at in stepping for axis in axes)]
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        wide = [line.dtype == "float64" for line in self.lines]
+        return {f"p{at}": "float64" if x else "float32" for at, x in enumerate(wide)}
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _one_element(form: Chain) -> list[str]:
+    """A function from the values that are read to those that are stored. It is typed only once."""
+    taken, body = {value for line in form.lines for value in line.values}, []
+    for at, line in enumerate(form.lines):
+        values = [x if line.dtype.startswith("float") else f"int({x}) + 0" for x in line.values]
+        call = f"formula{at}({', '.join((values + values[-1:] * 2)[:3])}, p{at})"
+        is_passed_on = f"v{at}" in taken and line.result != "uint8"
+        body.append(f"v{at} = " + (f"rounded({line.result}({call}))" if is_passed_on else call))
+    given = [*(f"x{at}" for at in form.read), *form.parameters]
+    body.append(f"return ({', '.join(value for _, value in form.stores)},)")
+    return [f"def one({', '.join(given)}):", *_indented(body)]
+
+
+def _offsets(form: Chain) -> list[str]:
+    """From `index`, which counts elements, to where each operand has that one."""
+    lines, axes = ["i0 = index"], range(form.rank)
+    for axis in reversed(axes[1:]) if any(x.has_steps for x in form.operands) else ():
+        quick = f"divide_by(i0, size{axis}, factor{axis}, shift{axis})"
+        lines.append(f"i0, i{axis} = " + (f"divide(i0, size{axis})" if form.is_huge else quick))
+    for at, operand in enumerate(form.operands):
+        offset = " + ".join(f"i{axis} * step{at}_{axis}" for axis in axes)
+        lines.append(f"at{at} = " + {"dense": "index", "single": "0"}.get(operand.walk, offset))
     return lines
 
 
+def _neighbours(form: Chain, width: int) -> list[str]:
+    """The work on `width` elements from `index` on. All is read before anything is written."""
+    lines, lanes, last = _offsets(form), range(width), form.rank - 1
+    is_vector = [width > 1 and x.walk in ("dense", "rows") for x in form.operands]
+
+    def element(at: int, lane: int) -> str:
+        return f"array{at}[at{at}" + (f" + {lane} * step{at}_{last}]" if lane else "]")
+
+    taken = list[list[str]]()
+    for at in form.read:
+        if form.operands[at].walk == "strided":
+            taken.append([element(at, lane) for lane in lanes])
+        elif is_vector[at]:
+            lines.append(f"vector{at} = load{width}(array{at}, at{at})")
+            taken.append([f"vector{at}[{lane}]" for lane in lanes])
+        else:
+            lines.append(f"x{at} = {element(at, 0)}")
+            taken.append([f"x{at}"] * width)
+    for lane in lanes:
+        given = [*(values[lane] for values in taken), *form.parameters]
+        lines.append(f"made{lane} = one({', '.join(given)})")
+    for number, (at, _) in enumerate(form.stores):
+        made = [f"made{lane}[{number}]" for lane in lanes]
+        if is_vector[at]:
+            lines.append(f"store_vector(array{at}, at{at}, ({', '.join(made)}))")
+        else:
+            lines += [f"{element(at, lane)} = {made[lane]}" for lane in lanes]
+    return lines
+
+
+def _program(form: Chain, parameters: dict[str, str], start: list[str]) -> Program:
+    """`start` defines the arrays, the sizes, and this thread's number `first` among `stride`."""
+    width, parameters = form.width, parameters | form.parameters
+    body = [*start, f"index, whole = {width} * first, count & {-width}", "while index < whole:"]
+    body += _indented([*_neighbours(form, width), f"index += {width} * stride"])
+    if form.rank == 1 and width > 1:
+        body += ["index = whole + first", "while index < count:"]
+        body += _indented([*_neighbours(form, 1), "index += stride"])
+    source = [*_one_element(form), f"def chained({', '.join(parameters)}):", *_indented(body)]
+    names = {f"formula{at}": formulas_for(x.dtype)[x.formula] for at, x in enumerate(form.lines)}
+    exec("\n".join(source), scope := _NAMES | names)
+    scope["one"] = device_function(scope["one"])
+    return Program(scope["chained"], *parameters.values(), most_threads=256, least_blocks=1)
+
+
 @specialised
-def chain(
-    operands: tuple[Operand, ...],
-    lines: tuple[Statement, ...],
-    stores: tuple[tuple[int, str], ...],
-    rank: int,
-) -> Program:
-    """`stores` pairs operands with values. All is read before anything is written."""
-    names: dict[str, Any] = {"float32": np.float32, "float64": np.float64, "rounded": rounded}
-    names["bfloat16"] = to_bfloat16
-    names |= {"divide": divide, "grid_thread": grid_thread, "grid_threads": grid_threads}
-    elements = [
-        f"array{at}[{ {'dense': 'index', 'single': '0', 'strided': f'at{at}'}[operand.walk] }]"
-        for at, operand in enumerate(operands)
-    ]
-    taken = {value for line in lines for value in line.values}
-    body = _index_lines(operands, rank)
-    body += [f"x{at} = {element}" for at, element in enumerate(elements) if f"x{at}" in taken]
-    for at, line in enumerate(lines):
-        names[f"formula{at}"] = formulas_for(line.dtype)[line.formula]
-        values = (*line.values, *line.values[-1:] * 2)[:3]
-        call = f"formula{at}({', '.join(values)}, p{at})"
-        body.append(
-            f"v{at} = " + (call if line.result == "uint8" else f"rounded({line.result}({call}))")
+def chain(form: Chain) -> Program:
+    """It takes the operands, a tuple of `form.sizes`, and each line's parameter."""
+    kinds = ["float32" if x.dtype == "bfloat16" else x.dtype for x in form.operands]
+    parameters = {f"array{at}": f"*{kind}" for at, kind in enumerate(kinds)}
+    start = [f"{', '.join(form.sizes)}, = sizes", "first, stride = grid_thread(), grid_threads()"]
+    return _program(form, parameters | {"sizes": f"int64[{len(form.sizes)}]"}, start)
+
+
+@specialised
+def chains(form: Chain) -> Program:
+    """The same chain for each row of a table, which has the operands' addresses and the sizes."""
+    values = [
+        (
+            f"array{at}",
+            "bfloat16_at({})" if x.dtype == "bfloat16" else f"pointer_at({x.dtype}, {{}})",
         )
-    body += [f"{elements[at]} = {value}" for at, value in stores]
-    parameters = {f"array{at}": f"*{operand.dtype}" for at, operand in enumerate(operands)}
-    parameters |= {"count": "int64", "shape": f"int64[{rank}]"}
-    parameters |= {
-        f"steps{at}": f"int64[{rank}]" for at, x in enumerate(operands) if x.walk == "strided"
-    }
-    parameters |= {f"p{at}": line.dtype for at, line in enumerate(lines)}
-    source = [
-        f"def chained({', '.join(parameters)}):",
-        "    for index in range(grid_thread(), count, grid_threads()):",
-        *(f"        {line}" for line in body),
-    ]
-    exec("\n".join(source), names)
-    return Program(names["chained"], *parameters.values())
-
-
-def run_chain(gpu: Gpu, links: Sequence[Link], dying: Collection[Storage]) -> None:
-    """The links' outputs have one shape. What is written to `dying` storage stays in registers."""
-    shape = links[0].out.shape
-    if len(links) == 1:
-        return apply_formula(gpu, links[0])
-    arrays, numbers = list[Array](), dict[Elements, int]()
-    latest, outputs, lines = dict[Elements, str](), dict[Elements, Array](), []
-
-    def number_of(array: Array) -> int:
-        if (place := place_of(array, shape)) not in numbers:
-            numbers[place] = len(arrays)
-            arrays.append(array)
-        return numbers[place]
-
-    for at, link in enumerate(links):
-        values = tuple(latest.get(place_of(x, shape)) or f"x{number_of(x)}" for x in link.inputs)
-        result = "bfloat16" if is_bfloat16(link.out.dtype) else stored(link.out.dtype)
-        lines.append(Statement(link.formula, stored(link.inputs[-1].dtype), values, result))
-        place = place_of(link.out, shape)
-        latest[place], outputs[place] = f"v{at}", link.out
-    stores = tuple(
-        (number_of(out), latest[place])
-        for place, out in outputs.items()
-        if out.storage not in dying
-    )
-    if not stores or 0 in shape:
-        return None
-    steps = zip(*(steps_in(array, shape) for array in arrays), strict=True)
-    # In the order of an output's memory, so that the writes are coalesced.
-    ordered = sorted(zip(shape, steps, strict=True), key=lambda axis: -abs(axis[1][stores[0][0]]))
-    sizes, *walks = columns(merged(ordered, len(arrays)))
-    dense = tuple(math.prod(sizes[at + 1 :]) * (size > 1) for at, size in enumerate(sizes))
-    kinds = ["dense" if x == dense else "strided" if any(x) else "single" for x in walks]
-    operands = tuple(Operand(stored(x.dtype), kind) for x, kind in zip(arrays, kinds, strict=True))
-    strided = [walk for walk, kind in zip(walks, kinds, strict=True) if kind == "strided"]
-    program, count = chain(operands, tuple(lines), stores, len(sizes)), math.prod(shape)
-    parameters = [link.parameter for link in links]
-    return gpu.launch_over(program, count, *arrays, count, sizes, *strided, *parameters)
+        for at, x in enumerate(form.operands)
+    ] + [(name, "{}") for name in form.sizes]
+    start = [f"row, first, stride = own_row(table, rows, {HEADER + len(values)})"]
+    for column, (name, value) in enumerate(values, HEADER):
+        start.append(f"{name} = " + value.format(f"table[row + {column}]"))
+    return _program(form, {"table": "*int64", "rows": "int64"}, start)

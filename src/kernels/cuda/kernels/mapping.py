@@ -1,31 +1,31 @@
-"""Elementwise formulas with broadcasting. This is also bias-add and broadcast multiply."""
+"""Launching elementwise formulas. This is also bias-add and broadcast multiply."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...arrays.array import Array, is_float_dtype
+from ...arrays.array import Array, is_bfloat16
+from ...arrays.buffers import Storage
 from ...arrays.launch import Launch
-from ..common.axes import Axis, columns, merged, steps_in
-from ..common.formulas import formulas_for
+from ..common import divisors
+from ..common.axes import columns, merged, steps_in
+from ..common.lanes import is_aligned
+from ..common.links import Elements, Link, Shape, along, link_of, place_of
+from ..common.tables import table_for
 from ..language import (
     WARP,
     Program,
     block,
     blocks,
-    device_function,
     divide,
-    grid_thread,
-    grid_threads,
-    load4,
     offset_of,
     shared,
     specialised,
-    store_vector,
     stored,
     sync_block,
     thread,
@@ -33,100 +33,10 @@ from ..language import (
 )
 from ..runtime.costs import Work, bytes_of
 from ..runtime.gpu import Gpu, variant
-from .generated import TAKE_A_PARAMETER
+from .chains import Chain, Operand, Statement, chain, chains
 
 _SHORTEST_SIDE = 8  # of a matrix that is worth copying by squares
-
-
-class Link(NamedTuple):
-    """`out = formula(*inputs, parameter)`, with broadcasting."""
-
-    formula: str
-    out: Array
-    inputs: tuple[Array, ...]
-    parameter: float
-
-    @property
-    def can_be_chained(self) -> bool:
-        """Integer formulas cannot be chained, since they wrap around only when stored."""
-        gives_no_integers = is_float_dtype(self.out.dtype) or self.out.dtype == bool
-        return is_float_dtype(self.inputs[-1].dtype) and gives_no_integers
-
-
-def link_of(launch: Launch) -> Link:
-    (out, *inputs), name = launch.operands, launch.formula
-    parameter = launch.parameters[0] if name in TAKE_A_PARAMETER else 0
-    with np.errstate(over="ignore"):  # in float32 it may have to become infinite
-        parameter = parameter if inputs[-1].dtype == float else float(np.float32(parameter))
-    formula = "truth" if name == "cast" and out.dtype == bool else name
-    return Link(formula, out, tuple(inputs), parameter)
-
-
-@device_function
-def _offsets(index: int, shape: Any, out: Any, a: Any, b: Any, c: Any) -> tuple[int, ...]:
-    at_out = at_a = at_b = at_c = 0
-    for axis in range(len(shape) - 1, 0, -1):
-        index, place = divide(index, shape[axis])
-        at_out, at_a = at_out + place * out[axis], at_a + place * a[axis]
-        at_b, at_c = at_b + place * b[axis], at_c + place * c[axis]
-    return at_out + index * out[0], at_a + index * a[0], at_b + index * b[0], at_c + index * c[0]
-
-
-@device_function
-def _four(pointer: Any, at: int, step: int) -> Any:
-    if step:
-        return load4(pointer, at)
-    value = pointer[at]
-    return value, value, value, value
-
-
-@device_function
-def _as_whole(value: Any) -> Any:
-    return int(value) + 0
-
-
-@device_function
-def _as_it_is(value: Any) -> Any:
-    return value
-
-
-@specialised
-def elementwise(name: str, dtypes: tuple[str, ...], rank: int, by_fours: bool) -> Program:
-    """With `by_fours` the last axis counts fours, which are dense and aligned, or one value."""
-    formula, last = formulas_for(dtypes[3])[name], rank - 1
-    first, rest = (_as_it_is if x.startswith("float") else _as_whole for x in dtypes[1::2])
-
-    @device_function
-    def value(a: Any, b: Any, c: Any, p: Any) -> Any:
-        return formula(first(a), rest(b), rest(c), p)
-
-    def kernel(
-        out: Any,
-        a: Any,
-        b: Any,
-        c: Any,
-        p: Any,
-        count: int,
-        shape: Any,
-        to: Any,
-        sa: Any,
-        sb: Any,
-        sc: Any,
-    ) -> None:
-        for index in range(grid_thread(), count, grid_threads()):
-            at, i, j, k = _offsets(index, shape, to, sa, sb, sc)
-            if by_fours:
-                x, y, z = _four(a, i, sa[last]), _four(b, j, sb[last]), _four(c, k, sc[last])
-                v0, v1 = value(x[0], y[0], z[0], p), value(x[1], y[1], z[1], p)
-                store_vector(
-                    out, at, (v0, v1, value(x[2], y[2], z[2], p), value(x[3], y[3], z[3], p))
-                )
-            else:
-                out[at] = value(a[i], b[j], c[k], p)
-
-    pointers = " ".join(f"*{dtype}" for dtype in dtypes)
-    parameter = "float64" if dtypes[3] == "float64" else "float32"
-    return Program(kernel, pointers, parameter, "int64", f"int64[{rank}] " * 5)
+_MOST_REGISTERS = 96  # for a thread's elements of all the operands
 
 
 @specialised
@@ -159,14 +69,19 @@ def transposing_copy(dtype: str, rank: int) -> Program:
     return Program(kernel, f"*{dtype} *{dtype} int64[5]", f"int64[{rank}] " * 3)
 
 
-def _transposes(gpu: Gpu, out: Array, x: Array, axes: Sequence[Axis]) -> bool:
+def _transposes(gpu: Gpu, link: Link) -> bool:
     """Copy by squares, if the two arrays are dense along different axes."""
-    *outer, (length, (step, x_step, *_)) = axes
+    out, x = link.out, link.inputs[0]
+    if not (link.is_copy and stored(out.dtype) == stored(x.dtype) and x.storage.planned):
+        return False
+    *outer, (length, (step, x_step)) = merged(
+        zip(out.shape, zip(out.strides, x.strides, strict=True), strict=True), 2
+    )
     dense = next((axis for axis in outer if axis[1][1] == 1), None)
     if dense is None or step != 1 or x_step in (0, 1) or min(dense[0], length) < _SHORTEST_SIDE:
         return False
     outer.remove(dense)
-    shape, out_steps, x_steps, *_ = columns(merged(outer, 4))
+    shape, out_steps, x_steps = columns(merged(outer, 2))
     count = math.prod(shape) * -(-dense[0] // WARP) * -(-length // WARP)
     program = transposing_copy(stored(x.dtype), len(shape))
     grid = min(count, 2 * gpu.most_blocks), gpu.block // 2
@@ -175,48 +90,118 @@ def _transposes(gpu: Gpu, out: Array, x: Array, axes: Sequence[Axis]) -> bool:
     return True
 
 
-def _goes_by_fours(axes: Sequence[Axis], addresses: Sequence[int], sizes: Sequence[int]) -> bool:
-    (length, inner), outer = axes[-1], [steps for _, steps in axes[:-1]]
-    if inner[0] != 1 or length < 4 or (length % 4 and outer):
-        return False
-    return all(
-        step == 0
-        or (step == 1 and not address % min(16, 4 * size) and not any(x[at] % 4 for x in outer))
-        for at, (step, address, size) in enumerate(zip(inner, addresses, sizes, strict=True))
-    )
+class _Call(NamedTuple):
+    """A chain with all that it is launched on."""
+
+    form: Chain
+    parameters: tuple[float, ...]
+    arrays: list[Array]
+    sizes: list[int]
+
+    @property
+    def threads(self) -> int:
+        return -(-self.sizes[0] // self.form.width)
+
+    @property
+    def nbytes(self) -> int:
+        used = *self.form.read, *(at for at, _ in self.form.stores)
+        return bytes_of(*(self.arrays[at] for at in used))
 
 
-def apply_formula(gpu: Gpu, link: Link) -> None:
-    name, out, inputs, parameter = link
-    if not out.size:
-        return
-    operands = [out, *map(gpu.resident, inputs)]
-    operands += operands[-1:] * (4 - len(operands))
-    steps = zip(*(steps_in(array, out.shape) for array in operands), strict=True)
-    # In the order of the output's memory, so that the writes are coalesced.
-    axes = merged(sorted(zip(out.shape, steps, strict=True), key=lambda x: -abs(x[1][0])), 4)
-    addresses, sizes = list(map(gpu.address, operands)), [x.dtype.itemsize for x in operands]
-    dtypes = tuple(stored(array.dtype) for array in operands)
+def _resident(gpu: Gpu, x: Array) -> Array:
+    if x.storage.planned:
+        return x
+    once = [size if step else 1 for size, step in zip(x.shape, x.strides, strict=True)]
+    return gpu.upload(x.view(once, x.strides))
 
-    def launch(axes: Sequence[Axis], by_fours: bool) -> None:
-        count = math.prod(size for size, _ in axes)
-        program = elementwise(name, dtypes, len(axes), by_fours)
-        work = Work(program.name, bytes_of(out, *inputs) * count * (1 + 3 * by_fours) // out.size)
-        gpu.launch_over(program, count, *operands, parameter, count, *columns(axes), work=work)
 
-    is_copy = name in ("copy", "cast") and out.dtype == inputs[0].dtype
-    if is_copy and _transposes(gpu, out, operands[1], axes):
+def _dtype_of(x: Array) -> str:
+    return "bfloat16" if is_bfloat16(x.dtype) else stored(x.dtype)
+
+
+def _walk(gpu: Gpu, x: Array, shape: Shape, steps: Shape, width: int) -> str:
+    is_vector = steps[-1] == 1 and not any(step % width for step in steps[:-1])
+    dense = tuple(math.prod(shape[at + 1 :]) * (size > 1) for at, size in enumerate(shape))
+    if steps == dense and is_aligned(gpu, x, width):
+        return "dense"
+    if not any(steps):
+        return "single"
+    if width > 1 and is_vector and is_aligned(gpu, x, width):
+        return "rows"
+    return "strided" if steps[-1] or width == 1 else "column"
+
+
+def _widths(arrays: Sequence[Array], shape: Shape) -> list[int]:
+    """The counts of elements that a thread might take, the best first."""
+    words = sum(-(-x.dtype.itemsize // 4) for x in arrays)
+    widths = (8, 4) if any(is_bfloat16(x.dtype) for x in arrays) else (4,)
+    fitting = [n for n in widths if n * words <= _MOST_REGISTERS]
+    return [*(n for n in fitting if len(shape) == 1 or not shape[-1] % n), 1]
+
+
+def _call_of(gpu: Gpu, links: Sequence[Link], dying: Collection[Storage]) -> _Call | None:
+    arrays, numbers = list[Array](), dict[Elements, int]()
+    latest, outputs, lines = dict[Elements, str](), dict[Elements, Array](), []
+
+    def number_of(array: Array) -> int:
+        if (place := place_of(array)) not in numbers:
+            numbers[place] = len(arrays)
+            arrays.append(array)
+        return numbers[place]
+
+    for at, link in enumerate(links):
+        values = tuple(latest.get(place_of(x)) or f"x{number_of(x)}" for x in link.inputs)
+        result = _dtype_of(link.out) if link.rounds else stored(link.out.dtype)
+        lines.append(Statement(link.formula, stored(link.inputs[-1].dtype), values, result))
+        latest[place_of(link.out)], outputs[place_of(link.out)] = f"v{at}", link.out
+    kept = {place: out for place, out in outputs.items() if out.storage not in dying}
+    if not (stores := tuple((number_of(out), latest[place]) for place, out in kept.items())):
         return None
-    if not _goes_by_fours(axes, addresses, sizes):
-        return launch(axes, False)
-    length, inner = axes[-1]
-    launch([*axes[:-1], (length // 4, tuple(4 * step for step in inner))], True)
-    if length % 4:
-        moves = zip(operands, inner, strict=True)
-        operands = [x.view((), (), length // 4 * 4 * step) for x, step in moves]
-        launch([(length % 4, inner)], False)
+    arrays, whole = [_resident(gpu, x) for x in arrays], links[0].out.shape
+    each = zip(*(steps_in(x, whole) for x in arrays), strict=True)
+    shape, *steps = columns(merged(zip(whole, each, strict=True), len(arrays)))
+    for width in _widths(arrays, shape):
+        walks = [_walk(gpu, x, shape, own, width) for x, own in zip(arrays, steps, strict=True)]
+        if any(walks[at] in ("dense", "rows") for at, _ in stores):
+            break
+    operands, count = tuple(map(Operand, map(_dtype_of, arrays), walks)), math.prod(shape)
+    is_huge = count >= divisors.LIMIT and len(shape) > 1
+    form = Chain(operands, tuple(lines), stores, len(shape), width, is_huge)
+    sizes = [count, *(part for size in shape[1:] for part in divisors.divisor(size))]
+    sizes += [step for x, own in zip(operands, steps, strict=True) if x.has_steps for step in own]
+    return _Call(form, tuple(link.parameter for link in links), arrays, sizes)
+
+
+def _launch(gpu: Gpu, calls: Sequence[_Call]) -> None:
+    """They have one form, and the same parameters."""
+    form, parameters, arrays, sizes = calls[0]
+    name = f"chain of {', '.join(line.formula for line in form.lines)}, by {form.width}"
+    work = Work(name + ", many" * (len(calls) > 1), sum(call.nbytes for call in calls))
+    if len(calls) == 1:
+        gpu.launch_over(chain(form), calls[0].threads, *arrays, sizes, *parameters, work=work)
+    else:
+        rows = [(x.threads, [*map(gpu.address, x.arrays), *x.sizes]) for x in calls]
+        table, grid = table_for(gpu, rows)
+        gpu.launch(chains(form), grid, gpu.block, table, len(rows), *parameters, work=work)
+
+
+def run_chains(gpu: Gpu, many: Sequence[Sequence[Link]], dying: Collection[Storage] = ()) -> None:
+    """Chains that `along` has given, which may run in any order. Like ones share a launch.
+
+    What is written to `dying` storage stays in registers.
+    """
+    if len(many) == len(many[0]) == 1:
+        (link,) = many[0]
+        if link.out.storage in dying or _transposes(gpu, link):
+            return
+    alike = defaultdict[Any, list[_Call]](list)
+    for call in filter(None, (_call_of(gpu, links, dying) for links in many)):
+        alike[call.form, repr(call.parameters)].append(call)  # which tells 0.0 from -0.0
+    for calls in alike.values():
+        _launch(gpu, calls)
 
 
 @variant("any_dtype_mapping", "map")
 def _map(gpu: Gpu, launch: Launch) -> None:
-    apply_formula(gpu, link_of(launch))
+    if (link := link_of(launch)).out.size:
+        run_chains(gpu, [along([link], link.out)])
