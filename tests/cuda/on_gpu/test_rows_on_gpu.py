@@ -127,3 +127,31 @@ def test_rope_turns_each_pair_of_a_strided_array(features, interleaved):
     turned = (x[a] + 1j * x[b]) * np.exp(1j * np.outer(range(3), 1e4 ** -(np.arange(half) / half)))
     x[a], x[b] = turned.real, turned.imag
     assert_rounds_to(found, x, "float32")
+
+
+@pytest.mark.parametrize("name", ["argmax", slow("argmin")])
+@pytest.mark.parametrize("count", [32, slow(45), slow(1500)])
+def test_the_first_extreme_of_a_row_is_found_among_ties_and_nans(count, name):
+    x = np.round(normal((5, count)))
+    x[1], x[2], x[3, [count - 1, 9, 20]], x[4, -1] = -np.inf, np.inf, np.nan, 9
+    found = getattr(hg, name)(hg.tensor(x, device="cuda"), axis=1)
+    np.testing.assert_array_equal(found.numpy(), getattr(np, name)(x, 1), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow(BFLOAT16)])
+@pytest.mark.parametrize("width", [slow(3), 256, slow(512)])
+def test_long_rows_are_looked_up_and_get_their_gradients(width, dtype):
+    table, g, ids = normal((4, width), dtype), normal((3, width), dtype, 1), [2, 0, 2]
+    with hg.device("cuda"):
+        rows, back = hg.vjp(lambda table: hg.embedding(hg.tensor(ids), table), hg.tensor(table))
+        (found,) = back(hg.tensor(g))
+    np.testing.assert_array_equal(rows.numpy(), table[ids], strict=True)
+    assert_rounds_to(found, np.eye(4)[ids].T @ g.astype(float), dtype)
+
+
+def test_the_gradients_of_overlapping_bfloat16_slices_are_added():
+    x, wanted = normal((3, 8), BFLOAT16), np.zeros((3, 8))
+    found = hg.grad(lambda x: x[:2].sum() + 2 * x[1:, ::2].sum())(hg.tensor(x, device="cuda"))
+    wanted[:2] += 1
+    wanted[1:, ::2] += 2
+    assert_rounds_to(found, wanted, BFLOAT16)

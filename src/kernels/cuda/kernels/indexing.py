@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ...arrays.array import Array, scalar
@@ -22,8 +24,10 @@ from ..language import (
     specialised,
     stored,
 )
+from ..runtime.costs import Work, bytes_of
 from ..runtime.gpu import CODE, DETAILS, FAULTS, Gpu, variant
 
+_PIECES, _SHORTEST_PIECE = 4, 16
 _GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio, which spreads evenly spaced ids
 
 
@@ -45,29 +49,37 @@ def _report_first_bad_index(
 
 
 @specialised
-def indexed(action: str, dtype: str, width: int) -> Program:
+def indexed(action: str, dtype: str, width: int, pieces: int) -> Program:
     """Operands have three axes: (outer, indexed, inner). "wrap" only makes indices positive.
 
-    A gather may move `width` elements at a time, which the inner axis then counts as one.
+    A gather may move `width` elements at a time, which the inner axis then counts as one. With
+    several `pieces`, that axis is so many times as long, and a thread has its loads from each of
+    them in flight at once.
     """
     zero = np.dtype(dtype).type(0) if dtype.startswith("float") else 0
-    kind, (read, write, _) = np.dtype(dtype).type, lanes(width)
+    kind, (read, write, _), held = np.dtype(dtype).type, lanes(width), width * pieces
 
-    def gather(picked: Pointer, at: int, table: Pointer, place: int, index: int) -> None:
-        found = registers(kind, width)
-        fill(found, width, zero)
+    def gather(picked: Pointer, at: Sizes, table: Pointer, place: Sizes, index: int) -> None:
+        found = registers(kind, held)
+        fill(found, held, zero)
         if index >= 0:
-            values = read(table, place)
-            for lane in range(width):
-                found[lane] = values[lane]
-        write(picked, at, found, 0)
+            for piece in range(pieces):
+                values = read(table, place[0] + piece * place[1])
+                for lane in range(width):
+                    found[piece * width + lane] = values[lane]
+        for piece in range(pieces):
+            write(picked, at[0] + piece * at[1], found, piece * width)
 
-    def scatter(picked: Pointer, at: int, table: Pointer, place: int, index: int) -> None:
+    def scatter(picked: Pointer, at: Sizes, table: Pointer, place: Sizes, index: int) -> None:
         if index >= 0:
-            atomic_add(table, place, picked[at])
+            found = registers(kind, pieces)
+            for piece in range(pieces):
+                found[piece] = picked[at[0] + piece * at[1]]
+            for piece in range(pieces):
+                atomic_add(table, place[0] + piece * place[1], found[piece])
 
-    def wrap(picked: Pointer, at: int, table: Pointer, place: int, index: int) -> None:
-        picked[at] = max(index, 0)
+    def wrap(picked: Pointer, at: Sizes, table: Pointer, place: Sizes, index: int) -> None:
+        picked[at[0]] = max(index, 0)
 
     act = device_function({"gather": gather, "scatter": scatter, "wrap": wrap}[action])
 
@@ -92,8 +104,9 @@ def indexed(action: str, dtype: str, width: int) -> Program:
                 index = -1
             elif index < 0 and not skips:
                 index += length
-            at = outer * p[0] + middle * p[1] + inner * p[2]
-            act(picked, at, table, outer * t[0] + index * t[1] + inner * t[2], index)
+            at = outer * p[0] + middle * p[1] + inner * p[2], shape[2] * p[2]
+            place = outer * t[0] + index * t[1] + inner * t[2], shape[2] * t[2]
+            act(picked, at, table, place, index)
 
     return Program(kernel, f"*{dtype} *{dtype} *int64 *int64", "int64[3] " * 4, "int64[4]")
 
@@ -142,9 +155,16 @@ def _launch(gpu: Gpu, action: str, launch: Launch, *arrays: Array) -> None:
         (0, 0, 1) if action == "wrap" else (*x.strides[:2], width * x.strides[2])
         for x in (picked, table)
     ]
-    shape = *indices.shape[:2], indices.shape[2] // width
+    runs = indices.shape[2] // width
+    is_long = action != "wrap" and not indices.strides[2] and runs >= _PIECES * _SHORTEST_PIECE
+    pieces = _PIECES if is_long and not runs % _PIECES else 1
+    shape = *indices.shape[:2], runs // pieces
     operands = picked, table, indices, gpu.status, shape, *steps, indices.strides, limits
-    gpu.launch_over(indexed(action, stored(picked.dtype), width), indices.size // width, *operands)
+    program = indexed(action, stored(picked.dtype), width, pieces)
+    # Only the picked elements of the table are touched. A scatter both reads and writes them.
+    touched = {"gather": 1, "scatter": 2, "wrap": 0}[action] * indices.size * table.dtype.itemsize
+    work = Work(program.name, bytes_of(picked, indices) + touched)
+    gpu.launch_over(program, math.prod(shape), *operands, work=work)
 
 
 @variant("any_dtype_indexing", "gather")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,7 +18,8 @@ from ..common.aliases import DeviceFunction, Element, Pointer, Real, Sizes, Stri
 from ..common.arrivals import arrives_last, new_counters
 from ..common.axes import Axis, columns, kept_and_reduced
 from ..common.formulas import larger, smaller
-from ..common.lanes import fill, is_aligned, lanes
+from ..common.lanes import fill, is_aligned, lanes, width_for
+from ..common.rows import LONGEST_FOR_A_WARP, MOST_WARPS, is_long, launch_rows, team
 from ..language import (
     SIMULATED,
     WARP,
@@ -245,6 +247,48 @@ def _sum_to(x: Array, shape: tuple[int, ...], dtype: DTypeLike | None = None) ->
     padded = (*[-1] * (x.ndim - len(shape)), *shape)
     axes = tuple(axis for axis, size in enumerate(x.shape) if padded[axis] != size)
     return reshape(_sum(x, axes, False, 1, dtype), tuple(shape))
+
+
+@specialised
+def first_extreme(dtype: str, of_largest: bool, whole_block: bool, width: int) -> Program:
+    """The place of each row's first largest or smallest float, in one pass. A NaN is both."""
+    real, (place, _, largest), read = np.dtype(dtype).type, team(whole_block), lanes(width).read
+    lowest, whole = real(-math.inf), np.int64
+
+    def kernel(out: Pointer, x: Pointer, rows: int, count: int) -> None:
+        tops, places = shared(real, MOST_WARPS), shared(whole, MOST_WARPS)
+        start, stride, member, size = place()
+        for row in range(start, rows, stride):
+            best, found = lowest, member * width
+            for column in range(member * width, count, size * width):
+                values = read(x, row * count + column)
+                for lane in range(width):
+                    value = values[lane] if of_largest else -values[lane]
+                    if best == best and not value <= best:
+                        best, found = value, column + lane
+            top = largest(best, tops)
+            found = -largest(-found if best == top or best != best else -count, places)
+            if member == 0:
+                out[row] = found
+
+    return Program(kernel, f"*int64 *{dtype} int64 int64")
+
+
+@gpu_call(writes=1)
+def _find_in_rows(gpu: Gpu, out: Array, x: Array, of_largest: bool) -> None:
+    program = first_extreme(stored(x.dtype), of_largest, is_long(x.shape[1]), width_for(gpu, x))
+    launch_rows(gpu, program, *x.shape, out, x, *x.shape)
+
+
+@launcher("argmax")
+def _position(x: Array, axis: int, keepdims: bool, of_largest: bool) -> Any:
+    """Other shapes need the two passes, whose threads can share a row in any number."""
+    out, count = results_of(reductions.position, x, axis, keepdims, of_largest), x.shape[axis]
+    is_row = x.dtype.kind == "f" and x.contiguous and math.prod(x.shape[axis + 1 :]) == 1
+    if not is_row or not WARP <= count <= max(out.size, 16) * LONGEST_FOR_A_WARP:
+        return NotImplemented
+    _find_in_rows(out, reshape(x, (out.size, count)), of_largest)
+    return out
 
 
 @specialised
