@@ -120,5 +120,6 @@ class CudaDevice(Device):
 
 def share(name: str, data: Any, may_copy: bool) -> Array:
     shared = borrow(name, data, may_copy)
+    check_dtypes(shared.gpu, shared.array.dtype)
     device = resolve(f"cuda:{shared.gpu.index}")
     return on_device(device, shared.array, shared.array.shape, shared.array.dtype)

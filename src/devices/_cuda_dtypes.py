@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from ..core.op import WITHOUT_BFLOAT16, Dtypes, OpRecord, with_activations
+from ..core.op import ANY_ONE_DTYPE, WITHOUT_BFLOAT16, Dtypes, OpRecord, with_activations
 
-# Products and their losses.
-_PRODUCTS: dict[str, Dtypes] = {
-    "linear_cross_entropy": WITHOUT_BFLOAT16,
-    "linear_cross_entropy_scaling": WITHOUT_BFLOAT16,
-    "linear_cross_entropy_grad": WITHOUT_BFLOAT16,
-    "linear_cross_entropy_of_rows": WITHOUT_BFLOAT16,
-}
-
-# Recurrent layers.
-_RECURRENT: dict[str, Dtypes] = {
-    "recurrent": WITHOUT_BFLOAT16,
-    "recurrent_grad": WITHOUT_BFLOAT16,
+# Softmax and its loss, whose sums and losses stay float32.
+_SOFTMAX: dict[str, Dtypes] = {
+    "softmax": with_activations("x", base=ANY_ONE_DTYPE, dtype=[0]),
+    "softmax_cross_entropy": with_activations("logits", dtype=[1]),
 }
 
 # Convolution, of any shape.
@@ -40,7 +32,7 @@ _IMAGES: dict[str, Dtypes] = {
     "avg_pool2d": WITHOUT_BFLOAT16,
 }
 
-_OWN = _PRODUCTS | _RECURRENT | _CUDNN | _IMAGES
+_OWN = _SOFTMAX | _CUDNN | _IMAGES
 
 
 def dtypes_on_gpu(op: OpRecord) -> Dtypes:

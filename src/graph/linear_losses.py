@@ -5,6 +5,7 @@ It applies where the logits are large, and where nothing else reads them or thei
 
 import math
 
+from ..core.device import CPU
 from ..ops.basic import ADD, SUM_TO
 from ..ops.linalg.matrix_products import BROADCAST_MUL, LINEAR, PRODUCT
 from ..ops.nn.linear_loss import FEWEST_CLASSES, LINEAR_LOSS
@@ -70,13 +71,13 @@ def _hoist(graph: Rewriter, value: int | None) -> bool:
 
 @rule(CROSS_ENTROPY)
 def fuse_linear_loss(graph: Rewriter, loss: Node) -> int | None:
-    """Only on the CPU, since other devices would take the op apart again."""
+    """Not across devices, some of which would take the op apart again. A GPU gains at any size."""
     (losses, backprop), (shape, dtype) = loss.outputs, graph.specs[loss.operands.logits]
     if graph.devices or shape[-1] < FEWEST_CLASSES:
         return None
     logits = graph.reshape_chain(loss.operands.logits)
     linear = graph.producer(logits[-1], LINEAR)
-    is_large = math.prod(shape) * dtype.itemsize >= LARGE_LOGITS_BYTES
+    is_large = graph.target is not CPU or math.prod(shape) * dtype.itemsize >= LARGE_LOGITS_BYTES
     if not (linear and is_large and all(map(graph.has_one_use, logits))):
         return None
     if graph.touches_bfloat16(linear):

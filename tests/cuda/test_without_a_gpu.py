@@ -116,7 +116,7 @@ def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
     tiling = tiles.tilings("float32")[0]
     for program, instructions in [
         (programs.formula("multiply", "float32", 2, 4), "ld.global.v4 st.global.v4"),
-        (softmax.softmax("classes", "float32", "int64", False), "shfl.sync ld.global.v4"),
+        (softmax.softmax("classes", "float32", "int64", False, 4, False), "shfl.sync ld.global.v4"),
         (products.tiled_product(tiling, True, False), "ld.global.v4 ld.shared.v4 fma.rn.f32"),
         (batch_norm.channel_mix("float32", 4, False), "ld.global.v4 st.global.v4"),
         (pooling.windowed("filtered", True, "float32", 4), "ld.global.v4 st.global.v4"),

@@ -10,7 +10,7 @@ from .._call cimport MAX_RANK
 
 import numpy as np
 
-from .array import dtype_named
+from .array import dtype_named, is_bfloat16
 
 
 cdef extern from "Python.h":
@@ -84,8 +84,8 @@ def export(
     """A capsule that keeps `owner` alive until its consumer is done."""
     cdef Exported filled
     cdef Description tensor = Description(
-        <void*>address, device[0], device[1], min(len(shape), MAX_RANK), CODES[dtype.kind],
-        8 * dtype.itemsize, 1, NULL, NULL, 0,
+        <void*>address, device[0], device[1], min(len(shape), MAX_RANK),
+        BFLOAT if is_bfloat16(dtype) else CODES[dtype.kind], 8 * dtype.itemsize, 1, NULL, NULL, 0,
     )
     cdef int axis
     for axis in range(tensor.ndim):
@@ -183,14 +183,16 @@ def consume(capsule):
         raise BufferError("from_dlpack: __dlpack__ gave no capsule, or one that has been used")
     lease.managed = managed
     kinds = [kind for kind, code in CODES.items() if code == tensor.code]
-    if not kinds or tensor.lanes != 1 or tensor.bits % 8:
+    is_narrow = tensor.code == BFLOAT and tensor.bits == 16
+    if not (kinds or is_narrow) or tensor.lanes != 1 or tensor.bits % 8:
         raise TypeError(f"from_dlpack: no dtype has code {tensor.code} and {tensor.bits} bits")
     shape, strides = [], None if tensor.strides == NULL else []
     for axis in range(tensor.ndim):
         shape.append(tensor.shape[axis])
         if strides is not None:
             strides.append(tensor.strides[axis])
+    dtype = dtype_named("bfloat16") if is_narrow else np.dtype(f"{kinds[0]}{tensor.bits // 8}")
     return (
-        lease, <size_t>tensor.data + tensor.byte_offset, shape, strides,
-        np.dtype(f"{kinds[0]}{tensor.bits // 8}"), (tensor.device_type, tensor.device_id), writable,
+        lease, <size_t>tensor.data + tensor.byte_offset, shape, strides, dtype,
+        (tensor.device_type, tensor.device_id), writable,
     )

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.array import Array, from_numpy, normalize_axis, promote_types
+from ..arrays.array import Array, empty, from_numpy, is_float_dtype, normalize_axis, promote_types
 from ..arrays.foreign import is_on_gpu, is_weak, overlaps_itself
-from ..launchers import reductions as _reductions
-from ..launchers import softmax as _softmax
 from ..launchers.elementwise import Formula, add_bias, cast, copy
-from .kernels import products
+from .kernels import products, reductions, softmax
+from .language import stored
 from .planning import templates_of
 from .runtime.exchange import CudaArray, Shared, share
 from .runtime.gpu import Gpu
@@ -25,8 +24,8 @@ _MULTIPLY = Formula("broadcast_mul", 2, "multiply")
 def _floats(name: str, *arrays: Array) -> list[Array]:
     """In the widest dtype among them."""
     for array in arrays:
-        if array.dtype.kind != "f":
-            raise TypeError(f"{name}: expected float32 or float64, not {array.dtype}")
+        if not is_float_dtype(array.dtype):
+            raise TypeError(f"{name}: expected bfloat16, float32 or float64, not {array.dtype}")
     dtype = reduce(promote_types, [array.dtype for array in arrays])
     return [cast(array, dtype) for array in arrays]
 
@@ -65,13 +64,15 @@ def _plan_broadcast_mul(a: Array, b: Array, out: Array | None) -> Any:
 def _plan_bias_add_grad(grad: Array, axis: int) -> Array:
     (values,) = _floats("bias_add_grad", grad)
     kept = normalize_axis("bias_add_grad", axis, grad.ndim)
-    return _reductions.total(values, tuple(x for x in range(grad.ndim) if x != kept), False)
+    out = empty((grad.shape[kept],), values.dtype)
+    reductions.sum_into(out, values, [axis for axis in range(grad.ndim) if axis != kept])
+    return out
 
 
 def _plan_cross_entropy(logits: Array, labels: Array, ignored: int | None, smoothing: float) -> Any:
     (logits,) = _floats("softmax_cross_entropy", logits)
-    labels = cast(labels, logits.dtype) if labels.dtype.kind == "f" else labels
-    return _softmax.cross_entropy(logits, labels, ignored, smoothing)
+    labels = cast(labels, stored(logits.dtype)) if is_float_dtype(labels.dtype) else labels
+    return softmax.cross_entropy(logits, labels, ignored, smoothing)
 
 
 def _uploaded(gpu: Gpu, data: object, weak: np.dtype[Any] | None) -> Array:
@@ -99,7 +100,7 @@ def _operands(
         )
     strong = [x for x in (a.array if a else first, b.array if b else second) if not is_weak(x)]
     dtype = getattr(strong[0], "dtype", None) if strong and alike else None
-    weak = dtype if dtype is not None and dtype.kind == "f" else np.dtype(np.float64)
+    weak = dtype if dtype is not None and is_float_dtype(dtype) else np.dtype(np.float64)
     left = a.array if a else _uploaded(gpu, first, weak)
     return gpu, left, b.array if b else _uploaded(gpu, second, weak if alike else None)
 

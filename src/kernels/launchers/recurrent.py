@@ -1,9 +1,9 @@
 """One layer and direction of an LSTM or a GRU, on arrays of (batch, length, features).
 
 An LSTM is told from a GRU by having a cell state. A GPU shares these launchers, and passes its own
-`project` and `run_steps`. Only they read `precision`, which on the CPU is whether autocast is on.
+`product` and `run_steps`. Only they read `precision`, which on the CPU is whether autocast is on.
 
-On the CPU the weights and any sequence but the memory may be bfloat16. Keywords give the dtypes of
+The weights and any sequence but the memory may be bfloat16. Keywords give the dtypes of
 those that are made. Only the backward pass can read bfloat16 gates: see `saved_sigmoid`.
 """
 
@@ -18,7 +18,7 @@ from ..arrays.launch import Kernel
 from . import microkernels
 from .elementwise import contiguous, copy, full, writable
 from .microkernels import Microkernel
-from .products import fused_product, linear
+from .products import fused_product
 from .reductions import total
 
 _RECUR = Kernel("recurrent", "recur", takes_bfloat16=True)
@@ -88,23 +88,19 @@ def recur(
     lengths: Array | None,
     reverse: bool,
     precision: Any,
-    project: Callable[..., Array] = linear,
+    product: Callable[..., Array] = fused_product,
     run_steps: Callable[..., None] = _run_steps,
     dtype: DTypeLike | None = None,
     gates_dtype: DTypeLike | None = None,
 ) -> tuple[Array, ...]:
     """The outputs, what the backward pass needs (the gates and the memory), and the last states."""
-    if gates_dtype is None and is_bfloat16(x.dtype):
-        gates_dtype = hidden.dtype
+    gates_dtype = hidden.dtype if gates_dtype is None else gates_dtype
     if weight_ih is None:
-        wanted = hidden.dtype if gates_dtype is None else gates_dtype
-        is_alike = is_bfloat16(wanted) == is_bfloat16(x.dtype)
-        gates = writable(x) if is_alike else copy(x, empty(x.shape, wanted))
-    elif gates_dtype is None:
-        gates = project(contiguous(x), weight_ih, bias_ih, precision)
+        is_alike = is_bfloat16(gates_dtype) == is_bfloat16(x.dtype)
+        gates = writable(x) if is_alike else copy(x, empty(x.shape, gates_dtype))
     else:
         factors = bias_ih, contiguous(x), weight_ih, None
-        gates = fused_product(*factors, False, True, False, False, precision, gates_dtype)
+        gates = product(*factors, False, True, False, False, precision, gates_dtype)
     shape = *x.shape[:2], hidden.shape[1]
     out, memory = empty(shape, hidden.dtype if dtype is None else dtype), empty(shape, hidden.dtype)
     state = _state(hidden, hidden), cell and _state(cell, cell)

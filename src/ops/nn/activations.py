@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from ...core.batching import by_broadcasting
-from ...core.dispatch import Op
+from ...core.dispatch import Op, is_differentiated
 from ...core.op import BY_DECOMPOSITION, in_place
 from ...core.promotion import as_float, as_tensor
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
-from ...kernels.arrays.array import normalize_axis
+from ...kernels.arrays.array import is_bfloat16, normalize_axis
 from ...kernels.launchers import softmax as _softmax
 from ..arguments import real
 from ..basic import SUM_TO
@@ -18,6 +18,7 @@ from ..formulas import float_function, fma, formula, inlined
 from ..math.arithmetic import STRONG_MULTIPLY, abs, clip, log, maximum, minimum
 from ..math.logic import where
 from ..math.transcendental import erf, exp, exp_nonpositive, expm1, log1p, sigmoid
+from ..precision import narrowed, widened
 from ..shape.manipulation import moveaxis
 
 __all__ = [
@@ -230,6 +231,8 @@ def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
 
 def _normalized(name: str, x: TensorLike, axis: int, logarithm: bool) -> Tensor:
     x = as_float(name, x)
+    if is_bfloat16(x.dtype) and is_differentiated(x):  # the rule needs the result before rounding
+        return narrowed(_normalized(name, widened(x), axis, logarithm), x.dtype)
     if normalize_axis(name, axis, x.ndim) == x.ndim - 1:
         return _SOFTMAX(x, logarithm)
     return moveaxis(_SOFTMAX(moveaxis(x, axis, -1), logarithm), -1, axis)

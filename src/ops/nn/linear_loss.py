@@ -251,11 +251,11 @@ def linear_cross_entropy(
     labels = as_tensor(_NAME, labels)
     _check_shapes(x, weight, bias, labels)
     dtype, flat = x.dtype, RESHAPE(labels, (labels.size,))
+    autocast = may_round(x)
     if x.device is not CPU:  # where the dispatch would round the sum before it is divided
-        x = widened(x)
+        x, autocast = widened(x), autocast or is_bfloat16(dtype)
     problem = RESHAPE(x, (labels.size, x.shape[-1])), weight, bias, flat, ignored, smoothing
     fuses = weight.shape[0] >= FEWEST_CLASSES and x.size > 0
-    autocast = may_round(x)
     if reduction == "none":
         losses: Tensor = (_EACH if fuses else _each_unfused)(*problem, autocast)
         return narrowed(RESHAPE(losses, labels.shape), dtype)

@@ -158,14 +158,14 @@ def stager(
     return begin, fetch, put
 
 
-def _unrolled(count: int, body: DeviceFunction) -> DeviceFunction:
+def unrolled(count: int, body: DeviceFunction) -> DeviceFunction:
     """Calls `body(first + n, given)` for each n below a power of two.
 
     The compiler would keep a loop with a long body, and the registers that it indexes would spill.
     """
     if count == 1:
         return body
-    half, later = _unrolled(count // 2, body), count // 2
+    half, later = unrolled(count // 2, body), count // 2
 
     @device_function
     def both(first: int, given: Any) -> None:
@@ -205,7 +205,7 @@ def for_each_quad(tiling: Tiling, use: DeviceFunction) -> DeviceFunction:
         row, column = row + (i >> 2) * lower + (i & 3), column + quad * further
         use(given[1], row, column, given[0], 4 * number)
 
-    return _unrolled(tiling.span * quads, one)
+    return unrolled(tiling.span * quads, one)
 
 
 @device_function
@@ -247,7 +247,7 @@ def outer_products(tiling: Tiling) -> DeviceFunction:
             for j in range(span):
                 sums[i * span + j] += left[i] * right[j]
 
-    add_all = _unrolled(depth, add_one)
+    add_all = unrolled(depth, add_one)
 
     @device_function
     def add(sums: Pointer, a: Pointer, a_first: int, b: Pointer, b_first: int) -> None:

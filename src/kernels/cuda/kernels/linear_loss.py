@@ -7,18 +7,28 @@ from typing import Any
 import numpy as np
 
 from ...arrays.array import Array, empty, matrix_transpose, scalar
-from ...launchers.elementwise import Formula, cast, contiguous, copy
+from ...launchers.elementwise import Formula, cast, contiguous
 from ...launchers.reductions import total
-from ...launchers.softmax import cross_entropy
-from ...launchers.views import narrow, reshape
+from ...launchers.views import narrow, reshape, subscript
+from ..alignment import with_aligned_rows
+from ..language import stored
+from ..runtime.cublas import ALIGNED
 from ..runtime.gpu import launcher
-from .products import linear, multiply_into
-from .softmax import check_labels
+from .products import as_factor, multiply_into
+from .reductions import sum_into
+from .softmax import Task, check_labels, run_rows
 
-BLOCK_BYTES = 1 << 27  # of logits
+BLOCK_BYTES = 1 << 28  # of logits. Each block goes over the weight's gradient again.
 _NAME = "linear_cross_entropy"
-_ADD, _MULTIPLY = Formula("add", 2), Formula("multiply", 2)
 _WHERE, _NOT_EQUAL = Formula("where", 3), Formula("not_equal", 2)
+
+
+def _block_rows(rows: int, row_bytes: int) -> int:
+    """The blocks are about equal, and suit the tensor cores if they are large enough."""
+    most = max(BLOCK_BYTES // row_bytes, 1)
+    unit = next(n for n in (16 * ALIGNED, ALIGNED, 1) if n <= most)
+    blocks = max(-(-rows // (most - most % unit)), 1)
+    return max(-(-rows // (blocks * unit)), 1) * unit
 
 
 @launcher("linear_cross_entropy_grad")
@@ -34,34 +44,40 @@ def _losses_and_gradients(
     wanted: tuple[bool, bool, bool] = (False, False, False),
     name: str = _NAME,
 ) -> tuple[Array, ...]:
-    """The first block sets the parameters' gradients, and the rest add to them."""
-    rows, classes, zero = x.shape[0], weight.shape[0], scalar(0, x.dtype)
-    losses, shapes = empty((rows,), x.dtype), (x.shape, weight.shape, (classes,))
-    gradients = [empty(s, x.dtype) if w else None for s, w in zip(shapes, wanted, strict=True)]
+    """The logits have the factors' dtype. One kernel adds the bias, and leaves the scaled slopes.
+
+    The first block sets the weight's gradient, and the rest add to it.
+    """
+    rows, classes, dtype = x.shape[0], weight.shape[0], np.dtype(stored(x.dtype))
+    losses, shapes = empty((rows,), dtype), (x.shape, weight.shape, (classes,))
+    gradients = [empty(s, dtype) if w else None for s, w in zip(shapes, wanted, strict=True)]
     (by_x, by_weight, by_bias), labels = gradients, contiguous(cast(labels, np.int64))
-    check_labels(labels, classes, ignored, name)  # first, since a block numbers only its own rows
-    block = max(BLOCK_BYTES // (classes * x.dtype.itemsize), 1)
-    for start in range(0, rows, block):
+    if ignored is not None and by_weight:  # such a row may hold NaN
+        kept = _NOT_EQUAL(reshape(labels, (-1, 1)), scalar(ignored, labels.dtype))
+        x = _WHERE(kept, cast(x, dtype), scalar(0, dtype))
+    x, weight = as_factor(x, precision), as_factor(weight, precision)
+    bias, scales = bias and cast(bias, dtype), scales and contiguous(cast(scales, dtype))
+    block = _block_rows(rows, classes * x.dtype.itemsize)
+    starts, task = range(0, rows, block), Task("classes", name, ignored, smoothing)
+    if len(starts) > 1:  # first, since a block numbers only its own rows
+        check_labels(labels, classes, ignored, name)
+    parts = by_bias and (empty((len(starts), classes), dtype) if len(starts) > 1 else by_bias)
+    for number, start in enumerate(starts):
         span = 0, start, min(start + block, rows)
-        own_x, own_labels = narrow(x, *span), narrow(labels, *span)
-        own_scales = scales and reshape(narrow(scales, *span), (-1, 1))
-        if ignored is not None:  # such a row may hold NaN
-            kept = _NOT_EQUAL(reshape(own_labels, (-1, 1)), scalar(ignored, labels.dtype))
-            own_x = _WHERE(kept, own_x, zero)
-            own_scales = own_scales and _WHERE(kept, own_scales, zero)
-        logits = linear(own_x, weight, bias, precision)
-        logits.donated = True
-        found, slopes = cross_entropy(logits, own_labels, ignored, smoothing)
-        copy(found, narrow(losses, *span))
-        if own_scales is not None:
-            _MULTIPLY(slopes, own_scales, out=slopes)
-        if by_x is not None:
-            multiply_into(narrow(by_x, *span), slopes, weight, precision)
-        if by_weight is not None:
+        own_x, own_scales = narrow(x, *span), scales and narrow(scales, *span)
+        logits = with_aligned_rows((own_x.shape[0], classes), x.dtype)
+        multiply_into(logits, own_x, matrix_transpose(weight), precision)
+        slopes, own_losses = logits if any(wanted) else None, narrow(losses, *span)
+        run_rows(slopes, own_losses, logits, narrow(labels, *span), bias, own_scales, task)
+        if by_x:
+            multiply_into(narrow(by_x, *span), logits, weight, precision)
+        if by_weight:
             so_far = by_weight if start else None
-            multiply_into(by_weight, matrix_transpose(slopes), own_x, precision, so_far)
-        if by_bias is not None:
-            _ADD(total(slopes, (0,), False), by_bias if start else zero, out=by_bias)
+            multiply_into(by_weight, matrix_transpose(logits), own_x, precision, so_far)
+        if parts:
+            sum_into(parts if parts is by_bias else subscript(parts, (number,)), logits, (0,))
+    if by_bias and parts is not by_bias:
+        sum_into(by_bias, parts, (0,))
     return losses, *filter(None, gradients)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...arrays import dlpack as _dlpack
-from ...arrays.array import DTYPE_NAMES, Array
+from ...arrays.array import DTYPE_NAMES, Array, is_bfloat16
 from ...arrays.foreign import is_on_gpu
 from ...arrays.planning import alias, planned
 from ...launchers import elementwise
@@ -52,6 +52,8 @@ class CudaArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         array = self._array
+        if is_bfloat16(array.dtype):  # an error that lets a consumer try DLPack next
+            raise AttributeError("__cuda_array_interface__ has no code for bfloat16; use DLPack")
         with self._gpu as gpu:
             address = gpu.address(array) if array.size else 0
         return {
@@ -79,6 +81,8 @@ class CudaArray:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if tuple(dl_device) != (_HOST, 0) or copy is False:
                 raise BufferError(f"__dlpack__: cannot export from a GPU to device {dl_device}")
+            if is_bfloat16(self.dtype):
+                return _dlpack.as_bfloat16(self.copy_to_host().view(np.uint16).__dlpack__())
             return self.copy_to_host().__dlpack__()
         stream = STREAM if stream is None else operator.index(stream)
         if stream == 0 or stream < _UNORDERED:
@@ -124,7 +128,7 @@ def borrow(name: str, data: Any, may_copy: bool = True) -> Shared:
     by_dlpack = hasattr(data, "__dlpack__")
     given, stream = _by_dlpack(data, may_copy) if by_dlpack else _by_interface(name, data)
     owner, address, shape, steps, dtype, (_, index), writable = given
-    if dtype.name not in DTYPE_NAMES or dtype.name == "bfloat16" or not dtype.isnative:
+    if dtype.name not in DTYPE_NAMES or not dtype.isnative:
         raise TypeError(f"{name}: a CUDA array of {dtype} must first be converted by its library")
     if address % dtype.itemsize:
         raise ValueError(f"{name}: the CUDA array's elements are not aligned")
