@@ -99,7 +99,8 @@ def softmax(
     logarithm, values_only = kind == "log_softmax", kind == "logsumexp"
     by_class, by_chance, item = kind == "classes", kind == "probabilities", np.dtype(dtype).itemsize
     is_loss, last_lane = by_class or by_chance, 7 if width == 8 else 16 // item - 1
-    batch, quads = _IN_FLIGHT // (width * item) if whole_block else 1, width // 4
+    loaded = width * item * (2 if biased and width == 4 else 1)
+    batch, quads = _IN_FLIGHT // loaded if whole_block else 1, width // 4
     (load, store, _), write_quad, room = lanes(width), lanes(4).write, batch * width
 
     @device_function
