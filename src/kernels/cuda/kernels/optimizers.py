@@ -140,13 +140,13 @@ def optimizer_step(rule: str, dtype: str, has_bfloat16: bool) -> Program:
 
         @device_function
         def update(row: Pointer, rates: Pointer, at: int, index: int) -> None:
+            weight, momentum = fetch(row[_WEIGHT], at), fetch(row[_MOMENTUM], at)
+            square, third = fetch(row[_MEAN_SQUARE], at), fetch(row[_PEAK_OR_MEAN], at)
             new = registers(real, room)
             if has_bfloat16 and row[_GRAD + _IS_NARROW]:
                 gather(new, bfloat16_at(row[_GRAD + _ADDRESS]), row, index)
             else:
                 gather(new, pointer_at(real, row[_GRAD + _ADDRESS]), row, index)
-            weight, momentum = fetch(row[_WEIGHT], at), fetch(row[_MOMENTUM], at)
-            square, third = fetch(row[_MEAN_SQUARE], at), fetch(row[_PEAK_OR_MEAN], at)
             for lane in range(width):
                 old = new[lane], weight[lane], momentum[lane], square[lane], third[lane]
                 made = moved(old, row, rates)
@@ -233,7 +233,6 @@ def _follower(gpu: Gpu, x: Array | None, is_flat: bool) -> list[int]:
     return [gpu.address(x), is_bfloat16(x.dtype), False, *sizes, *steps]
 
 
-@variant("optimizers", "step")
 def step(
     gpu: Gpu,
     launch: Launch,
@@ -265,3 +264,6 @@ def step(
     program = optimizer_step(_RULES[settings.rule], weight.dtype.name, has_bfloat16)
     sizes, work = (len(rows), settings.group, settings.tick), Work(program.name, nbytes)
     gpu.launch(program, grid, gpu.block, table, options, counts, gpu.status, sizes, work=work)
+
+
+variant("optimizers", "step")(step)

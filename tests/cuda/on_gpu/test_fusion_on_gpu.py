@@ -1,0 +1,61 @@
+"""Random programs of elementwise ops, views and assignments, whose fusion must change no value."""
+
+import operator
+import random
+
+import numpy as np
+import pytest
+from gpu_arrays import normal
+
+import hotgrad as hg
+
+SHAPE = 4, 8
+UNARY = [
+    lambda x: x[::-1],
+    lambda x: x.T.reshape(SHAPE),
+    lambda x: x.reshape(8, 4).T,
+    lambda x: (x.reshape(-1) * 0.5).reshape(SHAPE),
+    lambda x: (x.reshape(2, 2, 8) - x[:2, None]).reshape(SHAPE),
+    lambda x: (x.T + 1).T,
+    lambda x: x.at[1:].set(x[:-1]),
+    lambda x: hg.concat([-x[:, 4:], x[:, :4]], 1),
+    lambda x: hg.sort(x, 0),
+    lambda x: x.astype("bfloat16").astype("float32"),
+    lambda x: x.T.astype("bfloat16").astype("float32").T,
+]
+BINARY = [
+    operator.add,
+    operator.sub,
+    lambda a, b: hg.maximum(a, b[1]),
+    lambda a, b: a - b[:, 2:3],
+    lambda a, b: hg.where(a > b, a, b[0, 0]),
+]
+
+
+def run(seed, variables, opt, x):
+    draw, values = random.Random(seed), [x]
+    for _ in range(16):
+        a, b = (draw.choice(values[-4:] + values[:1] + variables) for _ in range(2))
+        if (kind := draw.random()) < 0.12:
+            draw.choice(variables).assign(a * 0.5)
+        elif kind < 0.2:
+            opt.step([values[-1], None])
+        else:
+            values.append(draw.choice(UNARY)(a) if kind < 0.7 else draw.choice(BINARY)(a, b))
+    return [value + 0 for value in values[::3] + values[-1:]]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, 16))]
+)
+def test_a_fused_step_gives_what_the_cpu_s_plain_ops_do(seed):
+    histories = []
+    for device, wrapped in ("cpu", lambda function: function), ("cuda", hg.function):
+        variables = [hg.Variable(hg.tensor(normal(SHAPE, seed=x), device=device)) for x in (8, 9)]
+        opt = hg.optim.SGD(variables, 0.5)
+        step = wrapped(lambda x, variables=variables, opt=opt: run(seed, variables, opt, x))
+        histories.append([])
+        for call in range(5):
+            results = step(hg.tensor(normal(SHAPE, seed=call), device=device))
+            histories[-1] += [x.numpy() for x in results + variables]
+    np.testing.assert_array_equal(*histories)
