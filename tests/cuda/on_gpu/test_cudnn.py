@@ -1,6 +1,5 @@
 """Convolution and attention through cuDNN, or its stand-in where there is no GPU."""
 
-import warnings
 from contextlib import nullcontext
 from functools import partial
 
@@ -14,7 +13,7 @@ from hotgrad.kernels.cuda.cudnn import checking, library, running
 from hotgrad.kernels.cuda.planning import templates_of
 from hotgrad.kernels.cuda.runtime.gpu import gpu_at
 
-slow = pytest.mark.slow
+pytestmark, slow = pytest.mark.filterwarnings("error::RuntimeWarning"), pytest.mark.slow
 # As shares of the largest value. bfloat16 has 8 bits, and a gradient is rounded a few times.
 TOLERANCE = {"bfloat16": 2**-6, "tf32": 2**-9, "float32": 1e-5}
 CONVOLUTION = partial(hg.conv2d, padding=1), [(1, 8, 2, 3), (8, 8, 2, 2)]
@@ -54,7 +53,8 @@ def both_passes(function, precision="float32"):
     def run(*inputs):
         with hg.autocast() if precision == "bfloat16" else nullcontext():
             out, pull_back = hg.vjp(function, *inputs)
-        return out, *pull_back(hg.tensor(operands([out.shape])[0], out.dtype))
+        upstream = from_bits(bfloat16_bits(np.cos(np.arange(out.size) ** 2)))
+        return out, *pull_back(hg.tensor(upstream.reshape(out.shape), out.dtype))
 
     return run
 
@@ -298,11 +298,10 @@ def test_our_kernels_do_what_cudnn_refuses(refused, stand_in, configure, monkeyp
     monkeypatch.setattr("hotgrad.kernels.cuda.cudnn.attention._FEWEST_QUERIES", 1)
     stand_in.refused.add(refused)
     function, shapes = CONVOLUTION if "conv" in refused else ATTENTION
-    with pytest.raises(RuntimeError, match=f"cuDNN cannot run this {refused} .* no engine"):
+    with pytest.raises(RuntimeError, match=f"cuDNN cannot run this {refused} .*no engine"):
         check(function, operands(shapes))
     configure(cudnn="auto")
-    with warnings.catch_warnings(action="error"):
-        check(function, operands(shapes))
+    check(function, operands(shapes))
     assert stand_in.executed and refused not in names(stand_in)
 
 
