@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays.array import BFLOAT16_BITS, Array, empty
+from ...arrays.array import BFLOAT16_BITS, Array, empty, is_bfloat16
 from ...arrays.planning import Planning
 from ...launchers import convolution as common
 from ...launchers.elementwise import cast, copy
@@ -109,7 +109,7 @@ def _result(
 
 def _image_in(x: Array, dtype: Any) -> Array:
     """Dense, with its channels last."""
-    is_ready = x.dtype == dtype and x.dense
+    is_ready = x.dense and is_bfloat16(x.dtype) == is_bfloat16(dtype)
     return x if is_ready else copy(x, empty(x.shape, dtype, _CHANNELS_LAST))
 
 

@@ -443,8 +443,9 @@ def attend_grad(tiling: Tiling, by_keys: bool, follows: bool, least_blocks: int 
         fill(sums, _SQUARE, zero)
         fill(v_sums, _SQUARE, zero)
         for member in range(group):
-            number = low_word(own_number * group + member)
-            head = low_word(own_head * group + member)
+            number, head = own_number, own_head
+            if by_groups:
+                number, head = low_word(number * group + member), low_word(head * group + member)
             by_query = (
                 _head_of(q, q_steps, sample, head, queries),
                 _head_of(g, g_steps, sample, head, queries),
