@@ -13,6 +13,7 @@ from . import (
     products,
     rotations,
     row_norms,
+    slices,
 )
 from .activations import keep_activations_in_bfloat16
 from .graph import Graph, Node
@@ -51,6 +52,7 @@ PASSES = (
     [used_rows_rule()],
     [skip_identity, fold_constants],
     rotations.RULES,
+    [slices.join_slices],
     epilogues.INTO_CONVOLUTIONS,
     [linear_losses.fuse_linear_loss],
     [epilogues.relu_grad_before_unpooling],

@@ -1,7 +1,10 @@
 """Rules that give matrix products one form, and stack many small ones into a few."""
 
+from typing import Any
+
+from ..core.device import CPU
 from ..ops.basic import CONCAT
-from ..ops.linalg.matrix_products import LINEAR, MATMUL, PRODUCT
+from ..ops.linalg.matrix_products import BIAS_ADD, LINEAR, MATMUL, PRODUCT
 from .graph import Node
 from .rewriting import Rewriter, rule
 
@@ -16,9 +19,18 @@ _STACKED_DEPTH = 256
 def as_product(graph: Rewriter, node: Node) -> Node:
     """Later rules then need know only PRODUCT, which can also add, mask and apply relu."""
     a, b, *bias = node.inputs
-    options = {"addend": bias[0], "transpose_b": True} if node.op is LINEAR else {}
+    options: dict[str, Any] = {"addend": bias[0], "transpose_b": True} if node.op is LINEAR else {}
     dtype, autocast = graph.specs[node.output].dtype, node.attrs.autocast
-    return Node.of(PRODUCT, node.outputs, a=a, b=b, autocast=autocast, dtype=dtype, **options)
+    options |= {"a": a, "b": b, "autocast": autocast, "dtype": dtype}
+    is_biased = options.get("addend") is not None and len(graph.shape(bias[0])) == 1
+    if is_biased and autocast and graph.target is not CPU and not graph.touches_bfloat16(node):
+        # There the bias takes a pass of its own, and what that reads may then be bfloat16.
+        product, last = (
+            graph.emit(PRODUCT, **options | {"addend": None}),
+            len(graph.shape(node.output)) - 1,
+        )
+        return Node.of(BIAS_ADD, node.outputs, product, bias[0], axis=last)
+    return Node.of(PRODUCT, node.outputs, **options)
 
 
 def _shallow_depth(graph: Rewriter, node: Node) -> int:

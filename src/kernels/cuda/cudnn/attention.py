@@ -148,7 +148,7 @@ def _operands(q: Array, k: Array, v: Array, mask: Array | None) -> list[Any]:
 
 
 def _widened(x: Array, dtype: Any) -> Array:
-    return x if x.dtype == dtype else copy(x, empty(x.shape, dtype, x.strides))
+    return x if is_bfloat16(dtype) else copy(x, empty(x.shape, dtype, x.strides))
 
 
 @launcher("attention")

@@ -324,7 +324,9 @@ def _norm_grad_of_sum(
         return NotImplemented
     wide = sums_dtype(x)
     out, totals = empty(x.shape, wide if dtype is None else dtype), empty((sums, x.shape[-1]), wide)
-    differs = copies and copy_dtype is not None and copy_dtype != out.dtype
+    differs = (
+        copies and copy_dtype is not None and is_bfloat16(copy_dtype) != is_bfloat16(out.dtype)
+    )
     copy = empty(x.shape, copy_dtype) if differs else None
     rows: Any = [each and dense_rows(each) for each in (out, copy, x, addend, g, second, third)]
     _backward(*rows[:2], totals, _vector(weight, x), *rows[2:], centered=centered, eps=eps)
