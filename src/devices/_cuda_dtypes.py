@@ -18,21 +18,7 @@ _CUDNN: dict[str, Dtypes] = {
     "conv2d_weight_grad": with_activations("x upstream", factors="x upstream"),
 }
 
-# Batch norm, pooling and the like.
-_IMAGES: dict[str, Dtypes] = {
-    "channel_moments": WITHOUT_BFLOAT16,
-    "batch_norm": WITHOUT_BFLOAT16,
-    "batch_norm_grad": WITHOUT_BFLOAT16,
-    "activated_batch_norm": WITHOUT_BFLOAT16,
-    "batch_norm_sums": WITHOUT_BFLOAT16,
-    "batch_norm_input_grad": WITHOUT_BFLOAT16,
-    "gate_grad": WITHOUT_BFLOAT16,
-    "pool2d_grad": WITHOUT_BFLOAT16,
-    "max_pool2d": WITHOUT_BFLOAT16,
-    "avg_pool2d": WITHOUT_BFLOAT16,
-}
-
-_OWN = _SOFTMAX | _CUDNN | _IMAGES
+_OWN = _SOFTMAX | _CUDNN
 
 
 def dtypes_on_gpu(op: OpRecord) -> Dtypes:

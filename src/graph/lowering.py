@@ -124,14 +124,17 @@ class _Lowering:
         """Whether nothing else can see the array's memory, so that it may be overwritten."""
         return self._holders[array.storage] == 1 and array.storage.planned and fills_storage(array)
 
-    def _update(self, node: Node, inputs: list[Any]) -> None:
+    def _update(self, node: Node, inputs: list[Any]) -> Any:
         for variable in node.variables:
             if not self._is_alone(array := self._array_of(variable)):
                 self._commit(variable, copy(array))
             elif array is self.lowered.variables[variable]:
                 self.lowered.written.add(variable)
         targets = tuple(map(self._array_of, node.variables))
+        if node.outputs:  # an ordinary op, which also updates them
+            return self._plan_op(node.op, inputs, node.attr_values, updated=targets)
         self._plan_op(node.op, (targets, tuple(inputs)), node.attr_values)
+        return []
 
     def _call(self, place: int, node: Node, inputs: list[Any]) -> Any:
         op, values = node.op, node.inputs
@@ -170,7 +173,7 @@ class _Lowering:
         elif op is ASSIGN:
             self._commit(variables[0], inputs[0])
         elif variables:
-            self._update(node, inputs)
+            made = self._update(node, inputs)
         elif op.on_host and self._plan_op is _plan_on_cpu:
             made = [empty(*self._graph.specs[value]) for value in outputs]
             self.lowered.steps.append(HostCall(op, inputs, attrs, made))

@@ -5,12 +5,14 @@ A *gate* is one factor for each channel of each image, as in squeeze-and-excitat
 
 import numpy as np
 
+from ..core.device import CPU
 from ..core.dispatch import Op
 from ..core.typing import Sizes
 from ..ops.basic import ADD, BROADCAST, MULTIPLY, SUM_TO
 from ..ops.nn.activations import RELU, RELU_GRAD, SILU_GRAD
 from ..ops.nn.fused_norms import ADD_ROWS_GRAD, BATCH_NORM_INPUT_GRAD, BATCH_NORM_SUMS, GATE_GRAD
 from ..ops.nn.normalization import BATCH_NORM, BATCH_NORM_GRAD, LAYER_NORM_GRAD, RMS_NORM_GRAD
+from .gpu_norms import in_one_step
 from .graph import Node
 from .rewriting import Rewriter, rule
 
@@ -60,7 +62,7 @@ def _fused_sums(graph: Rewriter, activation: Node, norm_grad: Node) -> Node | No
 
 
 @rule(BATCH_NORM_GRAD)
-def activation_grad_into_norm_grad(graph: Rewriter, node: Node) -> Node | None:
+def activation_grad_into_norm_grad(graph: Rewriter, node: Node) -> Node | int | None:
     """The norm's gradient makes two passes, and the first can also take the activation's."""
     g, (by_x, by_weight, by_bias) = node.operands.g, node.outputs
     activation = graph.producer(g, RELU_GRAD, SILU_GRAD)
@@ -68,6 +70,9 @@ def activation_grad_into_norm_grad(graph: Rewriter, node: Node) -> Node | None:
         activation and (sums := _fused_sums(graph, activation, node))
     ):
         return None
+    if graph.target is not CPU:
+        graph.replace(activation, in_one_step(graph, sums, node))
+        return by_x
     graph.replace(activation, sums)
     found = {"upstream": g, "by_weight": by_weight, "by_bias": by_bias}
     return Node.of(BATCH_NORM_INPUT_GRAD, (by_x,), **found, **_shared(node))

@@ -7,6 +7,7 @@ from ..core.dispatch import IDENTITY, apply
 from ..core.transform import as_tuple
 from . import (
     epilogues,
+    gpu_norms,
     linear_losses,
     lookup_products,
     norm_gradients,
@@ -62,6 +63,7 @@ PASSES = (
     norm_gradients.RULES,
     [row_norms.sums_into_row_norm_grad],
     epilogues.INTO_NORMS,
+    gpu_norms.RULES,
     [products.stack_shallow_products],
     [recompute_gate],
 )
@@ -69,4 +71,4 @@ PASSES = (
 
 def simplify(graph: Graph) -> Graph:
     graph = bring_together(update_variables_in_place(rewrite(graph, *PASSES)))
-    return keep_activations_in_bfloat16(graph)
+    return keep_activations_in_bfloat16(gpu_norms.track_running_statistics(graph))

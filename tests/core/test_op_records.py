@@ -40,7 +40,8 @@ def test_every_op_can_reach_a_device_that_has_only_primitives():
     ]
     # These depend on their pivots, step by step, so such a device leaves them to the host.
     factoring = {"cholesky", "cofactors", "det", "inv", "slogdet", "solve", "solve_triangular"}
-    assert set(stranded) <= {"read", "assign", *factoring}
+    only_for_gpus = {"tracked_moments", "pooled_batch_norm", "activated_batch_norm_grad"}
+    assert set(stranded) <= {"read", "assign", *factoring, *only_for_gpus}
 
 
 def test_a_bad_record_is_refused():

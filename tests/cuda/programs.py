@@ -5,7 +5,6 @@ import itertools
 from hotgrad.kernels.cuda.common import formulas, tiles
 from hotgrad.kernels.cuda.kernels import (
     attention,
-    batch_norm,
     chains,
     checks,
     convolution,
@@ -26,10 +25,20 @@ from hotgrad.kernels.cuda.kernels import (
     sorting,
     variance,
 )
+from hotgrad.kernels.cuda.kernels.channels import gates, gradients, moments, normalizing
 from hotgrad.kernels.cuda.language import with_bfloat16
 
 FLOATS, BOTH = ("float32", "float64"), (False, True)
 WIDTHS = 1, 4
+# The places of the images among the parameters of some kernels.
+_IMAGES = {
+    "windowed": (0, 1),
+    "filter_sums": (1, 2),
+    "distance_sums": (1,),
+    "channel_mix": (0, 1, 2),
+    "gradient_pass": (0, 4, 5, 6, 7),
+    "gate_sums": (4, 5),
+}
 PREDICATES = "truth equal not_equal less less_equal greater greater_equal logical_not is"
 
 
@@ -143,6 +152,30 @@ def rows_in_bfloat16():
     ]
 
 
+def image_kernels(dtype):
+    everything, plain = (True,) * 5, (True, False, False, False, False)
+    gated = True, False, False, True, True
+
+    def each_kernel(width):
+        return [
+            *_each(pooling.windowed, ["filtered", "mean", "largest"], BOTH, [dtype], [width]),
+            depthwise.filter_sums(dtype, width, 5),
+            moments.distance_sums(dtype, width),
+            normalizing.channel_mix(dtype, width, True, "relu", False),
+            normalizing.channel_mix(dtype, width, False, "silu", True),
+            gradients.gradient_pass(dtype, width, "sum and keep", everything, None),
+            *_each(gradients.gradient_pass, [dtype], [width], ["sum", "finish"], [gated], ["silu"]),
+            gradients.gradient_pass(dtype, width, "scale", plain, None),
+            gates.gate_sums(dtype, width),
+        ]
+
+    finishing = [moments.finish_moments(dtype), gradients.finish_gradients(dtype)]
+    found = [*each_kernel(1), *each_kernel(4), *finishing]
+    if dtype == "float32":
+        found += [with_bfloat16(x, *_IMAGES[x.name.partition("(")[0]]) for x in each_kernel(8)]
+    return found
+
+
 def other_kernels(dtype):
     return [
         *elementwise_kernels(dtype),
@@ -150,37 +183,7 @@ def other_kernels(dtype):
         with_bfloat16(attention.upstream_terms("float32", 8), 2, 3),
         convolution.zero_padding(4),
         with_bfloat16(convolution.zero_padding(8), 0),
-        *_each(pooling.windowed, ["filtered", "mean", "largest"], BOTH, [dtype], WIDTHS),
-        *_each(depthwise.filter_sums, [dtype], WIDTHS),
-        *_each(
-            reductions.reduction,
-            "sum max min prod squares find".split(),
-            [dtype],
-            [1],
-            [2],
-            [""],
-            [1],
-        ),
-        *_each(
-            reductions.reduction, ["squares", "find"], [dtype], [1], [1], ["kept", "reduced"], [4]
-        ),
-        reductions.running_sum(dtype),
-        *_each(softmax.softmax, ["softmax", "probabilities"], [dtype], [dtype], BOTH, [4], [False]),
-        softmax.softmax("log_softmax", dtype, dtype, False, 4, False),
-        softmax.softmax("logsumexp", dtype, dtype, False, 4, False),
-        softmax.softmax("classes", dtype, "int64", False, 4, False),
-        softmax.softmax("classes", dtype, "int32", True, 4, False),
-        softmax.softmax("classes", dtype, "int64", True, 4, True),
-        *_each(norms.normalization, [dtype], BOTH, BOTH, WIDTHS),
-        *_each(norms.parameter_sums, [dtype], WIDTHS),
-        *row_kernels(dtype),
-        *_each(batch_norm.distance_sums, [dtype], WIDTHS),
-        *_each(batch_norm.channel_mix, [dtype], WIDTHS, BOTH),
-        *_each(batch_norm.gradient_sums, [dtype], WIDTHS),
-        batch_norm.finish_moments(dtype),
-        batch_norm.finish_gradients(dtype),
-        *_each(recurrent.recurrent_step, [dtype], [3, 4], WIDTHS, [False]),
-        *_each(recurrent.recurrent_step_grad, [dtype], [3, 4], WIDTHS),
+        *image_kernels(dtype),
         sorting.sort_tiles(dtype),
         sorting.merge_runs(dtype, False),
         *_each(variance.spread_of_rows, [dtype], BOTH, WIDTHS, [32]),

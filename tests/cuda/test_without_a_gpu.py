@@ -110,7 +110,8 @@ def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
     import programs
 
     from hotgrad.kernels.cuda.common import tiles
-    from hotgrad.kernels.cuda.kernels import batch_norm, pooling, products, softmax
+    from hotgrad.kernels.cuda.kernels import pooling, products, softmax
+    from hotgrad.kernels.cuda.kernels.channels import normalizing
     from hotgrad.kernels.cuda.runtime import compiler
 
     tiling = tiles.tilings("float32")[0]
@@ -118,7 +119,7 @@ def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
         (programs.formula("multiply", "float32", 2, 4), "ld.global.v4 st.global.v4"),
         (softmax.softmax("classes", "float32", "int64", False, 4, False), "shfl.sync ld.global.v4"),
         (products.tiled_product(tiling, True, False), "ld.global.v4 ld.shared.v4 fma.rn.f32"),
-        (batch_norm.channel_mix("float32", 4, False), "ld.global.v4 st.global.v4"),
+        (normalizing.channel_mix("float32", 4, False, None, False), "ld.global.v4 st.global.v4"),
         (pooling.windowed("filtered", True, "float32", 4), "ld.global.v4 st.global.v4"),
     ]:
         ptx = compiler.compile_ptx(program, (9, 0))

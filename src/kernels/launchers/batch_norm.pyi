@@ -1,4 +1,4 @@
-from typing import final
+from typing import overload
 
 from numpy.typing import DTypeLike
 
@@ -6,26 +6,10 @@ from ..arrays.array import Array
 
 ACTIVATIONS: tuple[str | None, ...]
 
-@final
-class Operands:
-    x: Array
-    out: Array | None
-    mean: Array | None
-    variance: Array | None
-    scaling: Array | None
-    weight: Array | None
-    bias: Array | None
-    table: Array | None
-    addend: Array | None
-    g: Array | None
-    by_weight: Array | None
-    by_bias: Array | None
-    partial: Array | None
-    rectified: Array | None
-    gate: Array | None
-    offset: Array | None
-    def __init__(self, *operands: Array | None) -> None: ...
-
+@overload
+def as_planes(x: Array, array: Array) -> Array: ...
+@overload
+def as_planes(x: Array, array: Array | None) -> Array | None: ...
 def channel_moments(x: Array, eps: float) -> tuple[Array, Array, Array]: ...
 def batch_norm(
     x: Array,

@@ -31,20 +31,12 @@ cdef class Operands:
     else have an element for each channel.
     """
 
-    cdef readonly Array x, out, mean, variance, weight, bias, addend, g, by_weight, by_bias
-    cdef readonly Array scaling  # the rows of a Scaling, if the moments are those of `x`
-    cdef readonly Array table  # room for the kernel's five numbers for each channel
-    cdef readonly Array partial  # room for (chunks, 2, channels) sums in float64
-    cdef readonly Array rectified  # the result of a relu, which masks the gradient
-    cdef readonly Array gate, offset  # (images, channels)
-
-    def __init__(self, *operands):
-        """From those of a launch."""
-        (
-            self.x, self.out, self.mean, self.variance, self.scaling, self.weight, self.bias,
-            self.table, self.addend, self.g, self.by_weight, self.by_bias, self.partial,
-            self.rectified, self.gate, self.offset,
-        ) = operands
+    cdef Array x, out, mean, variance, weight, bias, addend, g, by_weight, by_bias
+    cdef Array scaling  # the rows of a Scaling, if the moments are those of `x`
+    cdef Array table  # room for the kernel's five numbers for each channel
+    cdef Array partial  # room for (chunks, 2, channels) sums in float64
+    cdef Array rectified  # the result of a relu, which masks the gradient
+    cdef Array gate, offset  # (images, channels)
 
     cdef int run(self, Kernel kernel, double eps, object activation) except -1:
         cdef Settings settings
@@ -161,6 +153,12 @@ cdef int take_sums(Operands operands, const Order* order, double eps, object act
     operands.run(SUMS, eps, activation)
     operands.partial = None
     return 0
+
+
+def as_planes(Array x not None, Array array):
+    """An array of the shape of `x`, as the kernels see that."""
+    cdef Order order = order_of(x)
+    return planes(&order, array)
 
 
 def channel_moments(Array x not None, eps):

@@ -60,6 +60,10 @@ def _pools_by_planes(x: Array) -> bool:
     return 1 < x.shape[1] <= _FEW_CHANNELS and x.contiguous
 
 
+def _is_in_planes(x: Array) -> bool:
+    return x.shape[1] > 1 and x.strides[1] > 1 and x.contiguous
+
+
 def suits_bfloat16(x: Array, *_: object) -> bool:
     """Whether a plan may give either direction bfloat16, or ask for a result of that `dtype`."""
     return _FEW_CHANNELS < x.shape[1] <= _MOST_CHANNELS
@@ -70,11 +74,18 @@ def _as_planes(x: Array) -> Array:
 
 
 def pool(
-    x: Array, slides: Slides, largest: bool = True, dtype: DTypeLike | None = None
+    x: Array,
+    slides: Slides,
+    largest: bool = True,
+    dtype: DTypeLike | None = None,
+    any_planes: bool = False,
 ) -> tuple[Array, Array | None]:
-    """The mean of each window, or its largest and which of its taps was the first to hold that."""
+    """The mean of each window, or its largest and which of its taps was the first to hold that.
+
+    With `any_planes`, any image whose channels are first in memory is pooled as it lies.
+    """
     batch, channels, height, width = x.shape
-    if _pools_by_planes(x):
+    if _pools_by_planes(x) or (any_planes and _is_in_planes(x)):
         planes, taps = pool(_as_planes(x), slides, largest, dtype)
         shape = batch, channels, *planes.shape[2:]
         return reshape(planes, shape), taps and reshape(taps, shape)
@@ -85,8 +96,10 @@ def pool(
     return channels_first(out), chosen and channels_first(chosen)
 
 
-def avg_pool(x: Array, slides: Slides, dtype: DTypeLike | None = None) -> Array:
-    return pool(x, slides, False, dtype)[0]
+def avg_pool(
+    x: Array, slides: Slides, dtype: DTypeLike | None = None, any_planes: bool = False
+) -> Array:
+    return pool(x, slides, False, dtype, any_planes)[0]
 
 
 def unpool(
@@ -95,9 +108,10 @@ def unpool(
     shape: tuple[int, ...],
     slides: Slides,
     dtype: DTypeLike | None = None,
+    any_planes: bool = False,
 ) -> Array:
     """The gradient of max pooling, or with no chosen taps that of average pooling."""
-    if _pools_by_planes(g):
+    if _pools_by_planes(g) or (any_planes and chosen and _is_in_planes(chosen)):
         planes = shape[0] * shape[1], 1, *shape[2:]
         return reshape(
             unpool(_as_planes(g), chosen and _as_planes(chosen), planes, slides, dtype), shape

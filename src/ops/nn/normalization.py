@@ -159,7 +159,7 @@ def _rows_op(name: str, gradient: Op) -> Op:
 
 LAYER_NORM_GRAD, RMS_NORM_GRAD = _rows_grad_op("layer_norm_grad"), _rows_grad_op("rms_norm_grad")
 LAYER_NORM, RMS_NORM = _rows_op("layer_norm", LAYER_NORM_GRAD), _rows_op("rms_norm", RMS_NORM_GRAD)
-_MOMENTS = Op(
+MOMENTS = Op(
     "channel_moments",
     _batch_norm.channel_moments,
     "x",
@@ -271,7 +271,7 @@ def batch_norm(
         )
     if center is not None and not all(isinstance(each, Variable) for each in running):
         raise TypeError("in training, running_mean and running_var must be Variables")
-    own_mean, own_variance, scaling = _MOMENTS(x, eps)
+    own_mean, own_variance, scaling = MOMENTS(x, eps)
     out = BATCH_NORM(x, own_mean, own_variance, scaling, weight, bias, eps)
     if isinstance(running_mean, Variable) and isinstance(running_var, Variable):
         with changed(recorders=()):

@@ -5,6 +5,7 @@ Images are row-major (batch, height, width, channels).
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 
 from ...arrays.array import Array
 from ...arrays.launch import Launch
+from ...launchers import pooling
 from ..common.aliases import Pointer, Sizes
 from ..common.lanes import lanes, width_for
 from ..language import (
+    WARP,
     Program,
     device_function,
     divide,
@@ -24,9 +27,11 @@ from ..language import (
     specialised,
     stored,
 )
-from ..runtime.gpu import Gpu, variant
+from ..runtime.costs import Work, bytes_of
+from ..runtime.gpu import Gpu, launcher, variant
 
 _STRIP = 4  # the pixels of a line that one thread makes, which share their taps
+_SECTOR_BYTES = 32  # the least that is read from memory
 
 
 @device_function
@@ -55,8 +60,8 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
     """A thread takes a strip of `out`. The kinds are "filtered", "mean" and "largest".
 
     `sizes` are the count of threads, the strips in a line, the height and width of `out`, the
-    height, width and channels of `source`, and the window's height and width. In the transpose, a
-    strip's pixels lie a stride apart, so that the same taps reach them all.
+    height, width and channels of `source`, and the window's height and width. A strip's pixels lie
+    `apart`, and their sources a `jump` apart. In the transpose the same taps must reach them all.
     """
     real, (read, write, _) = np.dtype(dtype).type, lanes(width)
     filtered, averaged, largest = kind == "filtered", kind == "mean", kind == "largest"
@@ -66,20 +71,26 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
     tap_type = whole.type
 
     @device_function
-    def take(found: Pointer, best: Pointer, first: int, operands: Any, at: int, tap: int) -> None:
+    def take(
+        found: Pointer, best: Pointer, first: int, operands: Any, at: int, tap: int, inside: bool
+    ) -> None:
+        """It reads even what it will not use, so that a strip's loads are under way together."""
         source, chosen, weights = operands
         values = read(source, at)
         if routes:
             taps = read(chosen, at)
             for lane in range(width):
-                found[first + lane] += values[lane] if taps[lane] == tap else zero
+                found[first + lane] += values[lane] if inside & (taps[lane] == tap) else zero
             return
         for lane in range(width):
             value, own = values[lane], first + lane
-            if not chooses:
-                found[own] += value * weights[lane] if filtered else value
-            elif found[own] < value or value != value or best[own] < 0:
-                found[own], best[own] = value, tap
+            old, old_tap = found[own], best[own]
+            if chooses:
+                wins = inside & ((old < value) | (value != value) | (old_tap < 0))
+                found[own], best[own] = value if wins else old, tap_type(tap) if wins else old_tap
+            else:
+                total = old + (value * weights[lane] if filtered else value)
+                found[own] = total if inside else old
 
     def kernel(
         out: Pointer,
@@ -89,13 +100,14 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
         chosen: Pointer,
         sizes: Sizes,
         slide: Sizes,
+        apart: int,
+        jump: int,
         has_bias: int,
         relu: int,
     ) -> None:
         count, strips, out_height, out_width, height, breadth, channels, lines, columns = sizes
         found, best = registers(real, held), registers(tap_type, held)
         weights = registers(real, width)
-        apart, jump = (slide[1], 1) if transposed else (1, slide[1])
         for index in range(grid_thread(), count, grid_threads()):
             rest, channel = divide(index * width, channels)
             out_line, strip = divide(rest, strips)
@@ -107,7 +119,7 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
             leftmost = first_tap(out_x, slide[1], slide[3], slide[5])
             for line in range(lines):
                 across, row = leftmost, (image * height + down[0]) * breadth
-                is_read = down[1] == 0 and 0 <= down[0] < height
+                is_read = down[1] == 0 and 0 <= down[0] < height and breadth > 0
                 for tap in range(line * columns, (line + 1) * columns if is_read else 0):
                     if across[1] == 0:
                         if filtered:
@@ -116,9 +128,9 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
                                 weights[lane] = given[lane]
                         for pixel in range(_STRIP):
                             x = across[0] + pixel * jump
-                            if 0 <= x < breadth:
-                                at = (row + x) * channels + channel
-                                take(found, best, pixel * width, (source, chosen, weights), at, tap)
+                            inside, sources = (x >= 0) & (x < breadth), (source, chosen, weights)
+                            at = (row + (x if inside else 0)) * channels + channel
+                            take(found, best, pixel * width, sources, at, tap, inside)
                     across = _next_tap(across, slide[1])
                 down = _next_tap(down, slide[0])
             for own in range(held):
@@ -131,7 +143,7 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
                     if chooses:
                         write(chosen, at, best, pixel * width)
 
-    return Program(kernel, f"*{dtype} " * 4, f"*{whole.name}", "int64[9] int64[6] int64 int64")
+    return Program(kernel, f"*{dtype} " * 4, f"*{whole.name}", "int64[9] int64[6]", "int64 " * 4)
 
 
 def slide_over(
@@ -144,12 +156,20 @@ def slide_over(
     relu: int = 0,
 ) -> None:
     out, source, filters, bias, chosen = map(gpu.resident, arrays)
-    width, apart = width_for(gpu, out, source, filters, chosen), slide[1] if transposed else 1
-    strips = -(-out.shape[2] // (_STRIP * apart)) * apart
+    width, phases = width_for(gpu, out, source, filters, chosen), slide[1] if transposed else 1
+    needed, spread = -(-out.shape[2] // (_STRIP * phases)), 1
+    if needed and out.shape[3] * out.dtype.itemsize < _SECTOR_BYTES:
+        spread = -(-needed // -(-needed // WARP))  # neighbouring threads take neighbouring pixels
+    apart, jump = phases * spread, spread * slide[1] // phases
+    strips = -(-needed // spread) * apart
     count = out.shape[0] * out.shape[1] * strips * out.shape[3] // width
     sizes = count, strips, *out.shape[1:3], *source.shape[1:], *window
-    arguments = out, source, filters, bias, chosen, sizes, slide, bias is not None, relu
-    gpu.launch_over(windowed(kind, transposed, stored(out.dtype), width), count, *arguments)
+    program, arrays = windowed(kind, transposed, stored(out.dtype), width), (out, source, filters)
+    taps = (source if transposed else out).size * math.prod(window)
+    gpu.launch_over(
+        *(program, count, *arrays, bias, chosen, sizes, slide, apart, jump, bias is not None, relu),
+        work=Work(program.name, bytes_of(*arrays, bias, chosen), 2 * taps),
+    )
 
 
 @variant("pooling", "pool", "unpool")
@@ -159,3 +179,9 @@ def _pool(gpu: Gpu, launch: Launch) -> None:
     arrays = *((image, pooled) if transposed else (pooled, image)), None, None, chosen
     slide = x.stride_down, x.stride_across, x.padding_down, x.padding_across, 1, 1
     slide_over(gpu, kind, transposed, arrays, (x.height, x.width), slide)
+
+
+# Transposing would take longer than pooling, so an image whose channels are first stays so.
+launcher("max_pool2d")(functools.partial(pooling.pool, any_planes=True))
+launcher("avg_pool2d")(functools.partial(pooling.avg_pool, any_planes=True))
+launcher("pool2d_grad")(functools.partial(pooling.unpool, any_planes=True))

@@ -2,7 +2,6 @@
 
 from ..cudnn import attention, convolution  # noqa: F401
 from . import (  # noqa: F401
-    batch_norm,
     checks,
     fused_norms,
     indexing,
@@ -20,3 +19,4 @@ from . import (  # noqa: F401
     sorting,
     variance,
 )
+from .channels import gates, gradients, moments, normalizing  # noqa: F401
