@@ -51,5 +51,7 @@ def test_gpu_modelled_steps(bench, name):
     bench.figure(group, f"{name}, launches", len(step.works), "launches", launches)
     bench.figure(group, f"{name}, bytes", sum(x.nbytes for x in step.works) / 1e9, "GB")
     bench.figure(group, f"{name}, time", 1e3 * sum(x.seconds for x in step.works), "ms", most_time)
+    bench.figure(group, f"{name}, streams", step.streams, "streams")
+    bench.figure(group, f"{name}, critical path", 1e3 * step.critical_seconds, "ms")
     most_memory = 8 if name == "llama_large" else None
     bench.figure(group, f"{name}, memory", step.planned_bytes / 1e9, "GB", most_memory)

@@ -90,7 +90,9 @@ def test_reuse_does_not_keep_the_weights_gradients_from_running_beside_the_rest(
     assert plan_branches(tasks, sizes, 1).seconds == 101
 
 
-@pytest.mark.parametrize(("size", "most_buffers", "most_seconds"), [(MB, 34, 500 / 2), (1 << 30, 2, 501)])
+@pytest.mark.parametrize(
+    ("size", "most_buffers", "most_seconds"), [(MB, 34, 500 / 2), (1 << 30, 2, 501)]
+)
 def test_a_branch_that_falls_behind_holds_only_so_much_memory(size, most_buffers, most_seconds):
     tasks, sizes = backward_pass(50, 10), dict.fromkeys(range(51), size)
     plan = plan_branches(tasks, sizes, 4)

@@ -4,6 +4,7 @@ The stand-ins for the driver run a graph's nodes in another order at each launch
 """
 
 import ctypes
+import gc
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,6 @@ import small_models
 from gpu_arrays import normal
 
 import hotgrad as hg
-from hotgrad.array_api import cumulative_sum
 from hotgrad.devices import _cuda_replay
 from hotgrad.graph import branches
 from hotgrad.kernels.cuda.runtime import graphs, memory
@@ -20,6 +20,7 @@ from hotgrad.kernels.cuda.runtime.commands import issue
 from hotgrad.kernels.cuda.runtime.driver import DriverError
 from hotgrad.kernels.cuda.runtime.gpu import gpu_at
 from hotgrad.kernels.cuda.runtime.stream import STREAM
+from hotgrad.kernels.cuda.simulator.graphs import Graph
 
 
 @pytest.fixture
@@ -35,21 +36,22 @@ def steps():
         yield spy.call_args_list
 
 
-def summed(x, axis):
-    return cumulative_sum(x, axis=axis)
+def mixed(row):
+    """Three kernels that cannot be fused, two of whose results die on the way."""
+    for _ in range(3):
+        row = row + 2 * row[::-1]
+    return row
 
 
 def branching(x):
-    """Two strands that meet at the end. Each has results that die on the way."""
-    return sum(summed(summed(x, first), 1 - first) for first in (0, 1)) + summed(x, 0)
+    return mixed(x[0]) + mixed(x[:, 0])[:, None]
 
 
 def is_always_right():
     traced = hg.function(branching)
     for seed in range(5):
         x = np.round(9 * normal((2, 3), seed=seed))
-        expected = 2 * x.cumsum(0).cumsum(1) + x.cumsum(0)
-        if not np.array_equal(traced(hg.tensor(x, device="cuda")).numpy(), expected):
+        if not np.array_equal(traced(hg.tensor(x, device="cuda")).numpy(), branching(x)):
             return False
     return True
 
@@ -59,6 +61,17 @@ def test_independent_work_is_captured_on_several_streams(driver_calls):
     streams = {call[9] for call in driver_calls if call[0] == "cuLaunchKernel"}
     assert len(streams & set(gpu_at(0).capture_streams)) > 1
     assert [call[0] for call in driver_calls].count("cuGraphLaunch") == 4
+
+
+def test_the_model_runs_any_two_unordered_nodes_both_ways_round():
+    graph, rng, tails, follows = Graph(0), np.random.default_rng(0), {}, np.eye(60, dtype=bool)
+    for node, stream in enumerate(rng.integers(4, size=60).tolist()):
+        needs = {tails.get(stream), int(rng.integers(node)) if node % 3 else None} - {None}
+        graph.add(lambda node=node: node, stream, frozenset(needs))
+        follows[node] |= follows[list(needs)].any(0)
+        tails[stream] = node
+    places = np.array([np.argsort([work() for work in graph.next_order()]) for _ in range(4)])
+    assert np.array_equal((places[:, :, None] >= places[:, None]).all(0), follows)
 
 
 def test_a_missing_dependency_shows(modelled, monkeypatch):
@@ -85,7 +98,7 @@ def test_branches_change_no_bit_of_training(name, configure, steps, mode):
     results = []
     for choice in (False, True):
         configure(graphs=choice)
-        results.append(small_models.trained(name, "cuda", 6, traced=True))
+        results.append(small_models.trained(name, "cuda", 7, traced=True))
         assert any(turn.stream for turn in steps[-1].args[2]) == choice
     np.testing.assert_equal(*results)
 
@@ -130,7 +143,7 @@ def test_a_stage_changes_only_what_it_notes_as_written(name, autocast, modelled,
 
 
 def test_the_first_fault_is_reported_whichever_branch_it_is_on():
-    traced = hg.function(lambda x, a, b: (summed(x, 0)[a], x[b]))
+    traced = hg.function(lambda x, a, b: (mixed(x)[a], x[b]))
     x = hg.ones(3, device="cuda")
     traced(x, np.array([0]), np.array([1]))
     for _ in range(4):
@@ -151,6 +164,7 @@ def test_an_arena_takes_the_place_of_the_first_call_s_spare_buffers(monkeypatch,
     monkeypatch.setattr(memory, "_LARGE_ARENA", 1024)
     total = hg.Variable(hg.zeros((2, 3), device="cuda"))
     traced, device = hg.function(lambda x: total.assign_add(branching(x))[0]), total.device
+    gc.collect()  # earlier tests' steps
     device.empty_cache()
     traced(x := hg.ones((2, 3), device="cuda"))
     assert device.memory_stats()["cached"] >= 1024
@@ -160,7 +174,7 @@ def test_an_arena_takes_the_place_of_the_first_call_s_spare_buffers(monkeypatch,
     kept = hg.stop_gradient(total)  # so the step is recorded again, and finds its old arena
     traced(x)
     assert "cuMemFree_v2" not in {call[0] for call in driver_calls}
-    assert (kept[1, 2].item(), total[1, 2].item()) == (28, 42)
+    assert (kept[1, 2].item(), total[1, 2].item()) == (108, 162)
 
 
 def test_a_capture_that_fails_leaves_the_gpu_usable(monkeypatch):

@@ -90,7 +90,7 @@ class SimulatedDriver:
 
     def enqueue(self, stream: int, work: Work) -> None:
         if frontier := self.captured.get(stream):
-            self.captured[stream] = frontier.graph.add(work, frontier.nodes)
+            self.captured[stream] = frontier.graph.add(work, stream, frontier.nodes)
         else:
             self.queues[stream].waiting.append(work)
 

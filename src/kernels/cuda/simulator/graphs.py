@@ -15,10 +15,11 @@ class Graph:
 
     def __init__(self, origin: int) -> None:
         self.origin, self.is_open, self.is_valid, self.launches = origin, True, True, 0
-        self.works, self.needs = list[Work](), list[frozenset[int]]()
+        self.works, self.streams, self.needs = list[Work](), list[int](), list[frozenset[int]]()
 
-    def add(self, work: Work, needs: frozenset[int]) -> Frontier:
+    def add(self, work: Work, stream: int, needs: frozenset[int]) -> Frontier:
         self.works.append(work)
+        self.streams.append(stream)
         self.needs.append(needs)
         return Frontier(self, frozenset([len(self.works) - 1]))
 
@@ -26,12 +27,22 @@ class Graph:
         """Whether every node leads to one of these."""
         return len(nodes.union(*self.needs)) == len(self.works)
 
+    def _ranks(self) -> list[tuple[int, float]]:
+        """Each launch favours another stream, and then one favours none.
+
+        The favoured stream's nodes run as early as they may, so any two nodes that are not ordered
+        get to run both ways round. All other choices are random.
+        """
+        turns, count = [*dict.fromkeys([self.origin, *self.streams]), None], len(self.works)
+        favoured, generator = turns[self.launches % len(turns)], random.Random(self.launches)
+        due = [node if stream == favoured else count for node, stream in enumerate(self.streams)]
+        for node in reversed(range(count)):
+            for earlier in self.needs[node]:
+                due[earlier] = min(due[earlier], due[node])
+        return [(each, generator.random()) for each in due]
+
     def next_order(self) -> Iterator[Work]:
-        """Of the nodes that may run, launches in turn take the latest, any, the earliest, any."""
-        count, turn = len(self.works), self.launches % 4
-        ranks = list(range(count))[:: -1 if turn == 0 else 1]
-        if turn % 2:
-            random.Random(self.launches).shuffle(ranks)
+        ranks, count = self._ranks(), len(self.works)
         self.launches += 1
         missing, followers = list(map(len, self.needs)), [list[int]() for _ in ranks]
         for node, needs in enumerate(self.needs):
