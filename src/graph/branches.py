@@ -10,12 +10,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from .arena import place_by_lifetime
 
-# A buffer is held while a branch may still be using it, for at most so many later tasks. The first
-# of these is taken whose arena is within a share of the smallest, plus some bytes.
-_LAGS = 64, 16, 4, 1
+# Holding buffers for the branches that still use them may grow an arena by a share, and some bytes.
 _MOST_GROWTH, _SPARE_BYTES = 0.1, 32 << 20
+_SHARES = 1, 0.5, 0, -1  # of that growth, tried in turn until it also has room for the gaps
+_Life = tuple[int, int, int]  # a buffer's bytes, and its first and last tasks
 
 
 class Task(NamedTuple):
@@ -105,27 +107,41 @@ def _schedule(
     return turns, ends
 
 
+def _held_longer(lives: list[_Life], wanted: Sequence[int], spare: float) -> list[_Life]:
+    """Each life goes on towards the task that is `wanted`, the smallest buffers' first.
+
+    The bytes that are alive together may come to `spare` more than they did.
+    """
+    held, alive = [*lives], np.zeros(max(wanted) + 1, np.int64)
+    for size, first, last in lives:
+        alive[first : last + 1] += size
+    most = alive.max() + spare
+    for at in sorted(range(len(lives)), key=lambda at: lives[at][0]):
+        size, first, last = lives[at]
+        if (later := alive[last + 1 : wanted[at] + 1]).size:
+            count = int(np.append(later + size > most, True).argmax())
+            later[:count] += size
+            held[at] = size, first, last + count
+    return held
+
+
 def _place(
     tasks: Sequence[Task], uses: _Uses, sizes: Mapping[int, int], ends: Sequence[float]
-) -> tuple[dict[int, int], int]:
+) -> tuple[list[int], int]:
     """If memory allows, a buffer is not reused by a task that runs beside one of its users."""
     middles = (end - task.seconds / 2 for task, end in zip(tasks, ends, strict=True))
-    reached = list(itertools.accumulate(middles, max))
-    lives = []
+    reached, lives, wanted = list(itertools.accumulate(middles, max)), list[_Life](), []
     for buffer, first in uses.first.items():
         users = uses.last[buffer]
-        overtaken = bisect.bisect_left(reached, max(ends[x] for x in users))
-        lives.append((sizes[buffer], first, users[-1], max(overtaken - 1 - users[-1], 0)))
-
-    def placed(lag: int) -> tuple[dict[int, int], int]:
-        held = [(size, first, last + min(late, lag)) for size, first, last, late in lives]
-        offsets, nbytes = place_by_lifetime(held)
-        return dict(zip(uses.first, offsets, strict=True)), nbytes
-
-    tightest = placed(0)
-    room = (1 + _MOST_GROWTH) * tightest[1] + _SPARE_BYTES
-    lags = _LAGS if any(late for *_, late in lives) else ()
-    return next((placing for placing in map(placed, lags) if placing[1] <= room), tightest)
+        lives.append((sizes[buffer], first, users[-1]))
+        wanted.append(max(users[-1], bisect.bisect_left(reached, max(ends[x] for x in users)) - 1))
+    tightest = place_by_lifetime(lives)
+    spare = _MOST_GROWTH * tightest[1] + _SPARE_BYTES
+    for share in _SHARES if wanted != [last for *_, last in lives] else ():
+        placing = place_by_lifetime(_held_longer(lives, wanted, share * spare))
+        if placing[1] <= tightest[1] + spare:
+            return placing
+    return tightest
 
 
 def _order_reuse(uses: _Uses, sizes: Mapping[int, int], offsets: Mapping[int, int]) -> None:
@@ -145,7 +161,8 @@ def _order_reuse(uses: _Uses, sizes: Mapping[int, int], offsets: Mapping[int, in
 def plan_branches(tasks: Sequence[Task], sizes: Mapping[int, int], streams: int) -> Branches:
     """`sizes` has the bytes, at least one, of each buffer that belongs in the arena."""
     uses = _Uses(tasks, sizes)
-    offsets, nbytes = _place(tasks, uses, sizes, _schedule(tasks, uses.needs, streams)[1])
+    starts, nbytes = _place(tasks, uses, sizes, _schedule(tasks, uses.needs, streams)[1])
+    offsets = dict(zip(uses.first, starts, strict=True))
     _order_reuse(uses, sizes, offsets)
     turns, ends = _schedule(tasks, uses.needs, streams)
     return Branches(turns, offsets, nbytes, max(ends, default=0))

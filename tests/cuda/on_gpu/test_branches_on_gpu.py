@@ -36,21 +36,15 @@ def steps():
         yield spy.call_args_list
 
 
-def mixed(row):
-    """Three kernels that cannot be fused, two of whose results die on the way."""
-    for _ in range(3):
-        row = row + 2 * row[::-1]
-    return row
-
-
 def branching(x):
-    return mixed(x[0]) + mixed(x[:, 0])[:, None]
+    """Two strands of kernels that cannot be fused, whose results die on the way."""
+    return x.max(0).sum(0).max(0) + x.sum(2).max(1).sum(0)
 
 
 def is_always_right():
     traced = hg.function(branching)
-    for seed in range(5):
-        x = np.round(9 * normal((2, 3), seed=seed))
+    for seed in range(7):  # enough for each of the model's orders
+        x = np.round(9 * normal((2, 2, 2), seed=seed))
         if not np.array_equal(traced(hg.tensor(x, device="cuda")).numpy(), branching(x)):
             return False
     return True
@@ -60,7 +54,7 @@ def test_independent_work_is_captured_on_several_streams(driver_calls):
     assert is_always_right()
     streams = {call[9] for call in driver_calls if call[0] == "cuLaunchKernel"}
     assert len(streams & set(gpu_at(0).capture_streams)) > 1
-    assert [call[0] for call in driver_calls].count("cuGraphLaunch") == 4
+    assert [call[0] for call in driver_calls].count("cuGraphLaunch") == 6
 
 
 def test_the_model_runs_any_two_unordered_nodes_both_ways_round():
@@ -84,7 +78,7 @@ def test_a_missing_dependency_shows(modelled, monkeypatch):
 
 
 def test_an_unsafe_reuse_shows(modelled, monkeypatch):
-    monkeypatch.setattr(branches, "_LAGS", ())  # memory is reused as soon as can be
+    monkeypatch.setattr(branches, "_SHARES", ())  # memory is reused as soon as can be
     assert is_always_right()
     monkeypatch.setattr(branches, "_order_reuse", lambda *arguments: None)
     assert not is_always_right()
@@ -98,7 +92,7 @@ def test_branches_change_no_bit_of_training(name, configure, steps, mode):
     results = []
     for choice in (False, True):
         configure(graphs=choice)
-        results.append(small_models.trained(name, "cuda", 7, traced=True))
+        results.append(small_models.trained(name, "cuda", 8, traced=True))
         assert any(turn.stream for turn in steps[-1].args[2]) == choice
     np.testing.assert_equal(*results)
 
@@ -143,8 +137,8 @@ def test_a_stage_changes_only_what_it_notes_as_written(name, autocast, modelled,
 
 
 def test_the_first_fault_is_reported_whichever_branch_it_is_on():
-    traced = hg.function(lambda x, a, b: (mixed(x)[a], x[b]))
-    x = hg.ones(3, device="cuda")
+    traced = hg.function(lambda x, a, b: (x.max(0).sum(0)[a], x[b]))
+    x = hg.ones((2, 2, 2), device="cuda")
     traced(x, np.array([0]), np.array([1]))
     for _ in range(4):
         with pytest.raises(IndexError, match="7"):
@@ -162,11 +156,11 @@ def test_the_arena_s_memory_is_poisoned_when_it_is_reused(steps, configure):
 
 def test_an_arena_takes_the_place_of_the_first_call_s_spare_buffers(monkeypatch, driver_calls):
     monkeypatch.setattr(memory, "_LARGE_ARENA", 1024)
-    total = hg.Variable(hg.zeros((2, 3), device="cuda"))
-    traced, device = hg.function(lambda x: total.assign_add(branching(x))[0]), total.device
+    total = hg.Variable(hg.zeros((), device="cuda"))
+    traced, device = hg.function(lambda x: total.assign_add(branching(x)) + 0), total.device
     gc.collect()  # earlier tests' steps
     device.empty_cache()
-    traced(x := hg.ones((2, 3), device="cuda"))
+    traced(x := hg.ones((2, 2, 2), device="cuda"))
     assert device.memory_stats()["cached"] >= 1024
     traced(x)
     assert device.memory_stats()["cached"] < 1024
@@ -174,7 +168,7 @@ def test_an_arena_takes_the_place_of_the_first_call_s_spare_buffers(monkeypatch,
     kept = hg.stop_gradient(total)  # so the step is recorded again, and finds its old arena
     traced(x)
     assert "cuMemFree_v2" not in {call[0] for call in driver_calls}
-    assert (kept[1, 2].item(), total[1, 2].item()) == (108, 162)
+    assert (kept.item(), total.item()) == (12, 18)
 
 
 def test_a_capture_that_fails_leaves_the_gpu_usable(monkeypatch):

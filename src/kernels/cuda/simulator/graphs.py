@@ -27,22 +27,29 @@ class Graph:
         """Whether every node leads to one of these."""
         return len(nodes.union(*self.needs)) == len(self.works)
 
-    def _ranks(self) -> list[tuple[int, float]]:
-        """Each launch favours another stream, and then one favours none.
-
-        The favoured stream's nodes run as early as they may, so any two nodes that are not ordered
-        get to run both ways round. All other choices are random.
-        """
-        turns, count = [*dict.fromkeys([self.origin, *self.streams]), None], len(self.works)
-        favoured, generator = turns[self.launches % len(turns)], random.Random(self.launches)
-        due = [node if stream == favoured else count for node, stream in enumerate(self.streams)]
-        for node in reversed(range(count)):
+    def _favouring(self, stream: int) -> list[int]:
+        """Ranks that run one stream's nodes as early as they may."""
+        ranks = [at if own == stream else len(self.works) for at, own in enumerate(self.streams)]
+        for node in reversed(range(len(ranks))):
             for earlier in self.needs[node]:
-                due[earlier] = min(due[earlier], due[node])
-        return [(each, generator.random()) for each in due]
+                ranks[earlier] = min(ranks[earlier], ranks[node])
+        return ranks
+
+    def _in_step(self) -> list[int]:
+        depths = list[int]()
+        for needs in self.needs:
+            depths.append(1 + max((depths[earlier] for earlier in needs), default=0))
+        return depths
 
     def next_order(self) -> Iterator[Work]:
-        ranks, count = self._ranks(), len(self.works)
+        """Launches favour each stream in turn, so any two unordered nodes run both ways round.
+
+        The next one keeps the branches in step, and the one after is random, as all ties are.
+        """
+        count, generator = len(self.works), random.Random(self.launches)
+        favoured = map(self._favouring, dict.fromkeys([self.origin, *self.streams]))
+        orders = [*favoured, self._in_step(), [0] * count]
+        ranks = [(rank, generator.random()) for rank in orders[self.launches % len(orders)]]
         self.launches += 1
         missing, followers = list(map(len, self.needs)), [list[int]() for _ in ranks]
         for node, needs in enumerate(self.needs):
