@@ -77,7 +77,8 @@ def fuse_linear_loss(graph: Rewriter, loss: Node) -> int | None:
         return None
     logits = graph.reshape_chain(loss.operands.logits)
     linear = graph.producer(logits[-1], LINEAR)
-    is_large = graph.target is not CPU or math.prod(shape) * dtype.itemsize >= LARGE_LOGITS_BYTES
+    least_bytes = LARGE_LOGITS_BYTES if graph.target is CPU else 1
+    is_large = math.prod(shape) * dtype.itemsize >= least_bytes
     if not (linear and is_large and all(map(graph.has_one_use, logits))):
         return None
     if graph.touches_bfloat16(linear):

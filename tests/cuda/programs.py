@@ -124,6 +124,19 @@ def convolution_and_attention_in_bfloat16():
     ]
 
 
+def products_and_losses_in_bfloat16():
+    classes = _each(softmax.softmax, ["classes"], ["float32"], ["int64"], BOTH, [8], BOTH)
+    rest = _each(softmax.softmax, ["softmax", "probabilities"], *[["float32"]] * 2, BOTH, [8], [False])
+    steps = _each(recurrent.recurrent_step, ["float32"], [3, 4], [8], [True])
+    steps_back = _each(recurrent.recurrent_step_grad, ["float32"], [3, 4], [8])
+    return [
+        with_bfloat16(products.tiled_product(tiles.tilings("float32")[0], True, False), 1, 2),
+        *(with_bfloat16(x, 0, 1) for x in classes + rest),
+        *(with_bfloat16(x, 0, 2, 5) for x in steps),
+        *(with_bfloat16(x, 0, 1, 2, 7, 9, 10) for x in steps_back),
+    ]
+
+
 def row_kernels(dtype):
     shares = [fused_norms.Share(*x) for x in [(False, 4, 1), (True, 1, 8), (True, 4, 4)]]
     found = [

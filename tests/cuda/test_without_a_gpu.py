@@ -74,6 +74,16 @@ def test_convolution_and_attention_assemble_in_bfloat16(tmp_path):
 
 
 @needs_numba
+def test_products_and_losses_assemble_in_bfloat16_with_wide_accesses(tmp_path):
+    import programs
+
+    for program in programs.products_and_losses_in_bfloat16():
+        ptx = check_compiles(program, tmp_path)
+        assert "st.global.v4" in ptx, program.name
+        assert "tiled" in program.name or re.search(r"ld.global.v4.[ub]32", ptx), program.name
+
+
+@needs_numba
 def test_integer_kernels_assemble_without_spills_or_stray_float64(tmp_path):
     import programs
 

@@ -50,7 +50,8 @@ def repays_aligning(out: Array, a: Array, b: Array) -> bool:
     return bool(extra) and sum(work.seconds for work in (fast, *extra)) < slow.seconds
 
 
-def _cut(x: Array, axis: int) -> tuple[Array, Array]:
+def cut(x: Array, axis: int) -> tuple[Array, Array]:
+    """The aligned body and the rest, along an axis that is counted from the end."""
     size, axis = x.shape[axis], x.ndim + axis
     body = size - size % ALIGNED
     return narrow(x, axis, 0, body), narrow(x, axis, body, size)
@@ -60,10 +61,10 @@ def aligned_parts(
     out: Array, a: Array, b: Array, adding: bool
 ) -> list[tuple[Array, Array, Array, bool]]:
     """The products that make up this one, in order, each with the same four arguments."""
-    (out, last_rows), (a, rest) = _cut(out, -2), _cut(a, -2)
+    (out, last_rows), (a, rest) = cut(out, -2), cut(a, -2)
     edges = [(last_rows, rest, b, adding)]
-    (out, last_columns), (b, rest) = _cut(out, -1), _cut(b, -1)
+    (out, last_columns), (b, rest) = cut(out, -1), cut(b, -1)
     edges += [(last_columns, a, rest, adding)]
-    (a, last_of_a), (b, last_of_b) = _cut(a, -1), _cut(b, -2)
+    (a, last_of_a), (b, last_of_b) = cut(a, -1), cut(b, -2)
     parts = (out, a, b, adding), (out, last_of_a, last_of_b, True), *edges
     return [part for part in parts if part[0].size and part[1].size]

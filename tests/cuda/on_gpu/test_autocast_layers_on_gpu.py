@@ -8,6 +8,7 @@ from test_general_kernels import with_gradients
 
 import hotgrad as hg
 from hotgrad.kernels.cuda.kernels import linear_loss
+from hotgrad.ops.nn.linear_loss import FEWEST_CLASSES
 from hotgrad.ops.nn.recurrent import Inputs, recur
 from hotgrad.ops.precision import widened
 
@@ -23,7 +24,7 @@ def check(function, arrays, wrap, roundings):
         for _ in range(3 if wrap is hg.function else 1):
             actual = run(*map(hg.tensor, arrays))
     for ours, theirs in zip(actual, expected, strict=True):
-        allowed = roundings * ROUNDING * np.abs(theirs.numpy()).max()
+        allowed = roundings * ROUNDING * np.abs(theirs.numpy()).max(initial=0)
         np.testing.assert_allclose(ours.numpy().astype(float), theirs.numpy(), 0, allowed)
 
 
@@ -109,3 +110,14 @@ def test_a_softmax_between_products():
         return hg.softmax(q @ k) @ v
 
     check(attend, [normal((8, 8), seed=seed) / 2 for seed in range(3)], hg.function, 4)
+
+
+@slow
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_traced_linear_layer_and_its_loss(rows):
+    def loss(x, weight, bias):
+        logits = hg.linear(x, weight, bias)
+        return hg.softmax_cross_entropy(logits, np.arange(rows), reduction="sum")
+
+    shapes = (rows, 2), (FEWEST_CLASSES, 2), (FEWEST_CLASSES,)
+    check(loss, [normal(shape, seed=at) / 2 for at, shape in enumerate(shapes)], hg.function, 4)

@@ -12,10 +12,11 @@ from hotgrad import kernels
 from hotgrad.kernels.cuda.kernels import products
 
 
-@pytest.fixture(autouse=True)
-def without_a_gpu(mode):
-    if mode == "gpu":
+@pytest.fixture
+def calls(library):
+    if library is None:
         pytest.skip("only the stand-in lists its calls")
+    return library.calls
 
 
 @each_float
@@ -29,19 +30,19 @@ def without_a_gpu(mode):
     ],
     ids=str,
 )
-def test_every_transpose_and_batch(left, right, dtype, library):
+def test_every_transpose_and_batch(left, right, dtype, calls):
     a, b = normal(left, dtype, 1), normal(right, dtype, 2)
     for layouts in itertools.product(["plain", "transposed"], repeat=2):
-        library.calls.clear()
+        calls.clear()
         result = kernels.matmul(*map(on_gpu, (a, b), layouts))
         assert_within(result, a.astype(float) @ b, np.abs(a) @ np.abs(b), dtype)
-        assert library.calls or left[-1] == 1  # an outer product is elementwise
+        assert calls or left[-1] == 1  # an outer product is elementwise
 
 
-def test_layouts_that_it_cannot_take_go_to_the_numba_kernel(library):
+def test_layouts_that_it_cannot_take_go_to_the_numba_kernel(calls):
     a = normal((3, 4))
     assert_within(kernels.matmul(on_gpu(a, "reversed"), a.T), a @ a.T, 10, "float32")
-    assert not library.calls
+    assert not calls
 
 
 def test_gradients_accumulate_in_its_result(library):
@@ -52,12 +53,12 @@ def test_gradients_accumulate_in_its_result(library):
     assert_within(gradient("cuda"), gradient("cpu").numpy(), 1e3, "float32")
 
 
-def test_tf32_is_opt_in_and_a_setting_selects_the_numba_kernel(library, configure):
+def test_tf32_is_opt_in_and_a_setting_selects_the_numba_kernel(calls, configure):
     x = on_gpu(normal((2, 2)))
     for settings in ({}, {"tf32": True}, {"matmul": "numba"}):
         configure(**settings)
         kernels.matmul(x, x)
-    assert [call.precision for call in library.calls] == ["float32", "tf32"]
+    assert [call.precision for call in calls] == ["float32", "tf32"]
 
 
 def rounded(x):
@@ -65,7 +66,7 @@ def rounded(x):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, hg.function], ids=["plain", "traced"])
-def test_autocast_gives_it_bfloat16_factors(wrap, library):
+def test_autocast_gives_it_bfloat16_factors(wrap, calls):
     x, w = normal((3, 4), seed=1), normal((4, 5), seed=2)
     gradient = wrap(hg.grad(lambda w, x: hg.sum(hg.square(x @ w))))
     operands = [hg.tensor(each, device="cuda") for each in (w, x)]
@@ -73,7 +74,7 @@ def test_autocast_gives_it_bfloat16_factors(wrap, library):
     with hg.autocast():
         for _ in range(3):
             assert_within(gradient(*operands), expected, 1e2, "float32")
-    assert {call.precision for call in library.calls} == {"bfloat16"}
+    assert {call.precision for call in calls} == {"bfloat16"}
 
 
 def test_autocast_rounds_nothing_on_a_gpu_without_bfloat16(library, monkeypatch):
@@ -111,5 +112,5 @@ def test_odd_sizes_leave_an_aligned_body(sizes, dtype, library, monkeypatch):
     for actual, exact in zip(results, (x @ weight.T + bias, g @ weight, g.T @ x), strict=True):
         wanted = exact.astype(dtype).astype(float)
         np.testing.assert_allclose(actual.numpy().astype(float), wanted, atol=1e-5)
-    bodies = [call for call in library.calls if min(call.sizes) >= 8]
-    assert [call.is_aligned for call in bodies] == [True] * 3
+    if library:
+        assert [call.is_aligned for call in library.calls if min(call.sizes) >= 8] == [True] * 3

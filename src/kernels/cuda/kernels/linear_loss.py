@@ -10,7 +10,7 @@ from ...arrays.array import Array, empty, matrix_transpose, scalar
 from ...launchers.elementwise import Formula, cast, contiguous
 from ...launchers.reductions import total
 from ...launchers.views import narrow, reshape, subscript
-from ..alignment import with_aligned_rows
+from ..alignment import cut, with_aligned_rows
 from ..language import stored
 from ..runtime.cublas import ALIGNED
 from ..runtime.gpu import launcher
@@ -29,6 +29,13 @@ def _block_rows(rows: int, row_bytes: int) -> int:
     unit = next(n for n in (16 * ALIGNED, ALIGNED, 1) if n <= most)
     blocks = max(-(-rows // (most - most % unit)), 1)
     return max(-(-rows // (blocks * unit)), 1) * unit
+
+
+def _sum_columns(out: Array, x: Array) -> None:
+    """An odd rest goes by itself, so that the body is read 16 bytes at a time."""
+    for sums, columns in zip(cut(out, -1), cut(x, -1), strict=True):
+        if sums.size:
+            sum_into(sums, columns, (0,))
 
 
 @launcher("linear_cross_entropy_grad")
@@ -61,7 +68,7 @@ def _losses_and_gradients(
     starts, task = range(0, rows, block), Task("classes", name, ignored, smoothing)
     if len(starts) > 1:  # first, since a block numbers only its own rows
         check_labels(labels, classes, ignored, name)
-    parts = by_bias and (empty((len(starts), classes), dtype) if len(starts) > 1 else by_bias)
+    parts = with_aligned_rows((len(starts), classes), dtype) if len(starts) > 1 else None
     for number, start in enumerate(starts):
         span = 0, start, min(start + block, rows)
         own_x, own_scales = narrow(x, *span), scales and narrow(scales, *span)
@@ -74,9 +81,9 @@ def _losses_and_gradients(
         if by_weight:
             so_far = by_weight if start else None
             multiply_into(by_weight, matrix_transpose(logits), own_x, precision, so_far)
-        if parts:
-            sum_into(parts if parts is by_bias else subscript(parts, (number,)), logits, (0,))
-    if by_bias and parts is not by_bias:
+        if by_bias:
+            _sum_columns(subscript(parts, (number,)) if parts else by_bias, logits)
+    if by_bias and parts:
         sum_into(by_bias, parts, (0,))
     return losses, *filter(None, gradients)
 
