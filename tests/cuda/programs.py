@@ -126,7 +126,9 @@ def convolution_and_attention_in_bfloat16():
 
 def products_and_losses_in_bfloat16():
     classes = _each(softmax.softmax, ["classes"], ["float32"], ["int64"], BOTH, [8], BOTH)
-    rest = _each(softmax.softmax, ["softmax", "probabilities"], *[["float32"]] * 2, BOTH, [8], [False])
+    rest = _each(
+        softmax.softmax, ["softmax", "probabilities"], *[["float32"]] * 2, BOTH, [8], [False]
+    )
     steps = _each(recurrent.recurrent_step, ["float32"], [3, 4], [8], [True])
     steps_back = _each(recurrent.recurrent_step_grad, ["float32"], [3, 4], [8])
     return [

@@ -329,8 +329,8 @@ def _recur(x: Array, *inputs: Any, **options: Any) -> tuple[Array, ...]:
         read = input_bias, bias, lengths, weight
         _take_steps(*results, factor, sums, *read, reverse=reverse, precision=precision)
 
-    own = {"product": fused_product, "run_steps": run_steps}
-    return recur(x, weight_ih, weight_hh, None, *rest, **own, **options)
+    options |= {"product": fused_product, "run_steps": run_steps}
+    return recur(x, weight_ih, weight_hh, None, *rest, **options)
 
 
 def _run_back_and_sum(*arrays: Any, reverse: bool, precision: str) -> list[Array]:

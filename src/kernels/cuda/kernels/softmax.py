@@ -137,7 +137,7 @@ def softmax(
     @device_function
     def in_cache(turn: int, quad: int) -> int:
         """Each thread has its own places there, side by side with the others'."""
-        return 4 * ((turn * quads + quad) * threads() + thread())
+        return int(4 * ((turn * quads + quad) * threads() + thread()))
 
     @device_function
     def read_again(held: Pointer, row: Any, column: int, turn: int) -> None:
@@ -389,7 +389,9 @@ def _run_rows(
     uncached = max(classes - turns * team_size * width, 0) * rows * x.dtype.itemsize
     read = bytes_of(x, labels, bias)
     written = bytes_of(out, values, scales) + (uncached if out else 0)
-    stages = {_WHOLE: read + written} if pieces == 1 else {_SUM_PIECES: read, _WRITE_PIECES: written}
+    stages = (
+        {_WHOLE: read + written} if pieces == 1 else {_SUM_PIECES: read, _WRITE_PIECES: written}
+    )
     for stage, nbytes in stages.items():
         gpu.launch(
             program,
@@ -451,7 +453,10 @@ def cross_entropy(
     given = planned(labels.shape, np.float32) if is_soft else labels
     results_of(cpu.cross_entropy, wide, given, ignored, smoothing)
     losses = empty(logits.shape[:-1], logits.dtype if dtype is None else np.float32)
-    out, flat = _output_for(logits, dtype), _as_matrix(labels) if is_soft else reshape(labels, (-1,))
+    out, flat = (
+        _output_for(logits, dtype),
+        _as_matrix(labels) if is_soft else reshape(labels, (-1,)),
+    )
     task = Task("probabilities" if is_soft else "classes", _NAME, ignored, smoothing)
     run_rows(_as_matrix(out), losses, _as_matrix(logits), flat, None, None, task)
     return losses, out

@@ -115,5 +115,6 @@ def multiply(
         f"cuBLAS's {unit}", sum(each) + adding * each[0], 2 * count * math.prod(sizes), unit
     )
     arguments = target, left, right, sizes, count, adding, _COMPUTE_TYPES[precision]
-    gpu.issue(Products(*_entry_and_handles(gpu), *arguments), work)
+    entry, handles = _entry_and_handles(gpu)
+    gpu.issue(Products(entry, handles, *arguments), work)
     return True
