@@ -19,6 +19,7 @@ from ..core.tensor import Tensor
 from ..graph.graph import Node
 from ..graph.interpreter import run_nodes
 from ..kernels.launchers.elementwise import Formula
+from .placing import replaying_device
 from .staging import Body, is_on_cpu
 
 FEWEST_STEPS = 16
@@ -102,7 +103,7 @@ def in_stages(
     """What `run(body, xs)` gives, with less in the loop."""
     # Forward mode splits its own loop, where it is known which steps have no tangent.
     has_tangents = any(isinstance(each, Tangents) for each in context().recorders)
-    if has_tangents or not (fits(0, length) and is_on_cpu(body)):
+    if has_tangents or not (fits(0, length) and (is_on_cpu(body) or replaying_device([body]))):
         return run(body, list(xs))
     first_captured = len(body.arguments) - len(captured)
     carries, steps = first_captured - len(xs), Batching(length)

@@ -33,10 +33,14 @@ from .derivatives import Maybe
 from .loop_derivatives import Pair
 from .loop_info import WHILE, LoopInfo
 from .marks import chosen, spread
+from .placing import replaying_device
 from .repeating import Loop
 from .running import control, for_batch, plan_of
 from .staging import Body, Staging, levels_of_derivatives, staged_or
 from .unstaged import Step
+
+# A trace on a device unrolls a shorter scan, whose gradient then computes no step again.
+FEWEST_REPEATED = 16
 
 
 def loop(
@@ -92,9 +96,8 @@ def _staged_loop(step: Step, init: list[Tensor], xs: list[Tensor], info: LoopInf
         if not body.results:  # all has moved out of it
             return [], []
         op = _WHILE if length == WHILE else _SCAN
-        made = op(
-            [body], first + xs + captured, LoopInfo(len(first), len(xs), length, info.reverse)
-        )
+        own = LoopInfo(len(first), len(xs), length, info.reverse)
+        made = op([body], first + xs + captured, own, is_short=0 < length < FEWEST_REPEATED)
         return made[: len(first)], made[len(first) :]
 
     last, stacked = fission.in_stages(run, reading_first(body), xs, captured, length)
@@ -142,7 +145,7 @@ def _unrolled(*arguments: Any) -> list[Tensor]:
 def _keeping_carries(*arguments: Any) -> tuple[Tensor, ...]:
     """A scan that is differentiated also gives what its gradient needs of each step."""
     *inputs, body, info = arguments
-    if any(x.device is not CPU for x in inputs):
+    if any(x.device is not CPU for x in inputs) and not replaying_device([body]):
         return tuple(_unrolled(*arguments))
     if levels_of_derivatives() < 2 or not (steps := _steps_from_constants(inputs, body, info)):
         return tuple(_keeping(inputs, body, info))

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from ..autodiff.batching import Batching
 from ..autodiff.conditional import TAKES_CONDITIONALS
 from ..core.context import changed
-from ..core.dispatch import Op, peek
+from ..core.device import CPU
+from ..core.dispatch import Op, moved, peek
 from ..core.op import ANY_DTYPE
 from ..core.tensor import Tensor, Transformed, wrap
 from ..core.typing import TensorSpec
@@ -20,6 +21,7 @@ from ..kernels.arrays.planning import Planning, alias
 from ..kernels.launchers.elementwise import copy
 from ..tracing.replay import Plan
 from .buffers import copying_views
+from .placing import replaying_device, wholly_on
 from .staging import Body, is_on_cpu
 
 
@@ -72,17 +74,25 @@ def plan_of(
 
 
 class Control(NamedTuple):
-    """An op with bodies. Its twin `in_python` is for bodies that call back, as `sort` does."""
+    """An op with bodies. Its twin `in_python` is for bodies that call back, and for devices."""
 
     native: Op
     in_python: Op
     unrolled: Callable[..., Sequence[Tensor]]
 
     def __call__(
-        self, bodies: Sequence[Body], inputs: Sequence[Tensor], *attrs: Any
+        self, bodies: Sequence[Body], inputs: Sequence[Tensor], *attrs: Any, is_short: bool = False
     ) -> list[Tensor]:
+        """On a device, a trace has the ops of each step if the loop `is_short`."""
         on_cpu = all(map(is_on_cpu, bodies))
-        if not (on_cpu or any(isinstance(x, Transformed) for x in inputs)):
+        has_values = not any(isinstance(x, Transformed) for x in inputs)
+        if not (is_short and has_values) and (device := replaying_device(bodies)):
+            places = [bodies[0].devices.get(value, CPU) for value in bodies[0].results]
+            with changed(device=None):
+                given = [moved(x, device) for x in inputs]
+                made = self.in_python(*given, *(wholly_on(device, x) for x in bodies), *attrs)
+                return list(map(moved, made, places))
+        if has_values and not on_cpu:
             return list(self.unrolled(*inputs, *bodies, *attrs))
         is_native = on_cpu and not any(body.needs_python for body in bodies)
         op = self.native if is_native else self.in_python

@@ -51,6 +51,7 @@ class Device:
     _dlpack_device = 1, 0  # where another library finds its tensors: by default, copied to the CPU
     _replays = False  # it has a `_replayer`
     _replays_host_arguments = False  # which takes arguments that are still on the CPU
+    _replays_loops = False  # and takes a loop or a branch as one op
     # If its handles are arrays: a quick `(function, handles, attributes) -> handles or None`. The
     # function is the op's CPU code, or `self._planner(op)` for an op that has a launcher. Among
     # the handles may be scalars on the CPU.

@@ -24,7 +24,7 @@ from ._cuda_dtypes import dtypes_on_gpu
 from ._cuda_kept import count_export
 from ._cuda_replay import Replayer, changeable
 
-_IN_PLACE_OF_THE_HOST = {
+_IN_PLACE_OF_THE_HOST: dict[object, Callable[..., Any]] = {
     indexing.sorting_order: sorting.sorting_order,
     indexing.sorted_values: sorting.sorted_values,
 }
@@ -33,7 +33,7 @@ _IN_PLACE_OF_THE_HOST = {
 class CudaDevice(Device):
     """A GPU. A handle is an array whose storage is there."""
 
-    _checks_ops = _runs_ahead = _replays = _replays_host_arguments = True
+    _checks_ops = _runs_ahead = _replays = _replays_host_arguments = _replays_loops = True
 
     def __init__(self, index: int) -> None:
         self._gpu, self._name, self._dlpack_device = gpu_at(index), f"cuda:{index}", (2, index)

@@ -30,6 +30,7 @@ from ..kernels.cuda.runtime.stream import Buffer
 from ..kernels.launchers.elementwise import copy
 from ..tracing.device_replay import DeviceGraph
 from ._cuda_kept import KeptCopies
+from ._cuda_loops import plan_control
 from ._cuda_step import RecordedStep
 
 # The function that lists an op's launches, if there is one.
@@ -66,9 +67,9 @@ class _NeedsValues(Exception):
 class _Decomposing(Runner):
     """Plans ops on arrays without memory. One that needs a kernel that GPUs lack is decomposed."""
 
-    def __init__(self, plannable: _Plannable) -> None:
+    def __init__(self, device: Device, plannable: _Plannable) -> None:
         super().__init__()
-        self.plannable = plannable
+        self.device, self.plannable = device, plannable
 
     def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
         made = self.plan(op, [x if x is None else peek(x) for x in inputs], attrs)
@@ -79,6 +80,8 @@ class _Decomposing(Runner):
 
     def plan(self, op: Op, arrays: Sequence[Any], attrs: Attributes, **dtypes: DType) -> Any:
         """The Variables of an update come as one tuple, and its inputs as another."""
+        if results := plan_control(op.label, arrays, attrs, self.device, self.plan):
+            return results
         if function := self.plannable(op):
             with Planning() as launches:
                 made = function(*arrays, *attrs, **dtypes)
@@ -149,7 +152,9 @@ class Replayer:
         sources = [*inputs, *(gpu.resident(peek(x)) for x in self._constants)]
         with body.holding(list(homes)):
             lowered = lower(
-                self._graph, list(map(wrap, sources)), _Decomposing(self._plannable).plan
+                self._graph,
+                list(map(wrap, sources)),
+                _Decomposing(self._device, self._plannable).plan,
             )
         twins = [*lowered.arguments, *map(lowered.variables.get, body.stand_ins)]
         for twin, array in zip(twins, sources + homes, strict=True):

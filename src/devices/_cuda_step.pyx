@@ -15,6 +15,7 @@ from ._cuda_kept cimport KeptCopies, is_unshared
 
 from ..kernels.cuda import settings
 from ..kernels.cuda.planning import templates_of
+from ..kernels.cuda.runtime.decisions import runs_of
 from ..kernels.cuda.runtime.graphs import CudaGraph
 from ..kernels.cuda.runtime.memory import rounded_size
 from ..kernels.cuda.runtime.stream import STREAM
@@ -37,7 +38,7 @@ cdef class RecordedStep:
 
     cdef CudaStream gpu
     cdef object device, recording, graph
-    cdef list commands, homes, addresses, written, inputs, outputs, sizes
+    cdef list commands, homes, addresses, written, inputs, outputs, sizes, runs
     cdef dict settings
     cdef bytes slots
     cdef Array targets
@@ -52,7 +53,8 @@ cdef class RecordedStep:
         self.addresses = [self.gpu.address(home) for home in homes]
         self.written, self.inputs, self.outputs, self.targets = written, inputs, outputs, targets
         self.sizes = [rounded_size(bytes_of(output)) for output in outputs]
-        if current["graphs"] and self.commands:
+        self.runs = runs_of(self.gpu, recording, turns, slots)
+        if current["graphs"] and self.commands and not self.runs:
             self.graph = CudaGraph(self.gpu, recording, turns, slots)
 
     cdef bint fits(self, list variables) except -1:
@@ -115,7 +117,10 @@ cdef class RecordedStep:
             versions = {place: next_id() for place in self.written}
             for at, version in versions.items():
                 (<Variable>variables[at]).version = version
-            if self.graph is None:
+            if self.runs:
+                for run in self.runs:
+                    run()
+            elif self.graph is None:
                 issue_all(self.gpu, self.commands, STREAM, <const Handle*><const char*>self.slots)
             else:
                 self.gpu.launch_graph(self.graph.handle)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from ..core.context import changed
-from ..core.device import Device
+from ..core.device import CPU, Device
 from ..core.dispatch import COPY, peek
 from ..core.execution import went_through_host
 from ..core.placement import rebind
@@ -19,6 +20,8 @@ from ..graph.passes import simplify
 from ..graph.rewriting import Rewriter, rewrite, rule
 from ..kernels.arrays.array import Array, scalar
 from .plans import PlannedGraph
+
+_Replay = Callable[[list[Tensor]], list[Tensor]]  # from a graph's arguments to its results
 
 
 @dataclass(eq=False)
@@ -126,28 +129,111 @@ def _with_each_copy_once(graph: Graph) -> Graph:
     first: dict[tuple[int | None, Device], int] = {}
 
     @rule(COPY)
+    def skip_round_trip(rewriter: Rewriter, node: Node) -> int | None:
+        there = rewriter.producer(node.operands.x, COPY)
+        is_back = there and graph.devices.get(there.operands.x, CPU) is node.attrs.device
+        return there.inputs[0] if there and is_back and node.output not in graph.results else None
+
+    @rule(COPY)
     def reuse_first_copy(_: Rewriter, node: Node) -> int | None:
         earlier = first.setdefault((node.inputs[0], node.attrs.device), node.output)
         return None if earlier == node.output or node.output in graph.results else earlier
 
-    return rewrite(graph, [reuse_first_copy])
+    return rewrite(graph, [skip_round_trip], [reuse_first_copy]).pruned()
 
 
-def replay_across_devices(graph: Graph) -> Callable[[list[Tensor]], list[Tensor]]:
-    """A function from the graph's arguments to its results."""
+def _with_bodies(node: Node) -> Iterator[Node]:
+    yield node
+    for body in node.subgraphs:
+        for inner in body.nodes:
+            yield from _with_bodies(inner)
+
+
+def _needs_host(device: Device, node: Node) -> bool:
+    ops = (x.op for x in _with_bodies(node) if not x.subgraphs)
+    return any(went_through_host(device, op) or (op.on_host and op.can_fail) for op in ops)
+
+
+def _with_late_downloads(graph: Graph) -> Iterator[Node]:
+    """The nodes, with each copy to the CPU put off until it is needed."""
+    waiting: dict[int | None, Node] = {}
+    for node in graph.nodes:
+        yield from [waiting.pop(value) for value in node.inputs if value in waiting]
+        if node.op is COPY and node.attrs.device is CPU:
+            waiting[node.output] = node
+        else:
+            yield node
+    yield from waiting.values()
+
+
+class _Part(NamedTuple):
+    """Consecutive nodes, of which those `outside` the device's share can run first."""
+
+    inside: list[Node]
+    outside: list[Node]
+
+
+def _parts_of(graph: Graph, device: Device) -> list[_Part]:
+    """A part ends where the host needs one of its results.
+
+    It also ends before a condition whose reading may raise, if it has changed a Variable, since a
+    share's changes take effect at its end.
+    """
+    parts, made, has_changed, may_fail = [_Part([], [])], set[int | None](), False, False
+    for node in _with_late_downloads(graph):
+        is_on, within = _is_on(device, graph, node), list(_with_bodies(node))
+        is_inside = is_on and not _needs_host(device, node)
+        may_fail |= is_on and any(x.op.can_fail for x in within)
+        if is_inside:
+            reads = any(x.op.label in ("while_loop", "cond") for x in within)
+            ends = reads and has_changed and may_fail
+        else:
+            ends = not made.isdisjoint(node.inputs) or (is_on and bool(parts[-1].inside))
+        if ends:
+            parts.append(_Part([], []))
+            made, has_changed = set(), False
+        (parts[-1].inside if is_inside else parts[-1].outside).append(node)
+        if is_inside:
+            made.update(node.outputs)
+            has_changed |= bool(node.variables) and node.op is not READ
+    return parts
+
+
+class _ReplayInParts:
+    def __init__(self, graph: Graph, device: Device, parts: list[_Part]) -> None:
+        self._graph, needed = graph, set(graph.results)
+        self._steps: list[tuple[Graph, _Replay, set[int]]] = []  # with the values that outlive each
+        for inside, outside in reversed(parts):
+            nodes = outside + inside
+            made = {value for node in nodes for value in node.outputs}
+            taken = {x for node in nodes for x in node.inputs if x is not None} - made
+            arguments, results = sorted(taken - graph.constants.keys()), sorted(made & needed)
+            part = replace(graph, nodes=nodes, arguments=arguments, results=results)
+            replay = (
+                SplitReplay(part, device, inside, outside) if inside else partial(interpret, part)
+            )
+            self._steps.insert(0, (part, replay, needed))
+            needed = needed - made | taken
+
+    def __call__(self, arguments: list[Tensor]) -> list[Tensor]:
+        values = dict(zip(self._graph.arguments, arguments, strict=True)) | self._graph.constants
+        for part, replay, needed in self._steps:
+            made = replay([values[value] for value in part.arguments])
+            values.update(zip(part.results, made, strict=True))
+            values = {value: values[value] for value in needed}
+        return [values[value] for value in self._graph.results]
+
+
+def replay_across_devices(graph: Graph) -> _Replay:
     device, *others = dict.fromkeys(graph.devices.values())
     if others or not device._replays:
         return partial(interpret, graph)
     graph = _with_each_copy_once(graph)
-    inside = [node for node in graph.nodes if _is_on(device, graph, node)]
-    outside = [node for node in graph.nodes if not _is_on(device, graph, node)]
-    made = {value for node in inside for value in node.outputs}
-    needs_host = any(
-        went_through_host(device, node.op) or (node.op.on_host and node.op.can_fail)
-        for node in inside
-    )
-    # The rest runs first, so it must not need anything from the device's share.
-    if needs_host or any(not made.isdisjoint(node.inputs) for node in outside):
+    parts = _parts_of(graph, device)
+    is_whole = len(parts) == 1 and not any(_is_on(device, graph, x) for x in parts[0].outside)
+    if not (is_whole or device._replays_loops):
         return partial(interpret, graph)
     with changed(recorders=(), runner=None, device=None):
-        return SplitReplay(graph, device, inside, outside)
+        if is_whole:
+            return SplitReplay(graph, device, *parts[0])
+        return _ReplayInParts(graph, device, parts)

@@ -87,9 +87,11 @@ class Listener:
             self._reach.guard_answer(abc.get_cache_token, "the classes registered with an ABC")
         if is_standard and (package in _SILENT or module in _IMPORTING):
             return False
+        # What hotgrad calls for its own ends does not matter.
+        is_the_user_s = caller_is_watched or code in self._reach.functions
+        if package == "typing_extensions" and not is_the_user_s:  # it patches `typing`
+            return True
         if is_standard or package == "numpy" or module.startswith("namedtuple_"):
-            # What hotgrad calls for its own ends does not matter.
-            is_the_user_s = caller_is_watched or code in self._reach.functions
             if not is_the_user_s or _PLUMBING.search(code.co_qualname):
                 self._note_library_code(code, module)
                 return True

@@ -2,6 +2,8 @@
 
 import re
 import signal
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -191,6 +193,18 @@ def test_a_trace_replays_it_on_other_data(program):
         traced(W * 0.7, XS[::-1] * 1.5)
     assert_same(traced(W, XS), expected)
     assert traced.cache_info().hits
+
+
+FIRST_LOOP = """
+import typing_extensions, hotgrad as hg
+total = hg.function(lambda xs: hg.scan(lambda c, x: (c + x, None), xs[0], xs)[0])
+assert [total(hg.ones(3)).item() for _ in range(2)] == [4, 4] and total.cache_info().hits == 1
+"""
+
+
+def test_a_process_s_first_loop_is_traced_though_typing_is_patched():
+    pytest.importorskip("typing_extensions")
+    subprocess.run([sys.executable, "-c", FIRST_LOOP], check=True)
 
 
 def test_a_traced_loop_under_a_tape():

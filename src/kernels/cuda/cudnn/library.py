@@ -27,7 +27,7 @@ def frontend() -> Any:
         load("cudnn")
         return import_late("cudnn")
     except (ImportError, OSError, RuntimeError) as error:
-        return error
+        return RuntimeError(str(error))  # its traceback would keep the callers' tensors alive
 
 
 def refuse(what: str, reason: str) -> None:

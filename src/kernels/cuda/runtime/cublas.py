@@ -45,7 +45,7 @@ def library() -> Any:
 
         loaded = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
     except (ImportError, OSError, RuntimeError) as error:
-        return error
+        return RuntimeError(str(error))  # its traceback would keep the callers' tensors alive
     for name, types in PROTOTYPES.items():
         getattr(loaded, name).argtypes = types
     return loaded

@@ -333,6 +333,15 @@ class Gpu(CudaStream):
             self._recording, self.touched = outer
 
     @contextmanager
+    def aside(self) -> Iterator[CommandList]:
+        """Within a recording, list a block's commands apart, to issue them often or not at all."""
+        outer = self._recording
+        assert outer is not None
+        with self.recording(outer.pool) as inner:
+            yield inner
+        outer.can_fail |= inner.can_fail
+
+    @contextmanager
     def stage(self, read: Iterable[Array], written: Iterable[Array]) -> Iterator[None]:
         """Note what a block's commands use, so that independent stages may run side by side.
 

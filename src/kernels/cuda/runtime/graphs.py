@@ -12,7 +12,7 @@ from .driver import CONSTANTS, DriverError
 from .gpu import CommandList, Gpu
 
 # For each stage, its stream's number, and the earlier stages of other streams that it waits for.
-_Turns = Sequence[tuple[int, Sequence[int]]]
+Turns = Sequence[tuple[int, Sequence[int]]]
 
 
 def _destroy(gpu: Gpu, executable: int) -> None:
@@ -21,7 +21,7 @@ def _destroy(gpu: Gpu, executable: int) -> None:
 
 
 def _issue_branches(
-    gpu: Gpu, recording: CommandList, turns: _Turns, slots: bytes, events: dict[int, int]
+    gpu: Gpu, recording: CommandList, turns: Turns, slots: bytes, events: dict[int, int]
 ) -> None:
     """A stream enters the capture by waiting for the first one, which must wait for it in turn."""
     streams, call = gpu.capture_streams, gpu.driver.call
@@ -41,7 +41,7 @@ def _issue_branches(
 class CudaGraph:
     """`handle` can be launched for as long as this lives."""
 
-    def __init__(self, gpu: Gpu, recording: CommandList, turns: _Turns, slots: bytes) -> None:
+    def __init__(self, gpu: Gpu, recording: CommandList, turns: Turns, slots: bytes) -> None:
         call, origin, graph = gpu.driver.call, gpu.capture_streams[0], ctypes.c_uint64()
         with contextlib.ExitStack() as cleanup:
             events = dict[int, int]()
