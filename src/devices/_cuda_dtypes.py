@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.op import ANY_ONE_DTYPE, WITHOUT_BFLOAT16, Dtypes, OpRecord, with_activations
+from ..core.op import ANY_ONE_DTYPE, Dtypes, OpRecord, with_activations
 
 # Softmax and its loss, whose sums and losses stay float32.
 _SOFTMAX: dict[str, Dtypes] = {

@@ -1,4 +1,4 @@
-"""The bfloat16 copies of weights on a GPU, kept from one step to the next.
+"""Rounded or reordered copies of weights on a GPU, kept from one step to the next.
 
 A copy is certain to be current while its Variable's version and its storage's count of exports stay
 the same, if nothing else could reach that storage when the copy was made. A step that changes a
@@ -37,7 +37,7 @@ cdef class Copy:
 
 @cython.final
 cdef class Weight:
-    """The Variable at `place` among a step's, and the `link` that rounds it into `copy`."""
+    """The Variable at `place` among a step's, and the `link` that makes its `copy`."""
 
     cdef Py_ssize_t place
     cdef Copy copy
@@ -66,7 +66,7 @@ cdef class KeptCopies:
         self.places = {home.storage: at for at, home in enumerate(homes) if home is not None}
 
     def keep(self, link):
-        """The lasting array for a rounding's result, or None unless it reads a Variable."""
+        """The lasting array for a copy's result, or None unless it reads a Variable."""
         cdef Storage source = link.inputs[0].storage
         cdef Weight weight = Weight.__new__(Weight)
         if source not in self.places:

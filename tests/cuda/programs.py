@@ -19,7 +19,6 @@ from hotgrad.kernels.cuda.kernels import (
     pooling,
     products,
     random,
-    recurrent,
     reductions,
     rotary,
     softmax,

@@ -16,7 +16,6 @@ from benchmarks.frameworks.hotgrad_side import network_step
 from hotgrad.kernels.cuda.cudnn import library, plans, running
 
 
-
 def start():
     """The real frontend, and the arguments that describe the GPU to it."""
     cudnn = library.frontend()
@@ -49,7 +48,9 @@ def attentions():
         for causal in (False, True):
             options = {"mask": np.ones(shape, bool), "causal": causal}
             with hg.autocast():
-                out, pull_back = hg.vjp(lambda *x, given=options: hg.attention(*x, **given), q, k, k)
+                out, pull_back = hg.vjp(
+                    lambda *x, given=options: hg.attention(*x, **given), q, k, k
+                )
             pull_back(out)
     for _, problem in running._plans:
         graph, _ = plans.described(cudnn, problem, **where)

@@ -15,14 +15,22 @@ from .common.links import Link, along
 from .kernels import optimizers
 from .stages import Stage, is_temporary, is_whole, stage_of
 
-# Given a rounding of values that the plan starts with, an array that will already hold its result.
+# Given a copy of values that the plan starts with, an array that will already hold its result.
 Keep = Callable[[Link], Array | None]
+_MOST_REORDERED = 1 << 16  # elements of a copy that costs a launch, but hardly any memory
 
 
 def layout_of(link: Link) -> Hashable:
     """What two copies from one storage have in common if their results are the same bytes."""
-    x = link.inputs[0]
-    return x.start, x.shape, x.strides, link.out.strides, link.out.storage.nbytes
+    out, x = link.arrays
+    return x.start, x.shape, x.strides, out.strides, out.dtype.itemsize, out.storage.nbytes
+
+
+def _is_worth_sharing(link: Link) -> bool:
+    """Whether it rounds to bfloat16, or only reorders a small array such as a depthwise filter."""
+    out, x, *_ = link.arrays
+    reorders = link.is_copy and x.dtype == out.dtype and x.dense and x.strides != out.strides
+    return link.is_rounding or (reorders and x.size <= _MOST_REORDERED)
 
 
 def _reading(stage: Stage, twins: dict[Storage, Array]) -> Stage:
@@ -40,10 +48,10 @@ def _reading(stage: Stage, twins: dict[Storage, Array]) -> Stage:
     return replace(stage, read=list(map(moved, stage.read)), aliases=aliases)
 
 
-def share_roundings(
+def share_copies(
     stages: list[Stage], results: Collection[Storage], keep: Keep | None
 ) -> list[Stage]:
-    """Round the same values only once. What `keep` gives is up to date again at the end."""
+    """Make the same copy only once. What `keep` gives is up to date again at the end."""
     writers = Counter(storage for stage in stages for storage in {x.storage for x in stage.written})
     current = defaultdict[Storage, dict[Hashable, Array]](dict)  # the copies of each source
     twins, changed, kept, left = dict[Storage, Array](), set[Storage](), list[Link](), []
@@ -51,7 +59,7 @@ def share_roundings(
         for link in (stage := _reading(stage, twins)).links:
             out, source = link.out, link.inputs[0].storage
             is_final = writers[out.storage] == 1 and is_temporary(out.storage, results)
-            if not (link.is_rounding and is_final) or out.start:
+            if not (_is_worth_sharing(link) and is_final) or out.start:
                 continue
             copies, layout = current[source], layout_of(link)
             if layout not in copies and keep and source not in changed and (home := keep(link)):
@@ -117,7 +125,7 @@ class _Uses:
             return None
         # The optimiser may leave elements out, so only a copy that was up to date will do.
         for number in self._users[weight.storage]:
-            if self._stages[number].renews:
+            if self._stages[number].renews and self._stages[number].links[0].is_rounding:
                 (link,) = along(self._stages[number].links, self._stages[number].read[0])
                 is_read = any(writer <= x < number for x in self._users[link.out.storage])
                 if not is_read and is_whole(link.inputs[0]) and optimizers.can_follow(link.out):

@@ -10,7 +10,7 @@ from ..arrays.buffers import Storage
 from ..arrays.launch import Launch
 from .chaining import batched, chained
 from .common.links import Link
-from .copies import Keep, leave_to_optimizers, share_roundings
+from .copies import Keep, leave_to_optimizers, share_copies
 from .kernels.mapping import run_chains
 from .runtime.gpu import Gpu, GpuCall
 from .stages import OnlyRead, is_temporary, stages_of
@@ -32,7 +32,7 @@ def run_fused(
     """
     stages, seen = list(stages_of(launches, only_read or {})), {x.storage for x in results}
     if any(stage.chains for stage in stages):
-        stages = chained(leave_to_optimizers(share_roundings(stages, seen, keep), seen))
+        stages = chained(leave_to_optimizers(share_copies(stages, seen, keep), seen))
         stages = list(batched(stages)) if batches else stages
     last_uses = {storage: stage for stage in stages for storage in stage.storages}
     dying = defaultdict[object, set[Storage]](set)

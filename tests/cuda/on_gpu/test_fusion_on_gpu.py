@@ -1,7 +1,6 @@
 """Random programs of elementwise ops, views and assignments, whose fusion must change no value."""
 
 import operator
-import random
 
 import numpy as np
 import pytest
@@ -32,28 +31,32 @@ BINARY = [
 ]
 
 
-def run(seed, variables, opt, x):
-    draw, values = random.Random(seed), [x]
-    for _ in range(16):
-        a, b = (draw.choice(values[-4:] + values[:1] + variables) for _ in range(2))
-        if (kind := draw.random()) < 0.12:
-            draw.choice(variables).assign(a * 0.5)
-        elif kind < 0.2:
+def run(program, variables, opt, x):
+    values = [x]
+    for kind, first, second, which in program:
+        operands = values[-4:] + values[:1] + variables
+        a, b = operands[first % len(operands)], operands[second % len(operands)]
+        if kind < 12:
+            variables[which % 2].assign(a * 0.5 if second % 2 else UNARY[which % 3](a + 0))
+        elif kind < 20:
             opt.step([values[-1], None])
+        elif kind < 70:
+            values.append(UNARY[which % len(UNARY)](a))
         else:
-            values.append(draw.choice(UNARY)(a) if kind < 0.7 else draw.choice(BINARY)(a, b))
+            values.append(BINARY[which % len(BINARY)](a, b))
     return [value + 0 for value in values[::3] + values[-1:]]
 
 
+@pytest.mark.filterwarnings("error")  # such as that the function runs eagerly
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, 16))]
 )
 def test_a_fused_step_gives_what_the_cpu_s_plain_ops_do(seed):
-    histories = []
+    program, histories = np.random.default_rng(seed).integers(100, size=(16, 4)).tolist(), []
     for device, wrapped in ("cpu", lambda function: function), ("cuda", hg.function):
         variables = [hg.Variable(hg.tensor(normal(SHAPE, seed=x), device=device)) for x in (8, 9)]
         opt = hg.optim.SGD(variables, 0.5)
-        step = wrapped(lambda x, variables=variables, opt=opt: run(seed, variables, opt, x))
+        step = wrapped(lambda x, variables=variables, opt=opt: run(program, variables, opt, x))
         histories.append([])
         for call in range(5):
             results = step(hg.tensor(normal(SHAPE, seed=call), device=device))

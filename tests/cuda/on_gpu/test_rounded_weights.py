@@ -237,3 +237,20 @@ def test_an_activation_is_rounded_once_by_the_chain_that_makes_it(recorded):
         np.testing.assert_allclose(result.numpy(), wanted, 1e-5, 1e-5)
     (made,) = [work for work in recorded[-1] if "exp" in work.name]
     assert (made.name.count("cast"), made.nbytes) == (1, 64 * (4 + 2))
+
+
+def test_a_reordered_copy_of_a_weight_follows_its_updates():
+    w = variable((3, 4))
+    opt = hg.optim.SGD([w], 0.25)
+
+    @hg.function
+    def step():
+        flat = w.T.reshape(-1) + w.T.reshape(-1)
+        opt.step([flat.reshape(3, 4)])
+        return flat
+
+    for call in range(6):
+        if call == 4:
+            w.assign(w + 1)
+        before = w.numpy()
+        np.testing.assert_array_equal(step().numpy(), 2 * before.T.ravel())
