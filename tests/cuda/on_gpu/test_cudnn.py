@@ -197,6 +197,14 @@ def test_traced_steps_keep_activations_in_bfloat16(cudnn, graphs, configure):
 
 
 @slow
+@pytest.mark.parametrize("cudnn", ["always", "never"])
+def test_a_traced_attention_may_have_only_some_operands_in_bfloat16(cudnn, configure):
+    configure(cudnn=cudnn)
+    arrays = [x / 2 for x in operands([(1, 2, 3, 8), (8, 8), (1, 1, 4, 8)])]
+    check(lambda x, w, k: hg.attention(x @ w, k, k), arrays, traced=True)
+
+
+@slow
 def test_bfloat16_heads_are_read_where_they_lie_unless_they_are_misaligned(stand_in):
     pytest.importorskip("ml_dtypes")
     (values,) = operands([(2, 3, 72)])

@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...arrays.array import Array, empty
+from ...arrays.array import Array, empty, is_bfloat16
 from ...arrays.planning import planned
+from ...launchers.elementwise import cast
 from ...launchers.views import permute, reshape
 from ..common.aliases import DeviceFunction, Pointer, Real, Sizes, Strides
 from ..common.formulas import larger
@@ -418,70 +419,78 @@ def attend_grad(tiling: Tiling, by_keys: bool, follows: bool, least_blocks: int 
         weights, slopes = shared(real, area), shared(real, area)
         sums, v_sums = registers(real, _SQUARE), registers(real, _SQUARE)
         length, (part, lane) = keys if by_keys else queries, divide(thread(), side)
-        heads, group = sizes[0], sizes[1] if by_groups else 1
-        own_heads = (divide(heads, group)[0], 1, 0, 0, 0, 0, sizes[6]) if by_groups else sizes
-        own_number, sample, own_head, key_head, top, chunk = _share_of(own_heads, length, side)
+        group = sizes[1] if by_groups else 1
+        own_sizes = (divide(sizes[0], group)[0], 1, 0, 0, 0, 0, sizes[6]) if by_groups else sizes
+        number, sample, head, key_head, top, chunk = _share_of(own_sizes, length, side)
         if follows and flags[4]:
-            made = _head_of(own_grad, own_steps, sample, own_head, length)
+            made = _head_of(own_grad, own_steps, sample, head, length)
             found = is_not_finite(made, top, (chunk * side, features))
-            line, lines = own_number * queries + top, min(side, queries - top)
+            line, lines = number * queries + top, min(side, queries - top)
             if by_keys:
-                v_made = _head_of(v_grad, v_grad_steps, sample, own_head, keys)
-                found |= is_not_finite(v_made, top, (chunk * side, out_features))
-                line, lines = own_number * group * queries, group * queries
+                made = _head_of(v_grad, v_grad_steps, sample, head, keys)
+                found |= is_not_finite(made, top, (chunk * side, out_features))
+                line, lines = number * group * queries, group * queries
             if not in_any_thread(found | is_too_large(log_sums, line, lines, flags[2])):
                 return
+        by_query = (
+            _head_of(q, q_steps, sample, head, queries),
+            _head_of(g, g_steps, sample, head, queries),
+        )
         by_key = (
             _head_of(k, k_steps, sample, key_head, keys),
             _head_of(v, v_steps, sample, key_head, keys),
         )
+        ours, theirs = (by_key, by_query) if by_keys else (by_query, by_key)
+        own_mask = _head_of(mask, mask_steps, sample, head, queries)
         limits = queries, keys, _diagonal(offset, queries, keys, flags)
-        dropout = flags[3], key_of(draw) if flags[3] else (0, 0), threshold, dropout_scale
+        drops = 0 if by_groups else flags[3]  # cuDNN has none, and it would spill registers
+        dropout = drops, key_of(draw) if drops else (0, 0), threshold, dropout_scale
         start = max(top - limits[2], 0) if by_keys else 0
         end = queries if by_keys else min(keys, top + side + limits[2])
         staging[1][0] = zero
         fill(sums, _SQUARE, zero)
         fill(v_sums, _SQUARE, zero)
-        for member in range(group):
-            number, head = own_number, own_head
-            if by_groups:
-                number, head = low_word(number * group + member), low_word(head * group + member)
-            by_query = (
-                _head_of(q, q_steps, sample, head, queries),
-                _head_of(g, g_steps, sample, head, queries),
-            )
-            ours, theirs = (by_key, by_query) if by_keys else (by_query, by_key)
-            own_mask = _head_of(mask, mask_steps, sample, head, queries)
-            for first in range(start, end, side):
-                if in_a_loop:
-                    for which in range(2):
-                        tile, depth = (slopes, out_features) if which else (weights, features)
-                        inner_products(tile, theirs[which], first, ours[which], top, depth)
-                else:
-                    inner_products(weights, theirs[0], first, ours[0], top, features)
-                    inner_products(slopes, theirs[1], first, ours[1], top, out_features)
-                for row in range(part, side, parts):
-                    query, key = (first + row, top + lane) if by_keys else (top + lane, first + row)
-                    bias, at = bias_of(own_mask, flags[2], query, key, limits), row * pitch + lane
-                    line = number * queries + query
-                    if bias == lowest or terms[2 * line + 1] == zero:
-                        weights[at] = slopes[at] = hidden
-                        continue
-                    shift = statistics[line + number * queries]
-                    chance = maths.exp(weights[at] * scale + bias - shift)
-                    chance *= statistics[line + (number + 1) * queries]
-                    factor = kept(dropout, (number * keys + key) * queries + query)
-                    slope = chance * (slopes[at] * factor - terms[2 * line]) * scale
-                    weights[at], slopes[at] = chance * factor, zero if slope == zero else slope
-                sync_block()
-                weigh(sums, staging, slopes, theirs[0], first, (chunk * side, features))
-                if by_keys:
-                    weigh(v_sums, staging, weights, theirs[1], first, (chunk * side, out_features))
-        own = _head_of(own_grad, own_steps, sample, own_head, length)
-        store(own, sums, top, (chunk * side, features))
+        span = divide(max(end - start, 0) + side - 1, side)[0] * side
+        for step in range(start, start + group * span if by_groups else end, side):
+            first = step
+            if by_groups:  # it walks along the queries of each head in turn
+                member, first = divide(step - start, span)
+                first, served = first + start, low_word(head * group + member)
+                number = low_word(sample * sizes[0] + served)
+                own_mask = _head_of(mask, mask_steps, sample, served, queries)
+                theirs = (
+                    _head_of(q, q_steps, sample, served, queries),
+                    _head_of(g, g_steps, sample, served, queries),
+                )
+            if in_a_loop:
+                for which in range(2):
+                    tile, depth = (slopes, out_features) if which else (weights, features)
+                    inner_products(tile, theirs[which], first, ours[which], top, depth)
+            else:
+                inner_products(weights, theirs[0], first, ours[0], top, features)
+                inner_products(slopes, theirs[1], first, ours[1], top, out_features)
+            for row in range(part, side, parts):
+                query, key = (first + row, top + lane) if by_keys else (top + lane, first + row)
+                bias, at = bias_of(own_mask, flags[2], query, key, limits), row * pitch + lane
+                line = number * queries + query
+                if bias == lowest or terms[2 * line + 1] == zero:
+                    weights[at] = slopes[at] = hidden
+                    continue
+                chance = maths.exp(weights[at] * scale + bias - statistics[line + number * queries])
+                chance *= statistics[line + (number + 1) * queries]
+                factor = kept(dropout, (number * keys + key) * queries + query)
+                slope = chance * (slopes[at] * factor - terms[2 * line]) * scale
+                weights[at], slopes[at] = chance * factor, zero if slope == zero else slope
+            sync_block()
+            weigh(sums, staging, slopes, theirs[0], first, (chunk * side, features))
+            if by_keys:
+                weigh(v_sums, staging, weights, theirs[1], first, (chunk * side, out_features))
+        store(
+            _head_of(own_grad, own_steps, sample, head, length), sums, top, (chunk * side, features)
+        )
         if by_keys:
-            own_v = _head_of(v_grad, v_grad_steps, sample, own_head, keys)
-            store(own_v, v_sums, top, (chunk * side, out_features))
+            own_v_grad = _head_of(v_grad, v_grad_steps, sample, head, keys)
+            store(own_v_grad, v_sums, top, (chunk * side, out_features))
 
     pointers = f"*{tiling.dtype} " * 9, f"*int64 *int64 *{tiling.dtype}"
     numbers = "int64[7] int64[5]", _STEPS * 7, f"{tiling.dtype} " * 3
@@ -554,8 +563,9 @@ def gradients_into(gpu: Gpu, *arrays: Any, **options: Any) -> None:
     """After the three gradients come the upstream one, its terms, the statistics and the inputs."""
     q_grad, k_grad, v_grad, g, *rest = arrays
     tiling, follows = tiling_for(stored(g.dtype)), "after" in options
-    # On an older GPU, any such bound makes float32 spill registers.
-    least = 1 if g.dtype == np.float64 else 2 if gpu.capability >= (9, 0) else None
+    # On an older GPU or with bfloat16, any such bound makes float32 arithmetic spill registers.
+    has_room = gpu.capability >= (9, 0) and not is_bfloat16(g.dtype)
+    least = 1 if g.dtype == np.float64 else 2 if has_room else None
     for by_keys, made in enumerate(([q_grad], [k_grad, v_grad])):
         program = attend_grad(tiling, bool(by_keys), follows, least)
         _launch(gpu, program, made, [made[0], v_grad, g], rest, **options)
@@ -574,6 +584,10 @@ def _gradients(gpu: Gpu, *arrays: Any, **options: Any) -> None:
 def list_gradients(q_grad: Array, k_grad: Array, v_grad: Array, *rest: Any, **options: Any) -> None:
     """The kernels give a shared key head a gradient for each of its queries' heads."""
     (batch, heads), key_heads = q_grad.shape[:2], k_grad.shape[1]
+    g, out, statistics, q, k, v, *others = rest
+    if len({is_bfloat16(x.dtype) for x in (g, q, k, v)}) > 1:  # one loop reads them all
+        g, q, k, v = (cast(x, np.float32) for x in (g, q, k, v))
+        rest = g, out, statistics, q, k, v, *others
     if heads == key_heads:
         return _gradients(q_grad, k_grad, v_grad, *rest, **options)
     each = [empty((batch, heads, *x.shape[2:]), stored(x.dtype)) for x in (k_grad, v_grad)]
