@@ -270,22 +270,23 @@ def recurrent_step_grad(dtype: str, count: int, width: int) -> Program:
     return _program(kernel, dtype, 13)
 
 
-def _width_and_blocks(gpu: Gpu, hidden: Array, *arrays: Array | None) -> tuple[int, int]:
+def _width_and_threads(gpu: Gpu, hidden: Array, *arrays: Array | None) -> tuple[int, int]:
     """A small step waits on its threads' arithmetic and not on memory, so they take less."""
     fills_gpu = SIMULATED or hidden.size >= 8 * _THREADS * gpu.processors
     width = width_for(gpu, hidden, *arrays, most=8 if fills_gpu else 4)
-    return width, -(-hidden.size // (width * _THREADS))
+    return width, hidden.size // width
 
 
-def _launch_step(gpu: Gpu, program: Program, blocks: int, nbytes: int, *arguments: Any) -> None:
-    gpu.launch(program, blocks, _THREADS, *arguments, work=Work(program.name, nbytes))
+def _launch_step(gpu: Gpu, program: Program, count: int, nbytes: int, *arguments: Any) -> None:
+    grid = -(-count // _THREADS), min(count, _THREADS)
+    gpu.launch(program, *grid, *arguments, work=Work(program.name, nbytes))
 
 
 @gpu_call(writes=7)
 def _take_steps(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> None:
     *pointers, lengths, weight = arrays
     gates, memory, out, hidden, cell, factor, sums, *biases = pointers
-    (width, blocks), length = _width_and_blocks(gpu, hidden, *pointers), out.shape[1]
+    (width, count), length = _width_and_threads(gpu, hidden, *pointers), out.shape[1]
     program = recurrent_step(hidden.dtype.name, 4 if cell else 3, width, is_bfloat16(gates.dtype))
     arguments = *pointers, lengths, (*out.shape, bool(lengths)), [x is not None for x in biases]
     # An LSTM reads its last memory, and writes its states once. A GRU updates its state each time.
@@ -295,7 +296,7 @@ def _take_steps(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> None:
     toward = -1 if reverse else 1
     for step in range(length)[::toward]:
         multiply(gpu, sums, factor, matrix_transpose(weight), False, precision)
-        _launch_step(gpu, program, blocks, nbytes, *arguments, toward, step)
+        _launch_step(gpu, program, count, nbytes, *arguments, toward, step)
 
 
 @gpu_call(writes=7)
@@ -303,13 +304,14 @@ def _take_steps_back(gpu: Gpu, *arrays: Any, reverse: bool, precision: str) -> N
     *pointers, lengths, weight = arrays
     slopes, hidden_slopes, previous, by_hidden, by_cell, factor, sums, *saved = pointers
     gates, memory, out, g, hidden, cell = saved
-    (width, blocks), length = _width_and_blocks(gpu, hidden, *pointers), out.shape[1]
+    (width, count), length = _width_and_threads(gpu, hidden, *pointers), out.shape[1]
     program = recurrent_step_grad(hidden.dtype.name, 4 if cell else 3, width)
     arguments = *pointers, lengths, (*out.shape, bool(lengths)), (g is not None, bool(factor))
     sequences = slopes, hidden_slopes, previous, gates, memory, cell and memory, out, g
-    nbytes = bytes_of(*sequences) // max(length, 1) + bytes_of(factor, sums, by_hidden, by_hidden)
+    carried = by_cell or by_hidden
+    nbytes = bytes_of(*sequences) // max(length, 1) + bytes_of(factor, sums, carried, carried)
     for step in range(length + 1) if reverse else range(length - 1, -2, -1):
-        _launch_step(gpu, program, blocks, nbytes, *arguments, -1 if reverse else 1, step)
+        _launch_step(gpu, program, count, nbytes, *arguments, -1 if reverse else 1, step)
         if 0 <= step < length:
             rows = factor or subscript(hidden_slopes or slopes, (slice(None), step))
             multiply(gpu, sums, rows, weight, False, precision)
