@@ -66,6 +66,7 @@ REWRITES = {
     r'call (\w+) asm sideeffect "atom.add[^(]*': r"call \1 @added_\1",
     r'call (\w+) asm\s+"add.rn[^(]*\(\w+ ([^,]*), \w+ ([^)]*)\)': r"fadd \1 \2, \3",
     r'asm\s+"cvt.rn.bf16x2[^(]*': "@rounded_pair",
+    r'call void asm sideeffect "prefetch.*': "",
     r'"__nv_(\w+)"': r"\1",
 }
 

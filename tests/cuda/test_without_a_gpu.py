@@ -243,3 +243,14 @@ def test_under_the_simulator():
     root = Path(__file__).parents[2]
     run = subprocess.run([*command, "--no-skips"], cwd=root, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-5000:]
+
+
+@needs_numba
+def test_the_kernels_of_images_read_bfloat16_sixteen_bytes_at_a_time():
+    import programs
+
+    from hotgrad.kernels.cuda.runtime import compiler
+
+    for program in programs.image_kernels("float32"):
+        if "*bfloat16" in program.parameters:
+            assert "ld.global.v4.u32" in compiler.compile_ptx(program, (9, 0)), program.name

@@ -245,6 +245,18 @@ def store_vector(_: Any, pointer: Any, index: Any, elements: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Starts to bring an element to the L2 cache, which takes no register to wait in."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_I64])
+        instruction = ir.InlineAsm(kind, "prefetch.L2 [$0];", "l", side_effect=True)
+        builder.call(instruction, [builder.ptrtoint(builder.gep(values[0], [values[1]]), _I64)])
+
+    return types.void(pointer, types.int64), generate
+
+
+@intrinsic
 def to_bfloat16(_: Any, value: Any) -> Any:
     """The float32 that a pointer to bfloat16 would give back."""
 

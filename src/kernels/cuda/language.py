@@ -42,6 +42,7 @@ sync_block, fence = words.sync_block, words.fence
 shuffle, atomic_add = words.shuffle, words.atomic_add
 shared, registers, pointer_at = words.shared, words.registers, words.pointer_at
 load4, load8, store_vector = words.load4, words.load8, words.store_vector
+prefetch = words.prefetch
 bfloat16_at, to_bfloat16 = words.bfloat16_at, words.to_bfloat16
 divide, scale_bits = words.divide, words.scale_bits
 float_bits, rotate_word = words.float_bits, words.rotate_word

@@ -107,8 +107,24 @@ def test_convolution(image, weight, options, dtype):
 @pytest.mark.parametrize(
     "shape", sized([(1, 2, 6, 5), (1, 8, 3, 10)], [(8, 33, 28, 29), (3, 20, 15, 37)])
 )
-def test_pooling(pool, shape):
-    check(lambda x: pool(x, 3, stride=2, padding=1, ceil_mode=True), [shape], "float32")
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_pooling(pool, shape, channels_last):
+    def pooled(x):
+        images = hg.moveaxis(x, 3, 1) if channels_last else x
+        return pool(images, 3, stride=2, padding=1, ceil_mode=True)
+
+    check(pooled, [(shape[0], *shape[2:], shape[1]) if channels_last else shape], "float32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "stride"), [(2, 2), (3, 1), (2, 3)])
+def test_long_lines_are_pooled_as_they_lie(size, stride, driver_calls):
+    pool = partial(hg.max_pool2d, size=size, stride=stride)
+    check(pool, [(1, 5, 3, 411)], "float32")
+    (out, pull_back), count = launches_of(
+        partial(hg.vjp, pool, hg.tensor(normal((1, 5, 3, 411)), device="cuda")), driver_calls
+    )
+    assert (count, launches_of(partial(pull_back, out), driver_calls)[1]) == (1, 1)
 
 
 @each_float

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gpu_arrays import normal, sized
 from op_table import checks
-from test_norm_fusion import BLOCKS, assert_as_in_pytorch, block, operands
+from test_norm_fusion import BLOCKS, assert_as_in_pytorch, block, operands, with_gradients
 
 import hotgrad as hg
 from hotgrad import nn
@@ -160,6 +160,8 @@ class _Mobile(nn.Module):
 
 
 class _Rectified(_Residual):
+    """Rounding changes a few signs and a few choices of pooling, and with them whole terms."""
+
     def forward(self, images):
         x = hg.max_pool2d(hg.relu(self.stem(images)), 2)
         x = hg.relu(self.same(x) + x)
@@ -191,3 +193,21 @@ def test_a_whole_network_s_gradients(network, autocast, tolerance, recorded):
         assert np.linalg.norm(ours.numpy() - theirs) <= tolerance * np.linalg.norm(theirs)
     passes = [x.name for x in recorded() if x.name.startswith(("channel_mix", "gradient_pass"))]
     assert {"bfloat16" in name for name in passes} == {autocast}
+
+
+@slow
+def test_an_evaluated_network_and_empty_batches():
+    model, images = _Mobile(), normal((2, 3, 8, 8))
+    model(images)
+    expected = model.eval()(images).numpy()
+    model.to("cuda")
+    for autocast, tolerance in (False, 1e-5), (True, 0.02):
+        with hg.autocast(autocast):
+            actual = traced_on_gpu(lambda x: model(x))(hg.tensor(images))
+        assert np.abs(actual.numpy() - expected).max() <= tolerance * np.abs(expected).max()
+    arrays = operands((0, 4, 2, 2), "float32", True)
+    out, by_x, _, by_weight, by_bias = traced_on_gpu(with_gradients(block("gated", False)))(
+        *map(hg.asarray, arrays)
+    )
+    assert out.shape == by_x.shape == (0, 4, 2, 2)
+    assert by_weight.tolist() == by_bias.tolist() == [0] * 4

@@ -20,7 +20,7 @@ from ..common.lanes import FOLDING_ROOM, fill, lanes, own_columns, walk_for, wid
 from ..language import Program, divide, registers, shared, specialised, stored
 from ..runtime.costs import Work, bytes_of
 from ..runtime.gpu import Gpu, gpu_call
-from .pooling import slide_over
+from .pooling import TAP_FLOPS, slide_over
 from .reductions import reduce_into
 
 _TAPS = 5  # of a window's line, whose gradients one thread may sum
@@ -102,6 +102,6 @@ def weight_grad_into(gpu: Gpu, out: Array, x: Array, g: Array, slides: Slides) -
     shares = planned((walk.splits, out.size), stored(x.dtype))
     sizes = pieces, runs, *g.shape[1:3], *x.shape[1:], lines, columns
     program = filter_sums(stored(x.dtype), walk.width, -(-columns // pieces))
-    work = Work(program.name, bytes_of(shares, g, x), 2 * g.size * lines * columns)
+    work = Work(program.name, bytes_of(shares, g, x), TAP_FLOPS * g.size * lines * columns)
     gpu.launch(program, *walk.grid, shares, g, x, sizes, slide_of(slides), walk, work=work)
     reduce_into(gpu, "sum", out, shares, 1)

@@ -31,6 +31,7 @@ from ..runtime.costs import Work, bytes_of
 from ..runtime.gpu import Gpu, launcher, variant
 
 _STRIP = 4  # the pixels of a line that one thread makes, which share their taps
+TAP_FLOPS = 4  # the time of an element's multiply-add, and as long again to find and widen it
 _SECTOR_BYTES = 32  # the least that is read from memory
 
 
@@ -168,7 +169,7 @@ def slide_over(
     taps = (source if transposed else out).size * math.prod(window)
     gpu.launch_over(
         *(program, count, *arrays, bias, chosen, sizes, slide, apart, jump, bias is not None, relu),
-        work=Work(program.name, bytes_of(*arrays, bias, chosen), 2 * taps),
+        work=Work(program.name, bytes_of(*arrays, bias, chosen), TAP_FLOPS * taps),
     )
 
 

@@ -215,6 +215,10 @@ def store_vector(pointer: SimulatedPointer, index: int, elements: tuple[Any, ...
         pointer[at] = value
 
 
+def prefetch(pointer: SimulatedPointer, index: int) -> None:
+    pointer.place(index)
+
+
 def low_word(value: int) -> int:
     return value & 0xFFFFFFFF
 

@@ -21,10 +21,10 @@ from ...common.aliases import Pointer, Real, Sizes
 from ...common.formulas import formulas_for
 from ...common.lanes import FOLDING_ROOM, fill, lanes, sums_writer
 from ...common.rows import MOST_WARPS, team
-from ...language import Program, divide, registers, shared, specialised, stored
+from ...language import Program, divide, prefetch, registers, shared, specialised, stored
 from ...runtime.gpu import Gpu, gpu_call, launcher, results_of
 from .scaling import CHANNELS, channels_of, scaling_functions
-from .walks import BATCH_WALK, batch_walk, channel_grid, joining, own_images
+from .walks import AHEAD, BATCH_WALK, batch_walk, channel_grid, joining, own_images
 
 
 class Upstream(NamedTuple):
@@ -102,11 +102,21 @@ def gradient_pass(
             # The second pass starts on the rows that the first has left in the cache.
             image = number if sums_up else batch[0] - 1 - number
             for lane in range(width):
-                at = image * layout[0] + divide(column + lane, layout[1])[0]
+                at = divide(image * walk[1] + column + lane, layout[1])[0]
                 by_image[lane] = gate[at] if has_gate else one
                 by_image[width + lane] = offset[at] if has_offset else zero
             for row in range(first, end, step):
                 at = (image * end + (row if sums_up else end - 1 - row)) * walk[1] + column
+                if row + AHEAD * step < end:
+                    ahead = at + (AHEAD if sums_up else -AHEAD) * step * walk[1]
+                    if reads_x:
+                        prefetch(x, ahead)
+                    if has_g:
+                        prefetch(g, ahead)
+                    if has_addend:
+                        prefetch(addend, ahead)
+                    if has_rectified:
+                        prefetch(rectified, ahead)
                 values = read(x, at) if reads_x else zeros
                 ups = read(g, at) if has_g else zeros
                 others = read(addend, at) if has_addend else zeros
@@ -128,7 +138,9 @@ def gradient_pass(
         if sums_up:
             write_sums(partial, sums, scratch, walk, column, split)
 
-    return Program(kernel, f"*{dtype} " * 10, CHANNELS.format(dtype), BATCH_WALK)
+    parameters = f"*{dtype} " * 10, CHANNELS.format(dtype), BATCH_WALK
+    least = 2 if dtype == "float32" else 1
+    return Program(kernel, *parameters, most_threads=256, least_blocks=least)
 
 
 @specialised

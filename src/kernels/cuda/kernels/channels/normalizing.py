@@ -13,11 +13,11 @@ from ....launchers.batch_norm import as_planes
 from ...common.aliases import Pointer, Real, Sizes
 from ...common.formulas import formulas_for
 from ...common.lanes import FOLDING_ROOM, fill, lanes
-from ...language import Program, divide, registers, shared, specialised, stored
+from ...language import Program, divide, prefetch, registers, shared, specialised, stored
 from ...runtime.gpu import Gpu, gpu_call, launcher, results_of
 from ..reductions import sum_into
 from .scaling import CHANNELS, channels_of, scaling_functions
-from .walks import BATCH_WALK, IMAGE_SUMS, batch_walk, image_sums, image_sums_writer, own_images
+from .walks import AHEAD, BATCH_WALK, IMAGE_SUMS, batch_walk, image_sums, image_sums_writer, own_images
 
 
 @specialised
@@ -58,6 +58,10 @@ def channel_mix(dtype: str, width: int, adds: bool, activation: str | None, pool
             fill(sums, width, zero)
             for row in range(first, end, step):
                 at = ((image + 1) * end - 1 - row) * walk[1] + column
+                if row + AHEAD * step < end:
+                    prefetch(x, at - AHEAD * step * walk[1])
+                    if adds:
+                        prefetch(addend, at - AHEAD * step * walk[1])
                 values = read(x, at)
                 others = read(addend, at) if adds else values
                 for lane in range(width):
@@ -71,7 +75,7 @@ def channel_mix(dtype: str, width: int, adds: bool, activation: str | None, pool
                 write_sums((pooled, partial, arrivals, divisor), sums, scratch, walk, image)
 
     parameters = f"*{dtype} " * 3, IMAGE_SUMS.format(dtype), CHANNELS.format(dtype), BATCH_WALK
-    return Program(kernel, *parameters)
+    return Program(kernel, *parameters, most_threads=256, least_blocks=2)
 
 
 @gpu_call(writes=2)

@@ -21,6 +21,9 @@ from ...runtime.gpu import Gpu
 ImageSums = tuple[Pointer, Pointer, Pointer, Real]
 IMAGE_SUMS = "*{0} *{0} *int64 {0}"
 BATCH_WALK = "int64[6] int64[2]"
+# A thread's constants take so many registers that few threads fit on a processor. Their loads alone
+# would leave the memory idle, so each also prefetches the row that is so many steps ahead.
+AHEAD = 2
 
 
 class BatchWalk(NamedTuple):
