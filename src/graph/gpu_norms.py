@@ -143,7 +143,8 @@ def _tracked(uses: UseIndex, moments: Node, later: Sequence[Node]) -> Node | Non
     if any(uses.specs[read.output] != spec for read in reads[:2]):
         return None
     tick = _step(uses, *later[4:]) if len(later) == 6 else None
-    if not (is_scalar(tick, np.int64) and uses.specs[reads[2].output] == ((), np.int64)):
+    whole = np.dtype(np.int64)
+    if not (is_scalar(tick, whole) and uses.specs[reads[2].output] == ((), whole)):
         tick, reads = None, reads[:2]
     variables, inputs = tuple([x.variables[0] for x in reads]), (*moments.inputs, *scalars, tick)
     return Node(TRACKED_MOMENTS, inputs, moments.attr_values, moments.outputs, variables)

@@ -103,6 +103,12 @@ def test_convolution(image, weight, options, dtype):
     check(partial(hg.conv2d, **options), (image, weight, weight[:1]), dtype)
 
 
+def test_depthwise_padding_times_a_weight_that_is_not_finite_is_nan():
+    weight = normal((3, 1, 3, 3))
+    weight[0, 0, 0, 1], weight[1, 0, 1, 0] = np.inf, np.nan
+    assert_as_on_cpu(partial(hg.conv2d, padding=1, groups=3), normal((1, 3, 2, 3)), weight)
+
+
 @pytest.mark.parametrize("pool", [hg.max_pool2d, hg.avg_pool2d])
 @pytest.mark.parametrize(
     "shape", sized([(1, 2, 6, 5), (1, 8, 3, 10)], [(8, 33, 28, 29), (3, 20, 15, 37)])

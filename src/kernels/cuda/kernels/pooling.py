@@ -70,6 +70,7 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
     zero, start, held = real(0), real(-math.inf if chooses else 0), _STRIP * width
     first_tap, whole = _first_reader if transposed else _first_read, np.dtype(f"i{real().nbytes}")
     tap_type = whole.type
+    pads = filtered and not transposed  # padding times a weight that is not finite is NaN
 
     @device_function
     def take(
@@ -89,6 +90,8 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
             if chooses:
                 wins = inside & ((old < value) | (value != value) | (old_tap < 0))
                 found[own], best[own] = value if wins else old, tap_type(tap) if wins else old_tap
+            elif pads:
+                found[own] = old + (value if inside else zero) * weights[lane]
             else:
                 total = old + (value * weights[lane] if filtered else value)
                 found[own] = total if inside else old
@@ -119,9 +122,10 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
             down = first_tap(out_y, slide[0], slide[2], slide[4])
             leftmost = first_tap(out_x, slide[1], slide[3], slide[5])
             for line in range(lines):
-                across, row = leftmost, (image * height + down[0]) * breadth
-                is_read = down[1] == 0 and 0 <= down[0] < height and breadth > 0
-                for tap in range(line * columns, (line + 1) * columns if is_read else 0):
+                is_read = down[1] == 0 and 0 <= down[0] < height
+                across, row = leftmost, (image * height + (down[0] if is_read else 0)) * breadth
+                counts = (is_read or pads) and height * breadth > 0
+                for tap in range(line * columns, (line + 1) * columns if counts else 0):
                     if across[1] == 0:
                         if filtered:
                             given = read(filters, tap * channels + channel)
@@ -129,7 +133,8 @@ def windowed(kind: str, transposed: bool, dtype: str, width: int) -> Program:
                                 weights[lane] = given[lane]
                         for pixel in range(_STRIP):
                             x = across[0] + pixel * jump
-                            inside, sources = (x >= 0) & (x < breadth), (source, chosen, weights)
+                            inside = is_read & (x >= 0) & (x < breadth)
+                            sources = source, chosen, weights
                             at = (row + (x if inside else 0)) * channels + channel
                             take(found, best, pixel * width, sources, at, tap, inside)
                     across = _next_tap(across, slide[1])

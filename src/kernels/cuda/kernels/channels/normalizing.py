@@ -17,7 +17,15 @@ from ...language import Program, divide, prefetch, registers, shared, specialise
 from ...runtime.gpu import Gpu, gpu_call, launcher, results_of
 from ..reductions import sum_into
 from .scaling import CHANNELS, channels_of, scaling_functions
-from .walks import AHEAD, BATCH_WALK, IMAGE_SUMS, batch_walk, image_sums, image_sums_writer, own_images
+from .walks import (
+    AHEAD,
+    BATCH_WALK,
+    IMAGE_SUMS,
+    batch_walk,
+    image_sums,
+    image_sums_writer,
+    own_images,
+)
 
 
 @specialised
@@ -108,12 +116,13 @@ def _normalized(
 ) -> Array:
     """The operands are those of `activated_batch_norm`."""
     out = results_of(batch_norm.activated_batch_norm, x, *operands, eps, activation, dtype)
-    *vectors, addend = operands
+    center, variance, own, weight, bias, addend = operands
     result, planes, addend = (as_planes(x, each) for each in (out, x, addend))
     can_pool = x.size > 0 and planes.shape[2] == 1
     if x.size:
         arrays = result, pooled if can_pool else None, planes, addend
-        _mix_into(*arrays, activation, divisor, *channels_of(planes, *vectors, eps))
+        channels = channels_of(planes, center, variance, own, weight, bias, eps)
+        _mix_into(*arrays, activation, divisor, *channels)
     if pooled and not can_pool:
         sum_into(pooled, out, range(2, x.ndim), divisor)
     return out
