@@ -19,6 +19,7 @@ from hotgrad.kernels.cuda.kernels import (
     pooling,
     products,
     random,
+    recurrent,
     reductions,
     rotary,
     softmax,

@@ -177,3 +177,8 @@ def test_a_sum_of_terms_that_come_one_by_one_is_one_chain(configure, driver_call
         result = traced(hg.tensor(x, device="cuda"))
     assert launches(driver_calls) == 4  # with two products, and handing the result over
     np.testing.assert_allclose(result.numpy(), (x * 2 + x @ x + x @ x @ x).ravel(), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_chain_writes_both_aligned_and_unaligned_results(count):
+    assert_as_on_cpu(replayed(lambda x: hg.concat([(y := x * 2), y + 1])), normal(count))

@@ -124,7 +124,7 @@ def _walk(gpu: Gpu, x: Array, shape: Shape, steps: Shape, width: int) -> str:
     dense = tuple(math.prod(shape[at + 1 :]) * (size > 1) for at, size in enumerate(shape))
     if steps == dense and is_aligned(gpu, x, width):
         return "dense"
-    if not any(steps):
+    if not any(steps) and any(dense):  # a lone element may be an output, which "single" cannot
         return "single"
     if width > 1 and is_vector and is_aligned(gpu, x, width):
         return "rows"
