@@ -131,6 +131,7 @@ def test_the_hot_kernels_use_wide_accesses_shuffles_and_fused_arithmetic():
         (products.tiled_product(tiling, True, False), "ld.global.v4 ld.shared.v4 fma.rn.f32"),
         (normalizing.channel_mix("float32", 4, False, None, False), "ld.global.v4 st.global.v4"),
         (pooling.windowed("filtered", True, "float32", 4), "ld.global.v4 st.global.v4"),
+        *[(each, "ld.global.v4.u32") for each in programs.rows_in_bfloat16()],
     ]:
         ptx = compiler.compile_ptx(program, (9, 0))
         assert [each for each in instructions.split() if each not in ptx] == []

@@ -23,7 +23,8 @@ from .norms import settling, standardized
 from .reductions import reduce_into
 
 _MOST_THREADS = 256
-_MOST_ELEMENTS, _MOST_SINGLE_ELEMENTS = 32, 8  # of a row, for each thread
+# What a thread may hold of a row, if that has whole runs of four and if not. More would spill.
+_MOST_BYTES, _MOST_SINGLE_ELEMENTS = 128, 8
 # Backward, each team writes its own sums for the parameters, so there should be few teams.
 _FEWEST_ROWS, _RESIDENT_THREADS = 4, 640  # for a team, and for a processor
 
@@ -204,7 +205,7 @@ def held_norm_grad(dtype: str, share: Share, terms: int, sums: int) -> Program:
 
 
 def _fits(x: Array) -> bool:
-    most = _MOST_SINGLE_ELEMENTS if x.shape[-1] % 4 else _MOST_ELEMENTS
+    most = _MOST_SINGLE_ELEMENTS if x.shape[-1] % 4 else _MOST_BYTES // sums_dtype(x).itemsize
     return x.size > 0 and x.shape[-1] <= most * _MOST_THREADS
 
 
@@ -280,6 +281,10 @@ def _backward(
     reduce_into(gpu, "sum", sums, partial, 1)
 
 
+def _rows(*arrays: Array | None) -> list[Array | None]:
+    return [each and dense_rows(each) for each in arrays]
+
+
 def _vector(parameter: Array | None, x: Array) -> Array | None:
     if parameter and not (is_bfloat16(parameter.dtype) and stored(x.dtype) == "float32"):
         parameter = cast(parameter, sums_dtype(x))
@@ -300,8 +305,9 @@ def _norm_of_sum(
         return NotImplemented
     out = empty(x.shape, x.dtype if dtype is None else dtype)
     total = branch and empty(x.shape, sums_dtype(x))
-    rows: Any = [each and dense_rows(each) for each in (out, total, x, branch)]
-    _forward(*rows, *[_vector(each, x) for each in (weight, bias)], centered, eps)
+    vectors = _vector(weight, x), _vector(bias, x)
+    given: Any = *_rows(out, total, x, branch), *vectors, centered, eps
+    _forward(*given)
     return (out, total) if total else out
 
 
@@ -324,12 +330,12 @@ def _norm_grad_of_sum(
         return NotImplemented
     wide = sums_dtype(x)
     out, totals = empty(x.shape, wide if dtype is None else dtype), empty((sums, x.shape[-1]), wide)
-    differs = (
-        copies and copy_dtype is not None and is_bfloat16(copy_dtype) != is_bfloat16(out.dtype)
-    )
-    copy = empty(x.shape, copy_dtype) if differs else None
-    rows: Any = [each and dense_rows(each) for each in (out, copy, x, addend, g, second, third)]
-    _backward(*rows[:2], totals, _vector(weight, x), *rows[2:], centered=centered, eps=eps)
+    copy = None
+    if copies and copy_dtype is not None and is_bfloat16(copy_dtype) != is_bfloat16(out.dtype):
+        copy = empty(x.shape, copy_dtype)
+    inputs = _vector(weight, x), *_rows(x, addend, g, second, third)
+    given: Any = *_rows(out, copy), totals, *inputs, centered, eps
+    _backward(*given)
     return out, copy or out, *[subscript(totals, (at,)) for at in range(sums)]
 
 
