@@ -16,7 +16,16 @@ from ...launchers.views import subscript
 from ..common.aliases import DeviceFunction, Pointer, Real, Sizes, Strides
 from ..common.lanes import fill, lanes, width_for
 from ..common.rows import MOST_WARPS, team
-from ..language import WARP, Program, device_function, registers, shared, specialised, stored
+from ..language import (
+    WARP,
+    Program,
+    device_function,
+    divide,
+    registers,
+    shared,
+    specialised,
+    stored,
+)
 from ..runtime.costs import Work, bytes_of
 from ..runtime.gpu import Gpu, gpu_call, launcher
 from .norms import settling, standardized
@@ -167,7 +176,8 @@ def held_norm_grad(dtype: str, share: Share, terms: int, sums: int) -> Program:
         rows, count, centered, weighted, added, copied = sizes
         fill(by_weight, held, zero)
         fill(by_bias, held, zero)
-        for row in range(start, rows, stride):
+        each = divide(rows + stride - 1, stride)[0]  # neighbours, in the order of the CPU's sums
+        for row in range(start * each, min((start + 1) * each, rows)):
             load(units, x, row * steps[0], count)
             load(ups, g, row * steps[2], count)
             if terms > 1:
