@@ -205,6 +205,22 @@ def test_a_traced_attention_may_have_only_some_operands_in_bfloat16(cudnn, confi
 
 
 @slow
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
+def test_a_norm_a_residual_and_a_relu_follow_a_convolution(precision, configure):
+    def block(x, weight, center, spread):
+        with hg.autocast() if precision == "bfloat16" else nullcontext():
+            y = hg.conv2d(x, weight, padding=1)
+            return hg.relu(hg.batch_norm(y, center, spread**2 + 1, spread, center) + x)
+
+    configure(tf32=precision == "tf32")
+    arrays, traced = operands([(2, 6, 3, 3), (6, 6, 3, 3), (6,), (6,)]), hg.function(block)
+    expected = block(*(hg.tensor(x, "float64") for x in arrays)).numpy()
+    for _ in range(3):
+        actual = traced(*(hg.tensor(x, device="cuda") for x in arrays))
+    np.testing.assert_allclose(actual.numpy(), expected, 0, TOLERANCE[precision] * expected.max())
+
+
+@slow
 def test_bfloat16_heads_are_read_where_they_lie_unless_they_are_misaligned(stand_in):
     pytest.importorskip("ml_dtypes")
     (values,) = operands([(2, 3, 72)])
