@@ -2,6 +2,7 @@
 
 import pytest
 
+from .cases import architectures
 from .cases.networks import HEADLINE
 from .cases.torch_loops import PUBLISHED, TwoPools, first_step_seconds
 from .cases.training import Step
@@ -42,3 +43,15 @@ def test_backend_spinning(bench, name):
     times = bench.times(cases, Pace(8, 0.25))
     group = "the back end's step on two thread pools, over that on one"
     bench.figure(group, name, times["apart"] / times["shared"], "x")
+
+
+@pytest.mark.parametrize("name", architectures.NAMES)
+def test_backend_architectures(bench, name):
+    case, peers = architectures.ArchitectureStep(name), {"torch": "eager", "compile": "Inductor"}
+    libraries = [BACKEND, *(peer for peer in peers if peer in bench.peers)]
+    times = bench.times({library: Entry(library, case) for library in libraries}, Pace(6, 0.15))
+    for peer in libraries[1:]:
+        group = f"the PyTorch back end on many architectures, beside {peers[peer]}"
+        bench.row(group, name, times[BACKEND], {peer: times[peer]})
+    share, _ = bench.arena.worker(BACKEND).call(architectures.share_in_pytorch, name)
+    bench.figure("the share of both passes that stays in PyTorch", name, 100 * share, "%", 5)

@@ -19,6 +19,8 @@ TARGETS = {
     "resized models, traced": Target(1.8, 1.3),
     "the PyTorch back end beside our traced step": Target(floor=1 / 1.15),
     "the PyTorch back end, fine-tuning": Target(floor=1.3),
+    "the PyTorch back end on many architectures, beside eager": Target(1.5, 1),
+    "the PyTorch back end on many architectures, beside Inductor": Target(floor=0.9),
     "inference, traced": Target(floor=1),
     "layers, forward and backward": Target(floor=0.9),
     "U-Net, traced": Target(floor=1.5),
