@@ -13,6 +13,7 @@ from torch_steps import compiled  # noqa: E402
 
 import hotgrad as hg  # noqa: E402
 from hotgrad.interop.torch import aten_rules  # noqa: E402
+from hotgrad.interop.torch.rules.elementwise import clamp  # noqa: E402
 from hotgrad.torch import explain  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:hotgrad left")
@@ -58,7 +59,7 @@ def test_kinks_and_saturation():
 def test_a_clamp_s_gradient_at_a_bound_is_asked_of_pytorch(op, slope, monkeypatch):
     """`hardtanh` stands in for the releases whose `clamp` has no gradient there."""
     rule = aten_rules.RULES["clamp"]
-    asking = rule._replace(function=lambda *arguments: aten_rules._clamp(op, *arguments))
+    asking = rule._replace(function=lambda *arguments: clamp(op, *arguments))
     monkeypatch.setitem(aten_rules.RULES, "clamp", asking)
     points = [-1.0, 0.0, 1.0, 2.0, 3.0, math.nan]
     expected = slopes(lambda x: x.clamp(0, 2), points) if slope is None else [0, 0, 1, 0, 0, 0]

@@ -22,7 +22,7 @@ from ...core.dispatch import peek
 from ...core.tensor import Tensor, wrap
 from ...kernels.arrays.planning import Planning, planned
 from ...ops.conversion import COPYING
-from . import aten_layers  # noqa: F401  # for the rules that it adds
+from . import rules  # noqa: F401  # which fills the table
 from .aten_rules import COMPOSITES, RULES, Dtypes, Updated, require
 
 DTYPES = {

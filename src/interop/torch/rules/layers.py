@@ -1,18 +1,18 @@
-"""The rules for PyTorch's products, layers and losses. See `aten_rules.py`."""
+"""The rules for PyTorch's products, layers and losses."""
 
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-from ... import ops
-from ...core.tensor import Tensor, Variable
-from ...ops.nn.attention import attention
-from ...ops.nn.convolution import conv1d, conv2d
-from ...ops.nn.pooling import avg_pool2d, max_pool2d
-from ...ops.nn.recurrent import Inputs, State, recur
-from ...ops.nn.resizing import interpolate
-from .aten_rules import Updated, require, rule
+from .... import ops
+from ....core.tensor import Tensor, Variable
+from ....ops.nn.attention import attention
+from ....ops.nn.convolution import conv1d, conv2d
+from ....ops.nn.pooling import avg_pool2d, max_pool2d
+from ....ops.nn.recurrent import Inputs, State, recur
+from ....ops.nn.resizing import interpolate
+from ..aten_rules import Updated, require, rule
 
 _REDUCTIONS = "none", "mean", "sum"
 

@@ -1,0 +1,39 @@
+"""The rules for casts, copies and new tensors."""
+
+from collections.abc import Callable
+
+from .... import ops
+from ....core.tensor import Tensor
+from ..aten_rules import require, rule
+
+rule("to.dtype to.device to.dtype_layout to.other type_as _to_copy", "keyword", "any")(
+    lambda x, *_, dtype: ops.astype(x, dtype)
+)
+rule("clone contiguous alias lift_fresh_copy", takes="any")(lambda x, *_: x)
+rule("detach", takes="any")(ops.stop_gradient)
+_FILLED: dict[str, Callable[..., Tensor]] = {
+    "zeros": lambda shape, *_, dtype: ops.zeros(shape, dtype),
+    "ones": lambda shape, *_, dtype: ops.ones(shape, dtype),
+    "full": lambda shape, value, *_, dtype: ops.full(shape, value, dtype),
+    "scalar_tensor": lambda value, *_, dtype: ops.full((), value, dtype),
+    "zeros_like": lambda x, *_, dtype: ops.zeros(x.shape, dtype),
+    "ones_like": lambda x, *_, dtype: ops.ones(x.shape, dtype),
+    "full_like": lambda x, value, *_, dtype: ops.full(x.shape, value, dtype),
+    "new_zeros": lambda x, shape, *_, dtype: ops.zeros(shape, dtype),
+    "new_ones": lambda x, shape, *_, dtype: ops.ones(shape, dtype),
+    "new_full": lambda x, shape, value, *_, dtype: ops.full(shape, value, dtype),
+}
+for _name, _make in _FILLED.items():
+    rule(_name, "keyword", "any")(_make)
+
+
+@rule("arange.start_step", "keyword", "numbers")
+def _arange(start: float, stop: float, step: float, *_: object, dtype: str) -> Tensor:
+    is_whole = all(isinstance(each, int) for each in (start, stop, step))
+    require(is_whole or "float" in dtype, "a range of integers that is given in floats")
+    require(step and (stop - start) * step >= 0, "a step that leads away from the end")
+    return ops.arange(start, stop, step, dtype)
+
+
+rule("arange", "keyword", "numbers")(lambda stop, *_, dtype: _arange(0, stop, 1, dtype=dtype))
+rule("arange.start", "keyword", "numbers")(lambda a, b, *_, dtype: _arange(a, b, 1, dtype=dtype))

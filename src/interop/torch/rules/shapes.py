@@ -1,0 +1,76 @@
+"""The rules that move elements about: views, joins, splits and padding."""
+
+import math
+
+from .... import ops
+from ....core.dispatch import is_differentiated
+from ....core.tensor import Tensor
+from ....ops.arguments import along
+from ..aten_rules import require, rule
+
+rule("view reshape _unsafe_view", takes="any")(ops.reshape)
+rule("permute", takes="any")(ops.permute_dims)
+rule("transpose.int", takes="any")(ops.swapaxes)
+rule("t", takes="any")(ops.permute_dims)
+rule("unsqueeze", takes="any")(ops.expand_dims)
+rule("squeeze", takes="any")(ops.squeeze)
+rule("squeeze.dim", takes="any")(lambda x, axis: ops.squeeze(x, axis) if x.shape[axis] == 1 else +x)
+rule("expand_as", takes="any")(lambda x, other: ops.broadcast_to(x, other.shape))
+rule("repeat", takes="any")(ops.tile)
+rule("repeat_interleave.self_int", takes="any")(
+    lambda x, count, axis, _: ops.repeat(x, count, axis)
+)
+rule("stack", "result", "any")(ops.stack)
+rule("unbind.int", takes="any")(ops.unstack)
+rule("tril", takes="any")(ops.tril)
+rule("triu", takes="any")(ops.triu)
+rule("select.int", takes="any")(lambda x, axis, index: x[along(axis % x.ndim, index)])
+rule("flip", takes="any")(lambda x, axes: ops.flip(x, tuple(axes)))
+
+
+@rule("cat", "result", "any")
+def _cat(tensors: list[Tensor], axis: int) -> Tensor:
+    """PyTorch passes over an empty vector, whatever the others' shape, but for its gradient."""
+    shape = list(next((x.shape for x in tensors if x.shape != (0,)), (0,)))
+    shape[axis] = 0
+    kept = [x for x in tensors if x.shape != (0,) or is_differentiated(x)] or tensors
+    return ops.concat([x.reshape(shape) if x.shape == (0,) else x for x in kept], axis)
+
+
+@rule("slice.Tensor", takes="any")
+def _slice(x: Tensor, axis: int, start: int | None, stop: int | None, step: int) -> Tensor:
+    return x[along(axis % x.ndim, slice(start, stop, step))]
+
+
+@rule("expand", takes="any")
+def _expand(x: Tensor, sizes: list[int], implicit: bool) -> Tensor:
+    own = (1,) * (len(sizes) - x.ndim) + x.shape
+    return ops.broadcast_to(x, [a if b == -1 else b for a, b in zip(own, sizes, strict=True)])
+
+
+@rule("flatten.using_ints", takes="any")
+def _flatten(x: Tensor, first: int, last: int) -> Tensor:
+    first, end = first % max(x.ndim, 1), last % max(x.ndim, 1) + 1
+    return x.reshape(*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:])
+
+
+@rule("split.Tensor", takes="any")
+def _split(x: Tensor, size: int, axis: int) -> list[Tensor]:
+    return ops.split(x, list(range(size, x.shape[axis], size)), axis)
+
+
+@rule("split_with_sizes", takes="any")
+def _split_with_sizes(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
+    return ops.split(x, [sum(sizes[:count]) for count in range(1, len(sizes))], axis)
+
+
+@rule("roll", takes="any")
+def _roll(x: Tensor, shifts: list[int], axes: list[int]) -> Tensor:
+    require(len(shifts) == max(len(axes), 1), "shifts that do not match the axes")
+    return ops.roll(x, tuple(shifts), tuple(axes)) if axes else ops.roll(x, shifts[0])
+
+
+@rule("constant_pad_nd", takes="any")
+def _pad(x: Tensor, widths: list[int], value: float) -> Tensor:
+    pairs = list(zip(widths[::2], widths[1::2], strict=True))[::-1]
+    return ops.pad(x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, constant_values=value)
