@@ -90,10 +90,35 @@ def named_arguments(node: fx.Node) -> dict[torch.Argument, Any]:
     return dict(zip(node.target._schema.arguments, all_arguments(node), strict=True))
 
 
+def out_of_place(op: OpOverload) -> OpOverload | None:
+    """The op that takes the same arguments as an in-place one, but makes a new tensor.
+
+    Their overloads' names may differ: `pow_.Scalar` is `pow.Tensor_Scalar`, not `pow.Scalar`.
+    """
+
+    def parameters(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments]
+
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or not name.endswith("_"):
+        return None
+    name = name.replace("__i", "__") if name.startswith("__i") else name[:-1]
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return next((each for each in overloads if parameters(each) == parameters(op)), None)
+
+
 def _cast(value: Any, dtype: str) -> Any:
     if isinstance(value, list | tuple):
         return [_cast(each, dtype) for each in value]
     return value.astype(dtype) if isinstance(value, Tensor) and value.dtype != dtype else value
+
+
+def _cast_like(result: Any, example: Any) -> Any:
+    """Each of several results has its own dtype, as values and their indices do."""
+    if isinstance(result, list | tuple):
+        return [_cast_like(*pair) for pair in zip(result, example, strict=True)]
+    return result if example.dtype == torch.bfloat16 else _cast(result, DTYPES[example.dtype])
 
 
 def _widened(dtype: str) -> str:
@@ -122,7 +147,7 @@ def evaluate(node: fx.Node, values: Values) -> None:
         if isinstance(result, Updated):
             values.update({given[place]: new for place, new in result.arguments.items()})
             result = result.result
-        values[node] = result if dtype == "bfloat16" else _cast(result, dtype)
+        values[node] = _cast_like(result, example)
 
 
 def memory_of(node: fx.Node) -> set[Hashable]:
@@ -273,6 +298,8 @@ def why_not(node: fx.Node) -> str | None:
             return "it writes to a tensor that is shared"
         elif name_of(node) in RULES:
             _check_dtypes(node, RULES[name_of(node)].takes)
+            is_tracked = getattr(node.meta.get("tensor_meta"), "requires_grad", False)
+            require(RULES[name_of(node)].differentiable or not is_tracked, "it with a gradient")
         elif _is_composite(node):
             map_aggregate(example_of(node), _stand_in)
             node.meta["hotgrad_pieces"] = _pieces_of(node)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ...core.tensor import Tensor
+from ...ops import stop_gradient
+from ...ops.math.logic import CHECK_RANGE
 
 # "result": its tensors are first cast to the result's dtype. "common": to the one that PyTorch
 # promotes them to. "keyword": it is given the result's dtype as `dtype`.
@@ -23,6 +25,7 @@ class AtenRule(NamedTuple):
     function: Callable[..., Any]
     dtype: Casting
     takes: Dtypes
+    differentiable: bool  # False if PyTorch has no gradient for it, and must be left to say so
 
 
 class Updated(NamedTuple):
@@ -49,13 +52,15 @@ COMPOSITES = frozenset(
 )
 
 
-def rule(names: str, dtype: Casting = None, takes: Dtypes = "floats") -> Callable[[_F], _F]:
+def rule(
+    names: str, dtype: Casting = None, takes: Dtypes = "floats", differentiable: bool = True
+) -> Callable[[_F], _F]:
     """Make a function the rule of these overloads, such as "sum sum.dim_IntList"."""
 
     def register(function: _F) -> _F:
         for name in names.split():
             assert name not in RULES, f"{name} has two rules"
-            RULES[name] = AtenRule(function, dtype, takes)
+            RULES[name] = AtenRule(function, dtype, takes, differentiable)
         return function
 
     return register
@@ -65,3 +70,8 @@ def require(condition: object, otherwise: str) -> None:
     """Unless the condition holds, leave the call to PyTorch. `otherwise` names what is refused."""
     if not condition:
         raise NotImplementedError(otherwise)
+
+
+def require_range(x: Tensor, low: float, high: float) -> None:
+    """At each run, unless all of `x` is in this range, leave the whole subgraph to PyTorch."""
+    CHECK_RANGE(stop_gradient(x), low, high, "torch.compile", "PyTorch must run this call")

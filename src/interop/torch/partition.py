@@ -19,9 +19,9 @@ from .aten_nodes import (
     memory_of,
     name_of,
     named_arguments,
+    out_of_place,
     why_not,
 )
-from .aten_rules import RULES
 from .aten_tracing import READS_DATA, copy_for_pytorch
 
 Reasons = dict[fx.Node, str | None]
@@ -83,11 +83,10 @@ def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
     for node in [each for each in graph.nodes if each not in staying]:
         if len(written := _written_by(node)) != 1 or written[0] is not node.args[0]:
             continue
-        name, dot, overload = name_of(node).partition(".")
         sharers = [each for storage in memory_of(node) for each in owners[storage]]
         if (
-            name.endswith("_")
-            and name[:-1] + dot + overload in RULES
+            isinstance(node.target, OpOverload)
+            and (plain := out_of_place(node.target))
             and len(sharers) == 1
             and sharers[0].op == "call_function"
             and not any(order[sharers[0]] < place < order[node] for place in modes)
@@ -96,8 +95,7 @@ def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
                 for x in node.all_input_nodes
             )
         ):
-            in_place = node.target
-            node.target = getattr(getattr(torch.ops.aten, name[:-1]), overload or "default")
+            in_place, node.target = node.target, plain
             if why_not(node):  # in PyTorch, the other op might give another dtype or layout
                 node.target = in_place
             else:
