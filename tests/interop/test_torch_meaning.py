@@ -237,12 +237,6 @@ def test_dropout_repeats_under_pytorch_s_seed():
     assert x.grad.equal(runs[0][1])
 
 
-def test_second_derivatives_are_refused():
-    x, y = leaves()
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        torch.autograd.grad(compiled(lambda x, y: (x * y).sum())(x, y), x, create_graph=True)
-
-
 def test_it_is_found_by_name_with_no_import():
     program = """
 import sys, hotgrad

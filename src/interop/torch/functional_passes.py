@@ -13,6 +13,7 @@ from ...core.tensor import Tensor, wrap
 from ...core.typing import Attributes, Inputs, Results
 from ...graph.graph import ASSIGN, READ, Graph, Node
 from ...graph.interpreter import interpret
+from ...graph.liveness import live_nodes
 from ...graph.rewriting import rewrite
 from ...graph.used_rows import used_rows_rule
 from ...kernels.arrays.array import Array, scalar
@@ -71,13 +72,24 @@ class _ForwardTrace:
             self.outputs = function(inputs)
         self.tracer.graph.results = [self.tracer.value_of(x) for x in self.outputs]
 
-    def with_only_used_rows(self) -> Graph | None:
-        """None if all rows are used. Dropout may move too, as its mask is not PyTorch's anyway."""
+    def with_only_used_rows(self, makes_draws: bool) -> Graph | None:
+        """None if all rows are used.
+
+        Dropout may move too, as its mask is not PyTorch's anyway, unless it repeats earlier draws.
+        """
         graph = self.tracer.graph
         if not any(node.op is SUBSCRIPT for node in graph.nodes):
             return None
-        narrowed = rewrite(_without_variables(graph), [used_rows_rule(DROPOUT)])
+        rule = used_rows_rule(DROPOUT) if makes_draws else used_rows_rule()
+        narrowed = rewrite(_without_variables(graph), [rule])
         return narrowed if len(narrowed.specs) > len(graph.specs) else None
+
+
+def _inputs_read(graph: Graph, results: list[int]) -> list[int]:
+    """The places of the inputs, after the seed, that these results or any checks of values read."""
+    read = {value for node in live_nodes(graph.nodes, results) for value in node.inputs}
+    inputs = [value for value in graph.arguments[1:] if value not in graph.late_arguments]
+    return [at for at, value in enumerate(inputs) if value in read] if results else []
 
 
 class FunctionalPasses:
@@ -85,6 +97,9 @@ class FunctionalPasses:
 
     Gradients flow to the inputs that `wanted` lists, from those of the first `output_count` outputs
     that depend on them. `differentiable` then lists those.
+
+    For second derivatives, the attribute `function` takes the seed and the inputs and repeats the
+    forward pass's draws. `gradients_read` lists the inputs on whose values the gradients depend.
     """
 
     is_random: bool
@@ -102,14 +117,19 @@ class FunctionalPasses:
             self.is_random = runner.draws > 0
             return outputs
 
+        self.function: Function = seeded
+        self.input_specs = [(x.shape, x.dtype) for x in examples]
         examples, wanted = [planned((1,), "int64"), *examples], [at + 1 for at in wanted]
         with Planning(), changed(runner=None, recorders=(), device=None, autocast=False):
             forward = _ForwardTrace(seeded, examples, wanted)
             # Differentiating the narrowed graph leaves those rows out of the backward pass too.
-            if narrowed := forward.with_only_used_rows():
-                forward = _ForwardTrace(partial(interpret, narrowed), examples, wanted)
+            if narrowed := forward.with_only_used_rows(self.is_random):
+                self.function = partial(interpret, narrowed)
+                forward = _ForwardTrace(self.function, examples, wanted)
             tracer, tape, outputs = forward.tracer, forward.tape, forward.outputs
-            self.differentiable = [at for at in range(output_count) if tape.tracks(outputs[at])]
+            self.differentiable = [
+                at for at, y in enumerate(outputs[:output_count]) if tape.tracks(y)
+            ]
             ends = [outputs[place] for place in self.differentiable]
             upstream = [
                 tracer.builder.new_argument(wrap(planned(y.shape, y.dtype)), late=True)
@@ -120,7 +140,9 @@ class FunctionalPasses:
                 found = [IDENTITY(gradient) for gradient in gradients if gradient is not None]
             tracer.graph.results += [tracer.value_of(gradient) for gradient in found]
         self._has_gradient = [gradient is not None for gradient in gradients]
-        self._passes = TwoPasses(_without_variables(tracer.graph), len(outputs))
+        graph = _without_variables(tracer.graph)
+        self.gradients_read = _inputs_read(graph, graph.results[len(outputs) :])
+        self._passes = TwoPasses(graph, len(outputs))
 
     def forward(self, inputs: list[Tensor], seed: int) -> Forward:
         """If it `is_random`, the seed decides its draws."""

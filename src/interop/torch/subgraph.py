@@ -19,10 +19,12 @@ from ...tracing.plans import PlanCache
 from ...tracing.two_passes import Forward
 from .aten_nodes import DTYPES, Values, example_of, hint, run_graph
 from .functional_passes import FunctionalPasses
+from .second_derivatives import GradientPasses, KeptInputs, is_asked_for
 from .threads import run_on_torch_threads
 
 # Each holds plans, but none of a step's memory.
 _MAX_SHAPES = 256
+_MAX_GRADIENTS = 8  # of one set of shapes, by other inputs or from other outputs
 
 
 def _as_ndarray(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
@@ -78,6 +80,7 @@ class _Traced(NamedTuple):
     numbers: dict[int, Any]  # the outputs that are not tensors, by their places
     updated: list[int]  # the input tensors whose new values follow the outputs
     strides: list[tuple[int, ...]]  # of the outputs that are tensors
+    gradients: PlanCache[_Traced]  # its backward pass as a function, for `create_graph=True`
 
 
 class Subgraph(torch.nn.Module):
@@ -124,15 +127,18 @@ class Subgraph(torch.nn.Module):
             if isinstance(given, torch.Tensor)
         ]
 
+        others = [None if isinstance(x, torch.Tensor) else x for x in inputs]
+
         def function(tensors: list[Tensor]) -> list[Tensor]:
+            """It is kept, and may be traced again, for second derivatives."""
             given = dict(zip(holders, tensors, strict=True))
             values: Values = {}
-            arguments = [given.get(node, x) for node, x in zip(placeholders, inputs, strict=True)]
+            arguments = [given.get(node, x) for node, x in zip(placeholders, others, strict=True)]
             lent = {peek(x).storage for x in tensors}
             outputs = run_graph(self._graph, arguments, values, lent)
             numbers.update({at: x for at, x in enumerate(outputs) if not isinstance(x, Tensor)})
-            updated.extend(at for at, node in enumerate(holders) if values[node] is not given[node])
-            shapes.extend(x.shape for x in outputs if isinstance(x, Tensor))
+            updated[:] = [at for at, node in enumerate(holders) if values[node] is not given[node]]
+            shapes[:] = [x.shape for x in outputs if isinstance(x, Tensor)]
             made = zip([x for x in outputs if isinstance(x, Tensor)], self._dtypes, strict=True)
             return [x.astype(dtype) for x, dtype in made] + [values[holders[at]] for at in updated]
 
@@ -142,7 +148,8 @@ class Subgraph(torch.nn.Module):
         except (NotImplementedError, TypeError, ValueError, IndexError, OverflowError) as error:
             warnings.warn(f"hotgrad left a call to PyTorch: {error!r}", RuntimeWarning, 2)
             return None
-        return _Traced(passes, numbers, updated, list(map(_dense_strides, shapes, self._orders)))
+        strides = list(map(_dense_strides, shapes, self._orders))
+        return _Traced(passes, numbers, updated, strides, PlanCache(_MAX_GRADIENTS))
 
 
 class _AutogradFunction(torch.autograd.Function):
@@ -160,36 +167,35 @@ class _AutogradFunction(torch.autograd.Function):
 
         (results, saved), arrays = run_on_torch_threads(run)
         outputs = tuple(map(_exported, arrays))
+        ctx.has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        kept = KeptInputs(tensors, traced.passes.gradients_read, traced.updated, ctx.has_hooks)
         for place, value in zip(traced.updated, results[count:], strict=True):
             memories[place][...] = peek(value).numpy()
-        ctx.has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
         if ctx.has_hooks:  # which may copy, move or recompute each saved tensor
-            ctx.save_for_backward(*map(_for_hooks, saved))
+            ctx.kept, ctx.saved_count = kept, len(saved)
+            ctx.save_for_backward(*map(_for_hooks, saved), *[tensors[at] for at in kept.for_hooks])
         else:
             # PyTorch frees this after the backward pass, and checks that those inputs are the same.
             holder, storages = torch.empty(0), {peek(x).storage for x in saved}
-            vars(holder)["saved"] = saved
+            vars(holder).update(saved=saved, kept=kept)
             pairs = zip(tensors, inputs, strict=True)
             ctx.save_for_backward(holder, *[x for x, y in pairs if peek(y).storage in storages])
         ctx.mark_non_differentiable(
             *(x for at, x in enumerate(outputs) if at not in traced.passes.differentiable)
         )
         ctx.set_materialize_grads(False)
-        ctx.passes = traced.passes
+        ctx.passes, ctx.gradients, ctx.seed = traced.passes, traced.gradients, seed
         ctx.strides, ctx.input_count = {at: tensors[at].stride() for at in wanted}, len(tensors)
         return outputs
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # as a compiled function may call it
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError(
-                "hotgrad's back end has no second derivatives (create_graph=True). "
-                "Run that part of the model without torch.compile"
-            )
+            return None, None, *_differentiable_gradients(ctx, upstream)
         used = [upstream[place] for place in ctx.passes.differentiable]
-        saved = (
-            list(map(_shared, ctx.saved_tensors)) if ctx.has_hooks else ctx.saved_tensors[0].saved
-        )
+        held = ctx.saved_tensors
+        saved = list(map(_shared, held[: ctx.saved_count])) if ctx.has_hooks else held[0].saved
         given = [None if g is None else _shared(g.to_dense() if g.is_sparse else g) for g in used]
 
         def run() -> dict[int, Array]:
@@ -200,3 +206,29 @@ class _AutogradFunction(torch.autograd.Function):
         for place, array in run_on_torch_threads(run).items():
             found[place] = _exported(array)
         return None, None, *found
+
+
+def _differentiable_gradients(
+    ctx: Any, upstream: Sequence[torch.Tensor | None]
+) -> list[torch.Tensor | None]:
+    """The backward pass under `create_graph=True`. See `second_derivatives.py`."""
+    held = ctx.saved_tensors
+    kept = (
+        ctx.kept.restored(held[ctx.saved_count :]) if ctx.has_hooks else held[0].kept.restored(())
+    )
+    given = {at: g for at in ctx.passes.differentiable if (g := upstream[at]) is not None}
+    asked = tuple([at for at in ctx.strides if is_asked_for(ctx.next_functions[at][0])])
+    tensors = [torch.tensor([ctx.seed], device="cpu"), *kept]
+    tensors += [g.to_dense() if g.is_sparse else g for g in given.values()]
+    wanted = [at for at, x in enumerate(tensors) if x.requires_grad]
+
+    def trace() -> _Traced:
+        examples = [peek(_shared(x)) for x in tensors]
+        passes = GradientPasses(ctx.passes, asked, list(given), examples, wanted)
+        strides = [ctx.strides[at] for at in passes.places]
+        return _Traced(passes, {}, [], strides, PlanCache(_MAX_GRADIENTS))
+
+    traced = ctx.gradients.get((asked, tuple(given), *wanted), trace)
+    made = _AutogradFunction.apply(traced, wanted, *tensors)  # type: ignore[no-untyped-call]
+    found = dict(zip(traced.passes.places, made, strict=True))
+    return [found.get(at) for at in range(ctx.input_count)]
