@@ -38,7 +38,9 @@ _SIZES: dict[object, Callable[..., int]] = {
 # The dtypes that PyTorch allows for the arguments of these names, which are not operands.
 _SELECTORS = {
     "index": {torch.int32, torch.int64},
-    "indices": {torch.int32, torch.int64},
+    "indices": {torch.int32, torch.int64, torch.bool},
+    "offsets": {torch.int32, torch.int64},
+    "offs": {torch.int32, torch.int64},
     "mask": {torch.bool},
     "condition": {torch.bool},
     "attn_mask": {torch.bool},
@@ -73,9 +75,14 @@ def is_aten(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
 
 
+def _has_rule(node: fx.Node) -> bool:
+    """A few ops of other libraries have one too."""
+    return isinstance(node.target, OpOverload) and name_of(node) in RULES
+
+
 def has_side_effects(node: fx.Node) -> bool:
     """Whether it may do more than its schema says: turn gradients off, say, or run a user's op."""
-    return not (is_aten(node) or is_bookkeeping(node))
+    return not (is_aten(node) or is_bookkeeping(node) or _has_rule(node))
 
 
 def all_arguments(node: fx.Node) -> list[Any]:
@@ -88,6 +95,12 @@ def all_arguments(node: fx.Node) -> list[Any]:
 def named_arguments(node: fx.Node) -> dict[torch.Argument, Any]:
     assert isinstance(node.target, OpOverload)
     return dict(zip(node.target._schema.arguments, all_arguments(node), strict=True))
+
+
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """The node's inputs, other than indices and masks."""
+    given = [x for each, x in named_arguments(node).items() if each.name not in _SELECTORS]
+    return [x for x in tree_leaves(given) if isinstance(x, fx.Node)]
 
 
 def out_of_place(op: OpOverload) -> OpOverload | None:
@@ -219,7 +232,11 @@ def _try_out(node: fx.Node) -> None:
     expected = map_aggregate(example_of(node), _stand_in)
     with Planning(), changed(recorders=(), runner=None, device=None):
         evaluate(node, values)
-    require(shapes(values[node]) == shapes(expected), "these shapes")
+    if isinstance(made := values[node], list):  # a rule gives None for a result that it lacks
+        used = {user.args[1] for user in node.users if user.users}
+        pairs = enumerate(zip(made, expected, strict=True))
+        expected = [None if x is None and at not in used else y for at, (x, y) in pairs]
+    require(shapes(made) == shapes(expected), "these shapes, or one of these results")
 
 
 def _dtypes_of(value: Any) -> set[torch.dtype]:
@@ -255,6 +272,8 @@ def _check_dtypes(node: fx.Node, takes: Dtypes) -> None:
         require(len(dtypes) == 1 or dtypes == mixed, "operands of different dtypes")
     elif takes == "fractions":
         require(all(each.is_floating_point for each in results), "integers or booleans here")
+    elif takes == "alike":
+        require(len(operands) == 1, "operands of different dtypes")
     elif takes == "numbers":
         require(torch.bool not in dtypes, "booleans here")
 
@@ -292,7 +311,7 @@ def why_not(node: fx.Node) -> str | None:
     try:
         if is_bookkeeping(node):
             pass
-        elif not is_aten(node):
+        elif not (is_aten(node) or _has_rule(node)):
             return "it is not an ATen op"
         elif any(argument.is_write for argument in named_arguments(node)):
             return "it writes to a tensor that is shared"

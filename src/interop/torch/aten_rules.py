@@ -16,8 +16,8 @@ from ...ops.math.logic import CHECK_RANGE
 # promotes them to. "keyword": it is given the result's dtype as `dtype`.
 Casting = Literal["result", "common", "keyword"] | None
 # "floats": operands of one float dtype. "fractions": any that give a float. "numbers": any but
-# booleans. Indices and masks do not count as operands.
-Dtypes = Literal["floats", "fractions", "numbers", "any"]
+# booleans. "alike": any one dtype. Indices and masks do not count as operands.
+Dtypes = Literal["floats", "fractions", "numbers", "alike", "any"]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 

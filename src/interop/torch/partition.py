@@ -19,6 +19,7 @@ from .aten_nodes import (
     memory_of,
     name_of,
     named_arguments,
+    operands_of,
     out_of_place,
     why_not,
 )
@@ -75,6 +76,8 @@ def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
     """Turn `x += y` and `relu_(x)` into `x + y` and `relu(x)`, where `x` has no other name."""
     owners: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
+        if isinstance(example_of(node), list | tuple):  # each result is named by a node of its own
+            continue
         if not _written_by(node) or not name_of(node).partition(".")[0].endswith("_"):
             for storage in memory_of(node):
                 owners[storage].append(node)
@@ -92,7 +95,7 @@ def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
             and not any(order[sharers[0]] < place < order[node] for place in modes)
             and all(
                 getattr(example_of(x), "dtype", None) in (None, torch.bool, example_of(node).dtype)
-                for x in node.all_input_nodes
+                for x in operands_of(node)
             )
         ):
             in_place, node.target = node.target, plain

@@ -6,9 +6,11 @@ from ....kernels.launchers.indexing import REFUSED
 from ....ops.shape.indexing import GATHER
 from ..aten_rules import require, rule
 
-rule("index.Tensor", takes="any")(
-    lambda x, keys: x[tuple(slice(None) if k is None else k for k in keys)]
-)
+
+@rule("index.Tensor", takes="any")
+def _index(x: Tensor, keys: list[Tensor | None]) -> Tensor:
+    require(all(key is None or key.dtype != "bool" for key in keys), "a mask")
+    return x[tuple(slice(None) if key is None else key for key in keys)]
 
 
 @rule("gather", takes="any")
