@@ -1,7 +1,7 @@
 """Check the PyTorch backend against eager PyTorch, on the samples of PyTorch's operator database.
 
-Values, dtypes, strides, gradients and the inputs afterwards must agree, and where eager PyTorch
-raises an error the backend must too.
+Values, dtypes, strides, gradients, second derivatives and the inputs afterwards must agree, and
+where eager PyTorch raises an error the backend must too.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from .torch_samples import Sample
 OPS = {op.full_name: op for op in op_db}
 OTHER_DTYPES = torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool
 FEW = 4  # samples of each of those dtypes, or one if the op stays in PyTorch
+TWICE = 12  # samples of an op's first dtype whose second derivatives are checked
 
 
 def spread(items, count):
@@ -39,21 +40,23 @@ def _samples(op, dtype):
 
 
 def _calls(op, limit, counts):
-    """Each has a label, PyTorch's sample, and a dtype to cast its floats to."""
+    """Each has a label, PyTorch's sample, a dtype to cast its floats to, and `twice`."""
     supported = op.supported_dtypes("cpu")
     dtypes = [each for each in (torch.float32, *OTHER_DTYPES) if each in supported]
     for dtype in dtypes:
         few = FEW if limit is None and counts["samples that hotgrad takes"] else 1
         count = limit if dtype == dtypes[0] else few
-        for at, sample in spread(list(enumerate(_samples(op, dtype))), count):
-            yield f"{dtype} sample {at}", sample, None
+        samples = spread(list(enumerate(_samples(op, dtype))), count)
+        twice = dict(spread(samples, TWICE if dtype == dtypes[0] else int(dtype == torch.float64)))
+        for at, sample in samples:
+            yield f"{dtype} sample {at}", sample, None, at in twice
     # A dtype that PyTorch refuses must be refused, though tracing often lets it pass.
     for dtype in (each for each in OTHER_DTYPES if dtypes and each not in supported):
         for at, sample in spread(list(enumerate(_samples(op, dtypes[0]))), 1):
-            yield f"sample {at} as {dtype}", sample, dtype
+            yield f"sample {at} as {dtype}", sample, dtype, False
     if op.error_inputs_func is not None:
         for at, error in spread(list(enumerate(op.error_inputs_func(op, "cpu"))), limit):
-            yield f"invalid input {at}", error.sample_input, None
+            yield f"invalid input {at}", error.sample_input, None, False
 
 
 def check_op(name, limit=None):
@@ -62,12 +65,12 @@ def check_op(name, limit=None):
     is_elementwise = isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo)
     quiet = mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
     with warnings.catch_warnings(action="ignore"), quiet:
-        for label, given, dtype in _calls(op, limit, counts):
+        for label, given, dtype, twice in _calls(op, limit, counts):
             sample = Sample(op.op, given, dtype, is_elementwise)
             try:
-                found = sample.differences(counts, through_dynamo=False)
+                found = sample.differences(counts, through_dynamo=False, twice=twice)
                 if sample.is_taken and not counts["samples through torch.compile"]:
-                    found += sample.differences(counts, through_dynamo=True)
+                    found += sample.differences(counts, through_dynamo=True, twice=twice)
             except Exception as error:  # which must not end a long run
                 found = [f"the check itself failed: {error!r:.300}"]
             differences += [f"{name}, {label}, {each}" for each in found]

@@ -17,6 +17,7 @@ import hotgrad.torch
 from hotgrad.interop.torch import aten_tracing
 
 SEED = 42  # which the database's random ops set for themselves
+SECOND = "second derivative"
 ROUNDINGS = 32  # that a result may be off by, or 2 in bfloat16
 # These draw hotgrad's own masks, so their values cannot be compared.
 RANDOM = {"dropout", "scaled_dot_product_attention"}
@@ -55,8 +56,31 @@ def _with_empty_tensors_filled():
         torch.use_deterministic_algorithms(False)
 
 
+def _weights(tensors, seed):
+    draw = torch.Generator().manual_seed(seed)  # in sixteenths, which every dtype holds
+    return [torch.randint(-16, 17, y.shape, generator=draw).to(y) / 16 for y in tensors]
+
+
+def _second_derivatives(ends, sources):
+    """Of the gradients, by the inputs and by the upstream gradients. An absent one is zero."""
+    upstream = [g.requires_grad_() for g in _weights(ends, SEED)]
+    gradients = torch.autograd.grad(ends, sources, upstream, allow_unused=True, create_graph=True)
+    seen = {f"gradient {at} with a graph": g for at, g in enumerate(gradients)}
+    seen = {what: g if g is None else g.detach() for what, g in seen.items()}
+    pairs = zip(gradients, _weights(sources, SEED + 1), strict=True)
+    terms = [(g * weight).sum() for g, weight in pairs if g is not None and g.requires_grad]
+    leaves = sources + upstream
+    found = torch.autograd.grad(terms, leaves, allow_unused=True) if terms else [None] * len(leaves)
+    for at, (x, g) in enumerate(zip(leaves, found, strict=True)):
+        seen[f"{SECOND} {at}"] = torch.zeros_like(x) if g is None else g
+    return seen
+
+
 def _observe(function, tensors, differentiate):
-    """What can be seen of a call, by name, or else the error that it raises."""
+    """What can be seen of a call, by name, or else the error that it raises.
+
+    `differentiate` is the order of the derivatives to take: 0, 1 or 2.
+    """
     inputs = [_copy(x, x) for x in tensors]
     sources = [x.requires_grad_() for x in inputs if differentiate and x.is_floating_point()]
     torch.default_generator.manual_seed(SEED)
@@ -66,10 +90,10 @@ def _observe(function, tensors, differentiate):
         seen = {f"result {at}": y for at, y in enumerate(results)}
         ends = [y for y in results if torch.is_tensor(y) and y.requires_grad]
         if ends:
-            draw = torch.Generator().manual_seed(SEED)  # in sixteenths, which every dtype holds
-            upstream = [torch.randint(-16, 17, y.shape, generator=draw).to(y) / 16 for y in ends]
-            gradients = torch.autograd.grad(ends, sources, upstream, allow_unused=True)
+            upstream, twice = _weights(ends, SEED), differentiate == 2
+            gradients = torch.autograd.grad(ends, sources, upstream, twice, allow_unused=True)
             seen |= {f"gradient {at}": g for at, g in enumerate(gradients)}
+            seen |= _second_derivatives(ends, sources) if twice else {}
     except Exception as error:
         return error
     return seen | {f"input {at} afterwards": x for at, x in enumerate(inputs)}
@@ -133,13 +157,16 @@ class Sample:
         inputs = [graph.placeholder(f"x{at}") for at in range(len(tensors))]
         graph.output(graph.call_function(self.function, tuple(inputs)))
         for node, x in zip(inputs, tensors, strict=True):
-            x = _copy(x, x).requires_grad_(differentiate and x.is_floating_point())
+            x = _copy(x, x).requires_grad_(bool(differentiate) and x.is_floating_point())
             node.meta["example_value"] = mode.from_tensor(x)
         with mock.patch.object(aten_tracing, "check_calls"):
             return hotgrad.torch._compile(fx.GraphModule({}, graph), explanation)
 
-    def differences(self, counts, through_dynamo):
-        """A line for each. It adds what it has checked to the counts."""
+    def differences(self, counts, through_dynamo, twice=False):
+        """A line for each. It adds what it has checked to the counts.
+
+        With `twice`, it checks second derivatives too, if eager PyTorch has them.
+        """
         differentiate = isinstance(_observe(self.function, self.tensors, True), dict)
         if through_dynamo:
             torch.compiler.reset()
@@ -150,6 +177,11 @@ class Sample:
             compiled = self._compiled(self.tensors, differentiate, report)
             self.is_taken = bool(report.on_hotgrad.keys() - {"clone"})
             counts.update({"samples": 1, "samples that hotgrad takes": self.is_taken})
+        if twice and differentiate and self.is_taken:
+            seen = _observe(self.function, self.tensors, 2)
+            if isinstance(seen, dict) and f"{SECOND} 0" in seen:
+                differentiate = 2
+                counts["samples with second derivatives"] += not through_dynamo
         lines = []
         for variant in VARIANTS if self.is_taken else ["as given"]:
             change = VARIANTS[variant]
@@ -190,6 +222,10 @@ class Sample:
         functions = self._compiled(wide, differentiate, hotgrad.torch.Explanation()), self.function
         ours, exact = (_observe(each, wide, differentiate)[what] for each in functions)
         theirs, terms = eager[what], _largest(tensors) * _largest(eager.values())
+        if what.startswith(SECOND):
+            terms *= max(_largest(tensors), 1) ** 2  # its terms have more factors, as in attention
+            theirs = theirs.where(theirs.isfinite(), 0)
+            mine, ours, exact = (x.where(eager[what].isfinite(), 0) for x in (mine, ours, exact))
         is_as_near = (mine - exact).abs() <= 4 * _largest([theirs - exact])
         is_small = (is_as_near & theirs.isfinite()) | _within(mine, theirs, theirs.dtype, terms)
         return is_small.all() and _within(ours, exact, torch.float32, _largest([exact])).all()
@@ -209,9 +245,13 @@ class Sample:
             return None
         for what in (name for name, x in eager.items() if torch.is_tensor(x)):
             mine, theirs = (each[what].detach().to_dense() for each in (ours, eager))
+            is_second = what.startswith(SECOND)
+            if is_second:  # PyTorch's formulas multiply zero by infinity in places of their own
+                mine, theirs = (x.where(theirs.isfinite(), 0) for x in (mine, theirs))
             if (mine == theirs).all():
                 continue
             has_no_sums = self.is_elementwise and theirs.shape == eager["result 0"].shape
+            has_no_sums &= not is_second and "with a graph" not in what
             scale = theirs.double().abs().nan_to_num(0, 0, 0) if has_no_sums else _largest([theirs])
             wrong = ~_within(mine, theirs, theirs.dtype, scale)
             if not wrong.any():

@@ -27,6 +27,7 @@ from hotgrad.interop.torch.aten_rules import RULES
 faulty = {
     "exp": lambda x: hg.exp(hg.clip(x, -50, 50)),
     "abs": lambda x: hg.where(x < 0, -x, x),
+    "sin": lambda x: hg.sin(held := hg.stop_gradient(x)) + hg.cos(held) * (x - held),
     "index_select": lambda x, axis, indices: hg.take(x, indices, axis),
 }
 for name, function in faulty.items():
@@ -48,6 +49,7 @@ def test_a_few_samples_of_some_ops():
 
 def test_faulty_rules_are_caught():
     done = run(WITH_FAULTY_RULES)
-    assert done.returncode == 1 and "FAILED: exp abs index_select" in done.stdout, done.stderr
+    assert done.returncode == 1 and "FAILED: exp abs sin index_select" in done.stdout, done.stderr
     for says in "times 100: result 0", "rounded: gradient 0", "integers negated: no error":
         assert says in done.stdout
+    assert "sin, torch.float32 sample 0, as given: second derivative 0" in done.stdout
