@@ -20,7 +20,9 @@ SEED = 42  # which the database's random ops set for themselves
 SECOND = "second derivative"
 ROUNDINGS = 32  # that a result may be off by, or 2 in bfloat16
 # These draw hotgrad's own masks, so their values cannot be compared.
-RANDOM = {"dropout", "scaled_dot_product_attention"}
+RANDOM = {"scaled_dot_product_attention"} | {
+    f"{kind}dropout" for kind in ("", "feature_", "alpha_", "feature_alpha_")
+}
 
 
 def _floats(change):

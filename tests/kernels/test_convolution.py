@@ -5,6 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import hotgrad as hg
+from hotgrad.core.dispatch import peek
 from hotgrad.kernels.system import debug
 
 
@@ -126,3 +127,45 @@ def test_few_outputs_go_by_the_window_s_columns(image, weight, options, dtype):
     assert "direct: by the window's columns" in debug.take_path_counts() or weight[0] > 16
     # Each of n terms adds a rounding of a sum of size sqrt(n), and those errors add like noise.
     np.testing.assert_allclose(found, expected, 0, 4 * w[0].size * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("image", "weight", "options", "path"),
+    [
+        ((5, 20, 1, 1), (20, 7, 4, 3), {}, "one window"),
+        ((5, 20, 1, 1), (20, 7, 4, 3), {"stride": 2}, "one window"),
+        ((3, 20, 9, 7), (20, 3, 4, 4), {"stride": 2, "padding": 1}, "phases joined"),
+        ((3, 5, 4, 6), (5, 8, 6, 2), {"stride": (3, 1), "padding": (4, 1)}, "phases joined"),
+        ((2, 9, 5, 5), (9, 1, 2, 3), {"stride": (2, 3), "output_padding": (1, 2)}, "phases joined"),
+    ],
+)
+def test_a_transposed_convolution_s_shortcuts(image, weight, options, path, dtype):
+    torch = pytest.importorskip("torch")
+    x, w = whole_numbers(0, *image).astype(dtype), whole_numbers(1, *weight).astype(dtype)
+    debug.set_path_counting(True)
+    try:
+        found = hg.conv_transpose2d(x, w, **options)
+    finally:
+        debug.set_path_counting(False)
+    assert f"convolution: {path}" in debug.take_path_counts()
+    expected = torch.conv_transpose2d(torch.tensor(x), torch.tensor(w), **options)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 3])
+def test_joined_and_padded_images_keep_their_channels_last(axis):
+    first = whole_numbers(0, 2, 5, 3, 4)
+    last = np.moveaxis(np.moveaxis(first + 1, 1, -1).copy(), -1, 1)
+    images = hg.moveaxis(hg.tensor(np.moveaxis(last, 1, -1)), -1, 1)
+    for found, expected, is_last in [
+        (hg.concat([first, images], axis), np.concatenate([first, last], axis), True),
+        (
+            hg.concat([first, images, first], axis),
+            np.concatenate([first, last, first], axis),
+            False,
+        ),
+        (hg.pad(images, (axis, 1)), np.pad(last, (axis, 1)), True),
+    ]:
+        np.testing.assert_array_equal(found, expected)
+        assert (peek(found).strides[1] == 1) == is_last

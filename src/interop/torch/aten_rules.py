@@ -48,6 +48,7 @@ COMPOSITES = frozenset(
     ravel relu6 reshape_as row_stack selu special_expit split
     subtract sum_to_size swapaxes swapdims tensor_split tensordot tile true_divide unflatten view_as
     vsplit vstack
+    kl_div pairwise_distance triplet_margin_loss
     """.split()
 )
 

@@ -39,6 +39,7 @@ _RELU, _SQRT = Formula("conv2d", 1, "relu"), Formula("batch_norm", 1, "sqrt")
 # A depthwise weight's gradient is summed in chunks of the pixels, which the shape alone sets. A
 # chunk has enough pixels to outweigh clearing and joining its sums, and few enough to round little.
 _FEWEST_PIXELS, _MOST_PIXELS, _CHUNKS = 128, 1024, 64
+_FEW_CHANNELS = 8  # they fill half of the widest vector
 # Kernels read this as they run, so a trace that was planned earlier follows it too.
 _TRANSFORM_ALLOWED = scalar(1, np.int64)
 
@@ -351,6 +352,41 @@ def _phases(slide: Slide, length: int) -> Iterator[_Phase]:
         )
 
 
+def _is_one_window(slides: Slides, shape: Sizes) -> bool:
+    """Whether the window is the whole image, as in the first layer of a GAN's generator."""
+    sides = zip(slides, shape[2:], strict=True)
+    return all((each.size, each.padding, each.dilation) == (side, 0, 1) for each, side in sides)
+
+
+def _may_join_phases(slides: Slides, channels: int) -> bool:
+    """Whether every phase has a window of one size, and alone would leave most lanes idle."""
+    is_even = all(each.size % each.stride == 0 and each.dilation == 1 for each in slides)
+    return is_even and channels <= _FEW_CHANNELS and slides[0].stride * slides[1].stride > 1
+
+
+def _join_phases_into(out: Array, g: Array, weight: Array, slides: Slides, autocast: bool) -> Array:
+    """The input's gradient by one convolution, each of whose pixels holds a block of the result.
+
+    The blocks are as large as the strides, and cover the padded image.
+    """
+    count_python_path("convolution: phases joined")
+    (batch, height, width, channels), (down, across) = out.shape, slides
+    block, window = (down.stride, across.stride), [each.size // each.stride for each in slides]
+    taps = reshape(contiguous(weight), (-1, channels, window[0], block[0], window[1], block[1]))
+    filters = reshape(contiguous(permute(taps, (0, 3, 5, 1, 2, 4))), (g.shape[1], -1, *window))
+    rows, columns = (
+        -(-(down.padding + height) // block[0]),
+        -(-(across.padding + width) // block[1]),
+    )
+    blocks = empty((batch, rows, columns, filters.shape[1]), out.dtype)
+    backwards = Slide(window[0], 1, 0, -1), Slide(window[1], 1, 0, -1)
+    _convolve_into(blocks, pixels_first(g), filters, backwards, Epilogue(), autocast, True)
+    lines = permute(reshape(blocks, (batch, rows, columns, block[0], -1)), (0, 1, 3, 2, 4))
+    padded = reshape(contiguous(lines), (batch, rows * block[0], columns * block[1], channels))
+    inside = narrow(padded, 1, down.padding, down.padding + height)
+    return copy(narrow(inside, 2, across.padding, across.padding + width), out)
+
+
 def convolve_input_grad(
     g: Array,
     weight: Array,
@@ -370,10 +406,17 @@ def convolve_input_grad(
     out = empty((batch, height, width, channels), g.dtype if dtype is None else dtype)
     if not (out.size and g.size and weight.size):
         return channels_first(copy(scalar(0, weight.dtype), out))
+    if groups == 1 and _is_one_window(slides, shape):
+        count_python_path("convolution: one window")
+        factors = _as_rows(g), reshape(contiguous(weight), (outputs, -1))
+        rows = on.product(None, *factors, None, False, False, False, False, precision, dtype)
+        return copy(reshape(rows, shape), channels_first(out))
     if is_depthwise(outputs, channels, groups):
         filters = _depthwise_filters(weight)
         on.depthwise_into(out, channels_last(g), filters, None, slides, False, True)
         return channels_first(out)
+    if on is _CPU and groups == 1 and _may_join_phases(slides, channels):
+        return channels_first(_join_phases_into(out, g, weight, slides, precision))
     everything, weight = slice(None), contiguous(weight)
     g = on.for_phases(pixels_first(g), weight, slides, precision)
     for down, across in product(_phases(slides[0], height), _phases(slides[1], width)):

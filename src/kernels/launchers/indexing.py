@@ -12,7 +12,7 @@ from ..arrays.array import Array, empty, from_numpy, is_float_dtype, scalar
 from ..arrays.launch import Kernel
 from .elementwise import cast, contiguous, copy, full, writable
 from .reductions import total
-from .views import narrow, permute, reshape, three_axes
+from .views import has_channels_last, narrow, permute, reshape, three_axes
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -133,9 +133,10 @@ def dense_diagonals(rows: int, columns: int, low: int, high: int, dtype: DTypeLi
 
 
 def pad(x: Array, widths: Sequence[tuple[int, int]], value: float) -> Array:
-    """`x` padded with `value`, row-major. Each axis has a width before and a width after."""
+    """`x` padded with `value`. Each axis has a width before and a width after."""
+    order = x.strides if has_channels_last(x) else None
     sizes = zip(x.shape, widths, strict=True)
-    out = inside = empty([size + sum(pair) for size, pair in sizes], x.dtype)
+    out = inside = empty([size + sum(pair) for size, pair in sizes], x.dtype, order)
     filler = scalar(value, x.dtype)
     for axis, (before, after) in enumerate(widths):
         end = before + x.shape[axis]

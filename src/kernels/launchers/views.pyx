@@ -2,7 +2,7 @@
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from libc.stdint cimport int64_t
 
-from ..arrays.array cimport Array, new_array, new_view, read_shape, restride
+from ..arrays.array cimport Array, new_array, new_array_like, new_view, read_shape, restride
 from .._call cimport MAX_RANK, Layout
 from .elementwise cimport Formula, contiguous, copy, filled, writable
 from ..system.platform cimport multiply_overflows
@@ -175,13 +175,30 @@ def split(Array array not None, int axis, tuple bounds):
     return tuple([narrow(array, axis, start, stop) for start, stop in bounds])
 
 
+def has_channels_last(Array array not None):
+    """Whether it is a batch of images in the layout that convolutions make and want."""
+    cdef const Layout* x = &array.layout
+    if x.ndim < 4 or x.shape[1] < 2 or x.shape[x.ndim - 1] < 2:
+        return False
+    return x.strides[1] == 1 < x.strides[x.ndim - 1]
+
+
+cdef Array new_images(const Layout* like):
+    """With its dtype and shape, and the channels last."""
+    cdef int64_t order[MAX_RANK]
+    cdef int axis
+    for axis in range(like.ndim):
+        order[axis] = 1 if axis == 1 else 1 + like.ndim - axis
+    return new_array_like(like.dtype, like.ndim, like.shape, order)
+
+
 def concatenate(*arguments):
-    """The arrays, which have one dtype, and then the axis."""
+    """The arrays, which have one dtype, and then the axis. Images keep the commoner layout."""
     cdef Py_ssize_t count = len(arguments) - 1, index
     cdef int axis = arguments[count], other
     cdef Array first = arguments[0], array
     cdef Layout layout = first.layout
-    cdef int64_t start = 0
+    cdef int64_t start = 0, last = 0
     cdef bint fits
     layout.shape[axis] = 0
     for index in range(count):
@@ -196,7 +213,11 @@ def concatenate(*arguments):
         layout.shape[axis] += array.layout.shape[axis]
         if layout.shape[axis] < 0:
             raise MemoryError("concat: the result is too large")
-    cdef Array out = new_array(layout.dtype, layout.ndim, layout.shape)
+        last += array.layout.shape[axis] if layout.ndim > 3 and has_channels_last(array) else 0
+    cdef Array out = (
+        new_images(&layout) if last and last >= layout.shape[axis] - last
+        else new_array(layout.dtype, layout.ndim, layout.shape)
+    )
     for index in range(count):
         array = arguments[index]
         copy(array, narrow(out, axis, start, start + array.layout.shape[axis]))

@@ -82,7 +82,7 @@ AVG_POOL = Op(
 )
 
 
-def _overhanging(slide: Slide, length: int) -> Slide:
+def overhanging(slide: Slide, length: int) -> Slide:
     """With room for a last, partial window past the padding. It must start before that."""
     count = slide.positions(length + slide.stride - 1)
     start = (count - 1) * slide.stride - slide.padding
@@ -122,7 +122,7 @@ def _pooling(
     images = x if x.ndim == axes + 2 else x[None]
     images = images if axes == 2 else expand_dims(images, 2)
     if ceil_mode:
-        down, across = map(_overhanging, slides, images.shape[2:])
+        down, across = map(overhanging, slides, images.shape[2:])
         slides = down, across
     out = pool(images, slides) if axes == 2 else squeeze(pool(images, slides), 2)
     return out if x.ndim == axes + 2 else out[0]

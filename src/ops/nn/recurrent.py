@@ -83,6 +83,11 @@ def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> _TimeSte
     return _TimeStep((reset, update, candidate), candidate_h, (out,))
 
 
+def step_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    """The next state of an LSTM or a GRU, from what its two linear layers give the gates."""
+    return (_lstm_step if len(state) == 2 else _gru_step)(from_input, from_hidden, state).state
+
+
 def _sigmoids(*saved: Tensor) -> list[Tensor]:
     """A plan that keeps the gates in bfloat16 has those near one as their distance below it."""
     return [where(gate < 0, gate + 1, gate) for gate in saved]

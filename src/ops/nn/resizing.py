@@ -24,7 +24,7 @@ from ..shape.manipulation import expand_dims, squeeze
 
 __all__ = ["adaptive_avg_pool2d", "interpolate"]
 
-_UNCHANGED = Resize("nearest", 1, 1, 1.0)
+UNCHANGED = Resize("nearest", 1, 1, 1.0)
 _AXES_OF_MODE = {"nearest": (1, 2), "linear": (1,), "bilinear": (2,)}
 _LONGEST = 2**28  # an axis, so that its table of taps stays within memory
 _SMALL_IMAGE = 128  # a result's height plus its width
@@ -50,13 +50,13 @@ def _transposed(resize: Resize) -> Resize:
     return resize._replace(transposed=not resize.transposed)
 
 
-_RESAMPLE: Op = Op(
+RESAMPLE: Op = Op(
     "resample",
     _resampling.resample,
     "x",
     "down across",
     label="interpolate",
-    vjp=[lambda g, down, across: _RESAMPLE(g, _transposed(down), _transposed(across))],
+    vjp=[lambda g, down, across: RESAMPLE(g, _transposed(down), _transposed(across))],
     jvp="linear",
     decomposition=_resample_in_ops,
     batch=merging_batches(1),
@@ -80,6 +80,12 @@ def _nearest_step(x: Tensor, old: int, new: int, step: float, after: Sequence[in
     if is_small and new in (old, 2 * old):
         return old / new
     return step if x.dtype == np.float64 and not is_small else float(np.float32(step))
+
+
+def linear_resize(old: int, new: int, step: float, corners: bool) -> Resize:
+    if corners:
+        return Resize("corners", old, new, (old - 1) / max(new - 1, 1))
+    return Resize("linear", old, new, step)
 
 
 @named
@@ -119,14 +125,12 @@ def interpolate(
     for old, new, step in zip(before, lengths, steps, strict=True):
         if mode == "nearest":
             resizes.append(Resize(mode, old, new, _nearest_step(x, old, new, step, lengths)))
-        elif align_corners:
-            resizes.append(Resize("corners", old, new, (old - 1) / max(new - 1, 1)))
         else:
-            resizes.append(Resize("linear", old, new, step))
+            resizes.append(linear_resize(old, new, step, align_corners))
     return (
-        _RESAMPLE(x, *resizes)
+        RESAMPLE(x, *resizes)
         if axes == 2
-        else squeeze(_RESAMPLE(expand_dims(x, 2), _UNCHANGED, *resizes), 2)
+        else squeeze(RESAMPLE(expand_dims(x, 2), UNCHANGED, *resizes), 2)
     )
 
 
@@ -142,4 +146,4 @@ def adaptive_avg_pool2d(x: TensorLike, size: Shape) -> Tensor:
         return mean(x, (-2, -1), keepdims=True)
     pairs = zip(x.shape[-2:], map(int, after), strict=True)
     resizes = [Resize("average", old, new, old / new) for old, new in pairs]
-    return _RESAMPLE(x, *resizes) if x.ndim == 4 else _RESAMPLE(x[None], *resizes)[0]
+    return RESAMPLE(x, *resizes) if x.ndim == 4 else RESAMPLE(x[None], *resizes)[0]

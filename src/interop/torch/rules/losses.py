@@ -1,0 +1,90 @@
+"""The rules for losses."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from .... import ops
+from ....core.tensor import Tensor
+from ..aten_rules import require, rule
+
+_REDUCTIONS = "none", "mean", "sum"
+
+
+def _classes_last(x: Tensor) -> Tensor:
+    return ops.moveaxis(x, 1, -1) if x.ndim > 2 else x
+
+
+def _class_loss(
+    op: Callable[..., Tensor],
+    scores: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+) -> Tensor:
+    require(labels.dtype == "int64", f"targets of {labels.dtype}")
+    how, kept = _REDUCTIONS[reduction], labels != ignore_index
+    loss = functools.partial(op, _classes_last(scores), labels, ignore_index=ignore_index)
+    if how != "mean":
+        return loss(reduction=how, weight=weight)
+    if weight is None:  # our mean over nothing is zero. PyTorch's is NaN, with a gradient of zero
+        return ops.where(ops.any(kept), loss(), math.nan)
+    total = ops.sum(ops.where(kept, ops.take(weight, ops.where(kept, labels, 0)), 0))
+    return loss(reduction="sum", weight=weight) / total
+
+
+@rule("cross_entropy_loss")
+def _cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    smoothing: float,
+) -> Tensor:
+    op = functools.partial(ops.softmax_cross_entropy, label_smoothing=smoothing)
+    if not target._is_float:
+        return _class_loss(op, logits, target, weight, reduction, ignore_index)
+    require(logits.size and ignore_index < 0, "an empty batch, or probabilities to ignore")
+    how = _REDUCTIONS[reduction]
+    return op(_classes_last(logits), _classes_last(target), weight=weight, reduction=how)
+
+
+rule("nll_loss_nd nll_loss nll_loss2d")(functools.partial(_class_loss, ops.nll_loss))
+
+
+def _loss(
+    op: Callable[..., Tensor],
+    x: Tensor,
+    target: Tensor,
+    reduction: int,
+    weight: Tensor | None = None,
+    **options: float,
+) -> Tensor:
+    require(x.size and target._is_float, "an empty batch, or targets that are not floats")
+    if weight is None:
+        return op(x, target, reduction=_REDUCTIONS[reduction], **options)
+    losses = op(x, target, reduction="none", **options)
+    return _reduced(losses * ops.broadcast_to(weight, losses.shape), reduction)
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return (ops.mean if reduction == 1 else ops.sum)(losses) if reduction else losses
+
+
+rule("mse_loss")(functools.partial(_loss, ops.mse_loss))
+rule("huber_loss")(lambda x, y, how, delta: _loss(ops.huber_loss, x, y, how, delta=delta))
+rule("smooth_l1_loss")(lambda x, y, how, beta: _loss(ops.huber_loss, x, y, how, delta=beta) / beta)
+
+
+@rule("binary_cross_entropy_with_logits")
+def _sigmoid_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None, positive: Tensor | None, reduction: int
+) -> Tensor:
+    if positive is None:
+        return _loss(ops.sigmoid_cross_entropy, x, target, reduction, weight)
+    losses = _loss(ops.sigmoid_cross_entropy, x, target, 0)
+    losses = losses + (ops.broadcast_to(positive, x.shape) - 1) * target * ops.softplus(-x)
+    weighted = losses if weight is None else losses * ops.broadcast_to(weight, x.shape)
+    return _reduced(weighted, reduction)
