@@ -121,9 +121,9 @@ class _Uses:
 
     def rounding(self, weight: Array, writer: int) -> tuple[int, Array] | None:
         """The number of the stage that renews a weight's copy, and the copy in its order."""
-        if self._writers[weight.storage][-1] != writer or not is_whole(weight):
+        # The optimiser may leave elements out, so only a copy that is current until then will do.
+        if self._writers[weight.storage] != [writer] or not is_whole(weight):
             return None
-        # The optimiser may leave elements out, so only a copy that was up to date will do.
         for number in self._users[weight.storage]:
             if self._stages[number].renews and self._stages[number].links[0].is_rounding:
                 (link,) = along(self._stages[number].links, self._stages[number].read[0])

@@ -1,5 +1,7 @@
 """The bfloat16 copies of weights that a traced function keeps, which must never be stale."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -254,3 +256,24 @@ def test_a_reordered_copy_of_a_weight_follows_its_updates():
             w.assign(w + 1)
         before = w.numpy()
         np.testing.assert_array_equal(step().numpy(), 2 * before.T.ravel())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sparse", [False, True])
+def test_an_earlier_step_reaches_the_copy_where_a_later_one_leaves_the_weight_alone(sparse):
+    table = hg.nn.Embedding(6, 4, sparse=sparse).to("cuda")
+    opt = hg.optim.SGD(table.parameters(), 0.1)
+
+    @hg.function
+    def steps(*batches):
+        values = seen(table.weight)
+        for ids in batches:
+            with hg.GradientTape() as tape:
+                loss = hg.sum(table(ids) ** 2)
+            opt.step(tape.gradient(loss, opt.params))
+        return values
+
+    for last in (1, 2, 3, 7, 4):
+        before, batches = table.weight.numpy(), [hg.tensor([x], device="cuda") for x in (0, last)]
+        with pytest.raises(IndexError) if last > 5 else contextlib.nullcontext():
+            np.testing.assert_array_equal(steps(*batches).numpy(), rounded(before))
