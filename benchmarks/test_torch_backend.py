@@ -55,3 +55,9 @@ def test_backend_architectures(bench, name):
         bench.row(group, name, times[BACKEND], {peer: times[peer]})
     share, _ = bench.arena.worker(BACKEND).call(architectures.share_in_pytorch, name)
     bench.figure("the share of both passes that stays in PyTorch", name, 100 * share, "%", 5)
+
+
+@pytest.mark.parametrize("name", architectures.SECOND_ORDER)
+def test_backend_second_derivatives(bench, name):
+    group, case = "the PyTorch back end on second derivatives", architectures.ArchitectureStep(name)
+    bench.race_peers(group, case, ["torch"], Pace(6, 0.15), BACKEND)

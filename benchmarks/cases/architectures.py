@@ -16,6 +16,7 @@ NAMES = """
     dynamic_llama annealed_vae bloom mamba checkpointed_llama unet dcgan mixtral lstm_cell gcn gat
     dlrm mobilenet_v2
 """.split()
+SECOND_ORDER = ["gradient_penalty", "force_field"]  # which Inductor cannot run
 BACKENDS = {"torch": None, "compile": "inductor", "torch-on-hotgrad": "hotgrad"}
 STEPS_TO_COMPILE = 3  # Dynamo compiles again when it first sees a number change
 

@@ -285,3 +285,57 @@ def mobilenet_v2():
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
     )
     return _fixed(model, *_images(16, 64))
+
+
+class Critic(nn.Module):
+    """The critic's step of WGAN-GP."""
+
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Sequential(
+            *(nn.Conv2d(3, 32, 4, 2, 1), nn.LeakyReLU(0.2)),
+            *(nn.Conv2d(32, 64, 4, 2, 1), nn.LeakyReLU(0.2)),
+            *(nn.Conv2d(64, 128, 4, 2, 1), nn.LeakyReLU(0.2), nn.Flatten(), nn.Linear(2048, 1)),
+        )
+
+    def forward(self, real, fake, share):
+        mixed = (share * real + (1 - share) * fake).requires_grad_()
+        (slopes,) = torch.autograd.grad(self.score(mixed).sum(), mixed, create_graph=True)
+        penalty = (slopes.flatten(1).norm(dim=1) - 1).square().mean()
+        return self.score(fake).mean() - self.score(real).mean() + 10 * penalty
+
+
+@architecture
+def gradient_penalty():
+    return _fixed(Critic(), *torch.randn(2, 32, 3, 32, 32), torch.rand(32, 1, 1, 1))
+
+
+class ForceField(nn.Module):
+    """In the style of SchNet, with every pair of a molecule's atoms. It fits energies and forces."""
+
+    def __init__(self, width=64, blocks=3):
+        super().__init__()
+
+        def mlp(inputs, outputs):
+            return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, outputs))
+
+        self.embed, self.head = nn.Embedding(10, width), mlp(width, 1)
+        self.filters = nn.ModuleList(mlp(32, width) for _ in range(blocks))
+        self.updates = nn.ModuleList(mlp(width, width) for _ in range(blocks))
+        self.register_buffer("centers", torch.linspace(0, 5, 32))
+
+    def forward(self, elements, positions, energies, forces):
+        offsets = positions[:, :, None] - positions[:, None]
+        distances = (offsets.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+        basis, x = torch.exp(-10 * (distances - self.centers) ** 2), self.embed(elements)
+        for weigh, update in zip(self.filters, self.updates, strict=True):
+            x = x + update((weigh(basis) * x[:, None]).mean(2))
+        energy = self.head(x).sum((1, 2))
+        (slopes,) = torch.autograd.grad(energy.sum(), positions, create_graph=True)
+        return functional.mse_loss(energy, energies) + 10 * functional.mse_loss(-slopes, forces)
+
+
+@architecture
+def force_field():
+    positions, forces = torch.randn(16, 21, 3, requires_grad=True), torch.randn(16, 21, 3)
+    return _fixed(ForceField(), torch.randint(10, (16, 21)), positions, torch.randn(16), forces)
