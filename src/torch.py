@@ -18,7 +18,7 @@ from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ._public import publish
-from .interop.torch import aten_tracing, call_checks, partition
+from .interop.torch import aten_tracing, call_checks, outside_graphs, partition
 from .interop.torch.aten_nodes import is_bookkeeping, name_of
 from .interop.torch.subgraph import Subgraph
 
@@ -33,18 +33,25 @@ class Explanation:
     on_hotgrad: Counter[str] = field(default_factory=Counter)
     in_pytorch: Counter[str] = field(default_factory=Counter)
     reasons: dict[str, str] = field(default_factory=dict)
+    outside_graphs: Counter[str] = field(default_factory=Counter)
+    graph_breaks: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        ours = ", ".join(f"{name} ({count})" for name, count in self.on_hotgrad.most_common())
+        ours, outside = (
+            ", ".join(f"{name} ({count})" for name, count in ops.most_common()) or "none"
+            for ops in (self.on_hotgrad, self.outside_graphs)
+        )
         return "\n".join(
             [
-                f"Graphs: {self.graphs}. Code that Dynamo leaves outside them runs in PyTorch.",
-                f"{self.on_hotgrad.total()} ops ran on hotgrad: {ours or 'none'}",
+                f"Graphs: {self.graphs}",
+                f"{self.on_hotgrad.total()} ops ran on hotgrad: {ours}",
                 f"{self.in_pytorch.total()} ops stayed in PyTorch",
                 *(
                     f"  {x} ({count}): {self.reasons[x]}"
                     for x, count in self.in_pytorch.most_common()
                 ),
+                f"{self.outside_graphs.total()} ops ran in PyTorch outside the graphs: {outside}",
+                *(f"  Graph break: {reason}" for reason in self.graph_breaks),
             ]
         )
 
@@ -107,12 +114,19 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation
 
     It clears the caches of `torch.compile`, so models that were compiled will be compiled again.
     """
-    explanation = Explanation()
+    explanation, earlier = Explanation(), outside_graphs.refusals()
+
+    def noting(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
+        return outside_graphs.uncounted(_compile(graph, explanation))
+
     # Dynamo compiles a function only a few times, and lets the shapes that it has seen decide how.
     torch.compiler.reset()
     try:
         plain = getattr(model, "_orig_mod", model)  # if it is compiled already
-        torch.compile(plain, backend=lambda graph, _: _compile(graph, explanation))(*args, **kwargs)
+        compiled = torch.compile(plain, backend=noting)
+        with outside_graphs.EagerOps(explanation.outside_graphs):
+            compiled(*args, **kwargs)
+        explanation.graph_breaks = outside_graphs.described(outside_graphs.refusals() - earlier)
     finally:
         torch.compiler.reset()
     return explanation

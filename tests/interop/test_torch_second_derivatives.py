@@ -67,6 +67,7 @@ def test_grad_inside_the_compiled_function_with_changing_sizes():
     check_training(ForceField(), [[leaf(atoms, 3)] for atoms in (4, 5, 6)])
     report = explain(ForceField(), leaf(4, 3))
     assert report.graphs == 2 and report.on_hotgrad["linear"] == 2 and not report.in_pytorch
+    assert report.outside_graphs.keys() <= {"ones_like"} and len(report.graph_breaks) == 1
 
 
 def test_learning_through_two_steps_of_descent():

@@ -125,3 +125,37 @@ def test_explain_gives_the_same_report_each_time_and_leaves_compiling_on():
 def test_explain_says_what_hotgrad_does_not_take():
     report = explain(lambda x: functional.max_pool2d(x, 2, ceil_mode=True), torch.ones(1, 1, 3, 3))
     assert report.reasons == {"max_pool2d": "hotgrad does not take dilation or ceil_mode"}
+
+
+def test_explain_counts_what_dynamo_leaves_outside_its_graphs():
+    @torch.compiler.disable
+    def eager(x):
+        return x.exp().exp()
+
+    def function(x):
+        x = eager(x.sin())
+        return x.cos() if x.sum() > 0 else x
+
+    report = explain(function, torch.ones(3, requires_grad=True))
+    assert report.on_hotgrad == {"sin": 1, "sum": 1, "gt": 1, "cos": 1}
+    assert report.outside_graphs == {"exp": 2, "_local_scalar_dense": 1}
+    line = function.__code__.co_firstlineno
+    disabled, branch = report.graph_breaks
+    assert f"surroundings.py:{line + 1}: " in disabled and "torch.compiler.disable" in disabled
+    assert f"surroundings.py:{line + 2}: " in branch and "branching" in branch
+    assert "3 ops ran in PyTorch outside the graphs: exp (2)" in str(report)
+    assert report == explain(function, torch.ones(3, requires_grad=True))
+    whole = explain(layer, torch.ones(3, 4))
+    assert not whole.outside_graphs and not whole.graph_breaks
+
+
+def test_explain_says_why_dynamo_gave_up_on_a_function():
+    def function(x):
+        for _ in range(2):
+            x = x.sin()
+            print(end="")
+        return x
+
+    report = explain(function, torch.ones(3))
+    assert (report.graphs, report.outside_graphs) == (0, {"sin": 2})
+    assert len(report.graph_breaks) == 1 and "print" in report.graph_breaks[0]
