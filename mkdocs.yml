@@ -49,6 +49,7 @@ nav:
       - Tutorial: tutorial.md
       - Coming from other libraries: coming-from.md
       - Speeding up a PyTorch loop: pytorch.md
+      - Recipes for PyTorch's libraries: pytorch-recipes.md
   - Tensors and derivatives:
       - tensors.md
       - differentiation.md

@@ -18,6 +18,7 @@ PAGES = {
     page.name: blocks
     for page in MARKDOWN
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    and page.name != "pytorch-recipes.md"  # which interop/test_torch_recipes.py runs
 }
 NEEDED = {
     "pytorch.md": ["torch"],
