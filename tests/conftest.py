@@ -28,6 +28,14 @@ def chosen_microkernel(pytestconfig):
             microkernels.force(microkernels.Microkernel(name, module))
 
 
+@pytest.fixture(params=["planned", "unplanned"])
+def each_way(request, monkeypatch):
+    """The PyTorch backend runs all shapes as it does the common ones, or as it does the rare."""
+    choice = "hotgrad.interop.torch.shape_plans.ShapePlans.is_worth_a_plan"
+    monkeypatch.setattr(choice, lambda *_: request.param == "planned")
+    return request.param
+
+
 @pytest.fixture
 def thread_counts():
     """Iterating over this sets each count in turn."""

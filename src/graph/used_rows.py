@@ -9,12 +9,15 @@ backward pass of a traced step does, so the unread rows never had any effect.
 import math
 from typing import Any
 
-from ..core.dispatch import ASTYPE, IDENTITY, Op
+from ..core.dispatch import ASTYPE, IDENTITY
+from ..core.tensor import wrap
 from ..core.typing import Sizes
+from ..kernels.arrays.array import scalar
 from ..kernels.launchers.elementwise import Formula
-from ..ops.basic import RESHAPE
+from ..ops.basic import MULTIPLY, RESHAPE
 from ..ops.conversion import COPYING
 from ..ops.linalg.matrix_products import LINEAR, MATMUL
+from ..ops.nn.dropout import DROPOUT
 from ..ops.nn.normalization import LAYER_NORM, RMS_NORM
 from ..ops.shape.slicing import SUBSCRIPT
 from .graph import Node
@@ -49,8 +52,17 @@ def _key(shape: Sizes, rows: Rows) -> tuple[slice, ...] | None:
     return tuple(slice(None) if size == 1 else slice(x.start, x.stop) for size, x in pairs)
 
 
-def used_rows_rule(*more_ops: Op) -> RewriteRule:
-    """The rule. It also treats `more_ops` as working on each row of their first input."""
+def _dropout_of_rows(graph: Rewriter, dropout: Node, part: int, key: tuple[slice, ...]) -> int:
+    """It takes those rows of the whole mask, so the same elements are dropped."""
+    shape, dtype = spec = graph.specs[dropout.output]
+    graph.specs.append(spec)
+    graph.constants[ones := len(graph.specs) - 1] = wrap(scalar(1, dtype).broadcast_to(shape))
+    scales = graph.emit(DROPOUT, ones, dropout.operands.draw, p=dropout.attrs.p)
+    return graph.emit(MULTIPLY, part, graph.emit(SUBSCRIPT, scales, key=key))
+
+
+def used_rows_rule(through_dropout: bool = False) -> RewriteRule:
+    """The rule. Going `through_dropout` saves the ops before it, but not the making of its mask."""
 
     @rule(SUBSCRIPT)
     def compute_only_used_rows(graph: Rewriter, node: Node) -> None:
@@ -58,7 +70,7 @@ def used_rows_rule(*more_ops: Op) -> RewriteRule:
         if not (producer := graph.producer(whole)) or producer.has_effect or graph.devices:
             return
         op, is_elementwise = producer.op, type(producer.op.cpu) is Formula
-        if not (is_elementwise or op in _ROW_WISE or op in more_ops):
+        if not (is_elementwise or op in _ROW_WISE or (through_dropout and op is DROPOUT)):
             return
         if op is MATMUL and len(graph.shape(producer.operands.b)) != 2:
             return
@@ -72,7 +84,10 @@ def used_rows_rule(*more_ops: Op) -> RewriteRule:
             if key := _key(graph.shape(value), rows):
                 inputs[place] = narrow = graph.emit(SUBSCRIPT, value, key=key)
                 graph.revisit(narrow)
-        part = graph.emit(op, *inputs, **producer.attrs._asdict())
+        if op is DROPOUT and key:
+            part = _dropout_of_rows(graph, producer, narrow, key)
+        else:
+            part = graph.emit(op, *inputs, **producer.attrs._asdict())
         for reader in readers:  # which may have dropped axes of one element, or added some
             shape = graph.shape(reader.output)
             if shape == graph.shape(part):

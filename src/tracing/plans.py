@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ..core.context import context
-from ..core.dispatch import Op
+from ..core.dispatch import Op, peek
 from ..core.tensor import Tensor
 from ..graph.graph import Graph
 from ..graph.lowering import lower
@@ -18,6 +18,7 @@ _Value = TypeVar("_Value")
 # What each op on the host gave during a replay: arrays, or an exception.
 HostResults = list[tuple[Op, Any]]
 _MOST_LAYOUTS = 4
+_BYTES_OF_A_NODE, _BYTES_OF_A_STEP = 1000, 3000  # on average, with the objects that they hold
 _clock = itertools.count()
 
 
@@ -54,6 +55,9 @@ class PlanCache(Generic[_Value]):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._entries)
 
+    def values(self) -> list[_Value]:
+        return [entry.value for entry in self._entries.values()]
+
     def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         """The value for a key, which `make` gives if there is none yet."""
         if (entry := self._entries.get(key)) is None:
@@ -72,6 +76,14 @@ class PlannedGraph:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._plans = graph, PlanCache[Plan](_MOST_LAYOUTS)
         self.latest: Plan | None = None  # the next call tries this one first
+
+    @property
+    def nbytes(self) -> int:
+        """An estimate of what the graph and its plans hold between calls."""
+        storages = {peek(x).storage for x in self.graph.constants.values()}
+        steps = sum(len(plan.calls) for plan in self._plans)
+        objects = _BYTES_OF_A_NODE * len(self.graph.nodes) + _BYTES_OF_A_STEP * steps
+        return objects + sum(storage.nbytes for storage in storages)
 
     def plan(self, arguments: list[Tensor]) -> Plan:
         """The plan for the way that these arguments and the Variables now lie in memory."""

@@ -43,6 +43,12 @@ class BackwardPass:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._parts = graph, PlanCache[_PartialBackward](_MOST_GRADIENT_PATTERNS)
 
+    @property
+    def nbytes(self) -> int:
+        """Until it has run, it is counted as one graph without plans."""
+        parts = [planned for planned, _ in self._parts.values()] or [PlannedGraph(self._graph)]
+        return sum(each.nbytes for each in parts)
+
     def __call__(
         self, saved: list[Tensor], upstream: Gradients, *, op_by_op: bool = False
     ) -> Gradients:
@@ -102,6 +108,10 @@ class TwoPasses:
         self.backward = BackwardPass(
             replace(graph, nodes=nodes, arguments=saved, results=gradients)
         )
+
+    @property
+    def nbytes(self) -> int:
+        return self._forward.nbytes + self.backward.nbytes
 
     def forward(self, inputs: list[Tensor], log: HostResults | None = None) -> Forward:
         results = self._forward(inputs, log)

@@ -16,7 +16,7 @@ from hotgrad.interop.torch import aten_rules  # noqa: E402
 from hotgrad.interop.torch.rules.elementwise import clamp  # noqa: E402
 from hotgrad.torch import explain  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error:hotgrad left")
+pytestmark = [pytest.mark.filterwarnings("error:hotgrad left"), pytest.mark.usefixtures("each_way")]
 
 
 def slopes(function, points):

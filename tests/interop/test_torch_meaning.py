@@ -15,7 +15,7 @@ from torch_steps import assert_same, check_training, compiled  # noqa: E402
 
 from hotgrad.torch import explain  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error:hotgrad left")
+pytestmark = [pytest.mark.filterwarnings("error:hotgrad left"), pytest.mark.usefixtures("each_way")]
 LABELS = torch.tensor([1, -100, 0, 5])
 
 

@@ -7,7 +7,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch_steps import assert_same, compiled  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error:hotgrad left")
+pytestmark = [pytest.mark.filterwarnings("error:hotgrad left"), pytest.mark.usefixtures("each_way")]
 
 
 def used(y):

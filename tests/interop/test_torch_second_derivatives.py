@@ -17,7 +17,7 @@ from torch_steps import assert_same, check_training, compiled  # noqa: E402
 
 from hotgrad.torch import explain  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error:hotgrad left")
+pytestmark = [pytest.mark.filterwarnings("error:hotgrad left"), pytest.mark.usefixtures("each_way")]
 
 
 def leaf(*shape, seed=0):
@@ -192,13 +192,13 @@ def test_an_input_from_inference_mode_serves_a_first_derivative():
     torch.testing.assert_close(*(grad(f(x, shift).sum(), x) for f in (compiled(shifted), shifted)))
 
 
-def test_an_input_that_no_gradient_reads_may_change_and_is_not_held():
+def test_an_input_that_no_gradient_reads_may_change_and_is_not_held(each_way):
     x, residual = leaf(), leaf(seed=1) * 1
     y = compiled(lambda x, residual: x.sin() + residual)(x, residual)
     memory = weakref.ref(residual.add_(1).untyped_storage())
     del residual
     gc.collect()
-    assert memory() is None
+    assert (memory() is None) == (each_way == "planned")  # only a plan knows what is read
     (slope,) = grad(y.sum(), x, create_graph=True)
     assert_same(grad(slope.sum(), x)[0], -x.detach().sin())
 

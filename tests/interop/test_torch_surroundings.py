@@ -13,7 +13,7 @@ from torch_steps import compiled  # noqa: E402
 
 from hotgrad.torch import backend, explain  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error:hotgrad left")
+pytestmark = [pytest.mark.filterwarnings("error:hotgrad left"), pytest.mark.usefixtures("each_way")]
 
 
 def layer(x):

@@ -6,7 +6,8 @@ and is rounded when it leaves. The op that makes it runs under `hotgrad.autocast
 
 import math
 import operator
-from collections.abc import Callable, Container, Hashable, MutableMapping
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,12 +19,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from ...core.context import changed
-from ...core.dispatch import peek
 from ...core.tensor import Tensor, wrap
 from ...kernels.arrays.planning import Planning, planned
-from ...ops.conversion import COPYING
 from . import rules  # noqa: F401  # which fills the table
-from .aten_rules import COMPOSITES, RULES, Dtypes, Updated, require
+from .aten_program import AtenStep, Program
+from .aten_rules import COMPOSITES, RULES, Dtypes, require
 
 DTYPES = {
     getattr(torch, name): name
@@ -48,7 +48,6 @@ _SELECTORS = {
 }
 _SCALAR_TYPES = "number", "Optional[number]", "Tensor"  # in a schema, those that take a number
 UNDER_AUTOCAST = "hotgrad_autocast"  # in a node's `meta`
-Values = MutableMapping[fx.Node, Any]
 
 
 def name_of(node: fx.Node) -> str:
@@ -121,46 +120,31 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     return next((each for each in overloads if parameters(each) == parameters(op)), None)
 
 
-def _cast(value: Any, dtype: str) -> Any:
-    if isinstance(value, list | tuple):
-        return [_cast(each, dtype) for each in value]
-    return value.astype(dtype) if isinstance(value, Tensor) and value.dtype != dtype else value
-
-
-def _cast_like(result: Any, example: Any) -> Any:
-    """Each of several results has its own dtype, as values and their indices do."""
-    if isinstance(result, list | tuple):
-        return [_cast_like(*pair) for pair in zip(result, example, strict=True)]
-    return result if example.dtype == torch.bfloat16 else _cast(result, DTYPES[example.dtype])
-
-
 def _widened(dtype: str) -> str:
     return "float32" if dtype == "bfloat16" else dtype
 
 
-def evaluate(node: fx.Node, values: Values) -> None:
-    """Add the node's value, and give a new one to any argument that it changes."""
-    example = example_of(node)
+def step_of(node: fx.Node) -> AtenStep:
+    """All that can be decided about running the node before its sizes are known."""
     if is_bookkeeping(node):
         function: Any = _SIZES.get(node.target, node.target)
-        values[node] = function(*map_arg(node.args, values.__getitem__))
-    elif (pieces := node.meta.get("hotgrad_pieces")) is not None:
-        (values[node],) = run_graph(pieces, [values[each] for each in node.all_input_nodes])
-    else:
-        rule, given = RULES[name_of(node)], all_arguments(node)
-        arguments = list(map_arg(given, values.__getitem__))
-        dtype = DTYPES[(example[0] if isinstance(example, list | tuple) else example).dtype]
-        if rule.dtype == "common":
-            arguments = _cast(arguments, DTYPES[torch.result_type(*map_arg(given, example_of))])
-        elif rule.dtype == "result":
-            arguments = _cast(arguments, _widened(dtype))
-        keywords = {"dtype": dtype} if rule.dtype == "keyword" else {}
-        with changed(autocast=dtype == "bfloat16"):
-            result = rule.function(*arguments, **keywords)
-        if isinstance(result, Updated):
-            values.update({given[place]: new for place, new in result.arguments.items()})
-            result = result.result
-        values[node] = _cast_like(result, example)
+        return AtenStep(node, function, node.args, copied=_copied_operands(node))
+    if (pieces := node.meta.get("hotgrad_pieces")) is not None:
+        program = Program(pieces, step_of)
+        return AtenStep(node, program, node.all_input_nodes, copied=_copied_operands(node))
+    rule, given = RULES[name_of(node)], all_arguments(node)
+    dtypes = [DTYPES[x.dtype] for x in tree_leaves(example_of(node))]
+    function, dtype, takes = rule.function, dtypes[0], None
+    if rule.dtype == "common":
+        takes = DTYPES[torch.result_type(*map_arg(given, example_of))]
+    elif rule.dtype == "result":
+        takes = _widened(dtype)
+    elif rule.dtype == "keyword":
+        function = partial(function, dtype=dtype)
+    makes = [None if each == "bfloat16" else each for each in dtypes]
+    return AtenStep(
+        node, function, given, takes, makes, dtype == "bfloat16", _copied_operands(node)
+    )
 
 
 def memory_of(node: fx.Node) -> set[Hashable]:
@@ -169,35 +153,13 @@ def memory_of(node: fx.Node) -> set[Hashable]:
     return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
 
 
-def _stands_for_a_copy(node: fx.Node, values: Values) -> bool:
-    """Whether the node's value is an operand's memory, where PyTorch would have made a copy."""
-    return any(
-        isinstance(values[operand], Tensor)
-        and peek(values[operand]).storage is peek(values[node]).storage
-        and example_of(operand).dtype == example_of(node).dtype
-        and memory_of(operand) != memory_of(node)
-        for operand in node.all_input_nodes
-    )
-
-
-def run_graph(
-    graph: fx.Graph, inputs: list[Any], values: Values | None = None, lent: Container[object] = ()
-) -> list[Any]:
-    """The outputs, in a list even if there is one. `values` is left with that of every node.
-
-    `lent` has the storages that PyTorch may write to later, so that a clone must be a real one.
-    """
-    values = {} if values is None else values
-    values.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node in graph.nodes:
-        if node.op == "call_function":
-            evaluate(node, values)
-            made = values[node]
-            is_lent = isinstance(made, Tensor) and peek(made).storage in lent
-            if is_lent and _stands_for_a_copy(node, values):
-                values[node] = COPYING(made)
-    outputs = map_arg(graph.output_node().args[0], values.__getitem__)
-    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+def _copied_operands(node: fx.Node) -> list[fx.Node]:
+    """Those whose memory the node's value might be here, where PyTorch would have made a copy."""
+    if not isinstance(example := example_of(node), torch.Tensor):
+        return []
+    own = memory_of(node)
+    alike = [x for x in node.all_input_nodes if getattr(example_of(x), "dtype", 0) == example.dtype]
+    return [x for x in alike if memory_of(x) != own]
 
 
 def hint(size: Any) -> Any:
@@ -231,8 +193,8 @@ def _try_out(node: fx.Node) -> None:
     values = {each: map_aggregate(example_of(each), _stand_in) for each in node.all_input_nodes}
     expected = map_aggregate(example_of(node), _stand_in)
     with Planning(), changed(recorders=(), runner=None, device=None):
-        evaluate(node, values)
-    if isinstance(made := values[node], list):  # a rule gives None for a result that it lacks
+        made = step_of(node).run(values)
+    if isinstance(made, list):  # a rule gives None for a result that it lacks
         used = {user.args[1] for user in node.users if user.users}
         pairs = enumerate(zip(made, expected, strict=True))
         expected = [None if x is None and at not in used else y for at, (x, y) in pairs]

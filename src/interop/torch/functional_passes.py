@@ -8,9 +8,8 @@ from functools import partial
 
 from ...autodiff.tape import Tape
 from ...core.context import changed
-from ...core.dispatch import IDENTITY, Op, Runner
+from ...core.dispatch import IDENTITY
 from ...core.tensor import Tensor, wrap
-from ...core.typing import Attributes, Inputs, Results
 from ...graph.graph import ASSIGN, READ, Graph, Node
 from ...graph.interpreter import interpret
 from ...graph.liveness import live_nodes
@@ -18,31 +17,14 @@ from ...graph.rewriting import rewrite
 from ...graph.used_rows import used_rows_rule
 from ...kernels.arrays.array import Array, scalar
 from ...kernels.arrays.planning import Planning, planned, planned_like
-from ...ops.basic import CONCAT
-from ...ops.draws import ADVANCE
-from ...ops.nn.dropout import DROPOUT
 from ...ops.shape.slicing import SUBSCRIPT
 from ...tracing.tracer import Tracer
 from ...tracing.two_passes import Forward, Gradients, TwoPasses
 from ...tracing.watcher import CodeWatcher
+from .seeded_draws import Seeded
 
 Function = Callable[[list[Tensor]], list[Tensor]]
-
-
-class _Seeded(Runner):
-    """Makes each random draw from one seed, which is an input, in place of the global state."""
-
-    def __init__(self, seed: Tensor) -> None:
-        super().__init__()
-        self._seed, self.draws = seed, 0
-
-    def run(self, op: Op, inputs: Inputs, attrs: Attributes) -> Results:
-        if op is not ADVANCE:
-            results: Results = super().run(op, inputs, attrs)
-            return results
-        self.draws += 1
-        with changed(recorders=()):
-            return CONCAT(self._seed, self._seed * 0 + self.draws, 0)
+_NO_SEED = wrap(scalar(0, "int64").broadcast_to((1,)))
 
 
 def _without_variables(graph: Graph) -> Graph:
@@ -72,16 +54,12 @@ class _ForwardTrace:
             self.outputs = function(inputs)
         self.tracer.graph.results = [self.tracer.value_of(x) for x in self.outputs]
 
-    def with_only_used_rows(self, makes_draws: bool) -> Graph | None:
-        """None if all rows are used.
-
-        Dropout may move too, as its mask is not PyTorch's anyway, unless it repeats earlier draws.
-        """
+    def with_only_used_rows(self) -> Graph | None:
+        """None if all rows are used."""
         graph = self.tracer.graph
         if not any(node.op is SUBSCRIPT for node in graph.nodes):
             return None
-        rule = used_rows_rule(DROPOUT) if makes_draws else used_rows_rule()
-        narrowed = rewrite(_without_variables(graph), [rule])
+        narrowed = rewrite(_without_variables(graph), [used_rows_rule(through_dropout=True)])
         return narrowed if len(narrowed.specs) > len(graph.specs) else None
 
 
@@ -112,7 +90,7 @@ class FunctionalPasses:
         output_count: int,
     ) -> None:
         def seeded(inputs: list[Tensor]) -> list[Tensor]:
-            with changed(runner=(runner := _Seeded(inputs[0]))):
+            with changed(runner=(runner := Seeded(lambda: inputs[0]))):
                 outputs = function(inputs[1:])
             self.is_random = runner.draws > 0
             return outputs
@@ -123,7 +101,7 @@ class FunctionalPasses:
         with Planning(), changed(runner=None, recorders=(), device=None, autocast=False):
             forward = _ForwardTrace(seeded, examples, wanted)
             # Differentiating the narrowed graph leaves those rows out of the backward pass too.
-            if narrowed := forward.with_only_used_rows(self.is_random):
+            if narrowed := forward.with_only_used_rows():
                 self.function = partial(interpret, narrowed)
                 forward = _ForwardTrace(self.function, examples, wanted)
             tracer, tape, outputs = forward.tracer, forward.tape, forward.outputs
@@ -144,9 +122,13 @@ class FunctionalPasses:
         self.gradients_read = _inputs_read(graph, graph.results[len(outputs) :])
         self._passes = TwoPasses(graph, len(outputs))
 
-    def forward(self, inputs: list[Tensor], seed: int) -> Forward:
-        """If it `is_random`, the seed decides its draws."""
-        return self._passes.forward([wrap(scalar(seed, "int64").broadcast_to((1,))), *inputs])
+    @property
+    def nbytes(self) -> int:
+        return self._passes.nbytes
+
+    def forward(self, inputs: list[Tensor], seed: Callable[[], Tensor]) -> Forward:
+        """Only if it `is_random` does it ask for the seed, which decides its draws."""
+        return self._passes.forward([seed() if self.is_random else _NO_SEED, *inputs])
 
     def backward(self, saved: list[Tensor], upstream: Gradients) -> Gradients:
         """A gradient for each wanted input, or None if no output that has one depends on it."""

@@ -59,23 +59,34 @@ class KeptInputs:
         updated: Container[int],
         has_hooks: bool,
     ) -> None:
-        self._kept = [
-            _kept(tensors[at].clone(), False) if at in updated else _kept(tensors[at], has_hooks)
+        self._kept = {
+            at: _kept(tensors[at].clone(), False)
+            if at in updated
+            else _kept(tensors[at], has_hooks)
             for at in places
-        ]
+        }
         # The places of those to save, so that the hooks can move them, or recompute them.
-        self.for_hooks = [at for at, x in zip(places, self._kept, strict=True) if x.tensor is None]
+        self.for_hooks = [at for at, x in self._kept.items() if x.tensor is None]
 
-    def restored(self, from_hooks: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        for _, witness, version in self._kept:
-            if version == _UNKNOWN_VERSION or witness._version != version:
-                raise RuntimeError(
-                    "create_graph=True needs the inputs of the compiled function as they were, but "
-                    "one has been modified by an inplace operation, or was made in inference mode. "
-                    "Pass a clone of it"
-                )
-        unpacked = iter(from_hooks)
-        return [next(unpacked) if x.tensor is None else x.tensor for x in self._kept]
+    def modified(self) -> list[int]:
+        """The places of those that may have been written to since."""
+        return [
+            at
+            for at, (_, witness, version) in self._kept.items()
+            if version == _UNKNOWN_VERSION or witness._version != version
+        ]
+
+    def restored(
+        self, places: Sequence[int], from_hooks: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        if set(places).intersection(self.modified()):
+            raise RuntimeError(
+                "create_graph=True needs the inputs of the compiled function as they were, but "
+                "one has been modified by an inplace operation, or was made in inference mode. "
+                "Pass a clone of it"
+            )
+        unpacked = dict(zip(self.for_hooks, from_hooks, strict=True))
+        return [unpacked[at] if (x := self._kept[at].tensor) is None else x for at in places]
 
 
 def is_asked_for(step: Any) -> bool:

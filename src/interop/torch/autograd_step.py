@@ -1,0 +1,202 @@
+"""A function of hotgrad's tensors as one step of PyTorch's autograd, with a plan or without."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...core.dispatch import peek
+from ...core.tensor import Tensor, wrap
+from ...kernels.arrays.array import Array, scalar
+from ...kernels.arrays.buffers import Storage
+from ...tracing.plans import PlanCache
+from ...tracing.two_passes import Gradients
+from .functional_passes import FunctionalPasses
+from .second_derivatives import GradientPasses, KeptInputs, is_asked_for
+from .shared_memory import as_ndarray, exported, has_moved, overwrite, shared, writable
+from .taped_passes import MODIFIED, TapedPasses
+from .threads import run_on_torch_threads
+
+_MOST_GRADIENTS = 8  # of one set of shapes, by other inputs or from other outputs
+Orders = Sequence[Sequence[int]]  # for each output, strides that say how its axes lie in memory
+Outputs = Sequence[torch.Tensor]
+
+
+class Planned:
+    """`updated` lists the inputs whose new values follow the outputs."""
+
+    def __init__(self, passes: FunctionalPasses, orders: Orders, updated: list[int]) -> None:
+        self.passes, self.orders, self.updated = passes, orders, updated
+        self.gradients = PlanCache[Planned](_MOST_GRADIENTS)  # for `create_graph=True`
+
+    @property
+    def nbytes(self) -> int:
+        return self.passes.nbytes + sum(each.nbytes for each in self.gradients.values())
+
+
+class Unplanned(NamedTuple):
+    """For one call, which fills in `updated`. Only `create_graph=True` needs its `plan`."""
+
+    passes: TapedPasses
+    orders: Orders
+    updated: list[int]
+    plan: Callable[[], Planned]
+
+
+class _Seed:
+    """It is taken from PyTorch's generator only if the function draws."""
+
+    value: int | None = None
+
+    def __call__(self) -> Tensor:
+        if self.value is None:
+            self.value = int(torch.randint(1 << 62, (), device="cpu"))
+        return wrap(scalar(self.value, "int64").broadcast_to((1,)))
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def run_step(
+    way: Planned | Unplanned, tensors: list[torch.Tensor], inputs: list[Tensor], wanted: list[int]
+) -> Outputs:
+    """`inputs` share the memory of `tensors`, and the `wanted` ones get gradients."""
+    if wanted:
+        outputs: Outputs = _AutogradFunction.apply(way, inputs, wanted, *tensors)  # type: ignore[no-untyped-call]
+        return outputs
+    outputs, updates, _ = _forward(way, inputs, _Seed())
+    _write_updates(way, tensors, updates)
+    return outputs
+
+
+def _forward(
+    way: Planned | Unplanned, inputs: list[Tensor], seed: _Seed
+) -> tuple[Outputs, list[Tensor], Any]:
+    """The outputs, the new values of the updated inputs, and what the backward pass needs."""
+
+    def run() -> tuple[list[Array], list[Tensor], Any]:
+        results, saved = way.passes.forward(inputs, seed)
+        arrays = list(map(writable, map(peek, results), way.orders))
+        return arrays, results[len(arrays) :], saved
+
+    arrays, updates, saved = run_on_torch_threads(run)
+    return tuple(map(exported, arrays)), updates, saved
+
+
+def _write_updates(way: Planned | Unplanned, tensors: Outputs, updates: list[Tensor]) -> None:
+    for place, value in zip(way.updated, updates, strict=True):
+        overwrite(tensors[place], peek(value))
+
+
+class _Saved(NamedTuple):
+    """What the backward pass needs, unless saved-tensor hooks have it."""
+
+    values: Any
+    storages: dict[int, Storage]  # of the inputs whose memory is among them, by their places
+    kept: KeptInputs
+
+
+class _AutogradFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        way: Planned | Unplanned,
+        inputs: list[Tensor],
+        wanted: list[int],
+        *tensors: torch.Tensor,
+    ) -> Outputs:
+        ctx.way, ctx.seed, ctx.has_hooks = way, _Seed(), has_saved_tensor_hooks()
+        outputs, updates, saved = _forward(way, inputs, ctx.seed)
+        if isinstance(way, Planned):
+            read, used = way.passes.gradients_read, {peek(x).storage for x in saved}
+            storages = {at: x for at, y in enumerate(inputs) if (x := peek(y).storage) in used}
+        else:
+            read, storages = range(len(inputs)), dict(enumerate([peek(x).storage for x in inputs]))
+        kept = KeptInputs(tensors, read, way.updated, ctx.has_hooks)
+        _write_updates(way, tensors, updates)
+        if ctx.has_hooks:  # which may copy, move or recompute each saved tensor
+            for at in storages:
+                as_ndarray(tensors[at])  # so that its memory stays where the hooks will look
+            ctx.kept, ctx.saved_count = kept, len(saved)
+            ours = [exported(peek(x)) for x in saved]
+            ctx.save_for_backward(*ours, *[tensors[at] for at in kept.for_hooks])
+        else:
+            # PyTorch frees this after the backward pass, and checks that those inputs are the same.
+            holder = torch.empty(0, device="cpu")
+            vars(holder)["saved"] = _Saved(saved, storages, kept)
+            checked = [tensors[at] for at in storages] if isinstance(way, Planned) else ()
+            ctx.save_for_backward(holder, *checked)
+        differentiable = way.passes.differentiable
+        if len(differentiable) < len(outputs):
+            others = [x for at, x in enumerate(outputs) if at not in differentiable]
+            ctx.mark_non_differentiable(*others)
+        ctx.set_materialize_grads(False)
+        ctx.strides, ctx.input_count = {at: tensors[at].stride() for at in wanted}, len(tensors)
+        return outputs
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # as a compiled function may call it
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        dense = [g.to_dense() if g is not None and g.is_sparse else g for g in upstream]
+        find = _differentiable_gradients if torch.is_grad_enabled() else _gradients
+        found = find(ctx, dense)
+        return None, None, None, *map(found.get, range(ctx.input_count))
+
+
+def _backward_pass(ctx: Any) -> Callable[[Gradients], Gradients]:
+    held, way = ctx.saved_tensors, ctx.way
+    if ctx.has_hooks:
+        values = list(map(shared, held[: ctx.saved_count]))
+    else:
+        values, storages, kept = held[0].saved
+        modified = set(filter(has_moved, storages.values()))
+        if isinstance(way, Unplanned):
+            modified.update(storages[at] for at in kept.modified())
+            keep = torch._C._autograd._get_current_graph_task_keep_graph()
+            return lambda given: values.backward(given, keep, modified)
+        if modified:
+            raise RuntimeError(MODIFIED)
+    return lambda given: way.passes.backward(values, given)
+
+
+def _gradients(ctx: Any, upstream: Sequence[torch.Tensor | None]) -> dict[int, torch.Tensor]:
+    used = [upstream[place] for place in ctx.way.passes.differentiable]
+    backward, given = _backward_pass(ctx), [None if g is None else shared(g) for g in used]
+
+    def run() -> dict[int, Array]:
+        pairs = zip(ctx.strides.items(), backward(given), strict=True)
+        return {at: writable(peek(g), strides) for (at, strides), g in pairs if g is not None}
+
+    return {at: exported(array) for at, array in run_on_torch_threads(run).items()}
+
+
+def _differentiable_gradients(
+    ctx: Any, upstream: Sequence[torch.Tensor | None]
+) -> dict[int, torch.Tensor]:
+    """The backward pass under `create_graph=True`. See `second_derivatives.py`."""
+    held = ctx.saved_tensors
+    first: Planned = ctx.way if isinstance(ctx.way, Planned) else ctx.way.plan()
+    kept: KeptInputs = ctx.kept if ctx.has_hooks else held[0].saved.kept
+    from_hooks = held[ctx.saved_count :] if ctx.has_hooks else ()
+    given = {at: g for at in first.passes.differentiable if (g := upstream[at]) is not None}
+    asked = tuple([at for at in ctx.strides if is_asked_for(ctx.next_functions[at][0])])
+    tensors = [
+        torch.tensor([ctx.seed.value or 0], device="cpu"),
+        *kept.restored(first.passes.gradients_read, from_hooks),
+        *given.values(),
+    ]
+    inputs, wanted = (
+        list(map(shared, tensors)),
+        [at for at, x in enumerate(tensors) if x.requires_grad],
+    )
+
+    def trace() -> Planned:
+        passes = GradientPasses(first.passes, asked, list(given), list(map(peek, inputs)), wanted)
+        return Planned(passes, [ctx.strides[at] for at in passes.places], [])
+
+    way = first.gradients.get((asked, tuple(given), *wanted), trace)
+    assert isinstance(way.passes, GradientPasses)
+    return dict(zip(way.passes.places, run_step(way, tensors, inputs, wanted), strict=True))
