@@ -311,7 +311,7 @@ def gradient_penalty():
 
 
 class ForceField(nn.Module):
-    """In the style of SchNet, with every pair of a molecule's atoms. It fits energies and forces."""
+    """Like SchNet, on every pair of a molecule's atoms. It fits energies and forces."""
 
     def __init__(self, width=64, blocks=3):
         super().__init__()
