@@ -4,7 +4,6 @@ Dynamo takes far longer than the check, so most calls go to the backend as a gra
 """
 
 import contextlib
-from unittest import mock
 
 import torch
 from torch import fx
@@ -14,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import hotgrad.torch
-from hotgrad.interop.torch import aten_tracing
+from hotgrad.interop.torch.aten_tracing import UntraceableError
+from hotgrad.interop.torch.translation import translate_segment
 
 SEED = 42  # which the database's random ops set for themselves
 SECOND = "second derivative"
@@ -161,8 +161,13 @@ class Sample:
         for node, x in zip(inputs, tensors, strict=True):
             x = _copy(x, x).requires_grad_(bool(differentiate) and x.is_floating_point())
             node.meta["example_value"] = mode.from_tensor(x)
-        with mock.patch.object(aten_tracing, "check_calls"):
-            return hotgrad.torch._compile(fx.GraphModule({}, graph), explanation)
+        try:
+            function, notes = translate_segment(fx.GraphModule({}, graph))
+        except UntraceableError:
+            return self.function
+        for note in notes:
+            explanation._note(*note)
+        return function or self.function
 
     def differences(self, counts, through_dynamo, twice=False):
         """A line for each. It adds what it has checked to the counts.

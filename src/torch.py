@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +17,16 @@ from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ._public import publish
-from .interop.torch import aten_tracing, call_checks, outside_graphs, partition
-from .interop.torch.aten_nodes import is_bookkeeping, name_of
-from .interop.torch.subgraph import Subgraph
+from .interop.torch import call_checks, outside_graphs
+from .interop.torch.aten_nodes import name_of
+from .interop.torch.known_calls import gives_data_a_gradient
+from .interop.torch.translation import translate
 
 __all__ = ["Explanation", "backend", "explain"]
+
+# Without this, Dynamo leaves a checkpointed block to eager PyTorch if it sets any attribute, as the
+# layers of `transformers` do. With it, the block's Python runs once, as in `hg.checkpoint`.
+torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 @dataclass
@@ -62,37 +66,12 @@ class Explanation:
             self.reasons.setdefault(name, reason)
 
 
-def _translated(module: fx.GraphModule, explanation: Explanation) -> Callable[..., Any]:
-    traced = aten_tracing.in_aten_ops(module)
-    reasons = partition.reasons_to_stay(traced.graph)
-    run: Callable[..., Any] = module.forward
-    if partition.takes_any_op(reasons):
-        whole = partition.split(traced, partition.assign_parts(reasons), Subgraph)
-        written = partition.written_inputs(traced.graph)
-        run = call_checks.unless_inputs_overlap(module, whole.forward, written)
-    for node, reason in reasons.items():
-        if not is_bookkeeping(node):
-            explanation._note(node, reason)
-    return run
-
-
 def _compile(module: fx.GraphModule, explanation: Explanation) -> Callable[..., Any]:
-    if aten_tracing.gives_data_a_gradient(module):
+    if gives_data_a_gradient(module):
         raise SkipFrame("it writes a tensor that has a gradient through .data")
     explanation.graphs += 1
-    try:
-        aten_tracing.check_calls(module)
-        with _disable_saved_tensors_hooks_during_tracing(), _disable_current_modes():
-            return call_checks.outside_modes(_translated(module, explanation))
-    except aten_tracing.UntraceableError as error:
-        reason = str(error)
-    except Exception as error:  # whatever the cause, PyTorch can run the graph
-        reason = f"its graph could not be translated ({error!r})"
-        warnings.warn(f"hotgrad left a model to PyTorch: {reason}", RuntimeWarning, 2)
-    for node in module.graph.nodes:
-        if node.op.startswith("call"):
-            explanation._note(node, reason)
-    return call_checks.outside_modes(module.forward)
+    with _disable_saved_tensors_hooks_during_tracing(), _disable_current_modes():
+        return call_checks.outside_modes(translate(module, explanation._note))
 
 
 def backend(

@@ -30,8 +30,21 @@ DTYPES = {
     for name in ("bool", "uint8", "int32", "int64", "bfloat16", "float32", "float64")
 }
 SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
-_NUMBERS = (int, float, bool, *SYMBOLS)
-_SIZES: dict[object, Callable[..., int]] = {
+NUMBERS = (int, float, bool, *SYMBOLS)
+
+
+def as_tensor(number: float, dtype: torch.dtype) -> torch.Tensor:
+    """The way in which a number that changes enters one of hotgrad's parts."""
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
+def as_number(tensor: torch.Tensor) -> float:
+    """It undoes `as_tensor` if PyTorch runs the part. On hotgrad, the rules get the tensor."""
+    return tensor.item()
+
+
+_SIZES: dict[object, Callable[..., Any]] = {
+    as_number: lambda x: x,
     torch.ops.aten.sym_size.int: lambda x, axis: x.shape[axis],
     torch.ops.aten.sym_numel.default: lambda x: x.size,
 }
@@ -47,7 +60,27 @@ _SELECTORS = {
     "target": {torch.int64},
 }
 _SCALAR_TYPES = "number", "Optional[number]", "Tensor"  # in a schema, those that take a number
+_GUESSED_SIZE = 2
 UNDER_AUTOCAST = "hotgrad_autocast"  # in a node's `meta`
+
+
+class Block:
+    """The target of a node that stands for several ops, all of which hotgrad takes.
+
+    It writes to nothing, and gives new tensors. Calling it runs it in PyTorch.
+    """
+
+    __name__: str
+    graph: fx.Graph  # the ATen ops of its forward pass
+
+    def __call__(self, *inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def on_examples(self, *inputs: Any) -> Any:
+        return self(*inputs)
+
+    def on_hotgrad(self, *inputs: Any) -> list[Any]:
+        raise NotImplementedError
 
 
 def name_of(node: fx.Node) -> str:
@@ -63,11 +96,11 @@ def example_of(node: fx.Node) -> Any:
 
 
 def is_bookkeeping(node: fx.Node) -> bool:
-    """Whether it only picks one of several results, or computes with sizes."""
-    if node.target is operator.getitem or node.target in _SIZES:
+    """Whether it only picks one of several results, or computes with sizes and other numbers."""
+    if node.target in (operator.getitem, as_tensor, *_SIZES):
         return True
     values = [example_of(each) for each in (node, *node.all_input_nodes)]
-    return not isinstance(node.target, OpOverload) and all(isinstance(x, _NUMBERS) for x in values)
+    return not isinstance(node.target, OpOverload) and all(isinstance(x, NUMBERS) for x in values)
 
 
 def is_aten(node: fx.Node) -> bool:
@@ -81,7 +114,8 @@ def _has_rule(node: fx.Node) -> bool:
 
 def has_side_effects(node: fx.Node) -> bool:
     """Whether it may do more than its schema says: turn gradients off, say, or run a user's op."""
-    return not (is_aten(node) or is_bookkeeping(node) or _has_rule(node))
+    is_ours = _has_rule(node) or isinstance(node.target, Block)
+    return not (is_aten(node) or is_bookkeeping(node) or is_ours)
 
 
 def all_arguments(node: fx.Node) -> list[Any]:
@@ -129,6 +163,8 @@ def step_of(node: fx.Node) -> AtenStep:
     if is_bookkeeping(node):
         function: Any = _SIZES.get(node.target, node.target)
         return AtenStep(node, function, node.args, copied=_copied_operands(node))
+    if isinstance(node.target, Block):
+        return AtenStep(node, node.target.on_hotgrad, node.args)
     if (pieces := node.meta.get("hotgrad_pieces")) is not None:
         program = Program(pieces, step_of)
         return AtenStep(node, program, node.all_input_nodes, copied=_copied_operands(node))
@@ -147,10 +183,14 @@ def step_of(node: fx.Node) -> AtenStep:
     )
 
 
+def storages_of(examples: Any) -> set[Hashable]:
+    tensors = [x for x in tree_leaves(examples) if isinstance(x, torch._subclasses.FakeTensor)]
+    return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
+
+
 def memory_of(node: fx.Node) -> set[Hashable]:
     """The storages that the node's tensors lie in. A view has its base's."""
-    tensors = [x for x in tree_leaves(example_of(node)) if isinstance(x, torch.Tensor)]
-    return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
+    return storages_of(example_of(node))
 
 
 def _copied_operands(node: fx.Node) -> list[fx.Node]:
@@ -165,13 +205,15 @@ def _copied_operands(node: fx.Node) -> list[fx.Node]:
 def hint(size: Any) -> Any:
     """What a symbol stood for while tracing. Asking this way does not tie the graph to it."""
     value = size.node.hint if isinstance(size, SYMBOLS) else size
-    if value is None:
-        raise NotImplementedError("a size that depends on the data")
+    if value is None:  # it depends on the data, and each real value is tried when it comes
+        formula, hints = size.node.expr, size.node.shape_env.backed_var_to_val
+        guessed = formula.subs({x: hints.get(x, _GUESSED_SIZE) for x in formula.free_symbols})
+        return size.node.pytype(guessed)
     return value
 
 
 def _stand_in(example: Any) -> Any:
-    if isinstance(example, _NUMBERS):
+    if isinstance(example, NUMBERS):
         return hint(example)
     if not isinstance(example, torch._subclasses.FakeTensor):
         raise NotImplementedError(f"a {type(example).__name__}")
@@ -271,7 +313,7 @@ def _pieces_of(node: fx.Node) -> fx.Graph:
 def why_not(node: fx.Node) -> str | None:
     """Why hotgrad cannot run the node, or None if it can."""
     try:
-        if is_bookkeeping(node):
+        if is_bookkeeping(node) or isinstance(node.target, Block):
             pass
         elif not (is_aten(node) or _has_rule(node)):
             return "it is not an ATen op"

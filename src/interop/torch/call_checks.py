@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 from torch._dynamo.utils import get_torch_function_mode_stack, set_torch_function_mode_stack
 
+from .modes import current_modes
+
 Function = Callable[..., Any]
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter, bool, int, float
 
 
 def _bytes_spanned(x: torch.Tensor) -> int:
@@ -34,21 +35,24 @@ def _overlap(inputs: Sequence[Any], written: Container[int]) -> bool:
     return False
 
 
-def unless_inputs_overlap(
-    module: fx.GraphModule, translated: Function, written: set[int]
-) -> Function:
-    """Run the translation, which may move a write past the reads of other inputs, if that is safe.
+def unless_inputs_overlap(original: Function, translated: Function, written: set[int]) -> Function:
+    """Run the translation, which may move a write past the reads of other inputs, if it is safe."""
 
-    It takes the module's inputs and then the tensors that the module holds.
-    """
-    held = [operator.attrgetter(x.target)(module) for x in module.graph.find_nodes(op="get_attr")]
+    def segment(*inputs: Any) -> Any:
+        return (original if written and _overlap(inputs, written) else translated)(*inputs)
 
-    def run(*inputs: Any) -> Any:
-        if written and _overlap([*inputs, *held], written):
-            return module.forward(*inputs)
-        return translated(*inputs, *held)
+    return segment
 
-    return run if held or written else translated
+
+def unless_surprised(original: Function, translated: Function) -> Function:
+    """Run the translation, unless an earlier call has changed the modes or made a subclass."""
+    modes = current_modes()
+
+    def segment(*inputs: Any) -> Any:
+        is_plain = all(type(x) in _PLAIN_TYPES for x in inputs)
+        return (translated if is_plain and current_modes() == modes else original)(*inputs)
+
+    return segment
 
 
 def outside_modes(function: Function) -> Function:

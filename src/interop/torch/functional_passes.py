@@ -88,6 +88,7 @@ class FunctionalPasses:
         examples: Sequence[Array],
         wanted: Sequence[int],
         output_count: int,
+        has_blocks: bool = False,
     ) -> None:
         def seeded(inputs: list[Tensor]) -> list[Tensor]:
             with changed(runner=(runner := Seeded(lambda: inputs[0]))):
@@ -101,7 +102,8 @@ class FunctionalPasses:
         with Planning(), changed(runner=None, recorders=(), device=None, autocast=False):
             forward = _ForwardTrace(seeded, examples, wanted)
             # Differentiating the narrowed graph leaves those rows out of the backward pass too.
-            if narrowed := forward.with_only_used_rows():
+            # But a graph holds neither a custom gradient nor a checkpoint.
+            if not has_blocks and (narrowed := forward.with_only_used_rows()):
                 self.function = partial(interpret, narrowed)
                 forward = _ForwardTrace(self.function, examples, wanted)
             tracer, tape, outputs = forward.tracer, forward.tape, forward.outputs

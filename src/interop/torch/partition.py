@@ -24,9 +24,10 @@ from .aten_nodes import (
     why_not,
 )
 from .aten_tracing import READS_DATA, copy_for_pytorch
+from .changing_numbers import pass_as_tensors
 
 Reasons = dict[fx.Node, str | None]
-_REAL_VIEW = "PyTorch or the caller needs it as a real view"
+REAL_VIEW = "PyTorch or the caller needs it as a real view"
 _WAS_IN_PLACE = "hotgrad_was_in_place"  # so its example has its operand's memory, but is no view
 _RETURNED = "hotgrad_returned"  # and also used by the graph
 _WHOLE_VIEWS = set(
@@ -182,7 +183,7 @@ def _hand_out_real_views(graph: fx.Graph, reasons: Reasons) -> None:
         arguments = {each: real(each) if each is base else each for each in node.all_input_nodes}
         with graph.inserting_after(node):
             twins[node] = graph.node_copy(node, arguments.__getitem__)
-        reasons[twins[node]] = _REAL_VIEW
+        reasons[twins[node]] = REAL_VIEW
         return twins[node]
 
     alone = {x for x in leaving if stands_alone(x) and all(names[at] == 1 for at in memory_of(x))}
@@ -213,6 +214,7 @@ def reasons_to_stay(graph: fx.Graph) -> Reasons:
             reasons[node] = why_not(node)
         if reasons[node] is None and any(x.op != "placeholder" for x in _written_by(node)):
             reasons[node] = "it writes to a tensor that is shared"
+    pass_as_tensors(graph, reasons)
     _hand_out_real_views(graph, reasons)
     return {node: reasons[node] for node in graph.nodes if node in reasons}
 
@@ -247,7 +249,7 @@ def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
     for node, reason in reasons.items():
         inputs = node.all_input_nodes
         needs_ours = any(parts.get(each, 0) >= ours for each in inputs)
-        if reason == _REAL_VIEW:  # which hotgrad never uses, so it can wait
+        if reason == REAL_VIEW:  # which hotgrad never uses, so it can wait
             parts[node] = ours + 1 if needs_ours else ours - 1
             continue
         if reason is None:  # within a part, a new value is known only under the name that it got

@@ -14,7 +14,7 @@ from ...core.dispatch import peek
 from ...core.tensor import Tensor
 from ...kernels.arrays.array import Array
 from ...kernels.arrays.planning import planned_like
-from .aten_nodes import DTYPES, example_of, hint, step_of
+from .aten_nodes import DTYPES, Block, example_of, hint, step_of
 from .aten_program import Program
 from .autograd_step import Planned, Unplanned, has_saved_tensor_hooks, run_step
 from .functional_passes import FunctionalPasses
@@ -120,7 +120,8 @@ class Subgraph(torch.nn.Module):
         return interpreter.run(*inputs)
 
     def _planned(self, function: _Function, examples: list[Array], wanted: list[int]) -> _Traced:
-        passes = FunctionalPasses(function, examples, wanted, len(self._orders))
+        has_blocks = any(isinstance(node.target, Block) for node in self._graph.nodes)
+        passes = FunctionalPasses(function, examples, wanted, len(self._orders), has_blocks)
         return _Traced(function, Planned(passes, self._orders, function.updated))
 
     def _trace(self, inputs: Sequence[Any], ours: list[Tensor], wanted: list[int]) -> _Traced:
