@@ -89,7 +89,7 @@ def similarity(draw, name):
     )
 
 
-@entry("nn.EmbeddingBag", weight=2)
+@entry("embedding_bag nn.EmbeddingBag", weight=2)
 def embedding_bag(draw, name):
     """PyTorch's has no second derivative, so the reference pools its `embedding`."""
     (count, rows, width), mode = draw.sizes(3, min(draw.budget, 5000)), draw.pick("sum", "mean")

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch.nn import functional
 
 import hotgrad as hg
@@ -68,6 +69,18 @@ def embedding(draw, name):
         [ids, real((rows, width))],
         {"padding_idx": draw.maybe(draw.integer(-rows, rows - 1)), "sparse": draw.chance(0.3)},
     )
+
+
+@entry("grouped_matmul", weight=2)
+def grouped_matmul(draw, name):
+    def reference(x, weights):
+        *groups, rest = x.tensor_split(ends)
+        return torch.cat([*map(torch.matmul, groups, weights), rest @ weights[0] * 0])
+
+    rows, depth, columns = draw.sizes(3)
+    ends = sorted(draw.rng.integers(0, rows + 1, draw.integer(1, 5)).tolist())
+    operands = [real((rows, depth)), real((len(ends), depth, columns))]
+    return Case(lambda x, weights: hg.grouped_matmul(x, weights, ends), reference, operands)
 
 
 @entry("one_hot")

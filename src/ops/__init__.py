@@ -7,6 +7,7 @@ The names in a family's `__all__` become those of this package, and of `hotgrad`
 from .._public import export as _export
 from .linalg.contractions import *
 from .linalg.matrix_products import *
+from .linalg.sparse_products import *
 from .math.arithmetic import *
 from .math.cumprod import *
 from .math.inverse_functions import *
@@ -21,6 +22,7 @@ from .nn.convolution import *
 from .nn.convolution_variants import *
 from .nn.dropout import *
 from .nn.embedding import *
+from .nn.embedding_bag import *
 from .nn.group_norm import *
 from .nn.linear_loss import *
 from .nn.losses import *

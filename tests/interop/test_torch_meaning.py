@@ -97,7 +97,7 @@ FUNCTIONS = {
         functional.mish(x),
         x.chunk(2, 1)[0] * 2,
     ),
-    "left to PyTorch": lambda x, y: torch.lgamma((x * y).exp()).sort(1).values @ y.T,
+    "left to PyTorch": lambda x, y: torch.lgamma((x * y).exp()).cummax(1).values @ y.T,
     "another dtype": lambda x, y: (x.half() * 2).double() + y,
     "ignored rows": lambda x, y: functional.cross_entropy(x * y, LABELS, label_smoothing=0.1),
     "all rows ignored": lambda x, y: functional.cross_entropy(x, LABELS * 0 - 100),
@@ -125,7 +125,7 @@ def test_sizes_that_change():
 
 def test_explain_lists_what_stayed():
     explanation = explain(FUNCTIONS["left to PyTorch"], *leaves())
-    assert {"lgamma", "sort"} == explanation.in_pytorch.keys()
+    assert {"lgamma", "cummax"} == explanation.in_pytorch.keys()
     assert {"mul", "exp", "matmul"} <= explanation.on_hotgrad.keys()
     assert "lgamma (1): hotgrad has no such op" in str(explanation)
 

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.filterwarnings("error:hotgrad left"), pytest.mark.usef
 
 
 def layer(x):
-    return ((x.flip(0) @ x.T).tanh().clamp(-0.5, 0.5) * x[:, :1]).sort().values.exp()
+    return ((x.flip(0) @ x.T).tanh().clamp(-0.5, 0.5) * x[:, :1]).cummax(1).values.exp()
 
 
 def gradient(function):

@@ -84,6 +84,17 @@ def seeded_dropout(x, p, **options):
     return hg.dropout(x, p, **options)
 
 
+def embedding_bag(
+    ids, weight, offsets=None, mode="mean", per_sample_weights=None, padding_idx=None
+):
+    rows = weight[ids] * (1 if per_sample_weights is None else per_sample_weights[..., None])
+    bags = [x if offsets is None else np.split(x, offsets[1:]) for x in (rows, ids != padding_idx)]
+    pool, empty = getattr(np, mode), np.zeros_like(weight[0])
+    return np.stack(
+        [pool(x[kept], 0) if kept.any() else empty for x, kept in zip(*bags, strict=True)]
+    )
+
+
 def dropout(x, p, training=True):
     """An element stays if the same draw's uniform number for it is at least p."""
     hg.random.seed(3)
@@ -185,6 +196,23 @@ ROWS = [
             Bad(Call(index(4, 2), real(4)), ValueError, r"\(4,\)"),
         ],
         large=[Call(index(301, 900), real(301, 257))],
+    ),
+    Row(
+        "embedding_bag",
+        embedding_bag,
+        [
+            Call(index(4, 2, 5), real(4, 3)),
+            Call(index(4, 7), real(4, 8), fixed([0, 2, 2], "int64"), mode="max"),
+            Call(index(4, 7), real(4, 8), fixed([0, 1, 7], "int32"), padding_idx=1),
+            Call(index(4, 2, 3), real(4, 8), mode="sum", per_sample_weights=real(2, 3)),
+        ],
+        [
+            Bad(Call(fixed([[0, 4]], "int64"), real(4, 3)), IndexError, "4"),
+            Bad(Call(index(4, 3), real(4, 3)), ValueError, "offsets"),
+            Bad(Call(index(4, 3), real(4, 3), fixed([0, 4], "int64")), ValueError, "offsets"),
+            Bad(Call(index(4, 2, 3), real(4, 3), mode="min"), ValueError, "min"),
+        ],
+        large=[Call(index(301, 90, 10), real(301, 257), mode="sum")],
     ),
     Row(
         "dropout",

@@ -2,11 +2,21 @@
 
 import numpy as np
 
-from .record import BAD_AXIS, Bad, Call, Row, real
+from .record import BAD_AXIS, Bad, Call, Row, fixed, real
 
 
 def bias_add(x, bias, axis=-1):
     return np.moveaxis(np.moveaxis(x, axis, -1) + bias, -1, axis)
+
+
+def grouped_matmul(x, weights, ends):
+    *groups, rest = np.split(x, ends)
+    zeros = np.zeros((len(rest), weights.shape[2]), x.dtype)
+    return np.concatenate([*map(np.matmul, groups, weights), zeros])
+
+
+def ends(*values):
+    return fixed(values, "int64")
 
 
 def linear(x, weight, bias=None):
@@ -113,6 +123,22 @@ ROWS = [
             Call(real(0, 3), real(3)),
         ],
         [Bad(Call(real(3), real(3, 5)), ValueError, r"\(3,\).*\(3, 5\)")],
+    ),
+    Row(
+        "grouped_matmul",
+        grouped_matmul,
+        [
+            Call(real(6, 4), real(3, 4, 5), ends(2, 3, 6)),
+            Call(real(5, 3), real(4, 3, 2), ends(0, 3, 3, 4)),
+            Call(real(0, 4), real(1, 4, 5), ends(0)),
+            Call(real(3, 0), real(2, 0, 5), ends(1, 3)),
+        ],
+        [
+            Bad(Call(real(6, 4), real(2, 5, 4), ends(2, 6)), ValueError, r"\(2, 5, 4\)"),
+            Bad(Call(real(6, 4), real(2, 4, 5), ends(4, 2)), ValueError, "group"),
+            Bad(Call(real(6, 4), real(2, 4, 5), ends(4, 7)), ValueError, "group"),
+        ],
+        large=[Call(real(301, 70), real(3, 70, 130), ends(1, 200, 290))],
     ),
     Row(
         "linear",

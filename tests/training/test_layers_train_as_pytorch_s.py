@@ -123,7 +123,7 @@ def test_dropout2d_drops_whole_channels():
 
 @pytest.mark.parametrize("offsets", [[1, 2], [0, 3, 2], [0, 9]])
 def test_bad_offsets_of_bags(offsets):
-    with pytest.raises(ValueError, match=r"EmbeddingBag.*offset"):
+    with pytest.raises(ValueError, match=r"embedding_bag.*offset"):
         hg.nn.EmbeddingBag(10, 3)(IDS, offsets)
 
 

@@ -87,7 +87,8 @@ def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
     for node in [each for each in graph.nodes if each not in staying]:
         if len(written := _written_by(node)) != 1 or written[0] is not node.args[0]:
             continue
-        sharers = [each for storage in memory_of(node) for each in owners[storage]]
+        # A view that is made later is one of the new value.
+        sharers = [x for at in memory_of(node) for x in owners[at] if order[x] < order[node]]
         if (
             isinstance(node.target, OpOverload)
             and (plain := out_of_place(node.target))

@@ -156,10 +156,16 @@ def sorted_values(x: Array, axis: int, descending: bool) -> Array:
     return from_numpy(np.flip(values, axis) if descending else values)
 
 
+def order_shape(x: Array, axis: int, count: int | None) -> tuple[int, ...]:
+    return *x.shape[:axis], x.shape[axis] if count is None else count, *x.shape[axis + 1 :]
+
+
 def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> Array:
     """The first `count` places of a stable sort. NaN counts as the largest value."""
     if x.size and count and count <= max(x.shape[axis] // _HEAP_SHARE, _SMALL_HEAP):
         return select_first(x, axis, descending, count)
+    if x.storage.planned:  # only the result's shape is wanted
+        return empty(order_shape(x, axis, count), np.int64)
     values = np.moveaxis(x.numpy(), axis, -1)
     if not x.size:
         order = np.empty(values.shape, np.int64)[..., :count]

@@ -46,8 +46,7 @@ def _order_in_ops(x: Tensor, axis: int, descending: bool, count: int | None) -> 
 
 
 def _order_spec(x: Array, axis: int, descending: bool, count: int | None) -> TensorSpec:
-    length = x.shape[axis] if count is None else count
-    return TensorSpec((*x.shape[:axis], length, *x.shape[axis + 1 :]), np.dtype(np.int64))
+    return TensorSpec(_indexing.order_shape(x, axis, count), np.dtype(np.int64))
 
 
 _ORDER = Op(

@@ -97,6 +97,17 @@ EMBEDDING = Op(
 )
 
 
+def padding_row(weight: Tensor, padding_idx: int | None) -> int | None:
+    """The row that it names, once the table is known to be a matrix."""
+    if weight.ndim != 2:
+        raise ValueError(f"the weight must be a matrix, not of shape {weight.shape}")
+    if padding_idx is None:
+        return None
+    if not -len(weight) <= integer("padding_idx", padding_idx) < len(weight):
+        raise ValueError(f"padding_idx {padding_idx} is not one of {len(weight)} rows")
+    return int(padding_idx) % len(weight)
+
+
 @named
 def embedding(
     ids: TensorLike, weight: TensorLike, *, padding_idx: int | None = None, sparse: bool = False
@@ -107,10 +118,4 @@ def embedding(
     used, and optimisers touch only those.
     """
     ids, weight = as_indices("embedding", ids), as_tensor("embedding", weight)
-    if weight.ndim != 2:
-        raise ValueError(f"the weight must be a matrix, not of shape {weight.shape}")
-    if padding_idx is not None:
-        if not -len(weight) <= integer("padding_idx", padding_idx) < len(weight):
-            raise ValueError(f"padding_idx {padding_idx} is not one of {len(weight)} rows")
-        padding_idx = int(padding_idx) % len(weight)
-    return EMBEDDING(weight, ids, padding_idx, bool(sparse))
+    return EMBEDDING(weight, ids, padding_row(weight, padding_idx), bool(sparse))

@@ -12,4 +12,6 @@ from . import pooling as pooling
 from . import recurrent as recurrent
 from . import reductions as reductions
 from . import resizing as resizing
+from . import routing as routing
+from . import scatters as scatters
 from . import shapes as shapes

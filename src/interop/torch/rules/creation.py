@@ -1,6 +1,8 @@
 """The rules for casts, copies and new tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import torch
 
 from .... import ops
 from ....core.tensor import Tensor
@@ -25,6 +27,16 @@ _FILLED: dict[str, Callable[..., Tensor]] = {
 }
 for _name, _make in _FILLED.items():
     rule(_name, "keyword", "any")(_make)
+
+
+@rule("empty.memory_format", "keyword", "any")
+def _empty(shape: Sequence[int], *_: object, dtype: str) -> Tensor:
+    require(not torch.are_deterministic_algorithms_enabled(), "memory that PyTorch is to mark")
+    return ops.zeros(shape, dtype)
+
+
+rule("empty_like", "keyword", "any")(lambda x, *_, dtype: _empty(x.shape, dtype=dtype))
+rule("new_empty", "keyword", "any")(lambda x, shape, *_, dtype: _empty(shape, dtype=dtype))
 
 
 @rule("arange.start_step", "keyword", "numbers")

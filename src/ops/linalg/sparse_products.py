@@ -1,0 +1,79 @@
+"""Products in which indices say what is multiplied: over groups of rows, and over edges."""
+
+from __future__ import annotations
+
+import math
+
+from ...core.context import context
+from ...core.dispatch import Op
+from ...core.promotion import as_indices, promote_floats
+from ...core.tensor import Tensor, array_of
+from ...core.typing import TensorLike
+from ...kernels.launchers import sparse as _sparse
+from ..arguments import named
+from ..basic import CONCAT, FULL
+from ..math.logic import CHECK_RANGE, where
+from ..shape.manipulation import stack
+from ..shape.ranges import positions
+from .matrix_products import MATMUL
+
+__all__ = ["grouped_matmul"]
+
+
+def _grouped_in_ops(a: Tensor, b: Tensor, ends: Tensor, autocast: bool) -> Tensor:
+    """A whole product for each group, with the other groups' rows zeroed."""
+    length, starts = a.shape[3 - b.ndim], CONCAT(FULL((1,), 0, ends.dtype), ends, 0)
+    sizes = CONCAT(ends, FULL((1,), length, ends.dtype), 0) - starts
+    CHECK_RANGE(sizes, 0, math.inf, "grouped_matmul", "a group's size must be zero or more")
+    rows = positions(length)[:, None]
+    masks = [(starts[at] <= rows) & (rows < ends[at]) for at in range(ends.size)]
+    if b.ndim == 2:
+        return stack([MATMUL(where(x.mT, a, 0), where(x, b, 0), autocast) for x in masks])
+    total = FULL((length, b.shape[2]), 0, a.dtype)
+    for at, mask in enumerate(masks):
+        total = where(mask, MATMUL(where(mask, a, 0), b[at], autocast), total)
+    return total
+
+
+def _left_rule(g: Tensor, b: Tensor, ends: Tensor, autocast: bool) -> Tensor:
+    if b.ndim == 3:
+        return GROUPED(g, b.mT, ends, autocast)
+    return GROUPED(b, g.mT, ends, autocast).mT
+
+
+def _right_rule(g: Tensor, a: Tensor, abstract_b: Tensor, ends: Tensor, autocast: bool) -> Tensor:
+    if abstract_b.ndim == 2:
+        return GROUPED(a.mT, g, ends, autocast)
+    if array_of(abstract_b).strides[-2] == 1:  # transposed weights get a gradient in their layout
+        return GROUPED(g.mT, a, ends, autocast).mT
+    return GROUPED(a.mT, g, ends, autocast)
+
+
+GROUPED: Op = Op(
+    "grouped_matmul",
+    _sparse.grouped_product,
+    "a b ends",
+    "autocast",
+    vjp=[_left_rule, _right_rule, None],
+    decomposition=_grouped_in_ops,
+    can_fail=True,
+)
+
+
+@named
+def grouped_matmul(x: TensorLike, weights: TensorLike, ends: TensorLike) -> Tensor:
+    """Multiply each group of a matrix's rows by a matrix of its own, as a mixture of experts does.
+
+    Group `i` is `x[ends[i - 1]:ends[i]] @ weights[i]`, and rows after the last group give zeros.
+    `ends` is a tensor, so a trace stays valid when the groups change.
+    """
+    name = "grouped_matmul"
+    (x, weights), ends = promote_floats(name, x, weights), as_indices(name, ends)
+    if (x.ndim, ends.ndim) != (2, 1) or weights.shape[:-1] != (ends.size, x.shape[1]):
+        raise ValueError(
+            "expected shapes (rows, depth), (groups, depth, columns) and (groups,), "
+            f"got {x.shape}, {weights.shape} and {ends.shape}"
+        )
+    if not ends.size:
+        raise ValueError("there must be at least one group")
+    return GROUPED(x, weights, ends, context().autocast or x.dtype == "bfloat16")
