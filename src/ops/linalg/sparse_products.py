@@ -6,13 +6,16 @@ import math
 
 from ...core.context import context
 from ...core.dispatch import Op
+from ...core.op import BY_DECOMPOSITION
 from ...core.promotion import as_indices, promote_floats
 from ...core.tensor import Tensor, array_of
 from ...core.typing import TensorLike
 from ...kernels.launchers import sparse as _sparse
+from ...kernels.launchers.indexing import REFUSED, SKIPPED
 from ..arguments import named
-from ..basic import CONCAT, FULL
+from ..basic import CONCAT, FULL, RESHAPE
 from ..math.logic import CHECK_RANGE, where
+from ..shape.indexing import GATHER, SCATTER_ADD
 from ..shape.manipulation import stack
 from ..shape.ranges import positions
 from .matrix_products import MATMUL
@@ -56,6 +59,48 @@ GROUPED: Op = Op(
     "autocast",
     vjp=[_left_rule, _right_rule, None],
     decomposition=_grouped_in_ops,
+    can_fail=True,
+)
+
+
+def _sparse_product_in_ops(
+    base: Tensor | None,
+    x: Tensor,
+    targets: Tensor,
+    sources: Tensor,
+    scales: Tensor | None,
+    rows: int,
+    name: str,
+) -> Tensor:
+    picked = GATHER(x, sources, 0, False, SKIPPED, name)
+    if scales is not None:
+        picked = RESHAPE(picked.reshape(*scales.shape, -1) * scales[..., None], picked.shape)
+    return SCATTER_ADD(base, targets, picked, (rows, *x.shape[1:]), 0, False, SKIPPED, name)
+
+
+def _edge_dots_in_ops(a: Tensor, b: Tensor, a_rows: Tensor, b_rows: Tensor, heads: int) -> Tensor:
+    a, b = (GATHER(*end, 0, False, REFUSED, "edge_dots") for end in ((a, a_rows), (b, b_rows)))
+    return (a * b).reshape(len(a), heads, -1).sum(-1)
+
+
+# Only plans use these two, in place of ops that would store a row for each edge.
+SPARSE_PRODUCT = Op(
+    "sparse_product",
+    _sparse.sparse_product,
+    "base x targets sources scales",
+    "rows name",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_sparse_product_in_ops,
+    can_fail=True,
+    overwrites=True,
+)
+EDGE_DOTS = Op(
+    "edge_dots",
+    _sparse.edge_dots,
+    "a b a_rows b_rows",
+    "heads",
+    vjp=BY_DECOMPOSITION,
+    decomposition=_edge_dots_in_ops,
     can_fail=True,
 )
 
