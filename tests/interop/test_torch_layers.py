@@ -20,6 +20,7 @@ pytestmark = [
 ]
 ROWS, SEQUENCES, IMAGES, VOLUMES = (5, 4), (3, 4, 9), (3, 4, 7, 6), (2, 4, 5, 6, 7)
 LABELS = torch.arange(3 * 7 * 6).view(3, 7, 6) % 4
+SIGNS = LABELS[:, None] % 2 * 2.0 - 1
 WEIGHTS = torch.tensor([0.5, 1.0, 2.0, 0.25])
 
 
@@ -42,6 +43,9 @@ LAYERS = [
     (lambda: nn.Conv3d(4, 6, (2, 3, 1), padding="same"), VOLUMES),
     (lambda: nn.ConvTranspose1d(4, 6, 3, 2, 1, 1), SEQUENCES),
     (lambda: nn.ConvTranspose2d(4, 6, 4, 2, 1, groups=2), IMAGES),
+    (lambda: nn.ConvTranspose3d(4, 3, 2, 2), VOLUMES),
+    (lambda: nn.ConvTranspose3d(4, 3, (5, 2, 3), (2, 1, 2), (2, 0, 1), (1, 0, 1)), VOLUMES),
+    (lambda: nn.ConvTranspose3d(4, 3, 1, 3, 0, 2), VOLUMES[1:]),
     (lambda: nn.MaxPool1d(3, 2, 1, ceil_mode=True), SEQUENCES),
     (lambda: nn.MaxPool2d(3, 2, 1, return_indices=True, ceil_mode=True), IMAGES),
     (lambda: nn.MaxPool3d((2, 3, 2), padding=1), VOLUMES),
@@ -76,6 +80,9 @@ LOSSES = [
     lambda x: functional.binary_cross_entropy_with_logits(
         x, x.flip(0).sigmoid(), WEIGHTS[:, None, None], pos_weight=torch.arange(6.0)
     ),
+    lambda x: functional.margin_ranking_loss(x, x.flip(0), SIGNS, 0.5),
+    lambda x: functional.hinge_embedding_loss(x, SIGNS),
+    lambda x: functional.cosine_embedding_loss(x[0, 0], x[1, 0], LABELS[0, :, 0] - 1),
     lambda x: functional.cosine_similarity(x, x[:1] + 1, eps=2.0),
 ]
 

@@ -9,12 +9,15 @@ import numpy as np
 
 from ..arrays.array import Array, empty, from_numpy
 from ..arrays.launch import Kernel
-from .pooling import channels_first, channels_last
+from .elementwise import contiguous
+from .pooling import channels_first
+from .views import permute, reshape
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
 _RESAMPLE = Kernel("resampling", "resample")
+_FEW_CHANNELS = 4  # they fill the narrowest vector of float32
 
 
 class Resize(NamedTuple):
@@ -72,9 +75,41 @@ def taps_of(resize: Resize, dtype: DTypeLike) -> Taps:
     return Taps(np.stack([first, counts], 1), weights.astype(dtype))
 
 
-def resample(x: Array, down: Resize, across: Resize) -> Array:
-    out = empty((x.shape[0], down.outputs, across.outputs, x.shape[1]), x.dtype)
+def unchanged(length: int) -> Resize:
+    return Resize("nearest", length, length, 1.0)
+
+
+def _mixed(x: Array, down: Resize, across: Resize) -> Array:
+    """With channels last, which the kernel takes a vector at a time."""
+    out = empty((x.shape[0], down.outputs, across.outputs, x.shape[3]), x.dtype)
     if out.size:
         tables = (from_numpy(table) for axis in (down, across) for table in taps_of(axis, x.dtype))
-        _RESAMPLE(out, channels_last(x), *tables, op_name="interpolate")
-    return channels_first(out)
+        _RESAMPLE(out, contiguous(x), *tables, op_name="interpolate")
+    return out
+
+
+def _mixed_down(x: Array, down: Resize) -> Array:
+    """A whole line serves as the channels."""
+    lines = _mixed(reshape(x, (*x.shape[:2], 1, -1)), down, unchanged(1))
+    return reshape(lines, (*lines.shape[:2], *x.shape[2:]))
+
+
+def _mixed_across(x: Array, across: Resize) -> Array:
+    if x.shape[3] > 1:
+        return _mixed(x, unchanged(x.shape[1]), across)
+    return permute(_mixed_down(permute(x, (0, 2, 1, 3)), across), (0, 2, 1, 3))
+
+
+def resample(x: Array, down: Resize, across: Resize) -> Array:
+    """A few channels would leave most lanes idle, so those take one axis at a time."""
+    batch, channels, height, width = x.shape
+    images, is_planar = permute(x, (0, 2, 3, 1)), x.contiguous
+    if not x.size or channels > _FEW_CHANNELS or min(height, down.outputs) == 1:
+        return channels_first(_mixed(images, down, across))
+    if is_planar:
+        images = reshape(x, (batch * channels, height, width, 1))
+    if down.outputs < height:  # going across costs more, so it gets the smaller image
+        out = contiguous(_mixed_across(_mixed_down(images, down), across))
+    else:
+        out = _mixed_down(_mixed_across(images, across), down)
+    return reshape(out, (batch, channels, *out.shape[1:3])) if is_planar else channels_first(out)

@@ -13,7 +13,7 @@ from ...core.promotion import as_float
 from ...core.tensor import Tensor
 from ...core.typing import Shape, TensorLike
 from ...kernels.launchers import resampling as _resampling
-from ...kernels.launchers.resampling import Resize, taps_of
+from ...kernels.launchers.resampling import Resize, taps_of, unchanged
 from ..arguments import integers, named, real
 from ..conversion import tensor
 from ..math.arithmetic import STRONG_MULTIPLY
@@ -24,7 +24,6 @@ from ..shape.manipulation import expand_dims, squeeze
 
 __all__ = ["adaptive_avg_pool2d", "interpolate"]
 
-UNCHANGED = Resize("nearest", 1, 1, 1.0)
 _AXES_OF_MODE = {"nearest": (1, 2), "linear": (1,), "bilinear": (2,)}
 _LONGEST = 2**28  # an axis, so that its table of taps stays within memory
 _SMALL_IMAGE = 128  # a result's height plus its width
@@ -130,7 +129,7 @@ def interpolate(
     return (
         RESAMPLE(x, *resizes)
         if axes == 2
-        else squeeze(RESAMPLE(expand_dims(x, 2), UNCHANGED, *resizes), 2)
+        else squeeze(RESAMPLE(expand_dims(x, 2), unchanged(1), *resizes), 2)
     )
 
 

@@ -1,5 +1,6 @@
 """The rules for convolutions."""
 
+import math
 from typing import Any
 
 from .... import ops
@@ -11,7 +12,6 @@ from ..aten_rules import require, rule
 
 # By the number of the weight's axes.
 _PLAIN: dict[int, Any] = {3: conv1d, 4: conv2d, 5: conv3d}
-_TRANSPOSED: dict[int, Any] = {3: conv_transpose1d, 4: conv_transpose2d}
 
 
 @rule("conv1d conv2d conv3d")
@@ -50,7 +50,40 @@ def _convolve_with_named_padding(
     return _convolve(x, weight, bias, stride, [total // 2 for total in totals], dilation, groups)
 
 
-@rule("conv_transpose1d conv_transpose2d.input")
+def _conv_transpose3d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **options: list[int]
+) -> Tensor:
+    """Each slice is spread over an image for each tap in depth, and those that overlap are added."""
+    if x.ndim == 4:
+        return _conv_transpose3d(x[None], weight, bias, groups, **options)[0]
+    sizes = {name: sizes_for(name, values, 3, 0) for name, values in options.items()}
+    stride, padding, extra, gap = (
+        sizes[name][0] for name in ("stride", "padding", "output_padding", "dilation")
+    )
+    require(groups == gap == 1 and extra < stride, "groups, or a dilation in depth")
+    (batch, inputs, depth, *sides), (_, outputs, taps, *window) = x.shape, weight.shape
+    images = conv_transpose2d(
+        ops.moveaxis(x, 2, 1).reshape(batch * depth, inputs, *sides),
+        ops.moveaxis(weight, 2, 1).reshape(len(weight), taps * outputs, *window),
+        groups=1,
+        **{name: values[1:] for name, values in sizes.items()},
+    )
+    sides, length = list(images.shape[2:]), (depth - 1) * stride + taps + extra
+    spread = ops.moveaxis(images, 1, -1).reshape(batch, depth, math.prod(sides), taps, outputs)
+    spread, blocks, parts = spread.swapaxes(2, 3), -(-(taps + extra) // stride), []
+    for block in range(-(-taps // stride)):
+        part = spread[:, :, block * stride : (block + 1) * stride]
+        widths = [(0, 0), (block, blocks - 1 - block), (0, stride - part.shape[2]), (0, 0), (0, 0)]
+        parts.append(ops.pad(part, widths) if any(map(any, widths)) else part)
+    whole = ops.add_n(parts).reshape(batch, (depth + blocks - 1) * stride, *sides, outputs)
+    out = whole[:, padding : length - padding]
+    return ops.moveaxis(out if bias is None else out + bias.reshape(outputs), -1, 1)
+
+
+_TRANSPOSED: dict[int, Any] = {3: conv_transpose1d, 4: conv_transpose2d, 5: _conv_transpose3d}
+
+
+@rule("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
 def _transposed(
     x: Tensor,
     weight: Tensor,
@@ -61,7 +94,7 @@ def _transposed(
     groups: int,
     dilation: list[int],
 ) -> Any:
-    require(weight.size and weight.ndim in _TRANSPOSED, "a weight of this shape")
+    require(weight.size, "an empty weight")
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return _TRANSPOSED[weight.ndim](x, weight, bias, output_padding=output_padding, **options)
 

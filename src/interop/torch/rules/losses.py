@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from .... import ops
 from ....core.tensor import Tensor
-from ..aten_rules import require, rule
+from ..aten_rules import RULES, require, rule
 
 _REDUCTIONS = "none", "mean", "sum"
+_COSINE_EPS = 9.999999960041972e-13  # 1e-12 in float32, which PyTorch adds to a squared length
 
 
 def _classes_last(x: Tensor) -> Tensor:
@@ -88,3 +89,29 @@ def _sigmoid_cross_entropy(
     losses = losses + (ops.broadcast_to(positive, x.shape) - 1) * target * ops.softplus(-x)
     weighted = losses if weight is None else losses * ops.broadcast_to(weight, x.shape)
     return _reduced(weighted, reduction)
+
+
+def _hinge(x: Tensor) -> Tensor:
+    """`clamp_min`, whose gradient at zero depends on PyTorch's release."""
+    clamped: Tensor = RULES["clamp_min"].function(x, 0.0)
+    return clamped
+
+
+@rule("margin_ranking_loss", "result", "fractions")
+def _margin_ranking(a: Tensor, b: Tensor, sign: Tensor, margin: float, reduction: int) -> Tensor:
+    return _reduced(_hinge(-sign * (a - b) + margin), reduction)
+
+
+@rule("hinge_embedding_loss", takes="fractions")
+def _hinge_embedding(x: Tensor, sign: Tensor, margin: float, reduction: int) -> Tensor:
+    require(x._is_float, "integers or booleans here")
+    losses = ops.where(sign != 1, _hinge(margin - x), 0) + ops.where(sign != -1, x, 0)
+    return _reduced(losses, reduction)
+
+
+@rule("cosine_embedding_loss", "result", "fractions")
+def _cosine_embedding(a: Tensor, b: Tensor, sign: Tensor, margin: float, reduction: int) -> Tensor:
+    squares = (ops.sum(a * a, -1) + _COSINE_EPS) * (ops.sum(b * b, -1) + _COSINE_EPS)
+    cosine = ops.sum(a * b, -1) / ops.sqrt(squares)
+    losses = ops.where(sign == 1, 1 - cosine, 0) + ops.where(sign == -1, _hinge(cosine - margin), 0)
+    return _reduced(losses, reduction)

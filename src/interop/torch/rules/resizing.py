@@ -7,8 +7,8 @@ import numpy as np
 
 from .... import ops
 from ....core.tensor import Tensor
-from ....kernels.launchers.resampling import Resize
-from ....ops.nn.resizing import RESAMPLE, UNCHANGED, linear_resize
+from ....kernels.launchers.resampling import Resize, unchanged
+from ....ops.nn.resizing import RESAMPLE, linear_resize
 from ..aten_rules import require, rule
 from .pooling import by_planes
 
@@ -35,13 +35,12 @@ def _interpolate(
     steps = [1 / each for each in factors] if factors else np.divide(before, after).tolist()
     resize = _nearest if corners is None else functools.partial(linear_resize, corners=corners)
     resizes = list(map(resize, before, after, steps))
-
-    def deep(images: Tensor) -> Tensor:
-        width = images.shape[3]
-        out: Tensor = RESAMPLE(images, resizes[0], Resize("nearest", width, width, 1.0))
-        return out
-
-    return by_planes(x, len(before), lambda x: RESAMPLE(x, *(UNCHANGED, *resizes)[-2:]), deep)
+    return by_planes(
+        x,
+        len(before),
+        lambda images: RESAMPLE(images, *(unchanged(1), *resizes)[-2:]),
+        lambda images: RESAMPLE(images, resizes[0], unchanged(images.shape[3])),
+    )
 
 
 rule("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(_interpolate)
