@@ -69,6 +69,7 @@ REFERENCES = {
     "silu": functional.silu,
     "mish": lambda x: x * functional.softplus(x, threshold=100).tanh(),
     "hardswish": functional.hardswish,
+    "relu6": functional.relu6,
     "softplus": functional.softplus,
     "broadcast_mul": torch.multiply,
     "floor_divide": lambda a, b: torch.floor(a / b),

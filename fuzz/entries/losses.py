@@ -90,12 +90,15 @@ def linear_cross_entropy(draw, name):
     return Case(hg.linear_cross_entropy, reference, [*operands, bias], options, unit=unit)
 
 
-@entry("sigmoid_cross_entropy mse_loss huber_loss")
+@entry("sigmoid_cross_entropy binary_cross_entropy mse_loss huber_loss")
 def elementwise_loss(draw, name):
     shape, options = draw.shape(may_be_empty=False), {"reduction": draw.pick(*REDUCTIONS)}
     if name == "sigmoid_cross_entropy":
         theirs = functional.binary_cross_entropy_with_logits
         operands = [real(shape, -4, 4), real(shape, 0, 1)]
+    elif name == "binary_cross_entropy":
+        theirs = functional.binary_cross_entropy
+        operands = [real(shape, 0.05, 0.95), real(shape, 0.05, 0.95)]
     else:
         theirs, operands = getattr(functional, name), [grid(shape), grid(shape, offset=0.125)]
     if name == "huber_loss":

@@ -10,9 +10,9 @@ from ..core.dispatch import ASTYPE, Op
 from ..kernels.arrays.array import is_bfloat16
 from ..ops.basic import ADD
 from ..ops.linalg.matrix_products import BIAS_ADD, PRODUCT
-from ..ops.nn.activations import RELU, RELU_GRAD, SILU
+from ..ops.nn.activations import RELU, RELU_GRAD
 from ..ops.nn.convolution import CONVOLVE, FOLD_NORM, FUSED_CONVOLVE
-from ..ops.nn.fused_norms import ACTIVATED_BATCH_NORM
+from ..ops.nn.fused_norms import ACTIVATED_BATCH_NORM, ACTIVATIONS
 from ..ops.nn.normalization import BATCH_NORM
 from ..ops.nn.pooling import MAX_POOL, UNPOOL
 from .graph import Node
@@ -94,10 +94,10 @@ def residual_into_convolution(graph: Rewriter, node: Node) -> Node | None:
     return None
 
 
-@rule(RELU, SILU)
+@rule(*(each.op for each in ACTIVATIONS.values()))
 def activation_into_norm(graph: Rewriter, node: Node) -> Node | None:
     host = _host(graph, node, node.operands.x, BATCH_NORM, ACTIVATED_BATCH_NORM)
-    return host and host.changed(node.outputs, activation="relu" if node.op is RELU else "silu")
+    return host and host.changed(node.outputs, activation=node.op.name)
 
 
 @rule(ADD)

@@ -9,12 +9,20 @@ from ..core.device import CPU
 from ..core.dispatch import Op
 from ..core.typing import Sizes
 from ..ops.basic import ADD, BROADCAST, MULTIPLY, SUM_TO
-from ..ops.nn.activations import RELU, RELU_GRAD, SILU_GRAD
-from ..ops.nn.fused_norms import ADD_ROWS_GRAD, BATCH_NORM_INPUT_GRAD, BATCH_NORM_SUMS, GATE_GRAD
+from ..ops.nn.activations import RELU, RELU_GRAD
+from ..ops.nn.fused_norms import (
+    ACTIVATIONS,
+    ADD_ROWS_GRAD,
+    BATCH_NORM_INPUT_GRAD,
+    BATCH_NORM_SUMS,
+    GATE_GRAD,
+)
 from ..ops.nn.normalization import BATCH_NORM, BATCH_NORM_GRAD, LAYER_NORM_GRAD, RMS_NORM_GRAD
 from .gpu_norms import in_one_step
 from .graph import Node
 from .rewriting import Rewriter, rule
+
+_ACTIVATION_OF = {each.gradient: name for name, each in ACTIVATIONS.items()}
 
 
 def _shared(node: Node) -> dict[str, int | float | None]:
@@ -41,7 +49,7 @@ def _split_per_channel(graph: Rewriter, value: int | None, op: Op) -> tuple[int 
 
 def _fused_sums(graph: Rewriter, activation: Node, norm_grad: Node) -> Node | None:
     """One node for an activation's gradient, and for the norm's weight and bias gradients."""
-    g, seen = activation.inputs  # relu's gradient sees its result, and silu's its input
+    g, seen = activation.inputs  # relu's gradient sees its result, and the others' their input
     shared, shape = _shared(norm_grad), graph.shape(activation.output)
     if not graph.shape(g) == graph.shape(seen) == shape or any(
         graph.position(value) > graph.position(activation.output) for value in norm_grad.inputs
@@ -57,7 +65,7 @@ def _fused_sums(graph: Rewriter, activation: Node, norm_grad: Node) -> Node | No
     relu = graph.producer(seen, RELU) if is_relu else None
     norm = graph.producer(relu.inputs[0] if relu else seen, BATCH_NORM)
     if norm and _shared(norm) == shared:  # its result is cheaper to compute again than to read
-        return sums.changed(bias=norm.operands.bias, activation="relu" if is_relu else "silu")
+        return sums.changed(bias=norm.operands.bias, activation=_ACTIVATION_OF[activation.op])
     return sums.changed(rectified=seen) if is_relu else None
 
 
@@ -65,7 +73,7 @@ def _fused_sums(graph: Rewriter, activation: Node, norm_grad: Node) -> Node | No
 def activation_grad_into_norm_grad(graph: Rewriter, node: Node) -> Node | int | None:
     """The norm's gradient makes two passes, and the first can also take the activation's."""
     g, (by_x, by_weight, by_bias) = node.operands.g, node.outputs
-    activation = graph.producer(g, RELU_GRAD, SILU_GRAD)
+    activation = graph.producer(g, *_ACTIVATION_OF)
     if graph.touches_bfloat16(node) or not (
         activation and (sums := _fused_sums(graph, activation, node))
     ):

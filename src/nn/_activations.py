@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from .. import ops
-from ..core.promotion import default_dtype
+from ..core.promotion import default_dtype, promote_floats
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
+from ..ops.nn.activations import PRELU
 from ._common import check_sizes, like_weights
 from ._module import Module
 
@@ -33,9 +34,8 @@ class ReLU6(Module):
     """`min(max(x, 0), 6)`, with a gradient of zero at both corners."""
 
     def forward(self, x: TensorLike) -> Tensor:
-        """Apply `relu`, up to 6."""
-        x = like_weights(x, None)
-        return ops.where(x >= 6, 6, ops.relu(x))
+        """Apply `relu6`."""
+        return ops.relu6(x)
 
 
 class PReLU(Module):
@@ -52,7 +52,7 @@ class PReLU(Module):
         if count > 1 and x.shape[1:2] != (count,):
             raise ValueError(f"PReLU: expected {count} channels on axis 1, got shape {x.shape}")
         slopes = ops.reshape(self.weight, (count, *[1] * (x.ndim - 2)) if count > 1 else ())
-        return x * ops.where(x > 0, 1, slopes)
+        return PRELU(*promote_floats("PReLU", x, slopes))
 
 
 class ELU(Module):

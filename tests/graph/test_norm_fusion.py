@@ -20,6 +20,12 @@ def squeeze_and_excite(ops, normed, other):
 BLOCKS = {
     "relu": (lambda ops, normed, other: ops.relu(normed) * other, {"relu", "relu_grad"}),
     "silu": (lambda ops, normed, other: ops.silu(normed) * other, {"silu", "silu_grad"}),
+    "relu6": (lambda ops, normed, other: ops.relu6(normed) * other, {"relu6", "relu6_grad"}),
+    "hardswish": (
+        lambda ops, normed, other: ops.hardswish(normed) * other,
+        {"hardswish", "hardswish_grad"},
+    ),
+    "residual, relu6": (lambda ops, normed, other: ops.relu6(normed + 4 * other), {"add"}),
     "sum": (lambda ops, normed, other: other + normed, {"add"}),
     "residual": (lambda ops, normed, other: ops.relu(normed + other), {"add", "relu", "relu_grad"}),
     "residual, silu": (lambda ops, normed, other: ops.silu(normed + other), {"add"}),

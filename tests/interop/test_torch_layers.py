@@ -76,6 +76,7 @@ LAYERS = [
 LOSSES = [
     lambda x: functional.cross_entropy(x, LABELS, WEIGHTS, ignore_index=2, label_smoothing=0.1),
     lambda x: functional.cross_entropy(x, x.flip(0).softmax(1), WEIGHTS, label_smoothing=0.1),
+    lambda x: functional.binary_cross_entropy(x.sigmoid(), x.flip(0).sigmoid(), SIGNS + 2),
     lambda x: functional.nll_loss(x, LABELS, WEIGHTS),
     lambda x: functional.binary_cross_entropy_with_logits(
         x, x.flip(0).sigmoid(), WEIGHTS[:, None, None], pos_weight=torch.arange(6.0)

@@ -76,6 +76,7 @@ ROWS = [
         lambda x, alpha=1.0: np.where(x > 0, x, alpha * np.expm1(x)),
         more=[Call(real(5), 0.3)],
     ),
+    unary("relu6", lambda x: np.clip(x, 0, 6), between(-3, 9)),
     unary("hardswish", lambda x: x * np.clip(x + 3, 0, 6) / 6, between(-5, 5)),
     unary("mish", lambda x: x * np.tanh(np.logaddexp(0, x)), between(-25, 25)),
     binary("add", np.add, keeps=INTEGERS),

@@ -38,17 +38,18 @@ def probabilities(*shape):
     return Operand(shape, lambda rng, shape: rng.dirichlet(np.ones(shape[-1]), shape[:-1]))
 
 
-def elementwise_loss(name, formula, target=real, more=()):
+def elementwise_loss(name, formula, target=real, more=(), given=real, bad=()):
     def reference(prediction, target, reduction="mean", **options):
         return REDUCE[reduction](formula(prediction, target, **options))
 
-    samples = [Call(real(3, 5), target(3, 5), reduction=reduction) for reduction in REDUCE]
-    samples += [Call(real(), target()), Call(real(0, 2), target(0, 2)), *more]
+    samples = [Call(given(3, 5), target(3, 5), reduction=reduction) for reduction in REDUCE]
+    samples += [Call(given(), target()), Call(given(0, 2), target(0, 2)), *more]
     bad = [
-        Bad(Call(real(3, 1), real(3)), ValueError, r"\(3, 1\).*\(3,\)"),
-        Bad(Call(real(3), real(3), reduction="average"), ValueError, "average"),
+        *bad,
+        Bad(Call(given(3, 1), target(3)), ValueError, r"\(3, 1\).*\(3,\)"),
+        Bad(Call(given(3), target(3), reduction="average"), ValueError, "average"),
     ]
-    return Row(name, reference, samples, bad, large=[Call(real(301, 257), target(301, 257))])
+    return Row(name, reference, samples, bad, large=[Call(given(301, 257), target(301, 257))])
 
 
 def nll_loss(log_probs, labels, reduction="mean", ignore_index=None, weight=None):
@@ -180,6 +181,16 @@ ROWS = [
         lambda x, t: -t * special.log_expit(x) - (1 - t) * special.log_expit(-x),
         target=between(0, 1),
         more=[Call(fixed([-1e4, 1e4, -1e4, 0]), fixed([0, 1, 1, 1]), reduction="none")],
+    ),
+    elementwise_loss(
+        "binary_cross_entropy",
+        lambda p, t: -t * np.log(p) - (1 - t) * np.log1p(-p),
+        given=between(0.05, 0.95),
+        target=between(0.05, 0.95),
+        bad=[
+            Bad(Call(fixed([0.5, 3.0]), fixed([0.0, 1.0])), ValueError, "probability.*3"),
+            Bad(Call(fixed([0.5, 0.5]), fixed([0.0, 255.0])), ValueError, "target.*255"),
+        ],
     ),
     elementwise_loss("mse_loss", lambda x, t: (x - t) ** 2),
     elementwise_loss(

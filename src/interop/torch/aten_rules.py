@@ -45,7 +45,7 @@ COMPOSITES = frozenset(
     column_stack concat concatenate diff divide dsplit dstack einsum fliplr flipud ger greater
     greater_equal hsplit hstack inner kron l1_loss less less_equal linalg_matmul linalg_vecdot mH mT
     matrix_H meshgrid moveaxis movedim multiply narrow negative not_equal numpy_T outer pad positive
-    ravel relu6 reshape_as row_stack selu special_expit split
+    ravel reshape_as row_stack selu special_expit split
     subtract sum_to_size swapaxes swapdims tensor_split tensordot tile true_divide unflatten view_as
     vsplit vstack
     kl_div pairwise_distance triplet_margin_loss

@@ -18,7 +18,7 @@ cdef Kernel MOMENTS = Kernel("batch_norm", "channel_moments", takes_bfloat16=Tru
 cdef Kernel FORWARD = Kernel("batch_norm", "batch_norm", takes_bfloat16=True)
 cdef Kernel SUMS = Kernel("batch_norm", "batch_norm_sums", takes_bfloat16=True)
 cdef Kernel INPUT_GRAD = Kernel("batch_norm", "batch_norm_input_grad", takes_bfloat16=True)
-ACTIVATIONS = (None, "relu", "silu")  # in the order of the kernels' numbers for them
+ACTIVATIONS = (None, "relu", "silu", "relu6", "hardswish")  # in the order of the kernels' numbers
 cdef int64_t TABLE_ROWS = 5, SCALING_ROWS = len(Scaling._fields)
 
 

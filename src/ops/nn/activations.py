@@ -29,6 +29,7 @@ __all__ = [
     "log_softmax",
     "mish",
     "relu",
+    "relu6",
     "silu",
     "softmax",
     "softplus",
@@ -65,6 +66,17 @@ def RELU(x: Tensor) -> Tensor:
     return _at_least(x, 0)
 
 
+@formula(cost=1, vjp=[lambda g, x: RELU6_GRAD(g, x), None])
+def RELU6_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    return where((x > 0) & (x < 6), g, 0)
+
+
+@float_function(cost=1, vjp=[RELU6_GRAD])
+def relu6(x: Tensor) -> Tensor:
+    """`clip(x, 0, 6)`, with a gradient of zero at both corners."""
+    return where(x > 6, 6, _at_least(x, 0))
+
+
 @formula(cost=1, vjp=[lambda g, x, slope: _LEAKY_RELU_GRAD(g, x, slope), None])
 def _LEAKY_RELU_GRAD(g: Tensor, x: Tensor, slope: float) -> Tensor:
     return where(x > 0, g, g * slope)
@@ -72,6 +84,28 @@ def _LEAKY_RELU_GRAD(g: Tensor, x: Tensor, slope: float) -> Tensor:
 
 @formula(cost=1, vjp=[_LEAKY_RELU_GRAD])
 def _LEAKY_RELU(x: Tensor, slope: float) -> Tensor:
+    return where(x > 0, x, x * slope)
+
+
+@formula(cost=1, label="prelu_grad", vjp=BY_DECOMPOSITION)
+def _PRELU_SLOPE_GRAD(g: Tensor, x: Tensor) -> Tensor:
+    return where(x >= 0, 0, g * x)
+
+
+@formula(
+    cost=1,
+    vjp=[
+        lambda g, x, slope: _PRELU_GRAD(g, x, slope),
+        None,
+        lambda g, up, x: where(x >= 0, 0, g * up),
+    ],
+)
+def _PRELU_GRAD(up: Tensor, x: Tensor, slope: Tensor) -> Tensor:
+    return where(x > 0, up, up * slope)
+
+
+@formula(cost=1, vjp=[lambda g, x, slope: _PRELU_GRAD(g, x, slope), _PRELU_SLOPE_GRAD])
+def PRELU(x: Tensor, slope: Tensor) -> Tensor:
     return where(x > 0, x, x * slope)
 
 
@@ -99,7 +133,7 @@ def softplus(x: Tensor) -> Tensor:
 
 @formula(cost=5, vjp=BY_DECOMPOSITION)
 def _ELU_GRAD(g: Tensor, x: Tensor, alpha: float) -> Tensor:
-    return where(x > 0, g, g * alpha * exp_nonpositive(where(x > 0, 0, x)))
+    return where(x <= 0, g * alpha * exp_nonpositive(where(x < 0, x, 0)), g)
 
 
 @formula(cost=6, vjp=[_ELU_GRAD])
@@ -108,11 +142,11 @@ def _ELU(x: Tensor, alpha: float) -> Tensor:
 
 
 @formula(cost=1, vjp=BY_DECOMPOSITION)
-def _HARDSWISH_GRAD(g: Tensor, x: Tensor) -> Tensor:
+def HARDSWISH_GRAD(g: Tensor, x: Tensor) -> Tensor:
     return where(x <= -3, 0, where(x >= 3, g, g * fma(x, 1 / 3, 0.5)))
 
 
-@float_function(cost=1, vjp=[_HARDSWISH_GRAD])
+@float_function(cost=1, vjp=[HARDSWISH_GRAD])
 def hardswish(x: Tensor) -> Tensor:
     """`x * clip(x + 3, 0, 6) / 6`."""
     return _at_least(x, -3) * clip(fma(x, 1 / 6, 0.5), 0, 1)

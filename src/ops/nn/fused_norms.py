@@ -1,5 +1,7 @@
 """Normalisation joined with its neighbours. Only a trace's plan asks for these ops."""
 
+from typing import NamedTuple
+
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION, with_activations
 from ...core.tensor import Tensor
@@ -7,8 +9,31 @@ from ...kernels.launchers import batch_norm as _batch_norm
 from ...kernels.launchers import channel_gates as _gates
 from ...kernels.launchers import norms as _norms
 from ..math.reductions import sum
-from .activations import RELU, RELU_GRAD, SILU_GRAD, silu
+from .activations import (
+    HARDSWISH_GRAD,
+    RELU,
+    RELU6_GRAD,
+    RELU_GRAD,
+    SILU,
+    SILU_GRAD,
+    hardswish,
+    relu6,
+)
 from .normalization import BATCH_NORM, LAYER_NORM, RMS_NORM, channel_units, column, rows_grad
+
+
+class Activation(NamedTuple):
+    op: Op
+    gradient: Op  # of the upstream gradient and the activation's input
+
+
+# Those that a batch norm's kernels can apply.
+ACTIVATIONS = {
+    "relu": Activation(RELU, RELU_GRAD),
+    "silu": Activation(SILU, SILU_GRAD),
+    "relu6": Activation(relu6.op, RELU6_GRAD),
+    "hardswish": Activation(hardswish.op, HARDSWISH_GRAD),
+}
 
 
 def _activated(
@@ -24,7 +49,7 @@ def _activated(
 ) -> Tensor:
     out: Tensor = BATCH_NORM(x, center, variance, own, weight, bias, eps)
     out = out if addend is None else out + addend
-    return RELU(out) if activation == "relu" else silu(out) if activation == "silu" else out
+    return out if activation is None else ACTIVATIONS[activation].op(out)
 
 
 def _sums(
@@ -47,7 +72,7 @@ def _sums(
         g = RELU_GRAD(g, rectified)
     elif activation is not None:
         normed = BATCH_NORM(x, center, variance, own, weight, bias, eps)
-        g = (RELU_GRAD if activation == "relu" else SILU_GRAD)(g, normed)
+        g = ACTIVATIONS[activation].gradient(g, normed)
     (unit, _), axes = channel_units(x, center, variance, own, eps), (0, *range(2, x.ndim))
     return g, sum(g * unit, axes), sum(g, axes)
 
@@ -108,7 +133,7 @@ def _norm_grad_of_sum(
     return by_x, by_x, *totals[:sums]
 
 
-# The activation, "relu", "silu" or None, of a batch norm plus an addend of its shape.
+# One of ACTIVATIONS, or None, of a batch norm plus an addend of its shape.
 ACTIVATED_BATCH_NORM = Op(
     "activated_batch_norm",
     _batch_norm.activated_batch_norm,

@@ -17,8 +17,8 @@ from ..basic import BROADCAST, RESHAPE
 from ..formulas import fma, formula
 from ..host import refuse
 from ..linalg.matrix_products import BROADCAST_MUL
-from ..math.arithmetic import STRONG_MULTIPLY, abs, clip, div_no_nan, log, minimum, sign
-from ..math.logic import isinf, where
+from ..math.arithmetic import STRONG_MULTIPLY, abs, clip, div_no_nan, log, maximum, minimum, sign
+from ..math.logic import CHECK_RANGE, isinf, where
 from ..math.reductions import SUM, sum
 from ..math.transcendental import exp, exp_nonpositive, log1p, sigmoid
 from ..precision import rounded_once
@@ -27,6 +27,7 @@ from ..shape.indexing import GATHER, take
 from .activations import log_softmax, row_sums, softmax
 
 __all__ = [
+    "binary_cross_entropy",
     "huber_loss",
     "kl_div",
     "l1_loss",
@@ -37,6 +38,9 @@ __all__ = [
 ]
 
 _NAME = "softmax_cross_entropy"
+# PyTorch's limits, which keep the loss and the gradient of a certain but wrong prediction finite.
+_LEAST_LOG = -100
+_LEAST_VARIANCE = 1e-12
 
 
 def _column(x: Tensor) -> Tensor:
@@ -124,6 +128,17 @@ _WITH_PROBABILITIES = Op(
 def _SIGMOID_CROSS_ENTROPY(x: Tensor, target: Tensor) -> Tensor:
     miss = where(x > 0, 1 - target, 0 - target)
     return STRONG_MULTIPLY(x, miss) + log1p(exp_nonpositive(-abs(x)))
+
+
+@formula(
+    cost=16,
+    vjp=[
+        lambda g, p, target: g * (p - target) / maximum((1 - p) * p, _LEAST_VARIANCE),
+        lambda g, p: g * (log1p(-p) - log(p)),
+    ],
+)
+def _BINARY_CROSS_ENTROPY(p: Tensor, target: Tensor) -> Tensor:
+    return (target - 1) * maximum(log1p(-p), _LEAST_LOG) - target * maximum(log(p), _LEAST_LOG)
 
 
 @formula(
@@ -251,6 +266,22 @@ def sigmoid_cross_entropy(
 ) -> Tensor:
     """Binary cross-entropy of `sigmoid(logits)`, without overflow."""
     return _elementwise_loss(_SIGMOID_CROSS_ENTROPY, logits, targets, reduction)
+
+
+@rounded_once
+def binary_cross_entropy(
+    probabilities: TensorLike, targets: TensorLike, *, reduction: str = "mean"
+) -> Tensor:
+    """`-targets * log(probabilities) - (1 - targets) * log(1 - probabilities)`.
+
+    Both must be from 0 to 1, and a logarithm counts as at least -100. If you have the logits, use
+    `sigmoid_cross_entropy`, which stays accurate where a probability would round to 0 or 1.
+    """
+    name = "binary_cross_entropy"
+    probabilities, targets = promote_floats(name, probabilities, targets)
+    CHECK_RANGE(probabilities, 0.0, 1.0, name, "a probability must be from 0 to 1")
+    CHECK_RANGE(targets, 0.0, 1.0, name, "a target must be from 0 to 1")
+    return _elementwise_loss(_BINARY_CROSS_ENTROPY, probabilities, targets, reduction)
 
 
 @rounded_once

@@ -7,18 +7,21 @@ import torch
 
 from .... import ops
 from ....core.tensor import Tensor
+from ....ops.nn.activations import PRELU
 from ..aten_rules import require, rule
 from .elementwise import clamp, scaled
 
 _SELU_LIMIT = 1.7580993408473766  # selu's scale times its alpha, which alpha dropout negates
 
-for _name in "gelu hardswish leaky_relu mish silu".split():
+for _name in "gelu hardswish leaky_relu mish relu6 silu".split():
     rule(_name)(getattr(ops, _name))
 rule("log_sigmoid")(lambda x: -ops.softplus(-x))
 
 
 @rule("hardtanh")
 def _hardtanh(x: Tensor, low: float, high: float) -> Tensor:
+    if (low, high) == (0, 6):
+        return ops.relu6(x)
     return clamp(torch.nn.functional.hardtanh, x, low, high)
 
 
@@ -33,8 +36,7 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Any:
     require(input_scale > 0, "a scale for the input that is not positive")
     if input_scale != 1:
         return _elu(x * input_scale, alpha * input_scale, scale / input_scale, 1)
-    is_nan = ops.isnan(x)  # where PyTorch passes the gradient on
-    return scaled(ops.where(is_nan, x, ops.elu(ops.where(is_nan, 0, x), alpha)), scale)
+    return scaled(ops.elu(x, alpha), scale)
 
 
 @rule("celu")
@@ -43,10 +45,10 @@ def _celu(x: Tensor, alpha: float) -> Any:
     return _elu(x, alpha, 1, 1 / alpha)
 
 
-@rule("prelu")
+@rule("prelu", "result")
 def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     shape = (weight.size, *[1] * (x.ndim - 2)) if weight.size > 1 else ()
-    return ops.where(x > 0, x, x * weight.reshape(shape))
+    return PRELU(x, weight.reshape(shape))
 
 
 @rule("rrelu")

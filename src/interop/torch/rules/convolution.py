@@ -53,7 +53,7 @@ def _convolve_with_named_padding(
 def _conv_transpose3d(
     x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **options: list[int]
 ) -> Tensor:
-    """Each slice is spread over an image for each tap in depth, and those that overlap are added."""
+    """Each slice is spread over an image for each tap in depth, and overlaps are added."""
     if x.ndim == 4:
         return _conv_transpose3d(x[None], weight, bias, groups, **options)[0]
     sizes = {name: sizes_for(name, values, 3, 0) for name, values in options.items()}

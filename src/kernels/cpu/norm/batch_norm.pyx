@@ -31,7 +31,7 @@ cdef enum:
     GAIN = 4
 
 cdef enum:
-    NO_ACTIVATION, RELU, SILU
+    NO_ACTIVATION, RELU, SILU, RELU6, HARDSWISH
 
 cdef enum:
     SAMPLES = 16  # elements of a channel, whose mean is the pivot of its sums
@@ -262,6 +262,10 @@ cdef inline void normalize_strip(
             value = relu_of(value)
         elif activation == SILU:
             value = silu_of(value)
+        elif activation == RELU6:
+            value = relu6_of(value)
+        elif activation == HARDSWISH:
+            value = hardswish_of(value)
         fetch_ahead(out, strip)
         store_at(out, strip.at, value, lanes)
         advance(strip)
@@ -276,7 +280,12 @@ cdef int batch_norm(Call* call) noexcept nogil:
     cdef int64_t activation = call.settings.batch_norm.activation
     if call.layouts[X].size:
         if activation != NO_ACTIVATION:
-            count_path("batch norm: relu" if activation == RELU else "batch norm: silu")
+            count_path(
+                "batch norm: relu" if activation == RELU
+                else "batch norm: silu" if activation == SILU
+                else "batch norm: relu6" if activation == RELU6
+                else "batch norm: hardswish"
+            )
         if call.data[ADDEND]:
             count_path("batch norm: addend")
         for_channels(call, forward_table, 4)
@@ -335,6 +344,10 @@ cdef inline void sum_gradients(
                 up = relu_grad_of(up, fma(distance, line.slope, line.shift))
             elif activation == SILU:
                 up = silu_grad_of(up, fma(distance, line.slope, line.shift))
+            elif activation == RELU6:
+                up = relu6_grad_of(up, fma(distance, line.slope, line.shift))
+            elif activation == HARDSWISH:
+                up = hardswish_grad_of(up, fma(distance, line.slope, line.shift))
             store_at(out, strip.at, up, lanes)
         aligned, total = fma(up, distance, aligned), total + up
         advance(strip)
