@@ -99,7 +99,7 @@ def ragged_growth():
 
 
 def generate_seconds(clock=time.perf_counter):
-    """For eager PyTorch and for the backend. No prompt, and no cache, has an earlier one's length."""
+    """For eager PyTorch and for the backend. Each length of a prompt or a cache is a new one."""
     import torch
     import transformers
 
