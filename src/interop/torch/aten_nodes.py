@@ -6,7 +6,7 @@ and is rounded when it leaves. The op that makes it runs under `hotgrad.autocast
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from ...core.tensor import Tensor, wrap
 from ...kernels.arrays.planning import Planning, planned
 from . import rules  # noqa: F401  # which fills the table
 from .aten_program import AtenStep, Program
-from .aten_rules import COMPOSITES, RULES, Dtypes, require
+from .aten_rules import COMPOSITES, RULES, AtenRule, require
 
 DTYPES = {
     getattr(torch, name): name
@@ -254,7 +254,7 @@ def _fits(number: float, dtype: torch.dtype) -> bool:
     return dtype == torch.bool or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
 
 
-def _check_dtypes(node: fx.Node, takes: Dtypes) -> None:
+def _check_dtypes(node: fx.Node, rule: AtenRule) -> None:
     """Tracing lets some calls pass that PyTorch's kernels refuse, so those must not be taken."""
     operands, results, numbers = set[torch.dtype](), _dtypes_of(node), []
     for argument, value in named_arguments(node).items():
@@ -265,21 +265,31 @@ def _check_dtypes(node: fx.Node, takes: Dtypes) -> None:
             may_be_float = argument.name in ("attn_mask", "target")
             require(may_be_float, f"{argument.name} of this dtype")
             operands |= found
-        if str(argument.type) in _SCALAR_TYPES and type(value) in (int, float):
+        is_element = str(argument.type) in _SCALAR_TYPES or argument.name == "value"
+        if is_element and type(value) in (int, float):
             numbers.append(value)
     dtypes = operands | results
+    require(rule.bfloat16 or torch.bfloat16 not in dtypes, "bfloat16 here")
     for number in numbers:
         require(all(_fits(number, each) for each in dtypes), f"{number} with this dtype")
-    if takes == "floats":
+    if rule.takes == "floats":
         mixed = {torch.bfloat16, torch.float32} if node.meta.get(UNDER_AUTOCAST) else set()
         require(all(each.is_floating_point for each in dtypes), "integers or booleans here")
         require(len(dtypes) == 1 or dtypes == mixed, "operands of different dtypes")
-    elif takes == "fractions":
+    elif rule.takes == "fractions":
         require(all(each.is_floating_point for each in results), "integers or booleans here")
-    elif takes == "alike":
+    elif rule.takes == "alike":
         require(len(operands) == 1, "operands of different dtypes")
-    elif takes == "numbers":
+    elif rule.takes == "numbers":
         require(torch.bool not in dtypes, "booleans here")
+
+
+def _check_gradient(node: fx.Node, pieces: Iterable[fx.Node]) -> None:
+    """If the node needs a gradient, the rules that compute it must give one."""
+    picked = [user for user in node.users if user.target is operator.getitem]
+    if any(getattr(x.meta.get("tensor_meta"), "requires_grad", False) for x in (node, *picked)):
+        used = [RULES[name] for name in map(name_of, pieces) if name in RULES]
+        require(all(each.differentiable for each in used), "it with a gradient")
 
 
 def _is_composite(node: fx.Node) -> bool:
@@ -320,12 +330,12 @@ def why_not(node: fx.Node) -> str | None:
         elif any(argument.is_write for argument in named_arguments(node)):
             return "it writes to a tensor that is shared"
         elif name_of(node) in RULES:
-            _check_dtypes(node, RULES[name_of(node)].takes)
-            is_tracked = getattr(node.meta.get("tensor_meta"), "requires_grad", False)
-            require(RULES[name_of(node)].differentiable or not is_tracked, "it with a gradient")
+            _check_dtypes(node, RULES[name_of(node)])
+            _check_gradient(node, [node])
         elif _is_composite(node):
             map_aggregate(example_of(node), _stand_in)
-            node.meta["hotgrad_pieces"] = _pieces_of(node)
+            node.meta["hotgrad_pieces"] = pieces = _pieces_of(node)
+            _check_gradient(node, pieces.nodes)
         else:
             return "hotgrad has no such op"
         _try_out(node)

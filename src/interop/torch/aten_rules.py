@@ -25,7 +25,8 @@ class AtenRule(NamedTuple):
     function: Callable[..., Any]
     dtype: Casting
     takes: Dtypes
-    differentiable: bool  # False if PyTorch has no gradient for it, and must be left to say so
+    differentiable: bool  # False leaves a call that needs a gradient to PyTorch
+    bfloat16: bool  # False where PyTorch refuses it, or rounds to it along the way
 
 
 class Updated(NamedTuple):
@@ -41,27 +42,37 @@ RULES: dict[str, AtenRule] = {}
 # way. Any other decomposition may be right only for the forward pass, or only for valid inputs.
 COMPOSITES = frozenset(
     """
-    absolute adjoint atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to chunk clip
-    column_stack concat concatenate diff divide dsplit dstack einsum fliplr flipud ger greater
-    greater_equal hsplit hstack inner kron l1_loss less less_equal linalg_matmul linalg_vecdot mH mT
-    matrix_H meshgrid moveaxis movedim multiply narrow negative not_equal numpy_T outer pad positive
-    ravel reshape_as row_stack selu special_expit split
-    subtract sum_to_size swapaxes swapdims tensor_split tensordot tile true_divide unflatten view_as
-    vsplit vstack
-    kl_div pairwise_distance triplet_margin_loss
+    absolute adjoint arccos arccosh arcsin arcsinh arctan arctan2 arctanh atleast_1d atleast_2d
+    atleast_3d broadcast_tensors broadcast_to cartesian_prod chunk clip column_stack concat
+    concatenate conj_physical cross cumulative_trapezoid diag diagflat diff divide dsplit dstack
+    einsum fft_fftshift fft_ifftshift fix fliplr flipud float_power frobenius_norm ger greater
+    greater_equal hsplit hstack inner isreal kl_div kron l1_loss less less_equal linalg_diagonal
+    linalg_matmul linalg_matrix_norm linalg_multi_dot linalg_norm linalg_vander linalg_vecdot mH mT
+    matrix_H meshgrid moveaxis movedim multiply narrow negative not_equal numpy_T outer
+    pairwise_distance positive ravel real reshape_as resolve_conj resolve_neg row_stack selu
+    special_digamma special_erf special_erfc special_erfinv special_expit special_expm1
+    special_gammaln special_log1p special_log_softmax special_logit special_logsumexp special_psi
+    special_round special_softmax special_xlogy split std std_mean subtract sum_to_size swapaxes
+    swapdims tensor_split tensordot tile trapezoid trapz triplet_margin_loss true_divide unflatten
+    unsafe_chunk var var_mean view_as vsplit vstack
     """.split()
 )
 
 
 def rule(
-    names: str, dtype: Casting = None, takes: Dtypes = "floats", differentiable: bool = True
+    names: str,
+    dtype: Casting = None,
+    takes: Dtypes = "floats",
+    *,
+    differentiable: bool = True,
+    bfloat16: bool = True,
 ) -> Callable[[_F], _F]:
     """Make a function the rule of these overloads, such as "sum sum.dim_IntList"."""
 
     def register(function: _F) -> _F:
         for name in names.split():
             assert name not in RULES, f"{name} has two rules"
-            RULES[name] = AtenRule(function, dtype, takes, differentiable)
+            RULES[name] = AtenRule(function, dtype, takes, differentiable, bfloat16)
         return function
 
     return register

@@ -3,11 +3,14 @@
 from . import activations as activations
 from . import convolution as convolution
 from . import creation as creation
+from . import division as division
 from . import elementwise as elementwise
 from . import indexing as indexing
 from . import layers as layers
+from . import linalg as linalg
 from . import losses as losses
 from . import norms as norms
+from . import padding as padding
 from . import pooling as pooling
 from . import recurrent as recurrent
 from . import reductions as reductions
@@ -15,3 +18,4 @@ from . import resizing as resizing
 from . import routing as routing
 from . import scatters as scatters
 from . import shapes as shapes
+from . import special as special

@@ -1,10 +1,12 @@
 """The rules for casts, copies and new tensors."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from .... import ops
+from ....core.dispatch import is_differentiated
 from ....core.tensor import Tensor
 from ..aten_rules import require, rule
 
@@ -49,3 +51,38 @@ def _arange(start: float, stop: float, step: float, *_: object, dtype: str) -> T
 
 rule("arange", "keyword", "numbers")(lambda stop, *_, dtype: _arange(0, stop, 1, dtype=dtype))
 rule("arange.start", "keyword", "numbers")(lambda a, b, *_, dtype: _arange(a, b, 1, dtype=dtype))
+
+
+@rule("linspace", "keyword", "fractions", bfloat16=False)
+def _linspace(start: float, stop: float, count: int, *_: object, dtype: str) -> Tensor:
+    return ops.linspace(start, stop, count, dtype=dtype)
+
+
+rule("eye", "keyword", "any")(lambda size, *_, dtype: ops.eye(size, dtype=dtype))
+rule("eye.m", "keyword", "any")(lambda rows, columns, *_, dtype: ops.eye(rows, columns, 0, dtype))
+
+
+@rule("one_hot", takes="numbers")
+def _one_hot(labels: Tensor, count: int) -> Tensor:
+    require(count > 0, "a number of classes that depends on the data")
+    require(labels.dtype == "int64", f"labels of {labels.dtype}")
+    return ops.one_hot(labels, count, "int64")
+
+
+def _overwritten(x: Tensor, values: Any, dtype: str) -> Tensor:
+    """The values in the shape of `x`, whose gradient is then zero rather than missing."""
+    values = ops.broadcast_to(ops.astype(values, dtype), x.shape)
+    return ops.where(True, values, x) if is_differentiated(x) else values
+
+
+rule("fill.Scalar", "keyword", "any")(_overwritten)
+rule("zero", "keyword", "any", differentiable=False)(lambda x, dtype: _overwritten(x, 0, dtype))
+rule("copy", "keyword", "any", differentiable=False)(
+    lambda x, source, _, dtype: _overwritten(x, source, dtype)
+)
+
+
+@rule("fill.Tensor", "keyword", "any")
+def _fill(x: Tensor, value: Tensor, dtype: str) -> Tensor:
+    require(not value.ndim and value.dtype == dtype, "a value of this shape or dtype")
+    return _overwritten(x, value, dtype)

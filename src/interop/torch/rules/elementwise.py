@@ -1,6 +1,7 @@
 """The rules for arithmetic, comparisons and other elementwise functions."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +11,40 @@ import torch
 from .... import ops
 from ....core.dispatch import is_differentiated
 from ....core.tensor import Tensor
+from ....ops.math.arithmetic import copysign, trunc
 from ..aten_rules import require, rule
+from .gradients import with_gradients
 
-for _name in ("cos erf exp expm1 log log1p reciprocal rsqrt sigmoid sin sqrt tan tanh").split():
+for _name in "reciprocal rsqrt sqrt".split():
     rule(_name, "result", "fractions")(getattr(ops, _name))
-for _name in "ceil floor relu square".split():
+for _name in "ceil floor relu round square".split():
     rule(_name, "result", "numbers")(getattr(ops, _name))
 for _name in "eq ne lt le gt ge".split():
     rule(f"{_name}.Tensor {_name}.Scalar", "common", "any")(getattr(operator, _name))
-for _name in "isnan isinf isfinite logical_not logical_and logical_or".split():
+for _name in "isnan isinf isfinite logical_not logical_and logical_or logical_xor".split():
     rule(_name, takes="any")(getattr(ops, _name))
-rule("__and__.Tensor bitwise_and.Tensor", "result", "any")(operator.and_)
-rule("__or__.Tensor bitwise_or.Tensor", "result", "any")(operator.or_)
+for _name in "and or xor".split():
+    _names = f"__{_name}__.Tensor __{_name}__.Scalar bitwise_{_name}.Tensor bitwise_{_name}.Scalar"
+    rule(f"{_names} bitwise_{_name}.Scalar_Tensor", "result", "any")(
+        getattr(operator, f"__{_name}__")
+    )
+for _name, _shift in ("left", "lshift"), ("right", "rshift"):
+    _names = " ".join(
+        f"bitwise_{_name}_shift.{x}" for x in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")
+    )
+    rule(f"{_names} __{_shift}__.Tensor __{_shift}__.Scalar", "result", "numbers")(
+        getattr(operator, _shift)
+    )
+rule("isposinf", takes="any")(lambda x: ops.isinf(x) & (x > 0))
+rule("isneginf", takes="any")(lambda x: ops.isinf(x) & (x < 0))
+rule("trunc", "result", "numbers")(trunc)
+rule("frac")(lambda x: x - trunc(ops.stop_gradient(x)))
+rule("sign sgn", takes="numbers")(lambda x: ops.sign(ops.where(ops.isnan(x), 0, x)))
+rule("copysign.Tensor copysign.Scalar", "result", "fractions")(copysign)
+rule("deg2rad", "result", "fractions")(lambda x: x * (math.pi / 180))
+rule("rad2deg", "result", "fractions")(lambda x: x * (180 / math.pi))
+rule("fmax", "result", "any")(lambda a, b: ops.where((a >= b) | ops.isnan(b), a, b))
+rule("fmin", "result", "any")(lambda a, b: ops.where((a <= b) | ops.isnan(b), a, b))
 rule("bitwise_not", takes="any")(operator.invert)
 rule("neg", "result", "numbers")(ops.negative)
 rule("mul.Tensor mul.Scalar", "result", "any")(ops.multiply)
@@ -68,6 +91,50 @@ def _exponential(base: float, x: Tensor) -> Tensor:
     return ops.pow(base, x)
 
 
+def _power_by_exponent(g: Tensor, out: Tensor, base: Tensor, exponent: Tensor) -> Tensor:
+    is_flat = (base == 0) & (exponent >= 0)
+    return g * ops.where(is_flat, 0, out * ops.log(ops.where(is_flat, 1, base)))
+
+
+def _power_by_base(g: Tensor, _: Tensor, base: Tensor, exponent: Tensor) -> Tensor:
+    is_flat = exponent == 0
+    return ops.where(is_flat, 0, g * (exponent * ops.where(is_flat, 1, base) ** (exponent - 1)))
+
+
+rule("pow.Tensor_Tensor", "result", "fractions", bfloat16=False)(
+    with_gradients(ops.pow, _power_by_base, _power_by_exponent)
+)
+
+
+@rule("lerp.Scalar lerp.Tensor", "result")
+def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """It goes from the nearer end, so that a weight of 1 gives exactly `end`."""
+    gap = end - start
+    if isinstance(weight, Tensor):
+        return ops.where(abs(weight) < 0.5, start + gap * weight, end - gap * (1 - weight))
+    result: Tensor = start + gap * weight if abs(weight) < 0.5 else end - gap * (1 - weight)
+    return result
+
+
+@rule("round.decimals", "result")
+def _round(x: Tensor, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return ops.round(x / scale) * scale if decimals < 0 else ops.round(x * scale) / scale
+
+
+@rule("nan_to_num", "keyword", "any")
+def _nan_to_num(x: Tensor, *given: float | None, dtype: str) -> Tensor:
+    if not x._is_float:
+        return x
+    largest = torch.finfo(getattr(torch, dtype)).max
+    nan, high, low = (
+        b if a is None else a for a, b in zip(given, (0, largest, -largest), strict=True)
+    )
+    return ops.where(
+        ops.isnan(x), nan, ops.where(x == math.inf, high, ops.where(x == -math.inf, low, x))
+    )
+
+
 @rule("masked_fill.Scalar masked_fill.Tensor", takes="any")
 def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
     if isinstance(value, Tensor):  # PyTorch checks that its value fits
@@ -111,3 +178,32 @@ def _clamp_max(x: torch.Tensor, _: None, high: float) -> torch.Tensor:
 rule("clamp", "result", "numbers")(functools.partial(clamp, torch.clamp))
 rule("clamp_min", "result", "numbers")(lambda x, low: clamp(_clamp_min, x, low, None))
 rule("clamp_max", "result", "numbers")(lambda x, high: clamp(_clamp_max, x, None, high))
+
+
+@functools.cache
+def _slopes_at_tensor_bounds() -> list[list[float]]:
+    """Those of the installed PyTorch, by each operand of `clamp`, where some are equal."""
+    with torch.inference_mode(False), torch.enable_grad():
+        points = [0.0, 1, 0, -1, 1], [0.0, 0, 0, 0, 0], [1.0, 1, 0, 0, 0]
+        operands = [torch.tensor(each, device="cpu", requires_grad=True) for each in points]
+        return [g.tolist() for g in torch.autograd.grad(torch.clamp(*operands).sum(), operands)]
+
+
+_clamp_between = with_gradients(
+    ops.clip,
+    lambda g, _, x, low, high: ops.where((x >= low) & (x <= high), g, 0),
+    lambda g, _, x, low, high: ops.where((x < low) & (low < high), g, 0),
+    lambda g, _, x, low, high: ops.where((x > high) | (high < low), g, 0),
+)
+
+
+@rule("clamp.Tensor clamp_min.Tensor", "result", "numbers")
+def _clamp_to_tensors(x: Tensor, low: Tensor | None, high: Tensor | None = None) -> Tensor:
+    if not x._is_float:
+        return ops.clip(x, low, high)
+    known = [[1, 1, 1, 0, 0], [0, 0, 0, 0, 0], [0, 0, 0, 0, 1]]
+    require(_slopes_at_tensor_bounds() == known, "this PyTorch's gradient at a bound")
+    return _clamp_between(x, -math.inf if low is None else low, math.inf if high is None else high)
+
+
+rule("clamp_max.Tensor", "result", "numbers")(lambda x, high: _clamp_to_tensors(x, None, high))

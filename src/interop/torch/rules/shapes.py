@@ -1,12 +1,13 @@
-"""The rules that move elements about: views, joins, splits and padding."""
+"""The rules that move elements about: views, joins, splits and diagonals."""
 
 import math
 
 from .... import ops
 from ....core.dispatch import is_differentiated
 from ....core.tensor import Tensor
-from ....ops.arguments import along
-from ..aten_rules import require, rule
+from ....ops.arguments import along, distinct_axes
+from ....ops.shape.diagonals import diagonal_of
+from ..aten_rules import RULES, require, rule
 
 rule("view reshape _unsafe_view", takes="any")(ops.reshape)
 rule("permute", takes="any")(ops.permute_dims)
@@ -54,12 +55,12 @@ def _flatten(x: Tensor, first: int, last: int) -> Tensor:
     return x.reshape(*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:])
 
 
-@rule("split.Tensor", takes="any")
+@rule("split.Tensor unsafe_split.Tensor", takes="any")
 def _split(x: Tensor, size: int, axis: int) -> list[Tensor]:
     return ops.split(x, list(range(size, x.shape[axis], size)), axis)
 
 
-@rule("split_with_sizes", takes="any")
+@rule("split_with_sizes unsafe_split_with_sizes", takes="any")
 def _split_with_sizes(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
     return ops.split(x, [sum(sizes[:count]) for count in range(1, len(sizes))], axis)
 
@@ -70,7 +71,54 @@ def _roll(x: Tensor, shifts: list[int], axes: list[int]) -> Tensor:
     return ops.roll(x, tuple(shifts), tuple(axes)) if axes else ops.roll(x, shifts[0])
 
 
-@rule("constant_pad_nd", takes="any")
-def _pad(x: Tensor, widths: list[int], value: float) -> Tensor:
-    pairs = list(zip(widths[::2], widths[1::2], strict=True))[::-1]
-    return ops.pad(x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, constant_values=value)
+@rule("squeeze.dims", takes="any")
+def _squeeze(x: Tensor, axes: list[int]) -> Tensor:
+    named = distinct_axes("squeeze", tuple(axes), x.ndim)
+    return ops.squeeze(x, tuple(axis for axis in named if x.shape[axis] == 1))
+
+
+@rule("rot90", takes="any")
+def _rotate(x: Tensor, turns: int, axes: list[int]) -> Tensor:
+    first, second = distinct_axes("rot90", tuple(axes), x.ndim)
+    flipped = ops.flip(x, ((), (second,), (first, second), (first,))[turns % 4])
+    return ops.swapaxes(flipped, first, second) if turns % 2 else flipped
+
+
+@rule("unfold", takes="any")
+def _patches(x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    require(size == step, "windows that overlap or leave gaps")
+    axis, count = axis % x.ndim, x.shape[axis] // size
+    whole = x[along(axis, slice(count * size))]
+    return ops.moveaxis(
+        whole.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis + 1, -1
+    )
+
+
+@rule("diagonal", takes="any")
+def _diagonal(x: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+    return diagonal_of(ops.moveaxis(x, (rows, columns), (-2, -1)), offset)
+
+
+@rule("diag_embed", takes="any")
+def _on_diagonal(x: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+    row = ops.pad(x, [(0, 0)] * (x.ndim - 1) + [(max(offset, 0), max(-offset, 0))])
+    matrices = ops.where(ops.eye(row.shape[-1], k=offset, dtype=bool), row[..., None, :], False)
+    return ops.moveaxis(matrices, (-2, -1), (rows, columns))
+
+
+@rule("block_diag", "result", "any")
+def _block_diag(tensors: list[Tensor]) -> Tensor:
+    blocks = list(map(ops.atleast_2d, tensors))
+    require(all(x.ndim == 2 for x in blocks), "blocks of more than two axes")
+    widths = [x.shape[1] for x in blocks]
+    margins = [(sum(widths[:at]), sum(widths[at + 1 :])) for at in range(len(blocks))]
+    return ops.concat([ops.pad(x, [(0, 0), pair]) for x, pair in zip(blocks, margins, strict=True)])
+
+
+# Each view has a twin that copies, such as `permute_copy`. On hotgrad they are the same.
+for _view in (
+    "diagonal expand permute select.int slice.Tensor split.Tensor split_with_sizes squeeze "
+    "squeeze.dim squeeze.dims t transpose.int unbind.int unfold unsqueeze view"
+).split():
+    _name, _dot, _overload = _view.partition(".")
+    RULES[f"{_name}_copy{_dot}{_overload}"] = RULES[_view]
