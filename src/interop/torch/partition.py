@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.fx.node import map_arg
 from torch.fx.passes.utils.fuser_utils import fuse_as_graphmodule
 from torch.utils._pytree import tree_leaves
 
@@ -73,6 +74,16 @@ def _base_of(node: fx.Node) -> fx.Node | None:
     return next((each for each in node.all_input_nodes if own & memory_of(each)), None)
 
 
+def _fits_in_place(node: fx.Node) -> bool:
+    """Whether the op's result has its first operand's shape and dtype. Tracing does not check."""
+    args, kwargs = map_arg((node.args, node.kwargs), example_of)
+    try:
+        made = node.target(*args, **kwargs)  # type: ignore[operator]
+    except RuntimeError:
+        return False
+    return bool(made.dtype == args[0].dtype and str(made.shape) == str(args[0].shape))
+
+
 def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
     """Turn `x += y` and `relu_(x)` into `x + y` and `relu(x)`, where `x` has no other name."""
     owners: dict[Hashable, list[fx.Node]] = defaultdict(list)
@@ -101,8 +112,8 @@ def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
             )
         ):
             in_place, node.target = node.target, plain
-            if why_not(node):  # in PyTorch, the other op might give another dtype or layout
-                node.target = in_place
+            if why_not(node) or not _fits_in_place(node):
+                node.target = in_place  # in PyTorch, the other op might give another layout
             else:
                 node.meta[_WAS_IN_PLACE] = True
                 written[0].replace_all_uses_with(node, lambda user: order[user] > order[node])  # noqa: B023

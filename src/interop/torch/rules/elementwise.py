@@ -91,8 +91,9 @@ def _exponential(base: float, x: Tensor) -> Tensor:
     return ops.pow(base, x)
 
 
-def _power_by_exponent(g: Tensor, out: Tensor, base: Tensor, exponent: Tensor) -> Tensor:
+def _power_by_exponent(g: Tensor, _: Tensor, base: Tensor, exponent: Tensor) -> Tensor:
     is_flat = (base == 0) & (exponent >= 0)
+    out = _tensor_power(base, exponent)  # so that second derivatives follow these formulas too
     return g * ops.where(is_flat, 0, out * ops.log(ops.where(is_flat, 1, base)))
 
 
@@ -101,9 +102,8 @@ def _power_by_base(g: Tensor, _: Tensor, base: Tensor, exponent: Tensor) -> Tens
     return ops.where(is_flat, 0, g * (exponent * ops.where(is_flat, 1, base) ** (exponent - 1)))
 
 
-rule("pow.Tensor_Tensor", "result", "fractions", bfloat16=False)(
-    with_gradients(ops.pow, _power_by_base, _power_by_exponent)
-)
+_tensor_power = with_gradients(ops.pow, _power_by_base, _power_by_exponent)
+rule("pow.Tensor_Tensor", "result", "fractions", bfloat16=False)(_tensor_power)
 
 
 @rule("lerp.Scalar lerp.Tensor", "result")
