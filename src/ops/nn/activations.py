@@ -110,13 +110,21 @@ def PRELU(x: Tensor, slope: Tensor) -> Tensor:
 
 
 @formula(cost=7, vjp=BY_DECOMPOSITION)
-def SILU_GRAD(g: Tensor, x: Tensor) -> Tensor:
+def _SILU_CURVATURE(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     x = _bounded(x, _SILU_LIMIT)
     gate = sigmoid(x)
-    return g * gate * fma(x, 1 - gate, 1)
+    return a * (b * (gate * (1 - gate) * fma(x, fma(gate, -2, 1), 2)))
 
 
-@float_function(cost=6, vjp=[SILU_GRAD])
+# Its first input is not called `g`, since to a rule that name means the rule's own upstream.
+@formula(cost=7, vjp=[lambda g, x: SILU_GRAD(g, x), lambda g, up, x: _SILU_CURVATURE(g, up, x)])
+def SILU_GRAD(up: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x, _SILU_LIMIT)
+    gate = sigmoid(x)
+    return up * gate * fma(x, 1 - gate, 1)
+
+
+@float_function(cost=6, vjp=[in_place(lambda g, x: SILU_GRAD(g, x))])
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`."""
     return _at_least(x, -_SILU_LIMIT) * sigmoid(x)
@@ -176,13 +184,20 @@ def _normal_cdf(x: Tensor) -> Tensor:
 
 
 @formula(cost=10, vjp=BY_DECOMPOSITION)
-def _GELU_GRAD(g: Tensor, x: Tensor) -> Tensor:
+def _GELU_CURVATURE(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     x = _bounded(x, _GELU_LIMIT)
     bell = exp_nonpositive(x * x * -0.5)
-    return g * fma(x * (1 / math.sqrt(2 * math.pi)), bell, _normal_cdf(x))
+    return a * (b * (bell * (1 / math.sqrt(2 * math.pi)) * fma(-x, x, 2)))
 
 
-@formula(cost=9, vjp=[_GELU_GRAD])
+@formula(cost=10, vjp=[lambda g, x: _GELU_GRAD(g, x), lambda g, up, x: _GELU_CURVATURE(g, up, x)])
+def _GELU_GRAD(up: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x, _GELU_LIMIT)
+    bell = exp_nonpositive(x * x * -0.5)
+    return up * fma(x * (1 / math.sqrt(2 * math.pi)), bell, _normal_cdf(x))
+
+
+@formula(cost=9, vjp=[in_place(lambda g, x: _GELU_GRAD(g, x))])
 def _GELU(x: Tensor) -> Tensor:
     return _at_least(x, -_GELU_LIMIT) * _normal_cdf(_bounded(x, _GELU_LIMIT))
 
