@@ -33,6 +33,8 @@ cdef enum:
     LISTED = 1024  # picks that a scatter sorts through at a time
     ROWS_AHEAD = 8  # it fetches the start of the row so many picks later
     LINES_AHEAD = 8
+    QUAD = 4  # elements of a short row that are combined as one vector
+    SHORT_ROW = 16  # a longer row fills the vectors of a plain loop
     CROWD = 4096  # picks. Summing more into one float32 element loses too many digits
     SAMPLED = 32  # picks that tell whether they crowd into a few elements
     OPEN_SUMS = 2048  # elements that are being summed in float64 at one time
@@ -112,6 +114,48 @@ cdef inline bint gather_run(
     return fine
 
 
+cdef inline void copy_rows(
+    const Call* call, int64_t first, int64_t end, int64_t row_bytes
+) noexcept nogil:
+    """Where `row_bytes` is a small constant, a row takes one move and no call."""
+    cdef const Layout* layout = call.layouts[TABLE]
+    cdef int64_t length = layout.shape[1], step = layout.strides[1] * item_size(layout.dtype)
+    cdef int64_t wrap = length if call.settings.gather.negatives == FROM_THE_END else 0
+    cdef int64_t index_step = call.layouts[INDICES].strides[1], pick, row
+    cdef const int64_t* indices = <int64_t*>call.data[INDICES]
+    cdef const char* table = call.data[TABLE]
+    cdef char* out = call.data[PICKED]
+    for pick in range(first, end):
+        row = wrapped(indices[pick * index_step], wrap)
+        if <uint64_t>row < <uint64_t>length:
+            memcpy(out + pick * row_bytes, table + row * step, row_bytes)
+        else:
+            memset(out + pick * row_bytes, 0, row_bytes)
+            relaxed_store(&(<Call*>call).fault[0], 1)
+
+
+cdef bint gather_short_rows(const Call* call, int64_t first, int64_t end) noexcept nogil:
+    """Whether the picks are dense rows of one matrix, of a size that has a loop of its own."""
+    cdef const Layout* table = call.layouts[TABLE]
+    cdef int64_t row_bytes = table.shape[2] * item_size(table.dtype)
+    if table.shape[0] != 1 or table.shape[2] == 1:
+        return False
+    if table.strides[2] != 1 or call.layouts[INDICES].strides[2]:
+        return False
+    if row_bytes == 8:
+        copy_rows(call, first, end, 8)
+    elif row_bytes == 16:
+        copy_rows(call, first, end, 16)
+    elif row_bytes == 32:
+        copy_rows(call, first, end, 32)
+    elif row_bytes == 64:
+        copy_rows(call, first, end, 64)
+    else:
+        return False
+    count_path("gather: short rows")
+    return True
+
+
 cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
     cdef const int64_t* shape = call.layouts[PICKED].shape
     cdef const int64_t* by = call.layouts[TABLE].strides
@@ -122,6 +166,8 @@ cdef void gather_units(const Call* call, int64_t first, int64_t end, char* scrat
     cdef int64_t per_outer = ceil_div(shape[1], BLOCK) if single else shape[1], count = shape[2]
     cdef int64_t[3] steps = [at[1] if single else at[2], 0 if single else by[2], by[1]]
     cdef int64_t outer = first // per_outer, unit = first % per_outer, pick, _number
+    if gather_short_rows(call, first, end):
+        return
     count_path(
         "gather: whole rows" if steps[0] == 0 and steps[1] == 1
         else "gather: from a dense vector" if steps[0] == 1 and steps[1] == 0 and steps[2] == 1
@@ -179,8 +225,25 @@ cdef inline void combine(number* place, number new, int how) noexcept nogil:
         place[0] = new
     elif how == ADD or how == MULTIPLY:
         place[0] = old + new if how == ADD else old * new
-    else:
-        place[0] = new if new != new or (new < old if how == SMALLER else new > old) else old
+    else:  # in two steps, since the first is then an instruction and no branch
+        old = new if (new < old if how == SMALLER else new > old) else old
+        place[0] = new if new != new else old
+
+
+cdef inline void combine_row(
+    number* row, const number* values, int64_t count, int how
+) noexcept nogil:
+    cdef number quad[QUAD]
+    cdef int64_t at = 0, j
+    while count < SHORT_ROW and at + QUAD <= count:
+        for j in range(QUAD):
+            quad[j] = row[at + j]
+            combine(&quad[j], values[at + j], how)
+        for j in range(QUAD):
+            row[at + j] = quad[j]
+        at += QUAD
+    for j in range(at, count):
+        combine(row + j, values[j], how)
 
 
 cdef inline void scatter_rows(
@@ -237,8 +300,7 @@ cdef inline void scatter_into(
         for _pick in range(picks):
             row = wrapped(indices[0], wrap)
             if low <= row < high:
-                for j in range(inner):
-                    combine(table + row * inner + j, values[j], how)
+                combine_row(table + row * inner, values, inner, how)
             values, indices = values + value_step, indices + index_step
         return
     for _pick in range(picks):
