@@ -71,6 +71,19 @@ def embedding(draw, name):
     )
 
 
+@entry("message_passing", weight=2)
+def message_passing(draw, name):
+    """Rows that are gathered, scaled and added up, which a trace makes one sparse product."""
+    edges, heads, width = draw.size(draw.budget // 64), draw.integer(1, 3), draw.pick(4, 7, 16, 21)
+    nodes = draw.integer(edges // 20 + 1, edges + 1)
+    ends = [integers((edges,), 0, nodes) for _ in range(2)]
+    return Case(
+        lambda x, scales, sources, targets: x.at[targets].add(x[sources] * scales),
+        lambda x, scales, sources, targets: x.index_add(0, targets, x[sources] * scales),
+        [real((nodes, heads, width)), real((edges, heads, 1)), *ends],
+    )
+
+
 @entry("grouped_matmul", weight=2)
 def grouped_matmul(draw, name):
     def reference(x, weights):

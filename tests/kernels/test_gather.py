@@ -18,14 +18,14 @@ def test_the_tangent_of_an_embedding_has_zeros_for_the_padding_id():
 @pytest.mark.parametrize("wrap", [checks.plain, checks.replayed, checks.on(NumPyDevice())])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("order", ["C", "F"])
-@pytest.mark.parametrize("width", [1, 3, 70])
+@pytest.mark.parametrize("width", [1, 3, 4, 70])
 @pytest.mark.parametrize("shape", [(), (7,), (3, 5000)])
 def test_forward_mode_and_second_order_skip_the_padding_id(shape, width, order, dtype, wrap):
     ids = np.asarray(np.random.default_rng(1).integers(0, 5, shape) if shape else 0)
     check_padding_row_is_skipped(ids, width, dtype, order, wrap)
 
 
-@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("width", [1, 3, 4])
 def test_the_first_bad_index_is_named_at_any_thread_count(width, thread_counts):
     ids = np.zeros(50_000, np.int64)
     ids[[20_000, 45_000]] = 9, 7

@@ -126,3 +126,16 @@ def test_a_job_for_most_of_the_threads_is_cut_for_all_of_them(thread_counts):
             x = hg.ones((rows, 12288 * 2))
             _, (tasks,) = time_tasks(lambda x=x: x + x)
             assert len(tasks) % threads == 0 or 2 * len(tasks) < threads
+
+
+def test_a_sparse_product(thread_counts):
+    table, scales = normal(50, 70), normal(2500, 1)
+    sources, targets = np.random.default_rng(0).integers(0, 50, (2, 2500))
+    traced = hg.function(lambda x, s, i, j: [x.at[j].add(x[i] * s), (x[i] * x[j]).sum(1)])
+    given = [hg.asarray(x) for x in (table, scales, sources, targets)]
+    for _ in range(3):
+        traced(*given)
+    sums, dots = one_result(lambda: traced(*given), thread_counts, "sparse: scaled rows")
+    np.testing.assert_allclose(dots, (table[sources] * table[targets]).sum(1), 1e-5, 1e-5)
+    np.add.at(table, targets, table[sources] * scales)
+    np.testing.assert_allclose(sums, table, 1e-5, 1e-5)

@@ -131,10 +131,8 @@ def _histogram(x: Tensor, bins: int, low: float, high: float, dtype: str) -> Ten
 
 
 @rule("_grouped_mm transformers.grouped_mm_fallback")
-def _grouped_product(
-    x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, *_: object
-) -> Tensor:
+def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor, *options: object) -> Tensor:
     """The second name is the op that `transformers` calls in place of the first, when compiled."""
-    require(x.ndim == 2 and weights.ndim == 3 and bias is None, "a bias, or other groups than rows")
-    assert ends is not None
+    require(x.ndim == 2 and weights.ndim == 3, "groups other than of rows")
+    require(all(each is None for each in options), "a bias, or a dtype for the result")
     return ops.grouped_matmul(x, weights, ends)
