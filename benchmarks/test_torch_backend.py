@@ -4,7 +4,7 @@ import pytest
 
 from .cases import architectures
 from .cases.networks import HEADLINE
-from .cases.torch_loops import PUBLISHED, TwoPools, first_step_seconds
+from .cases.torch_loops import PUBLISHED, TwoPools, example_peak_megabytes, first_step_seconds
 from .cases.training import Step
 from .harness.arena import Entry, Pace
 from .harness.worker import call_in_new_process
@@ -34,6 +34,13 @@ def test_backend_first_step(bench, name):
     if "compile" in bench.peers:
         bound = call_in_new_process(first_step_seconds, case, "compile") / 3
     bench.figure(group, case.name, ours, "s", bound)
+
+
+def test_backend_gradient_checkpointing(bench):
+    group = "the peak memory of examples/finetune_in_pytorch.py"
+    bench.figure(group, "as it is", plain := call_in_new_process(example_peak_megabytes), "MB")
+    less = call_in_new_process(example_peak_megabytes, "--gradient-checkpointing")
+    bench.figure(group, "with gradient checkpointing", less, "MB", plain)
 
 
 @pytest.mark.parametrize("name", ["mobile", "llama"])

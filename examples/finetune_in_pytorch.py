@@ -28,6 +28,8 @@ def train(args: argparse.Namespace) -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
     if args.length > (context := model.config.max_position_embeddings):
         raise ValueError(f"--length {args.length} is more than the model's {context} tokens")
+    if args.gradient_checkpointing:
+        model.activation_checkpointing_enable()
     args.out.mkdir(parents=True, exist_ok=True)  # now, so that a bad folder costs no training
 
     forward = model if args.eager else torch.compile(model, backend="hotgrad")
@@ -56,6 +58,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name or a folder")
     parser.add_argument("--out", type=Path, default=Path("runs/finetune_in_pytorch"))
     parser.add_argument("--eager", action="store_true", help="run in PyTorch alone")
+    parser.add_argument(
+        "--gradient-checkpointing", action="store_true", help="save memory by running layers twice"
+    )
     parser.add_argument("--steps", type=positive, default=100)
     parser.add_argument("--batch-size", type=positive, default=4)
     parser.add_argument("--length", type=positive, default=128, help="tokens in each sequence")

@@ -1,11 +1,13 @@
 """Random PyTorch programs, on the back end and eagerly.
 
-They mix ops that hotgrad has with ops that it lacks, views, writes in place and `no_grad`, so they
-try the cutting of a graph, where the entries try single rules. Every tensor is a square matrix.
+They mix ops that hotgrad has with ops that it lacks, views, writes in place, `no_grad`, Functions,
+hooks, `vmap`, checkpoints and a float that changes. So they try the cutting of a graph, where the
+entries try single rules. Every tensor is a square matrix.
 """
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from hotgrad.torch import backend
 
@@ -45,12 +47,61 @@ STATEMENTS = [
     "{new} = {a}; {new}[0] = {b}[1].sin()",
     "with torch.no_grad(): {new} = {a} * {b}.cos()",
     "with torch.no_grad(): {new} = {a}.mul_(0.75)",
+    "{new} = {a} * weight + (1 - weight) * {b}",
+    "{new} = {a}.add({b}.cos(), alpha=weight)",
+    "{new} = Sloped.apply({a}, {b}.sin())",
+    "{new} = Reversed.apply({a}) * {b}.sigmoid()",
+    "{new} = {a} * {b}.cos(); v = {new}.sin(); hook({new}); {new} = {new} + v",
+    "{new} = unknown({a})",
+    "{new} = {b}; unknown_write({a})",
+    "{new} = torch.vmap(lambda p, q: (p * q).tanh() + p.mean(), (0, 1))({a}, {b})",
+    "{new} = torch.vmap(torch.func.grad(lambda p: p.sin().sum()))({a})",
+    "{new} = checkpoint(lambda p, q: (p @ q / len(p)).tanh(), {a}, {b}, use_reentrant=False)",
+    "{new} = checkpoint(lambda p: unknown(p.sin()) * weight, {a}, use_reentrant=False)",
 ]
 
 
+class Sloped(torch.autograd.Function):
+    """Its rule is not its derivative."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        out = (a + b).tanh()
+        ctx.save_for_backward(b, out * b)
+        return out
+
+    @staticmethod
+    def backward(ctx, g):
+        b, product = ctx.saved_tensors
+        return g * b, g * product
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, g: -g)
+
+
+def hook(x):
+    if x.requires_grad:
+        x.register_hook(torch.tanh)
+
+
+@torch.compiler.allow_in_graph
+def unknown(x):
+    return x.cos()
+
+
+@torch.compiler.allow_in_graph
+def unknown_write(x):
+    return x.mul_(0.5)
+
+
 def _function(statements, results):
-    source = "\n    ".join(["def program(x, y, z):", *statements, "return " + ", ".join(results)])
-    scope = {"torch": torch, "functional": torch.nn.functional}
+    source = "\n    ".join(
+        ["def program(x, y, z, weight):", *statements, "return " + ", ".join(results)]
+    )
+    names = Sloped, Reversed, hook, unknown, unknown_write, checkpoint
+    scope = {"torch": torch, "functional": torch.nn.functional} | {x.__name__: x for x in names}
     exec(source, scope)
     return source, scope["program"]
 
@@ -59,7 +110,7 @@ def _observed(program, arrays):
     """The results, the inputs afterwards, their gradients, and what a write to a result reaches."""
     leaves = [torch.tensor(array, requires_grad=True) for array in arrays[:2]]
     inputs = leaves[0], leaves[1] * 1, torch.tensor(arrays[2])
-    results = [*program(*inputs), *inputs]
+    results = [*program(*inputs, float(arrays[0].mean()) + 0.5), *inputs]
     loss = sum((at * y).sin().sum() for at, y in enumerate(results, start=1))
     gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
     before = [y.numpy(force=True).copy() for y in (*results, *gradients)]

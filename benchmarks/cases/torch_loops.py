@@ -1,13 +1,16 @@
 """Ordinary PyTorch loops, for the back end: our own models, and pretrained ones."""
 
 import os
+import sys
 import tempfile
 from dataclasses import dataclass
 
 import numpy as np
 
 from .. import frameworks
+from ..harness.machine import resident_megabytes
 from ..harness.timing import time_calls
+from ..harness.worker import ROOT
 from .data import integers
 from .training import Step, Training
 
@@ -96,3 +99,13 @@ def first_step_seconds(case, library):
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
         return time_calls(case.prepare(library))
+
+
+def example_peak_megabytes(*options):
+    """Of a process that runs a few steps of `examples/finetune_in_pytorch.py`."""
+    sys.path.append(str(ROOT / "examples"))
+    import finetune_in_pytorch
+
+    with tempfile.TemporaryDirectory() as folder:
+        finetune_in_pytorch.main([str(ROOT / "README.md"), "--out", folder, "--steps=3", *options])
+    return resident_megabytes(peak=True)

@@ -59,6 +59,7 @@ OPERANDS = {
     "factors": lambda x, y, w: torch.add(x, y, alpha=w).sub(x * y, alpha=2 * w),
     "comparisons": lambda x, y, w: (x * (y > w), (x * 9).long() <= 3 * w),
     "masks": lambda x, y, w: torch.where(x > 0, y, w) + x.masked_fill(y > 0, -w),
+    "two heads": lambda x, y, w: (x * w, y * w),
     "in place": lambda x, y, w: (x * y).mul_(w).add_(w),
     "integers": lambda x, y, w: x + (y * 9).long() * w,
 }
@@ -149,11 +150,22 @@ def halve_in_place(x):
     return x.mul_(0.5)
 
 
+@torch.compiler.nested_compile_region
+def region(x, y):
+    return (x * y).tanh()
+
+
 def with_a_hook(x, y):
     z = x * y
     early = z.exp()
     z.register_hook(lambda g: g.clamp(-0.1, 0.1))
     return early + z.sin()
+
+
+def with_a_hook_that_is_never_reached(x, y):
+    z = x * y
+    z.register_hook(torch.tanh)
+    return (z + 1).detach() * y
 
 
 def with_an_unknown_write(x, y):
@@ -214,6 +226,7 @@ BETWEEN = {
     "a Function that gives a view": sine_of(lambda x, y: Reversed.apply(x) * y),
     "a Function that writes": sine_of(lambda x, y: Doubled.apply(x) * x * y),
     "a hook": with_a_hook,
+    "a hook that is never reached": with_a_hook_that_is_never_reached,
     "an unknown write": with_an_unknown_write,
     "a cut in blocks": with_a_cut_in_blocks,
     "inference mode": with_inference_mode,
@@ -223,6 +236,7 @@ BETWEEN = {
     "jvp": sine_of(lambda x, y: torch.func.jvp(torch.tanh, (x,), (y,))[1]),
     "vmap of grad": sine_of(torch.vmap(torch.func.grad(lambda a, b: (a @ b).tanh()))),
     "cond": sine_of(lambda x, y: torch.cond(x.sum() > 0, torch.cos, torch.tanh, (y,)) * x),
+    "a nested region": sine_of(lambda x, y: region(region(x, y), y)),
     "a new leaf": sine_of(lambda x, y: x * torch.ones(6).requires_grad_() * y),
     "a checkpoint with PyTorch's op": sine_of(
         lambda x, y: checkpoint(lambda a: halve_in_place(a * y).tanh(), x)
@@ -338,6 +352,25 @@ def test_a_checkpoint_saves_only_its_inputs(inside):
     weights = sum(each.nbytes for each in layer.parameters())
     assert saved_bytes(lambda x: checkpoint(block, x)) <= 2 * x.nbytes + weights
     assert saved_bytes(block) > 16 * x.nbytes and len(calls) == 4
+
+
+def test_a_checkpoint_updates_running_statistics_as_in_eager_pytorch():
+    def states(wrap):
+        norm, x = nn.BatchNorm1d(6).double(), leaves()[0]
+        function = wrap(lambda x: checkpoint(lambda a: norm(a.sin()).tanh(), x))
+        (function(x) * function(2 * x)).sum().backward()
+        return x.grad, norm.state_dict()
+
+    torch.testing.assert_close(states(compiled), states(lambda function: function))
+
+
+@pytest.mark.parametrize("inside", [lambda x: x, halve_in_place], ids=["ours", "PyTorch's"])
+def test_a_checkpoint_s_input_must_not_change_before_it_runs_again(inside):
+    x, mask = leaves()[0], torch.ones(6)
+    y = compiled(lambda x, mask: checkpoint(lambda a, b: inside(a * b).sin(), x, mask))(x, mask)
+    mask.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 def test_a_checkpoint_under_autocast():

@@ -194,11 +194,12 @@ def test_the_pytorch_loop_learns_as_it_does_eagerly(tiny_gpt2, tmp_path, monkeyp
         torch.tensor([transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)]),
         [],
     )
-    for name, flags in ("compiled", []), ("eager", ["--eager"]):
+    runs = {"compiled": [], "eager": ["--eager"], "recomputing": ["--gradient-checkpointing"]}
+    for name, flags in runs.items():
         script.main([*map(str, arguments), "--out", str(folder / name), *flags])
         tuned = transformers.AutoModelForCausalLM.from_pretrained(folder / name)
         losses.append(tuned(ids[:, :16], labels=ids[:, :16]).loss.item())
-    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert losses == pytest.approx([losses[1]] * 3, rel=1e-3)
     assert losses[0] < 0.9 * tiny_gpt2[1](ids[:, :16], labels=ids[:, :16]).loss.item()
     for length, message in ((17, "model's 16 tokens"), (5000, "too few for --length 5000")):
         with pytest.raises(SystemExit, match=message):

@@ -33,6 +33,7 @@ from .known_calls import (
     is_plain,
 )
 from .modes import MODE_CALLS, visit_under_modes
+from .taped_passes import MODIFIED
 
 Function = Callable[..., Any]
 Translate = Callable[[fx.GraphModule], Function]
@@ -184,11 +185,26 @@ def _is_random(node: fx.Node) -> bool:
 
 
 def _checkpointed(function: Function, policy: Function = noop_context_fn) -> Function:
-    """Dynamo's own op would draw other random numbers when it runs the function again."""
+    """Under PyTorch's checkpoint. Dynamo's own op would draw other random numbers the second time.
+
+    Dynamo also makes buffers arguments, which PyTorch would not let the function itself write to.
+    """
 
     def checkpoint(*inputs: Any) -> Any:
+        held = {at: x for at, x in enumerate(inputs) if torch.is_tensor(x) and not x.requires_grad}
+        versions = {at: x._version for at, x in held.items() if not x.is_inference()}
+
+        def run(*given: Any) -> Any:
+            if any(held[at]._version != version for at, version in versions.items()):
+                raise RuntimeError(MODIFIED)
+            results = function(*(held.get(at, x) for at, x in enumerate(given)))
+            for at in [at for at, version in versions.items() if held[at]._version != version]:
+                del versions[at]
+            return results
+
+        others = [None if at in held else x for at, x in enumerate(inputs)]
         return torch_checkpoint.checkpoint(
-            function, *inputs, use_reentrant=False, early_stop=False, context_fn=policy
+            run, *others, use_reentrant=False, early_stop=False, context_fn=policy
         )
 
     return checkpoint
@@ -211,6 +227,24 @@ class _Checkpoint(Block):
         return outputs
 
 
+def _mark_floats(body: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Only the outermost graph's inputs say which tensors stand for Python's floats."""
+    for inner, outer in zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        inner.meta["grapharg"] = getattr(outer, "meta", {}).get("grapharg")
+
+
+def _take_region(call: fx.Node, translate: Translate | None) -> None:
+    """A `nested_compile_region` is an ordinary call, which Dynamo's own op cannot make."""
+    body, inputs = _body_of(call, 0), call.args[2:]
+    _mark_floats(body, inputs)
+    function = translate(body) if translate else body.forward
+
+    def nested_compile_region(*inputs: Any) -> Any:
+        return function(*inputs)
+
+    _become(call, nested_compile_region, inputs)
+
+
 def _is_one_part(graph: fx.Graph) -> bool:
     return len(set(partition.assign_parts(dict.fromkeys(segments.calls_of(graph))).values())) == 1
 
@@ -222,8 +256,7 @@ def _take_checkpoint(call: fx.Node, translate: Translate | None) -> None:
     if policy or not translate:
         _become(call, _checkpointed(body.forward, policy or noop_context_fn), inputs)
         return
-    for inner, outer in zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        inner.meta["grapharg"] = outer.meta.get("grapharg")  # type: ignore[union-attr]
+    _mark_floats(body, inputs)
     take_insides(body.graph, translate)
     body.recompile()
     graph = _traced_whole(body, _outputs_of(body.graph))
@@ -239,12 +272,11 @@ def _only_runs_ops(node: fx.Node) -> bool:
     return name_of(node) in _VMAP_CALLS or (is_known_call(node) and is_ordinary)
 
 
-def _may_run_again(node: fx.Node) -> bool:
-    """Whether a traced op writes to nothing, and autocast would not cast its operands once more."""
-    if not isinstance(node.target, OpOverload):
-        return True
-    is_cast = node.target.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCPU)
-    return not (node.target._schema.is_mutable or (is_cast and torch.is_autocast_enabled("cpu")))
+def _is_cast_again(node: fx.Node) -> bool:
+    """Whether autocast, whose casts a trace of `vmap` already has, would act on the op."""
+    op, key = node.target, torch.DispatchKey.AutocastCPU
+    is_listed = isinstance(op, OpOverload) and op.has_kernel_for_dispatch_key(key)
+    return is_listed and torch.is_autocast_enabled("cpu")
 
 
 def _take_vmap(region: list[fx.Node]) -> None:
@@ -260,7 +292,9 @@ def _take_vmap(region: list[fx.Node]) -> None:
     except Exception:  # whatever the cause, PyTorch can run it
         torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
         return
-    if all(map(_may_run_again, batched.graph.nodes)):
+    if not (
+        partition.written_inputs(batched.graph) or any(map(_is_cast_again, batched.graph.nodes))
+    ):
         batched.graph.eliminate_dead_code()  # what autograd saved
         batched.recompile()
 
@@ -290,6 +324,8 @@ def take_insides(graph: fx.Graph, translate: Translate) -> None:
             pass
         elif name_of(node) == "tag_activation_checkpoint":
             _take_checkpoint(node, None if node in fixed else translate)
+        elif name_of(node) == "invoke_subgraph":
+            _take_region(node, None if node in fixed else translate)
         elif name_of(node) == "autograd_function_apply" and node not in fixed:
             _take_function(node)
 

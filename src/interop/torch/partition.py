@@ -13,6 +13,7 @@ from torch.fx.passes.utils.fuser_utils import fuse_as_graphmodule
 from torch.utils._pytree import tree_leaves
 
 from .aten_nodes import (
+    as_number,
     example_of,
     has_side_effects,
     is_aten,
@@ -280,7 +281,16 @@ def assign_parts(reasons: Reasons) -> dict[fx.Node, int]:
             if node in reached:
                 results.setdefault(ours, reached[node])
             changed |= {at: x for x in _written_by(node) for at in memory_of(x)}
-    return parts
+    return parts | {x: parts[next(iter(x.users))] for x in parts if x.target is as_number}
+
+
+def _without_gradients(part: fx.Graph) -> list[bool]:
+    """For each input, whether it requires a gradient that the part cannot give.
+
+    Autograd must not see such an input, or it would call its hooks with None.
+    """
+    inputs, reached = part.find_nodes(op="placeholder"), _results_reached(list(part.nodes))
+    return [_requires_grad(node) and node not in reached for node in inputs]
 
 
 def split(
@@ -301,8 +311,12 @@ def split(
             name = f"hotgrad_{number}"
             part, taken, given = fuse_as_graphmodule(module, nodes, name, always_return_tuple=True)
             module.add_module(name, replace(part.graph))
+            inputs = [
+                graph.call_method("detach", (copies[node],)) if is_cut else copies[node]
+                for node, is_cut in zip(taken, _without_gradients(part.graph), strict=True)
+            ]
             # Calling the module itself would run the hooks that the user has set on all modules.
-            call = graph.call_method("forward", (graph.get_attr(name), *map(copies.get, taken)))
+            call = graph.call_method("forward", (graph.get_attr(name), *inputs))
             for place, node in enumerate(given):
                 copies[node] = graph.call_function(operator.getitem, (call, place))
         else:

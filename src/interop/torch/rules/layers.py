@@ -16,8 +16,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @rule("addmm baddbmm")
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    require(beta == alpha == 1, "factors other than 1")
-    return a @ b + bias
+    require(alpha != 0, "a factor of 0 for the product")
+    if beta == 0:  # then even a NaN in it is ignored
+        bias = ops.where(ops.zeros((), "bool"), bias, 0)
+    return (a @ b if alpha == 1 else (a @ b) * alpha) + (bias if beta in (0, 1) else bias * beta)
 
 
 @rule("scaled_dot_product_attention")
