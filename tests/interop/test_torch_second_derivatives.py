@@ -245,3 +245,38 @@ def test_under_autocast():
         loss.backward()
     for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
         assert (ours.grad - theirs.grad).abs().max() <= 8 * 2**-8 * theirs.grad.abs().max()
+
+
+def test_a_checkpoint_inside_the_compiled_function_repeats_its_mask():
+    def block(x):
+        return functional.dropout(x, 0.5) ** 3
+
+    ours = compiled(lambda x: checkpoint(block, x, use_reentrant=False))
+    for _ in range(3):
+        y = ours(x := leaf(4, 64))
+        (first,) = grad(y.sum(), x, create_graph=True)
+        torch.testing.assert_close([first, *grad(first.sum(), x)], [3 * y / x, 6 * y / x**2])
+
+
+class Language(nn.Module):
+    """It has the ops whose gradients are fused most: attention, a cell, and a wide loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.cell, self.head = nn.Embedding(600, 8), nn.LSTMCell(8, 8), nn.Linear(8, 600)
+
+    def forward(self, ids, weight):
+        x = functional.rms_norm(self.embed(ids), [8])
+        x = x + functional.scaled_dot_product_attention(x, x, functional.gelu(x), is_causal=True)
+        hidden, _ = self.cell(x.flatten(0, 1))
+        return weight * functional.cross_entropy(self.head(hidden), ids.flip(1).flatten())
+
+
+def test_a_penalty_on_the_weights_gradients_with_a_changing_float():
+    def loss(model, batch):
+        slopes = grad(value := model(*batch), list(model.parameters()), create_graph=True)
+        return value + sum(slope.square().sum() for slope in slopes)
+
+    torch.manual_seed(0)
+    batches = [(torch.randint(600, (2, 5)), 1 + step / 4) for step in range(4)]
+    check_training(Language(), batches, loss)
