@@ -87,7 +87,7 @@ def test_learning_through_two_steps_of_descent():
 
 def test_up_to_the_fourth_derivative_across_an_op_that_stays_in_pytorch():
     def function(x):
-        return (torch.special.erfcx((x + 1).tanh()) * x).softmax(-1)[:, 0].sum()
+        return ((x + 1).tanh().cummax(0).values * x).softmax(-1)[:, 0].sum()
 
     found = []
     for each in compiled(function), function:
@@ -263,7 +263,11 @@ class Language(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embed, self.cell, self.head = nn.Embedding(600, 8), nn.LSTMCell(8, 8), nn.Linear(8, 600)
+        self.embed, self.cell, self.head = (
+            nn.Embedding(600, 8),
+            nn.LSTMCell(8, 8),
+            nn.Linear(8, 600),
+        )
 
     def forward(self, ids, weight):
         x = functional.rms_norm(self.embed(ids), [8])
