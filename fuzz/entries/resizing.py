@@ -44,6 +44,19 @@ def transposed_convolution(draw, name):
     return Case(getattr(hg, name), getattr(functional, name), operands, options)
 
 
+@entry("generator_layer", weight=2)
+def generator_layer(draw, name):
+    """A GAN's first layer starts from one pixel, and its last makes a few channels."""
+    batch, inputs, *sides = draw.sizes(4, max(draw.budget // 100, 1))
+    strides = draw.integer(1, 3), draw.integer(2, 3)
+    window, is_first = [stride * draw.integer(1, 3) for stride in strides], draw.chance(0.4)
+    x = real((batch, inputs, *((1, 1) if is_first else sides)), -1, 1)
+    padding = [0 if is_first else draw.integer(0, (size - 1) // 2) for size in window]
+    operands = [x, real((inputs, draw.integer(1, 8), *window), -1, 1)]
+    options = {"stride": strides, "padding": padding}
+    return Case(hg.conv_transpose2d, functional.conv_transpose2d, operands, options)
+
+
 @entry("conv3d nn.Conv3d", weight=2)
 def volume_convolution(draw, name):
     taps, stride, dilation, padding = (

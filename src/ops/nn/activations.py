@@ -95,7 +95,7 @@ def _PRELU_SLOPE_GRAD(g: Tensor, x: Tensor) -> Tensor:
 @formula(
     cost=1,
     vjp=[
-        lambda g, x, slope: _PRELU_GRAD(g, x, slope),
+        lambda g, x, slope: where(x >= 0, g, g * slope),  # at zero, these take PyTorch's side
         None,
         lambda g, up, x: where(x >= 0, 0, g * up),
     ],

@@ -130,10 +130,27 @@ def _SIGMOID_CROSS_ENTROPY(x: Tensor, target: Tensor) -> Tensor:
     return STRONG_MULTIPLY(x, miss) + log1p(exp_nonpositive(-abs(x)))
 
 
+def _variance(p: Tensor) -> Tensor:
+    """`p * (1 - p)`, kept above zero as PyTorch's second derivatives keep it."""
+    return (p + _LEAST_VARIANCE) * (1 - p + _LEAST_VARIANCE)
+
+
+@formula(
+    cost=4,
+    vjp=[
+        lambda g, p, target: g * (p - target) / _variance(p),
+        lambda g, up, p, target: g * up * (p * p - 2 * p * target + target) / _variance(p) ** 2,
+        lambda g, up, p: -g * up / maximum((1 - p) * p, _LEAST_VARIANCE),
+    ],
+)
+def _BINARY_CROSS_ENTROPY_GRAD(up: Tensor, p: Tensor, target: Tensor) -> Tensor:
+    return up * (p - target) / maximum((1 - p) * p, _LEAST_VARIANCE)
+
+
 @formula(
     cost=16,
     vjp=[
-        lambda g, p, target: g * (p - target) / maximum((1 - p) * p, _LEAST_VARIANCE),
+        lambda g, p, target: _BINARY_CROSS_ENTROPY_GRAD(g, p, target),
         lambda g, p: g * (log1p(-p) - log(p)),
     ],
 )
