@@ -15,6 +15,7 @@ from torch.nn import functional  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_steps import assert_same, check_training, compiled  # noqa: E402
 
+from hotgrad.interop.torch.functional_passes import FunctionalPasses  # noqa: E402
 from hotgrad.torch import explain  # noqa: E402
 
 pytestmark = [pytest.mark.filterwarnings("error:hotgrad left"), pytest.mark.usefixtures("each_way")]
@@ -284,3 +285,44 @@ def test_a_penalty_on_the_weights_gradients_with_a_changing_float():
     torch.manual_seed(0)
     batches = [(torch.randint(600, (2, 5)), 1 + step / 4) for step in range(4)]
     check_training(Language(), batches, loss)
+
+
+class Cube(torch.autograd.Function):
+    """Its gradient is twice the true one, so that using the true one shows."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return 6 * g * ctx.saved_tensors[0] ** 2
+
+
+class Exponential(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("kind", [Cube, Exponential])
+def test_a_function_of_the_user_s(kind):
+    def function(x):
+        return kind.apply(x.sin()).cos()[0]
+
+    assert_same(penalty_s_gradient(compiled(function)), penalty_s_gradient(function))
+
+
+def test_a_rare_shape_s_derivatives_are_not_planned(each_way, monkeypatch):
+    planned, plan = [], FunctionalPasses.__init__
+    monkeypatch.setattr(
+        FunctionalPasses, "__init__", lambda *a, **k: planned.append(a) or plan(*a, **k)
+    )
+    penalty_s_gradient(compiled(torch.tanh))
+    assert len(planned) == (2 if each_way == "planned" else 0)

@@ -11,10 +11,11 @@ from ...core.dispatch import peek
 from ...core.tensor import Tensor, wrap
 from ...kernels.arrays.array import Array, scalar
 from ...kernels.arrays.buffers import Storage
+from ...kernels.arrays.planning import planned_like
 from ...tracing.plans import PlanCache
 from ...tracing.two_passes import Gradients
 from .functional_passes import FunctionalPasses
-from .second_derivatives import GradientPasses, KeptInputs, is_asked_for
+from .second_derivatives import GradientFunction, KeptInputs, is_asked_for
 from .shared_memory import as_ndarray, exported, has_moved, overwrite, shared, writable
 from .taped_passes import MODIFIED, TapedPasses
 from .threads import run_on_torch_threads
@@ -25,9 +26,19 @@ Outputs = Sequence[torch.Tensor]
 
 
 class Planned:
-    """`updated` lists the inputs whose new values follow the outputs."""
+    """`updated` lists the inputs whose new values follow the outputs.
 
-    def __init__(self, passes: FunctionalPasses, orders: Orders, updated: list[int]) -> None:
+    If the outputs are the gradients of another step's inputs, `gradients_of` lists those.
+    """
+
+    def __init__(
+        self,
+        passes: FunctionalPasses,
+        orders: Orders,
+        updated: list[int],
+        gradients_of: Sequence[int] = (),
+    ) -> None:
+        self.gradients_of = gradients_of
         self.passes, self.orders, self.updated = passes, orders, updated
         self.gradients = PlanCache[Planned](_MOST_GRADIENTS)  # for `create_graph=True`
 
@@ -37,12 +48,13 @@ class Planned:
 
 
 class Unplanned(NamedTuple):
-    """For one call, which fills in `updated`. Only `create_graph=True` needs its `plan`."""
+    """For one call, which fills in `updated`. Only `create_graph=True` may need its `plan`."""
 
     passes: TapedPasses
     orders: Orders
     updated: list[int]
     plan: Callable[[], Planned]
+    gradients_of: Sequence[int] = ()
 
 
 class _Seed:
@@ -130,7 +142,12 @@ class _AutogradFunction(torch.autograd.Function):
             checked = [tensors[at] for at in storages] if isinstance(way, Planned) else ()
             ctx.save_for_backward(holder, *checked)
         differentiable = way.passes.differentiable
-        if len(differentiable) < len(outputs):
+        ctx.zeros = {}
+        if way.gradients_of:  # in PyTorch, relu's has a derivative of zero, and not none at all
+            # Without a plan, an input may be one that no gradient reads, so its history is spared.
+            places = [at for at in wanted if isinstance(way, Planned) or tensors[at].is_leaf]
+            ctx.zeros = {at: (tensors[at].shape, tensors[at].dtype) for at in places}
+        elif len(differentiable) < len(outputs):
             others = [x for at, x in enumerate(outputs) if at not in differentiable]
             ctx.mark_non_differentiable(*others)
         ctx.set_materialize_grads(False)
@@ -143,6 +160,8 @@ class _AutogradFunction(torch.autograd.Function):
         dense = [g.to_dense() if g is not None and g.is_sparse else g for g in upstream]
         find = _differentiable_gradients if torch.is_grad_enabled() else _gradients
         found = find(ctx, dense)
+        for at in ctx.zeros.keys() - found.keys():
+            found[at] = torch.zeros(ctx.zeros[at][0], dtype=ctx.zeros[at][1], device="cpu")
         return None, None, None, *map(found.get, range(ctx.input_count))
 
 
@@ -177,26 +196,35 @@ def _differentiable_gradients(
     ctx: Any, upstream: Sequence[torch.Tensor | None]
 ) -> dict[int, torch.Tensor]:
     """The backward pass under `create_graph=True`. See `second_derivatives.py`."""
-    held = ctx.saved_tensors
-    first: Planned = ctx.way if isinstance(ctx.way, Planned) else ctx.way.plan()
+    held, way = ctx.saved_tensors, ctx.way
     kept: KeptInputs = ctx.kept if ctx.has_hooks else held[0].saved.kept
     from_hooks = held[ctx.saved_count :] if ctx.has_hooks else ()
-    given = {at: g for at in first.passes.differentiable if (g := upstream[at]) is not None}
-    asked = tuple([at for at in ctx.strides if is_asked_for(ctx.next_functions[at][0])])
-    tensors = [
-        torch.tensor([ctx.seed.value or 0], device="cpu"),
-        *kept.restored(first.passes.gradients_read, from_hooks),
-        *given.values(),
-    ]
-    inputs, wanted = (
-        list(map(shared, tensors)),
-        [at for at, x in enumerate(tensors) if x.requires_grad],
-    )
+    # Only a plan knows which inputs it can do without.
+    if isinstance(way, Unplanned) and (kept.modified() or has_saved_tensor_hooks()):
+        way = way.plan()
+    read = way.passes.gradients_read if isinstance(way, Planned) else range(ctx.input_count)
+    given = {at: g for at in way.passes.differentiable if (g := upstream[at]) is not None}
+    asked = {at: x for at, x in ctx.strides.items() if is_asked_for(ctx.next_functions[at][0])}
+    originals = kept.restored(read, from_hooks)
+    tensors = [torch.tensor([ctx.seed.value or 0], device="cpu"), *originals, *given.values()]
+    inputs = list(map(shared, tensors))
+    wanted = [at for at, x in enumerate(tensors) if x.requires_grad]
+    examples = [planned_like(peek(x)) for x in inputs]
+    specs, ends = [(x.shape, x.dtype) for x in examples[1:]], tuple(given)
+    specs = way.passes.input_specs if isinstance(way, Planned) else specs[: ctx.input_count]
+    function = GradientFunction(way.passes.function, specs, read, asked, ends)
 
-    def trace() -> Planned:
-        passes = GradientPasses(first.passes, asked, list(given), list(map(peek, inputs)), wanted)
-        return Planned(passes, [ctx.strides[at] for at in passes.places], [])
+    orders, places = function.orders, function.places
 
-    way = first.gradients.get((asked, tuple(given), *wanted), trace)
-    assert isinstance(way.passes, GradientPasses)
-    return dict(zip(way.passes.places, run_step(way, tensors, inputs, wanted), strict=True))
+    def plan() -> Planned:
+        # Narrowing it again would lose any custom gradient.
+        passes = FunctionalPasses(function, examples, wanted, len(asked), has_blocks=True)
+        return Planned(passes, orders, [], places)
+
+    step: Planned | Unplanned
+    if isinstance(way, Planned):
+        step = way.gradients.get((tuple(asked), ends, *wanted), plan)
+    else:
+        step = Unplanned(TapedPasses(function, wanted, len(asked)), orders, [], plan, places)
+    outputs = run_step(step, tensors, inputs, wanted)
+    return dict(zip(step.gradients_of, outputs, strict=True))

@@ -2,12 +2,13 @@
 
 What the forward pass saved cannot be differentiated, since its ops were fused. So the step is a
 function of the original inputs and the upstream gradients, which runs the forward pass again under
-a tape. It is planned like any other function, and so has derivatives of any order.
+a tape. It runs like any other function, planned if the forward pass was, and so has derivatives of
+any order.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +17,8 @@ from ...autodiff.tape import Tape
 from ...core.context import changed, context
 from ...core.dispatch import IDENTITY
 from ...core.tensor import Tensor, wrap
-from ...kernels.arrays.array import Array, scalar
-from ...tracing.two_passes import Gradients
-from .functional_passes import FunctionalPasses
+from ...kernels.arrays.array import scalar
+from .functional_passes import Function
 
 _UNKNOWN_VERSION = -1
 
@@ -97,49 +97,39 @@ def is_asked_for(step: Any) -> bool:
         return True
 
 
-def _zeros(shape: Sequence[int], dtype: Any) -> Tensor:
-    return wrap(scalar(0, dtype).broadcast_to(tuple(shape)))
+class GradientFunction:
+    """The gradient of a function of a seed and inputs, by the `asked` inputs, from the `ends`.
 
-
-class GradientPasses(FunctionalPasses):
-    """The two passes of the gradient of `passes`, by its `asked` inputs, from its `ends`.
-
-    The function takes the seed of the original call, the inputs that `gradients_read` lists, and
-    the upstream gradients. Its outputs are the gradients of the inputs in `places`.
+    It takes the seed, the inputs that `read` lists, and the upstream gradients. `specs` has
+    every input's shape and dtype, and `asked` maps places to strides. After a call, `places` lists
+    the inputs whose gradients it gave, and `orders` their strides.
     """
 
     def __init__(
         self,
-        passes: FunctionalPasses,
-        asked: Sequence[int],
+        original: Function,
+        specs: Sequence[tuple[Sequence[int], Any]],
+        read: Sequence[int],
+        asked: Mapping[int, Sequence[int]],
         ends: Sequence[int],
-        examples: Sequence[Array],
-        wanted: Sequence[int],
     ) -> None:
-        self.places: list[int] = []
-        original, specs, read = passes.function, passes.input_specs, passes.gradients_read
+        self._original, self._specs, self._read = original, specs, read
+        self._asked, self._ends = asked, ends
+        self.places, self.orders = list[int](), list[Sequence[int]]()
 
-        def function(tensors: list[Tensor]) -> list[Tensor]:
-            given, tape = dict(zip(read, tensors[1:], strict=False)), Tape()
-            inputs = [
-                IDENTITY(given[at] if at in given else _zeros(*spec))
-                for at, spec in enumerate(specs)
-            ]
-            for at in asked:
-                tape.follow(inputs[at])
-            with changed(recorders=(*context().recorders, tape)):
-                outputs = original([tensors[0], *inputs])
-            targets, sources = [outputs[at] for at in ends], [inputs[at] for at in asked]
-            found = tape.backward(targets, tensors[1 + len(read) :], sources, False)
-            self.places[:] = [at for at, g in zip(asked, found, strict=True) if g is not None]
-            return [IDENTITY(g) for g in found if g is not None]
-
-        super().__init__(function, examples, wanted, len(asked))
-        self._wanted, self._tracked = wanted, self.differentiable
-        # In PyTorch, a gradient such as relu's has a derivative of zero, and not none at all.
-        self.differentiable = list(range(len(self.places)))
-
-    def backward(self, saved: list[Tensor], upstream: Gradients) -> Gradients:
-        found = super().backward(saved, [upstream[at] for at in self._tracked])
-        pairs = zip(self._wanted, found, strict=True)
-        return [_zeros(*self.input_specs[at]) if g is None else g for at, g in pairs]
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        given, tape = dict(zip(self._read, tensors[1:], strict=False)), Tape()
+        inputs = [
+            IDENTITY(given[at] if at in given else wrap(scalar(0, dtype).broadcast_to((*shape,))))
+            for at, (shape, dtype) in enumerate(self._specs)
+        ]
+        sources = [inputs[at] for at in self._asked]
+        for source in sources:
+            tape.follow(source)
+        with changed(recorders=(*context().recorders, tape)):
+            outputs = self._original([tensors[0], *inputs])
+        targets = [outputs[at] for at in self._ends]
+        found = tape.backward(targets, tensors[1 + len(given) :], sources, False)
+        self.places[:] = [at for at, g in zip(self._asked, found, strict=True) if g is not None]
+        self.orders[:] = [self._asked[at] for at in self.places]
+        return [IDENTITY(g) for g in found if g is not None]

@@ -78,6 +78,11 @@ class TapedPasses:
         self._function, self._wanted, self._output_count = function, wanted, output_count
         self.differentiable: list[int] = []
 
+    def function(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Of the seed and the inputs. It repeats the forward pass's draws."""
+        with changed(runner=Seeded(lambda: tensors[0])):
+            return self._function(tensors[1:])
+
     def forward(
         self, inputs: list[Tensor], seed: Callable[[], Tensor]
     ) -> tuple[list[Tensor], Recording]:
