@@ -59,6 +59,10 @@ OPERANDS = {
     "factors": lambda x, y, w: torch.add(x, y, alpha=w).sub(x * y, alpha=2 * w),
     "comparisons": lambda x, y, w: (x * (y > w), (x * 9).long() <= 3 * w),
     "masks": lambda x, y, w: torch.where(x > 0, y, w) + x.masked_fill(y > 0, -w),
+    "blends": lambda x, y, w: x.lerp(y, w).addcmul(x, y, value=w).addcdiv(x, y.exp(), value=-w),
+    "fills": lambda x, y, w: (
+        x * torch.full_like(y, w) + y * torch.full((6,), w) * x.new_full((), w)
+    ),
     "two heads": lambda x, y, w: (x * w, y * w),
     "in place": lambda x, y, w: (x * y).mul_(w).add_(w),
     "integers": lambda x, y, w: x + (y * 9).long() * w,

@@ -27,6 +27,8 @@ _ARITHMETIC = set("add div eq ge gt le lt mul ne rsub sub".split())
 _CONVERTED = {
     "alpha": {"add", "rsub", "sub"},
     "value": {"addcdiv", "addcmul", "masked_fill"},
+    "weight": {"lerp"},
+    "fill_value": {"full", "full_like", "new_full"},
     "self": {"where"},
     "other": {"where"},
 }
