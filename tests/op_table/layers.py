@@ -202,6 +202,7 @@ ROWS = [
         embedding_bag,
         [
             Call(index(4, 2, 5), real(4, 3)),
+            Call(index(4, 2, 5), real(4, 3), mode="max"),
             Call(index(4, 7), real(4, 8), fixed([0, 2, 2], "int64"), mode="max"),
             Call(index(4, 7), real(4, 8), fixed([0, 1, 7], "int32"), padding_idx=1),
             Call(index(4, 2, 3), real(4, 8), mode="sum", per_sample_weights=real(2, 3)),

@@ -12,7 +12,7 @@ from ..arguments import named
 from ..basic import CONCAT
 from ..math.arithmetic import maximum
 from ..math.logic import CHECK_RANGE, isnan, where
-from ..math.reductions import cumulative_sum
+from ..math.reductions import argmax, cumulative_sum
 from ..shape.creation import arange, full, stop_gradient, zeros
 from ..shape.indexing import GATHER, SCATTER_ADD, pick
 from ..shape.manipulation import broadcast_to, repeat
@@ -91,6 +91,9 @@ def embedding_bag(
         if mode != "sum" or factors.shape != ids.shape:
             raise ValueError("per_sample_weights need mode 'sum', and the ids' shape")
         rows = rows * factors.reshape(ids.size, 1)
+    if mode == "max" and offsets is None and padding is None and ids.shape[1]:
+        rows = rows.reshape(*ids.shape, rows.shape[1])
+        return pick(rows, argmax(rows, 1, keepdims=True), 1, _NAME)[:, 0].astype(dtype)
     if offsets is None:
         bags, count = repeat(arange(ids.shape[0], device=ids.device), ids.shape[1]), ids.shape[0]
     else:

@@ -67,7 +67,7 @@ def _sort(x: Tensor, stable: bool | None, axis: int, descending: bool, dtype: st
 
 
 rule("argsort", takes="any")(lambda x, *order: _argsort(x, False, *order))
-rule("sort", "keyword", "any")(lambda x, *order, dtype: _sort(x, False, *order, dtype=dtype))
+rule("sort", "keyword", "any")(lambda x, axis, down, dtype: _sort(x, False, axis, down, dtype))
 rule("msort", "keyword", "any")(lambda x, dtype: _sort(x, False, 0, False, dtype)[0])
 
 

@@ -1,6 +1,7 @@
 """The rules for writing by indices. Most reshape the tensor, to write slices along one axis."""
 
 import math
+from functools import partial
 from typing import Any
 
 from .... import ops
@@ -48,7 +49,7 @@ def _keep_extremes_in_ops(
     base: Tensor, indices: Tensor, values: Tensor, axis: int, way: str, include_self: bool
 ) -> Tensor:
     base = base if include_self else SCATTER_SET(base, indices, values, axis)
-    return at(base, along(axis, indices), values, way)
+    return at(base, (slice(None),) * axis + (indices,), values, way)
 
 
 def _share_among_ties(
@@ -111,7 +112,7 @@ def _combined(
         return _KEEP_EXTREMES(x, indices, values, axis, _EXTREMES[way], include_self)
     x = x if include_self else _filled(x, indices, way == "prod", axis)
     if way == "prod":
-        return x.at[along(axis, indices)].multiply(values)
+        return x.at[(slice(None),) * axis + (indices,)].multiply(values)
     total = _added(x, indices, values, axis)
     if way == "sum":
         return total
@@ -148,12 +149,12 @@ def _scatter(
             others = others + steps.reshape(size, *[1] * (x.ndim - other - 1))
     own = WRAP(as_indices("scatter", indices), x.shape[axis], REFUSED, "scatter")
     places = own * math.prod(x.shape[axis + 1 :]) + others
-    flat = [each.reshape(each.size) for each in (x, places, values)]
-    return _combined(*flat, 0, way, include_self).reshape(x.shape)
+    flat, places, values = (each.reshape(each.size) for each in (x, places, values))
+    return _combined(flat, places, values, 0, way, include_self).reshape(x.shape)
 
 
-rule("scatter.src scatter.value", takes="alike")(lambda *given: _scatter(*given, "set"))
-rule("scatter_add", takes="alike")(lambda *given: _scatter(*given, "sum"))
+rule("scatter.src scatter.value", takes="alike")(partial(_scatter, way="set"))
+rule("scatter_add", takes="alike")(partial(_scatter, way="sum"))
 
 
 @rule("scatter.reduce scatter.value_reduce", takes="alike", differentiable=False)
