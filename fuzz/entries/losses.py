@@ -90,6 +90,11 @@ def linear_cross_entropy(draw, name):
     return Case(hg.linear_cross_entropy, reference, [*operands, bias], options, unit=unit)
 
 
+def binary_cross_entropy(p, target, reduction):
+    """PyTorch's own has second derivatives that are 1e-12 off."""
+    return functional.binary_cross_entropy_with_logits(p.logit(), target, reduction=reduction)
+
+
 @entry("sigmoid_cross_entropy binary_cross_entropy mse_loss huber_loss")
 def elementwise_loss(draw, name):
     shape, options = draw.shape(may_be_empty=False), {"reduction": draw.pick(*REDUCTIONS)}
@@ -97,7 +102,7 @@ def elementwise_loss(draw, name):
         theirs = functional.binary_cross_entropy_with_logits
         operands = [real(shape, -4, 4), real(shape, 0, 1)]
     elif name == "binary_cross_entropy":
-        theirs = functional.binary_cross_entropy
+        theirs = binary_cross_entropy
         operands = [real(shape, 0.05, 0.95), real(shape, 0.05, 0.95)]
     else:
         theirs, operands = getattr(functional, name), [grid(shape), grid(shape, offset=0.125)]

@@ -112,7 +112,7 @@ def batch_norm_of_huge_values(draw, name):
 @entry("fused_batch_norm", weight=6)
 def fused_batch_norm(draw, name):
     """A trace does a residual sum, an activation and a gate's gradient in the norm's passes."""
-    shape, kind = batch_shape(draw, 4), draw.pick("plain", "residual", "gated", "gated")
+    shape, kind = batch_shape(draw, 4), draw.pick("plain", "plain", "residual", "gated", "gated")
     activation = draw.pick("relu", "relu6", "hardswish")
     if kind == "gated" and draw.chance(0.3):  # a large image is then summed in pieces
         shape = 1, draw.integer(2, 6), draw.integer(23, 30), draw.integer(23, 30)
@@ -124,7 +124,9 @@ def fused_batch_norm(draw, name):
                 return y * ops.sigmoid(y.mean((2, 3)) + other[:, :, 0, 0])[:, :, None, None]
             # On a grid and with a variance of one, both libraries agree on where these bend.
             y = ops.batch_norm(x, *statistics(ops, x), weight, bias, eps=0.25)
-            return ops.relu(y + other) if kind == "residual" else getattr(ops, activation)(y) * other
+            return (
+                ops.relu(y + other) if kind == "residual" else getattr(ops, activation)(y) * other
+            )
 
         return run
 

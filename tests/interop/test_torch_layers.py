@@ -117,6 +117,30 @@ def test_losses(loss):
     assert_taken_and_the_same(loss, IMAGES)
 
 
+def test_a_certain_but_wrong_prediction_has_pytorch_s_finite_loss_and_gradient():
+    def loss(p):
+        return functional.binary_cross_entropy(p * 1, torch.tensor([1.0, 0.0, 1.0, 0.0]))
+
+    p = torch.tensor([0.0, 1.0, 1.0, 0.0], requires_grad=True)
+    assert "binary_cross_entropy" in explain(loss, p).on_hotgrad
+    ours, theirs = compiled(loss)(p), loss(p)
+    assert ours == theirs == 50
+    torch.testing.assert_close(torch.autograd.grad(ours, p), torch.autograd.grad(theirs, p))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"), [x for x in LAYERS if x[1][0] != 4][::3]
+)  # batched ones
+def test_layers_under_autocast_and_at_a_second_size(make, shape):
+    torch.manual_seed(0)
+    layer = make()
+    twin = compiled(copy.deepcopy(layer))
+    for batch in shape[0], shape[0] + 2:
+        x = torch.randn(batch, *shape[1:])
+        with torch.autocast("cpu"), torch._dynamo.config.patch(allow_rnn=True):
+            torch.testing.assert_close(twin(x), layer(x), rtol=0.03, atol=0.03)
+
+
 def test_the_places_of_maxima_are_never_in_the_padding():
     def pool(x):
         return functional.max_pool2d(x, 3, 2, 1, return_indices=True)

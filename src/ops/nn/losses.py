@@ -131,8 +131,9 @@ def _SIGMOID_CROSS_ENTROPY(x: Tensor, target: Tensor) -> Tensor:
 
 
 def _variance(p: Tensor) -> Tensor:
-    """`p * (1 - p)`, kept above zero as PyTorch's second derivatives keep it."""
-    return (p + _LEAST_VARIANCE) * (1 - p + _LEAST_VARIANCE)
+    """`p * (1 - p)`, kept above zero by PyTorch's margin, or by less where that would show."""
+    margin = _LEAST_VARIANCE**2 if p.dtype == "float64" else _LEAST_VARIANCE
+    return (p + margin) * (1 - p + margin)
 
 
 @formula(

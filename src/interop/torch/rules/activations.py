@@ -105,4 +105,4 @@ def _alpha_dropout(x: Tensor, p: float, training: bool, by_channel: bool = False
 
 
 rule("alpha_dropout")(_alpha_dropout)
-rule("feature_alpha_dropout")(lambda *arguments: _alpha_dropout(*arguments, by_channel=True))
+rule("feature_alpha_dropout")(lambda x, p, training: _alpha_dropout(x, p, training, True))

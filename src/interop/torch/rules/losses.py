@@ -77,9 +77,12 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 rule("mse_loss")(functools.partial(_loss, ops.mse_loss))
 rule("huber_loss")(lambda x, y, how, delta: _loss(ops.huber_loss, x, y, how, delta=delta))
 rule("smooth_l1_loss")(lambda x, y, how, beta: _loss(ops.huber_loss, x, y, how, delta=beta) / beta)
-rule("binary_cross_entropy")(
-    lambda x, y, weight, how: _loss(ops.binary_cross_entropy, x, y, how, weight)
-)
+
+
+@rule("binary_cross_entropy")
+def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, how: int) -> Tensor:
+    require(x.dtype != "float64", "float64")  # where PyTorch's second derivatives are 1e-12 off
+    return _loss(ops.binary_cross_entropy, x, target, how, weight)
 
 
 @rule("binary_cross_entropy_with_logits")

@@ -100,7 +100,7 @@ def _even_slides(x: Tensor, size: list[int]) -> list[Slide]:
         starts, ends = np.arange(new) * old // new, -(-np.arange(1, new + 1) * old // new)
         widths, steps = set((ends - starts).tolist()), set(np.diff(starts).tolist()) or {old}
         require(len(widths) == len(steps) == 1 and 0 not in steps, "windows of several sizes")
-        slides.append(Slide(*widths, *steps, 0))
+        slides.append(Slide(widths.pop(), steps.pop(), 0))
     return slides
 
 

@@ -67,12 +67,14 @@ def _plain_cell(activation: Activation, x: Tensor, hidden: Tensor, *weights: Ten
 
 @rule("lstm_cell", "result")
 def _lstm_cell(x: Tensor, state: list[Tensor], *weights: Tensor | None) -> list[Tensor]:
-    return list(step_cell(*_projections(x, tuple(state), 4, *weights), state=tuple(state)))
+    from_input, from_hidden = _projections(x, tuple(state), 4, *weights)
+    return list(step_cell(from_input, from_hidden, tuple(state)))
 
 
 @rule("gru_cell", "result")
 def _gru_cell(x: Tensor, hidden: Tensor, *weights: Tensor | None) -> Tensor:
-    return step_cell(*_projections(x, (hidden,), 3, *weights), state=(hidden,))[0]
+    from_input, from_hidden = _projections(x, (hidden,), 3, *weights)
+    return step_cell(from_input, from_hidden, (hidden,))[0]
 
 
 rule("lstm.input gru.input", "result")(functools.partial(_layers, functools.partial(recur, "rnn")))

@@ -17,7 +17,7 @@ def _nearest(old: int, new: int, step: float) -> Resize:
     """PyTorch's kernels choose pixels in three ways, and its gradient may not match its values."""
     places, single = np.arange(new), np.float32(step)
     ways = [places * step, (places * step).astype(np.float32), places.astype(np.float32) * single]
-    ways += [places * old // new] if new in (old, 2 * old) else []
+    ways += [places * (old / new)] if new in (old, 2 * old) else []
     chosen = np.minimum(np.array(ways).astype(np.int64), old - 1)
     require((chosen == chosen[0]).all(), "a factor at which PyTorch's kernels differ")
     return Resize("nearest", old, new, step)
