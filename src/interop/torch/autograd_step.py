@@ -122,6 +122,7 @@ class _AutogradFunction(torch.autograd.Function):
     ) -> Outputs:
         ctx.way, ctx.seed, ctx.has_hooks = way, _Seed(), has_saved_tensor_hooks()
         outputs, updates, saved = _forward(way, inputs, ctx.seed)
+        read: Sequence[int]
         if isinstance(way, Planned):
             read, used = way.passes.gradients_read, {peek(x).storage for x in saved}
             storages = {at: x for at, y in enumerate(inputs) if (x := peek(y).storage) in used}

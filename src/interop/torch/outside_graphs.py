@@ -19,7 +19,7 @@ class EagerOps(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, counts: Counter[str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._counts = counts
 
     @classmethod

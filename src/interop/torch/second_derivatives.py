@@ -92,7 +92,7 @@ class KeptInputs:
 def is_asked_for(step: Any) -> bool:
     """Whether the backward pass that is running needs the gradient that goes to this step."""
     try:
-        return bool(torch._C._will_engine_execute_node(step))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(step))
     except RuntimeError:  # its answer for a leaf that `torch.autograd.grad` was asked about
         return True
 
