@@ -123,8 +123,8 @@ def test_explain_gives_the_same_report_each_time_and_leaves_compiling_on():
 
 
 def test_explain_says_what_hotgrad_does_not_take():
-    report = explain(lambda x: functional.max_pool2d(x, 2, ceil_mode=True), torch.ones(1, 1, 3, 3))
-    assert report.reasons == {"max_pool2d": "hotgrad does not take dilation or ceil_mode"}
+    report = explain(lambda x: functional.rrelu(x, training=True), torch.ones(3))
+    assert report.reasons == {"rrelu": "hotgrad does not take random slopes"}
 
 
 def test_explain_counts_what_dynamo_leaves_outside_its_graphs():
