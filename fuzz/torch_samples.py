@@ -149,6 +149,7 @@ class Sample:
             first, args, kwargs = tree_unflatten(filled, structure)
             # A view that is returned would be left to PyTorch, and so its rule would go unchecked.
             results = tree_leaves(op(first, *args, **kwargs))
+            results = [y for y in results if y is not NotImplemented]  # no graph can return that
             return [y.clone() if torch.is_tensor(y) else y for y in results]
 
         self.function = function

@@ -52,7 +52,15 @@ def test_gradients_at_zeros_ties_and_outside_the_domain():
 
 def test_reductions_with_ties_and_nan():
     def reductions(x):
-        return [*x.max(1), *x.min(0, True), x[0].max(), x.nansum(1), x[0].norm(math.inf), x.sign()]
+        return [
+            *x.max(1),
+            *x.min(0, True),
+            x[0].max(),
+            x.nansum(1),
+            x.norm(math.inf),
+            x.norm(1, 1),
+            x.sign(),
+        ]
 
     check(reductions, torch.tensor([[3, 3, -3], [1, math.nan, -3]], requires_grad=True))
 

@@ -72,9 +72,12 @@ rule("rsub.Tensor rsub.Scalar", "result", "numbers")(lambda a, b, alpha: b - sca
 
 
 @rule("abs", "result", "numbers")
-def _abs(x: Tensor) -> Tensor:
+def absolute(x: Tensor) -> Tensor:
     """PyTorch's gradient at NaN is zero, which lets a loss mask out targets that are missing."""
-    return abs(ops.where(ops.isnan(x), ops.stop_gradient(x), x) if is_differentiated(x) else x)
+    if not is_differentiated(x):
+        return abs(x)
+    is_nan = ops.isnan(x)
+    return ops.where(is_nan, math.nan, abs(ops.where(is_nan, 0, x)))
 
 
 @rule("pow.Tensor_Scalar", "result", "numbers")

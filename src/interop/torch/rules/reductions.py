@@ -9,6 +9,7 @@ from .... import ops
 from ....core.dispatch import is_differentiated
 from ....core.tensor import Tensor
 from ..aten_rules import require, rule
+from .elementwise import absolute
 
 
 def _axes(axes: Sequence[int] | None) -> tuple[int, ...] | None:
@@ -122,6 +123,7 @@ def _norm(
     x: Tensor, order: float | None, axes: list[int] | None = None, keep: bool = False, *_: object
 ) -> Tensor:
     require(x.size and (order is None or order >= 1), "an empty tensor, or an order below 1")
+    x = absolute(x) if order in (1, math.inf) else x  # for PyTorch's gradient at NaN
     return ops.norm(x, _axes(axes), keep, ord=2 if order is None else order)
 
 
