@@ -4,6 +4,7 @@ import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import torch
 from torch import fx
@@ -82,7 +83,8 @@ def _fits_in_place(node: fx.Node) -> bool:
         made = node.target(*args, **kwargs)  # type: ignore[operator]
     except RuntimeError:
         return False
-    return bool(made.dtype == args[0].dtype and str(made.shape) == str(args[0].shape))
+    operand: Any = args[0]
+    return bool(made.dtype == operand.dtype and str(made.shape) == str(operand.shape))
 
 
 def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:

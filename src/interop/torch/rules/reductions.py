@@ -123,7 +123,8 @@ def _norm(
     x: Tensor, order: float | None, axes: list[int] | None = None, keep: bool = False, *_: object
 ) -> Tensor:
     require(x.size and (order is None or order >= 1), "an empty tensor, or an order below 1")
-    x = absolute(x) if order in (1, math.inf) else x  # for PyTorch's gradient at NaN
+    if order in (1, math.inf):  # for PyTorch's gradient at NaN
+        return (ops.sum if order == 1 else ops.max)(absolute(x), _axes(axes), keep)
     return ops.norm(x, _axes(axes), keep, ord=2 if order is None else order)
 
 
