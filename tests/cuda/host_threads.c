@@ -1,4 +1,7 @@
 // A GPU's threads on the CPU, for host_driver.py: blocks run in turn, and their threads as fibres.
+// Switching contexts makes a system call, so a context only starts a fibre, and jumps resume it.
+#undef _FORTIFY_SOURCE
+#include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +11,8 @@ enum { WARP = 32, MOST = 1024, STACK = 1 << 16 };
 enum { READY, AT_BARRIER, AT_SHUFFLE, DONE };
 
 static int thread, block, threads, blocks, states[MOST], lanes[2][MOST], turns[MOST];
-static ucontext_t scheduler, fibres[MOST];
+static long started[MOST];
+static jmp_buf scheduler, fibres[MOST];
 static char stacks[MOST][STACK];
 static void (*kernel)(void *), *arguments;
 
@@ -27,7 +31,7 @@ int signbitf(float x) { return __builtin_signbit(x); }
 
 static void wait_at(int state) {
     states[thread] = state;
-    swapcontext(&fibres[thread], &scheduler);
+    if (!_setjmp(fibres[thread])) _longjmp(scheduler, 1);
 }
 
 void host_barrier(void) { wait_at(AT_BARRIER); }
@@ -40,8 +44,20 @@ int host_shuffle(int value, int lane) {
 }
 
 static void run_thread(void) {
-    kernel(arguments);
-    states[thread] = DONE;
+    for (;;) {
+        kernel(arguments);
+        wait_at(DONE);
+    }
+}
+
+static void resume(void) {
+    static ucontext_t start;
+    if (_setjmp(scheduler)) return;
+    if (started[thread]++) _longjmp(fibres[thread], 1);
+    getcontext(&start);
+    start.uc_stack = (stack_t){.ss_sp = stacks[thread], .ss_size = STACK};
+    makecontext(&start, run_thread, 0);
+    setcontext(&start);
 }
 
 // Lets a group go on if all of it waits at `state`.
@@ -54,20 +70,16 @@ static int release(int first, int count, int state) {
 
 // Fails if some threads wait for others that never come.
 static int run_block(void) {
-    for (thread = 0; thread < threads; thread++) {
-        getcontext(&fibres[thread]);
-        fibres[thread].uc_stack = (stack_t){.ss_sp = stacks[thread], .ss_size = STACK};
-        fibres[thread].uc_link = &scheduler;
-        makecontext(&fibres[thread], run_thread, 0);
-        states[thread] = READY, turns[thread] = 0;
-    }
+    for (thread = 0; thread < threads; thread++) states[thread] = READY, turns[thread] = 0;
     for (int moving = 1; moving;) {
         for (thread = threads - 1; thread >= 0; thread--)
-            if (states[thread] == READY) swapcontext(&scheduler, &fibres[thread]);
+            if (states[thread] == READY) resume();
         moving = release(0, threads, AT_BARRIER);
         for (int first = 0; first < threads; first += WARP) moving |= release(first, WARP, AT_SHUFFLE);
     }
-    return !release(0, threads, DONE);
+    if (release(0, threads, DONE)) return 0;
+    memset(started, 0, sizeof started);
+    return 1;
 }
 
 int launch(void (*entry)(void *), void (*poison_shared)(void), void *packed, int grid, int count,

@@ -1,4 +1,4 @@
-"""All that a kernel may call. It is compiled for a GPU, or runs under Numba's simulator.
+"""All that a kernel may call. It is compiled for a GPU, or runs as Python in `simulator/`.
 
 Kernels take pointers, int64 and floats, and tuples of int64. A literal such as 0.5 is a float64,
 and would widen float32 arithmetic, so kernels write `real(0.5)`.

@@ -1,1 +1,1 @@
-"""Stand-ins for the driver and the GPU's threads, on Numba's simulator."""
+"""Stand-ins for the driver and the GPU's threads, used if NUMBA_ENABLE_CUDASIM is 1."""

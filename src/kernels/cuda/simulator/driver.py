@@ -1,4 +1,4 @@
-"""The CUDA driver's functions on Numba's simulator, so that all above them runs unchanged.
+"""The CUDA driver's functions on a simulated GPU, so that all above them runs unchanged.
 
 Work runs as late as the driver's rules allow: only when the host waits for its stream, or for
 something that waits for it. All host memory counts as pinned, so a copy reads it that late too.

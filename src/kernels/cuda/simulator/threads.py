@@ -1,4 +1,4 @@
-"""The primitives of `language.py`, under Numba's simulator, where each thread is Python's.
+"""The primitives of `language.py`, run as Python, with a greenlet for each thread.
 
 Every access is checked against its allocation, and fresh memory holds NaN.
 """
@@ -6,21 +6,18 @@ Every access is checked against its allocation, and fresh memory holds NaN.
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
-import sys
-import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numba import cuda
+from greenlet import getcurrent, greenlet
 from numpy.typing import NDArray
 
 _WARP = 32
-_PATIENCE = 120  # seconds at a barrier that some thread never reaches
-_own = threading.local()
-_lock = threading.Lock()
+_launches = itertools.count()
 
 
 class Memory:
@@ -111,42 +108,48 @@ def registers(kind: Any, count: int) -> SimulatedPointer:
 
 
 class _Block:
-    def __init__(self, count: int, room: int) -> None:
-        self.room = np.full(room, 0xFF, np.uint8)
-        self.barrier, self.memory = threading.Barrier(count), dict[int, SimulatedPointer]()
-        self.warps = [threading.Barrier(_WARP) for _ in range(count // _WARP)]
+    def __init__(self, number: int, grid: int, count: int, room: int) -> None:
+        self.number, self.grid, self.count = number, grid, count
+        self.room, self.memory = np.full(room, 0xFF, np.uint8), dict[int, SimulatedPointer]()
         self.lanes: list[list[Any]] = [[None] * count, [None] * count]
+        self.scheduler = getcurrent()
+
+
+class _Thread(greenlet):
+    """Switching to it gives where it stopped: "barrier", "shuffle", or None at its end."""
+
+    def __init__(self, work: Callable[[], None], group: _Block, number: int) -> None:
+        super().__init__(work)
+        self.group, self.number, self.declared, self.turn = group, number, 0, 0
+
+
+_own: Callable[[], Any] = getcurrent
+
+
+def _run_warp(warp: list[_Thread]) -> set[str | None]:
+    """As far as it can go alone, so that a missing barrier shows. Returns where it stopped."""
+    while (stops := {each.switch() for each in warp}) == {"shuffle"} and len(warp) == _WARP:
+        pass
+    return stops
 
 
 def launch(
     source: Callable[..., None], grid: int, count: int, room: int, arguments: list[Any]
 ) -> None:
-    groups = [_Block(count, room) for _ in range(grid)]
+    """Blocks, warps and lanes take turns, in an order that is reversed at each launch."""
 
-    def kernel() -> None:
-        me: Any = threading.current_thread()
-        _own.thread, _own.threads = me.threadIdx.x, count
-        _own.block, _own.blocks = me.blockIdx.x, grid
-        _own.group, _own.declared, _own.turn = groups[me.blockIdx.x], 0, 0
-        try:
-            with np.errstate(all="ignore"):
-                source(*arguments)
-        except threading.BrokenBarrierError:
-            if not failures:
-                raise
-        except BaseException as error:
-            failures.append(error)
-            for barrier in (_own.group.barrier, *_own.group.warps):
-                barrier.abort()
+    def work() -> None:
+        with np.errstate(all="ignore"):
+            source(*arguments)
 
-    failures, interval = list[BaseException](), sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)  # the simulator polls its threads
-    try:
-        cuda.jit(kernel)[grid, count]()
-    finally:
-        sys.setswitchinterval(interval)
-    if failures:
-        raise failures[0]
+    order = 1 if next(_launches) % 2 else -1
+    for number in range(grid)[::order]:
+        group = _Block(number, grid, count, room)
+        members = [_Thread(work, group, at) for at in range(count)]
+        warps = [members[at : at + _WARP][::order] for at in range(0, count, _WARP)][::order]
+        while (stops := set().union(*map(_run_warp, warps))) != {None}:
+            if stops != {"barrier"}:
+                raise RuntimeError("some threads of a kernel wait for others that never come")
 
 
 def device_function(function: Any) -> Any:
@@ -154,23 +157,23 @@ def device_function(function: Any) -> Any:
 
 
 def thread() -> Any:
-    return _own.thread
+    return _own().number
 
 
 def block() -> Any:
-    return _own.block
+    return _own().group.number
 
 
 def threads() -> Any:
-    return _own.threads
+    return _own().group.count
 
 
 def blocks() -> Any:
-    return _own.blocks
+    return _own().group.grid
 
 
 def sync_block() -> None:
-    _own.group.barrier.wait(_PATIENCE)
+    _own().group.scheduler.switch("barrier")
 
 
 def fence() -> None:
@@ -179,20 +182,24 @@ def fence() -> None:
 
 def shuffle(value: Any, lane: int) -> Any:
     """Two sets of slots take turns, so that one barrier is enough."""
-    _own.turn, warp = 1 - _own.turn, _own.thread // _WARP
-    lanes = _own.group.lanes[_own.turn]
-    lanes[_own.thread] = value
-    _own.group.warps[warp].wait(_PATIENCE)
-    return lanes[warp * _WARP + lane % _WARP]
+    own = _own()
+    own.turn = 1 - own.turn
+    lanes = own.group.lanes[own.turn]
+    lanes[own.number] = value
+    own.group.scheduler.switch("shuffle")
+    return lanes[own.number // _WARP * _WARP + lane % _WARP]
 
 
 def shared(kind: Any, count: int) -> Any:
-    _own.declared += 1
-    return _own.group.memory.setdefault(_own.declared, registers(kind, count))
+    own = _own()
+    own.declared += 1
+    if own.declared not in own.group.memory:
+        own.group.memory[own.declared] = registers(kind, count)
+    return own.group.memory[own.declared]
 
 
 def launch_shared(kind: Any) -> Any:
-    return SimulatedPointer(_own.group.room.view(kind))
+    return SimulatedPointer(_own().group.room.view(kind))
 
 
 def _vector_at(pointer: SimulatedPointer, index: int, width: int) -> range:
@@ -242,16 +249,14 @@ def scale_bits(high: int, low: int, span: int) -> int:
 
 
 def atomic_add(pointer: SimulatedPointer, index: int, value: Any) -> Any:
-    with _lock:
-        old = pointer[index]
-        pointer[index] = old + value
+    old = pointer[index]
+    pointer[index] = old + value
     return old
 
 
 def compare_and_swap(pointer: SimulatedPointer, index: int, expected: int, value: int) -> Any:
-    with _lock:
-        old = pointer[index]
-        pointer[index] = value if old == expected else old
+    old = pointer[index]
+    pointer[index] = value if old == expected else old
     return old
 
 
