@@ -377,6 +377,20 @@ def test_a_checkpoint_s_input_must_not_change_before_it_runs_again(inside):
         y.sum().backward()
 
 
+def test_a_tensor_that_a_checkpointed_block_stores_has_its_gradient(parts):
+    losses = []
+
+    def block(a, b):
+        losses.append((hidden := (a * b).tanh()).square().mean())
+        return hidden.exp()
+
+    def function(x, y):
+        return checkpoint(block, x, y) + losses.pop()
+
+    check(compiled(function), function)
+    assert parts
+
+
 def test_a_checkpoint_under_autocast():
     def function(x, y):
         with torch.autocast("cpu"):

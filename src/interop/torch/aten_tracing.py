@@ -21,7 +21,7 @@ from .aten_nodes import UNDER_AUTOCAST, Block, example_of, is_aten, name_of, nam
 from .known_calls import DATA_ATTRIBUTE, dynamo_example, is_plain
 from .modes import following_modes
 
-READS_DATA = "hotgrad_data"  # in the `meta` of a `detach` that stands for `.data`
+_READS_DATA = "hotgrad_data"  # in the `meta` of a `detach` that stands for `.data`
 _METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default  # which Dynamo's guards make too
 
 
@@ -95,7 +95,7 @@ class _AsEager(fx.Interpreter):
             if isinstance(held, FakeTensor):
                 raise UntraceableError(n, "it makes a tensor in a way that cannot be traced")
             node.meta[UNDER_AUTOCAST] = torch.is_autocast_enabled("cpu")
-            node.meta[READS_DATA] = n.target is DATA_ATTRIBUTE and name_of(node) == "detach"
+            node.meta[_READS_DATA] = n.target is DATA_ATTRIBUTE and name_of(node) == "detach"
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -145,6 +145,6 @@ def copy_for_pytorch(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.No
         return graph.call_method("detach", (copies[each],)) if is_cut else copies[each]
 
     copy = graph.node_copy(node, argument)
-    if node.meta.get(READS_DATA):
+    if node.meta.get(_READS_DATA):
         copy.target = DATA_ATTRIBUTE
     return copy

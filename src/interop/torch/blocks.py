@@ -59,7 +59,7 @@ def _traced_whole(body: fx.GraphModule, outputs: Sequence[Any]) -> fx.Graph | No
         graph.find_nodes(op="get_attr")
         or not all(is_plain(dynamo_example(x)) for x in (*inputs, *outputs))
         or segments.unknown_calls(graph)
-        or segments.before_changes_of_layout(graph)
+        or segments.before_unseen_changes(graph)
         or has_changing_floats(inputs)
     ):
         return None
@@ -312,7 +312,7 @@ def take_insides(graph: fx.Graph, translate: Translate) -> None:
             graph.erase_node(node)
         elif name_of(node) == "lazy_load_decompositions":  # which Dynamo has called by now
             graph.erase_node(node)
-    fixed = segments.before_changes_of_layout(graph) | segments.before_unseen_writes(graph)
+    fixed = segments.before_unseen_changes(graph)
     regions = segments.transformed_regions(graph)
     starts = {region[0]: region for region in regions if fixed.keys().isdisjoint(region)}
     transformed = {node for region in regions for node in region}

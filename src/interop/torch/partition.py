@@ -26,7 +26,7 @@ from .aten_nodes import (
     out_of_place,
     why_not,
 )
-from .aten_tracing import READS_DATA, copy_for_pytorch
+from .aten_tracing import copy_for_pytorch
 from .changing_numbers import pass_as_tensors
 
 Reasons = dict[fx.Node, str | None]
@@ -87,7 +87,7 @@ def _fits_in_place(node: fx.Node) -> bool:
     return bool(made.dtype == operand.dtype and str(made.shape) == str(operand.shape))
 
 
-def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
+def _make_out_of_place(graph: fx.Graph) -> None:
     """Turn `x += y` and `relu_(x)` into `x + y` and `relu(x)`, where `x` has no other name."""
     owners: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -98,7 +98,7 @@ def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
                 owners[storage].append(node)
     order = {node: place for place, node in enumerate(graph.nodes)}
     modes = [order[x] for x in graph.nodes if x.op == "call_function" and has_side_effects(x)]
-    for node in [each for each in graph.nodes if each not in staying]:
+    for node in list(graph.nodes):
         if len(written := _written_by(node)) != 1 or written[0] is not node.args[0]:
             continue
         # A view that is made later is one of the new value.
@@ -120,20 +120,6 @@ def _make_out_of_place(graph: fx.Graph, staying: set[fx.Node]) -> None:
             else:
                 node.meta[_WAS_IN_PLACE] = True
                 written[0].replace_all_uses_with(node, lambda user: order[user] > order[node])  # noqa: B023
-
-
-def _exposed_to_unseen_writes(graph: fx.Graph) -> set[fx.Node]:
-    """The ops that use a tensor before a write through `.data`, which autograd does not notice.
-
-    Their gradients then depend on exactly which tensors PyTorch saves.
-    """
-    reached = _memory(node for node in graph.nodes if node.meta.get(READS_DATA))
-    later, exposed = set[Hashable](), set[fx.Node]()
-    for node in reversed(list[fx.Node](graph.nodes if reached else ())):
-        if later & _memory([node, *node.all_input_nodes]):
-            exposed.add(node)
-        later |= reached & _memory(_written_by(node))
-    return exposed
 
 
 def _requires_grad(node: fx.Node) -> bool:
@@ -212,8 +198,7 @@ def _hand_out_real_views(graph: fx.Graph, reasons: Reasons) -> None:
 
 def reasons_to_stay(graph: fx.Graph) -> Reasons:
     """For each op, why it stays in PyTorch, or None if hotgrad runs it."""
-    exposed = _exposed_to_unseen_writes(graph)
-    _make_out_of_place(graph, exposed)
+    _make_out_of_place(graph)
     _mark_returned(graph)
     written, reasons = _written_memory(graph), Reasons()
     for node in (each for each in graph.nodes if each.op == "call_function"):
@@ -223,8 +208,6 @@ def reasons_to_stay(graph: fx.Graph) -> Reasons:
             reasons[node] = reasons.get(node.all_input_nodes[0], "its input is PyTorch's")
         elif _base_of(node) and memory_of(node) & written:
             reasons[node] = "it is a view of a tensor that is written to"
-        elif node in exposed:
-            reasons[node] = "it uses a tensor that is later written to through .data"
         else:
             reasons[node] = why_not(node)
         if reasons[node] is None and any(x.op != "placeholder" for x in _written_by(node)):

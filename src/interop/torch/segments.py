@@ -94,7 +94,7 @@ def transformed_regions(graph: fx.Graph) -> list[list[fx.Node]]:
     return regions
 
 
-def before_changes_of_layout(graph: fx.Graph) -> Staying:
+def _before_changes_of_layout(graph: fx.Graph) -> Staying:
     """Dynamo's example of a tensor has its last layout, which is no guide to the earlier calls."""
     staying, changes = Staying(), dict[int, str]()
     for node in reversed(calls_of(graph)):
@@ -106,11 +106,10 @@ def before_changes_of_layout(graph: fx.Graph) -> Staying:
     return staying
 
 
-def before_unseen_writes(graph: fx.Graph) -> Staying:
+def _before_writes_through_data(graph: fx.Graph) -> Staying:
     """The calls that use a tensor up to a write through `.data`, which autograd does not notice.
 
-    Their gradients depend on exactly which tensors PyTorch saves. `partition.py` sees to this in a
-    graph that is one segment.
+    Their gradients depend on exactly which tensors PyTorch saves.
     """
 
     def memory(*nodes: fx.Node) -> set[Hashable]:
@@ -127,6 +126,10 @@ def before_unseen_writes(graph: fx.Graph) -> Staying:
         if later & memory(node, *node.all_input_nodes):
             staying[node] = "it uses a tensor that is later written to through .data"
     return staying
+
+
+def before_unseen_changes(graph: fx.Graph) -> Staying:
+    return _before_changes_of_layout(graph) | _before_writes_through_data(graph)
 
 
 def unknown_calls(graph: fx.Graph) -> Staying:

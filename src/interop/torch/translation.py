@@ -61,8 +61,6 @@ def _translate_segments(
                 staying.update({x: str(error) for x in segment if x.name == error.name})
 
     while True:
-        if len(staying) > len(floats) or any(isinstance(x.target, Block) for x in graph.nodes):
-            staying |= segments.before_unseen_writes(graph)
         starts = {segment[0]: segment for segment in segments.segments_of(graph, staying)}
         count = len(staying)
         visit_under_modes(graph.nodes, visit)
@@ -75,7 +73,7 @@ def _translate(module: fx.GraphModule, note: Note) -> Function:
     graph = module.graph
     blocks.take_insides(graph, lambda body: translate(body, note))
     floats = changing_numbers.read_floats_first(graph)
-    staying = segments.unknown_calls(graph) | segments.before_changes_of_layout(graph)
+    staying = segments.unknown_calls(graph) | segments.before_unseen_changes(graph)
     staying |= dict.fromkeys(floats, "")
     for extract, (function, notes) in _translate_segments(graph, staying, floats):
         if function:
