@@ -97,7 +97,7 @@ FUNCTIONS = {
         functional.mish(x),
         x.chunk(2, 1)[0] * 2,
     ),
-    "left to PyTorch": lambda x, y: torch.lgamma((x * y).exp()).cummax(1).values @ y.T,
+    "left to PyTorch": lambda x, y: torch.sinc((x * y).exp()).cummax(1).values @ y.T,
     "another dtype": lambda x, y: (x.half() * 2).double() + y,
     "ignored rows": lambda x, y: functional.cross_entropy(x * y, LABELS, label_smoothing=0.1),
     "all rows ignored": lambda x, y: functional.cross_entropy(x, LABELS * 0 - 100),
@@ -125,9 +125,9 @@ def test_sizes_that_change():
 
 def test_explain_lists_what_stayed():
     explanation = explain(FUNCTIONS["left to PyTorch"], *leaves())
-    assert {"lgamma", "cummax"} == explanation.in_pytorch.keys()
+    assert {"sinc", "cummax"} == explanation.in_pytorch.keys()
     assert {"mul", "exp", "matmul"} <= explanation.on_hotgrad.keys()
-    assert "lgamma (1): hotgrad has no such op" in str(explanation)
+    assert "sinc (1): hotgrad has no such op" in str(explanation)
 
 
 def test_tied_weights_and_a_norm_that_is_used_twice():
