@@ -2,7 +2,7 @@
 
 import pytest
 
-from .cases import architectures
+from .cases import architectures, changing_shapes
 from .cases.networks import HEADLINE
 from .cases.torch_loops import PUBLISHED, TwoPools, example_peak_megabytes, first_step_seconds
 from .cases.training import Step
@@ -68,3 +68,14 @@ def test_backend_architectures(bench, name):
 def test_backend_second_derivatives(bench, name):
     group, case = "the PyTorch back end on second derivatives", architectures.ArchitectureStep(name)
     bench.race_peers(group, case, ["torch"], Pace(6, 0.15), BACKEND)
+
+
+@pytest.mark.parametrize("name", changing_shapes.RACES)
+def test_backend_changing_shapes(bench, name):
+    eager, ours = call_in_new_process(changing_shapes.RACES[name])
+    bench.row("the PyTorch back end on changing shapes", name, ours, {"torch": eager})
+
+
+def test_backend_memory_on_changing_shapes(bench):
+    growth = call_in_new_process(changing_shapes.ragged_growth)
+    bench.figure("the back end's growth on changing shapes", "ragged batches", growth, "MB", 100)

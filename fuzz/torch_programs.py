@@ -141,7 +141,8 @@ def check_program(seed):
     torch._dynamo.reset()
     compiled = torch.compile(program, backend=backend, dynamic=draw.pick(False, True))
     try:
-        for size in draw.integer(2, 9), draw.integer(10, 40):
+        # With dynamic shapes, the second size runs without a plan, and then with one.
+        for size in draw.integer(2, 9), *[draw.integer(10, 40)] * 2:
             arrays = draw.rng.uniform(-1, 1, (3, size, size))
             pairs = zip(_observed(compiled, arrays), _observed(program, arrays), strict=True)
             for at, pair in enumerate(pairs):

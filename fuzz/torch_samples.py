@@ -4,6 +4,7 @@ Dynamo takes far longer than the check, so most calls go to the backend as a gra
 """
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch import fx
@@ -14,9 +15,11 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import hotgrad.torch
 from hotgrad.interop.torch.aten_tracing import UntraceableError
+from hotgrad.interop.torch.shape_plans import ShapePlans
 from hotgrad.interop.torch.translation import translate_segment
 
 SEED = 42  # which the database's random ops set for themselves
+WAYS = {"planned": lambda *_: True, "unplanned": lambda *_: False}
 SECOND = "second derivative"
 ROUNDINGS = 32  # that a result may be off by, or 2 in bfloat16
 # These draw hotgrad's own masks, so their values cannot be compared.
@@ -197,16 +200,19 @@ class Sample:
             if variant != "as given" and not self._may_try(variant, tensors):
                 continue
             eager = _observe(self.function, tensors, differentiate)
-            ours = _observe(compiled, tensors, differentiate)
-            counts["calls"] += 1
-            if isinstance(eager, Exception):
-                counts["calls that must raise"] += 1
-                found = None if isinstance(ours, Exception) else f"no error, for {eager!r:.150}"
-            elif isinstance(ours, Exception):
-                found = f"{ours!r:.300}"
-            else:
-                found = self._first_difference(ours, eager, tensors, differentiate, counts)
-            lines += [f"{variant}{', compiled' * through_dynamo}: {found}"] if found else []
+            for way in WAYS if self.is_taken else ["planned"]:
+                with mock.patch.object(ShapePlans, "is_worth_a_plan", WAYS[way]):
+                    ours = _observe(compiled, tensors, differentiate)
+                counts["calls"] += 1
+                if isinstance(eager, Exception):
+                    counts["calls that must raise"] += 1
+                    found = None if isinstance(ours, Exception) else f"no error, for {eager!r:.150}"
+                elif isinstance(ours, Exception):
+                    found = f"{ours!r:.300}"
+                else:
+                    found = self._first_difference(ours, eager, tensors, differentiate, counts)
+                if found:
+                    lines.append(f"{variant}, {way}{', compiled' * through_dynamo}: {found}")
         return lines
 
     def _may_try(self, variant, tensors):

@@ -128,8 +128,10 @@ def generate_seconds(clock=time.perf_counter):
     return _race([generator(eager), generator(ours)], prompts, clock)
 
 
+RACES = {"ragged batches": ragged_seconds, "generate": generate_seconds}
+
 if __name__ == "__main__":
     print(f"ragged batches: the process grew by {ragged_growth():.0f} MB")
-    for name, measure in ("ragged batches", ragged_seconds), ("generate", generate_seconds):
+    for name, measure in RACES.items():
         eager, ours = measure()
         print(f"{name}: eager {eager:.2f} s, hotgrad {ours:.2f} s: {eager / ours:.2f}x")

@@ -22,6 +22,7 @@ TARGETS = {
     "the PyTorch back end on many architectures, beside eager": Target(1.5, 1),
     "the PyTorch back end on many architectures, beside Inductor": Target(floor=0.9),
     "the PyTorch back end on second derivatives": Target(floor=1),
+    "the PyTorch back end on changing shapes": Target(floor=1),
     "inference, traced": Target(floor=1),
     "layers, forward and backward": Target(floor=0.9),
     "U-Net, traced": Target(floor=1.5),

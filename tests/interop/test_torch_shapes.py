@@ -85,6 +85,43 @@ def test_the_plans_of_all_subgraphs_share_one_limit(plans, monkeypatch):
     assert len(plans) == len(alive) + 2  # since each keeps the one that it used last
 
 
+def test_shapes_that_do_not_all_fit_are_planned_ever_more_rarely(plans, monkeypatch):
+    monkeypatch.setattr(shape_plans, "MOST_BYTES", 0)
+    ours = dynamic(lambda x: x.sin())
+    for size in [2, 3, 4] * 300:
+        ours(torch.zeros(size))
+    assert 4 < len(plans) < 30  # and not 60, which is one for every 15 calls
+
+
+def decoder_step(x, weight, cache, p):
+    def layers(x):
+        for _ in range(3):
+            x = x + functional.dropout((x @ weight).tanh(), p)
+        return x
+
+    cache = torch.cat([cache, (x := layers(x))[:, None]], 1)
+    return layers(cache.sin().mean(1) + x.reshape(len(x), -1)), cache
+
+
+@pytest.mark.parametrize("p", [0, 0.5])
+def test_the_ops_that_a_growing_cache_does_not_reach_keep_their_plans(plans, monkeypatch, p):
+    def generated(step):
+        torch.manual_seed(0)
+        found = []
+        for batch in 2, 3:
+            x, weight, cache = leaf(batch, 6).data, leaf(6, 6).data, leaf(batch, 7, 6).data
+            for _ in range(5):
+                with torch.no_grad():
+                    x, cache = step(x, weight, cache, p)
+                found += [x, cache]
+        return found
+
+    found = generated(ours := dynamic(decoder_step))
+    assert len(plans) == 1 + 2 * 2  # the first call, and two stretches for each batch
+    monkeypatch.setattr(shape_plans.ShapePlans, "is_worth_a_plan", lambda *_: True)
+    torch.testing.assert_close(found, generated(ours if p else decoder_step))
+
+
 @pytest.mark.parametrize("rows", [slice(None), 1, slice(1, 3)])
 def test_dropout_drops_the_same_elements_with_a_plan_and_without(plans, rows):
     ours = dynamic(

@@ -128,7 +128,9 @@ class FunctionalPasses:
     def nbytes(self) -> int:
         return self._passes.nbytes
 
-    def forward(self, inputs: list[Tensor], seed: Callable[[], Tensor]) -> Forward:
+    def forward(
+        self, inputs: list[Tensor], seed: Callable[[], Tensor] = lambda: _NO_SEED
+    ) -> Forward:
         """Only if it `is_random` does it ask for the seed, which decides its draws."""
         return self._passes.forward([seed() if self.is_random else _NO_SEED, *inputs])
 

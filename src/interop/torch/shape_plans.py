@@ -1,6 +1,6 @@
 """Which of a subgraph's shapes get a plan, and how long they keep it.
 
-Planning costs as much as dozens of calls save. So a shape runs without a plan until it has lost
+Planning costs about as much as a dozen calls save. So a shape runs without a plan until it has lost
 that much, which is never more than twice as bad as knowing the future. The loss is counted, not
 timed, so that a program takes the same ways, and gives the same bits, each time that it is run.
 """
@@ -19,8 +19,8 @@ MOST_BYTES = 48 << 20  # of all plans, beside the one that each subgraph used la
 # A fixed loop has few shapes: those of its batches, its last batch and its validation.
 _EARLY_PLANS = 4
 _MOST_COUNTED_SHAPES = 2048
-# In microseconds, with a backward pass. Without one, all three are about a third as much.
-_PLANNING_EACH_OP, _LOSS_EACH_OP, _LOSS_EACH_ELEMENT = 300, 8, 0.0005
+# In microseconds, with a backward pass. Without one, the first two are less than half as much.
+_PLANNING_EACH_OP, _LOSS_EACH_OP, _LOSS_EACH_ELEMENT = 70, 5, 0.0001
 
 
 class _Sized(Protocol):
@@ -37,20 +37,19 @@ _tables = WeakValueDictionary[int, "ShapePlans[Any]"]()
 class _Entry(Generic[_Plan]):
     plan: _Plan
     last_used: int
+    calls: int = 0
 
 
 class ShapePlans(Generic[_Plan]):
     """One subgraph's plans. It needs no lock: threads that miss at once may each make the plan."""
 
     def __init__(self, op_count: int) -> None:
-        self._op_count, self._made = max(op_count, 1), 0
+        self._cost = self._price = _PLANNING_EACH_OP * max(op_count, 1)
+        self._made = 0
         self._entries: dict[Hashable, _Entry[_Plan]] = {}
-        self._losses: dict[int, float] = {}  # as shares of planning, by the hashes of the keys
+        self._losses: dict[int, float] = {}  # by the hashes of the keys
         self._previous: Hashable = None
         _tables[next(_clock)] = self
-
-    def __len__(self) -> int:
-        return len(self._entries)
 
     def get(self, key: Hashable, make: Callable[[], _Plan]) -> _Plan:
         """The plan, which `make` gives if there is none yet."""
@@ -59,7 +58,7 @@ class ShapePlans(Generic[_Plan]):
             self._made += 1
             self._losses.pop(hash(key), None)
             _evict()
-        entry.last_used = next(_clock)
+        entry.last_used, entry.calls = next(_clock), entry.calls + 1
         return entry.plan
 
     def is_worth_a_plan(self, key: Hashable) -> bool:
@@ -69,15 +68,21 @@ class ShapePlans(Generic[_Plan]):
             key in self._entries
             or not self._made
             or (self._made < _EARLY_PLANS and key == previous)
-            or self._losses.get(hash(key), 0) >= 1
+            or self._losses.get(hash(key), 0) >= self._price
         )
 
-    def ran_without_a_plan(self, key: Hashable, elements: int) -> None:
-        """The ops gave this many elements, which a plan would have passed over fewer times."""
+    def ran_without_a_plan(self, key: Hashable, ops: int, elements: int) -> None:
+        """This many ops were called one by one, and gave this many elements."""
         if len(self._losses) >= _MOST_COUNTED_SHAPES:
             self._losses = {}
-        loss = (_LOSS_EACH_OP + _LOSS_EACH_ELEMENT * elements / self._op_count) / _PLANNING_EACH_OP
+        loss = _LOSS_EACH_OP * ops + _LOSS_EACH_ELEMENT * elements
         self._losses[hash(key)] = self._losses.get(hash(key), 0) + loss
+
+    def _drop(self, key: Hashable) -> None:
+        """If more shapes take turns than fit, plans go before they pay. Each raises the price."""
+        if (entry := self._entries.pop(key, None)) is not None:
+            has_paid = entry.calls * _LOSS_EACH_OP >= _PLANNING_EACH_OP
+            self._price = self._cost if has_paid else self._price + self._cost
 
 
 def _evict() -> None:
@@ -89,4 +94,4 @@ def _evict() -> None:
     room = MOST_BYTES
     for _, nbytes, table, key in sorted(spare, key=lambda each: -each[0]):
         if (room := room - nbytes) < 0:
-            table._entries.pop(key, None)
+            table._drop(key)

@@ -20,6 +20,7 @@ from .autograd_step import Planned, Unplanned, has_saved_tensor_hooks, run_step
 from .functional_passes import FunctionalPasses
 from .shape_plans import ShapePlans
 from .shared_memory import sorted_out
+from .stretches import in_stretches
 from .taped_passes import TapedPasses
 
 _BAD_VALUES = IndexError, ValueError  # such as a bad index, for which PyTorch has its own error
@@ -68,6 +69,7 @@ class Subgraph(torch.nn.Module):
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__()
         self._graph, self._program = graph, Program(graph, step_of)
+        self._for_inference = in_stretches(graph) or self._program
         self._plans = ShapePlans[_Traced](len(self._program))
         nodes: Any = graph.output_node().args[0]
         examples = [x for x in map(example_of, nodes) if isinstance(x, torch.Tensor)]
@@ -81,7 +83,8 @@ class Subgraph(torch.nn.Module):
         if self._needs_a_plan(key, wanted):
             function, way = self._plans.get(key, lambda: self._trace(inputs, ours, wanted))
         else:
-            function = _Function(self._program, self._dtypes, inputs)
+            program = self._program if wanted else self._for_inference
+            function = _Function(program, self._dtypes, inputs)
             passes = TapedPasses(function, wanted, len(self._orders))
             examples = [planned_like(peek(x)) for x in ours] if wanted else []
             plan = partial(self._plan_afterwards, key, function, examples, wanted)
@@ -99,7 +102,7 @@ class Subgraph(torch.nn.Module):
             _warn(error)
         else:
             if isinstance(way, Unplanned):
-                self._plans.ran_without_a_plan(key, function.elements)
+                self._plans.ran_without_a_plan(key, len(program), function.elements)
             for place, number in function.numbers:
                 outputs.insert(place, number)
             return outputs
