@@ -15,6 +15,8 @@ from .accuracy import share_of_bound
 from .draws import Draw
 
 NAME = "torch_program"
+# Dynamo fails on a float that it first reads inside a checkpoint, so it is read here.
+OPENING = "def program(x, y, z, shift):", "weight = 0.5 + shift"
 # Each keeps values near 1, and is smooth, so that rounding does not grow.
 STATEMENTS = [
     "{new} = ({a} + {b}).tanh()",
@@ -97,9 +99,7 @@ def unknown_write(x):
 
 
 def _function(statements, results):
-    source = "\n    ".join(
-        ["def program(x, y, z, weight):", *statements, "return " + ", ".join(results)]
-    )
+    source = "\n    ".join([*OPENING, *statements, "return " + ", ".join(results)])
     names = Sloped, Reversed, hook, unknown, unknown_write, checkpoint
     scope = {"torch": torch, "functional": torch.nn.functional} | {x.__name__: x for x in names}
     exec(source, scope)
@@ -110,7 +110,7 @@ def _observed(program, arrays):
     """The results, the inputs afterwards, their gradients, and what a write to a result reaches."""
     leaves = [torch.tensor(array, requires_grad=True) for array in arrays[:2]]
     inputs = leaves[0], leaves[1] * 1, torch.tensor(arrays[2])
-    results = [*program(*inputs, float(arrays[0].mean()) + 0.5), *inputs]
+    results = [*program(*inputs, float(arrays[0].mean())), *inputs]
     loss = sum((at * y).sin().sum() for at, y in enumerate(results, start=1))
     gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
     before = [y.numpy(force=True).copy() for y in (*results, *gradients)]
