@@ -31,6 +31,8 @@ def passes(name, library):
     (model, arguments, dynamic), steps = ARCHITECTURES[name](), itertools.count()
     if backend := BACKENDS[library]:
         torch.compiler.reset()
+        # hotgrad sets this, and Inductor also needs it to compile checkpointed layers.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         model = torch.compile(model, backend=backend, dynamic=dynamic)
 
     def run():

@@ -83,6 +83,7 @@ def absolute(x: Tensor) -> Tensor:
 @rule("pow.Tensor_Scalar", "result", "numbers")
 def _power(x: Tensor, exponent: float) -> Tensor:
     require(x._is_float or exponent >= 0, "a negative power of integers")
+    require(not isinstance(exponent, bool), "a boolean power")  # whose traced dtype may be wrong
     require(exponent != 0, "the power 0")  # whose gradient is zero even at NaN
     roots = {0.5: ops.sqrt, -0.5: ops.rsqrt}  # which differ from a power at -0 and -inf
     return roots[exponent](x) if exponent in roots else ops.pow(x, exponent)

@@ -115,7 +115,7 @@ class _Block:
         self.scheduler = getcurrent()
 
 
-class _Thread(greenlet):
+class _Thread(greenlet):  # type: ignore[misc]
     """Switching to it gives where it stopped: "barrier", "shuffle", or None at its end."""
 
     def __init__(self, work: Callable[[], None], group: _Block, number: int) -> None:
