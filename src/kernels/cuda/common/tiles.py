@@ -68,7 +68,7 @@ def tilings(dtype: str) -> list[Tiling]:
     """The largest first. Two blocks of 128 by 128 would not fit a processor's registers."""
     shapes = [(128, 64, 8, 8)] if dtype == "float32" else []
     shapes += [(64, 64, 4, 16), (32, 32, 4, 16)]
-    return [Tiling(dtype, *x) for x in ([(32, 16, 8, 4), (16, 16, 4, 4)] if SIMULATED else shapes)]
+    return [Tiling(dtype, *x) for x in ([(64, 64, 8, 4), (16, 16, 4, 4)] if SIMULATED else shapes)]
 
 
 def tiling_for(dtype: str, rows: int, columns: int, least_blocks: float) -> Tiling:
