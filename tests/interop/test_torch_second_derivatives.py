@@ -326,3 +326,11 @@ def test_a_rare_shape_s_derivatives_are_not_planned(each_way, monkeypatch):
     )
     penalty_s_gradient(compiled(torch.tanh))
     assert len(planned) == (2 if each_way == "planned" else 0)
+
+
+def test_an_input_that_gives_only_its_shape_has_no_gradient():
+    x, other = torch.ones(1, requires_grad=True), torch.ones(3, requires_grad=True)
+    y = compiled(lambda x, other: x.exp().expand_as(other) * 2)(x, other)
+    slope, absent = torch.autograd.grad(y.sum(), (x, other), create_graph=True, allow_unused=True)
+    assert absent is None
+    torch.testing.assert_close(torch.autograd.grad(slope, x)[0], 6 * x.exp())

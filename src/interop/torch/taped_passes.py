@@ -92,7 +92,8 @@ class TapedPasses:
         recorders = (tape,) if sources else ()
         with changed(runner=Seeded(seed), recorders=recorders, device=None, autocast=False):
             outputs = self._function(inputs)
-        self.differentiable = [at for at in range(self._output_count) if tape.tracks(outputs[at])]
+        given = outputs[: self._output_count]  # a gradient that does not exist is left out
+        self.differentiable = [at for at, y in enumerate(given) if tape.tracks(y)]
         ends = [stand_in(outputs[at], _NO_VALUES) for at in self.differentiable]
         starts = [stand_in(x, _NO_VALUES) for x in sources]
         return list(map(_apart, outputs)), Recording(tape, ends, starts)

@@ -103,7 +103,7 @@ def _hinge(x: Tensor) -> Tensor:
     return clamped
 
 
-@rule("margin_ranking_loss", "result", "fractions")
+@rule("margin_ranking_loss", "result")
 def _margin_ranking(a: Tensor, b: Tensor, sign: Tensor, margin: float, reduction: int) -> Tensor:
     return _reduced(_hinge(-sign * (a - b) + margin), reduction)
 
