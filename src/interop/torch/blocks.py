@@ -24,6 +24,7 @@ from .aten_nodes import Block, example_of, memory_of, name_of, step_of
 from .aten_program import Program
 from .aten_tracing import UntraceableError, examples_of_inputs, in_aten_ops, is_idle_dropout
 from .changing_numbers import has_changing_floats
+from .function_in_pytorch import Passes, apply_in_pytorch, is_once_differentiable
 from .known_calls import (
     DATA_ATTRIBUTE,
     KNOWN,
@@ -156,14 +157,14 @@ def _shape_of(node: Any) -> str:
 def _take_function(call: fx.Node) -> None:
     """Make it a custom gradient, with the Function's own backward pass as the rule."""
     forward, backward = (_without_outer_modes(_body_of(call, place)) for place in (0, 1))
-    apply, options, inputs = call.target, dict(call.kwargs), call.args[2:]
+    options, inputs, only_once = dict(call.kwargs), call.args[2:], is_once_differentiable(backward)
 
     def autograd_function(*inputs: Any) -> Any:
-        return apply(forward, backward, *inputs, **options)  # type: ignore[operator]
+        return apply_in_pytorch(Passes(forward, backward, options), only_once, *inputs)
 
     _become(call, autograd_function, inputs)
     (outputs, saved), gradients = _outputs_of(forward.graph), _outputs_of(backward.graph)
-    if options["non_differentiable_idx"] or options.get("dirty_idx"):
+    if only_once or options["non_differentiable_idx"] or options.get("dirty_idx"):
         return
     wanted = [at for at, x in enumerate(inputs) if getattr(dynamo_example(x), "requires_grad", 0)]
     places = [at for at in wanted if gradients[at] is not None]
