@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from ...core.dispatch import peek
 from ...core.tensor import Tensor, wrap
@@ -14,6 +16,7 @@ from ...kernels.arrays.buffers import Storage
 from ...kernels.arrays.planning import planned_like
 from ...tracing.plans import PlanCache
 from ...tracing.two_passes import Gradients
+from .batched_gradients import is_batched, row_by_row
 from .functional_passes import FunctionalPasses
 from .second_derivatives import GradientFunction, KeptInputs, is_asked_for
 from .shared_memory import as_ndarray, exported, has_moved, overwrite, shared, writable
@@ -158,16 +161,28 @@ class _AutogradFunction(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # as a compiled function may call it
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, upstream)):
+            raise NotImplementedError("hotgrad's backward pass does not take dual tensors")
         dense = [g.to_dense() if g is not None and g.is_sparse else g for g in upstream]
-        find = _differentiable_gradients if torch.is_grad_enabled() else _gradients
-        found = find(ctx, dense)
+        held, has_rows = ctx.saved_tensors, is_batched(dense)
+        if torch.is_grad_enabled():
+            find = partial(_differentiable_gradients, ctx, held)
+        else:
+            keep = has_rows or torch._C._autograd._get_current_graph_task_keep_graph()
+            find = partial(_gradients, ctx, _backward_pass(ctx, held, keep))
+        found = row_by_row(find, dense) if has_rows else find(dense)
         for at in ctx.zeros.keys() - found.keys():
             found[at] = torch.zeros(ctx.zeros[at][0], dtype=ctx.zeros[at][1], device="cpu")
         return None, None, None, *map(found.get, range(ctx.input_count))
 
 
-def _backward_pass(ctx: Any) -> Callable[[Gradients], Gradients]:
-    held, way = ctx.saved_tensors, ctx.way
+def _has_tangent(g: torch.Tensor | None) -> bool:
+    return g is not None and forward_ad.unpack_dual(g).tangent is not None
+
+
+def _backward_pass(ctx: Any, held: Any, keep: bool) -> Callable[[Gradients], Gradients]:
+    """`held` are the saved tensors. If asked to `keep` what it needs, it can be called again."""
+    way = ctx.way
     if ctx.has_hooks:
         values = list(map(shared, held[: ctx.saved_count]))
     else:
@@ -175,16 +190,17 @@ def _backward_pass(ctx: Any) -> Callable[[Gradients], Gradients]:
         modified = set(filter(has_moved, storages.values()))
         if isinstance(way, Unplanned):
             modified.update(storages[at] for at in kept.modified())
-            keep = torch._C._autograd._get_current_graph_task_keep_graph()
             return lambda given: values.backward(given, keep, modified)
         if modified:
             raise RuntimeError(MODIFIED)
     return lambda given: way.passes.backward(values, given)
 
 
-def _gradients(ctx: Any, upstream: Sequence[torch.Tensor | None]) -> dict[int, torch.Tensor]:
+def _gradients(
+    ctx: Any, backward: Callable[[Gradients], Gradients], upstream: Sequence[torch.Tensor | None]
+) -> dict[int, torch.Tensor]:
     used = [upstream[place] for place in ctx.way.passes.differentiable]
-    backward, given = _backward_pass(ctx), [None if g is None else shared(g) for g in used]
+    given = [None if g is None else shared(g) for g in used]
 
     def run() -> dict[int, Array]:
         pairs = zip(ctx.strides.items(), backward(given), strict=True)
@@ -194,10 +210,10 @@ def _gradients(ctx: Any, upstream: Sequence[torch.Tensor | None]) -> dict[int, t
 
 
 def _differentiable_gradients(
-    ctx: Any, upstream: Sequence[torch.Tensor | None]
+    ctx: Any, held: Any, upstream: Sequence[torch.Tensor | None]
 ) -> dict[int, torch.Tensor]:
     """The backward pass under `create_graph=True`. See `second_derivatives.py`."""
-    held, way = ctx.saved_tensors, ctx.way
+    way = ctx.way
     kept: KeptInputs = ctx.kept if ctx.has_hooks else held[0].saved.kept
     from_hooks = held[ctx.saved_count :] if ctx.has_hooks else ()
     # Only a plan knows which inputs it can do without.
