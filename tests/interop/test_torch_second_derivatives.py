@@ -334,3 +334,34 @@ def test_an_input_that_gives_only_its_shape_has_no_gradient():
     slope, absent = torch.autograd.grad(y.sum(), (x, other), create_graph=True, allow_unused=True)
     assert absent is None
     torch.testing.assert_close(torch.autograd.grad(slope, x)[0], 6 * x.exp())
+
+
+class Centred(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.centre = layer, nn.Buffer(torch.zeros(layer.out_features))
+
+    def forward(self, x):
+        out = (self.layer(x) - self.centre).sin()
+        self.centre.lerp_(out.detach().mean(0), 0.5)
+        return out
+
+
+@pytest.mark.parametrize(
+    "normed", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm, Centred]
+)
+def test_a_penalty_after_a_later_call_has_updated_a_buffer(normed):
+    def gradients(wrap):
+        torch.manual_seed(0)
+        layers = normed(nn.Linear(4, 6)), nn.Tanh(), normed(nn.Linear(6, 2))
+        critic = nn.Sequential(*layers).double()
+        run = wrap(lambda x: critic(x))
+        for rows in 3, 4, 5:
+            real = torch.randn(rows, 4, dtype=torch.float64, requires_grad=True)
+            scores, fake_scores = run(real), run(real.detach().flip(1))
+            (slopes,) = grad(scores.sum(), real, create_graph=True)
+            (fake_scores.mean() + slopes.square().sum()).backward()
+        return [*(x.grad for x in critic.parameters()), *critic.buffers()]
+
+    for found, expected in zip(gradients(compiled), gradients(lambda f: f), strict=True):
+        assert_same(found, expected)

@@ -17,6 +17,7 @@ from .aten_nodes import (
     as_number,
     example_of,
     has_side_effects,
+    hint,
     is_aten,
     is_bookkeeping,
     memory_of,
@@ -33,6 +34,7 @@ Reasons = dict[fx.Node, str | None]
 REAL_VIEW = "PyTorch or the caller needs it as a real view"
 _WAS_IN_PLACE = "hotgrad_was_in_place"  # so its example has its operand's memory, but is no view
 _RETURNED = "hotgrad_returned"  # and also used by the graph
+_MOST_COPIED = 1 << 16  # elements of a buffer, so that a memory bank is not copied at each call
 _WHOLE_VIEWS = set(
     "alias contiguous detach flatten moveaxis movedim permute reshape squeeze t to transpose "
     "unflatten unsqueeze view".split()
@@ -278,6 +280,22 @@ def _without_gradients(part: fx.Graph) -> list[bool]:
     return [_requires_grad(node) and node not in reached for node in inputs]
 
 
+def _buffers_to_copy(part: list[fx.Node], written: set[Hashable]) -> set[fx.Node]:
+    """The small inputs that the rest of the graph writes to, such as spectral norm's vectors.
+
+    A second derivative runs the part again, perhaps after later calls, and needs the old values.
+    """
+    others = written - _memory(x for node in part for x in _written_by(node))
+    inputs = {x for node in part for x in node.all_input_nodes if memory_of(x) & others}
+    return {
+        x
+        for x in (inputs if any(map(_requires_grad, part)) else ())
+        if torch.is_tensor(example_of(x))
+        and not _requires_grad(x)
+        and hint(example_of(x).numel()) <= _MOST_COPIED
+    }
+
+
 def split(
     module: fx.GraphModule,
     parts: dict[fx.Node, int],
@@ -289,6 +307,7 @@ def split(
     parts that interleave, and it would copy that change into hotgrad's parts.
     """
     graph, copies, members = fx.Graph(), dict[fx.Node, fx.Node](), defaultdict(list)
+    state = _written_memory(module.graph) & _memory(module.graph.find_nodes(op="placeholder"))
     for node in module.graph.nodes:
         members[math.inf if node.op == "output" else parts.get(node, -2)].append(node)
     for number, nodes in sorted(members.items()):
@@ -296,9 +315,14 @@ def split(
             name = f"hotgrad_{number}"
             part, taken, given = fuse_as_graphmodule(module, nodes, name, always_return_tuple=True)
             module.add_module(name, replace(part.graph))
+            buffers = _buffers_to_copy(nodes, state)
+            values = [
+                graph.call_method("clone", (copies[x],)) if x in buffers else copies[x]
+                for x in taken
+            ]
             inputs = [
-                graph.call_method("detach", (copies[node],)) if is_cut else copies[node]
-                for node, is_cut in zip(taken, _without_gradients(part.graph), strict=True)
+                graph.call_method("detach", (value,)) if is_cut else value
+                for value, is_cut in zip(values, _without_gradients(part.graph), strict=True)
             ]
             # Calling the module itself would run the hooks that the user has set on all modules.
             call = graph.call_method("forward", (graph.get_attr(name), *inputs))
