@@ -43,8 +43,6 @@ rule("sign sgn", takes="numbers")(lambda x: ops.sign(ops.where(ops.isnan(x), 0, 
 rule("copysign.Tensor copysign.Scalar", "result", "fractions")(copysign)
 rule("deg2rad", "result", "fractions")(lambda x: x * (math.pi / 180))
 rule("rad2deg", "result", "fractions")(lambda x: x * (180 / math.pi))
-rule("fmax", "result", "any")(lambda a, b: ops.where((a >= b) | ops.isnan(b), a, b))
-rule("fmin", "result", "any")(lambda a, b: ops.where((a <= b) | ops.isnan(b), a, b))
 rule("bitwise_not", takes="any")(operator.invert)
 rule("neg", "result", "numbers")(ops.negative)
 rule("mul.Tensor mul.Scalar", "result", "any")(ops.multiply)
@@ -144,6 +142,27 @@ def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
     if isinstance(value, Tensor):  # PyTorch checks that its value fits
         require(value.dtype == x.dtype, "a value of another dtype")
     return ops.where(mask, ops.astype(value, x.dtype), x)
+
+
+@functools.cache
+def _splits_ties(op: Callable[..., torch.Tensor]) -> bool:
+    """Whether the installed PyTorch halves the gradient of equal operands, as newer ones do."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return torch.autograd.grad(op(x, x.detach()), x)[0].item() != 1
+
+
+def _skipping_nan(
+    theirs: Callable[..., torch.Tensor], ours: Callable[..., Tensor], a: Tensor, b: Tensor
+) -> Tensor:
+    best = ours(a, b)
+    if not _splits_ties(theirs):
+        best = ops.where(best == a, a, b)
+    return ops.where(ops.isnan(b), a, ops.where(ops.isnan(a), b, best))
+
+
+rule("fmax", "result", "any")(functools.partial(_skipping_nan, torch.fmax, ops.maximum))
+rule("fmin", "result", "any")(functools.partial(_skipping_nan, torch.fmin, ops.minimum))
 
 
 @functools.cache
