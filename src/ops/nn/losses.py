@@ -17,7 +17,7 @@ from ..basic import BROADCAST, RESHAPE
 from ..formulas import fma, formula
 from ..host import refuse
 from ..linalg.matrix_products import BROADCAST_MUL
-from ..math.arithmetic import STRONG_MULTIPLY, abs, clip, div_no_nan, log, maximum, minimum, sign
+from ..math.arithmetic import STRONG_MULTIPLY, abs, div_no_nan, log, maximum, minimum, sign
 from ..math.logic import CHECK_RANGE, isinf, where
 from ..math.reductions import SUM, sum
 from ..math.transcendental import exp, exp_nonpositive, log1p, sigmoid
@@ -172,9 +172,21 @@ def _SQUARED_DIFFERENCE(a: Tensor, b: Tensor) -> Tensor:
 @formula(
     cost=1,
     label="huber_loss",
+    vjp=[  # at exactly `delta` the curvature counts as zero, as in PyTorch
+        lambda g, a, b, delta: where(abs(a - b) < delta, g, 0),
+        lambda g, a, b, delta: where(abs(a - b) < delta, -g, 0),
+    ],
+)
+def _HUBER_SLOPE(a: Tensor, b: Tensor, delta: float) -> Tensor:
+    return minimum(maximum(a - b, -delta), delta)
+
+
+@formula(
+    cost=1,
+    label="huber_loss",
     vjp=[
-        lambda g, a, b, delta: g * clip(a - b, -delta, delta),
-        lambda g, a, b, delta: g * clip(b - a, -delta, delta),
+        lambda g, a, b, delta: g * _HUBER_SLOPE(a, b, delta),
+        lambda g, a, b, delta: g * _HUBER_SLOPE(b, a, delta),
     ],
 )
 def _HUBER(a: Tensor, b: Tensor, delta: float) -> Tensor:

@@ -115,7 +115,7 @@ def _hinge_embedding(x: Tensor, sign: Tensor, margin: float, reduction: int) -> 
     return _reduced(losses, reduction)
 
 
-@rule("cosine_embedding_loss", "result", "fractions")
+@rule("cosine_embedding_loss", "result")
 def _cosine_embedding(a: Tensor, b: Tensor, sign: Tensor, margin: float, reduction: int) -> Tensor:
     squares = (ops.sum(a * a, -1) + _COSINE_EPS) * (ops.sum(b * b, -1) + _COSINE_EPS)
     cosine = ops.sum(a * b, -1) / ops.sqrt(squares)
