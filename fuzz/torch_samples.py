@@ -81,7 +81,7 @@ def _second_derivatives(ends, sources):
     return seen
 
 
-def _observe(function, tensors, differentiate):
+def _observe(function, tensors, differentiate, is_taken=True):
     """What can be seen of a call, by name, or else the error that it raises.
 
     `differentiate` is the order of the derivatives to take: 0, 1 or 2.
@@ -96,6 +96,8 @@ def _observe(function, tensors, differentiate):
         ends = [y for y in results if torch.is_tensor(y) and y.requires_grad]
         if ends:
             upstream, twice = _weights(ends, SEED), differentiate == 2
+            if not is_taken:  # PyTorch's rounding may depend on the layout, which our clone sets
+                upstream = list(map(_copy, ends, upstream))
             gradients = torch.autograd.grad(ends, sources, upstream, twice, allow_unused=True)
             seen |= {f"gradient {at}": g for at, g in enumerate(gradients)}
             seen |= _second_derivatives(ends, sources) if twice else {}
@@ -199,10 +201,10 @@ class Sample:
             tensors = [_copy(x, change(x)) for x in self.tensors]
             if variant != "as given" and not self._may_try(variant, tensors):
                 continue
-            eager = _observe(self.function, tensors, differentiate)
+            eager = _observe(self.function, tensors, differentiate, self.is_taken)
             for way in WAYS if self.is_taken else ["planned"]:
                 with mock.patch.object(ShapePlans, "is_worth_a_plan", WAYS[way]):
-                    ours = _observe(compiled, tensors, differentiate)
+                    ours = _observe(compiled, tensors, differentiate, self.is_taken)
                 counts["calls"] += 1
                 if isinstance(eager, Exception):
                     counts["calls that must raise"] += 1
