@@ -4,6 +4,7 @@ It replaces the driver, so `test_real_cudnn.py` runs it in a process of its own.
 what `cudnn.create_device_properties(0).serialize()` gave on that GPU.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -15,6 +16,13 @@ from benchmarks.cases.networks import LARGE, NETWORKS, ImageNetwork
 from benchmarks.frameworks.hotgrad_side import network_step
 from hotgrad.kernels.cuda.cudnn import library, plans, running
 
+# cuDNN 9.19 wrote the H100's description, and later versions also want these.
+LATER_PROPERTIES = {
+    "smCountOrigin": 0,  # the whole device
+    "oversizedSharedMemoryPerBlock": 0,
+    "memoryBusWidth": 5120,
+}
+
 
 def start():
     """The real frontend, and the arguments that describe the GPU to it."""
@@ -22,7 +30,8 @@ def start():
     assert not isinstance(cudnn, Exception), cudnn
     idle_driver()
     hg.devices.configure_cuda(cudnn="always")
-    described = cudnn.create_device_properties(Path(__file__).with_name("h100.json").read_text())
+    recorded = json.loads(Path(__file__).with_name("h100.json").read_text())
+    described = cudnn.create_device_properties(json.dumps(recorded | LATER_PROPERTIES))
     return cudnn, {"device_property": described, "sm_version": 90}
 
 

@@ -50,6 +50,10 @@ def test_a_few_samples_of_some_ops():
 def test_faulty_rules_are_caught():
     done = run(WITH_FAULTY_RULES)
     assert done.returncode == 1 and "FAILED: exp abs sin index_select" in done.stdout, done.stderr
-    for says in "times 100: result 0", "rounded: gradient 0", "integers negated: no error":
+    for says in (
+        "100, planned: result 0",
+        "rounded, planned: gradient 0",
+        "negated, planned: no error",
+    ):
         assert says in done.stdout
-    assert "sin, torch.float32 sample 0, as given: second derivative 0" in done.stdout
+    assert "sin, torch.float32 sample 0, as given, planned: second derivative 0" in done.stdout
