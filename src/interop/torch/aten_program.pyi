@@ -1,8 +1,9 @@
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, final
 
 from torch import fx
 
+@final
 class AtenStep:
     def __init__(
         self,
@@ -16,6 +17,7 @@ class AtenStep:
     ) -> None: ...
     def run(self, values: dict[fx.Node, Any]) -> Any: ...
 
+@final
 class Program:
     def __init__(self, graph: fx.Graph, step_of: Callable[[fx.Node], AtenStep]) -> None: ...
     def __len__(self) -> int: ...
