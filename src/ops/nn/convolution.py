@@ -207,9 +207,12 @@ CHANNELS_LAST: Op = Op(
 )
 
 
-def may_round_factors(x: Tensor) -> bool:
-    """The `autocast` attribute. Factors that are bfloat16 already lose nothing by being rounded."""
-    return may_round(x) or is_bfloat16(x.dtype)
+def may_round_factors(x: Tensor, bias: Tensor | None = None) -> bool:
+    """The `autocast` attribute. Factors that are bfloat16 already lose nothing by being rounded.
+
+    A device may round the sums too, so a bias that followed would be a second rounding.
+    """
+    return may_round(x) or (is_bfloat16(x.dtype) and (bias is None or x.device == "cpu"))
 
 
 def check_weight(x: Tensor, weight: Tensor | None, axes: int) -> Tensor:
@@ -262,7 +265,7 @@ def _convolve(
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"a bias of shape {bias.shape} does not fit a weight of {weight.shape}")
     batched = x.ndim == axes + 2
-    x, attributes = x if batched else x[None], (slides, groups, False, may_round_factors(x))
+    x, attributes = x if batched else x[None], (slides, groups, False, may_round_factors(x, bias))
     if axes == 1:
         x, weight = CHANNELS_LAST(expand_dims(x, 2)), expand_dims(weight, 2)
         out = squeeze(CHANNELS_LAST(CONVOLVE(x, weight, bias, *attributes)), 2)
