@@ -123,7 +123,11 @@ def position(draw, name):
 @entry("cumulative_sum", weight=3)
 def cumulative_sum(draw, name):
     def reference(x, axis, include_initial):
-        sums = x.cumsum(axis).movedim(axis, -1)
+        sums = x.cumsum(axis)
+        if x.dtype == torch.float64:  # on equal terms, its roundings would all go one way
+            leading = x.detach().float().double()
+            sums = leading.cumsum(axis) + (x - leading).cumsum(axis)
+        sums = sums.movedim(axis, -1)
         return torch.nn.functional.pad(sums, (int(include_initial), 0)).movedim(-1, axis)
 
     shape = draw.pick(draw.shape(1), draw.shape(1), (draw.size(500), draw.integer(2, 6)))
