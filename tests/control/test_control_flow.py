@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from assertions import assert_close
 from numpy_device import NumPyDevice
+from python_loops import InPython
 
 import hotgrad as hg
 from hotgrad.control import fission
@@ -17,26 +18,6 @@ from hotgrad.core.structure import flatten
 
 RNG = np.random.default_rng(0)
 W, XS = hg.tensor(RNG.standard_normal((3, 3)) / 2), hg.tensor(RNG.standard_normal((5, 3)))
-
-
-class InPython:
-    @staticmethod
-    def scan(f, carry, xs, reverse=False):
-        ys = []
-        for x in xs[::-1] if reverse else xs:
-            carry, y = f(carry, x)
-            ys.append(y)
-        return carry, hg.stack(ys[::-1] if reverse else ys)
-
-    @staticmethod
-    def cond(pred, if_true, if_false, *operands):
-        return (if_true if pred else if_false)(*operands)
-
-    @staticmethod
-    def while_loop(keep_going, body, value):
-        while keep_going(value):
-            value = body(value)
-        return value
 
 
 def recurrence(m, w, xs, reverse=False):

@@ -5,32 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 from gpu_arrays import normal
+from python_loops import InPython
 
 import hotgrad as hg
 from hotgrad.control import fission, loops
 from hotgrad.core.structure import flatten
 
 slow = pytest.mark.slow
-
-
-class InPython:
-    @staticmethod
-    def scan(f, carry, xs, reverse=False):
-        ys = []
-        for x in xs[::-1] if reverse else xs:
-            carry, y = f(carry, x)
-            ys.append(y)
-        return carry, hg.stack(ys[::-1] if reverse else ys)
-
-    @staticmethod
-    def cond(pred, if_true, if_false, *operands):
-        return (if_true if pred else if_false)(*operands)
-
-    @staticmethod
-    def while_loop(keep_going, body, value):
-        while keep_going(value):
-            value = body(value)
-        return value
 
 
 @pytest.fixture(autouse=True)
