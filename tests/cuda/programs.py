@@ -4,7 +4,6 @@ import itertools
 
 from hotgrad.kernels.cuda.common import formulas, tiles
 from hotgrad.kernels.cuda.kernels import (
-    attention,
     chains,
     checks,
     convolution,
@@ -26,6 +25,9 @@ from hotgrad.kernels.cuda.kernels import (
     sorting,
     variance,
 )
+from hotgrad.kernels.cuda.kernels.attention.forward import attend
+from hotgrad.kernels.cuda.kernels.attention.gradient import attend_grad, upstream_terms
+from hotgrad.kernels.cuda.kernels.attention.parts import tiling_for
 from hotgrad.kernels.cuda.kernels.channels import gates, gradients, moments, normalizing
 from hotgrad.kernels.cuda.language import with_bfloat16
 
@@ -101,26 +103,26 @@ def elementwise_kernels(dtype):
 
 
 def tiled_kernels(dtype):
-    tiling, tilings = attention.tiling_for(dtype), tiles.tilings(dtype)
+    tiling, tilings = tiling_for(dtype), tiles.tilings(dtype)
     return [
         *_each(convolution.convolve, tilings, BOTH),
         *_each(convolution.weight_gradient, tilings, BOTH),
-        attention.attend(tiling, False),
-        *_each(attention.attend_grad, [tiling], BOTH, [False], [1 if dtype == "float64" else None]),
+        attend(tiling, False),
+        *_each(attend_grad, [tiling], BOTH, [False], [1 if dtype == "float64" else None]),
         *_each(products.tiled_product, tilings[1:], [True], [False]),
         *_each(products.tiled_product, tilings[:1], BOTH, BOTH),
     ]
 
 
 def convolution_and_attention_in_bfloat16():
-    tiling, largest = attention.tiling_for("float32"), tiles.tilings("float32")[0]
+    tiling, largest = tiling_for("float32"), tiles.tilings("float32")[0]
     return [
         with_bfloat16(convolution.convolve(largest, True), 0, 4, 5),
         with_bfloat16(convolution.weight_gradient(largest, True), 1, 2),
-        *(with_bfloat16(x, 0, 2, 3, 4) for x in _each(attention.attend, [tiling], BOTH)),
+        *(with_bfloat16(x, 0, 2, 3, 4) for x in _each(attend, [tiling], BOTH)),
         *(
             with_bfloat16(x, 0, 1, 2, 5, 6, 7)
-            for x in _each(attention.attend_grad, [tiling], BOTH, BOTH, [None])
+            for x in _each(attend_grad, [tiling], BOTH, BOTH, [None])
         ),
     ]
 
@@ -195,8 +197,8 @@ def image_kernels(dtype):
 def other_kernels(dtype):
     return [
         *elementwise_kernels(dtype),
-        *_each(attention.upstream_terms, [dtype], [1, 4]),
-        with_bfloat16(attention.upstream_terms("float32", 8), 2, 3),
+        *_each(upstream_terms, [dtype], [1, 4]),
+        with_bfloat16(upstream_terms("float32", 8), 2, 3),
         convolution.zero_padding(4),
         with_bfloat16(convolution.zero_padding(8), 0),
         *image_kernels(dtype),

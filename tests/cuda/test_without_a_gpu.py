@@ -94,10 +94,11 @@ def test_integer_kernels_assemble_without_spills_or_stray_float64(tmp_path):
 @needs_numba
 @pytest.mark.parametrize("by_keys", [False, True])
 def test_two_blocks_of_attention_s_gradient_fit_a_newer_gpu_without_spills(by_keys, tmp_path):
-    from hotgrad.kernels.cuda.kernels import attention
+    from hotgrad.kernels.cuda.kernels.attention.gradient import attend_grad
+    from hotgrad.kernels.cuda.kernels.attention.parts import tiling_for
     from hotgrad.kernels.cuda.runtime import compiler
 
-    program = attention.attend_grad(attention.tiling_for("float32"), by_keys, False, 2)
+    program = attend_grad(tiling_for("float32"), by_keys, False, 2)
     report = assembled(compiler.compile_ptx(program, (9, 0)), "sm_90", tmp_path)
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
 

@@ -16,7 +16,7 @@ from ...arrays.array import Array, empty, is_bfloat16
 from ...arrays.planning import planned
 from ...launchers import attention as common
 from ...launchers.elementwise import copy
-from ..kernels import attention as own
+from ..kernels.attention import launching as own
 from ..kernels.rounding import in_bfloat16
 from ..runtime.costs import Work, bytes_of
 from ..runtime.gpu import Gpu, gpu_call, launcher
