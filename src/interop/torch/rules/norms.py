@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from .... import ops
 from ....core.tensor import Tensor, Variable
+from ....ops.arguments import broadcast_shapes
 from ....ops.nn.group_norm import group_norm
 from ..aten_rules import Updated, require, rule
 
@@ -95,7 +96,7 @@ def _cosine_similarity(a: Tensor, b: Tensor, axis: int, eps: float) -> Tensor:
     require(eps >= 0, "a negative eps")
 
     def unit(x: Tensor) -> Tensor:
-        x = ops.broadcast_to(x, (a == b).shape)
+        x = ops.broadcast_to(x, broadcast_shapes(a.shape, b.shape))
         length = ops.norm(x, axis, keepdims=True)
         return x / (length + ops.stop_gradient(ops.relu(eps - length)))
 
