@@ -112,3 +112,25 @@ def test_keys_that_differ_only_in_their_last_bits_or_not_at_all():
     keys = rng.choice(rng.integers(-(2**62), 2**62, 300), 5000) + rng.integers(0, 9, 5000)
     order = order_random_keys(hg.tensor(keys)).numpy()
     np.testing.assert_array_equal(order, np.argsort(keys, kind="stable"))
+
+
+@pytest.mark.parametrize("shape", [(3, 17, 5), (5, 2100, 16), (2, 3, 1030, 7)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["sum", "max", "var", "prod"])
+def test_short_rows_whose_results_are_far_apart(name, dtype, shape):
+    x = np.random.default_rng(0).uniform(0.5, 1.5, shape).astype(dtype)
+    if name == "prod":  # a partial product overflows, so that all are done again carefully
+        x[..., :4] *= float(np.finfo(dtype).max) ** np.array([0.6, 0.6, -0.6, -0.6])
+    found = getattr(hg, name)(hg.moveaxis(hg.tensor(x), 0, -2), axis=-1)
+    wide = np.moveaxis(x, 0, -2).astype(np.float64)
+    expected = np.exp(np.log(wide).sum(-1)) if name == "prod" else getattr(np, name)(wide, axis=-1)
+    np.testing.assert_allclose(found.numpy(), expected, 1e-5 if dtype is np.float32 else 1e-11)
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3, 5, 15, 16, 17, 31, 1500])
+def test_a_value_for_each_row_keeps_its_bits(columns):
+    """Some of these integers are signalling NaNs or subnormal, if they are taken for floats."""
+    values = np.random.default_rng(0).integers(-(2**31), 2**31, (700, 1), np.int32)
+    values[:3, 0] = 0x7F800001, 1, -(2**31)
+    found = hg.tensor(values) + hg.zeros((700, columns), dtype="int32")
+    np.testing.assert_array_equal(found.numpy(), np.broadcast_to(values, (700, columns)))

@@ -94,6 +94,20 @@ cdef inline void copy_items(
         source += by_row
 
 
+cdef inline void repeat_along_rows(
+    real* tile, const uint32_t* source, int64_t step, int64_t rows, int64_t columns
+) noexcept nogil:
+    """A row's last vector runs into the next row, or into the room that follows the tile."""
+    cdef int64_t row, at
+    if columns <= LANES:
+        for row in range(rows):
+            store(tile + row * columns, from_bits(splat_int(source[row * step])))
+        return
+    for row in range(rows):
+        for at in range(ceil_div(columns, LANES)):
+            store(tile + row * columns + at * LANES, from_bits(splat_int(source[row * step])))
+
+
 cdef inline int64_t block_item(const Walk* walk, int operand) noexcept nogil:
     """The size of an element as the formula sees it."""
     return sizeof(float) if walk.widened[operand] else walk.items[operand]
@@ -121,6 +135,9 @@ cdef void stage(
     elif size == 8 and to[1] == 1 and by[0] == 1 and by[1] > 2 and rows >= 8 and columns >= 2:
         count_path("staging: wide items transposed")
         transpose_wide(<uint64_t*>target, to[0], <uint64_t*>source, by[1], rows, columns)
+    elif size == sizeof(real) == 4 and operand and by[1] == 0:
+        count_path("staging: a value for each row")
+        repeat_along_rows(<real*>target, <uint32_t*>source, by[0], rows, columns)
     elif size == 4:
         copy_items(<uint32_t*>target, to, <uint32_t*>source, by, rows, columns)
     elif size == 2:

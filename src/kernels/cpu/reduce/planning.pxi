@@ -7,9 +7,7 @@ cdef void choose_shortcut(Job* job) noexcept nogil:
     job.few_rows, job.fold = False, 1
     if job.reduced.count > 1:
         return
-    if job.reduced.steps[0] == 1 and job.reduced.size <= SHORT_ROW and width >= LANES and (
-        job.kept.out_steps[last] == 1
-    ):
+    if job.reduced.steps[0] == 1 and job.reduced.size <= SHORT_ROW and width >= LANES:
         count_path("reduce: short rows transposed")
         job.across = job.few_rows = True
     elif not job.across or job.kept.steps[last] != 1:

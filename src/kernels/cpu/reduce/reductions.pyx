@@ -288,7 +288,12 @@ cdef inline int64_t locate_unit(
 ) noexcept nogil:
     """The input's offset of a unit. `out` gets the output's, and `columns` how many it has."""
     cdef int64_t width = job.kept.shape[job.kept.count - 1], blocks = ceil_div(width, COLUMNS)
+    cdef int64_t lines
     columns[0] = 1
+    if job.few_rows and job.kept.out_steps[job.kept.count - 1] != 1:
+        # The lines' outputs interleave, so tasks divide the blocks, and share no cache line.
+        lines = job.kept.size // width
+        unit = unit % lines * blocks + unit // lines
     if job.across:
         columns[0] = min(COLUMNS, width - unit % blocks * COLUMNS)
         unit = unit // blocks * width + unit % blocks * COLUMNS
@@ -323,6 +328,7 @@ cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scra
     cdef real* block = <real*>(totals + <int>COLUMNS)
     cdef real* center = block + <int>COLUMNS + LANES
     cdef const real* x
+    cdef real* out
     for unit in range(own.first_unit, own.end_unit):
         if kind == PROD and unit == own.first_unit + 1 and gives_up(job):
             return
@@ -330,7 +336,15 @@ cdef inline void reduce_share(int kind, const Job* job, int64_t task, char* scra
         for c in range(columns if kind == SQUARES else 0):
             center[c] = job.center[at + c * out_step] if job.center else 0
         if job.few_rows:
-            reduce_few_rows(kind, job, job.out + at, x, columns, center, center + <int>COLUMNS)
+            out = job.out + at
+            reduce_few_rows(
+                kind, job, out if out_step == 1 else block, x, columns, center,
+                center + <int>COLUMNS,
+            )
+            if out_step != 1:
+                count_path("reduce: short rows, strided output")
+                for c in range(columns):
+                    out[c * out_step] = block[c]
             continue
         if job.fold > 1:
             x = ahead(kind, x, first * width)
