@@ -68,6 +68,7 @@ PASSES = (
     gpu_norms.RULES,
     [products.stack_shallow_products],
     [recompute_gate],
+    [slices.lay_out_for_slices],
 )
 
 
