@@ -14,6 +14,7 @@ from ..ops.shape.slicing import ADD_TO_SUBSCRIPT, SUBSCRIPT
 from .graph import Node
 from .neighbours import FEWEST_ELEMENTS
 from .rewriting import Rewriter, rule
+from .used_rows import positions_taken
 
 _LONG_RUN = 128  # adjacent elements. An op spends more on starting a shorter run than on its work
 
@@ -68,15 +69,12 @@ def join_slices(graph: Rewriter, node: Node) -> Node | None:
 def _axis_cut_finely(shape: Sizes, order: list[int], key: tuple[object, ...]) -> int | None:
     """Of a row-major array that is permuted and sliced: the one axis that is cut, in short runs."""
     whole = planned(shape, bool)
-    parts = [x for x in key if x is not None]
-    at = parts.index(...) if ... in parts else len(parts)
-    parts[at : at + 1] = [slice(None)] * (len(shape) - len(parts) + (... in parts))
-    taken = {axis: range(shape[axis])[part] for axis, part in zip(order, parts, strict=True)}
+    taken = dict(zip(order, positions_taken(tuple(shape[x] for x in order), key), strict=True))
     cut = [axis for axis, x in taken.items() if x != range(shape[axis])]
     if len(cut) != 1 or (step := whole.strides[cut[0]]) == 1:
         return None
     kept = taken[cut[0]]
-    run = step * len(kept) if isinstance(kept, range) and kept.step == 1 else step
+    run = step * len(kept) if kept.step == 1 else step
     return cut[0] if 0 < run < _LONG_RUN <= whole.size // shape[cut[0]] else None
 
 

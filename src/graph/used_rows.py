@@ -30,17 +30,23 @@ _MOST_READERS = 8
 Rows = list[range]  # the positions that are read along each axis but the last
 
 
+def positions_taken(shape: Sizes, key: tuple[Any, ...]) -> list[range]:
+    """By a subscript, along each axis."""
+    parts = [x for x in key if x is not None]
+    at = parts.index(...) if ... in parts else len(parts)
+    parts[at : at + 1] = [slice(None)] * (len(shape) - len(parts) + (... in parts))
+    taken = [range(size)[part] for size, part in zip(shape, parts, strict=True)]
+    return [x if isinstance(x, range) else range(x, x + 1) for x in taken]
+
+
 def _rows_read(graph: Rewriter, node: Node) -> Rows | None:
     """None unless the node is a subscript that takes whole rows in order, and at most half."""
     if node.op is not SUBSCRIPT:
         return None
-    shape, key = graph.shape(node.operands.x), list[Any](x for x in node.attrs.key if x is not None)
+    shape = graph.shape(node.operands.x)
     if not (shape and 0 < 2 * math.prod(graph.shape(node.output)) <= math.prod(shape)):
         return None
-    at = key.index(...) if ... in key else len(key)
-    key[at : at + 1] = [slice(None)] * (len(shape) - len(key) + (... in key))
-    taken = [range(size)[part] for size, part in zip(shape, key, strict=True)]
-    *rows, columns = (x if isinstance(x, range) else range(x, x + 1) for x in taken)
+    *rows, columns = positions_taken(shape, node.attrs.key)
     return rows if columns == range(shape[-1]) and all(x.step == 1 for x in rows) else None
 
 
