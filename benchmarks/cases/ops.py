@@ -5,31 +5,14 @@ operands it wants. It is written for hotgrad, and again for a peer only where th
 """
 
 import importlib
-import inspect
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from ..harness.timing import Case
-from .data import integers, normal
+from .operands import MILLION, make_operand, wanted_by
 
-SIDE = 1000
-SHAPE = SIDE, SIDE
-OPERANDS = {
-    "x": lambda: normal(SHAPE, 1),
-    "y": lambda: normal(SHAPE, 2),
-    "row": lambda: normal(SIDE, 3),
-    "positive": lambda: np.abs(normal(SHAPE, 4)) + 0.1,
-    "near_one": lambda: 1 + normal(SHAPE, 5) / 1e4,
-    "chances": lambda: 1 / (1 + np.exp(normal(SHAPE, 6))),
-    "p": lambda: normal(SHAPE, 7) > 0,
-    "q": lambda: normal(SHAPE, 8) > 0,
-    "true": lambda: np.ones(SHAPE, bool),  # so that `all` cannot stop early
-    "false": lambda: np.zeros(SHAPE, bool),
-    "rows": lambda: integers(SIDE, 9, SIDE),
-    "columns": lambda: integers(SHAPE, 10, SIDE),
-}
 OPS = {}
 
 
@@ -95,7 +78,7 @@ op("logical_not", lambda m, p: m.logical_not(p))
 op("equal", lambda m, x, y: x == y)
 op("add_scalar", lambda m, x: x + 2.5)
 op("add_row", lambda m, x, row: x + row)
-op("add_transposed", lambda m, x, y: x + y.T)
+op("add_transposed", lambda m, x, y: x + y.reshape(y.shape[::-1]).T)
 op("rsqrt", _of_positive("rsqrt"), numpy=lambda m, positive: 1 / m.sqrt(positive))
 op("erf", _unary("erf"), numpy=None)
 op("pow", lambda m, positive, y: m.pow(positive, y))
@@ -107,18 +90,18 @@ op("astype_float64", lambda m, x: x.astype("float64"), torch=lambda m, x: x.doub
 op("astype_int32", lambda m, x: x.astype("int32"), torch=lambda m, x: x.int())
 
 op("full_like", lambda m, x: m.full_like(x, 2.5))
-op("arange", lambda m: m.arange(SIDE * SIDE))
+op("arange", lambda m, n: m.arange(n.rows * n.columns))
 op(
     "linspace",
-    lambda m: m.linspace(0, 1, SIDE * SIDE),
-    numpy=lambda m: m.linspace(0, 1, SIDE * SIDE, dtype="float32"),
+    lambda m, n: m.linspace(0, 1, n.rows * n.columns),
+    numpy=lambda m, n: m.linspace(0, 1, n.rows * n.columns, dtype="float32"),
 )
-op("eye", lambda m: m.eye(SIDE), numpy=lambda m: m.eye(SIDE, dtype="float32"))
+op("eye", lambda m, n: m.eye(n.rows), numpy=lambda m, n: m.eye(n.rows, dtype="float32"))
 op(
     "one_hot",
-    lambda m, rows: m.one_hot(rows, SIDE),
+    lambda m, rows: m.one_hot(rows, len(rows)),
     numpy=None,
-    torch=lambda m, rows: m.zeros(SHAPE).scatter_(1, rows[:, None], 1),
+    torch=lambda m, rows: m.zeros(len(rows), len(rows)).scatter_(1, rows[:, None], 1),
 )
 
 for suffix, axis in [("", None), ("_axis0", 0), ("_axis1", 1)]:
@@ -139,15 +122,15 @@ op("all", lambda m, true: m.all(true))
 op("any", lambda m, false: m.any(false))
 
 op("reshape_transposed", lambda m, x: m.reshape(x.T, (-1,)))
-op("concat", lambda m, x, y: m.concat([x[:, :500], y[:, 500:]], axis=1))
-op("stack", lambda m, x, y: m.stack([x[:500], y[500:]]))
+op("concat", lambda m, x, y, n: m.concat([x[:, : n.columns // 2], y[:, n.columns // 2 :]], axis=1))
+op("stack", lambda m, x, y, n: m.stack([x[: n.rows // 2], y[-(n.rows // 2) :]]))
 op("pad", lambda m, x: m.pad(x, 2), torch=_activation("pad", pad=(2, 2, 2, 2)))
 op("roll", lambda m, x: m.roll(x, 3, axis=1), torch=lambda m, x: x.roll(3, 1))
-op("tile", lambda m, row: m.tile(row, (SIDE, 1)))
+op("tile", lambda m, row, n: m.tile(row, (n.rows, 1)))
 op(
     "repeat",
-    lambda m, x: m.repeat(x[:250], 4, axis=1),
-    torch=lambda m, x: x[:250].repeat_interleave(4, 1),
+    lambda m, x: m.repeat(x[: len(x) // 4], 4, axis=1),
+    torch=lambda m, x: x[: len(x) // 4].repeat_interleave(4, 1),
 )
 op(
     "take",
@@ -194,18 +177,18 @@ op(
 )
 
 op(
-    "random_normal",
-    lambda m: m.random.normal(SHAPE),
+    "random.normal",
+    lambda m, n: m.random.normal(n.shape),
     random=True,
-    numpy=lambda m: m.random.default_rng().standard_normal(SHAPE, "float32"),
-    torch=lambda m: m.randn(SHAPE),
+    numpy=lambda m, n: m.random.default_rng().standard_normal(n.shape, "float32"),
+    torch=lambda m, n: m.randn(n.shape),
 )
 op(
-    "random_uniform",
-    lambda m: m.random.uniform(SHAPE),
+    "random.uniform",
+    lambda m, n: m.random.uniform(n.shape),
     random=True,
-    numpy=lambda m: m.random.default_rng().random(SHAPE, "float32"),
-    torch=lambda m: m.rand(SHAPE),
+    numpy=lambda m, n: m.random.default_rng().random(n.shape, "float32"),
+    torch=lambda m, n: m.rand(n.shape),
 )
 op(
     "dropout",
@@ -230,9 +213,8 @@ class Op(Case):
 
     def prepare(self, library):
         module, function = importlib.import_module(library), OPS[self.name][library]
-        _, *wanted = inspect.signature(function).parameters
-        convert = getattr(module, "tensor", np.asarray)
-        return partial(function, module, *(convert(OPERANDS[name]()) for name in wanted))
+        operands = (make_operand(name, MILLION, module) for name in wanted_by(function))
+        return partial(function, module, *operands)
 
     def evidence(self, work):
         if OPS[self.name]["random"]:  # the streams differ, but their spread does not

@@ -1,6 +1,7 @@
 """The results of a run as tables, for a terminal or as Markdown."""
 
 from .targets import (
+    TARGETS,
     bfloat16_ratio,
     by_group,
     figure_verdict,
@@ -12,6 +13,8 @@ from .targets import (
 
 # Groups that list only so many of their worst cases.
 SHORTENED = {"sweep": 10, "awkward kinds": 5, "ops on a million elements": 12}
+# Groups that list every case under their floor, and at least so many of the worst.
+SHORTFALLS = {"public calls, plain": 5, "public calls, traced": 5}
 PEER_NAMES = {
     "numpy": "NumPy",
     "torch": "PyTorch",
@@ -71,6 +74,8 @@ def _tables(results, every_row):
     limits, groups = results["limits"], by_group(results["races"])
     for title, rows in groups.items():
         count = SHORTENED.get(title, len(rows))
+        if title in SHORTFALLS and all(map(ratio, rows)):
+            count = max(SHORTFALLS[title], sum(ratio(row) < TARGETS[title].floor for row in rows))
         if len(rows) > count and not every_row and all(map(ratio, rows)):
             title, rows = f"{title}, the worst {count}", sorted(rows, key=ratio)[:count]
         yield title, _race_table(rows, limits), 1

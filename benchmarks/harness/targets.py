@@ -40,6 +40,8 @@ TARGETS = {
     "linear_cross_entropy beside the unfused ops": Target(floor=1),
     "overhead per op": Target(floor=10),
     "ops on a million elements": Target(floor=1),
+    "public calls, plain": Target(floor=0.7),
+    "public calls, traced": Target(floor=0.7),
     "steps, plain": Target(1.75, 1.1),
     "steps, traced": Target(3, 1.25),
     "other sizes, plain": Target(1.75, 1.1),

@@ -37,7 +37,7 @@ def _sample(array):
     return (array.shape, str(array.dtype)), array.flat[places].astype(np.float64)
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=3)
 def _prepared(case, library):
     work = case.prepare(library)
     return work, [_sample(array) for array in case.evidence(work)]
@@ -47,27 +47,27 @@ def sampled_results(case, library):
     return _prepared(case, library)[1]
 
 
-def time_calls(work, count=1):
+def time_calls(work, count=1, clock=perf_counter):
     """The mean time of `count` calls, with no warm-up."""
-    start = perf_counter()
+    start = clock()
     for _ in range(count):
         work()
-    return (perf_counter() - start) / count
+    return (clock() - start) / count
 
 
-def time_per_call(work, seconds, average=statistics.median):
+def time_per_call(work, seconds, average=statistics.median, clock=perf_counter):
     """Warms up, then averages the time per call over batches that last about `seconds` in all."""
-    start, calls = perf_counter(), 0
-    while (spent := perf_counter() - start) < seconds * WARM_UP_SHARE or not calls:
+    start, calls = clock(), 0
+    while (spent := clock() - start) < seconds * WARM_UP_SHARE or not calls:
         work()
         calls += 1
     estimate = spent / calls
     if estimate > max(seconds, 0.1):
         return estimate  # so long a call warms itself up
     count = max(1, round(seconds / BATCHES_PER_TURN / estimate))
-    times = [time_calls(work, count)]
-    while perf_counter() - start < seconds:
-        times.append(time_calls(work, count))
+    times = [time_calls(work, count, clock)]
+    while clock() - start < seconds:
+        times.append(time_calls(work, count, clock))
     return average(times)
 
 
@@ -80,5 +80,5 @@ def fastest(spellings):
     return min(spellings, key=lambda work: time_per_call(work, 0.01))
 
 
-def take_turn(case, library, seconds, average):
-    return time_per_call(_prepared(case, library)[0], seconds, average) / case.units
+def take_turn(case, library, seconds, average, clock=perf_counter):
+    return time_per_call(_prepared(case, library)[0], seconds, average, clock) / case.units
