@@ -18,6 +18,8 @@ CONSTANTS = {
     "NOT_DIFFERENTIABLE": "Pass this to `register_op` as the gradient of an op that has none.",
     "PRIMITIVES": "The names of the ops that a device must run itself.",
     "bfloat16": "The bfloat16 dtype. It needs the `bfloat16` extra.",
+    "bool": "The boolean dtype. `from hotgrad import *` leaves it out.",
+    **{name: f"The {name} dtype." for name in ("float32", "float64", "int32", "int64", "uint8")},
     "moments": "The names of the tensors that the optimiser keeps for each parameter.",
 }
 MADE_ONLY_BY_HOTGRAD = hg.Tensor, hg.devices.LogEntry, hg.devices.Operation

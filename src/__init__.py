@@ -44,6 +44,9 @@ from .ops.conversion import from_dlpack as from_dlpack
 from .ops.conversion import tensor as tensor
 from .ops.precision import autocast as autocast
 
+float32, float64 = _dtype_named("float32"), _dtype_named("float64")
+int32, int64, uint8 = _dtype_named("int32"), _dtype_named("int64"), _dtype_named("uint8")
+
 __version__ = _VERSION
 _register_back_end("cuda", "hotgrad.devices._cuda")
 _methods.install_namespace("hotgrad.array_api")
@@ -52,12 +55,12 @@ _LAZY = _imports.names_in_stub(_os.path.join(_os.path.dirname(__file__), "_lazy.
 if _typing.TYPE_CHECKING:
     from ._lazy import *  # noqa: F403
 
-    # Not in `__all__`, since `from hotgrad import *` must not need ml_dtypes.
-    bfloat16 = _dtype_named("bfloat16")
+    # Not in `__all__`: `from hotgrad import *` must not need ml_dtypes, or break `bool(x)`.
+    bfloat16, bool = _dtype_named("bfloat16"), _dtype_named("bool")
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "bfloat16":
+        if name in ("bfloat16", "bool"):
             return _dtype_named(name)
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -35,6 +35,8 @@ _CHUNK_BYTES = 1 << 18  # that are read at a time, and summed while they are sti
 _CHANGED = "so the file is damaged, or another program changed it and kept the metadata"
 _RESERVED_NAME = "__metadata__"
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # torch.save's zip, and its older format
+_MODEL_NAMES = "model.safetensors", "model.safetensors.index.json"
+_MOST_LISTED = 20
 _LFS_START = b"version https://git-lfs"
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 # For each of the format's dtypes: how NumPy reads it, and the dtype of the tensor that it gives.
@@ -97,10 +99,13 @@ def load(path: str | os.PathLike[str], *, widen: bool = True) -> dict[Any, Struc
     """Read what `save` wrote, or another library's safetensors file as a flat dict.
 
     Tensors arrive on the CPU. float16 and float8 are widened to float32, and so is bfloat16 unless
-    `widen` is false. `path` may be the JSON index of a model that is split into several files.
-    A file that does not match its checksums raises ValueError.
+    `widen` is false. `path` may be the JSON index of a model that is split into several files, or
+    a folder that holds `model.safetensors` or its index. A file that does not match its checksums
+    raises ValueError.
     """
     name = os.fspath(path)
+    if os.path.isdir(name):
+        name = _model_in(name)
     with when_not_busy(lambda: open(name, "rb"), seconds=1) as file:
         start = file.read(len(_LFS_START))
         file.seek(0)
@@ -108,6 +113,33 @@ def load(path: str | os.PathLike[str], *, widen: bool = True) -> dict[Any, Struc
         if name.lower().endswith(".json") and start[4:9] != b"\0\0\0\0{" and start != _LFS_START:
             return _load_shards(name, _places(name, file), widen)
     return _load_file(name, widen)
+
+
+def _model_in(folder: str) -> str:
+    """Links are not resolved, since in Hugging Face's cache the shards lie beside the link."""
+    found = [name for name in _MODEL_NAMES if os.path.lexists(os.path.join(folder, name))]
+    if len(found) == 1:
+        return os.path.join(folder, found[0])
+    if found:
+        raise ValueError(f"load: {folder!r} has both {' and '.join(found)}; pass one of those")
+    message = f"load: {folder!r} has neither {' nor '.join(_MODEL_NAMES)}"
+    if others := _matching(folder, "*.safetensors.index.json", "*.safetensors"):
+        message += f"; pass the path of the file that you mean: {others}"
+    elif pickles := _matching(folder, "*.bin", "*.pt", "*.pth", "*.ckpt"):
+        message += f". Only safetensors files are read, so convert what it has: {pickles}"
+    raise FileNotFoundError(message)
+
+
+def _matching(folder: str, *patterns: str) -> str:
+    """A list for an error. It goes two folders down, as far as the cache's `snapshots/<hash>`."""
+    names = [
+        str(path.relative_to(folder))
+        for pattern in patterns
+        for depth in range(3)
+        for path in sorted(Path(folder).glob("*/" * depth + pattern))
+    ]
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _places(index: str, file: BufferedReader) -> dict[str, str]:

@@ -121,6 +121,7 @@ def batch_norm(draw, name):
 
 
 @entry("nn.LSTM nn.GRU", weight=4)
+@entry("nn.RNN")
 def recurrent(draw, name):
     batch, inputs, hidden = (draw.size(20 if draw.budget < 10_000 else 70) for _ in range(3))
     hidden = draw.size(300, least=65) if draw.budget > 100_000 else hidden  # several blocks
@@ -142,6 +143,25 @@ def recurrent(draw, name):
     options = {"bias": draw.chance(0.7), "batch_first": True, "bidirectional": bidirectional}
     operands = [x, lengths, *states]
     return layer_case(draw, name, operands, inputs, hidden, layers, call=call, **options)
+
+
+@entry("nn.LSTMCell nn.GRUCell")
+def recurrent_cell(draw, name):
+    def call(layer, x, *states):
+        return layer(x, states if len(states) == 2 else states[0] if states else None)
+
+    batch, inputs, hidden = draw.pick((), (draw.size(20),)), draw.size(40), draw.size(40)
+    states = [real((*batch, hidden), -1, 1)] * (2 if name == "nn.LSTMCell" else 1) * draw.chance()
+    operands = [real((*batch, inputs)), *states]
+    return layer_case(draw, name, operands, inputs, hidden, call=call, bias=draw.chance(0.7))
+
+
+@entry("nn.GLU")
+def gated_linear_unit(draw, name):
+    shape = list(draw.shape(1, may_be_empty=False))
+    axis = draw.axis(shape)
+    shape[axis] += shape[axis] % 2
+    return layer_case(draw, name, [real(tuple(shape))], axis)
 
 
 @entry("nn.MultiheadAttention", weight=3)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -120,9 +121,32 @@ def position(draw, name):
     )
 
 
+@entry("median")
+def median(draw, name):
+    def reference(x, dim, keepdim):
+        rows = x.movedim(dim, tuple(range(-len(dim), 0))).flatten(-len(dim)).sort().values
+        middle = (rows[..., (count - 1) // 2] + rows[..., count // 2]) / 2
+        return middle.reshape(x.sum(dim, keepdim).shape)
+
+    shape, count, options, theirs = reduction(draw, reference)
+    return Case(hg.median, theirs, [distinct(shape)], options)
+
+
+@entry("nan_to_num")
+def nan_to_num(draw, name):
+    def spoiled(library, x, is_nan, is_high, is_low):
+        x = library.where(is_high, math.inf, library.where(is_low, -math.inf, x))
+        return library.nan_to_num(library.where(is_nan, math.nan, x), nan=1, posinf=2, neginf=-3)
+
+    shape = draw.shape(1)
+    operands = [real(shape), *(booleans(shape) for _ in range(3))]
+    return Case(partial(spoiled, hg), partial(spoiled, torch), operands)
+
+
+@entry("cumsum")
 @entry("cumulative_sum", weight=3)
 def cumulative_sum(draw, name):
-    def reference(x, axis, include_initial):
+    def reference(x, axis, include_initial=False):
         sums = x.cumsum(axis)
         if x.dtype == torch.float64:  # on equal terms, its roundings would all go one way
             leading = x.detach().float().double()
@@ -132,8 +156,10 @@ def cumulative_sum(draw, name):
 
     shape = draw.pick(draw.shape(1), draw.shape(1), (draw.size(500), draw.integer(2, 6)))
     x = draw.pick(real(shape), real(shape), any_integers(draw, shape))
-    options = {"axis": draw.axis(shape), "include_initial": draw.chance()}
-    return Case(hg.cumulative_sum, reference, [x], options)
+    options = {"axis": draw.axis(shape)}
+    if name == "cumulative_sum":
+        options["include_initial"] = draw.chance()
+    return Case(getattr(hg, name), reference, [x], options)
 
 
 def rows_of_logits(draw):

@@ -155,6 +155,12 @@ def adaptive_pooling(draw, name):
     )
 
 
+@entry("nn.AdaptiveAvgPool1d")
+def adaptive_pooling_of_sequences(draw, name):
+    shape = draw.sizes(draw.integer(2, 3))
+    return layer_case(draw, name, [real(shape)], draw.size(shape[-1] + 2))
+
+
 @entry("group_norm", weight=6)
 @entry("nn.GroupNorm")
 def group_norm(draw, name):

@@ -26,6 +26,7 @@ import numpy as np
 from ..kernels.arrays.array import listed_dtypes
 from ..kernels.arrays.dlpack import to_ndarray
 from .dispatch import ASTYPE
+from .frames import frame_values, is_frame
 
 cnp.import_array()
 
@@ -143,6 +144,8 @@ cdef Tensor from_array(str name, object data, int dtype, bint share):
         array = lend(data)
         if array is not None and not share and (dtype == NO_DTYPE or dtype == array.layout.dtype):
             return copied_now(array)
+    elif hasattr(type(data), "iloc") and is_frame(data):
+        data = frame_values(name, data, dtype == NO_DTYPE or is_float(dtype))
     ndarray = as_ndarray(name, data)
     values = converted(name, ndarray, widened(name, ndarray) if dtype == NO_DTYPE else dtype)
     array = lend(values)

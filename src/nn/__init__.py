@@ -4,6 +4,7 @@ from .._public import publish as _publish
 from . import init as init
 from ._activations import ELU as ELU
 from ._activations import GELU as GELU
+from ._activations import GLU as GLU
 from ._activations import Hardswish as Hardswish
 from ._activations import LeakyReLU as LeakyReLU
 from ._activations import LogSoftmax as LogSoftmax
@@ -24,6 +25,8 @@ from ._basic import Embedding as Embedding
 from ._basic import Flatten as Flatten
 from ._basic import Identity as Identity
 from ._basic import Linear as Linear
+from ._cells import GRUCell as GRUCell
+from ._cells import LSTMCell as LSTMCell
 from ._containers import ModuleDict as ModuleDict
 from ._containers import ModuleList as ModuleList
 from ._containers import Sequential as Sequential
@@ -43,6 +46,7 @@ from ._normalization import GroupNorm as GroupNorm
 from ._normalization import InstanceNorm2d as InstanceNorm2d
 from ._normalization import LayerNorm as LayerNorm
 from ._normalization import RMSNorm as RMSNorm
+from ._pooling import AdaptiveAvgPool1d as AdaptiveAvgPool1d
 from ._pooling import AdaptiveAvgPool2d as AdaptiveAvgPool2d
 from ._pooling import AvgPool1d as AvgPool1d
 from ._pooling import AvgPool2d as AvgPool2d
@@ -51,6 +55,7 @@ from ._pooling import MaxPool2d as MaxPool2d
 from ._pooling import Upsample as Upsample
 from ._recurrent import GRU as GRU
 from ._recurrent import LSTM as LSTM
+from ._recurrent import RNN as RNN
 from ._transformer import TransformerDecoder as TransformerDecoder
 from ._transformer import TransformerDecoderLayer as TransformerDecoderLayer
 from ._transformer import TransformerEncoder as TransformerEncoder

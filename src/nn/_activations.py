@@ -6,7 +6,7 @@ from .. import ops
 from ..core.promotion import default_dtype, promote_floats
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
-from ..ops.nn.activations import PRELU
+from ..ops.nn.activations import PRELU, glu
 from ._common import check_sizes, like_weights
 from ._module import Module
 
@@ -93,6 +93,17 @@ class GELU(Module):
     def forward(self, x: TensorLike) -> Tensor:
         """Apply `gelu`."""
         return ops.gelu(x, approximate=self.approximate)
+
+
+class GLU(Module):
+    """The first half of axis `dim`, times the sigmoid of its second half."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Halve that axis, whose size must be even."""
+        return glu("GLU", x, self.dim)
 
 
 class Sigmoid(Module):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TypeVar
 
 from .. import ops, random
@@ -107,8 +106,7 @@ class Flatten(Module):
             raise ValueError(
                 f"Flatten: cannot merge axes {self.start_dim} to {self.end_dim} of shape {shape}"
             )
-        merged = math.prod(shape[start : end + 1])
-        return ops.reshape(x, (*shape[:start], merged, *shape[end + 1 :]))
+        return x.flatten(start, end)
 
 
 class Identity(Module):

@@ -68,6 +68,23 @@ class AvgPool2d(_Pooling):
     _op = staticmethod(avg_pool2d)
 
 
+class AdaptiveAvgPool1d(Module):
+    """Averages any length down to `output_size`."""
+
+    def __init__(self, output_size: _Size) -> None:
+        (self.output_size,) = per_axis(self, "output_size", output_size, 1)
+
+    def forward(self, x: TensorLike) -> Tensor:
+        """Pool (batch, channels, length), or one sample."""
+        x = like_weights(x, None)
+        if x.ndim not in (2, 3) or x.shape[-1] == 0:
+            raise ValueError(
+                "AdaptiveAvgPool1d: expected (batch, channels, length) with at least one step, "
+                f"got shape {x.shape}"
+            )
+        return adaptive_avg_pool2d(x[..., None, :], (1, self.output_size))[..., 0, :]
+
+
 class AdaptiveAvgPool2d(Module):
     """Averages any image down to `output_size`. A size of None keeps that axis as it is."""
 

@@ -1,4 +1,4 @@
-"""LSTM and GRU layers."""
+"""Recurrent layers, over whole sequences."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from ..core.promotion import as_tensor
 from ..core.tensor import Tensor, Variable
 from ..core.typing import TensorLike
 from ..ops.math.logic import CHECK_RANGE
-from ..ops.nn.recurrent import Inputs, State, recur
+from ..ops.nn.recurrent import Inputs, State, recur, recur_without_gates
 from ._common import (
     check_batch_first,
     check_probability,
@@ -18,6 +18,33 @@ from ._common import (
 from ._module import Module
 
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+
+
+def first_state(
+    layer: Module, given: TensorLike | None, shape: tuple[int, ...], weight: Variable
+) -> Tensor:
+    """One part of the state that a layer or a cell was given, or else zeros."""
+    if given is None:
+        return ops.zeros(shape, dtype=weight.dtype, device=weight.device)
+    state = like_weights(given, weight)
+    if state.shape != shape:
+        raise ValueError(
+            f"{type(layer).__name__}: the state has shape {state.shape}, expected {shape}"
+        )
+    return state
+
+
+def state_pair(
+    layer: Module, hx: tuple[TensorLike, TensorLike] | None
+) -> tuple[TensorLike | None, ...]:
+    """An LSTM's hidden and cell state, as they were given."""
+    if hx is None:
+        return None, None
+    if not (isinstance(hx, tuple | list) and len(hx) == 2):
+        raise TypeError(
+            f"{type(layer).__name__}: the state must be a pair (h, c), got {type(hx).__name__}"
+        )
+    return tuple(hx)
 
 
 class _Recurrent(Module):
@@ -90,11 +117,14 @@ class _Recurrent(Module):
                 weights = [getattr(self, f"{name}_l{layer}{direction}", None) for name in _WEIGHTS]
                 hidden, cell = (*next(starts), None)[:2]
                 inputs = Inputs._make([x, *weights, hidden, cell, lengths])
-                output, end = recur(type(self).__name__, inputs, reverse=bool(direction))
+                output, end = self._recur(inputs, reverse=bool(direction))
                 outputs.append(output)
                 ends.append(end)
             x = ops.concat(outputs, axis=-1) if self.bidirectional else outputs[0]
         return x, tuple(ops.stack(each) for each in zip(*ends, strict=True))
+
+    def _recur(self, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
+        return recur(type(self).__name__, inputs, reverse)
 
     def _checked_lengths(self, given: TensorLike, x: Tensor) -> Tensor:
         name, lengths = type(self).__name__, as_tensor(type(self).__name__, given)
@@ -110,14 +140,7 @@ class _Recurrent(Module):
 
     def _start(self, given: TensorLike | None, x: Tensor) -> Tensor:
         shape = (self.num_layers * len(self._directions), *x.shape[:-2], self.hidden_size)
-        if given is None:
-            return ops.zeros(shape, dtype=x.dtype, device=self.weight_ih_l0.device)
-        state = like_weights(given, self.weight_ih_l0)
-        if state.shape != shape:
-            raise ValueError(
-                f"{type(self).__name__}: the state has shape {state.shape}, expected {shape}"
-            )
-        return state
+        return first_state(self, given, shape, self.weight_ih_l0)
 
 
 class LSTM(_Recurrent):
@@ -137,17 +160,11 @@ class LSTM(_Recurrent):
         `h` and `c`, here and in `hx`, are (layers * directions, batch, hidden_size). With
         `lengths`, each sequence stops after its own number of steps, and later outputs are zero.
         """
-        if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
-            raise TypeError(f"LSTM: the state must be a pair (h, c), got {type(hx).__name__}")
-        output, (hidden, cell) = self._run(x, (None, None) if hx is None else tuple(hx), lengths)
+        output, (hidden, cell) = self._run(x, state_pair(self, hx), lengths)
         return output, (hidden, cell)
 
 
-class GRU(_Recurrent):
-    """Gated recurrent units. Weights hold the reset, update and candidate gates in turn."""
-
-    _gates = 3
-
+class _WithOneState(_Recurrent):
     def forward(
         self, x: TensorLike, hx: TensorLike | None = None, *, lengths: TensorLike | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -158,3 +175,37 @@ class GRU(_Recurrent):
         """
         output, (hidden,) = self._run(x, (hx,), lengths)
         return output, hidden
+
+
+class GRU(_WithOneState):
+    """Gated recurrent units. Weights hold the reset, update and candidate gates in turn."""
+
+    _gates = 3
+
+
+class RNN(_WithOneState):
+    """A recurrent layer without gates, whose `nonlinearity` is "tanh" or "relu"."""
+
+    _gates = 1
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = True,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+    ) -> None:
+        if not isinstance(nonlinearity, str) or nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"RNN: nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        )
+        self.nonlinearity = nonlinearity
+
+    def _recur(self, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
+        activation = ops.relu if self.nonlinearity == "relu" else ops.tanh
+        return recur_without_gates(type(self).__name__, activation, inputs, reverse)

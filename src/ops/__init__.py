@@ -12,6 +12,7 @@ from .math.arithmetic import *
 from .math.cumprod import *
 from .math.inverse_functions import *
 from .math.logic import *
+from .math.nonfinite import *
 from .math.reductions import *
 from .math.sorting import *
 from .math.transcendental import *

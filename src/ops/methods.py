@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,16 +21,18 @@ from ..core.device import CPU, resolve
 from ..core.dispatch import IDENTITY, assign, is_differentiated, item, moved, peek, read, transfer
 from ..core.execution import parts_of
 from ..core.live import set_live
-from ..core.promotion import convert
+from ..core.promotion import as_dtype, convert
 from ..core.tensor import Tensor, Variable, install
 from ..core.typing import DeviceLike, DTypeLike, NumpyArray, TensorLike
-from ..kernels.arrays.array import Array
+from ..kernels.arrays.array import Array, normalize_axis
 from . import protocols
 from .conversion import COPYING, made, stack_nested
 from .math import bitwise
 from .math.arithmetic import adding, dividing, multiplying, subtracting
 from .shape.subscripts import subscript
 from .shape.updates import Picker
+
+_DTYPE_NAME = re.compile(r"bool|(b?float|u?int|complex)\d+")
 
 
 def numpy(self: Tensor) -> NumpyArray:
@@ -41,17 +45,35 @@ def tolist(self: Tensor) -> Any:
     return read(self, "tolist()").numpy().tolist()
 
 
-def to(self: Tensor, device: DeviceLike) -> Tensor:
-    """The same values on a device. The gradient comes back through the copy."""
-    result = moved(self, resolve(device))
-    return IDENTITY(self) if result is self else result
+def to(
+    self: Tensor, device: DeviceLike | DTypeLike | None = None, dtype: DTypeLike | None = None
+) -> Tensor:
+    """The same values on a device, in a dtype, or both. The gradient comes back through the copy.
+
+    A dtype alone needs no keyword, as in `x.to(hg.float64)`.
+    """
+    target: Any = device
+    if dtype is None and _is_dtype(target):
+        return ops.astype(self, as_dtype("to", target))
+    if dtype is None:
+        return to_device(self, target)
+    result = ops.astype(self, as_dtype("to", dtype))
+    return result if target is None else moved(result, resolve(target))
+
+
+def _is_dtype(target: object) -> bool:
+    """A device may have any other name, even one of NumPy's short codes such as "b"."""
+    if isinstance(target, str):
+        return _DTYPE_NAME.fullmatch(target) is not None
+    return isinstance(target, np.dtype | type)
 
 
 def to_device(self: Tensor, device: DeviceLike, /, *, stream: None = None) -> Tensor:
     """The Array API standard's name for `to`."""
     if stream is not None:
         raise ValueError(f"to_device: the stream must be None, not {stream!r}")
-    return to(self, device)
+    result = moved(self, resolve(device))
+    return IDENTITY(self) if result is self else result
 
 
 def reshape(self: Tensor, *shape: Any) -> Tensor:
@@ -69,14 +91,24 @@ def transpose(self: Tensor, *axes: Any) -> Tensor:
     return ops.permute_dims(self, axes[0] if len(axes) == 1 else axes or None)
 
 
-def flatten(self: Tensor) -> Tensor:
+def ravel(self: Tensor) -> Tensor:
     """All the elements as a vector, in row-major order."""
     return ops.reshape(self, self.size)
 
 
+def flatten(self: Tensor, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+    """Merge the axes from `start_axis` to `end_axis`, both included, in row-major order."""
+    shape = self.shape or (1,)
+    start = normalize_axis("flatten", start_axis, len(shape))
+    end = normalize_axis("flatten", end_axis, len(shape)) + 1
+    if start >= end:
+        raise ValueError(f"flatten: axis {start_axis} comes after {end_axis} in shape {shape}")
+    return ops.reshape(self, (*shape[:start], math.prod(shape[start:end]), *shape[end:]))
+
+
 def cumsum(self: Tensor, axis: int | None = None) -> Tensor:
     """Running sums along an axis, or of the flattened tensor."""
-    return ops.cumulative_sum(flatten(self) if axis is None else self, axis)
+    return ops.cumsum(self, axis)
 
 
 def _index(self: Tensor) -> int:
@@ -177,12 +209,12 @@ _OPS_AS_METHODS = """
 install(
     Tensor,
     {name: getattr(ops, name) for name in _OPS_AS_METHODS.split()}
-    | {f.__name__: f for f in (numpy, item, tolist, to, reshape, transpose, flatten, cumsum)}
+    | {f.__name__: f for f in (numpy, item, tolist, to, cumsum)}
+    | {f.__name__: f for f in (reshape, transpose, flatten, ravel)}
     | protocols.PROTOCOLS
     | {
         "__module__": "hotgrad",
         "to_device": to_device,
-        "ravel": flatten,
         "T": property(ops.permute_dims, doc="The tensor with its axes reversed."),
         "mT": property(lambda self: ops.swapaxes(self, -1, -2), doc="Each matrix transposed."),
         "at": property(Picker, doc="`x.at[key].set(values)` is `x` with some elements changed."),

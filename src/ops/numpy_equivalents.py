@@ -21,7 +21,7 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     for op in (
         *(ops.acos, ops.acosh, ops.asin, ops.asinh, ops.atan, ops.atan2, ops.atanh),
         *(ops.log2, ops.log10, arithmetic.copysign, arithmetic.hypot),
-        *(ops.cumprod, ops.diff, ops.diag, ops.trace),
+        *(ops.cumprod, ops.diff, ops.diag, ops.trace, ops.median, ops.nan_to_num),
         *(ops.array_split, ops.atleast_2d, ops.hstack, ops.vstack),
         *(bitwise.bitwise_and, bitwise.bitwise_or, bitwise.bitwise_xor, bitwise.bitwise_invert),
         *(bitwise.bitwise_left_shift, bitwise.bitwise_right_shift),

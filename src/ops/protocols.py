@@ -187,7 +187,6 @@ _POSITIONAL: dict[str, Callable[..., Any]] = {
     "ndim": lambda a: a.ndim,
     "size": lambda a, axis=None: a.size if axis is None else a.shape[axis],
     "ravel": lambda a: a.ravel(),
-    "cumsum": lambda a, axis=None: a.cumsum(axis),
     "dot": _dot,
     "outer": ops.outer,
     "linalg.outer": lambda a, b, /: (

@@ -126,6 +126,10 @@ def other_calls():
             f"nn.{f}": (layer(getattr(nn, f), images), 2)
             for f in ("MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d", "Upsample")
         },
+        **{f"nn.{f}": (layer(getattr(nn, f), (2, 3)), 3, 2) for f in ("LSTMCell", "GRUCell")},
+        "nn.RNN": (layer(nn.RNN, rows), 3, 2),
+        "nn.GLU": (layer(nn.GLU, rows), 1),
+        "nn.AdaptiveAvgPool1d": (layer(nn.AdaptiveAvgPool1d, rows), 2),
         **{f"nn.{f}": (layer(getattr(nn, f), rows), 2) for f in ("MaxPool1d", "AvgPool1d")},
         **{
             f"nn.{f}": (getattr(nn, f)().forward, m, m)

@@ -42,7 +42,22 @@ def joining_row(name, reference, samples):
 
 near_one = between(0.99, 1.01)
 
+not_finite = fixed([1.5, np.nan, np.inf, -np.inf])
+
 ROWS = [
+    Row(
+        "nan_to_num",
+        np.nan_to_num,
+        [
+            Call(real(3, 4)),
+            Call(real()),
+            Call(fixed([np.nan, -2.0])),
+            Call(not_finite, nan=2, posinf=3.0, neginf=-4.0),
+        ],
+        [Bad(Call(real(2), nan="zero"), TypeError, "zero")],
+        large=[Call(real(301, 257))],
+        keeps=DISCRETE,
+    ),
     Row(
         "diag",
         np.diag,

@@ -106,6 +106,23 @@ ROWS = [
         large=LARGE[1:],
         keeps=DISCRETE,
     ),
+    Row(
+        "cumsum",
+        np.cumsum,
+        [Call(real()), Call(real(3, 4)), Call(real(0, 3), axis=0), Call(real(3, 4, 2), axis=-2)],
+        [NO_SUCH_AXIS],
+        large=LARGE[1:],
+        keeps=DISCRETE,
+    ),
+    reduction(
+        "median",
+        np.median,
+        [
+            Call(real(3, 4), axis=1),
+            Call(fixed([[1, np.nan, 0], [2, 2, 1], [np.inf, 0, -np.inf]]), 1),
+        ],
+        promotes=INTEGERS,
+    ),
     position("argmax", np.argmax),
     position("argmin", np.argmin),
     reduction("all", np.all, truths, keeps=DISCRETE, differentiable=False),

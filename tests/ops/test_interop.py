@@ -61,7 +61,6 @@ def test_numpy_functions_run_our_ops(function):
     "function",
     [
         np.cbrt,
-        np.median,
         np.asarray,
         np.array,
         memoryview,
@@ -95,7 +94,8 @@ def test_what_we_lack_falls_back_unless_it_would_drop_a_gradient(function):
     "function",
     [
         *(np.arctan, np.arcsinh, np.log2, np.log10, np.diff, np.cumprod, np.diag, np.trace),
-        np.atleast_2d,
+        *(np.atleast_2d, np.median, np.nan_to_num),
+        lambda x: np.median(x, axis=1, keepdims=True),
         lambda x: np.arcsin(x / 4) + np.arccos(x / 5) + np.arctanh(x / 4) + np.arccosh(x + 1),
         lambda x: np.arctan2(x, X[::-1]) + np.hypot(2, x) + np.copysign(x, -1),
         lambda x: np.diff(x, axis=0, prepend=1.0),

@@ -25,6 +25,26 @@ def after_a_convolution(make, axes=2):
     return lambda nn: nn.Sequential(getattr(nn, f"Conv{axes}d")(4, 4, 1), make(nn))
 
 
+def around(nn, layer, forward):
+    module = type("Around", (nn.Module,), {"forward": forward})()
+    module.layer = layer
+    return module
+
+
+def outputs_of(nn, layer):
+    return around(nn, layer, lambda self, x: self.layer(x)[0])
+
+
+def unrolled(nn, cell):
+    def forward(self, x):
+        state = None
+        for step in range(x.shape[1]):
+            state = self.layer(x[:, step], state)
+        return state[0] * state[1] if isinstance(state, tuple) else state
+
+    return around(nn, cell, forward)
+
+
 IMAGES, SEQUENCES, WORDS = [values(3, 4, 7, 6)], [values(3, 4, 9)], values(3, 5, 8)
 PADDING = np.arange(5) >= np.array([[5], [2], [4]])
 LATER = ~np.tri(5, dtype=bool)
@@ -43,6 +63,19 @@ LAYERS = {
     "nearest": (after_a_convolution(lambda nn: nn.Upsample(scale_factor=2)), IMAGES),
     "bilinear": (after_a_convolution(lambda nn: nn.Upsample((9, 4), mode="bilinear")), IMAGES),
     "AdaptiveAvgPool2d": (after_a_convolution(lambda nn: nn.AdaptiveAvgPool2d((3, None))), IMAGES),
+    "AdaptiveAvgPool1d": (after_a_convolution(lambda nn: nn.AdaptiveAvgPool1d(4), 1), SEQUENCES),
+    "GLU": (after_a_convolution(lambda nn: nn.GLU(1)), IMAGES),
+    "LSTMCell": (lambda nn: unrolled(nn, nn.LSTMCell(8, 6)), [WORDS]),
+    "GRUCell": (lambda nn: unrolled(nn, nn.GRUCell(8, 6)), [WORDS]),
+    **{
+        f"RNN {kind}": (
+            lambda nn, kind=kind: outputs_of(
+                nn, nn.RNN(8, 6, 2, kind, batch_first=True, bidirectional=True)
+            ),
+            [WORDS],
+        )
+        for kind in ("tanh", "relu")
+    },
     "MaxPool2d": (after_a_convolution(lambda nn: nn.MaxPool2d(3, 2, ceil_mode=True)), IMAGES),
     "AvgPool2d": (after_a_convolution(lambda nn: nn.AvgPool2d(3, 2, 1, ceil_mode=True)), IMAGES),
     "MaxPool1d": (after_a_convolution(lambda nn: nn.MaxPool1d(2), 1), SEQUENCES),

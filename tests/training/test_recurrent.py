@@ -1,4 +1,4 @@
-"""LSTM and GRU over whole sequences, beside PyTorch's packed sequences."""
+"""Recurrent layers over whole sequences, beside PyTorch's packed sequences."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ import hotgrad as hg
 from hotgrad import nn
 
 torch = pytest.importorskip("torch")
-both_layers = pytest.mark.parametrize("name", ["LSTM", "GRU"])
+each_layer = pytest.mark.parametrize("name", ["LSTM", "GRU", "RNN"])
 
 
 def their_results(layer, x, states, lengths, seeds):
@@ -47,7 +47,7 @@ def as_tensors(x, states, lengths, seeds, device="cpu"):
     return x, states, lengths, seeds
 
 
-@both_layers
+@each_layer
 @pytest.mark.parametrize(
     ("batch", "length", "hidden"),
     [(1, 1, 1), (2, 1, 256), (5, 6, 4), (3, 5, 150), (61, 4, 19), (57, 3, 345)],
@@ -59,7 +59,7 @@ def test_lengths_give_what_packed_sequences_do(name, batch, length, hidden):
     assert_same(our_results(ours, *as_tensors(*data)), their_results(theirs, *data))
 
 
-@both_layers
+@each_layer
 def test_a_trace_reads_the_lengths_again_and_checks_them(name):
     ours, theirs = pair(name, 3, 4, batch_first=True, bidirectional=True)
     data = draw(name, 5, 6, 4, 2)
@@ -72,7 +72,7 @@ def test_a_trace_reads_the_lengths_again_and_checks_them(name):
         traced(lengths + 6)
 
 
-@both_layers
+@each_layer
 def test_a_device_with_only_the_primitives_goes_step_by_step(name):
     ours, theirs = pair(name, 3, 4, batch_first=True, bidirectional=True)
     data, device = draw(name, 5, 6, 4, 2), NumPyDevice()
@@ -80,7 +80,7 @@ def test_a_device_with_only_the_primitives_goes_step_by_step(name):
     assert_same(results, their_results(theirs, *data))
 
 
-@both_layers
+@each_layer
 def test_a_traced_gradient_is_differentiated_under_a_tape(name):
     layer, x = (
         pair(name, 3, 4, batch_first=True)[0],
@@ -93,7 +93,7 @@ def test_a_traced_gradient_is_differentiated_under_a_tape(name):
     np.testing.assert_allclose(curvature.numpy(), differences.numpy(), atol=1e-8)
 
 
-@both_layers
+@each_layer
 def test_a_persistent_tape_keeps_the_gates_for_a_second_gradient(name):
     layer, x = getattr(nn, name)(3, 4), hg.Variable(np.ones((2, 5, 3), np.float32))
     with hg.GradientTape(persistent=True) as tape:
@@ -131,3 +131,32 @@ def test_a_replaced_weight_of_another_shape_is_refused():
     layer.weight_hh_l0 = hg.Variable(np.ones((12, 3), np.float32))
     with pytest.raises(ValueError, match=r"GRU: weight_hh has shape \(12, 3\)"):
         layer(np.ones((2, 5, 3)))
+
+
+def test_dropout_acts_between_the_layers_of_an_rnn_while_training():
+    (ours, theirs), x = pair("RNN", 3, 4, 2, batch_first=True, dropout=1.0), np.ones((2, 5, 3))
+    assert_same(ours(x), theirs(torch.tensor(x)))
+    assert_same(ours.eval()(x), theirs.eval()(torch.tensor(x)))
+
+
+@pytest.mark.parametrize("name", ["RNN", "LSTMCell", "GRUCell"])
+def test_bfloat16_weights_give_bfloat16(name):
+    layer, x = pair(name, 3, 4)[0].to("bfloat16"), np.linspace(-1, 1, 15).reshape(5, 3)
+    narrow, wide = flatten(layer(x)), flatten(layer.to("float64")(x))
+    for found, expected in zip(narrow, wide, strict=True):
+        assert found.dtype == hg.bfloat16
+        np.testing.assert_allclose(found.astype("float64"), expected, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "says"),
+    [
+        (lambda: nn.RNN(3, 4, nonlinearity="gelu"), ValueError, "RNN: .*'gelu'"),
+        (lambda: nn.GRUCell(3, 4)(hg.ones((2, 5, 3))), ValueError, r"GRUCell: .*\(2, 5, 3\)"),
+        (lambda: nn.GRUCell(3, 4)(hg.ones((2, 3)), hg.ones((1, 4))), ValueError, r"\(1, 4\)"),
+        (lambda: nn.LSTMCell(3, 4)(hg.ones((2, 3)), hg.ones((2, 4))), TypeError, "a pair"),
+    ],
+)
+def test_bad_options_and_states_are_refused(call, error, says):
+    with pytest.raises(error, match=says):
+        call()

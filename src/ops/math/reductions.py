@@ -33,7 +33,7 @@ from ..nn.activations import row_sums, softmax
 from ..precision import rounded_once
 from ..precision import widened as in_float32
 from ..shape.creation import full
-from ..shape.indexing import SCATTER_ADD, WRAP
+from ..shape.indexing import SCATTER_ADD, WRAP, on_axis
 from ..shape.manipulation import broadcast_to, concat, flip, moveaxis
 from ..shape.ranges import positions
 from .arithmetic import widened
@@ -45,6 +45,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "cumsum",
     "cumulative_sum",
     "diff",
     "logsumexp",
@@ -70,7 +71,7 @@ def reduced_count(x: Tensor, axes: Axes) -> int:
     return math.prod([shape[axis] for axis in axes])
 
 
-def _axes_last(x: Tensor, axes: Axes) -> Tensor:
+def axes_last(x: Tensor, axes: Axes) -> Tensor:
     """The reduced axes, merged into a last one."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
     merged = (*(x.shape[axis] for axis in others), reduced_count(x, axes))
@@ -90,7 +91,7 @@ def _share_among_ties(g: Tensor, out: Tensor, x: Tensor, axes: Axes) -> Tensor:
 
 
 def _product_in_ops(x: Tensor, axes: Axes, keep: bool) -> Tensor:
-    factors = moveaxis(_axes_last(widened(x), axes), -1, 0)
+    factors = moveaxis(axes_last(widened(x), axes), -1, 0)
     if not len(factors):
         return in_reduced_shape(FULL(factors.shape[1:], 1, factors.dtype), x, axes, keep)
     product = product_in_ops(factors)
@@ -100,7 +101,7 @@ def _product_in_ops(x: Tensor, axes: Axes, keep: bool) -> Tensor:
 def _product_rule(g: Tensor, x: Tensor, axes: Axes) -> Tensor:
     if len(axes) == 1:
         return PRODUCT_GRAD(in_reduced_shape(g, x, axes, True), x, axes[0])
-    order, factors = (*(at for at in range(x.ndim) if at not in axes), *axes), _axes_last(x, axes)
+    order, factors = (*(at for at in range(x.ndim) if at not in axes), *axes), axes_last(x, axes)
     merged = PRODUCT_GRAD(RESHAPE(g, (*factors.shape[:-1], 1)), factors, factors.ndim - 1)
     apart = RESHAPE(merged, tuple(x.shape[axis] for axis in order))
     return PERMUTE(apart, tuple(map(order.index, range(x.ndim))))
@@ -269,7 +270,7 @@ def logsumexp(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tenso
     x = as_float("logsumexp", x)
     axes = distinct_axes("logsumexp", axis, x.ndim)
     keepdims = flag("logsumexp: keepdims", keepdims)
-    return in_reduced_shape(_LOGSUMEXP(_axes_last(x, axes)), x, axes, keepdims)
+    return in_reduced_shape(_LOGSUMEXP(axes_last(x, axes)), x, axes, keepdims)
 
 
 def cumulative_sum(
@@ -284,6 +285,12 @@ def cumulative_sum(
     if include_initial:
         x = CONCAT(FULL((*x.shape[:axis], 1, *x.shape[axis + 1 :]), 0, x.dtype), x, axis)
     return _RUNNING_SUM(x, axis)
+
+
+def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
+    """Running sums along an axis, or of the flattened tensor."""
+    x = as_tensor("cumsum", x)
+    return _RUNNING_SUM(*on_axis("cumsum", x if x.ndim else RESHAPE(x, (1,)), axis))
 
 
 @named
@@ -339,7 +346,7 @@ def _truth(name: str, x: TensorLike, axis: Axis, keepdims: bool) -> Tensor:
     x = as_bool(name, x)
     axes, keepdims = distinct_axes(name, axis, x.ndim), flag(f"{name}: keepdims", keepdims)
     if x.size == 0:
-        answers = made_on(x.device, FULL, _axes_last(x, axes).shape[:-1], name == "all", x.dtype)
+        answers = made_on(x.device, FULL, axes_last(x, axes).shape[:-1], name == "all", x.dtype)
         return in_reduced_shape(answers, x, axes, keepdims)
     return (_MIN if name == "all" else _MAX)(x, axes, keepdims)
 

@@ -1,24 +1,30 @@
-"""Sorting, and the largest elements."""
+"""Sorting, the largest elements, and the median."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from ...core.batching import one_by_one, with_leading_axis
 from ...core.dispatch import Op
 from ...core.op import BY_DECOMPOSITION
+from ...core.promotion import as_float
 from ...core.tensor import Tensor
-from ...core.typing import TensorLike, TensorSpec
+from ...core.typing import Axis, TensorLike, TensorSpec
 from ...kernels.arrays.array import Array
 from ...kernels.launchers import indexing as _indexing
-from ..arguments import flag, integer, named
+from ..arguments import distinct_axes, flag, integer, named
 from ..basic import BROADCAST, RESHAPE
+from ..precision import rounded_once
+from ..shape.creation import stop_gradient
 from ..shape.indexing import on_axis, pick, take_along_axis
 from ..shape.manipulation import PAD, moveaxis
 from ..shape.ranges import positions
+from . import reductions
 from .logic import isnan, where
 
-__all__ = ["argsort", "sort", "top_k"]
+__all__ = ["argsort", "median", "sort", "top_k"]
 
 
 def _order_in_ops(x: Tensor, axis: int, descending: bool, count: int | None) -> Tensor:
@@ -103,3 +109,23 @@ def top_k(x: TensorLike, k: int, axis: int = -1, largest: bool = True) -> tuple[
         raise ValueError(f"k is {k}, but axis {axis} of shape {x.shape} is shorter")
     indices = _ORDER(x, axis, bool(largest), int(k))
     return take_along_axis(x, indices, axis), indices
+
+
+@named
+@rounded_once
+def median(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """The middle element, or the mean of the middle two. It is NaN if any element is.
+
+    Ties share the gradient evenly.
+    """
+    x = as_float("median", x)
+    axes, keepdims = distinct_axes("median", axis, x.ndim), flag("keepdims", keepdims)
+    count = reductions.reduced_count(x, axes)
+    if not count:
+        return reductions.mean(x, axes, keepdims)
+    rows = reductions.axes_last(x, axes)
+    middles = sort(stop_gradient(rows))[..., (count - 1) // 2 : count // 2 + 1, None]
+    # Each is found again as a maximum, which keeps a NaN, and needs no argsort for its gradient.
+    rows = rows[..., None, :]
+    found = reductions.max(where(rows > middles, -math.inf, rows), -1)
+    return reductions.in_reduced_shape(reductions.mean(found, -1), x, axes, keepdims)

@@ -19,7 +19,7 @@ from ..math.arithmetic import STRONG_MULTIPLY, abs, clip, log, maximum, minimum
 from ..math.logic import where
 from ..math.transcendental import erf, exp, exp_nonpositive, expm1, log1p, sigmoid
 from ..precision import narrowed, widened
-from ..shape.manipulation import moveaxis
+from ..shape.manipulation import moveaxis, split
 
 __all__ = [
     "elu",
@@ -295,3 +295,12 @@ def softmax(x: TensorLike, axis: int = -1) -> Tensor:
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """`log(softmax(x))`, without underflow."""
     return _normalized("log_softmax", x, axis, True)
+
+
+def glu(name: str, x: TensorLike, axis: int) -> Tensor:
+    """The first half of an axis, times the sigmoid of its second half."""
+    x = as_float(name, x)
+    if x.shape[normalize_axis(name, axis, x.ndim)] % 2:
+        raise ValueError(f"{name}: cannot halve axis {axis} of shape {x.shape}")
+    values, gates = split(widened(x), 2, axis)
+    return narrowed(values * sigmoid(gates), x.dtype)

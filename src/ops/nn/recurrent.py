@@ -1,10 +1,10 @@
-"""One layer and direction of an LSTM or a GRU, over sequences of (batch, length, features).
+"""One layer and direction of a recurrent layer, over sequences of (batch, length, features).
 
 An LSTM's state is its hidden and its cell state, and a GRU's is the first alone. The code that goes
 step by step, in simple ops, gives second derivatives and forward mode, and runs on other devices.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...core.dispatch import Op, Partial, is_differentiated
@@ -15,14 +15,15 @@ from ...kernels.arrays.array import DTYPE_NAMES, is_bfloat16
 from ...kernels.launchers import recurrent as _recurrent
 from ..basic import filled_like
 from ..host import is_exporting
-from ..linalg.matrix_products import LINEAR
+from ..linalg.matrix_products import LINEAR, linear
 from ..math.logic import where
 from ..math.reductions import SUM
 from ..math.transcendental import sigmoid, tanh
-from ..precision import may_round, widened
+from ..precision import may_round, narrowed, widened
 from ..shape.manipulation import concat, split, stack, unstack
 
 State = tuple[Tensor, ...]
+Activation = Callable[[Tensor], Tensor]
 
 # A step or two, as in generating text, does not repay packing a large weight. At this many units,
 # packing was measured to cost about as much as the simple ops of one step.
@@ -268,18 +269,40 @@ RECUR = Op(
 )
 
 
-def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
-    """The outputs, which are zero beyond each sequence's length, and the last state."""
-    # A layer's weights can be replaced by any others, and the kernel trusts what it is given.
+def _checked(name: str, inputs: Inputs, gates: int) -> Inputs:
+    """A layer's weights can be replaced by any others, and the kernel trusts what it is given."""
     features, units = inputs.x.shape[2], inputs.hidden.shape[1]
-    rows = (3 if inputs.cell is None else 4) * units
+    rows = gates * units
     shapes = {"weight_ih": (rows, features), "weight_hh": (rows, units)}
     if inputs.weight_ih is None or inputs.weight_hh is None:
         raise TypeError(f"{name}: a weight is None")
     for field, shape in (shapes | {"bias_ih": (rows,), "bias_hh": (rows,)}).items():
         if (given := getattr(inputs, field)) is not None and given.shape != shape:
             raise ValueError(f"{name}: {field} has shape {given.shape}, expected {shape}")
-    inputs = Inputs._make([*promote_optional(name, *inputs[:-1]), inputs.lengths])
+    return Inputs._make([*promote_optional(name, *inputs[:-1]), inputs.lengths])
+
+
+def recur_without_gates(
+    name: str, activation: Activation, inputs: Inputs, reverse: bool
+) -> tuple[Tensor, State]:
+    """`recur` for a plain RNN, which has no kernel of its own."""
+    inputs = _checked(name, inputs, 1)
+    dtype = inputs.x.dtype
+    x, weight_ih, weight_hh, bias_ih, bias_hh, hidden = map(widened, inputs[:6])
+    from_input, outputs = unstack(linear(x, weight_ih, bias_ih), axis=1), {}
+    state: State = (hidden,)
+    for at in inputs.order(reverse):
+        running = inputs.is_running(at)
+        hidden = activation(from_input[at] + linear(state[0], weight_hh, bias_hh))
+        outputs[at], state = [_or_zero(running, hidden)], _or_else(running, (hidden,), state)
+    (output,) = _stacked(outputs)
+    return narrowed(output, dtype), (narrowed(state[0], dtype),)
+
+
+def recur(name: str, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
+    """The outputs, which are zero beyond each sequence's length, and the last state."""
+    inputs = _checked(name, inputs, 3 if inputs.cell is None else 4)
+    units = inputs.hidden.shape[1]
     if is_bfloat16(dtype := inputs.x.dtype):
         # The states stay float32 from step to step, and the products may round as autocast's do.
         outputs, _, _, *state = RECUR(*inputs[:3], *map(widened, inputs[3:]), reverse, True)

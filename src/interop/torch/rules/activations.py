@@ -7,7 +7,7 @@ import torch
 
 from .... import ops
 from ....core.tensor import Tensor
-from ....ops.nn.activations import PRELU
+from ....ops.nn.activations import PRELU, glu
 from ..aten_rules import require, rule
 from .elementwise import clamp, scaled
 
@@ -75,12 +75,7 @@ def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     return ops.where(x * beta > threshold, x, ops.softplus(x * beta) / beta)
 
 
-@rule("glu")
-def _glu(x: Tensor, axis: int) -> Tensor:
-    values, gates = ops.split(x, 2, axis)
-    return values * ops.sigmoid(gates)
-
-
+rule("glu")(lambda x, axis: glu("glu", x, axis))
 rule("dropout")(lambda x, p, training: ops.dropout(x, p, training=bool(training)))
 
 

@@ -132,9 +132,7 @@ def _nan_to_num(x: Tensor, *given: float | None, dtype: str) -> Tensor:
     nan, high, low = (
         b if a is None else a for a, b in zip(given, (0, largest, -largest), strict=True)
     )
-    return ops.where(
-        ops.isnan(x), nan, ops.where(x == math.inf, high, ops.where(x == -math.inf, low, x))
-    )
+    return ops.nan_to_num(x, nan=nan, posinf=high, neginf=low)
 
 
 @rule("masked_fill.Scalar masked_fill.Tensor", takes="any")

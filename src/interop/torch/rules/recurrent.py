@@ -5,10 +5,8 @@ from collections.abc import Callable
 
 from .... import ops
 from ....core.tensor import Tensor
-from ....ops.nn.recurrent import Inputs, State, recur, step_cell
+from ....ops.nn.recurrent import Activation, Inputs, State, recur, recur_without_gates, step_cell
 from ..aten_rules import require, rule
-
-Activation = Callable[[Tensor], Tensor]
 
 
 def _layers(
@@ -37,17 +35,6 @@ def _layers(
             ends.append(end)
         x = ops.concat(outputs, -1) if bidirectional else outputs[0]
     return [x if batch_first else x.swapaxes(0, 1), *map(ops.stack, zip(*ends, strict=True))]
-
-
-def _plain_steps(activation: Activation, inputs: Inputs, reverse: bool) -> tuple[Tensor, State]:
-    """A layer without gates."""
-    assert inputs.weight_ih is not None
-    from_input = ops.unstack(ops.linear(inputs.x, inputs.weight_ih, inputs.bias_ih), 1)
-    hidden, outputs = inputs.hidden, {}
-    for at in inputs.order(reverse):
-        from_hidden = ops.linear(hidden, inputs.weight_hh, inputs.bias_hh)
-        outputs[at] = hidden = activation(from_input[at] + from_hidden)
-    return ops.stack([outputs[at] for at in sorted(outputs)], 1), (hidden,)
 
 
 def _projections(x: Tensor, state: State, gates: int, *weights: Tensor | None) -> list[Tensor]:
@@ -79,6 +66,6 @@ def _gru_cell(x: Tensor, hidden: Tensor, *weights: Tensor | None) -> Tensor:
 
 rule("lstm.input gru.input", "result")(functools.partial(_layers, functools.partial(recur, "rnn")))
 for _name in "tanh", "relu":
-    _steps = functools.partial(_plain_steps, getattr(ops, _name))
+    _steps = functools.partial(recur_without_gates, "rnn", getattr(ops, _name))
     rule(f"rnn_{_name}.input", "result")(functools.partial(_layers, _steps))
     rule(f"rnn_{_name}_cell", "result")(functools.partial(_plain_cell, getattr(ops, _name)))
