@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import ops
 from ..core.tensor import Tensor
-from .math import arithmetic, bitwise
+from .math import arithmetic
 from .shape.manipulation import moveaxis
 
 # Each has NumPy's name, and takes its arguments in its order, or those of them that we have.
@@ -23,8 +23,6 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
         *(ops.log2, ops.log10, arithmetic.copysign, arithmetic.hypot),
         *(ops.cumprod, ops.diff, ops.diag, ops.trace, ops.median, ops.nan_to_num),
         *(ops.array_split, ops.atleast_2d, ops.hstack, ops.vstack),
-        *(bitwise.bitwise_and, bitwise.bitwise_or, bitwise.bitwise_xor, bitwise.bitwise_invert),
-        *(bitwise.bitwise_left_shift, bitwise.bitwise_right_shift),
     )
 }
 

@@ -21,6 +21,7 @@ from ..core.typing import Axis, NumpyArray
 from ..kernels.arrays.array import is_bfloat16
 from ..kernels.arrays.dlpack import as_bfloat16
 from .conversion import tensor
+from .math import bitwise
 from .numpy_equivalents import EQUIVALENTS, op_for
 
 _HOST = 1, 0  # in DLPack's numbering
@@ -28,6 +29,13 @@ _OUR_OPS = {
     name: op
     for name, op in public_members(vars(ops)).items()
     if vars(np).get(name) not in EQUIVALENTS
+} | {  # NumPy calls these for operators, as in `ndarray & tensor`
+    "bitwise_and": bitwise.bitwise_and,
+    "bitwise_or": bitwise.bitwise_or,
+    "bitwise_xor": bitwise.bitwise_xor,
+    "invert": bitwise.bitwise_invert,
+    "left_shift": bitwise.bitwise_left_shift,
+    "right_shift": bitwise.bitwise_right_shift,
 }
 _OUR_NAMES = {
     "absolute": "abs",
@@ -148,8 +156,6 @@ def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwarg
             if result is not NotImplemented:
                 return result
     name = _ufunc_name(ufunc)
-    if name.startswith("bitwise") and all(getattr(x, "dtype", None) == np.bool_ for x in args):
-        name = name.replace("bitwise", "logical")  # `ndarray & tensor`
     if method == "__call__" and not kwargs and (op := _our_op(name)) is not None:
         return op(*args)
     if method == "reduce" and name in _REDUCTIONS and {"axis", "keepdims"}.issuperset(kwargs):

@@ -132,6 +132,7 @@ def test_bitwise_operators(dtype, device):
         x, y = hg.tensor(a, device=device), hg.tensor(b, device=device)
         for ours, expected in (op(x, y), op(a, b)), (op(x, 3), op(a, 3)), (op(3, y), op(3, b)):
             np.testing.assert_array_equal(ours.numpy(), expected, strict=True)
+        np.testing.assert_array_equal(op(a, y).numpy(), op(a, b), strict=True)
     np.testing.assert_array_equal((~x).numpy(), ~a, strict=True)
 
 
