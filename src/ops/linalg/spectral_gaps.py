@@ -34,6 +34,12 @@ _OVER_GAPS = Op(
 )
 
 
+def _is_final() -> bool:
+    """Whether ops just run, with no trace or transform to record them for later."""
+    state = context()
+    return not (state.runner or state.transform)
+
+
 def _epsilon(x: Tensor) -> float:
     return float(float_info(x.dtype).eps)
 
@@ -84,6 +90,8 @@ def over_sums(x: Tensor, values: Tensor) -> Tensor:
 
 def over_gaps(x: Tensor, values: Tensor) -> Tensor:
     """Element (i, j) over `values[j] - values[i]`. The diagonal is zero."""
+    if _is_final() and not context().recorders:  # nothing will differentiate it
+        return div_no_nan(x, values[..., None, :] - values[..., None])
     gaps, least = _gaps(values), abs(values) * (_epsilon(values) / _tolerance(values))
     return _OVER_GAPS(x, gaps, where(abs(gaps) <= _pair_sums(least), math.nan, gaps))
 
@@ -112,8 +120,7 @@ def _relative_error(
 
 def _are_far_apart(values: Tensor) -> bool:
     """Whether the gaps alone keep `_relative_error` within the tolerance, if they can be read."""
-    state = context()
-    if state.runner or state.transform or type(values) is not Tensor or values.device != "cpu":
+    if not _is_final() or type(values) is not Tensor or values.device != "cpu":
         return False
     found = peek(values).numpy()
     sizes, gaps = np.abs(found), np.abs(found[..., 1:] - found[..., :-1])
