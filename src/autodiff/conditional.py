@@ -10,12 +10,9 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from ..core.context import changed
 from ..core.dispatch import Op, Partial, is_differentiated, moved
 from ..core.op import ANY_DTYPE
 from ..core.tensor import Tensor
-from ..core.typing import Attributes
-from ..ops.basic import BROADCAST, SUM_TO, filled_like
 from ..ops.math.logic import where
 from ..ops.nn.embedding import RowSparse
 
@@ -88,7 +85,7 @@ VARIES_IF = Op(
 TAKES_CONDITIONALS.add(VARIES_IF)
 
 
-def _zero_unless(live: Tensor, x: Any) -> Any:
+def zero_unless(live: Tensor, x: Any) -> Any:
     if x is None or not x._is_float:
         return x
     x = where(live := moved(live, x.device), x, 0)
@@ -101,11 +98,11 @@ def masked(term: Any) -> Any:
         return value_of(term)
     value, live = term.value, term.live
     if isinstance(value, Partial):
-        return Partial(value.op, *(_zero_unless(live, x) for x in value.inputs), *value.attrs)
+        return Partial(value.op, *(zero_unless(live, x) for x in value.inputs), *value.attrs)
     if isinstance(value, RowSparse):
         ids = where(moved(live, value.ids.device), value.ids, -1)
-        return RowSparse(value, ids, _zero_unless(live, value.rows))
-    return _zero_unless(live, value)
+        return RowSparse(value, ids, zero_unless(live, value.rows))
+    return zero_unless(live, value)
 
 
 def unwrapped(
@@ -127,36 +124,3 @@ def unwrapped(
         return list(map(value_of, terms)), live, False
     live = either(flags)
     return list(map(masked, terms)), live if by_element else _any(live), True
-
-
-def gradients_by_element(
-    op: Op, needs: Sequence[bool], g: Conditional, out: Tensor, inputs: Any, attrs: Attributes
-) -> list[Any]:
-    """`op.gradients` of a masked `g` with a flag for each element, which it passes on if it can."""
-    found = list(op.gradients(needs, g.value, out, inputs, attrs))
-    if op.jvp in ("linear", "multilinear"):  # the rule shows where it sends the live elements
-        with changed(recorders=()):
-            ones = [filled_like(x, 1) if x is not None and x._is_float else x for x in inputs]
-            given = tuple(ones) if op.jvp == "multilinear" else inputs
-            reach = op.gradients(
-                needs, where(g.live, 1, filled_like(g.value, 0)), out, given, attrs
-            )
-    for at, x in enumerate(inputs):
-        gradient = found[at]
-        if gradient is None or not needs[at]:
-            continue
-        if op.jvp == "elementwise" or op is VARIES_IF:
-            term = only_if(gradient, g.live)
-            gradient, live = masked(term), term.live
-        elif op.jvp in ("linear", "multilinear") and not isinstance(gradient, RowSparse):
-            gradient, reached = (
-                y.alone() if isinstance(y, Partial) else y for y in (gradient, reach[at])
-            )
-            live = (reached != 0) | (gradient != 0)
-        else:
-            found[at] = only_if(gradient, flag_of(g))
-            continue
-        if gradient.shape != x.shape:
-            live = SUM_TO(BROADCAST(live, gradient.shape).astype("float32"), x.shape) > 0
-        found[at] = Conditional(gradient, live, True)
-    return found

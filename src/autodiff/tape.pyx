@@ -24,8 +24,9 @@ from ..core.op import PASS as _PASS
 from ..core.placement import pulled_to
 from ..ops.basic import ADD as _ADD
 from ..ops.basic import SUM_TO
-from .conditional import TAKES_CONDITIONALS, gradients_by_element, masked, only_if, unwrapped
+from .conditional import TAKES_CONDITIONALS, masked, only_if, unwrapped
 from .conditional import Conditional as _Conditional
+from .element_flags import gradients_by_element
 
 cdef object PASS = _PASS, Conditional = _Conditional
 cdef Op ADD = _ADD
@@ -352,11 +353,13 @@ cdef class Tape(Recorder):
     ) except -1:
         cdef int64_t count = node.inputs, index, slot
         cdef list upstreams = [], needs = []
-        cdef bint reached = False, is_conditional = False
+        cdef bint reached = False, is_conditional = False, by_element = False
         for index in range(count, count + node.outputs):
             upstreams.append(self.take(totals, self.link(node, index), needed))
             reached |= upstreams[index - count] is not None
-            is_conditional |= type(upstreams[index - count]) is Conditional
+            if type(upstreams[index - count]) is Conditional:
+                is_conditional = True
+                by_element |= upstreams[index - count].live.ndim > 0
         for index in range(count):
             slot = self.link(node, index)
             needs.append(slot >= 0 and needed[slot] != 0)
@@ -365,9 +368,8 @@ cdef class Tape(Recorder):
         if node.checkpointed:
             node = node.with_tensors()
         live = None
-        cdef bint by_element = (
-            is_conditional and type(node.out) is not tuple and upstreams[0].live.ndim
-        )
+        if by_element and type(node.out) is tuple and node.op in TAKES_CONDITIONALS:
+            by_element = False
         if is_conditional and not by_element and node.op not in TAKES_CONDITIONALS:
             upstreams, live, _ = unwrapped(upstreams)
         cdef bint donates_g = False
@@ -383,7 +385,7 @@ cdef class Tape(Recorder):
         cdef list gradients
         if by_element:
             gradients = gradients_by_element(
-                node.op, needs, upstreams[0], node.out, node.all_inputs(), node.attrs
+                node.op, needs, upstreams, node.out, node.all_inputs(), node.attrs
             )
         else:
             gradients = list(node.op.gradients(

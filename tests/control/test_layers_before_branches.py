@@ -1,0 +1,116 @@
+"""Around a vmap, an example that skips a branch gets no NaN from the layers before that branch."""
+
+import numpy as np
+import pytest
+from assertions import assert_close
+
+import hotgrad as hg
+from hotgrad import linalg
+from hotgrad.autodiff.element_flags import ITEMS
+from hotgrad.core.op import all_ops
+
+
+def image(x):
+    return x.reshape((1, 1, 4, 4))
+
+
+def matrix(x):
+    return x @ x.mT + hg.eye(4, dtype=x.dtype)
+
+
+# Each takes an example and a weight, both of shape (4, 4).
+LAYERS = {
+    "linear": lambda x, w: hg.linear(x, w, w[0]),
+    "matmul": lambda x, w: w @ x @ w,
+    "bias_add": lambda x, w: hg.bias_add(x, w[0]),
+    "layer_norm": lambda x, w: hg.layer_norm(x, w[0], w[1]),
+    "rms_norm": lambda x, w: hg.rms_norm(x, w[0]),
+    "group_norm": lambda x, w: hg.group_norm(x[None], 2, w[0], w[1]),
+    "softmax": lambda x, w: hg.softmax(x * w, 0),
+    "logsumexp": lambda x, w: hg.logsumexp(x * w, -1),
+    "cross_entropy": lambda x, w: hg.softmax_cross_entropy(x * w, [0, 2, 1, 3]),
+    "probabilities": lambda x, w: hg.softmax_cross_entropy(x, hg.softmax(w)),
+    "reductions": lambda x, w: (x * w).max(0) + x.min() + x.prod(1) + hg.norm(x) + x.std(0),
+    "cumprod": lambda x, w: hg.cumprod(x * w, 1),
+    "split": lambda x, w: hg.split(x * w, 2)[0] * hg.split(x, 2)[1],
+    "pad": lambda x, w: hg.pad(x * w, 1, constant_values=2.0),
+    "sort": lambda x, w: hg.sort(x * w),
+    "embedding": lambda x, w: hg.embedding([0, 2, 2], x * w),
+    "conv2d": lambda x, w: hg.conv2d(image(x), image(w), w[0, :1], padding=2),
+    "max_pool2d": lambda x, w: hg.max_pool2d(image(x * w), 2),
+    "attention": lambda x, w: hg.attention(image(x), image(x * w), image(x), causal=True),
+    "solve": lambda x, w: linalg.solve(matrix(x), w) + linalg.solve(matrix(w), x),
+    "inv": lambda x, w: linalg.inv(matrix(x * w)) + linalg.det(matrix(x)),
+    "eigh": lambda x, w: linalg.eigh(matrix(x * w)).eigenvectors ** 2,
+    "network": lambda x, w: hg.linear(hg.layer_norm(hg.gelu(hg.linear(x, w)), w[0]), w),
+}
+WEIGHT = np.random.default_rng(0).normal(size=(4, 4))
+
+
+def losses(layer, steep):
+    """The same sum over examples, by vmap and by Python."""
+
+    def example(x, w, cond):
+        y = layer(steep(x), w)
+        return cond(x[0, 0] > 0, lambda: hg.sin(y).sum(), lambda: (x * w).sum())
+
+    def batched(xs, w):
+        return hg.vmap(lambda x: example(x, w, hg.cond))(xs).sum()
+
+    def looped(xs, w):
+        return sum(example(x, w, lambda p, a, b: a() if p else b()) for x in xs)
+
+    return batched, looped
+
+
+def examples(skipped):
+    xs = np.random.default_rng(1).uniform(0.5, 2, (3, 4, 4))
+    xs[1, 0, 0] = skipped
+    return hg.tensor(xs)
+
+
+@pytest.mark.parametrize(("steep", "skipped"), [(hg.sqrt, 0), (hg.sqrt, -1), (hg.log, 0)])
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_gradient_is_that_of_a_python_loop(name, steep, skipped):
+    batched, looped = (hg.grad(f, (0, 1)) for f in losses(LAYERS[name], steep))
+    inputs, traced = (examples(skipped), hg.tensor(WEIGHT)), hg.function(batched)
+    wanted = looped(*inputs)
+    assert all(np.isfinite(x.numpy()).all() for x in wanted)
+    for f in (batched, traced, traced):
+        for found, right in zip(f(*inputs), wanted, strict=True):
+            assert_close(found, right, 1e-10)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_so_is_the_second_derivative(name):
+    def second(f):
+        def penalty(xs, w):
+            return sum((x**2).sum() for x in hg.grad(f, (0, 1))(xs, w))
+
+        return hg.grad(penalty, (0, 1))(examples(0), hg.tensor(WEIGHT))
+
+    for found, right in zip(*map(second, losses(LAYERS[name], hg.sqrt)), strict=True):
+        assert np.isfinite(right.numpy()).all()
+        assert_close(found, right, 1e-9)
+
+
+@pytest.mark.parametrize("name", ["linear", "matmul", "layer_norm", "conv2d"])
+def test_a_nan_in_an_example_that_takes_the_branch_still_spreads(name):
+    xs = examples(0).at[0, 1, 1].set(-1)
+    by_weight = hg.grad(losses(LAYERS[name], hg.sqrt)[0], 1)(xs, hg.tensor(WEIGHT))
+    assert np.isnan(by_weight.numpy()).any()
+
+
+def test_a_custom_rule_is_not_taken_for_the_op_of_its_name():
+    @hg.custom_gradient
+    def softmax(x):
+        return x[::-1], lambda g: g[::-1]
+
+    def loss(xs):
+        return hg.vmap(lambda y: hg.cond(y[0] > 0, hg.square, hg.zeros_like, y))(softmax(xs)).sum()
+
+    assert hg.grad(loss)(hg.tensor([[1.0, 2], [-1, 3]])).tolist() == [[2, 4], [0, 0]]
+
+
+def test_the_table_names_real_ops():
+    assert set(ITEMS) <= {op.name for op in all_ops()}
