@@ -25,8 +25,6 @@ _Upstream = Sequence[Tensor | None]
 def _with_nan_spread(function: Callable[..., Any], x: NumpyArray, *others: Any) -> Any:
     """LAPACK may ignore a NaN or an infinity, fail, or hang. Such a matrix gets results of NaN."""
     bad = np.asarray(~np.isfinite(x).all((-2, -1)))
-    if not bad.any():
-        return function(x, *others)
     made = function(np.where(bad[..., None, None], 0, x), *others)
     for result in made if isinstance(made, tuple) else [made]:
         result[bad] = np.nan
@@ -54,8 +52,11 @@ def lapack_op(
         x, *others = (each.numpy() for each in arguments[:count])
         try:
             with np.errstate(all="ignore"):
-                x = np.tril(x) if symmetric and not np.isfinite(x).all() else x
-                made = _with_nan_spread(function, x, *others, *arguments[count:])
+                if np.isfinite(x).all():
+                    made = function(x, *others, *arguments[count:])
+                else:
+                    x = np.tril(x) if symmetric else x
+                    made = _with_nan_spread(function, x, *others, *arguments[count:])
         except np.linalg.LinAlgError as error:
             raise np.linalg.LinAlgError(f"{name}: {error}") from None
         return tuple(map(from_numpy, made)) if isinstance(made, tuple) else from_numpy(made)

@@ -68,11 +68,13 @@ def perturb_ties(values: NumpyArray, *bases: NumpyArray) -> None:
     identity, that happens by coincidence too, as in `logm(I)[0, 1]`. With noise it does not.
     """
     size = 4 * np.finfo(values.dtype).eps
-    tied = values == 0 if len(bases) > 1 else np.zeros(values.shape, bool)  # only svd has two
     close = np.abs(values[..., 1:] - values[..., :-1]) <= size * np.abs(values[..., 1:])
+    tied = values == 0 if len(bases) > 1 else np.zeros(values.shape, bool)  # only svd has two
+    if not (np.count_nonzero(close) or np.count_nonzero(tied)):
+        return
     tied[..., 1:] |= close
     tied[..., :-1] |= close
-    for seed, basis in enumerate(bases if tied.any() else ()):
+    for seed, basis in enumerate(bases):
         columns = basis[..., : values.shape[-1]]
         noise = np.random.default_rng(seed).uniform(-size, size, columns.shape[-2:])
         columns += noise * tied[..., None, :]
@@ -125,7 +127,7 @@ def _are_far_apart(values: Tensor) -> bool:
     found = peek(values).numpy()
     sizes, gaps = np.abs(found), np.abs(found[..., 1:] - found[..., :-1])
     least = float(sizes.max()) * 2 * found.shape[-1] * _epsilon(values) / _tolerance(values)
-    return bool(sizes.all() and float(gaps.min(initial=math.inf)) > least)
+    return bool(np.count_nonzero(found) == found.size and float(gaps.min(initial=math.inf)) > least)
 
 
 def checked(
