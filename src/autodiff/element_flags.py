@@ -78,9 +78,7 @@ def gradients_by_element(
             found[at] = None
         elif live is None or isinstance(gradient, RowSparse):
             found[at] = only_if(gradient, at_all)
-        elif (
-            is_linear and op.jvp != "multilinear"
-        ):  # its weights may cancel, as those of a cubic resize can
+        elif is_linear and op.jvp != "multilinear":  # weights of both signs could cancel
             gradient = _whole(gradient)
             found[at] = _flagged(Conditional(gradient, live | (gradient != 0), True), x)
         elif _spans(gradient := _whole(gradient), live):
@@ -127,7 +125,7 @@ def _flags_of(term: Any) -> Tensor:
     return flags
 
 
-def _reached(op: Op, needs: Any, g: list[Any], inputs: Any, pulled: Any) -> list[Tensor | None]:
+def _reached(op: Op, needs: Any, g: list[Any], inputs: Any, pulled: Any) -> list[Any]:
     """Where the rule of a linear op sends the live elements."""
     with changed(recorders=()):
         ones = [x if x is None else where(_flags_of(x), 1, filled_like(masked(x), 0)) for x in g]

@@ -42,6 +42,8 @@ LAYERS = {
     "solve": lambda x, w: linalg.solve(matrix(x), w) + linalg.solve(matrix(w), x),
     "inv": lambda x, w: linalg.inv(matrix(x * w)) + linalg.det(matrix(x)),
     "eigh": lambda x, w: linalg.eigh(matrix(x * w)).eigenvectors ** 2,
+    "rope": lambda x, w: hg.rope(image(x * w), hg.arange(4)),
+    "linear_cross_entropy": lambda x, w: hg.linear_cross_entropy(x, w, [0, 1, 2, 3]),
     "network": lambda x, w: hg.linear(hg.layer_norm(hg.gelu(hg.linear(x, w)), w[0]), w),
 }
 WEIGHT = np.random.default_rng(0).normal(size=(4, 4))
@@ -92,6 +94,17 @@ def test_so_is_the_second_derivative(name):
     for found, right in zip(*map(second, losses(LAYERS[name], hg.sqrt)), strict=True):
         assert np.isfinite(right.numpy()).all()
         assert_close(found, right, 1e-9)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_under_two_vmaps_with_a_weight_for_each_batch(name):
+    batched, looped = losses(LAYERS[name], hg.sqrt)
+    xs, ws = hg.stack([examples(0), hg.roll(examples(-1), 1, 0)]), hg.tensor([WEIGHT, WEIGHT.T])
+    found = hg.grad(lambda xs, ws: hg.vmap(batched)(xs, ws).sum(), (0, 1))(xs, ws)
+    wanted = hg.grad(lambda xs, ws: sum(map(looped, xs, ws)), (0, 1))(xs, ws)
+    for ours, right in zip(found, wanted, strict=True):
+        assert np.isfinite(right.numpy()).all()
+        assert_close(ours, right, 1e-10)
 
 
 @pytest.mark.parametrize("name", ["linear", "matmul", "layer_norm", "conv2d"])
