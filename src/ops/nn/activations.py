@@ -297,10 +297,20 @@ def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     return _normalized("log_softmax", x, axis, True)
 
 
+@formula(cost=6, vjp=BY_DECOMPOSITION)
+def _GLU_GRAD(g: Tensor, values: Tensor, gates: Tensor) -> Tensor:
+    share = sigmoid(gates)
+    return g * values * (share * (1 - share))
+
+
+@formula(cost=5, vjp=[lambda g, gates: _GLU(g, gates), _GLU_GRAD])
+def _GLU(values: Tensor, gates: Tensor) -> Tensor:
+    return values * sigmoid(gates)
+
+
 def glu(name: str, x: TensorLike, axis: int) -> Tensor:
     """The first half of an axis, times the sigmoid of its second half."""
     x = as_float(name, x)
     if x.shape[normalize_axis(name, axis, x.ndim)] % 2:
         raise ValueError(f"{name}: cannot halve axis {axis} of shape {x.shape}")
-    values, gates = split(widened(x), 2, axis)
-    return narrowed(values * sigmoid(gates), x.dtype)
+    return _GLU(*split(x, 2, axis))
