@@ -12,7 +12,7 @@ from ..core.dispatch import Op, apply, is_differentiated
 from ..core.execution import decompose
 from ..core.promotion import as_tensor
 from ..core.tensor import Tensor, Transformed
-from ..core.transform import CustomRule, Transform, as_tuple, attach, described
+from ..core.transform import CustomRule, TakesFlags, Transform, as_tuple, attach, described
 from ..core.typing import Attributes, Inputs, Results
 from ..kernels.launchers.elementwise import Formula
 from ..ops.basic import BROADCAST, RESHAPE, filled_like
@@ -20,6 +20,8 @@ from ..ops.draws import ADVANCE, INTEGERS, ON_THE_STATE, RESTORE, next_draw
 from ..ops.shape.creation import zeros
 from ..ops.shape.manipulation import stack
 from .callbacks import is_callback, is_registered, last_results, unknown_results
+from .conditional import Conditional, flag_of, masked, only_if
+from .element_flags import element_flags, leading_flags, with_rank
 from .streams import Stream
 
 
@@ -138,14 +140,31 @@ class Batching(Transform):
             return super().attach(rule, inputs, outputs, reads)
         given = inputs[: rule.count_given]
 
-        def backward(g: Sequence[Any], *_: object) -> list[Tensor | None]:
+        def seed(term: Any) -> Any:
+            value = self.example_of(masked(term))
+            if type(term) is Conditional and isinstance(rule.backward, TakesFlags):
+                return Conditional(value, self.example_of(element_flags(term)), True)
+            return value
+
+        def gathered(term: Any, x: Any, live: Tensor | None) -> Any:
+            """An example that gave the rule no gradient gets none from it."""
+            if type(term) is Conditional:  # from a vmap inside this one
+                term, live = term.value, self.whole(term.live)
+            else:
+                with self.active():
+                    term = as_tensor(rule.name, term)
+            y = self.whole(term)
+            y = y if live is None else Conditional(y, with_rank(live, y.ndim))
+            return y if self.owns(x) else only_if(masked(y).sum(0), flag_of(y))
+
+        def backward(g: Sequence[Any], *_: object) -> list[Any]:
+            live = leading_flags(g, 1) if Conditional in map(type, g) else None
+            seeds = [each if each is None else seed(each) for each in g]
             with self.active():
-                seeds = [each if each is None else self.example_of(each) for each in g]
                 found = rule.backward(seeds, outputs, given)
-                found = [each if each is None else as_tensor(rule.name, each) for each in found]
             return [
-                each if each is None or self.owns(x) else each.sum(0)
-                for each, x in zip(map(self.whole, found), given, strict=True)
+                each if each is None else gathered(each, x, live)
+                for each, x in zip(found, given, strict=True)
             ]
 
         def values(tensors: Sequence[Any]) -> tuple[Any, ...]:
@@ -154,7 +173,8 @@ class Batching(Transform):
         with self.outside():
             # Even an output that they all share has an upstream gradient for each example.
             wholes = tuple(map(self.whole, outputs))
-            made = attach(rule._replace(backward=backward), values(inputs), wholes, values(reads))
+            whole_rule = rule._replace(backward=TakesFlags(backward))
+            made = attach(whole_rule, values(inputs), wholes, values(reads))
         return tuple(map(self.example_of, made))
 
 

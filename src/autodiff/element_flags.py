@@ -50,6 +50,8 @@ def gradients_by_element(
         upstream = terms if type(out) is tuple else terms[0]
         return list(op.gradients(wanted, upstream, out, tuple(operands), attrs))
 
+    if name is None and any(attrs):  # a custom rule that `TakesFlags`
+        return pulled(g, inputs)
     values = list(map(masked, g))
     if op.jvp == "elementwise" or op is VARIES_IF:
         return [
@@ -116,7 +118,7 @@ def _flagged(term: Any, x: Tensor) -> Conditional | None:
     return Conditional(gradient, live, True)
 
 
-def _flags_of(term: Any) -> Tensor:
+def element_flags(term: Any) -> Tensor:
     """One for each element."""
     value = term.value if type(term) is Conditional else term
     if type(term) is not Conditional:
@@ -128,7 +130,9 @@ def _flags_of(term: Any) -> Tensor:
 def _reached(op: Op, needs: Any, g: list[Any], inputs: Any, pulled: Any) -> list[Any]:
     """Where the rule of a linear op sends the live elements."""
     with changed(recorders=()):
-        ones = [x if x is None else where(_flags_of(x), 1, filled_like(masked(x), 0)) for x in g]
+        ones = [
+            x if x is None else where(element_flags(x), 1, filled_like(masked(x), 0)) for x in g
+        ]
         if op.jvp == "multilinear":
             needs, inputs = [True, True], [filled_like(x, 1) for x in inputs]
         return [
@@ -148,7 +152,14 @@ def _live_items(op: Op, g: list[Any], inputs: Any, attrs: Attributes) -> Tensor 
         leading = rank - item_axes
     if leading <= 0:
         return None
-    each = (_flags_of(term) for term in g if term is not None)
-    live: Any = either([x.any(tuple(range(leading, x.ndim))) for x in each])
-    items: Tensor = live.reshape((*live.shape, *[1] * (rank - leading)))
-    return items
+    return with_rank(leading_flags(g, leading), rank)
+
+
+def leading_flags(g: Sequence[Any], count: int) -> Any:
+    """For each place along the first `count` axes, whether any of the terms is live there."""
+    each = (element_flags(term) for term in g if term is not None)
+    return either([x.any(tuple(range(count, x.ndim))) for x in each])
+
+
+def with_rank(live: Tensor, rank: int) -> Tensor:
+    return live.reshape((*live.shape, *[1] * (rank - live.ndim)))

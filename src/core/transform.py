@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from ..kernels.arrays.planning import on_device
@@ -47,6 +48,10 @@ class CustomRule(NamedTuple):
     is_staged: bool = False  # it is a graph, and none of the user's Python
 
 
+class TakesFlags(partial[Any]):
+    """A `backward` whose gradients may have flags, as in `autodiff/element_flags.py`."""
+
+
 def attach(
     rule: CustomRule, inputs: Inputs, outputs: tuple[Tensor, ...], reads: Sequence[Tensor] = ()
 ) -> tuple[Tensor, ...]:
@@ -63,7 +68,8 @@ def attach(
 
     if (transform := context().transform) is not None:
         outputs = transform.attach(rule, inputs, outputs, reads)
-    record(Op(rule.name, None, "*inputs", backward=backward), inputs, (), outputs)
+    op = Op(rule.name, None, "*inputs", "takes_flags", backward=backward)
+    record(op, inputs, (isinstance(rule.backward, TakesFlags),), outputs)
     return outputs
 
 

@@ -18,6 +18,11 @@ def matrix(x):
     return x @ x.mT + hg.eye(4, dtype=x.dtype)
 
 
+@hg.custom_gradient
+def product(x, w):
+    return x @ w, lambda g: (g @ w.mT, x.mT @ g)
+
+
 # Each takes an example and a weight, both of shape (4, 4).
 LAYERS = {
     "linear": lambda x, w: hg.linear(x, w, w[0]),
@@ -44,6 +49,7 @@ LAYERS = {
     "eigh": lambda x, w: linalg.eigh(matrix(x * w)).eigenvectors ** 2,
     "rope": lambda x, w: hg.rope(image(x * w), hg.arange(4)),
     "linear_cross_entropy": lambda x, w: hg.linear_cross_entropy(x, w, [0, 1, 2, 3]),
+    "custom_gradient": product,
     "network": lambda x, w: hg.linear(hg.layer_norm(hg.gelu(hg.linear(x, w)), w[0]), w),
 }
 WEIGHT = np.random.default_rng(0).normal(size=(4, 4))
@@ -96,12 +102,16 @@ def test_so_is_the_second_derivative(name):
         assert_close(found, right, 1e-9)
 
 
+@pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
-def test_under_two_vmaps_with_a_weight_for_each_batch(name):
+def test_under_two_vmaps(name, shared):
     batched, looped = losses(LAYERS[name], hg.sqrt)
     xs, ws = hg.stack([examples(0), hg.roll(examples(-1), 1, 0)]), hg.tensor([WEIGHT, WEIGHT.T])
-    found = hg.grad(lambda xs, ws: hg.vmap(batched)(xs, ws).sum(), (0, 1))(xs, ws)
-    wanted = hg.grad(lambda xs, ws: sum(map(looped, xs, ws)), (0, 1))(xs, ws)
+    both = hg.vmap(batched, (0, None if shared else 0))
+    found = hg.grad(lambda xs, ws: both(xs, ws[0] if shared else ws).sum(), (0, 1))(xs, ws)
+    wanted = hg.grad(lambda xs, ws: sum(map(looped, xs, ws[[0, 0]] if shared else ws)), (0, 1))(
+        xs, ws
+    )
     for ours, right in zip(found, wanted, strict=True):
         assert np.isfinite(right.numpy()).all()
         assert_close(ours, right, 1e-10)
