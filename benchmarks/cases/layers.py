@@ -37,6 +37,12 @@ def _reflected_in_torch(f, x, weight):
     return f.conv2d(f.pad(x, (1, 1, 1, 1), "reflect"), weight)
 
 
+def _spectrogram_in_torch(f, x):
+    import torch
+
+    return torch.stft(x, 400, 160, window=torch.hann_window(400), return_complex=True).abs() ** 2
+
+
 def _as_torch(array):
     import torch
 
@@ -93,6 +99,14 @@ layer(
     lambda f, x: f.nll_loss(x, LABELS),
     lambda f, x: f.nll_loss(x, _as_torch(LABELS)),
 )
+ALIGNED = integers(31, 1, 32 * 80).reshape(32, 80) + 1, np.full(32, 400), np.full(32, 80)
+layer(
+    "ctc_loss",
+    [(32, 400, 32)],
+    lambda f, x: f.ctc_loss(f.log_softmax(x), *ALIGNED),
+    lambda f, x: f.ctc_loss(f.log_softmax(x, -1).transpose(0, 1), *map(_as_torch, ALIGNED)),
+)
+layer("spectrogram", [(16, 48000)], lambda f, x: f.spectrogram(x, 400, 160), _spectrogram_in_torch)
 layer("cosine_similarity", [ROWS, ROWS], lambda f, a, b: f.cosine_similarity(a, b))
 layer("normalize", [ROWS], lambda f, x: f.normalize(x))
 layer("rope", [(8, 8, 256, 64)], lambda f, x: f.rope(x, f.arange(256)), _rope_in_torch)

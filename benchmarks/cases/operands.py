@@ -90,6 +90,10 @@ OPERANDS = DIFFERENTIABLE | {
     "columns": lambda n: integers(n.shape, 10, n.columns),
     "labels": lambda n: integers(n.rows, 26, n.columns),
     "bags": lambda n: integers((n.rows, 7), 27, n.rows),
+    "transcripts": lambda n: (
+        integers((n.sequences[0], n.sequences[1] // 4), 28, n.features - 1) + 1
+    ),
+    "frames": lambda n: n.sequences[1] - np.arange(n.sequences[0]),
     "ends": lambda n: np.arange(1, 6) * n.rows // 5,
 }
 

@@ -102,6 +102,22 @@ function(
     random=True,
 )
 
+# Speech. PyTorch's gradient of the loss is right only after a log_softmax.
+function(
+    "ctc_loss",
+    lambda m, sequences, transcripts, frames: m.ctc_loss(
+        m.log_softmax(sequences), transcripts, frames, frames // 4
+    ),
+    lambda m, x, transcripts, frames: m.nn.functional.ctc_loss(
+        x.log_softmax(-1).transpose(0, 1), transcripts, frames, frames // 4
+    ),
+)
+function(
+    "spectrogram",
+    lambda m, x: m.spectrogram(x, 48, 20),
+    lambda m, x: m.stft(x, 48, 20, window=m.hann_window(48), return_complex=True).abs() ** 2,
+)
+
 # Reductions, scans and sorting
 alike("prod", "near_one")
 alike("cumprod", "near_one", 1)
@@ -257,6 +273,7 @@ UNTIMED = {
         conv_transpose2d embedding embedding_bag group_norm interpolate kl_div l1_loss layer_norm
         linear max_pool1d max_pool2d nll_loss rms_norm
     """,
+    "its function is timed": "nn.CTCLoss",
     "it is another name for a function that is timed": """
         linalg.matmul linalg.matrix_transpose linalg.outer linalg.tensordot linalg.trace
     """,

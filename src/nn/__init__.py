@@ -36,6 +36,7 @@ from ._convolution import Conv3d as Conv3d
 from ._convolution import ConvTranspose1d as ConvTranspose1d
 from ._convolution import ConvTranspose2d as ConvTranspose2d
 from ._losses import CosineSimilarity as CosineSimilarity
+from ._losses import CTCLoss as CTCLoss
 from ._losses import KLDivLoss as KLDivLoss
 from ._losses import L1Loss as L1Loss
 from ._losses import NLLLoss as NLLLoss

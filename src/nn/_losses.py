@@ -67,3 +67,32 @@ class CosineSimilarity(Module):
     def forward(self, a: TensorLike, b: TensorLike) -> Tensor:
         """Apply `cosine_similarity`."""
         return cosine_similarity(a, b, self.dim, eps=self.eps)
+
+
+class CTCLoss(Module):
+    """Connectionist temporal classification. Unlike in PyTorch, the batch is the first axis."""
+
+    def __init__(
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
+    ) -> None:
+        self.blank = blank
+        self.reduction = reduction
+        self.zero_infinity = zero_infinity
+
+    def forward(
+        self,
+        log_probs: TensorLike,
+        targets: TensorLike,
+        input_lengths: TensorLike,
+        target_lengths: TensorLike,
+    ) -> Tensor:
+        """Apply `ctc_loss`."""
+        return ops.ctc_loss(
+            log_probs,
+            targets,
+            input_lengths,
+            target_lengths,
+            blank=self.blank,
+            reduction=self.reduction,
+            zero_infinity=self.zero_infinity,
+        )

@@ -21,6 +21,7 @@ from .nn.activations import *
 from .nn.attention import *
 from .nn.convolution import *
 from .nn.convolution_variants import *
+from .nn.ctc import *
 from .nn.dropout import *
 from .nn.embedding import *
 from .nn.embedding_bag import *
@@ -32,6 +33,7 @@ from .nn.pooling import *
 from .nn.resizing import *
 from .nn.rotary import *
 from .nn.similarities import *
+from .nn.spectrogram import *
 from .shape.creation import *
 from .shape.diagonals import *
 from .shape.indexing import *

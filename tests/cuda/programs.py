@@ -7,6 +7,7 @@ from hotgrad.kernels.cuda.kernels import (
     chains,
     checks,
     convolution,
+    ctc,
     delivery,
     depthwise,
     fused_norms,
@@ -149,6 +150,9 @@ def row_kernels(dtype):
         *_each(fused_norms.held_norm_grad, [dtype], shares, [3], [2]),
         *_each(reductions.first_extreme, [dtype], [False], BOTH, WIDTHS),
         *_each(rotary.rotation, [dtype], [3], WIDTHS, BOTH),
+        ctc.check_alignments(),
+        ctc.sum_alignments(dtype),
+        ctc.share_alignments(dtype),
     ]
     return found + (rows_in_bfloat16() if dtype == "float32" else [])
 

@@ -143,6 +143,7 @@ def other_calls():
             f"random.{f}": (getattr(random, f), 3)
             for f in ("seed", "normal", "uniform", "permutation")
         },
+        "nn.CTCLoss": (nn.CTCLoss().forward, m, [1], 3, 1),
         "kernels.bias_add": (kernels.bias_add, m, m[0]),
         "kernels.bias_add_grad": (kernels.bias_add_grad, m),
         "kernels.softmax_cross_entropy": (kernels.softmax_cross_entropy, m, [0, 1, 2]),

@@ -64,6 +64,8 @@ def test_at_fixed_sizes(row, tmp_path):
             elif row.name == "attention":  # as is an infinite value whose score is minus infinity
                 assert_agrees(model, function, [*arrays[:2], *operands[2:]], repr(call))
                 operands = [*operands[:2], *arrays[2:]]
+            elif row.name == "spectrogram":  # and which frequencies of an infinity are NaN
+                operands = [np.where(np.isinf(x), np.nan, x).astype(x.dtype) for x in operands]
             assert_agrees(model, function, operands, f"{call} on {operands}")
 
 

@@ -31,6 +31,8 @@ ATEN_NAMES = {
 WITHOUT_A_RULE = {
     "ATen has no such op": "add_n bias_add broadcast_mul div_no_nan dynamic_slice identity_n rope",
     "PyTorch writes it in other ops, which have rules": "linear_cross_entropy normalize",
+    "PyTorch's gradient is not the derivative, unless a log_softmax comes first": "ctc_loss",
+    "ATen's stft gives complex numbers": "spectrogram",
     "the signs of its vectors are arbitrary": "eigh qr svd",
     "it calls NumPy's LAPACK, which is no faster": "eigvalsh matrix_rank pinv svdvals",
 }

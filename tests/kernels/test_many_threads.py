@@ -139,3 +139,15 @@ def test_a_sparse_product(thread_counts):
     np.testing.assert_allclose(dots, (table[sources] * table[targets]).sum(1), 1e-5, 1e-5)
     np.add.at(table, targets, table[sources] * scales)
     np.testing.assert_allclose(sums, table, 1e-5, 1e-5)
+
+
+def test_the_ctc_loss(thread_counts):
+    x, targets = normal(5, 300, 9), np.arange(5 * 40).reshape(5, 40) % 8 + 1
+    lengths = [300, 100, 299, 41, 200], [40, 17, 0, 40, 32]
+    loss, grad = one_result(
+        lambda: hg.value_and_grad(hg.ctc_loss)(hg.tensor(x), targets, *lengths, reduction="sum"),
+        thread_counts,
+        "sharing: one task for each thread",
+    )
+    assert np.isfinite(loss)
+    np.testing.assert_allclose(grad.sum((1, 2)), np.negative(lengths[0]), 1e-5)

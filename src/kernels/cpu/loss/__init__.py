@@ -1,1 +1,1 @@
-"""Softmax and cross-entropy."""
+"""Softmax, cross-entropy and the CTC loss."""

@@ -3,6 +3,7 @@
 from ..cudnn import attention, convolution  # noqa: F401
 from . import (  # noqa: F401
     checks,
+    ctc,
     fused_norms,
     indexing,
     linear_loss,
