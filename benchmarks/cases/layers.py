@@ -99,7 +99,7 @@ layer(
     lambda f, x: f.nll_loss(x, LABELS),
     lambda f, x: f.nll_loss(x, _as_torch(LABELS)),
 )
-ALIGNED = integers(31, 1, 32 * 80).reshape(32, 80) + 1, np.full(32, 400), np.full(32, 80)
+ALIGNED = integers((32, 80), 1, 31) + 1, np.full(32, 400), np.full(32, 80)
 layer(
     "ctc_loss",
     [(32, 400, 32)],
