@@ -244,9 +244,12 @@ def step(
     Those are by the storage that they stand for, and are arrays that the kernel `can_follow`.
     """
     (options, counts, *_), settings = launch.operands, launch.settings
-    rows, nbytes, has_bfloat16 = [], 0, False
+    rows, held, nbytes, has_bfloat16 = [], list[Array | None](), 0, False
     for place, (weight, grad, ids, *moments) in parameters_of(launch).items():
         source, copy = (grads or {}).get(grad.storage), (copies or {}).get(weight.storage)
+        # A trace may have worked out a constant gradient on the host.
+        grad, ids, source = map(gpu.resident, (grad, ids, source))
+        held += grad, ids, source  # until the launch, since the table has only their addresses
         changed = [weight, *filter(None, moments)]
         followers = [source or grad, copy]
         are_flat = [not x or (x.strides == (1,) and is_aligned(gpu, x)) for x in (source, copy)]
