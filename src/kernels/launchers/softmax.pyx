@@ -3,7 +3,7 @@ from ..arrays.array cimport Array, new_array, same_shape
 from .._call cimport BOOL, Layout, Settings, is_float
 from .elementwise cimport contiguous, copy, filled
 from ..arrays.launch cimport Kernel, launch
-from .views cimport merged_rows
+from .views cimport merged_rows, move_axis
 from ..cpu.loss.softmax_call cimport *
 
 import numbers
@@ -31,6 +31,14 @@ cdef Array dense_rows(Array x, Array out):
     if rows is None or (rows.layout.strides[1] != 1 and rows.layout.shape[1] > 1):
         return merged_rows(contiguous(x) if out is None else copy(x, out), 1)
     return rows
+
+
+cdef Array copied_probabilities(Array x):
+    """A copy whose rows merge. The kernel reads short rows by class, so classes may stay apart."""
+    cdef int last = x.layout.ndim - 1
+    if x.layout.shape[last] > SHORT_ROW or x.layout.strides[last] == 1:
+        return contiguous(x)
+    return move_axis(contiguous(move_axis(x, last, 0)), 0, last)
 
 
 cdef Array output_for(Array x):
@@ -114,7 +122,7 @@ cpdef tuple cross_entropy(Array logits, Array labels, object ignore_index, doubl
     settings.softmax.label_smoothing = smoothing
     cdef Array flat = merged_rows(labels, soft)
     if flat is None:
-        flat = merged_rows(contiguous(labels), soft)
+        flat = merged_rows(copied_probabilities(labels) if soft else contiguous(labels), soft)
     cdef Array loss = new_array(rows.dtype, rows.ndim, rows.shape), backprop = output_for(logits)
     launch(
         KERNEL, NAME, rows.dtype, (backprop, dense_rows(logits, backprop), loss, flat), &settings

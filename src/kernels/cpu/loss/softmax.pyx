@@ -294,23 +294,61 @@ cdef inline void short_lanes(
         store(values, select(kept, vlog(total) - picked, zero))
 
 
+cdef inline void soft_lanes(
+    const Call* call, real* tile, real* targets, real* values
+) noexcept nogil:
+    """`soft_rows` with a row in each lane. The targets are laid out like the tile."""
+    cdef int64_t classes = call.layouts[LOGITS].shape[1], c
+    cdef double smoothing = call.settings.softmax.label_smoothing
+    cdef vec zero = splat(0), top = splat(-libm.INFINITY), total = zero, mass = zero, gap = zero
+    cdef vec kept = splat(1 - smoothing), even = splat(smoothing / classes), shifted, target
+    for c in range(classes):
+        top = larger(load(tile + c * GROUP), top)
+    for c in range(classes):
+        shifted, target = load(tile + c * GROUP) - top, fma(load(targets + c * GROUP), kept, even)
+        mass += target
+        gap -= select(equal(target, zero), zero, target * shifted)
+        shifted = vexp_nonpositive(shifted)
+        total += shifted
+        store(tile + c * GROUP, shifted)
+        store(targets + c * GROUP, target)
+    store(values, fma(mass, vlog(total), gap))
+    mass = mass / total
+    for c in range(classes):
+        store(tile + c * GROUP, fma(load(tile + c * GROUP), mass, -load(targets + c * GROUP)))
+
+
+cdef inline void gather_group(
+    const Call* call, real* tile, int operand, int64_t row, int64_t rows
+) noexcept nogil:
+    """Transpose up to `GROUP` rows of an operand into a tile, and fill the rest of it."""
+    cdef const int64_t* steps = call.layouts[operand].strides
+    cdef int64_t classes = call.layouts[LOGITS].shape[1], i
+    cdef Matrix source = matrix(<real*>call.data[operand] + row * steps[0], steps[1], steps[0])
+    if steps[0] == 0:  # one row that is broadcast
+        for i in range(classes * GROUP // LANES):
+            store(tile + i * LANES, splat((<real*>source.data)[i * LANES // GROUP * steps[1]]))
+        return
+    if rows < GROUP:
+        for i in range(classes * GROUP // LANES):
+            store(tile + i * LANES, splat(0))
+    copy_block(tile, GROUP, &source, classes, rows)
+
+
 cdef void short_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
     cdef int64_t classes = call.layouts[LOGITS].shape[1], group, row, rows, i
     cdef int kind = call.settings.softmax.kind
     cdef real tile[SHORT_ROW * GROUP]
+    cdef real targets[SHORT_ROW * GROUP]
     cdef real labels[GROUP]
     cdef real values[GROUP]
-    cdef const int64_t* steps = call.layouts[LOGITS].strides
-    cdef Matrix source = matrix(NULL, steps[1], steps[0])
     cdef Matrix result = matrix(tile, 1, GROUP)
     for group in range(first, end):
         row = group * GROUP
         rows = min(GROUP, call.layouts[LOGITS].shape[0] - row)
-        if rows < GROUP:
-            for i in range(classes * GROUP // LANES):
-                store(tile + i * LANES, splat(0))
-        source.data = <real*>logits_of(call, row)
-        copy_block(tile, GROUP, &source, classes, rows)
+        gather_group(call, tile, LOGITS, row, rows)
+        if kind == PROBABILITIES:
+            gather_group(call, targets, LABELS, row, rows)
         for i in range(GROUP if kind == CLASSES else 0):
             labels[i] = <int>class_of(call, row + i) if i < rows else 0
         for i in range(ceil_div(rows, LANES)):
@@ -318,6 +356,8 @@ cdef void short_rows(const Call* call, int64_t first, int64_t end, char* scratch
                 short_lanes(
                     call, tile + i * LANES, values + i * LANES, load(labels + i * LANES), CLASSES
                 )
+            elif kind == PROBABILITIES:
+                soft_lanes(call, tile + i * LANES, targets + i * LANES, values + i * LANES)
             else:
                 short_lanes(call, tile + i * LANES, values + i * LANES, splat(0), kind)
         if call.data[VALUES]:
@@ -387,12 +427,12 @@ cdef int softmax(Call* call) noexcept nogil:
         return 1
     if rows == 0 or classes == 0:
         return 0
-    if kind == PROBABILITIES:
-        count_path("softmax: probabilities in runs" if classes > RUN else "softmax: probabilities")
-        for_shares(call, soft_rows, rows, 2 * work)
-    elif classes <= SHORT_ROW and (rows >= LANES // 2 or kind == SHARES):
+    if classes <= SHORT_ROW and (rows >= LANES // 2 or kind == SHARES):
         count_path("softmax: short rows in groups" if rows > GROUP else "softmax: short rows")
         for_shares(call, short_rows, ceil_div(rows, GROUP), 2 * work)
+    elif kind == PROBABILITIES:
+        count_path("softmax: probabilities in runs" if classes > RUN else "softmax: probabilities")
+        for_shares(call, soft_rows, rows, 2 * work)
     elif classes >= HUGE_ROW and rows < 64:
         count_path("softmax: huge rows in segments")
         for row in range(rows):
