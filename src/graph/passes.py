@@ -5,6 +5,7 @@ import math
 from ..core.context import changed
 from ..core.dispatch import IDENTITY, apply
 from ..core.transform import as_tuple
+from ..ops.basic import PERMUTE
 from . import (
     epilogues,
     gpu_norms,
@@ -33,6 +34,16 @@ def skip_identity(graph: Rewriter, node: Node) -> int | None:
     return node.inputs[0]
 
 
+@rule(PERMUTE)
+def cancel_permutations(graph: Rewriter, node: Node) -> int | None:
+    """PyTorch's losses take the classes on axis 1, so programs move them there and back."""
+    if first := graph.producer(node.inputs[0], PERMUTE):
+        order = [first.attrs.axes[axis] for axis in node.attrs.axes]
+        if order == sorted(order):
+            return first.inputs[0]
+    return None
+
+
 @rule()
 def fold_constants(graph: Rewriter, node: Node) -> None:
     """Run a small op now, if all its inputs are constants."""
@@ -52,7 +63,7 @@ def fold_constants(graph: Rewriter, node: Node) -> None:
 
 PASSES = (
     [used_rows_rule()],
-    [skip_identity, fold_constants],
+    [skip_identity, cancel_permutations, fold_constants],
     rotations.RULES,
     [slices.join_slices],
     epilogues.INTO_CONVOLUTIONS,
