@@ -234,6 +234,10 @@ class DistributedOptimizer:
                 _CHECK_LONE_WEIGHT(_as_weight(weight))
         self.optimizer.step(grads)
 
+    def _averaged_over_ranks(self, metric: Tensor) -> Structure:
+        """For `ReduceLROnPlateau`, which must decide alike on every rank."""
+        return all_reduce(metric)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "optimizer"), name)
 

@@ -16,6 +16,7 @@ from fuzz.entries import ENTRIES  # noqa: E402
 
 # These have no arithmetic but that of other entries, and are compared with PyTorch in training/.
 WITH_TESTS_OF_THEIR_OWN = {"nn.init", "nn.ModuleDict", "nn.ModuleList", "optim.EMA", "optim.LBFGS"}
+WITH_TESTS_OF_THEIR_OWN |= {"optim.ReduceLROnPlateau"}
 WITH_TESTS_OF_THEIR_OWN |= {
     f"nn.Transformer{kind}{part}" for kind in ("Encoder", "Decoder") for part in ("", "Layer")
 }

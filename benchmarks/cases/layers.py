@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +51,14 @@ def _as_torch(array):
     return torch.from_numpy(array)
 
 
+@cache
+def _module(f, name):
+    """A module of the library whose functions are `f`."""
+    return getattr(import_module(f.__name__.partition(".")[0]).nn, name)()
+
+
+PIXEL_LABELS = np.random.default_rng(0).integers(0, 21, (4, 96, 96))
+POS_WEIGHT = np.linspace(1, 3, 1000, dtype=np.float32)
 LABELS, DISTINCT = integers(1000, 1, 1000), np.arange(0, 1000, 2)
 layer(
     "conv_transpose1d",
@@ -107,6 +117,21 @@ layer(
     lambda f, x: f.ctc_loss(f.log_softmax(x, -1).transpose(0, 1), *map(_as_torch, ALIGNED)),
 )
 layer("spectrogram", [(16, 48000)], lambda f, x: f.spectrogram(x, 400, 160), _spectrogram_in_torch)
+for loss in "MSELoss", "HuberLoss", "SmoothL1Loss", "BCEWithLogitsLoss":
+    layer(loss, [ROWS, ROWS], lambda f, a, b, loss=loss: _module(f, loss)(a, b))
+layer("BCELoss", [ROWS, ROWS], lambda f, a, b: _module(f, "BCELoss")(f.sigmoid(a), f.sigmoid(b)))
+layer(
+    "pos_weight",
+    [ROWS, ROWS],
+    lambda f, a, b: f.sigmoid_cross_entropy(a, b, pos_weight=POS_WEIGHT),
+    lambda f, a, b: f.binary_cross_entropy_with_logits(a, b, pos_weight=_as_torch(POS_WEIGHT)),
+)
+layer(
+    "CrossEntropyLoss",
+    [(4, 21, 96, 96)],
+    lambda f, x: _module(f, "CrossEntropyLoss")(x, PIXEL_LABELS),
+    lambda f, x: _module(f, "CrossEntropyLoss")(x, _as_torch(PIXEL_LABELS)),
+)
 layer("cosine_similarity", [ROWS, ROWS], lambda f, a, b: f.cosine_similarity(a, b))
 layer("normalize", [ROWS], lambda f, x: f.normalize(x))
 layer("rope", [(8, 8, 256, 64)], lambda f, x: f.rope(x, f.arange(256)), _rope_in_torch)

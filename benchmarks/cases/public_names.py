@@ -232,8 +232,10 @@ layer("InstanceNorm2d", "images", lambda nn, n: (n.channels,))
 layer("GroupNorm", "images", lambda nn, n: (2, n.channels))
 layer("LayerNorm RMSNorm", "x", lambda nn, n: (n.columns,))
 layer("CosineSimilarity", "sequences memory")
-layer("L1Loss", "x y")
-layer("NLLLoss", "x labels")
+layer("L1Loss MSELoss HuberLoss SmoothL1Loss", "x y")
+layer("BCELoss", "chances targets")
+layer("BCEWithLogitsLoss", "x targets")
+layer("NLLLoss CrossEntropyLoss", "x labels")
 layer("KLDivLoss", "x targets", reduction="batchmean")
 layer("GRU LSTM", "sequences", lambda nn, n: (n.features, n.features // 3), batch_first=True)
 layer(
@@ -288,7 +290,7 @@ UNTIMED = {
     """,
     "it brings data in or out": "Tensor Variable asarray from_dlpack identity_n load save tensor",
     "it computes one number in Python": """
-        optim.cosine_decay optim.one_cycle optim.step_decay optim.warmup
+        optim.cosine_decay optim.one_cycle optim.step_decay optim.warmup optim.ReduceLROnPlateau
     """,
     "it is a setting, a constant or a report": """
         NOT_DIFFERENTIABLE autocast detect_anomaly device empty_cache get_config get_num_threads

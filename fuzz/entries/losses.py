@@ -9,6 +9,7 @@ import hotgrad as hg
 
 from ..cases import Case, entry
 from ..operands import Operand, constant, grid, positive, real
+from .layers import layer_case
 from .reductions import rows_of_logits
 
 REDUCTIONS = "none", "none", "sum", "mean"
@@ -109,4 +110,42 @@ def elementwise_loss(draw, name):
     if name == "huber_loss":
         options["delta"] = draw.pick(0.5, 1.0)
     unit = 1 / math.prod(shape) if options["reduction"] == "mean" else 1
+    if name == "sigmoid_cross_entropy" and draw.chance():
+        return Case(
+            lambda x, y, weight: hg.sigmoid_cross_entropy(x, y, pos_weight=weight, **options),
+            lambda x, y, weight: theirs(x, y, pos_weight=weight, **options),
+            [*operands, constant(positive(shape[draw.integer(0, len(shape)) :]))],
+            unit=4 * unit,
+        )
     return Case(getattr(hg, name), theirs, operands, options, unit=unit)
+
+
+@entry("nn.MSELoss nn.HuberLoss nn.SmoothL1Loss nn.BCELoss nn.BCEWithLogitsLoss")
+def elementwise_loss_module(draw, name):
+    shape, options = draw.shape(may_be_empty=False), {"reduction": draw.pick(*REDUCTIONS)}
+    unit = 1 / math.prod(shape) if options["reduction"] == "mean" else 1
+    if name == "nn.BCELoss":
+        operands = [real(shape, 0.05, 0.95), real(shape, 0.05, 0.95)]
+        return Case(
+            hg.nn.BCELoss(**options),
+            lambda p, target: binary_cross_entropy(p, target, **options),
+            operands,
+            unit=unit,
+        )
+    operands = [grid(shape), grid(shape, offset=0.125)]
+    if name == "nn.BCEWithLogitsLoss":
+        operands = [real(shape, -4, 4), real(shape, 0, 1)]
+    elif name != "nn.MSELoss":
+        options["delta" if name == "nn.HuberLoss" else "beta"] = draw.pick(0.5, 1.0)
+    return layer_case(draw, name, operands, unit=unit, **options)
+
+
+@entry("nn.CrossEntropyLoss")
+def cross_entropy_module(draw, name):
+    batch, classes, *rest = shape = draw.sizes(draw.integer(2, 4))
+    labels = Operand(lambda rng: rng.integers(0, classes, (batch, *rest)), differentiable=False)
+    if draw.chance(0.3):
+        labels = real(shape, 0, 2 / classes)
+    options = {"reduction": draw.pick(*REDUCTIONS), "label_smoothing": draw.pick(0.0, 0.2)}
+    unit = 4 / math.prod((batch, *rest)) if options["reduction"] == "mean" else 4
+    return layer_case(draw, name, [real(shape, -4, 4), labels], unit=unit, **options)

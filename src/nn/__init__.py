@@ -35,11 +35,17 @@ from ._convolution import Conv2d as Conv2d
 from ._convolution import Conv3d as Conv3d
 from ._convolution import ConvTranspose1d as ConvTranspose1d
 from ._convolution import ConvTranspose2d as ConvTranspose2d
+from ._losses import BCELoss as BCELoss
+from ._losses import BCEWithLogitsLoss as BCEWithLogitsLoss
 from ._losses import CosineSimilarity as CosineSimilarity
+from ._losses import CrossEntropyLoss as CrossEntropyLoss
 from ._losses import CTCLoss as CTCLoss
+from ._losses import HuberLoss as HuberLoss
 from ._losses import KLDivLoss as KLDivLoss
 from ._losses import L1Loss as L1Loss
+from ._losses import MSELoss as MSELoss
 from ._losses import NLLLoss as NLLLoss
+from ._losses import SmoothL1Loss as SmoothL1Loss
 from ._module import Module as Module
 from ._normalization import BatchNorm1d as BatchNorm1d
 from ._normalization import BatchNorm2d as BatchNorm2d

@@ -5,6 +5,7 @@ from ._averaging import EMA as EMA
 from ._clipping import clip_by_global_norm as clip_by_global_norm
 from ._lbfgs import LBFGS as LBFGS
 from ._optimizer import Optimizer as Optimizer
+from ._plateau import ReduceLROnPlateau as ReduceLROnPlateau
 from ._rules import SGD as SGD
 from ._rules import Adam as Adam
 from ._rules import AdamW as AdamW

@@ -114,6 +114,15 @@ def unequal_shards():
         np.testing.assert_allclose(w.numpy(), expected, rtol=1e-12)
 
 
+def plateau():
+    """Rank zero's own metric improves, but the mean does not."""
+    opt = distributed.DistributedOptimizer(hg.optim.SGD([hg.Variable(0.0)], 1.0))
+    lowering = hg.optim.ReduceLROnPlateau(opt, factor=0.5, patience=0)
+    for metrics in (4, 4), (3, 6), (2, 5):
+        lowering.step(metrics[distributed.rank()])
+    assert (opt.lr, lowering.best) == (0.5, 3.5)
+
+
 def rank_one_fails_at_once():
     if distributed.rank() == 1:
         raise KeyError("rank one's fault")

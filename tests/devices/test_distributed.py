@@ -117,6 +117,11 @@ def test_weighted_shards_give_the_whole_batch_s_gradient():
     assert "Traceback" not in on_two_ranks(ranks.__file__, "unequal_shards")
 
 
+@needs_mpi
+def test_the_ranks_reach_a_plateau_together():
+    assert "Traceback" not in on_two_ranks(ranks.__file__, "plateau")
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, hg.function])
 @pytest.mark.parametrize("kind", [float, hg.tensor])
 def test_a_lone_rank_s_weight_is_checked_and_changes_nothing(kind, wrap):

@@ -175,6 +175,12 @@ def other_calls():
         "nn.ConvTranspose2d": (layer(nn.ConvTranspose2d, images), 3, 2, 2),
         "nn.GroupNorm": (layer(nn.GroupNorm, rows), 2, 4),
         "nn.InstanceNorm2d": (layer(nn.InstanceNorm2d, images), 3),
+        **{
+            f"nn.{f}": (then(getattr(nn, f), lambda loss: loss(hg.sigmoid(m), hg.sigmoid(m))),)
+            for f in "BCELoss BCEWithLogitsLoss HuberLoss MSELoss SmoothL1Loss".split()
+        },
+        "nn.CrossEntropyLoss": (then(nn.CrossEntropyLoss, lambda loss: loss(m, [0, 1, 2])),),
+        "nn.CrossEntropyLoss.forward": (nn.CrossEntropyLoss().forward, m, [0, 1, 2]),
         "nn.NLLLoss": (nn.NLLLoss().forward, m, [0, 1, 2]),
         "nn.EmbeddingBag": (nn.EmbeddingBag(3, 2).forward, [0, 1, 2], [0, 1]),
         "nn.ModuleList": (nn.ModuleList, [model]),
@@ -191,6 +197,8 @@ def other_calls():
         "optim.EMA": (then(optim.EMA, lambda ema: ema.update()), [w]),
         "optim.LBFGS": (then(optim.LBFGS, lambda o: o.step(lambda: hg.sum(w * w))), [w]),
         "optim.Optimizer.add_param_group": (opt.add_param_group, {"params": [model.weight]}),
+        "optim.ReduceLROnPlateau": (then(optim.ReduceLROnPlateau, lambda o: o.step(1)), opt),
+        "optim.ReduceLROnPlateau.step": (optim.ReduceLROnPlateau(opt).step, 1.0),
         "optim.one_cycle": (then(optim.one_cycle, lambda f: f(3)), 0.1, 5),
         "nn.BatchNorm1d": (layer(nn.BatchNorm1d, rows), 4),
         "nn.BatchNorm2d": (layer(nn.BatchNorm2d, images), 3),

@@ -132,6 +132,7 @@ ROWS = [
             Call(real(9, 4), index(4, 9), weight=positive(4), ignore_index=2, label_smoothing=0.1),
             Call(real(4, 5), probabilities(4, 5)),
             Call(real(4, 5), probabilities(4, 5), label_smoothing=0.3, reduction="none"),
+            Call(real(2, 19, 3), probabilities(2, 19, 3), label_smoothing=0.3),
             Call(real(4, 5), probabilities(4, 5), weight=positive(5)),
         ],
         [
@@ -178,9 +179,16 @@ ROWS = [
     ),
     elementwise_loss(
         "sigmoid_cross_entropy",
-        lambda x, t: -t * special.log_expit(x) - (1 - t) * special.log_expit(-x),
+        lambda x, t, pos_weight=1: (
+            -pos_weight * t * special.log_expit(x) - (1 - t) * special.log_expit(-x)
+        ),
         target=between(0, 1),
-        more=[Call(fixed([-1e4, 1e4, -1e4, 0]), fixed([0, 1, 1, 1]), reduction="none")],
+        more=[
+            Call(fixed([-1e4, 1e4, -1e4, 0]), fixed([0, 1, 1, 1]), reduction="none"),
+            Call(real(3, 5), between(0, 1)(3, 5), pos_weight=positive(5)),
+            Call(fixed([0, -2]), fixed([0.25, 1]), pos_weight=positive(), reduction="none"),
+        ],
+        bad=[Bad(Call(real(3, 1), real(3, 1), pos_weight=real(3)), ValueError, "pos_weight")],
     ),
     elementwise_loss(
         "binary_cross_entropy",

@@ -97,7 +97,8 @@ def test_the_table_covers_every_layer():
     """The others take several inputs or other layers, and have tests of their own."""
     others = """
         Module ModuleDict ModuleList Sequential init CosineSimilarity KLDivLoss L1Loss NLLLoss
-        CTCLoss EmbeddingBag TransformerDecoder TransformerDecoderLayer TransformerEncoder
+        BCELoss BCEWithLogitsLoss CrossEntropyLoss CTCLoss HuberLoss MSELoss SmoothL1Loss
+        EmbeddingBag TransformerDecoder TransformerDecoderLayer TransformerEncoder
     """
     assert {name for name, *_ in LAYERS} == set(nn.__all__) - set(others.split())
 

@@ -22,7 +22,7 @@ from ..precision import rounded_once
 from ..shape.creation import arange, full, stop_gradient
 from ..shape.indexing import scatter_add, take, take_along_axis
 from ..shape.manipulation import broadcast_to, concat, flip, pad, stack, unstack
-from .losses import _reduced
+from .losses import reduced
 
 __all__ = ["ctc_loss"]
 
@@ -205,4 +205,4 @@ def ctc_loss(
         losses = where(losses == inf, 0, losses)
     if reduction == "mean":
         losses = losses / maximum(counts, 1).astype(losses.dtype)
-    return _reduced(name, losses[0] if is_single else losses, reduction)
+    return reduced(name, losses[0] if is_single else losses, reduction)

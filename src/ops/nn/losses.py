@@ -24,7 +24,7 @@ from ..math.transcendental import exp, exp_nonpositive, log1p, sigmoid
 from ..precision import rounded_once
 from ..shape.creation import add_n, arange, full
 from ..shape.indexing import GATHER, take
-from .activations import log_softmax, row_sums, softmax
+from .activations import log_softmax, row_sums, softmax, softplus
 
 __all__ = [
     "binary_cross_entropy",
@@ -130,6 +130,40 @@ def _SIGMOID_CROSS_ENTROPY(x: Tensor, target: Tensor) -> Tensor:
     return STRONG_MULTIPLY(x, miss) + log1p(exp_nonpositive(-abs(x)))
 
 
+@formula(
+    cost=7,
+    label="sigmoid_cross_entropy",
+    vjp=[
+        lambda g, x, target, weight: g * (1 - target + target * weight) * sigmoid(x) * sigmoid(-x),
+        lambda g, x, weight: -g * (sigmoid(x) + weight * sigmoid(-x)),
+        lambda g, x, target: -g * target * sigmoid(-x),
+    ],
+)
+def _POS_WEIGHTED_SLOPE(x: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    decay = exp_nonpositive(-abs(x))
+    positive = target * weight
+    negative = 1 - target
+    return where(x < 0, negative * decay - positive, negative - positive * decay) / (1 + decay)
+
+
+@formula(
+    cost=13,
+    label="sigmoid_cross_entropy",
+    vjp=[
+        lambda g, x, target, weight: g * _POS_WEIGHTED_SLOPE(x, target, weight),
+        lambda g, x, weight: STRONG_MULTIPLY(
+            g, STRONG_MULTIPLY(weight, softplus(-x)) - softplus(x)
+        ),
+        lambda g, x, target: STRONG_MULTIPLY(g * target, softplus(-x)),
+    ],
+)
+def _POS_WEIGHTED_CROSS_ENTROPY(x: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    positive = target * weight
+    negative = 1 - target
+    miss = where(x > 0, negative, 0 - positive)
+    return STRONG_MULTIPLY(x, miss) + (positive + negative) * log1p(exp_nonpositive(-abs(x)))
+
+
 def _variance(p: Tensor) -> Tensor:
     """`p * (1 - p)`, kept above zero by PyTorch's margin, or by less where that would show."""
     margin = _LEAST_VARIANCE**2 if p.dtype == "float64" else _LEAST_VARIANCE
@@ -159,10 +193,15 @@ def _BINARY_CROSS_ENTROPY(p: Tensor, target: Tensor) -> Tensor:
     return (target - 1) * maximum(log1p(-p), _LEAST_LOG) - target * maximum(log(p), _LEAST_LOG)
 
 
+@formula(cost=1, label="mse_loss", vjp=BY_DECOMPOSITION)
+def _SQUARED_DIFFERENCE_GRAD(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return (a - b) * (2 * g)
+
+
 @formula(
     cost=1,
     label="mse_loss",
-    vjp=[lambda g, a, b: (a - b) * (2 * g), lambda g, a, b: (b - a) * (2 * g)],
+    vjp=[_SQUARED_DIFFERENCE_GRAD, lambda g, a, b: _SQUARED_DIFFERENCE_GRAD(g, b, a)],
 )
 def _SQUARED_DIFFERENCE(a: Tensor, b: Tensor) -> Tensor:
     difference = a - b
@@ -219,7 +258,7 @@ def _DIVERGENCE_OF_LOGS(logs: Tensor, target: Tensor) -> Tensor:
     return STRONG_MULTIPLY(exp(target), target - logs)
 
 
-def _reduced(name: str, losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
+def reduced(name: str, losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
     if reduction == "none":
         return losses
     if reduction not in ("mean", "sum"):
@@ -262,40 +301,65 @@ def softmax_cross_entropy(
                 STRONG_MULTIPLY(_smoothed(targets, smoothing), weight.astype(targets.dtype)),
                 0.0,
             )
-        return _reduced(
+        return reduced(
             _NAME, _WITH_PROBABILITIES(logits, targets, ignored, smoothing)[0], reduction
         )
     losses = CROSS_ENTROPY(logits, targets, ignored, smoothing if weight is None else 0.0)[0]
-    if weight is None and ignored is None:
-        return _reduced(_NAME, losses, reduction)
+    if weight is None and (ignored is None or reduction != "mean"):
+        return reduced(_NAME, losses, reduction)
     targets = targets.astype("int64")
     kept = targets >= 0 if ignored is None else targets != ignored
     if weight is None:
-        return _reduced(_NAME, losses, reduction, kept.astype(logits.dtype))
+        return reduced(_NAME, losses, reduction, kept.astype(logits.dtype))
     weights = where(kept, take(weight, where(kept, targets, 0)), 0)
     losses = STRONG_MULTIPLY(losses, weights)
     if smoothing:
-        evenly = where(_column(kept), BROADCAST(weight / weight.size, logits.shape), 0)
+        evenly = BROADCAST(weight / weight.size, logits.shape)
         spread = _WITH_PROBABILITIES(where(_column(kept), logits, 0), evenly, None, 0.0)[0]
-        losses = (1 - smoothing) * losses + smoothing * spread
-    return _reduced(_NAME, losses, reduction, weights)
+        losses = (1 - smoothing) * losses + smoothing * where(kept, spread, 0)
+    return reduced(_NAME, losses, reduction, weights)
+
+
+def _check_same_shape(name: str, prediction: Tensor, target: Tensor) -> None:
+    if prediction.shape != target.shape:
+        raise ValueError(f"{name}: shapes {prediction.shape} and {target.shape} differ")
+
+
+def check_broadcasts(name: str, what: str, weight: Tensor, x: Tensor) -> None:
+    """Raise unless `weight` broadcasts to the shape of `x`. A larger one would add losses."""
+    sizes = zip(reversed(weight.shape), reversed(x.shape), strict=False)
+    if weight.ndim > x.ndim or not all(own == size or own == 1 for own, size in sizes):
+        raise ValueError(f"{name}: a {what} of shape {weight.shape} does not fit shape {x.shape}")
 
 
 def _elementwise_loss(
     op: Op, prediction: TensorLike, target: TensorLike, reduction: str, *attrs: float
 ) -> Tensor:
     prediction, target = promote_floats(op.label, prediction, target)
-    if prediction.shape != target.shape:
-        raise ValueError(f"{op.label}: shapes {prediction.shape} and {target.shape} differ")
-    return _reduced(op.label, op(prediction, target, *attrs), reduction)
+    _check_same_shape(op.label, prediction, target)
+    return reduced(op.label, op(prediction, target, *attrs), reduction)
 
 
 @rounded_once
 def sigmoid_cross_entropy(
-    logits: TensorLike, targets: TensorLike, *, reduction: str = "mean"
+    logits: TensorLike,
+    targets: TensorLike,
+    *,
+    reduction: str = "mean",
+    pos_weight: TensorLike | None = None,
 ) -> Tensor:
-    """Binary cross-entropy of `sigmoid(logits)`, without overflow."""
-    return _elementwise_loss(_SIGMOID_CROSS_ENTROPY, logits, targets, reduction)
+    """Binary cross-entropy of `sigmoid(logits)`, without overflow.
+
+    `pos_weight` scales the loss of the positive targets. It is broadcast to the logits' shape, so a
+    vector has a weight for each class on the last axis.
+    """
+    if pos_weight is None:
+        return _elementwise_loss(_SIGMOID_CROSS_ENTROPY, logits, targets, reduction)
+    name = "sigmoid_cross_entropy"
+    logits, targets, pos_weight = promote_floats(name, logits, targets, pos_weight)
+    _check_same_shape(name, logits, targets)
+    check_broadcasts(name, "pos_weight", pos_weight, logits)
+    return reduced(name, _POS_WEIGHTED_CROSS_ENTROPY(logits, targets, pos_weight), reduction)
 
 
 @rounded_once
@@ -376,11 +440,11 @@ def nll_loss(
     labels = labels if kept is None else where(kept, labels, 0)
     picked = GATHER(log_probs, _column(labels), labels.ndim, True, REFUSED, name)
     if kept is None and weight is None and reduction != "none":
-        return 0 - _reduced(name, picked, reduction)
+        return 0 - reduced(name, picked, reduction)
     losses = -RESHAPE(picked, labels.shape)
     weights = None if weight is None else take(weight, labels)
     if kept is not None:
         losses = where(kept, losses, 0)
         weights = kept.astype(losses.dtype) if weights is None else where(kept, weights, 0)
     losses = losses if weight is None else STRONG_MULTIPLY(losses, weights)
-    return _reduced(name, losses, reduction, weights)
+    return reduced(name, losses, reduction, weights)

@@ -50,6 +50,45 @@ def test_a_step_copies_nothing_to_the_host_and_allocates_nothing_new(traced, dri
     assert "cuMemcpyDtoH_v2" in {call[0] for call in driver_calls}
 
 
+def test_a_plateau_lowers_the_rate_of_a_replayed_step(traced, driver_calls):
+    w, loss = hg.Variable(hg.zeros((1, 2), device="cuda")), hg.nn.CrossEntropyLoss().to("cuda")
+    opt = hg.optim.SGD([w], 1.0)
+    plateau = hg.optim.ReduceLROnPlateau(opt, factor=0.5, patience=0)
+
+    def step(labels):
+        opt.step([-hg.ones_like(w)])
+        return loss(w, labels)  # which stays at log(2)
+
+    step, misses = hg.function(step) if traced else step, []
+    for _ in range(7):
+        driver_calls.clear()
+        plateau.step(step(np.array([1])))
+        misses.append(step.cache_info().misses if traced else 0)
+    assert w.tolist() == [[3 - 2**-5] * 2]
+    assert misses[1] == misses[-1]  # the first step moves the optimiser's count to the GPU
+    names = {call[0] for call in driver_calls}
+    assert ("cuGraphLaunch" in names) == hg.devices.configure_cuda()["graphs"]
+
+
+def test_the_loss_modules_on_images(traced):
+    rng, results = np.random.default_rng(0), []
+    x, chances = rng.random((2, 2, 3, 2, 3), np.float32)
+    labels, weight = rng.choice([-100, 0, 1, 2], (2, 2, 3)), np.float32([1, 2, 3])
+    for device in "cpu", "cuda":
+        classes = hg.nn.CrossEntropyLoss(weight, label_smoothing=0.1).to(device)
+        others = [hg.nn.CrossEntropyLoss(), hg.nn.MSELoss(), hg.nn.SmoothL1Loss(beta=0.3)]
+        others.append(hg.nn.BCEWithLogitsLoss(weight, pos_weight=weight).to(device))
+
+        def total(x, chances, labels, classes=classes, others=others):
+            return classes(x, labels) + sum(each(x, chances) for each in others)
+
+        both = hg.function(hg.value_and_grad(total)) if traced else hg.value_and_grad(total)
+        given = [hg.tensor(each, device=device) for each in (x, chances, labels)]
+        results.append([both(*given) for _ in range(2)][-1])
+    for expected, ours in zip(*results, strict=True):
+        np.testing.assert_allclose(ours.numpy(), expected.numpy(), rtol=1e-5, atol=1e-7)
+
+
 def test_no_step_takes_effect_between_a_bad_label_and_the_read_that_raises_it(traced):
     first, (x, labels) = small_models.batches("mlp", 2)
     results = []

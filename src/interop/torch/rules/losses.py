@@ -6,14 +6,11 @@ from collections.abc import Callable
 
 from .... import ops
 from ....core.tensor import Tensor
+from ....ops.nn.loss_variants import classes_last, smooth_l1_loss, weighted_loss
 from ..aten_rules import RULES, require, rule
 
 _REDUCTIONS = "none", "mean", "sum"
 _COSINE_EPS = 9.999999960041972e-13  # 1e-12 in float32, which PyTorch adds to a squared length
-
-
-def _classes_last(x: Tensor) -> Tensor:
-    return ops.moveaxis(x, 1, -1) if x.ndim > 2 else x
 
 
 def _class_loss(
@@ -26,7 +23,7 @@ def _class_loss(
 ) -> Tensor:
     require(labels.dtype == "int64", f"targets of {labels.dtype}")
     how, kept = _REDUCTIONS[reduction], labels != ignore_index
-    loss = functools.partial(op, _classes_last(scores), labels, ignore_index=ignore_index)
+    loss = functools.partial(op, classes_last(scores), labels, ignore_index=ignore_index)
     if how != "mean":
         return loss(reduction=how, weight=weight)
     if weight is None:  # our mean over nothing is zero. PyTorch's is NaN, with a gradient of zero
@@ -49,7 +46,7 @@ def _cross_entropy(
         return _class_loss(op, logits, target, weight, reduction, ignore_index)
     require(logits.size and ignore_index < 0, "an empty batch, or probabilities to ignore")
     how = _REDUCTIONS[reduction]
-    return op(_classes_last(logits), _classes_last(target), weight=weight, reduction=how)
+    return op(classes_last(logits), classes_last(target), weight=weight, reduction=how)
 
 
 rule("nll_loss_nd nll_loss nll_loss2d")(functools.partial(_class_loss, ops.nll_loss))
@@ -61,13 +58,10 @@ def _loss(
     target: Tensor,
     reduction: int,
     weight: Tensor | None = None,
-    **options: float,
+    **options: Tensor | float | None,
 ) -> Tensor:
     require(x.size and target._is_float, "an empty batch, or targets that are not floats")
-    if weight is None:
-        return op(x, target, reduction=_REDUCTIONS[reduction], **options)
-    losses = op(x, target, reduction="none", **options)
-    return _reduced(losses * ops.broadcast_to(weight, losses.shape), reduction)
+    return weighted_loss(op, x, target, weight, _REDUCTIONS[reduction], **options)
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -76,7 +70,7 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 
 rule("mse_loss")(functools.partial(_loss, ops.mse_loss))
 rule("huber_loss")(lambda x, y, how, delta: _loss(ops.huber_loss, x, y, how, delta=delta))
-rule("smooth_l1_loss")(lambda x, y, how, beta: _loss(ops.huber_loss, x, y, how, delta=beta) / beta)
+rule("smooth_l1_loss")(lambda x, y, how, beta: _loss(smooth_l1_loss, x, y, how, beta=beta))
 
 
 @rule("binary_cross_entropy")
@@ -89,12 +83,7 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, how:
 def _sigmoid_cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None, positive: Tensor | None, reduction: int
 ) -> Tensor:
-    if positive is None:
-        return _loss(ops.sigmoid_cross_entropy, x, target, reduction, weight)
-    losses = _loss(ops.sigmoid_cross_entropy, x, target, 0)
-    losses = losses + (ops.broadcast_to(positive, x.shape) - 1) * target * ops.softplus(-x)
-    weighted = losses if weight is None else losses * ops.broadcast_to(weight, x.shape)
-    return _reduced(weighted, reduction)
+    return _loss(ops.sigmoid_cross_entropy, x, target, reduction, weight, pos_weight=positive)
 
 
 def _hinge(x: Tensor) -> Tensor:
