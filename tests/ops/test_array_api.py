@@ -2,10 +2,14 @@
 
 import inspect
 import itertools
+import json
 import operator
 import os
+import re
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -326,32 +330,24 @@ def test_einops():
     assert_same(gradient, np.full(array.shape, 1 / 8))
 
 
-# SciPy reads its switch when it is imported, so these run in a process of their own.
-SOFTMAX = """
-from scipy.special import softmax
-x, weights = np.array([[1.0, 2.0, 4.0], [0.5, -1.0, 0.0]]), np.array([3.0, -2.0, 0.5])
-p = np.exp(x) / np.exp(x).sum(1, keepdims=True)
-np.testing.assert_allclose(softmax(hg.tensor(x), axis=1).numpy(), p, 1e-13)
-gradient = hg.grad(lambda x: hg.sum(softmax(x, axis=1) * weights))(hg.tensor(x))
-np.testing.assert_allclose(gradient.numpy(), p * (weights - (p @ weights)[:, None]), 1e-12)
-"""
-PCA = """
-import sklearn
-from sklearn.decomposition import PCA
-x = np.random.default_rng(0).standard_normal((30, 5)) * [5, 4, 3, 2, 1]
-theirs = PCA(2, svd_solver="full").fit(x)
-expected = theirs.transform(x)
-with sklearn.config_context(array_api_dispatch=True):
-    ours = PCA(2, svd_solver="full").fit(hg.tensor(x))
-    for found in ours.transform(hg.tensor(x)), ours.fit_transform(hg.tensor(x)):
-        np.testing.assert_allclose(found.numpy(), expected, atol=1e-10)
-np.testing.assert_allclose(ours.components_.numpy(), theirs.components_, atol=1e-10)
-"""
-
-
-@pytest.mark.parametrize("script", [SOFTMAX, PCA], ids=["scipy_softmax", "scikit_learn_pca"])
-def test_a_library_in_its_array_api_mode(script):
-    command = [sys.executable, "-c", f"import numpy as np, hotgrad as hg\n{script}"]
+def test_the_manual_says_which_calls_of_scipy_and_scikit_learn_work():
+    command = [sys.executable, Path(__file__).with_name("library_calls.py")]
     variables = os.environ | {"SCIPY_ARRAY_API": "1"}
     run = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    assert run.returncode == 0, run.stderr  # no value or gradient is wrong, with any version
+    found = json.loads(run.stdout)
+
+    page = (Path(__file__).parents[2] / "docs/array-api.md").read_text("utf-8")
+    rows = page.split("| What happens |")[1].splitlines()[2:6]
+    listed = {
+        name: outcome
+        for outcome, row in zip(["gradients", "values", "assigns", "fails"], rows, strict=True)
+        for name in re.findall("`(.*?)`", row.split("|", 2)[2])
+    }
+    assert listed.keys() == found.keys()
+    assert found["special.softmax"] == found['PCA(svd_solver="full")'] == "gradients"
+    for library in "SciPy", "scikit-learn":
+        described = re.search(rf"{library} (\d+\.\d+)", page)[1]
+        if metadata.version(library).startswith(f"{described}."):
+            names = [name for name in found if ("." in name) == (library == "SciPy")]
+            assert {x: found[x] for x in names} == {x: listed[x] for x in names}
