@@ -20,8 +20,8 @@ PYPROJECT = import tomllib; settings = tomllib.load(open("pyproject.toml", "rb")
 BUILD_TOOLS = $(PYPROJECT); print(*settings["build-system"]["requires"], sep="\n")
 DEMO_PACKAGES = $(PYPROJECT); print(*settings["project"]["optional-dependencies"]["demo"], sep="\n")
 
-.PHONY: demo test test-sim test-compiled test-gpu test-arm64 test-avx512 test-windows fuzz \
-    fuzz-backend sanitize wheel lint docs benchmark benchmark-gpu clean always
+.PHONY: demo test test-sim test-compiled test-gpu test-arm64 test-avx512 test-windows \
+    test-newest-python check-macos translate fuzz fuzz-backend sanitize wheel lint docs benchmark benchmark-gpu clean always
 
 # Installing the example's packages takes one core, so it goes on beside the build.
 demo: $(VENV)/.build-tools
@@ -51,6 +51,15 @@ test-avx512: $(VENV)/.with-dev
 
 test-windows: $(VENV)/.build-tools
 	$(IN_VENV) .ci/windows $(ARGS)
+
+test-newest-python: translate
+	$(IN_VENV) .ci/newest-python $(ARGS)
+
+check-macos: translate
+	$(IN_VENV) .ci/macos
+
+translate: $(VENV)/.build-tools
+	$(IN_VENV) .ci/translate
 
 fuzz: $(VENV)/.with-dev
 	$(IN_VENV) python -m fuzz --cases $(CASES) --seed $(SEED) $(ARGS)

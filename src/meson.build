@@ -62,18 +62,25 @@ c_files = []
 foreach source : pyx_files
   c_files += fs.replace_suffix(source, '').underscorify() + '.c'
 endforeach
-translation = custom_target(
-  'translation',
-  input: pyx_files,
-  output: c_files,
-  depfile: 'translation.dep',
-  depends: generated_formulas,
-  command: [
-    tools_python, files('../tools/translate.py'), '--package', meson.current_source_dir(),
-    '--sources', '@INPUT@', '--outputs', '@OUTPUT@', '--depfile', '@DEPFILE@',
-    '--cython', cython_flags, '-I', meson.current_build_dir(),
-  ],
-)
+if get_option('translated') == ''
+  translation = custom_target(
+    'translation',
+    input: pyx_files,
+    output: c_files,
+    depfile: 'translation.dep',
+    depends: generated_formulas,
+    command: [
+      tools_python, files('../tools/translate.py'), '--package', meson.current_source_dir(),
+      '--sources', '@INPUT@', '--outputs', '@OUTPUT@', '--depfile', '@DEPFILE@',
+      '--cython', cython_flags, '-I', meson.current_build_dir(),
+    ],
+  )
+else
+  translation = []
+  foreach c_file : c_files
+    translation += files(get_option('translated') / 'src' / c_file)
+  endforeach
+endif
 translated = {}
 foreach place : range(pyx_files.length())
   translated += {pyx_files[place]: translation[place]}
