@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from .cases.kernels import KernelInLoop, bias_add, broadcast_mul, cross_entropy, product
 from .cases.shapes import AWKWARD, LISTED, STRIDED, sweep
 from .harness.arena import BRISK, STEADY, Entry
 
@@ -53,3 +54,18 @@ def test_strided(bench, case):
         "Copy first": Entry("hotgrad", dataclasses.replace(case, copy_first=True)),
     }
     bench.race("strided operands beside a copy", entries, STEADY)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [product(8, 8, 8), bias_add((8, 16)), broadcast_mul((8, 16), (8, 1)), cross_entropy(8, 10)],
+    ids=case_id,
+)
+def test_in_numba(bench, case):
+    pytest.importorskip("numba")
+    entries = {
+        "hotgrad": Entry("hotgrad", KernelInLoop(**vars(case))),
+        "From Python": Entry("hotgrad", KernelInLoop(**vars(case), compiled=False)),
+    }
+    times = bench.times(entries, STEADY)  # with no release, since 0.2.0 cannot be compiled
+    bench.row("in numba.njit beside Python", case.name, times.pop("hotgrad"), times)

@@ -11,8 +11,8 @@ SOURCE = Path(__file__).parents[1] / "src"
 LAYERS = """
     __init__ torch interop array_api linalg special distributed nn optim random _checkpoints _state
     _mpi devices control tracing autodiff graph ops core
-    kernels.v1 kernels.__init__ kernels._standalone kernels._config kernels.cuda kernels.launchers
-    kernels.arrays kernels.cpu kernels.system kernels
+    kernels.v1 kernels._numba_calls kernels.__init__ kernels._standalone kernels._config
+    kernels.cuda kernels.launchers kernels.arrays kernels.cpu kernels.system kernels
     _replacing _public _imports _forks
 """.split()
 RELATIVE_IMPORT = re.compile(r"^ *from (\.+)([\w.]*) c?import (\([^)]*\)|.*)", re.MULTILINE)

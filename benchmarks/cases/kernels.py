@@ -108,6 +108,28 @@ class Kernel(Case):
         return fastest([bound(function) for function in _peer_spellings(self.kernel, jax.numpy)])
 
 
+@dataclass(frozen=True)
+class KernelInLoop(Kernel):
+    """A loop of such calls, in Python or compiled by Numba."""
+
+    compiled: bool = True
+    units = 200
+
+    def _in_hotgrad(self, a, b):
+        import numba
+
+        from hotgrad import kernels
+
+        function, count = getattr(kernels, self.kernel), self.units
+
+        def loop(a, b):
+            for _ in range(count):
+                result = function(a, b)
+            return result
+
+        return partial(numba.njit(loop) if self.compiled else loop, self.a.view(a), self.b.view(b))
+
+
 def product(m, k, n, a="plain", b="plain", batch=(), **options):
     return Kernel("matmul", Operand((*batch, m, k), a), Operand((*batch, k, n), b), **options)
 

@@ -37,6 +37,7 @@ TARGETS = {
     "awkward kinds": Target(floor=0.95, coverage=0.95),
     "AVX2 beside OpenBLAS's Haswell kernel": Target(mean=1),
     "strided operands beside a copy": Target(floor=1),
+    "in numba.njit beside Python": Target(floor=1),
     "linear_cross_entropy beside the unfused ops": Target(floor=1),
     "overhead per op": Target(floor=10),
     "ops on a million elements": Target(floor=1),

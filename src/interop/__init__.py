@@ -1,1 +1,1 @@
-"""Other frameworks: running the graphs of PyTorch's compiler, and export to ONNX."""
+"""Other frameworks: running the graphs of PyTorch's compiler, export to ONNX, and Numba."""

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from .arrays.array cimport (
     Array, address, broadcast_into, byte_span, checked_nesting, dtype_code, from_numpy, lend,
-    lie_alike, new_array, normalize_axis, numpy_dtype, scalar_array, shape_of, to_numpy,
+    lie_alike, new_array, normalize_axis, numpy_dtype, same_shape, scalar_array, shape_of, to_numpy,
 )
 from .arrays.foreign cimport is_on_gpu, is_weak, overlaps_itself
 from ._call cimport BFLOAT16, FLOAT32, FLOAT64, NO_DTYPE, Layout, is_float, promote
@@ -41,7 +41,7 @@ cdef object on_gpu():
 cdef inline Array lend_quickly(object data):
     if cnp.PyArray_CheckExact(data) and cnp.PyArray_NDIM(<cnp.ndarray>data) <= 16:
         return lend(data)
-    return None
+    return data if type(data) is Array else None  # as Numba's arrays of floats arrive
 
 
 cdef Array floats(str name, object data):
@@ -58,11 +58,9 @@ cdef inline Array widened(Array array):
     return cast(array, numpy_dtype(FLOAT32)) if array.layout.dtype == BFLOAT16 else array
 
 
-cdef inline object rounded_as(Array operand, Array result):
-    """What was worked out from a `widened` operand, as a NumPy array of that operand's dtype."""
-    if operand.layout.dtype == BFLOAT16:
-        result = cast(result, numpy_dtype(BFLOAT16))
-    return to_numpy(result, True)
+cdef inline Array rounded_as(Array operand, Array result):
+    """What was worked out from a `widened` operand, in that operand's dtype."""
+    return cast(result, numpy_dtype(BFLOAT16)) if operand.layout.dtype == BFLOAT16 else result
 
 
 cdef inline tuple float_pair(str name, object a, object b):
@@ -95,7 +93,11 @@ cdef bint overlap(Array a, Array b) noexcept:
 
 
 cdef object checked_out(str name, object out, const Layout* shape, int dtype):
-    """The caller's `out`, as a NumPy array of the same memory."""
+    """The caller's `out`, as a NumPy array of the same memory, or as the Array that Numba gave."""
+    if type(out) is Array:
+        if (<Array>out).layout.dtype == dtype and same_shape(&(<Array>out).layout, shape):
+            return out
+        out = to_numpy(out, True)
     if not isinstance(out, cnp.ndarray):
         try:
             out = np.asarray(memoryview(out))
@@ -112,7 +114,7 @@ cdef object checked_out(str name, object out, const Layout* shape, int dtype):
 
 cdef Array direct_target(object out, Array a, Array b, bint elementwise):
     """`out` as a kernel can write it while it reads `a` and `b`, or None."""
-    cdef Array target = lend(out), operand
+    cdef Array target = out if type(out) is Array else lend(out), operand
     if target is None or overlaps_itself(target):
         return None
     for operand in (a, b):
@@ -124,27 +126,26 @@ cdef Array direct_target(object out, Array a, Array b, bint elementwise):
     return target
 
 
-cdef object combine(Formula formula, Array a, Array b, object out):
+cdef int copy_into(object out, Array result) except -1:
+    (to_numpy(out, True) if type(out) is Array else out)[...] = to_numpy(result, False)
+    return 0
+
+
+cdef Array combine(Formula formula, Array a, Array b, object out):
     cdef Layout shape = a.layout
     if out is None or not broadcast_into(&shape, &b.layout, b.layout.ndim):
-        return to_numpy(formula.evaluate((a, b), (), None), True)
+        return formula.evaluate((a, b), (), None)
     given = checked_out(formula.name, out, &shape, a.layout.dtype)
     cdef Array target = direct_target(given, a, b, True)
     cdef Array result = formula.evaluate((a, b), (), target)
     if target is None:
-        given[...] = to_numpy(result, False)
-    return out
+        copy_into(given, result)
+    return None
 
 
-def matmul(a, b, *, out=None):
-    """The matrix product, as `numpy.matmul`: vectors, batches and broadcast batches.
-
-    Transposed and strided views are read where they lie. `out` may overlap an operand.
-    """
+cdef Array cpu_matmul(object a, object b, object out):
     cdef Array left, right, target = None
     cdef Layout shape
-    if is_on_gpu(a) or is_on_gpu(b) or is_on_gpu(out):
-        return on_gpu().matmul(a, b, out)
     left, right = float_pair("matmul", a, b)
     product_shape("matmul", left, right, &shape)
     if out is not None:
@@ -155,36 +156,27 @@ def matmul(a, b, *, out=None):
         result = new_array(left.layout.dtype, shape.ndim, shape.shape)
     multiply_into("matmul", result, left, right, None, None, False)
     if out is None:
-        return to_numpy(result, True)
+        return result
     if target is None:
-        given[...] = to_numpy(result, False)
-    return out
+        copy_into(given, result)
+    return None
 
 
-def bias_add(x, bias, *, axis=-1, out=None):
-    """Add a 1-D `bias` along one axis of `x`. For NCHW images that is `axis=1`."""
+cdef Array cpu_bias_add(object x, object bias, object axis, object out):
     cdef Array values, offsets
-    if is_on_gpu(x) or is_on_gpu(bias) or is_on_gpu(out):
-        return on_gpu().bias_add(x, bias, out, axis)
     values, offsets = float_pair("bias_add", x, bias)
     return combine(ADD, values, along_axis("bias_add", values, offsets, axis), out)
 
 
-def bias_add_grad(grad, *, axis=-1):
-    """The gradient of `bias_add` by its bias: the sum of `grad` over every other axis."""
-    if is_on_gpu(grad):
-        return on_gpu().bias_add_grad(grad, axis)
+cdef Array cpu_bias_add_grad(object grad, object axis):
     cdef Array values = floats("bias_add_grad", grad)
     cdef int kept = normalize_axis("bias_add_grad", axis, values.layout.ndim)
     cdef int others = (1 << values.layout.ndim) - 1 - (1 << kept)
     return rounded_as(values, reduce_axes(SUM, widened(values), others, False, 1, None))
 
 
-def broadcast_mul(a, b, *, out=None):
-    """The elementwise product, with NumPy's broadcasting."""
+cdef Array cpu_broadcast_mul(object a, object b, object out):
     cdef Array left, right
-    if is_on_gpu(a) or is_on_gpu(b) or is_on_gpu(out):
-        return on_gpu().broadcast_mul(a, b, out)
     left, right = float_pair("broadcast_mul", a, b)
     return combine(MULTIPLY, left, right, out)
 
@@ -203,6 +195,50 @@ cdef Array labels_of(str name, object labels, int dtype):
     return cast(array, numpy_dtype(dtype)) if is_float(array.layout.dtype) else array
 
 
+cdef tuple cpu_cross_entropy(object logits, object labels, object ignore_index, double smoothing):
+    cdef Array values = floats("softmax_cross_entropy", logits), loss, backprop
+    cdef Array wide = widened(values)
+    loss, backprop = cross_entropy(
+        wide, labels_of("softmax_cross_entropy", labels, wide.layout.dtype), ignore_index, smoothing
+    )
+    return rounded_as(values, loss), rounded_as(values, backprop)
+
+
+cdef inline object returned(Array result, object out):
+    return out if result is None else to_numpy(result, True)
+
+
+def matmul(a, b, *, out=None):
+    """The matrix product, as `numpy.matmul`: vectors, batches and broadcast batches.
+
+    Transposed and strided views are read where they lie. `out` may overlap an operand.
+    """
+    if is_on_gpu(a) or is_on_gpu(b) or is_on_gpu(out):
+        return on_gpu().matmul(a, b, out)
+    return returned(cpu_matmul(a, b, out), out)
+
+
+def bias_add(x, bias, *, axis=-1, out=None):
+    """Add a 1-D `bias` along one axis of `x`. For NCHW images that is `axis=1`."""
+    if is_on_gpu(x) or is_on_gpu(bias) or is_on_gpu(out):
+        return on_gpu().bias_add(x, bias, out, axis)
+    return returned(cpu_bias_add(x, bias, axis, out), out)
+
+
+def bias_add_grad(grad, *, axis=-1):
+    """The gradient of `bias_add` by its bias: the sum of `grad` over every other axis."""
+    if is_on_gpu(grad):
+        return on_gpu().bias_add_grad(grad, axis)
+    return to_numpy(cpu_bias_add_grad(grad, axis), True)
+
+
+def broadcast_mul(a, b, *, out=None):
+    """The elementwise product, with NumPy's broadcasting."""
+    if is_on_gpu(a) or is_on_gpu(b) or is_on_gpu(out):
+        return on_gpu().broadcast_mul(a, b, out)
+    return returned(cpu_broadcast_mul(a, b, out), out)
+
+
 def softmax_cross_entropy(logits, labels, *, ignore_index=None, label_smoothing=0.0):
     """Return `(loss, backprop)`: the loss of each row, and its gradient by that row's logits.
 
@@ -212,10 +248,5 @@ def softmax_cross_entropy(logits, labels, *, ignore_index=None, label_smoothing=
     ignore_index, label_smoothing = loss_options(ignore_index, label_smoothing)
     if is_on_gpu(logits) or is_on_gpu(labels):
         return on_gpu().softmax_cross_entropy(logits, labels, ignore_index, label_smoothing)
-    cdef Array values = floats("softmax_cross_entropy", logits), loss, backprop
-    cdef Array wide = widened(values)
-    loss, backprop = cross_entropy(
-        wide, labels_of("softmax_cross_entropy", labels, wide.layout.dtype), ignore_index,
-        label_smoothing,
-    )
-    return rounded_as(values, loss), rounded_as(values, backprop)
+    loss, backprop = cpu_cross_entropy(logits, labels, ignore_index, label_smoothing)
+    return to_numpy(loss, True), to_numpy(backprop, True)

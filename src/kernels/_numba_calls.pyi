@@ -1,0 +1,2 @@
+KERNELS: tuple[str, ...]
+call_v1: object
