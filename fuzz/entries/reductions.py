@@ -174,7 +174,7 @@ def rows_of_logits(draw):
 @entry("softmax log_softmax", weight=4)
 def softmax(draw, name):
     shape = rows_of_logits(draw)
-    axis = draw.pick(-1, -1, draw.axis(shape))
+    axis = draw.pick(-1, draw.axis(shape))
     return Case(
         getattr(hg, name),
         # The backward pass of PyTorch's log_softmax adds up a long row with a growing error.

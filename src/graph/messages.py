@@ -10,14 +10,13 @@ import math
 from ..core.device import CPU
 from ..kernels.launchers.indexing import REFUSED, SKIPPED
 from ..ops.basic import MULTIPLY, RESHAPE, SUM_TO
-from ..ops.linalg.sparse_products import EDGE_DOTS, SPARSE_PRODUCT
+from ..ops.linalg.sparse_products import EDGE_DOTS, NARROWEST_ROW, SPARSE_PRODUCT
 from ..ops.math.reductions import SUM
 from ..ops.nn.embedding import EMBEDDING
 from ..ops.shape.indexing import GATHER, SCATTER_ADD, WRAP
 from .graph import Node
 from .rewriting import Rewriter, rule
 
-_NARROWEST_ROW = 8  # a scatter sums narrower rows in float64 if many meet
 _NARROWEST_HEAD = 4  # the part of a row that one scale covers. Narrower ones fill no vector
 
 
@@ -96,7 +95,7 @@ def _messages(graph: Rewriter, scatter: Node, value: int) -> tuple[Node, int | N
 @rule(SCATTER_ADD)
 def sum_without_messages(graph: Rewriter, node: Node) -> None:
     (base, targets, values), (shape, axis, each, negatives, name) = node.operands, node.attrs
-    if axis or each or not _is_suitable(graph, node) or math.prod(shape[1:]) < _NARROWEST_ROW:
+    if axis or each or not _is_suitable(graph, node) or math.prod(shape[1:]) < NARROWEST_ROW:
         return
     if len(graph.shape(targets)) != 1 or graph.shape(values) != graph.shape(targets) + shape[1:]:
         return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,13 +12,26 @@ from .. import ops
 from .._state import check_keys, check_type, fitted
 from ..core.claims import Claim
 from ..core.context import changed
-from ..core.dispatch import assign, moved
+from ..core.device import CPU
+from ..core.dispatch import Op, assign, moved, update
 from ..core.promotion import promote_floats
-from ..core.tensor import Variable
+from ..core.tensor import Tensor, Variable
 from ..kernels.arrays.array import promote_types
+from ..kernels.launchers.optimizers import average_step
 from ..ops.arguments import probability
 from ..ops.math.moving_average import COMPENSATED_RESIDUAL, COMPENSATED_SUM, SCALED_DIFFERENCE
 from ._parameters import checked_parameters
+
+
+def _averaged(variables: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The next average and its residual. The target may be wider, or on another device."""
+    (average, residual), (target, rate) = variables, inputs
+    step = SCALED_DIFFERENCE(*promote_floats("EMA", target, average, rate))
+    step = moved(ops.astype(step, average.dtype), average.device)
+    return [each(average, residual, step) for each in (COMPENSATED_SUM, COMPENSATED_RESIDUAL)]
+
+
+_AVERAGE = Op("moving_average", average_step, "*tensors", decomposition=_averaged, module=__name__)
 
 
 class EMA:
@@ -51,11 +64,12 @@ class EMA:
             for param, average, residual in zip(
                 self.params, self.averages, self._residuals, strict=True
             ):
-                target, before, rate = promote_floats("EMA", param, average, 1 - self.decay)
-                step = ops.astype(SCALED_DIFFERENCE(target, before, rate), average.dtype)
-                step = moved(step, average.device)
-                total = COMPENSATED_SUM(average, residual, step)
-                lost = COMPENSATED_RESIDUAL(average, residual, step)
+                target, _, rate = promote_floats("EMA", param, average, 1 - self.decay)
+                is_on_cpu = param.device is average.device is residual.device is CPU
+                if is_on_cpu and target.dtype == average.dtype == residual.dtype:
+                    update(_AVERAGE, (average, residual), (target, rate))
+                    continue
+                total, lost = _averaged((average, residual), (target, rate))
                 # The checks of `Variable.assign` would cost more than a small update does.
                 with Claim((average, residual)):
                     assign(residual, lost)

@@ -203,12 +203,15 @@ ROWS = [
         [
             Call(index(4, 2, 5), real(4, 3)),
             Call(index(4, 2, 5), real(4, 3), mode="max"),
+            Call(index(4, 2, 5), real(4, 9)),
+            Call(index(4, 2, 0), real(4, 9)),
             Call(index(4, 7), real(4, 8), fixed([0, 2, 2], "int64"), mode="max"),
             Call(index(4, 7), real(4, 8), fixed([0, 1, 7], "int32"), padding_idx=1),
             Call(index(4, 2, 3), real(4, 8), mode="sum", per_sample_weights=real(2, 3)),
         ],
         [
             Bad(Call(fixed([[0, 4]], "int64"), real(4, 3)), IndexError, "4"),
+            Bad(Call(fixed([[0, -1]], "int64"), real(4, 9)), IndexError, "-1"),
             Bad(Call(index(4, 3), real(4, 3)), ValueError, "offsets"),
             Bad(Call(index(4, 3), real(4, 3), fixed([0, 4], "int64")), ValueError, "offsets"),
             Bad(Call(index(4, 2, 3), real(4, 3), mode="min"), ValueError, "min"),

@@ -13,6 +13,16 @@ CASES = {
     "max": (hg.max, [4.0, 4.0, 1.0], [0.5, 0.5, 0]),
     "max of infinities": (hg.max, [-INF, -INF], [0.5, 0.5]),
     "min by rows": (lambda x: hg.min(x, 1), [[1.0, 1.0], [3.0, 2.0]], [[0.5, 0.5], [0, 1]]),
+    "segment_max": (
+        lambda x: hg.segment_max(x, [0, 1, 0, 0, 0], 3)[:2],
+        [4.0, 4.0, 4.0, 1.0, 4.0],
+        [1 / 3, 1, 1 / 3, 0, 1 / 3],
+    ),
+    "min at indices": (
+        lambda x: x[:2].at[[0, -2, 1]].min(x[2:]),
+        [1.0, 5.0, 1.0, 1.0, 2.0],
+        [1 / 3, 0, 1 / 3, 1 / 3, 1],
+    ),
     "maximum": (lambda x: hg.maximum(x, 1.0), [0.0, 1.0, 2.0], [0, 0.5, 1]),
     "minimum": (lambda x: hg.minimum(1.0, x), [0.0, 1.0, 2.0], [1, 0.5, 0]),
     "clip": (lambda x: hg.clip(x, 0, 1), [-1.0, 0.0, 0.5, 1.0, 2.0], [0, 1, 1, 1, 0]),

@@ -1,5 +1,8 @@
 """A product of many float32 factors near one does not drift, and nor do its derivatives."""
 
+import math
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -73,3 +76,54 @@ def test_zeros_infinities_and_subnormals_among_many_factors(dtype, axis):
     found = hg.prod(x if axis else x.T.copy(), axis).numpy()
     np.testing.assert_array_equal(found, [0, -np.inf, np.nan, np.nan, 0, whole, 0])
     assert np.signbit(found[[0, 4]]).tolist() == [False, True]
+
+
+def awkward_lines(dtype):
+    """Lines of 40 factors: ordinary ones, and among them one for each way to leave the range."""
+    x, info = near_one(21 * 40).reshape(21, 40).astype(dtype), np.finfo(dtype)
+    x[1, 7], x[3, [2, 30]], x[5, 9] = 0, 0, info.smallest_subnormal
+    x[7, [1, 2]], x[9, [3, 4]], x[11], x[17] = info.max / 8, info.tiny * 8, 1e-20, 1e20
+    x[19, :4] = info.tiny, info.tiny, info.max / 4, info.max / 4
+    return x
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_gradients_of_products_side_by_side(dtype, axis):
+    x, g = awkward_lines(dtype), np.linspace(-1, 1, 21, dtype=dtype)
+    others = [
+        [math.prod(map(Fraction, np.delete(line, at).tolist())) for at in range(40)] for line in x
+    ]
+    exact = np.array(others) * [[Fraction(each)] for each in g.tolist()]
+    largest = Fraction(float(np.finfo(dtype).max))
+    expected = [
+        [float(y) if abs(y) < largest else np.inf * (1 if y > 0 else -1) for y in row]
+        for row in exact
+    ]
+    (found,) = hg.vjp(lambda x: hg.prod(x, axis), hg.tensor(x if axis else x.T.copy()))[1](
+        hg.tensor(g)
+    )
+    np.testing.assert_allclose(
+        found if axis else found.T,
+        np.array(expected, dtype),
+        rtol=8 * np.finfo(dtype).eps,
+        atol=np.finfo(dtype).smallest_subnormal,
+    )
+
+
+@pytest.mark.parametrize("function", [hg.prod, hg.cumprod])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_column_s_bits_do_not_depend_on_its_neighbours(function, dtype):
+    """Which columns are taken together depends on the number of threads."""
+
+    def results(x):
+        y, pull_back = hg.vjp(lambda x: function(x, 0), hg.tensor(x))
+        return y.numpy(), pull_back(hg.ones_like(y))[0].numpy()
+
+    x = awkward_lines(dtype).T.copy()
+    together = results(x)
+    for at in range(x.shape[1]):
+        for whole, own in zip(together, results(x[:, [at, at]].copy()), strict=True):
+            np.testing.assert_allclose(
+                whole[..., at], own[..., 0], rtol=0 if whole.ndim == 2 else 1e-5
+            )

@@ -275,3 +275,19 @@ def test_an_average_follows_a_moving_weight_to_its_last_places(dtype, decay):
         expected += (values - expected) * (1 - decay)
     found = averages.averages[0].numpy()
     np.testing.assert_allclose(found, expected.astype(float), 1e-14 if dtype == "float64" else 2e-7)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, hg.function], ids=["eager", "traced"])
+def test_an_average_in_any_layout_leaves_earlier_reads_alone(wrap, thread_counts):
+    start, target = np.random.default_rng(0).normal(size=(2, 301, 403)).astype("float32")
+    for _ in thread_counts:
+        weight = hg.Variable(start)
+        ema = optim.EMA([weight], 0.75)
+        ema.averages[0].assign(hg.asarray(start.repeat(2, 1))[:, ::2])
+        weight.assign(hg.asarray(target.T.copy()).T)
+        update, seen = wrap(ema.update), []
+        for _ in range(3):
+            update()
+            seen.append(ema.state_dict()["0"])
+        for steps, found in enumerate(seen, start=1):
+            np.testing.assert_allclose(found, target + (start - target) * 0.75**steps, 0, 1e-6)

@@ -7,6 +7,7 @@ from ..cpu.elementwise.optimizer_call cimport *
 from .elementwise import contiguous, copy
 
 cdef Kernel STEP = Kernel("optimizers", "step")
+cdef Kernel AVERAGE = Kernel("optimizers", "average")
 cdef Kernel GLOBAL_NORM = Kernel("optimizers", "global_norm")
 cdef dict RULES = {
     "sgd": SGD, "nesterov": NESTEROV, "adam": ADAM, "adamw": ADAMW, "rmsprop": RMSPROP
@@ -110,6 +111,20 @@ def optimizer_step(tuple variables, tuple inputs, tuple groups):
         settings.step.rule, settings.step.group, settings.step.first_count = rule, group, place
         launch(STEP, "optimiser step", dtype, tuple(operands), &settings)
         settings.step.tick = 0
+    for twin, array in staged:
+        copy(twin, array)
+
+
+def average_step(tuple variables, tuple inputs):
+    """Move an average and its residual, in place, towards a target at a rate."""
+    cdef Array average = variables[0]
+    cdef list staged = []
+    if not is_dense(&average.layout):
+        staged.append((contiguous(average), average))
+        average = staged[0][0]
+    residual = laid_out_as(variables[1], average, staged)
+    operands = average, residual, laid_out_as(inputs[0], average, None), inputs[1]
+    launch(AVERAGE, "EMA", average.layout.dtype, operands, NULL)
     for twin, array in staged:
         copy(twin, array)
 

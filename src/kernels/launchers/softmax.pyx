@@ -1,5 +1,5 @@
 """Softmax and its relatives on arrays, over their last axis."""
-from ..arrays.array cimport Array, new_array, same_shape
+from ..arrays.array cimport Array, is_dense, new_array, new_array_like, same_shape
 from .._call cimport BOOL, Layout, Settings, is_float
 from .elementwise cimport contiguous, copy, filled
 from ..arrays.launch cimport Kernel, launch
@@ -16,8 +16,13 @@ def bad_label(name, label, row, classes, _):
 
 cdef Kernel KERNEL = Kernel("softmax", "softmax", explain=bad_label)
 cdef Kernel SHARING = Kernel("softmax", "shares")
+cdef Kernel COLUMNS = Kernel("softmax", "columns")
 cdef str NAME = "softmax_cross_entropy"
 LONGEST_SHARED = SHORT_ROW
+
+cdef enum:
+    FEWEST_COLUMNS = 16  # that fill the widest vector
+    LONGEST_COLUMN = 1024  # a tile of such columns fits the second-level cache
 
 
 cdef Array dense_rows(Array x, Array out):
@@ -58,6 +63,27 @@ cdef int run(str name, int kind, Array out, Array x, Array values) except -1:
 def softmax(Array x not None, bint logarithm):
     cdef Array out = output_for(x)
     run("softmax", LOG_SOFTMAX if logarithm else SOFTMAX, out, x, None)
+    return out
+
+
+def softmax_in_any_layout(Array x not None, bint logarithm):
+    """Where the last axis is an outer one in memory, the result keeps that layout."""
+    cdef const Layout* layout = &x.layout
+    cdef Settings settings
+    classes, inner = layout.shape[layout.ndim - 1], layout.strides[layout.ndim - 1]
+    if not (
+        layout.size and inner >= FEWEST_COLUMNS and 1 < classes <= LONGEST_COLUMN
+        and is_dense(layout)
+    ):
+        return softmax(x, logarithm)
+    cdef Array out = x
+    if not x.donated:
+        out = new_array_like(layout.dtype, layout.ndim, layout.shape, layout.strides)
+    x.donated = False
+    view = (layout.size // (classes * inner), classes, inner), (classes * inner, inner, 1)
+    settings.softmax.kind = LOG_SOFTMAX if logarithm else SOFTMAX
+    settings.softmax.label_smoothing = 0
+    launch(COLUMNS, "softmax", layout.dtype, (out.view(*view), x.view(*view)), &settings)
     return out
 
 

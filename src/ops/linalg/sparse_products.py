@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from ...core.context import context
-from ...core.dispatch import Op
-from ...core.op import BY_DECOMPOSITION
+from ...core.dispatch import Op, Partial
+from ...core.op import BY_DECOMPOSITION, PASS
 from ...core.promotion import as_indices, promote_floats
 from ...core.tensor import Tensor, array_of
 from ...core.typing import TensorLike
@@ -21,6 +21,10 @@ from ..shape.ranges import positions
 from .matrix_products import MATMUL
 
 __all__ = ["grouped_matmul"]
+
+NARROWEST_ROW = (
+    8  # for a sparse product, since a scatter sums narrower rows in float64 if many meet
+)
 
 
 def _grouped_in_ops(a: Tensor, b: Tensor, ends: Tensor, autocast: bool) -> Tensor:
@@ -83,18 +87,28 @@ def _edge_dots_in_ops(a: Tensor, b: Tensor, a_rows: Tensor, b_rows: Tensor, head
     return (a * b).reshape(len(a), heads, -1).sum(-1)
 
 
-# Only plans use these two, in place of ops that would store a row for each edge.
-SPARSE_PRODUCT = Op(
+# These two stand in for ops that would store a row for each edge.
+SPARSE_PRODUCT: Op = Op(
     "sparse_product",
     _sparse.sparse_product,
     "base x targets sources scales",
     "rows name",
-    vjp=BY_DECOMPOSITION,
+    vjp=[
+        PASS,
+        lambda g, x_shape, targets, sources, scales, name: Partial(
+            SPARSE_PRODUCT, g, sources, targets, scales, x_shape[0], name
+        ),
+        None,
+        None,
+        lambda g, x, targets, sources, scales_shape: EDGE_DOTS(
+            g, x, targets, sources, scales_shape[1]
+        ),
+    ],
     decomposition=_sparse_product_in_ops,
     can_fail=True,
     overwrites=True,
 )
-EDGE_DOTS = Op(
+EDGE_DOTS: Op = Op(
     "edge_dots",
     _sparse.edge_dots,
     "a b a_rows b_rows",

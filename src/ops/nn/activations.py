@@ -245,7 +245,7 @@ def _softmax_in_ops(x: Tensor, logarithm: bool) -> Tensor:
 _GELUS = {"none": _GELU, "tanh": _GELU_TANH}
 _SOFTMAX = Op(
     "softmax",
-    _softmax.softmax,
+    _softmax.softmax_in_any_layout,
     "x",
     "logarithm",
     vjp=[_softmax_rule],

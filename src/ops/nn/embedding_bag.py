@@ -1,20 +1,27 @@
-"""Embeddings that are pooled over bags of ids. A plan stores no row for each id of a sum."""
+"""Embeddings that are pooled over bags of ids."""
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
+
+from ...core.device import CPU
 from ...core.promotion import as_float, as_indices, convert
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
+from ...kernels.arrays.array import promote_types
 from ...kernels.launchers.indexing import REFUSED
 from ..arguments import named
 from ..basic import CONCAT
+from ..host import is_exporting
+from ..linalg.sparse_products import NARROWEST_ROW, SPARSE_PRODUCT
 from ..math.arithmetic import maximum
 from ..math.logic import CHECK_RANGE, isnan, where
 from ..math.reductions import argmax, cumulative_sum
+from ..precision import widened
 from ..shape.creation import arange, full, stop_gradient, zeros
-from ..shape.indexing import GATHER, SCATTER_ADD, pick
+from ..shape.indexing import GATHER, SCATTER_ADD, WRAP, pick
 from ..shape.manipulation import broadcast_to, repeat
 from .embedding import EMBEDDING, padding_row
 
@@ -46,14 +53,10 @@ def _largest(rows: Tensor, bags: Tensor, count: int) -> Tensor:
     return pick(CONCAT(rows, zeros((1, shape[1]), rows.dtype, device=place), 0), first, 0, _NAME)
 
 
-def _pooled(rows: Tensor, bags: Tensor, count: int, mode: str) -> Tensor:
-    if mode == "max":
-        return _largest(rows, bags, count)
-    total = SCATTER_ADD(None, bags, rows, (count, rows.shape[1]), 0, False, REFUSED, _NAME)
-    if mode == "sum":
-        return total
-    sizes = zeros((count, 1), "int64", device=bags.device).at[bags].add(1)
-    return total / maximum(sizes, 1).astype(total.dtype)
+def _sums_in_place(weight: Tensor) -> bool:
+    """Whether rows can be added straight from the table, with no copy of one for each id."""
+    is_plain = weight.device is CPU and weight.dtype != "bfloat16" and not is_exporting()
+    return is_plain and weight.shape[1] >= NARROWEST_ROW
 
 
 @named
@@ -81,18 +84,39 @@ def embedding_bag(
         raise ValueError(f"expected a matrix of ids, or a vector and offsets, got {ids.shape}")
     dtype, flat = weight.dtype, ids.reshape(ids.size)
     padding = padding_row(weight, padding_idx)
-    if sparse:
-        rows = EMBEDDING(weight, flat, padding, True)
-    else:
-        rows = GATHER(weight, flat, 0, False, REFUSED, _NAME)
-    rows = rows.astype("float32") if dtype == "bfloat16" else rows  # so that it is rounded once
+    factors = None
     if per_sample_weights is not None:
-        factors = convert(_NAME, per_sample_weights, rows.dtype)
+        factors = convert(_NAME, per_sample_weights, promote_types(dtype, np.float32))
         if mode != "sum" or factors.shape != ids.shape:
             raise ValueError("per_sample_weights need mode 'sum', and the ids' shape")
-        rows = rows * factors.reshape(ids.size, 1)
+        factors = factors.reshape(ids.size, 1)
+
+    def looked_up() -> Tensor:
+        if sparse:
+            rows = EMBEDDING(weight, flat, padding, True)
+        else:
+            rows = GATHER(weight, flat, 0, False, REFUSED, _NAME)
+        rows = widened(rows)  # so that it is rounded once
+        return rows if factors is None else rows * factors
+
+    def pooled(bags: Tensor, count: int) -> Tensor:
+        if mode == "max":
+            return _largest(looked_up(), bags, count)
+        if not sparse and ids.size and _sums_in_place(weight):
+            sources = WRAP(flat, len(weight), REFUSED, _NAME)
+            total = SPARSE_PRODUCT(None, weight, bags, sources, factors, count, _NAME)
+        else:
+            shape = count, weight.shape[1]
+            total = SCATTER_ADD(None, bags, looked_up(), shape, 0, False, REFUSED, _NAME)
+        if mode == "sum":
+            return total
+        if offsets is None and padding is None and not is_exporting():
+            return total / max(ids.shape[1], 1)
+        sizes = zeros((count, 1), "int64", device=bags.device).at[bags].add(1)
+        return total / maximum(sizes, 1).astype(total.dtype)
+
     if mode == "max" and offsets is None and padding is None and ids.shape[1]:
-        rows = rows.reshape(*ids.shape, rows.shape[1])
+        rows = looked_up().reshape(*ids.shape, weight.shape[1])
         return pick(rows, argmax(rows, 1, keepdims=True), 1, _NAME)[:, 0].astype(dtype)
     if offsets is None:
         bags, count = repeat(arange(ids.shape[0], device=ids.device), ids.shape[1]), ids.shape[0]
@@ -100,7 +124,7 @@ def embedding_bag(
         starts = as_indices(_NAME, offsets)
         bags, count = _bags_at(starts, ids.size), starts.size - bool(include_last_offset)
     if padding is None and not include_last_offset:
-        return _pooled(rows, bags, count, mode).astype(dtype)
+        return pooled(bags, count).astype(dtype)
     # The ids that are left out go in one more bag, which is thrown away.
     bags = bags if padding is None else where(flat == padding, count, bags)
-    return _pooled(rows, bags, count + 1, mode)[:count].astype(dtype)
+    return pooled(bags, count + 1)[:count].astype(dtype)

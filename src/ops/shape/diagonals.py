@@ -9,10 +9,11 @@ from ...core.promotion import as_tensor
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
 from ..arguments import integer, named
+from ..basic import BROADCAST, FULL, RESHAPE
 from ..math.logic import where
-from .creation import eye
-from .manipulation import moveaxis, pad, reshape
+from .manipulation import moveaxis, reshape
 from .ranges import DIAGONALS
+from .updates import SET_SUBSCRIPT
 
 __all__ = ["diag", "trace", "tril", "triu"]
 
@@ -40,8 +41,10 @@ def diag(x: TensorLike, k: int = 0) -> Tensor:
         raise ValueError(f"expected a vector or a matrix, not shape {x.shape}")
     if x.ndim == 2:
         return diagonal_of(x, k)
-    row = pad(x, (max(k, 0), max(-k, 0))) if k else x
-    return where(eye(row.size, k=k, dtype=bool, device=x.device), row, False)
+    side, start = x.size + abs(k), k if k >= 0 else -k * (x.size - k)
+    places = slice(start, start + x.size * (side + 1), side + 1)
+    blank = BROADCAST(made_on(x.device, FULL, (), 0, x.dtype), (side * side,))
+    return RESHAPE(SET_SUBSCRIPT(blank, x, (places,)), (side, side))
 
 
 @named

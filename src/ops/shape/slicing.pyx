@@ -16,6 +16,10 @@ cdef inline bint is_bound(object bound) noexcept:
     return bound is None or type(bound) is int
 
 
+cdef inline bint keeps_whole_axis(object part) except -1:
+    return type(part) is slice and part.start is part.stop is None and part.step in (1, -1, None)
+
+
 def is_basic(tuple key):
     """Whether a subscript is made of Python's own ints, slices, None and ellipsis alone."""
     for part in key:
@@ -38,6 +42,8 @@ def _add_by_scatter(base, values, shape, key):
 def _subscript_rule(g, x_shape, key):
     if g.size == math.prod(x_shape) and not any([type(x) is slice and x.step for x in key]):
         return RESHAPE(g, x_shape)  # it only added axes of one element, or dropped them
+    if all([keeps_whole_axis(x) for x in key]):
+        return SUBSCRIPT(g, key)  # it only reversed axes
     return Partial(ADD_TO_SUBSCRIPT, g, x_shape, key)
 
 

@@ -17,7 +17,7 @@ from ...kernels.launchers.indexing import FROM_THE_END, REFUSED, SKIPPED
 from ..arguments import along, integer, named
 from ..basic import BROADCAST, CONCAT, FULL, MULTIPLY, RESHAPE
 from ..math.arithmetic import maximum, minimum
-from ..math.logic import where
+from ..math.logic import isnan, where
 from ..math.sorting import argsort
 from .creation import arange, zeros
 from .indexing import GATHER, SCATTER_ADD, WRAP, take
@@ -102,6 +102,17 @@ def _combine_in_ops(base: Tensor, indices: Tensor, values: Tensor, axis: int, wa
     return SCATTER_SET(base, places, combine(take(base, places, axis), totals), axis)
 
 
+def _share_among_ties(
+    g: Tensor, out: Tensor, base: Tensor, indices: Tensor, values: Tensor, axis: int
+) -> list[Tensor | None]:
+    """As in `max`, all that equal the result share its gradient evenly."""
+    kept = (base == out) | isnan(base)
+    chosen = (values == GATHER(out, indices, axis, False, FROM_THE_END, "at")) | isnan(values)
+    share = g / _scattered(kept.astype(g.dtype), indices, chosen.astype(g.dtype), axis, "add")
+    shares = GATHER(share, indices, axis, False, FROM_THE_END, "at")
+    return [where(kept, share, 0), None, where(chosen, shares, 0)]
+
+
 def _set_subscript_in_ops(base: Tensor, values: Tensor, key: tuple[Any, ...]) -> Tensor:
     chosen = ADD_TO_SUBSCRIPT(None, FULL((), 1, "int32"), base.shape, key) > 0
     if base.dtype.kind == "b":
@@ -153,19 +164,27 @@ SCATTER_SET: Op = Op(
     dtypes=ANY_DTYPE,
     batch=_scatter_in_batch,
 )
-_SCATTER_COMBINE = Op(
-    "scatter_combine",
-    _updates.scatter,
-    "base indices values",
-    "axis way",
-    label="at",
-    vjp=BY_DECOMPOSITION,
-    decomposition=_combine_in_ops,
-    can_fail=True,
-    overwrites=True,
-    batch=_scatter_in_batch,
-)
-UPDATES = SET_SUBSCRIPT, ADD_TO_SUBSCRIPT, SCATTER_SET, SCATTER_ADD, _SCATTER_COMBINE
+
+
+def _combining(name: str, **rules: Any) -> Op:
+    return Op(
+        name,
+        _updates.scatter,
+        "base indices values",
+        "axis way",
+        label="at",
+        decomposition=_combine_in_ops,
+        can_fail=True,
+        overwrites=True,
+        batch=_scatter_in_batch,
+        **rules,
+    )
+
+
+_SCATTER_PRODUCT = _combining("scatter_product", vjp=BY_DECOMPOSITION)
+_SCATTER_EXTREME = _combining("scatter_extreme", backward=_share_among_ties)
+_SCATTERS = SCATTER_SET, SCATTER_ADD, _SCATTER_PRODUCT, _SCATTER_EXTREME
+UPDATES = SET_SUBSCRIPT, ADD_TO_SUBSCRIPT, *_SCATTERS
 
 
 def _update_variable(
@@ -205,7 +224,9 @@ def _scattered(x: Tensor, indices: Tensor, values: Tensor, axis: int, way: str) 
         return SCATTER_ADD(x, indices, values, x.shape, axis, False, FROM_THE_END, "at")
     if way == "set":
         return SCATTER_SET(x, indices, values, axis)
-    return _SCATTER_COMBINE(x, indices, values, axis, way)
+    return (_SCATTER_PRODUCT if way == "multiply" else _SCATTER_EXTREME)(
+        x, indices, values, axis, way
+    )
 
 
 @named

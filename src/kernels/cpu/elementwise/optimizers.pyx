@@ -1,4 +1,4 @@
-"""One optimiser step for many parameters, and the joint norm of their gradients."""
+"""An optimiser's step for many parameters, a moving average's, and the joint norm of gradients."""
 from libc.math cimport INFINITY, pow, sqrt
 from libc.stdint cimport int64_t
 
@@ -6,6 +6,7 @@ from ..._call cimport (
     FLOAT32, Call, ceil_div, even_tasks, round_up, run_tasks, share_start, thread_count,
 )
 from ...system.debug cimport count_path
+from ..sharing cimport for_shares
 from .optimizer_call cimport *
 from ..simd.vectors cimport *
 
@@ -224,6 +225,32 @@ cdef int step(Call* call) noexcept nogil:
     return 0
 
 
+cdef void average_lines(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef real* averages = <real*>call.data[0]
+    cdef real* residuals = <real*>call.data[1]
+    cdef const real* targets = <real*>call.data[2]
+    cdef vec rate = splat((<real*>call.data[3])[0]), average, residual, step
+    cdef int64_t at = first * LINE, stop = min(end * LINE, call.layouts[0].size), left
+    while at < stop:
+        left = stop - at
+        average, residual = load_some(averages + at, left), load_some(residuals + at, left)
+        step = (load_some(targets + at, left) - average) * rate
+        step += select(equal(average + residual, average), residual, splat(0))
+        store_some(averages + at, average + step, left)
+        store_some(residuals + at, step - (average + step - average), left)
+        at += LANES
+
+
+cdef int average(Call* call) noexcept nogil:
+    """The formulas of `ops/math/moving_average.py`, in one pass and in place.
+
+    Operands: averages, their residuals and their targets, all dense and alike, and the rate.
+    """
+    cdef int64_t size = call.layouts[0].size
+    for_shares(call, average_lines, ceil_div(size, LINE), 3 * size)
+    return 0
+
+
 cdef struct NormJob:
     Job job
     double zoom  # a power of two, by which the values are multiplied first
@@ -301,4 +328,4 @@ cdef int global_norm(Call* call) noexcept nogil:
     return 0
 
 
-KERNELS = {"step": <size_t>step, "global_norm": <size_t>global_norm}
+KERNELS = {"step": <size_t>step, "average": <size_t>average, "global_norm": <size_t>global_norm}

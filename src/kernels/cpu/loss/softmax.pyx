@@ -5,7 +5,7 @@ the labels. The output is row-major. A kind that has no use for an operand goes 
 """
 from libc.stdint cimport int32_t, uint8_t
 
-from ..._call cimport INT32, INT64, Call, ceil_div, run_tasks
+from ..._call cimport INT32, INT64, Call, Layout, ceil_div, run_tasks
 from ...system.debug cimport count_path
 from ..sharing cimport for_shares
 from ..simd.vectors cimport *
@@ -255,7 +255,7 @@ cdef inline void short_lanes(
     cdef int64_t classes = call.layouts[LOGITS].shape[1], c
     cdef real smoothing = call.settings.softmax.label_smoothing
     cdef vec zero = splat(0), top = splat(-libm.INFINITY), total = zero, spread = zero
-    cdef vec picked = zero, number = zero, shifted, factor, offset
+    cdef vec picked = zero, number = zero, earlier = zero, shifted, factor, offset
     for c in range(classes):
         top = larger(load(tile + c * GROUP), top)
     if kind == LOGSUMEXP:
@@ -272,6 +272,9 @@ cdef inline void short_lanes(
         factor = vexp_nonpositive(smaller(zero, shifted) if kind == LOGSUMEXP else shifted)
         store(tile + c * GROUP, shifted if kind == LOG_SOFTMAX else factor)
         total += factor
+        if c % SHORT_ROW == SHORT_ROW - 1:  # a sum in two stages rounds less
+            earlier, total = earlier + total, zero
+    total += earlier
     if kind == LOGSUMEXP:
         store(values, offset + vlog(total))
         return
@@ -366,6 +369,37 @@ cdef void short_rows(const Call* call, int64_t first, int64_t end, char* scratch
             copy_block(<real*>call.data[OUTPUT] + row * classes, classes, &result, rows, classes)
 
 
+cdef void some_columns(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef int64_t classes = call.layouts[LOGITS].shape[1], inner = call.layouts[LOGITS].shape[2]
+    cdef int64_t groups = ceil_div(inner, GROUP), group, at, count, c, i
+    cdef real* tile = <real*>scratch
+    for group in range(first, end):
+        at = group // groups * classes * inner + group % groups * GROUP
+        x, out = <real*>call.data[LOGITS] + at, <real*>call.data[OUTPUT] + at
+        count = min(GROUP, inner - group % groups * GROUP)
+        for c in range(classes):
+            for i in range(ceil_div(count, LANES)):
+                store(
+                    tile + c * GROUP + i * LANES,
+                    load_some(x + c * inner + i * LANES, count - i * LANES),
+                )
+        for i in range(ceil_div(count, LANES)):
+            if call.settings.softmax.kind == SOFTMAX:
+                short_lanes(call, tile + i * LANES, NULL, splat(0), SOFTMAX)
+            else:
+                short_lanes(call, tile + i * LANES, NULL, splat(0), LOG_SOFTMAX)
+        for c in range(classes):
+            copy_line(out + c * inner, tile + c * GROUP, 1, count)
+
+
+cdef int down_columns(Call* call) noexcept nogil:
+    """Softmax or its logarithm, along the middle axis of row-major arrays of three axes."""
+    cdef const Layout* x = call.layouts[LOGITS]
+    count_path("softmax: down columns")
+    for_shares(call, some_columns, x.shape[0] * ceil_div(x.shape[2], GROUP), 8 * x.size)
+    return 0
+
+
 cdef inline vec targets_at(
     const Call* call, int64_t row, int64_t at, int64_t count
 ) noexcept nogil:
@@ -443,4 +477,4 @@ cdef int softmax(Call* call) noexcept nogil:
     return 0
 
 
-KERNELS = {"softmax": <size_t>softmax, "shares": <size_t>softmax}
+KERNELS = {"softmax": <size_t>softmax, "shares": <size_t>softmax, "columns": <size_t>down_columns}

@@ -56,9 +56,13 @@ cdef Scaled times_apart(Scaled total, double factor) noexcept nogil:
     return Scaled(fraction, total.exponent + own + other)
 
 
+cdef inline bint is_moderate(double number) noexcept nogil:
+    return (1e-300 < fabs(number)) & (fabs(number) < 1e300)
+
+
 cdef inline Scaled times(Scaled total, double factor) noexcept nogil:
     cdef double product = total.fraction * factor
-    if 1e-300 < fabs(product) < 1e300 or total.fraction == 0:
+    if is_moderate(product) or total.fraction == 0:
         return Scaled(product, total.exponent)
     return times_apart(total, factor)
 
@@ -168,10 +172,17 @@ cdef inline void join_halves(Chains* chains, int half) noexcept nogil:
         chains.exponents[i] += chains.exponents[half + i]
 
 
+cdef inline Scaled whole_product(Chains* chains) noexcept nogil:
+    cdef int level
+    for level in range(1, 6):
+        join_halves(chains, CHAINS >> level)
+    return chain_at(chains, 0)
+
+
 cdef Scaled product_along(
     const Axes* reduced, const real* x, int64_t first, int64_t end, real* tile
 ) noexcept nogil:
-    cdef int last = reduced.count - 1, level
+    cdef int last = reduced.count - 1
     cdef int64_t length = reduced.shape[last], step = reduced.steps[last], count, unused
     cdef const real* run
     cdef Chains chains
@@ -185,9 +196,7 @@ cdef Scaled product_along(
             run = tile
         multiply_run(&chains, run, count)
         first += count
-    for level in range(1, 6):
-        join_halves(&chains, CHAINS >> level)
-    return chain_at(&chains, 0)
+    return whole_product(&chains)
 
 
 cdef void multiply_rows(Chains* chains, Matrix x, int64_t rows, int64_t columns) noexcept nogil:
@@ -285,11 +294,61 @@ cdef int multiply(Call* call) noexcept nogil:
 # Running products and the gradients go along the middle axis of row-major arrays of three axes.
 # Each takes a few neighbouring columns at a time, or one, whose total then stays in registers.
 
+cdef inline bint run_plainly(
+    real* out, const real* x, int64_t length, int64_t inner, int64_t columns
+) noexcept nogil:
+    """`run_columns` in plain doubles, which gives the same bits. It gives up near their limits."""
+    cdef double totals[LANES]
+    cdef int64_t row, c, extreme = 0
+    for c in range(columns):
+        totals[c] = 1
+    for row in range(length):
+        for c in range(columns):
+            totals[c] *= x[row * inner + c]
+            extreme |= not is_moderate(totals[c])
+            out[row * inner + c] = <real>totals[c]
+        if extreme:
+            return False
+    return True
+
+
+cdef inline bint pull_back_plainly(
+    real* out, const real* x, const real* g, double* prefixes, int64_t length, int64_t inner,
+    int64_t columns,
+) noexcept nogil:
+    """Likewise, `pull_columns_back` for running products."""
+    cdef double totals[LANES]
+    cdef double total, gradient
+    cdef int64_t row, c, extreme = 0
+    for c in range(columns):
+        totals[c] = 1
+    for row in range(length):
+        for c in range(columns):
+            prefixes[row * columns + c] = totals[c]
+            totals[c] *= x[row * inner + c]
+            extreme |= not is_moderate(totals[c])
+        if extreme:
+            return False
+    for c in range(columns):
+        totals[c] = -0.0
+    for row in range(length - 1, -1, -1):
+        for c in range(columns):
+            total = totals[c] + g[row * inner + c]
+            gradient, totals[c] = prefixes[row * columns + c] * total, total * x[row * inner + c]
+            extreme |= (total != 0) & (not (is_moderate(gradient) & is_moderate(totals[c])))
+            out[row * inner + c] = <real>gradient
+        if extreme:
+            return False
+    return True
+
+
 cdef inline void run_columns(
     real* out, const real* x, int64_t length, int64_t inner, int64_t columns
 ) noexcept nogil:
     cdef Scaled totals[LANES]
     cdef int64_t row, c
+    if run_plainly(out, x, length, inner, columns):
+        return
     start_products(totals, columns)
     for row in range(length):
         for c in range(columns):
@@ -304,6 +363,8 @@ cdef inline void pull_columns_back(
     """A factor's gradient is the product before it, times a sum that builds up from the end."""
     cdef Scaled totals[LANES]
     cdef int64_t row, c
+    if not of_last and pull_back_plainly(out, x, g, <double*>prefixes, length, inner, columns):
+        return
     start_products(totals, columns)
     for row in range(length):
         for c in range(columns):
@@ -319,6 +380,42 @@ cdef inline void pull_columns_back(
                 totals[c] = plus(totals[c], g[(row - 1) * inner + c])
 
 
+cdef inline double dividend(Scaled product, double g) noexcept nogil:
+    """What each factor divides to give its gradient, or 0 if no double would do."""
+    if product.fraction == 0 or not (isfinite(product.fraction) and isfinite(g)):
+        return 0
+    product = times(product, g)
+    if BITS == 32:  # beyond these, every quotient rounds to zero or to infinity
+        product.fraction = near_one(product.fraction, &product.exponent)
+        product.exponent = max(min(product.exponent, 600), -600)
+    cdef double whole = shifted(product.fraction, product.exponent)
+    return whole if is_moderate(whole) else 0
+
+
+cdef inline void divide_columns(
+    real* out, const real* x, const real* g, Scaled* prefixes, int64_t length, int64_t inner,
+    int64_t columns,
+) noexcept nogil:
+    """The gradient of whole products. Unless one is extreme, it is that over each factor."""
+    cdef double dividends[LANES]
+    cdef Chains chains
+    cdef int64_t row, c
+    start_chains(&chains)
+    if inner == 1:
+        multiply_run(&chains, x, length)
+        whole_product(&chains)
+    else:
+        multiply_rows(&chains, matrix(x, inner, 1), length, columns)
+    for c in range(columns):
+        dividends[c] = dividend(chain_at(&chains, c), g[c])
+    for row in range(length):
+        for c in range(columns):
+            out[row * inner + c] = <real>(dividends[c] / x[row * inner + c])
+    for c in range(columns):
+        if dividends[c] == 0:
+            pull_columns_back(out + c, x + c, g + c, prefixes, length, inner, 1, True)
+
+
 cdef void run_products(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
     cdef int64_t length = call.layouts[1].shape[1], inner = call.layouts[1].shape[2], columns, at
     cdef bint of_last = call.data[2] and call.layouts[2].shape[1] == 1
@@ -329,10 +426,14 @@ cdef void run_products(const Call* call, int64_t first, int64_t end, char* scrat
         if call.data[2]:
             g = <real*>call.data[2] + (first if of_last else at)
             prefixes = <Scaled*>call.data[3] + first * length if call.data[3] else <Scaled*>scratch
-            if inner == 1:
+            if of_last and inner == 1 and length >= CHAINS:
+                divide_columns(out, x, g, prefixes, length, 1, 1)
+            elif of_last and inner > 1:
+                divide_columns(out, x, g, prefixes, length, inner, columns)
+            elif inner == 1:
                 pull_columns_back(out, x, g, prefixes, length, 1, 1, of_last)
             else:
-                pull_columns_back(out, x, g, prefixes, length, inner, columns, of_last)
+                pull_columns_back(out, x, g, prefixes, length, inner, columns, False)
         elif inner == 1:
             run_columns(out, x, length, 1, 1)
         else:
