@@ -123,6 +123,9 @@ alike("prod", "near_one")
 alike("cumprod", "near_one", 1)
 alike("logsumexp", "x", 0)
 alike("cumulative_sum", "column", 0, torch="cumsum")
+alike("cumsum", "x", 1)
+alike("nan_to_num", "x")
+function("median", lambda m, distinct: m.median(distinct, 1), lambda m, x: x.median(1).values)
 alike("diff", "x")
 alike("argsort", "distinct")
 alike("cosine_similarity", "x y")
@@ -227,6 +230,9 @@ for axes, operand in enumerate(["signals", "images"], start=1):
     layer(f"MaxPool{axes}d AvgPool{axes}d", operand, kernel_size=3, stride=2)
     layer(f"BatchNorm{axes}d", operand, lambda nn, n: (n.channels,))
 layer("AdaptiveAvgPool2d", "images", output_size=5)
+layer("AdaptiveAvgPool1d", "signals", output_size=5)
+layer("GLU", "sequences")
+layer("GRUCell LSTMCell", "x", lambda nn, n: (n.columns, n.order))
 layer("Upsample", "images", scale_factor=2)
 layer("InstanceNorm2d", "images", lambda nn, n: (n.channels,))
 layer("GroupNorm", "images", lambda nn, n: (2, n.channels))
@@ -237,7 +243,7 @@ layer("BCELoss", "chances targets")
 layer("BCEWithLogitsLoss", "x targets")
 layer("NLLLoss CrossEntropyLoss", "x labels")
 layer("KLDivLoss", "x targets", reduction="batchmean")
-layer("GRU LSTM", "sequences", lambda nn, n: (n.features, n.features // 3), batch_first=True)
+layer("GRU LSTM RNN", "sequences", lambda nn, n: (n.features, n.features // 3), batch_first=True)
 layer(
     "MultiheadAttention", "sequences memory memory", lambda nn, n: (n.features, 3), batch_first=True
 )
@@ -295,6 +301,7 @@ UNTIMED = {
     "it is a setting, a constant or a report": """
         NOT_DIFFERENTIABLE autocast detect_anomaly device empty_cache get_config get_num_threads
         memory_stats profile register_structure set_convolution set_default_dtype set_num_threads
-        show_config random.get_state random.seed random.set_state
+        show_config random.get_state random.seed random.set_state float32 float64 int32 int64
+        uint8
     """,
 }

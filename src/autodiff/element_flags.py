@@ -16,8 +16,8 @@ from ..ops.math.logic import where
 from ..ops.nn.embedding import RowSparse
 from .conditional import VARIES_IF, Conditional, either, flag_of, masked, only_if, zero_unless
 
-# These are linear but for a constant, or have a rule of their own for forward mode.
-_ALSO_LINEAR = "bias_add", "embedding", "pad"
+# These are linear piecewise or but for a constant, or have a rule of their own for forward mode.
+_ALSO_LINEAR = "bias_add", "embedding", "pad", "scatter_extreme", "sparse_product"
 _SOLVES = "solve", "solve_triangular"
 
 # The ops that treat their leading axes as a batch of separate items. For each, how many of its

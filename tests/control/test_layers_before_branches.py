@@ -37,6 +37,8 @@ LAYERS = {
     "probabilities": lambda x, w: hg.softmax_cross_entropy(x, hg.softmax(w)),
     "reductions": lambda x, w: (x * w).max(0) + x.min() + x.prod(1) + hg.norm(x) + x.std(0),
     "cumprod": lambda x, w: hg.cumprod(x * w, 1),
+    "segment_max": lambda x, w: hg.segment_max(x * w, [0, 1, 1, 0], 2),
+    "embedding_bag": lambda x, w: hg.embedding_bag([[0, 2], [2, 3]], hg.hstack([x * w, x])),
     "split": lambda x, w: hg.split(x * w, 2)[0] * hg.split(x, 2)[1],
     "pad": lambda x, w: hg.pad(x * w, 1, constant_values=2.0),
     "sort": lambda x, w: hg.sort(x * w),

@@ -102,9 +102,9 @@ def embedding_bag(
     def pooled(bags: Tensor, count: int) -> Tensor:
         if mode == "max":
             return _largest(looked_up(), bags, count)
-        if not sparse and ids.size and _sums_in_place(weight):
+        if factors is None and not sparse and ids.size and _sums_in_place(weight):
             sources = WRAP(flat, len(weight), REFUSED, _NAME)
-            total = SPARSE_PRODUCT(None, weight, bags, sources, factors, count, _NAME)
+            total = SPARSE_PRODUCT(None, weight, bags, sources, None, count, _NAME)
         else:
             shape = count, weight.shape[1]
             total = SCATTER_ADD(None, bags, looked_up(), shape, 0, False, REFUSED, _NAME)
