@@ -3,7 +3,7 @@
 import os as _os
 import typing as _typing
 
-from . import _imports, _public
+from . import _imports, _other_names, _public
 from .autodiff.anomaly import detect_anomaly as detect_anomaly
 from .autodiff.checking import check_gradients as check_gradients
 from .autodiff.checking import numerical_gradient as numerical_gradient
@@ -63,7 +63,8 @@ else:
         if name in ("bfloat16", "bool"):
             return _dtype_named(name)
         if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            advice = f". Use {_other_names.INSTEAD[name]}" if name in _other_names.INSTEAD else ""
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
         module = _imports.import_late(f"{__name__}.{_LAZY[name] or name}")
         globals()[name] = getattr(module, name) if _LAZY[name] else module
         _public.claim(globals()[name], __name__)

@@ -92,6 +92,8 @@ cdef object as_ndarray(str name, object data):
         ndarray = to_ndarray(data)
     if ndarray.dtype.kind not in "biuf" and dtype_code(ndarray.dtype) != BFLOAT16:
         what = ndarray.dtype if hasattr(data, "dtype") else f"{type(data).__name__} {data!r:.60}"
+        if ndarray.dtype == object and isinstance(data, np.ndarray):
+            what = "object. If this came from a DataFrame, pass the DataFrame itself"
         raise TypeError(f"{name}: expected booleans, int64 integers or real numbers, not {what}")
     if ndarray.ndim > MAX_RANK:
         raise ValueError(f"{name}: rank {ndarray.ndim} is above the limit of {<int>MAX_RANK}")

@@ -19,7 +19,7 @@ SUMS = ADD, SUBTRACT
 _MOVES = RESHAPE, PERMUTE, BROADCAST, SUBSCRIPT, SPLIT, CONCAT, CHANNELS_LAST
 # Every formula can mix the two dtypes, but only these are safe at 8 bits. The gradients of sigmoid
 # and tanh are not, since they subtract the rounded result from one.
-_ACTIVATIONS = "relu relu6 leaky_relu silu elu hardswish mish gelu gelu_tanh".split()
+_ACTIVATIONS = "relu relu6 leaky_relu silu elu hardswish mish gelu gelu_tanh glu".split()
 _FORMULAS = {
     *"add subtract negative multiply sigmoid tanh".split(),
     *_ACTIVATIONS,

@@ -53,6 +53,8 @@ def to(
     A dtype alone needs no keyword, as in `x.to(hg.float64)`.
     """
     target: Any = device
+    if isinstance(target, Tensor):
+        raise TypeError("to: to match another tensor, write x.to(other.device, other.dtype)")
     if dtype is None and _is_dtype(target):
         return ops.astype(self, as_dtype("to", target))
     if dtype is None:

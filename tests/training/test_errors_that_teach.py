@@ -1,8 +1,12 @@
 """The mistakes of someone who comes from PyTorch get a message that says what to do."""
 
+import operator
+import re
+
 import pytest
 
 import hotgrad as hg
+from hotgrad._other_names import INSTEAD
 
 
 def test_a_loss_that_is_scaled_after_the_tape_closed():
@@ -42,3 +46,24 @@ def test_a_module_is_frozen_by_a_method():
     assert not any(x.trainable for x in model.freeze().parameters())
     assert all(x.trainable for x in model.unfreeze().parameters())
     assert not any(x.trainable for x in model.buffers())
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "says"),
+    [
+        (lambda x: hg.cat([x, x]), AttributeError, "no attribute 'cat'. Use hg.concat"),
+        (lambda x: hg.zeros(2, 3), TypeError, "zeros: .*sizes as one tuple"),
+        (lambda x: hg.pad(x, (1, 1, 0, 0)), ValueError, "pad: .*pair .* for each axis"),
+        (lambda x: x.to(x), TypeError, r"other\.device, other\.dtype"),
+        (lambda x: hg.tensor(x.numpy().astype(object)), TypeError, "the DataFrame itself"),
+    ],
+)
+def test_calls_that_are_written_as_in_pytorch(call, error, says):
+    with pytest.raises(error, match=says):
+        call(hg.ones((2, 3)))
+
+
+def test_the_advice_for_a_missing_name_is_true():
+    assert not [name for name in INSTEAD if hasattr(hg, name)]
+    for path in re.findall(r"hg\.([\w.]+)", " ".join(INSTEAD.values())):
+        assert operator.attrgetter(path)(hg) is not None

@@ -56,6 +56,8 @@ def _filled(
     shape: Shape, value: TensorLike, dtype: DTypeLike | None, device: DeviceLike | None
 ) -> Tensor:
     sizes = integers("a size", shape)
+    if type(dtype) is int:
+        raise TypeError(f"{dtype} is not a dtype. Give the sizes as one tuple, such as (2, 3)")
     if not isinstance(value, int | float) or type(value) not in (bool, int, float):
         with placed_on(device):
             return BROADCAST(convert("full", value, dtype), sizes)

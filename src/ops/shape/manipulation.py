@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -224,6 +224,11 @@ def pad(
     x, given = as_tensor("pad", x), np.asarray(checked_nesting("pad", pad_width))
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ValueError(f"there is no mode {mode!r}")
+    if given.shape not in [(), (1,), (2,), *product((1, x.ndim), (1, 2))]:
+        raise ValueError(
+            f"widths of shape {given.shape} do not fit shape {x.shape}. As in NumPy, give a pair "
+            "(before, after) for each axis, starting with the first"
+        )
     widths = tuple(integers("a width", pair, 0) for pair in np.broadcast_to(given, (x.ndim, 2)))
     if mode == "constant":
         if isinstance(constant_values, Tensor | list | tuple) or np.ndim(constant_values):
