@@ -13,7 +13,7 @@ LAYERS = """
     _mpi devices control tracing autodiff graph ops core
     kernels.v1 kernels._numba_calls kernels.__init__ kernels._standalone kernels._config
     kernels.cuda kernels.launchers kernels.arrays kernels.cpu kernels.system kernels
-    _replacing _public _imports _forks
+    _replacing _public _other_names _imports _forks
 """.split()
 RELATIVE_IMPORT = re.compile(r"^ *from (\.+)([\w.]*) c?import (\([^)]*\)|.*)", re.MULTILINE)
 LATE_IMPORT = re.compile(r'import_(?:late|module)\(f?"hotgrad\.([\w.]*\w)')

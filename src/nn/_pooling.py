@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ..core.tensor import Tensor
 from ..core.typing import TensorLike
 from ..ops.nn.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from ..ops.nn.resizing import adaptive_avg_pool2d, interpolate
+from ..ops.nn.resizing import adaptive_avg_pool1d, adaptive_avg_pool2d, interpolate
 from ._common import like_weights, per_axis
 from ._module import Module
 
@@ -76,13 +76,7 @@ class AdaptiveAvgPool1d(Module):
 
     def forward(self, x: TensorLike) -> Tensor:
         """Pool (batch, channels, length), or one sample."""
-        x = like_weights(x, None)
-        if x.ndim not in (2, 3) or x.shape[-1] == 0:
-            raise ValueError(
-                "AdaptiveAvgPool1d: expected (batch, channels, length) with at least one step, "
-                f"got shape {x.shape}"
-            )
-        return adaptive_avg_pool2d(x[..., None, :], (1, self.output_size))[..., 0, :]
+        return adaptive_avg_pool1d("AdaptiveAvgPool1d", x, self.output_size)
 
 
 class AdaptiveAvgPool2d(Module):

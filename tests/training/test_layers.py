@@ -47,7 +47,7 @@ LAYERS = [
     ("LSTMCell", (6, 4), {}, (3, 6)),
     ("GRUCell", (6, 4, False), {}, (6,)),
     ("GLU", (), {}, SEQUENCE),
-    ("AdaptiveAvgPool1d", (4,), {}, (5, 6)),
+    *(("AdaptiveAvgPool1d", (size,), {}, (5, 6)) for size in (1, 3, 4)),
     ("Conv3d", (3, 2, 2), {"padding": 1, "padding_mode": "replicate"}, IMAGES),
     ("ConvTranspose1d", (5, 4, 3), {"stride": 2}, SEQUENCE),
     ("ConvTranspose2d", (4, 6, 2), {"stride": 2, "groups": 2}, IMAGES),

@@ -64,6 +64,10 @@ LAYERS = {
     "bilinear": (after_a_convolution(lambda nn: nn.Upsample((9, 4), mode="bilinear")), IMAGES),
     "AdaptiveAvgPool2d": (after_a_convolution(lambda nn: nn.AdaptiveAvgPool2d((3, None))), IMAGES),
     "AdaptiveAvgPool1d": (after_a_convolution(lambda nn: nn.AdaptiveAvgPool1d(4), 1), SEQUENCES),
+    "long windows": (
+        after_a_convolution(lambda nn: nn.AdaptiveAvgPool1d(3), 1),
+        [values(25, 4, 1000)],
+    ),
     "GLU": (after_a_convolution(lambda nn: nn.GLU(1)), IMAGES),
     "LSTMCell": (lambda nn: unrolled(nn, nn.LSTMCell(8, 6)), [WORDS]),
     "GRUCell": (lambda nn: unrolled(nn, nn.GRUCell(8, 6)), [WORDS]),

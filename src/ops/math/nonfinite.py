@@ -10,10 +10,28 @@ from ...core.tensor import Tensor
 from ...core.typing import TensorLike
 from ...kernels.arrays.array import float_info
 from ..arguments import named
+from ..formulas import formula
 from ..shape.manipulation import broadcast_to
-from .logic import isnan, where
+from .logic import isfinite, isnan, where
 
 __all__ = ["nan_to_num"]
+
+
+@formula(
+    cost=1,
+    vjp=[
+        lambda g, x: where(isfinite(x), g, 0),
+        lambda g, x: where(isnan(x), g, 0),
+        lambda g, x: where(x == math.inf, g, where(x == -math.inf, -g, 0)),
+    ],
+)
+def _NAN_TO_NUM(x: Tensor, nan: Tensor, high: Tensor) -> Tensor:
+    return where(x == x, where(x == math.inf, high, where(x == -math.inf, -high, x)), nan)
+
+
+def _replacement(value: TensorLike, x: Tensor) -> Tensor:
+    given = convert("nan_to_num", value, x.dtype)
+    return broadcast_to(given, x.shape) if given.ndim else given
 
 
 @named
@@ -28,16 +46,12 @@ def nan_to_num(
 
     The gradient is zero where an element was replaced.
     """
-    result = x = as_tensor("nan_to_num", x)
+    x = as_tensor("nan_to_num", x)
     if not x._is_float:
         return IDENTITY(x)
     largest = float(float_info(x.dtype).max)
-    for found, value in (
-        (isnan(x), nan),
-        (x == math.inf, largest if posinf is None else posinf),
-        (x == -math.inf, -largest if neginf is None else neginf),
-    ):
-        if type(value) not in (float, int):
-            value = broadcast_to(convert("nan_to_num", value, x.dtype), x.shape)
-        result = where(found, value, result)
-    return result
+    high = _replacement(largest if posinf is None else posinf, x)
+    result = _NAN_TO_NUM(x, _replacement(nan, x), high)
+    if posinf is None and neginf is None:
+        return result
+    return where(x == -math.inf, _replacement(-largest if neginf is None else neginf, x), result)

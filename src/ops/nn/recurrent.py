@@ -288,9 +288,11 @@ def recur_without_gates(
     """`recur` for a plain RNN, which has no kernel of its own."""
     inputs = _checked(name, inputs, 1)
     dtype = inputs.x.dtype
-    x, weight_ih, weight_hh, bias_ih, bias_hh, hidden = map(widened, inputs[:6])
-    from_input, outputs = unstack(linear(x, weight_ih, bias_ih), axis=1), {}
-    state: State = (hidden,)
+    assert inputs.weight_ih is not None
+    projected = linear(widened(inputs.x), widened(inputs.weight_ih), widened(inputs.bias_ih))
+    weight_hh, bias_hh = widened(inputs.weight_hh), widened(inputs.bias_hh)
+    from_input, outputs = unstack(projected, axis=1), {}
+    state: State = (widened(inputs.hidden),)
     for at in inputs.order(reverse):
         running = inputs.is_running(at)
         hidden = activation(from_input[at] + linear(state[0], weight_hh, bias_hh))

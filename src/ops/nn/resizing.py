@@ -15,18 +15,22 @@ from ...core.typing import Shape, TensorLike
 from ...kernels.launchers import resampling as _resampling
 from ...kernels.launchers.resampling import Resize, taps_of, unchanged
 from ..arguments import integers, named, real
+from ..basic import RESHAPE
 from ..conversion import tensor
+from ..host import is_exporting
 from ..math.arithmetic import STRONG_MULTIPLY
 from ..math.reductions import mean
 from ..shape.creation import add_n
 from ..shape.indexing import take
-from ..shape.manipulation import expand_dims, squeeze
+from ..shape.manipulation import expand_dims, squeeze, stack
 
 __all__ = ["adaptive_avg_pool2d", "interpolate"]
 
 _AXES_OF_MODE = {"nearest": (1, 2), "linear": (1,), "bilinear": (2,)}
 _LONGEST = 2**28  # an axis, so that its table of taps stays within memory
 _SMALL_IMAGE = 128  # a result's height plus its width
+# A window of this length, and of this many elements in all, repays an op of its own.
+_LONG_WINDOW, _LARGE_WINDOW = 128, 2**15
 
 
 def _resample_in_ops(x: Tensor, down: Resize, across: Resize) -> Tensor:
@@ -146,3 +150,23 @@ def adaptive_avg_pool2d(x: TensorLike, size: Shape) -> Tensor:
     pairs = zip(x.shape[-2:], map(int, after), strict=True)
     resizes = [Resize("average", old, new, old / new) for old, new in pairs]
     return RESAMPLE(x, *resizes) if x.ndim == 4 else RESAMPLE(x[None], *resizes)[0]
+
+
+def adaptive_avg_pool1d(name: str, x: TensorLike, size: int) -> Tensor:
+    """The means of `size` windows that cover the last axis evenly."""
+    x = as_float(name, x)
+    if x.ndim not in (2, 3) or not 1 <= x.shape[-1] <= _LONGEST or size > _LONGEST:
+        raise ValueError(f"{name}: cannot pool shape {x.shape} as (batch, channels, {size})")
+    *leading, length = x.shape
+    if size == 1:
+        return mean(x, -1, keepdims=True)
+    # These two ways avoid the kernel's copy with the channels last.
+    if length % size == 0:
+        return mean(RESHAPE(x, (*leading, size, length // size)), -1)
+    # An export must have the same ops for every size of batch.
+    if length >= _LONG_WINDOW * size and not is_exporting() and x.size >= _LARGE_WINDOW * size:
+        windows = [slice(at * length // size, -(-(at + 1) * length // size)) for at in range(size)]
+        return stack([mean(x[..., window], -1) for window in windows], -1)
+    images = RESHAPE(x, (*(1, *leading)[-2:], 1, length))
+    pooled = RESAMPLE(images, unchanged(1), Resize("average", length, size, length / size))
+    return RESHAPE(pooled, (*leading, size))

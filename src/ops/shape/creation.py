@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -56,7 +56,7 @@ def _filled(
     shape: Shape, value: TensorLike, dtype: DTypeLike | None, device: DeviceLike | None
 ) -> Tensor:
     sizes = integers("a size", shape)
-    if type(dtype) is int:
+    if isinstance(cast(object, dtype), int):
         raise TypeError(f"{dtype} is not a dtype. Give the sizes as one tuple, such as (2, 3)")
     if not isinstance(value, int | float) or type(value) not in (bool, int, float):
         with placed_on(device):
