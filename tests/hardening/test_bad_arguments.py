@@ -247,6 +247,7 @@ LAYERS_WITH_OPTIONS = (
 RULES = "SGD Adam AdamW RMSprop".split()
 # These take no arguments, or change the process, and have tests of their own.
 ELSEWHERE = """
+    float32 float64 int32 int64 uint8
     NOT_DIFFERENTIABLE Tensor detect_anomaly profile empty_cache memory_stats get_config show_config
     autocast export_onnx set_convolution
     get_num_threads set_num_threads save load random.get_state distributed.rank distributed.size
