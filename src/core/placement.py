@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ..kernels.arrays.array import Array
-from .context import changed
+from .context import changed, context
 from .device import CPU, Device, resolve
 from .dispatch import COPY, Op, Runner
 from .tensor import Tensor, Variable, wrap
@@ -16,7 +16,8 @@ from .typing import DeviceLike
 
 def made_on(device: DeviceLike | None, op: Op, *attrs: object) -> Tensor:
     """The result of an op without inputs, on a device, or by default where ops now run."""
-    if device is None:
+    now = context()
+    if device is None or (device is CPU and now.device is now.runner is now.transform is None):
         return op(*attrs)
     with changed(device=resolve(device)):
         return op(*attrs)

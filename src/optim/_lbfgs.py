@@ -15,6 +15,7 @@ from ..core.tensor import Tensor, Variable
 from ..core.typing import NumpyArray
 from ..ops.arguments import integer, real
 from ..ops.conversion import tensor
+from ..ops.precision import widened
 from ._line_search import SearchPoint, strong_wolfe
 from ._parameters import checked_parameters
 
@@ -35,11 +36,11 @@ def _direction(gradient: NumpyArray, memory: _History) -> NumpyArray:
     pairs, direction, weights = list(zip(memory.moves, memory.changes, strict=True)), -gradient, []
     for move, change in reversed(pairs):
         weights.append(move @ direction / (move @ change))
-        direction = direction - weights[-1] * change
+        direction -= weights[-1] * change
     for move, change in pairs[-1:]:
-        direction = direction * (move @ change / (change @ change))
+        direction *= move @ change / (change @ change)
     for (move, change), weight in zip(pairs, reversed(weights), strict=True):
-        direction = direction + (weight - change @ direction / (move @ change)) * move
+        direction += (weight - change @ direction / (move @ change)) * move
     return direction
 
 
@@ -177,7 +178,7 @@ class LBFGS:
 
 
 def _joined(tensors: Iterable[Tensor]) -> NumpyArray:
-    return np.concatenate([each.numpy().astype(np.float64).ravel() for each in tensors])
+    return np.concatenate([widened(each).numpy().ravel() for each in tensors], dtype=np.float64)
 
 
 def _from_pytorch(entry: Mapping[str, Any]) -> dict[str, Any]:

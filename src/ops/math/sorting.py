@@ -18,7 +18,7 @@ from ..arguments import distinct_axes, flag, integer, named
 from ..basic import BROADCAST, RESHAPE
 from ..precision import rounded_once
 from ..shape.creation import stop_gradient
-from ..shape.indexing import on_axis, pick, take_along_axis
+from ..shape.indexing import on_axis, pick
 from ..shape.manipulation import PAD, moveaxis
 from ..shape.ranges import positions
 from . import reductions
@@ -108,7 +108,7 @@ def top_k(x: TensorLike, k: int, axis: int = -1, largest: bool = True) -> tuple[
     if integer("k", k, 0) > x.shape[axis]:
         raise ValueError(f"k is {k}, but axis {axis} of shape {x.shape} is shorter")
     indices = _ORDER(x, axis, bool(largest), int(k))
-    return take_along_axis(x, indices, axis), indices
+    return pick(x, indices, axis, "top_k"), indices
 
 
 @named

@@ -47,7 +47,11 @@ def sizes_for(what: str, value: Shape, axes: int, least: int) -> tuple[int, ...]
 
 def per_axis(what: str, value: Shape, axes: int, least: int) -> tuple[int, ...]:
     """A value for the height and one for the width. With one axis, the height gets `least`."""
-    if axes == 2 and type(value) is tuple and len(value) == 2:  # a fast path for what layers pass
+    if type(value) is int and least <= value < 2**31:  # fast paths for what layers pass
+        return value if axes == 2 else least, value
+    if axes == 1 and type(value) is tuple and len(value) == 1 and type(value[0]) is int:
+        return per_axis(what, value[0], axes, least)
+    if axes == 2 and type(value) is tuple and len(value) == 2:
         down, across = value
         if type(down) is type(across) is int and least <= down == across < 2**31:
             return value

@@ -8,10 +8,10 @@ from ...core.placement import made_on
 from ...core.promotion import as_tensor
 from ...core.tensor import Tensor
 from ...core.typing import TensorLike
-from ..arguments import integer, named
+from ..arguments import distinct_axes, integer, named
 from ..basic import BROADCAST, FULL, RESHAPE
 from ..math.logic import where
-from .manipulation import moveaxis, reshape
+from .manipulation import moveaxis
 from .ranges import DIAGONALS
 from .updates import SET_SUBSCRIPT
 
@@ -29,7 +29,7 @@ def diagonal_of(x: Tensor, offset: int) -> Tensor:
     *batch, rows, columns = x.shape
     row, column = min(max(-offset, 0), rows), min(max(offset, 0), columns)
     start, length = row * columns + column, min(rows - row, columns - column)
-    flat = reshape(x, (*batch, rows * columns))
+    flat = RESHAPE(x, (*batch, rows * columns))
     return flat[..., start : start + length * (columns + 1) : columns + 1]
 
 
@@ -51,7 +51,9 @@ def diag(x: TensorLike, k: int = 0) -> Tensor:
 def trace(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The sum along a diagonal of two axes, which by default are the first two, as in NumPy."""
     x = matrices(as_tensor("trace", x))
-    return diagonal_of(moveaxis(x, (axis1, axis2), (-2, -1)), integer("offset", offset)).sum(-1)
+    if distinct_axes("trace", (axis1, axis2), x.ndim) != (x.ndim - 2, x.ndim - 1):
+        x = moveaxis(x, (axis1, axis2), (-2, -1))
+    return diagonal_of(x, integer("offset", offset)).sum(-1)
 
 
 def _band(x: TensorLike, low: int | None, high: int | None) -> Tensor:

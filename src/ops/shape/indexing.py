@@ -195,7 +195,10 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -
     """Pick one element along an axis for each index. The other axes broadcast."""
     name = "take_along_axis"
     (x, axis), indices = on_axis(name, x, axis), as_indices(name, indices)
-    pairs = list(zip(x.shape, indices.shape, strict=False))
+    own, given = x.shape, indices.shape
+    if len(own) == len(given) and own[:axis] + own[axis + 1 :] == given[:axis] + given[axis + 1 :]:
+        return GATHER(x, indices, axis, True, FROM_THE_END, name)
+    pairs = list(zip(own, given, strict=False))
     if indices.ndim != x.ndim or any(
         at != axis and 1 not in pair and pair[0] != pair[1] for at, pair in enumerate(pairs)
     ):

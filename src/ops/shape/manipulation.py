@@ -98,6 +98,11 @@ def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
 def moveaxis(x: TensorLike, source: Shape, destination: Shape) -> Tensor:
     """Move axes to new places, and keep the others in order."""
     x = as_tensor("moveaxis", x)
+    if type(source) is int and type(destination) is int:
+        order = list(range(x.ndim))
+        moved = order.pop(normalize_axis("moveaxis", source, x.ndim))
+        order.insert(normalize_axis("moveaxis", destination, x.ndim), moved)
+        return PERMUTE(x, tuple(order))
     sources, places = (distinct_axes("moveaxis", each, x.ndim) for each in (source, destination))
     if len(sources) != len(places):
         raise ValueError(f"moveaxis: {source} and {destination} differ in length")
@@ -110,7 +115,11 @@ def moveaxis(x: TensorLike, source: Shape, destination: Shape) -> Tensor:
 @named
 def expand_dims(x: TensorLike, axis: Shape = 0) -> Tensor:
     """Insert axes of size one."""
-    x, count = as_tensor("expand_dims", x), len(integers("axis", axis))
+    x = as_tensor("expand_dims", x)
+    if type(axis) is int:
+        shape, at = x.shape, normalize_axis("expand_dims", axis, x.ndim + 1)
+        return RESHAPE(x, (*shape[:at], 1, *shape[at:]))
+    count = len(integers("axis", axis))
     new, sizes = distinct_axes("expand_dims", axis, x.ndim + count), iter(x.shape)
     return RESHAPE(x, tuple([1 if at in new else next(sizes) for at in range(x.ndim + count)]))
 
@@ -119,7 +128,7 @@ def squeeze(x: TensorLike, axis: Axis = None) -> Tensor:
     """Remove the given axes of size one, or all of them."""
     x = as_tensor("squeeze", x)
     axes, shape = distinct_axes("squeeze", axis, x.ndim), x.shape
-    if axis is not None and any(shape[each] != 1 for each in axes):
+    if axis is not None and [each for each in axes if shape[each] != 1]:
         raise ValueError(f"squeeze: axis {axis} of shape {shape} is not of size one")
     return RESHAPE(x, tuple([n for at, n in enumerate(shape) if n != 1 or at not in axes]))
 
@@ -165,13 +174,13 @@ def atleast_2d(x: TensorLike) -> Tensor:
 def hstack(tensors: Sequence[TensorLike] | Tensor) -> Tensor:
     """Join matrices side by side, or vectors end to end."""
     parts = [with_axes(x, 1) for x in promote("hstack", *sequence(tensors))]
-    return concat(parts, 0 if parts[0].ndim == 1 else 1)
+    return CONCAT(*parts, 0 if parts[0].ndim == 1 else 1)
 
 
 @named
 def vstack(tensors: Sequence[TensorLike] | Tensor) -> Tensor:
     """Join matrices from top to bottom. A vector counts as a row."""
-    return concat([with_axes(x, 2) for x in promote("vstack", *sequence(tensors))])
+    return CONCAT(*[with_axes(x, 2) for x in promote("vstack", *sequence(tensors))], 0)
 
 
 def unstack(x: TensorLike, axis: int = 0) -> tuple[Tensor, ...]:
@@ -200,13 +209,33 @@ def split(x: TensorLike, indices_or_sections: Shape, axis: int = 0) -> list[Tens
 def array_split(x: TensorLike, indices_or_sections: Shape, axis: int = 0) -> list[Tensor]:
     """`split`, but the parts need not be equal: the first few may have one more element."""
     x = as_tensor("array_split", x)
-    if np.ndim(checked_nesting("array_split", indices_or_sections)):
+    is_count = type(indices_or_sections) is int
+    if not is_count and np.ndim(checked_nesting("array_split", indices_or_sections)):
         return split(x, indices_or_sections, axis)
     count = integer("the number of sections", indices_or_sections, 1)
     check_part_count("array_split", count)
-    size, longer = divmod(x.shape[normalize_axis("array_split", axis, x.ndim)], count)
-    parts = np.arange(1, count)
-    return split(x, (parts * size + np.minimum(parts, longer)).tolist(), axis)
+    axis = normalize_axis("array_split", axis, x.ndim)
+    size, longer = divmod(x.shape[axis], count)
+    cuts = [part * size + min(part, longer) for part in range(count + 1)]
+    return list(SPLIT(x, axis, tuple(pairwise(cuts))))
+
+
+def _widths(pad_width: Any, x: Tensor) -> tuple[tuple[int, ...], ...]:
+    """A pair for each axis. The usual spellings avoid NumPy, which would take microseconds."""
+    ndim = x.ndim
+    if type(pad_width) is int:
+        return (integers("a width", (pad_width, pad_width), 0),) * ndim
+    if type(pad_width) in (list, tuple) and len(pad_width) == ndim:
+        plain = [x for x in pad_width if type(x) is tuple and len(x) == 2]
+        if len([a for a, b in plain if type(a) is type(b) is int and a >= 0 <= b]) == ndim:
+            return tuple(plain)
+    given = np.asarray(checked_nesting("pad", pad_width))
+    if given.shape not in [(), (1,), (2,), *product((1, ndim), (1, 2))]:
+        raise ValueError(
+            f"widths of shape {given.shape} do not fit shape {x.shape}. As in NumPy, give a pair "
+            "(before, after) for each axis, starting with the first"
+        )
+    return tuple(integers("a width", pair, 0) for pair in np.broadcast_to(given, (ndim, 2)))
 
 
 @named
@@ -221,16 +250,13 @@ def pad(
 
     The modes are "constant", "edge", "reflect", "symmetric" and "wrap".
     """
-    x, given = as_tensor("pad", x), np.asarray(checked_nesting("pad", pad_width))
+    x = as_tensor("pad", x)
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ValueError(f"there is no mode {mode!r}")
-    if given.shape not in [(), (1,), (2,), *product((1, x.ndim), (1, 2))]:
-        raise ValueError(
-            f"widths of shape {given.shape} do not fit shape {x.shape}. As in NumPy, give a pair "
-            "(before, after) for each axis, starting with the first"
-        )
-    widths = tuple(integers("a width", pair, 0) for pair in np.broadcast_to(given, (x.ndim, 2)))
+    widths = _widths(pad_width, x)
     if mode == "constant":
+        if type(constant_values) is int and constant_values == 0:
+            return PAD(x, widths, 0)
         if isinstance(constant_values, Tensor | list | tuple) or np.ndim(constant_values):
             raise TypeError(f"constant_values must be one number, not {constant_values!r}")
         return PAD(x, widths, read(convert("pad", constant_values, x.dtype), "pad").numpy().item())
@@ -254,8 +280,10 @@ def roll(x: TensorLike, shift: Shape, axis: Axis = None) -> Tensor:
     x = as_tensor("roll", x)
     if axis is None:
         return RESHAPE(roll(RESHAPE(x, (x.size,)), shift, 0), x.shape)
-    shifts, axes = np.broadcast_arrays(integers("shift", shift), integers("axis", axis))
-    for by, given in zip(shifts.tolist(), axes.tolist(), strict=True):
+    shifts, axes = integers("shift", shift), integers("axis", axis)
+    if len(shifts) != len(axes):
+        shifts, axes = (each.tolist() for each in np.broadcast_arrays(shifts, axes))
+    for by, given in zip(shifts, axes, strict=True):
         at = normalize_axis("roll", given, x.ndim)
         cut = -by % max(x.shape[at], 1)
         head, tail = SPLIT(x, at, ((0, cut), (cut, x.shape[at])))

@@ -294,12 +294,16 @@ class Picker:
 @named
 def dynamic_slice(x: TensorLike, start: TensorLike, size: int, axis: int = 0) -> Tensor:
     """`size` elements of an axis from `start` on, which may be a tensor. They must all exist."""
-    x, start = as_tensor("dynamic_slice", x), as_indices("dynamic_slice", start)
+    x = as_tensor("dynamic_slice", x)
     axis, size = normalize_axis("dynamic_slice", axis, x.ndim), integer("size", size, 0)
-    if start.ndim or size > x.shape[axis]:
+    length = x.shape[axis]
+    if type(start) is type(size) is type(length) is int and 0 <= start <= length - size:
+        return SUBSCRIPT(x, along(axis, slice(start, start + size)))
+    start = as_indices("dynamic_slice", start)
+    if start.ndim or size > length:
         raise ValueError(
             f"expected one start and a size that fits axis {axis} of shape {x.shape}, "
             f"got a start of shape {start.shape} and size {size}"
         )
-    places = where(start < 0, start + x.shape[axis], start) + arange(size, device=start.device)
+    places = where(start < 0, start + length, start) + arange(size, device=start.device)
     return GATHER(x, places, axis, False, REFUSED, "dynamic_slice")
