@@ -17,7 +17,8 @@ from .typing import DeviceLike
 def made_on(device: DeviceLike | None, op: Op, *attrs: object) -> Tensor:
     """The result of an op without inputs, on a device, or by default where ops now run."""
     now = context()
-    if device is None or (device is CPU and now.device is now.runner is now.transform is None):
+    is_plain = now.device is None and now.runner is None and now.transform is None
+    if device is None or (device is CPU and is_plain):
         return op(*attrs)
     with changed(device=resolve(device)):
         return op(*attrs)

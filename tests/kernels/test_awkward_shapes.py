@@ -86,7 +86,8 @@ def test_integer_division_is_exact(dividend_bits, divisor_bits):
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.int32, np.uint8, bool])
 @pytest.mark.parametrize(
-    ("length", "k"), [(1, 1), (8, 8), (32, 5), (33, 5), (70, 3), (3001, 5), (3001, 90)]
+    ("length", "k"),
+    [(1, 1), (8, 8), (32, 5), (33, 1), (33, 5), (64, 64), (70, 3), (3001, 5), (3001, 90)],
 )
 def test_top_k_keeps_ties_in_order_and_nan_largest(length, k, dtype, largest):
     ranks = np.random.default_rng(0).integers(0, 2 if dtype is bool else 200, (3, length, 2))
@@ -95,6 +96,23 @@ def test_top_k_keeps_ties_in_order_and_nan_largest(length, k, dtype, largest):
         x[ranks > 197], ranks[ranks > 197] = np.nan, 198
     expected = np.argsort(-ranks if largest else ranks, 1, kind="stable")[:, :k]
     np.testing.assert_array_equal(hg.top_k(x, k, 1, largest)[1].numpy(), expected)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize(
+    "rising",
+    [
+        *(np.array([-np.inf, -2, -1e-44, 0, 1e-44, 2, np.inf, np.nan], x) for x in ("f4", "f8")),
+        np.array([-(2**63), -(2**63) + 1, -1, 0, 1, 2**53, 2**63 - 2, 2**63 - 1]),
+    ],
+)
+def test_short_rows_of_extreme_values_sort_stably(rising, descending):
+    ranks = np.random.default_rng(0).integers(0, 8, (5, 43))
+    x = rising[ranks]
+    if x.dtype.kind == "f":  # the sign of a zero or a NaN does not count
+        x[:, ::2] = np.where((x == 0) | np.isnan(x), -x, x)[:, ::2]
+    expected = np.argsort(-ranks if descending else ranks, kind="stable")
+    np.testing.assert_array_equal(hg.argsort(x, descending=descending).numpy(), expected)
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 50, 1000, 100_003])

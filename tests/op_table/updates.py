@@ -62,9 +62,15 @@ ROWS = [
     Row(
         "dynamic_slice",
         dynamic_slice,
-        [Call(real(6, 3), index(4), 3), Call(real(2, 5), -3, 2, -1), Call(real(4), 1, 0)],
+        [
+            Call(real(6, 3), index(4), 3),
+            Call(real(2, 5), -3, 2, -1),
+            Call(real(4), 1, 0),
+            Call(real(2, 5), 2, 3, 1),
+        ],
         [
             Bad(Call(real(4), fixed(3, "int64"), 2), IndexError, "4"),
+            Bad(Call(real(4), 3, 2), IndexError, "4"),
             Bad(Call(real(4), -1, 2), IndexError, "4"),
             Bad(Call(real(4), 0, 5), ValueError, r"\(4,\)"),
         ],

@@ -37,6 +37,7 @@ _ORDER_EVEN_KEYS = Kernel("any_dtype_sorting", "order_even_keys")
 MOST_EVEN_KEYS = 1 << 29  # with more, a bucket of them could outgrow the kernel's scratch space
 _HEAP_SHARE = 32  # a heap selects up to one in so many of a row, and NumPy partitions for more
 _SMALL_HEAP = 8  # or up to so many of any row
+_SHORT_ROW = 64  # which that kernel ranks whole, without a heap
 
 
 def picks(
@@ -166,6 +167,8 @@ def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> A
         return select_first(x, axis, descending, count)
     if x.storage.planned:  # only the result's shape is wanted
         return empty(order_shape(x, axis, count), np.int64)
+    if x.size and count != 0 and x.shape[axis] <= _SHORT_ROW:
+        return select_first(x, axis, descending, count or x.shape[axis])
     values = np.moveaxis(x.numpy(), axis, -1)
     if not x.size:
         order = np.empty(values.shape, np.int64)[..., :count]
@@ -178,12 +181,14 @@ def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> A
 
 def select_first(x: Array, axis: int, descending: bool, count: int) -> Array:
     """`sorting_order` by a kernel, for a result that is not empty."""
-    axes = (*range(axis), *range(axis + 1, x.ndim), axis)
+    if axis != x.ndim - 1:
+        axes = (*range(axis), *range(axis + 1, x.ndim), axis)
+        moved = select_first(permute(x, axes), x.ndim - 1, descending, count)
+        return contiguous(permute(moved, tuple(map(axes.index, range(x.ndim)))))
     rows = x.size // x.shape[axis]
-    moved, out = contiguous(permute(x, axes)), empty((rows, count), np.int64)
-    _SELECT_FIRST(out, reshape(moved, (rows, x.shape[axis])), descending=descending)
-    out = reshape(out, (*moved.shape[:-1], count))
-    return contiguous(permute(out, tuple(map(axes.index, range(x.ndim)))))
+    out = empty((rows, count), np.int64)
+    _SELECT_FIRST(out, reshape(contiguous(x), (rows, x.shape[axis])), descending=descending)
+    return reshape(out, (*x.shape[:-1], count))
 
 
 def order_even_keys(keys: Array) -> Array:

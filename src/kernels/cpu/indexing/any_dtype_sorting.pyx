@@ -1,9 +1,10 @@
 """The two kinds of ordering that a general sort does slowly: a row's first few, and a shuffle."""
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memset
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
 
 from ..._call cimport (
-    FLOAT32, FLOAT64, INT32, INT64, SCRATCH_BYTES, Call, run_tasks, share_start, thread_count,
+    FLOAT32, FLOAT64, INT32, INT64, SCRATCH_BYTES, Call, round_up, run_tasks, share_start,
+    thread_count,
 )
 from ...system.debug cimport count_path
 from ..elements cimport number
@@ -11,7 +12,9 @@ from ..sharing cimport for_shares
 
 cdef enum:
     SIEVE = 64  # elements that are tested at once for whether any can be among the first
-    SHORT_ROW = 32  # comparing all pairs of so few is faster than a heap's mispredicted branches
+    PAIRS_PER_PLACE = 800  # that are compared in the time that a heap takes for each place
+    KEYS = 8  # in the widest vector
+    SHORT_ROW = 64  # comparing all pairs of so few is faster than a heap's mispredicted branches
 
 
 cdef inline bint precedes(number a, number b, bint descending) noexcept nogil:
@@ -63,34 +66,53 @@ cdef inline void select_in_row(
         sift_down(heap, i, 0, place, x, descending)
 
 
-cdef inline void select_by_rank(
-    int64_t* out, int64_t count, const number* x, int length, bint descending
+cdef inline int64_t key_of(number value) noexcept nogil:
+    """An integer that sorts as the value does."""
+    cdef double wide
+    cdef int64_t bits
+    if number is float or number is double:
+        wide = value + 0.0  # which makes both zeros the same
+        memcpy(&bits, &wide, sizeof(bits))
+        return INT64_MAX if value != value else bits ^ (bits >> 63 & INT64_MAX)
+    else:
+        return value
+
+
+cdef void select_by_rank(
+    int64_t* out, int64_t count, const int64_t* keys, int64_t length
 ) noexcept nogil:
     """An element's rank is how many come before it, which is counted without a branch."""
-    cdef number values[SHORT_ROW]
-    cdef int ranks[SHORT_ROW]
-    cdef int places[SHORT_ROW]
-    cdef int i, j
-    for i in range(SHORT_ROW):
-        values[i], ranks[i] = x[i] if i < length else 0, 0
-    for j in range(length):
-        for i in range(SHORT_ROW):
-            ranks[i] += precedes(values[j], values[i], descending) | (
-                (j < i) & (not precedes(values[i], values[j], descending))
-            )
+    cdef int64_t places[SHORT_ROW]
+    cdef uint8_t ties[SHORT_ROW]
+    cdef int64_t i, j, rank
+    memset(ties, 0, sizeof(ties))
     for i in range(length):
-        places[ranks[i]] = i
+        rank = 0
+        for j in range(round_up(length, KEYS)):
+            rank += keys[j] < keys[i]
+        places[rank + ties[rank]] = i
+        ties[rank] += 1
     for i in range(count):
         out[i] = places[i]
+
+
+cdef inline bint is_ranked(int64_t length, int64_t count) noexcept nogil:
+    return length <= SHORT_ROW and length * length <= PAIRS_PER_PLACE * count
 
 
 cdef inline void select_by_length(
     int64_t* out, int64_t count, const number* x, int64_t length, bint descending
 ) noexcept nogil:
-    if length <= SHORT_ROW:
-        select_by_rank(out, count, x, length, descending)
-    else:
+    cdef int64_t keys[SHORT_ROW]
+    cdef int64_t i
+    if not is_ranked(length, count):
         select_in_row(out, count, x, length, descending)
+        return
+    for i in range(length):
+        keys[i] = ~key_of(x[i]) if descending else key_of(x[i])
+    for i in range(length, round_up(length, KEYS)):
+        keys[i] = INT64_MAX
+    select_by_rank(out, count, keys, length)
 
 
 cdef void select_in_rows(
@@ -122,7 +144,8 @@ cdef void select_share(const Call* call, int64_t first, int64_t end, char* scrat
 cdef int select_first(Call* call) noexcept nogil:
     """The first places of each row's stable sort. Operands: row-major matrices, not empty."""
     cdef const int64_t* shape = call.layouts[1].shape
-    count_path("select: by rank" if shape[1] <= SHORT_ROW else "select: by a heap")
+    cdef int64_t count = call.layouts[0].shape[1]
+    count_path("select: by rank" if is_ranked(shape[1], count) else "select: by a heap")
     for_shares(call, select_share, shape[0], 4 * call.layouts[1].size)
     return 0
 
