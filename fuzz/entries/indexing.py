@@ -122,12 +122,17 @@ def top_k(draw, name):
     draw.budget = min(draw.budget, 15_000)
     shape = draw.shape(1, may_be_empty=False)
     axis = draw.axis(shape)
+    longest = shape.index(max(shape))
+    if shape[longest] > 320 and draw.chance():  # only so long a row takes a heap
+        axis, k = longest, shape[longest] // 32
+    else:
+        k = draw.size(draw.pick(shape[axis], min(shape[axis], 8)))
     return Case(
         hg.top_k,
         lambda x, k, axis, largest: tuple(x.topk(k, axis, largest)),
         [distinct(shape)],
         {
-            "k": draw.size(draw.pick(shape[axis], min(shape[axis], 8))),
+            "k": k,
             "axis": axis,
             "largest": draw.chance(),
         },

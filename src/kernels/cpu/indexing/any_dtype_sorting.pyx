@@ -15,6 +15,7 @@ cdef enum:
     PAIRS_PER_PLACE = 800  # that are compared in the time that a heap takes for each place
     KEYS = 8  # in the widest vector
     SHORT_ROW = 64  # comparing all pairs of so few is faster than a heap's mispredicted branches
+    FEW = 8  # keeping so few in order takes fewer comparisons than keeping them in a heap
 
 
 cdef inline bint precedes(number a, number b, bint descending) noexcept nogil:
@@ -66,6 +67,33 @@ cdef inline void select_in_row(
         sift_down(heap, i, 0, place, x, descending)
 
 
+cdef inline void insert_in_order(
+    int64_t* places, int64_t at, int64_t place, const number* x, bint descending
+) noexcept nogil:
+    """Put `place` at or before `at`, whose entry is dropped. It goes after any equal element."""
+    cdef number value = x[place]
+    while at and precedes(value, x[places[at - 1]], descending):
+        places[at] = places[at - 1]
+        at -= 1
+    places[at] = place
+
+
+cdef inline void select_by_insertion(
+    int64_t* places, int64_t count, const number* x, int64_t length, bint descending
+) noexcept nogil:
+    cdef int64_t at = count, i
+    for i in range(count):
+        insert_in_order(places, i, i, x, descending)
+    cdef number last = x[places[count - 1]]
+    while at < length:
+        if at + SIEVE > length or any_precedes(x + at, last, descending):
+            for i in range(at, min(at + SIEVE, length)):
+                if precedes(x[i], last, descending):
+                    insert_in_order(places, count - 1, i, x, descending)
+                    last = x[places[count - 1]]
+        at += SIEVE
+
+
 cdef inline int64_t key_of(number value) noexcept nogil:
     """An integer that sorts as the value does."""
     cdef double wide
@@ -106,7 +134,10 @@ cdef inline void select_by_length(
     cdef int64_t keys[SHORT_ROW]
     cdef int64_t i
     if not is_ranked(length, count):
-        select_in_row(out, count, x, length, descending)
+        if count <= FEW:
+            select_by_insertion(out, count, x, length, descending)
+        else:
+            select_in_row(out, count, x, length, descending)
         return
     for i in range(length):
         keys[i] = ~key_of(x[i]) if descending else key_of(x[i])
@@ -145,7 +176,10 @@ cdef int select_first(Call* call) noexcept nogil:
     """The first places of each row's stable sort. Operands: row-major matrices, not empty."""
     cdef const int64_t* shape = call.layouts[1].shape
     cdef int64_t count = call.layouts[0].shape[1]
-    count_path("select: by rank" if is_ranked(shape[1], count) else "select: by a heap")
+    if is_ranked(shape[1], count):
+        count_path("select: by rank")
+    else:
+        count_path("select: by insertion" if count <= FEW else "select: by a heap")
     for_shares(call, select_share, shape[0], 4 * call.layouts[1].size)
     return 0
 
