@@ -24,6 +24,7 @@ from .ops.linalg.linear_systems import CHOLESKY, INVERSE, SOLVE, SOLVE_TRIANGULA
 from .ops.math.logic import CHECK_RANGE
 from .ops.math.variance import zoomed
 from .ops.precision import rounded_once
+from .ops.remembering import remembered
 from .ops.shape.diagonals import diagonal_of, matrices
 from .ops.shape.manipulation import with_axes
 
@@ -69,6 +70,7 @@ def _flag(what: str, value: object) -> bool:
     return bool(value)
 
 
+@remembered
 def _broadcasts(one: Sizes, other: Sizes) -> bool:
     return all(m == n or 1 in (m, n) for m, n in zip(one[::-1], other[::-1], strict=False))
 

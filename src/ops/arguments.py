@@ -1,16 +1,27 @@
 """Argument checks that ops share."""
 
 import functools
-import operator
 import re
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from ..core.ragged import SymbolicSize
-from ..core.typing import Axis, Sizes
-from ..kernels.arrays.array import normalize_axis
+from ..core.typing import Sizes
+from .common_checks import distinct_axes, flag, integer, integers, real
+
+__all__ = [
+    "along",
+    "broadcast_shapes",
+    "distinct_axes",
+    "flag",
+    "integer",
+    "integers",
+    "named",
+    "probability",
+    "real",
+    "sequence",
+]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -35,27 +46,6 @@ def named(op: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     return call
 
 
-def integer(what: str, value: Any, least: int | None = None) -> int:
-    if type(value) is int or isinstance(value, SymbolicSize):
-        number = cast(int, value)
-    elif isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an integer, not {value!r}")
-    else:
-        number = operator.index(value)
-    if least is not None and number < least:
-        raise ValueError(f"{what} must be at least {least}, not {number}")
-    return number
-
-
-def integers(what: str, values: Any, least: int | None = None) -> tuple[int, ...]:
-    """One integer or a sequence of them, as a tuple."""
-    if not isinstance(values, tuple | list | range) and not getattr(values, "ndim", 0):
-        values = (values,)
-    return tuple(
-        [v if type(v) is int and least is None else integer(what, v, least) for v in values]
-    )
-
-
 def broadcast_shapes(*shapes: Sizes) -> Sizes:
     """NumPy's function of that name, which cannot take symbolic sizes."""
     result = [1] * max(map(len, shapes))
@@ -71,40 +61,10 @@ def broadcast_shapes(*shapes: Sizes) -> Sizes:
     return tuple(result)
 
 
-def real(what: str, value: object) -> float:
-    if not isinstance(value, float | int | np.floating | np.integer):
-        raise TypeError(f"{what} must be a number, not {value!r}")
-    return float(value)
-
-
 def probability(what: str, p: float) -> float:
     if not 0 <= real(what, p) <= 1:
         raise ValueError(f"{what} must be from 0 to 1, not {p}")
     return float(p)
-
-
-def flag(what: str, value: object) -> bool:
-    """A strict boolean, so that NumPy's `x.sum(0, dtype)` is not taken for `keepdims=True`.
-
-    None counts as false, since it is NumPy's default for the arguments in those places.
-    """
-    if type(value) is bool:
-        return value
-    if value is None or (isinstance(value, int | np.bool_ | np.integer) and value in (0, 1)):
-        return bool(value)
-    raise TypeError(f"{what} must be True or False, not {value!r:.60}")
-
-
-def distinct_axes(name: str, axis: Axis, ndim: int) -> tuple[int, ...]:
-    """Axes counted from the front. None means all."""
-    if axis is None:
-        return tuple(range(ndim))
-    if not isinstance(axis, tuple | list):
-        return (normalize_axis(name, axis, ndim),)
-    axes = tuple([normalize_axis(name, each, ndim) for each in axis])
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"{name}: {axis} names an axis twice")
-    return axes
 
 
 def along(axis: int, key: int | slice) -> tuple[int | slice, ...]:

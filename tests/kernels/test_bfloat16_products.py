@@ -341,7 +341,7 @@ def test_convolutions_read_and_write_bfloat16(image, weight, stride, groups, aut
     x, w = rounded(drawn(*image)), rounded(drawn(*weight))
     y, pull_back = hg.vjp(partial(hg.conv2d, **options), x, w)
     g = rounded(drawn(*y.shape))
-    slides = slides_of(hg.asarray(x), 2, weight[2:], stride, weight[2] // 2, 1)
+    slides = slides_of(x.shape, 2, weight[2:], stride, weight[2] // 2, 1, False)
     narrow_x, narrow_g = (read(hg.tensor(each, bfloat16), "") for each in (x, g))
     wide_w, rest = read(hg.tensor(w, np.float32), ""), (slides, groups)
     for dtype, bound in [(np.dtype(bfloat16), 2**-8), (np.dtype(np.float32), 1e-5)]:

@@ -12,7 +12,7 @@ from ..arrays.array import Array, empty, from_numpy, is_float_dtype, scalar
 from ..arrays.launch import Kernel
 from .elementwise import cast, contiguous, copy, full, writable
 from .reductions import total
-from .views import has_channels_last, narrow, permute, reshape, three_axes
+from .views import has_channels_last, move_axis, narrow, reshape, subscript, three_axes
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -35,7 +35,7 @@ _SELECT_FIRST = Kernel("any_dtype_sorting", "select_first")
 _ORDER_EVEN_KEYS = Kernel("any_dtype_sorting", "order_even_keys")
 
 MOST_EVEN_KEYS = 1 << 29  # with more, a bucket of them could outgrow the kernel's scratch space
-_HEAP_SHARE = 32  # a heap selects up to one in so many of a row, and NumPy partitions for more
+_HEAP_SHARE = 32  # the kernel selects up to one in so many of a row, and NumPy partitions for more
 _SMALL_HEAP = 8  # or up to so many of any row
 _SHORT_ROW = 64  # which that kernel ranks whole, without a heap
 
@@ -124,8 +124,8 @@ def count_up(count: int, start: float, step: float, dtype: DTypeLike) -> Array:
 def diagonals(rows: int, columns: int, low: int, high: int, dtype: DTypeLike) -> Array:
     """A matrix that is one where `low <= column - row < high`. It is a view of one vector."""
     line = full((rows + columns,), 0, dtype)
-    start, stop = (min(max(rows + end, 0), line.size) for end in (low, high))
-    copy(scalar(1, dtype), narrow(line, 0, start, stop))
+    start, stop = rows + low, rows + high
+    copy(scalar(1, dtype), subscript(line, (slice(max(start, 0), max(stop, 0)),)))
     return line.view((rows, columns), (-1, 1), rows)
 
 
@@ -169,26 +169,22 @@ def sorting_order(x: Array, axis: int, descending: bool, count: int | None) -> A
         return empty(order_shape(x, axis, count), np.int64)
     if x.size and count != 0 and x.shape[axis] <= _SHORT_ROW:
         return select_first(x, axis, descending, count or x.shape[axis])
-    values = np.moveaxis(x.numpy(), axis, -1)
+    values = x.numpy().swapaxes(axis, -1)
     if not x.size:
         order = np.empty(values.shape, np.int64)[..., :count]
     elif count is not None and 0 < 8 * count < values.shape[-1]:
         order = _first_in_order(values, descending, count)
     else:
         order = _stable_order(values, descending)[..., :count]
-    return from_numpy(np.ascontiguousarray(np.moveaxis(order, -1, axis), np.int64))
+    return from_numpy(np.ascontiguousarray(order.swapaxes(-1, axis), np.int64))
 
 
 def select_first(x: Array, axis: int, descending: bool, count: int) -> Array:
     """`sorting_order` by a kernel, for a result that is not empty."""
-    if axis != x.ndim - 1:
-        axes = (*range(axis), *range(axis + 1, x.ndim), axis)
-        moved = select_first(permute(x, axes), x.ndim - 1, descending, count)
-        return contiguous(permute(moved, tuple(map(axes.index, range(x.ndim)))))
-    rows = x.size // x.shape[axis]
-    out = empty((rows, count), np.int64)
-    _SELECT_FIRST(out, reshape(contiguous(x), (rows, x.shape[axis])), descending=descending)
-    return reshape(out, (*x.shape[:-1], count))
+    last, rows = x.ndim - 1, x.size // x.shape[axis]
+    moved, out = contiguous(move_axis(x, axis, last)), empty((rows, count), np.int64)
+    _SELECT_FIRST(out, reshape(moved, (rows, x.shape[axis])), descending=descending)
+    return contiguous(move_axis(reshape(out, (*moved.shape[:-1], count)), last, axis))
 
 
 def order_even_keys(keys: Array) -> Array:

@@ -52,7 +52,7 @@ def lapack_op(
         x, *others = (each.numpy() for each in arguments[:count])
         try:
             with np.errstate(all="ignore"):
-                if np.isfinite(x).all():
+                if np.count_nonzero(np.isfinite(x)) == x.size:  # quicker than `all`
                     made = function(x, *others, *arguments[count:])
                 else:
                     x = np.tril(x) if symmetric else x

@@ -256,7 +256,7 @@ def _convolve(
     weight = check_weight(x, weight, axes)
     if padding_mode != "zeros":
         x, padding = padded_by_mode(x, sizes_for("padding", padding, axes, 0), padding_mode)
-    slides = slides_of(x, axes, weight.shape[2:], stride, padding, dilation)
+    slides = slides_of(x.shape, axes, weight.shape[2:], stride, padding, dilation, False)
     groups, (outputs, channels) = integer("groups", groups, 1), weight.shape[:2]
     if x.shape[-axes - 1] != channels * groups or outputs % groups:
         raise ValueError(

@@ -96,7 +96,7 @@ def _largest(x: Tensor, slides: Slides) -> Tensor:
 
 def _means(x: Tensor, slides: Slides) -> Tensor:
     out: Tensor = AVG_POOL(x, slides)
-    if not any(slide.overhang for slide in slides):
+    if not (slides[0].overhang or slides[1].overhang):
         return out
     # A partial window's mean leaves the overhang out.
     down, across = (
@@ -116,8 +116,8 @@ def _pooling(
     ceil_mode: bool,
 ) -> Tensor:
     x, stride = as_float("pooling", x), size if stride is None else stride
-    slides = slides_of(x, axes, size, stride, padding, 1, bool(ceil_mode))
-    if any(2 * slide.padding > slide.size for slide in slides):
+    down, across = slides = slides_of(x.shape, axes, size, stride, padding, 1, bool(ceil_mode))
+    if 2 * down.padding > down.size or 2 * across.padding > across.size:
         raise ValueError(f"padding {padding} is more than half a window of {size}")
     images = x if x.ndim == axes + 2 else x[None]
     images = images if axes == 2 else expand_dims(images, 2)

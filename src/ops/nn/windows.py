@@ -7,6 +7,7 @@ from ...core.tensor import Tensor
 from ...core.typing import Shape, Sizes
 from ...kernels.launchers.pooling import Slide, Slides
 from ..arguments import integers
+from ..remembering import remembered
 from ..shape.manipulation import pad
 from ..shape.slicing import ADD_TO_SUBSCRIPT, SUBSCRIPT
 
@@ -47,28 +48,25 @@ def sizes_for(what: str, value: Shape, axes: int, least: int) -> tuple[int, ...]
 
 def per_axis(what: str, value: Shape, axes: int, least: int) -> tuple[int, ...]:
     """A value for the height and one for the width. With one axis, the height gets `least`."""
-    if type(value) is int and least <= value < 2**31:  # fast paths for what layers pass
-        return value if axes == 2 else least, value
-    if axes == 1 and type(value) is tuple and len(value) == 1 and type(value[0]) is int:
-        return per_axis(what, value[0], axes, least)
-    if axes == 2 and type(value) is tuple and len(value) == 2:
+    if axes == 2 and type(value) is tuple and len(value) == 2:  # a fast path for what layers pass
         down, across = value
         if type(down) is type(across) is int and least <= down == across < 2**31:
             return value
     return (least,) * (2 - axes) + sizes_for(what, value, axes, least)
 
 
+@remembered
 def slides_of(
-    x: Tensor,
+    shape: Sizes,
     axes: int,
     size: Shape,
     stride: Shape,
     padding: Shape,
     dilation: Shape,
-    ceil_mode: bool = False,
+    ceil_mode: bool,
 ) -> Slides:
-    if x.ndim not in (axes + 1, axes + 2):
-        raise ValueError(f"expected (batch, channels) and {axes} more axes, not shape {x.shape}")
+    if len(shape) not in (axes + 1, axes + 2):
+        raise ValueError(f"expected (batch, channels) and {axes} more axes, not shape {shape}")
     down, across = map(
         Slide,
         per_axis("the window", size, axes, 1),
@@ -76,9 +74,9 @@ def slides_of(
         per_axis("padding", padding, axes, 0),
         per_axis("dilation", dilation, axes, 1),
     )
-    height, width = x.shape[-2:] if axes == 2 else (1, x.shape[-1])
+    height, width = shape[-2:] if axes == 2 else (1, shape[-1])
     rows = down.positions(height + ceil_mode * (down.stride - 1))
     columns = across.positions(width + ceil_mode * (across.stride - 1))
     if rows < 1 or columns < 1 or height < 1 or width < 1:
-        raise ValueError(f"a window of {size} does not fit shape {x.shape} with padding {padding}")
+        raise ValueError(f"a window of {size} does not fit shape {shape} with padding {padding}")
     return down, across

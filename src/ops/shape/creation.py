@@ -58,13 +58,14 @@ def _filled(
     sizes = integers("a size", shape)
     if isinstance(cast(object, dtype), int):
         raise TypeError(f"{dtype} is not a dtype. Give the sizes as one tuple, such as (2, 3)")
-    if not isinstance(value, int | float) or type(value) not in (bool, int, float):
+    if type(value) not in (bool, int, float):
         with placed_on(device):
             return BROADCAST(convert("full", value, dtype), sizes)
     dtype = as_dtype(
         "full", default_dtype() if dtype is None and type(value) is float else dtype or type(value)
     )
-    return made_on(device, FULL, sizes, int(value) if dtype.kind in "iu" else value, dtype)
+    number: Any = value
+    return made_on(device, FULL, sizes, int(number) if dtype.kind in "iu" else number, dtype)
 
 
 def _filled_like(

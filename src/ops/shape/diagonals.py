@@ -7,12 +7,14 @@ import numpy as np
 from ...core.placement import made_on
 from ...core.promotion import as_tensor
 from ...core.tensor import Tensor
-from ...core.typing import TensorLike
-from ..arguments import distinct_axes, integer, named
+from ...core.typing import Sizes, TensorLike
+from ..arguments import integer, named
 from ..basic import BROADCAST, FULL, RESHAPE
 from ..math.logic import where
+from ..remembering import remembered
 from .manipulation import moveaxis
 from .ranges import DIAGONALS
+from .slicing import SUBSCRIPT
 from .updates import SET_SUBSCRIPT
 
 __all__ = ["diag", "trace", "tril", "triu"]
@@ -24,13 +26,19 @@ def matrices(x: Tensor) -> Tensor:
     return x
 
 
-def diagonal_of(x: Tensor, offset: int) -> Tensor:
-    """The diagonal that lies `offset` above the main one, of each matrix in the last two axes."""
-    *batch, rows, columns = x.shape
+@remembered
+def _diagonal_in_rows(shape: Sizes, offset: int) -> tuple[Sizes, slice]:
+    """The shape that has each matrix as one row, and the diagonal's places in such a row."""
+    *batch, rows, columns = shape
     row, column = min(max(-offset, 0), rows), min(max(offset, 0), columns)
     start, length = row * columns + column, min(rows - row, columns - column)
-    flat = RESHAPE(x, (*batch, rows * columns))
-    return flat[..., start : start + length * (columns + 1) : columns + 1]
+    return (*batch, rows * columns), slice(start, start + length * (columns + 1), columns + 1)
+
+
+def diagonal_of(x: Tensor, offset: int) -> Tensor:
+    """The diagonal that lies `offset` above the main one, of each matrix in the last two axes."""
+    flat, places = _diagonal_in_rows(x.shape, offset)
+    return SUBSCRIPT(RESHAPE(x, flat), (..., places))
 
 
 @named
@@ -51,9 +59,7 @@ def diag(x: TensorLike, k: int = 0) -> Tensor:
 def trace(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The sum along a diagonal of two axes, which by default are the first two, as in NumPy."""
     x = matrices(as_tensor("trace", x))
-    if distinct_axes("trace", (axis1, axis2), x.ndim) != (x.ndim - 2, x.ndim - 1):
-        x = moveaxis(x, (axis1, axis2), (-2, -1))
-    return diagonal_of(x, integer("offset", offset)).sum(-1)
+    return diagonal_of(moveaxis(x, (axis1, axis2), (-2, -1)), integer("offset", offset)).sum(-1)
 
 
 def _band(x: TensorLike, low: int | None, high: int | None) -> Tensor:

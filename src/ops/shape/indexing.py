@@ -19,6 +19,7 @@ from ..arguments import named
 from ..basic import BROADCAST, FULL, PERMUTE, RESHAPE
 from ..host import refuse
 from ..math.logic import where
+from ..remembering import remembered
 
 __all__ = ["scatter_add", "take", "take_along_axis"]
 
@@ -177,10 +178,25 @@ def on_axis(name: str, x: TensorLike, axis: int | None) -> tuple[Tensor, int]:
     return (RESHAPE(x, (x.size,)), 0) if axis is None else (x, normalize_axis(name, axis, x.ndim))
 
 
-def _stretched(tensor: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
-    """Broadcast to `shape` on all axes but one."""
-    wanted = (*shape[:axis], tensor.shape[axis], *shape[axis + 1 :])
-    return tensor if tensor.shape == wanted else BROADCAST(tensor, wanted)
+def _beside(own: Sizes, shape: Sizes, axis: int) -> Sizes:
+    """`shape`, but for one axis."""
+    return *shape[:axis], own[axis], *shape[axis + 1 :]
+
+
+def _stretched(tensor: Tensor, shape: Sizes) -> Tensor:
+    return tensor if tensor.shape == shape else BROADCAST(tensor, shape)
+
+
+@remembered
+def _broadcast_beside(shape: Sizes, indices: Sizes, axis: int) -> tuple[Sizes, Sizes]:
+    """The shapes of a tensor and its indices, broadcast together on all axes but one."""
+    pairs = list(zip(shape, indices, strict=False))
+    if len(indices) != len(shape) or any(
+        at != axis and 1 not in pair and pair[0] != pair[1] for at, pair in enumerate(pairs)
+    ):
+        raise ValueError(f"indices of shape {indices} do not fit shape {shape}")
+    common = tuple(theirs if ours == 1 else ours for ours, theirs in pairs)
+    return _beside(shape, common, axis), _beside(indices, common, axis)
 
 
 @named
@@ -195,17 +211,8 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -
     """Pick one element along an axis for each index. The other axes broadcast."""
     name = "take_along_axis"
     (x, axis), indices = on_axis(name, x, axis), as_indices(name, indices)
-    own, given = x.shape, indices.shape
-    if len(own) == len(given) and own[:axis] + own[axis + 1 :] == given[:axis] + given[axis + 1 :]:
-        return GATHER(x, indices, axis, True, FROM_THE_END, name)
-    pairs = list(zip(own, given, strict=False))
-    if indices.ndim != x.ndim or any(
-        at != axis and 1 not in pair and pair[0] != pair[1] for at, pair in enumerate(pairs)
-    ):
-        raise ValueError(f"indices of shape {indices.shape} do not fit shape {x.shape}")
-    shape = tuple(theirs if ours == 1 else ours for ours, theirs in pairs)
-    x, indices = _stretched(x, shape, axis), _stretched(indices, shape, axis)
-    return GATHER(x, indices, axis, True, FROM_THE_END, name)
+    ours, theirs = _broadcast_beside(x.shape, indices.shape, axis)
+    return GATHER(_stretched(x, ours), _stretched(indices, theirs), axis, True, FROM_THE_END, name)
 
 
 @named
@@ -220,5 +227,5 @@ def scatter_add(x: TensorLike, indices: TensorLike, updates: TensorLike, axis: i
     axis, each = normalize_axis(name, axis, x.ndim), indices.ndim == x.ndim
     if x.dtype == np.bool_:
         raise TypeError("cannot add to booleans")
-    indices = _stretched(indices, x.shape, axis) if each else indices
+    indices = _stretched(indices, _beside(indices.shape, x.shape, axis)) if each else indices
     return SCATTER_ADD(x, indices, updates, x.shape, axis, each, FROM_THE_END, name)

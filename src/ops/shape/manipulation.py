@@ -18,6 +18,7 @@ from ...kernels.arrays.array import checked_nesting, normalize_axis
 from ...kernels.launchers import indexing as _indexing
 from ..arguments import along, distinct_axes, integer, integers, named, sequence
 from ..basic import BROADCAST, CONCAT, FULL, PERMUTE, RESHAPE, SPLIT, check_part_count, split_evenly
+from ..remembering import remembered
 from .indexing import on_axis, take
 from .slicing import SUBSCRIPT
 
@@ -95,42 +96,49 @@ def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
     return PERMUTE(x, tuple(order))
 
 
+@remembered
+def _moved(source: Shape, destination: Shape, ndim: int) -> tuple[int, ...]:
+    sources, places = (distinct_axes("moveaxis", each, ndim) for each in (source, destination))
+    if len(sources) != len(places):
+        raise ValueError(f"moveaxis: {source} and {destination} differ in length")
+    order = [axis for axis in range(ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return tuple(order)
+
+
 def moveaxis(x: TensorLike, source: Shape, destination: Shape) -> Tensor:
     """Move axes to new places, and keep the others in order."""
     x = as_tensor("moveaxis", x)
-    if type(source) is int and type(destination) is int:
-        order = list(range(x.ndim))
-        moved = order.pop(normalize_axis("moveaxis", source, x.ndim))
-        order.insert(normalize_axis("moveaxis", destination, x.ndim), moved)
-        return PERMUTE(x, tuple(order))
-    sources, places = (distinct_axes("moveaxis", each, x.ndim) for each in (source, destination))
-    if len(sources) != len(places):
-        raise ValueError(f"moveaxis: {source} and {destination} differ in length")
-    order = [axis for axis in range(x.ndim) if axis not in sources]
-    for place, axis in sorted(zip(places, sources, strict=True)):
-        order.insert(place, axis)
-    return PERMUTE(x, tuple(order))
+    return PERMUTE(x, _moved(source, destination, x.ndim))
+
+
+@remembered
+def _expanded(shape: Sizes, ndim: int, axis: Shape) -> Sizes:
+    ndim += len(integers("axis", axis))
+    new, sizes = distinct_axes("expand_dims", axis, ndim), iter(shape)
+    return tuple([1 if at in new else next(sizes) for at in range(ndim)])
 
 
 @named
 def expand_dims(x: TensorLike, axis: Shape = 0) -> Tensor:
     """Insert axes of size one."""
     x = as_tensor("expand_dims", x)
-    if type(axis) is int:
-        shape, at = x.shape, normalize_axis("expand_dims", axis, x.ndim + 1)
-        return RESHAPE(x, (*shape[:at], 1, *shape[at:]))
-    count = len(integers("axis", axis))
-    new, sizes = distinct_axes("expand_dims", axis, x.ndim + count), iter(x.shape)
-    return RESHAPE(x, tuple([1 if at in new else next(sizes) for at in range(x.ndim + count)]))
+    return RESHAPE(x, _expanded(x.shape, x.ndim, axis))
+
+
+@remembered
+def _squeezed(shape: Sizes, ndim: int, axis: Axis) -> Sizes:
+    axes = distinct_axes("squeeze", axis, ndim)
+    if axis is not None and any(shape[each] != 1 for each in axes):
+        raise ValueError(f"squeeze: axis {axis} of shape {shape} is not of size one")
+    return tuple([n for at, n in enumerate(shape) if n != 1 or at not in axes])
 
 
 def squeeze(x: TensorLike, axis: Axis = None) -> Tensor:
     """Remove the given axes of size one, or all of them."""
     x = as_tensor("squeeze", x)
-    axes, shape = distinct_axes("squeeze", axis, x.ndim), x.shape
-    if axis is not None and [each for each in axes if shape[each] != 1]:
-        raise ValueError(f"squeeze: axis {axis} of shape {shape} is not of size one")
-    return RESHAPE(x, tuple([n for at, n in enumerate(shape) if n != 1 or at not in axes]))
+    return RESHAPE(x, _squeezed(x.shape, x.ndim, axis))
 
 
 @named
@@ -220,19 +228,13 @@ def array_split(x: TensorLike, indices_or_sections: Shape, axis: int = 0) -> lis
     return list(SPLIT(x, axis, tuple(pairwise(cuts))))
 
 
-def _widths(pad_width: Any, x: Tensor) -> tuple[tuple[int, ...], ...]:
-    """A pair for each axis. The usual spellings avoid NumPy, which would take microseconds."""
-    ndim = x.ndim
-    if type(pad_width) is int:
-        return (integers("a width", (pad_width, pad_width), 0),) * ndim
-    if type(pad_width) in (list, tuple) and len(pad_width) == ndim:
-        plain = [x for x in pad_width if type(x) is tuple and len(x) == 2]
-        if len([a for a, b in plain if type(a) is type(b) is int and a >= 0 <= b]) == ndim:
-            return tuple(plain)
+@remembered
+def _widths(pad_width: Shape | Sequence[Shape], shape: Sizes, ndim: int) -> tuple[Sizes, ...]:
+    """A pair for each axis."""
     given = np.asarray(checked_nesting("pad", pad_width))
     if given.shape not in [(), (1,), (2,), *product((1, ndim), (1, 2))]:
         raise ValueError(
-            f"widths of shape {given.shape} do not fit shape {x.shape}. As in NumPy, give a pair "
+            f"widths of shape {given.shape} do not fit shape {shape}. As in NumPy, give a pair "
             "(before, after) for each axis, starting with the first"
         )
     return tuple(integers("a width", pair, 0) for pair in np.broadcast_to(given, (ndim, 2)))
@@ -253,11 +255,11 @@ def pad(
     x = as_tensor("pad", x)
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ValueError(f"there is no mode {mode!r}")
-    widths = _widths(pad_width, x)
+    widths = _widths(pad_width, x.shape, x.ndim)
     if mode == "constant":
-        if type(constant_values) is int and constant_values == 0:
-            return PAD(x, widths, 0)
-        if isinstance(constant_values, Tensor | list | tuple) or np.ndim(constant_values):
+        if type(constant_values) not in (int, float) and (
+            isinstance(constant_values, Tensor | list | tuple) or np.ndim(constant_values)
+        ):
             raise TypeError(f"constant_values must be one number, not {constant_values!r}")
         return PAD(x, widths, read(convert("pad", constant_values, x.dtype), "pad").numpy().item())
     padding: Any = np.pad
