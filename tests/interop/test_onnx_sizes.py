@@ -167,6 +167,18 @@ def test_images_of_any_size(tmp_path):
         assert_agrees(load(tmp_path / "f"), net, [normal(*shape)])
 
 
+@pytest.mark.parametrize("center", [True, False])
+@pytest.mark.parametrize(("size", "hop"), [(8, 2), (7, 3), (4, 9)])
+def test_spectrograms_of_any_length(size, hop, center, tmp_path):
+    def features(x):
+        return hg.spectrogram(x, size, hop, center=center)
+
+    hg.export_onnx(features, (normal(2, 24),), tmp_path / "f", dynamic_axes={"x": {1: "samples"}})
+    model = load(tmp_path / "f")
+    for length in range(1, 30):  # the shortest are errors in both
+        assert_agrees(model, features, [normal(3, length)])
+
+
 def random_size(rng, depth=2):
     """A function from a tensor to a whole number."""
     if not depth or rng.random() < 0.3:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -113,20 +114,21 @@ _RFFT_GRAD: Op = Op(
 
 
 def _frames(x: Tensor, size: int, hop: int, margin: int) -> Tensor:
-    """(..., frames, size), after reflecting `margin` samples at each end."""
+    """(..., frames, size), after reflecting `margin` samples at each end.
+
+    No choice of ops depends on the length, so that an export can leave it free.
+    """
     *leading, length = x.shape
-    total = length + 2 * margin
-    count, slices = (total - size) // hop + 1, -(-size // hop)
+    count, slices = (length + 2 * margin - size) // hop + 1, -(-size // hop)
     is_gathered = slices > _MOST_SLICES or hop > size
-    wanted = total if is_gathered else (count - 1 + slices) * hop
     pieces = [x[..., margin:0:-1], x, x[..., -2 : -2 - margin : -1]] if margin else [x]
-    if wanted > total:
-        pieces.append(full((*leading, wanted - total), 0, x.dtype))
+    if not is_gathered and size % hop:  # to complete the last frame's last row
+        pieces.append(full((*leading, -size % hop), 0, x.dtype))
     x = concat(pieces, -1) if len(pieces) > 1 else x
     if is_gathered:
-        return take(x, arange(count)[:, None] * min(hop, total) + arange(size), -1)
+        return take(x, arange(count)[:, None] * min(hop, sys.maxsize) + arange(size), -1)
     # Cut into rows of one hop each, a frame is a few rows that follow each other.
-    rows = (x[..., :wanted] if wanted < total else x).reshape((*leading, count - 1 + slices, hop))
+    rows = x[..., : (count - 1 + slices) * hop].reshape((*leading, count - 1 + slices, hop))
     return concat([rows[..., at : at + count, : size - at * hop] for at in range(slices)], -1)
 
 
