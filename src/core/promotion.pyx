@@ -140,6 +140,16 @@ cdef Tensor copied_now(Array array):
         swap_plan(plan)
 
 
+cdef object from_frame(str name, object frame, int dtype):
+    """For integers, unlike columns are converted one by one, since a float could round an id."""
+    if dtype == NO_DTYPE or is_float(dtype):
+        return frame_values(name, frame, True)
+    if frame.ndim == 1 or len(set(frame.dtypes)) < 2:
+        return frame_values(name, frame, False)
+    columns = [converted(name, frame_values(name, x, False), dtype) for _, x in frame.items()]
+    return np.stack(columns).T
+
+
 cdef Tensor from_array(str name, object data, int dtype, bint share):
     cdef Array array
     if cnp.PyArray_CheckExact(data) and cnp.PyArray_NDIM(<cnp.ndarray>data) <= MAX_RANK:
@@ -147,7 +157,7 @@ cdef Tensor from_array(str name, object data, int dtype, bint share):
         if array is not None and not share and (dtype == NO_DTYPE or dtype == array.layout.dtype):
             return copied_now(array)
     elif hasattr(type(data), "iloc") and is_frame(data):
-        data = frame_values(name, data, dtype == NO_DTYPE or is_float(dtype))
+        data = from_frame(name, data, dtype)
     ndarray = as_ndarray(name, data)
     values = converted(name, ndarray, widened(name, ndarray) if dtype == NO_DTYPE else dtype)
     array = lend(values)
@@ -317,8 +327,10 @@ def convert(str name, data, dtype=None, bint share=False):
 
 
 def as_indices(str name, data):
-    """Integers, as int64. An empty list counts as integers."""
-    tensor = convert(name, data, np.int64 if isinstance(data, (list, tuple)) and not data else None)
+    """Integers, as int64. An empty list, or a list of those, counts as integers."""
+    tensor = convert(name, data, None)
+    if isinstance(data, (list, tuple)) and not tensor.size:
+        return in_dtype(name, tensor, INT64)
     if not is_integer((<Tensor>tensor).array.layout.dtype):
         raise TypeError(f"{name}: indices must be integers, not {tensor.dtype}")
     return in_dtype(name, tensor, INT64)

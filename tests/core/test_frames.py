@@ -67,3 +67,11 @@ def test_a_missing_value_never_becomes_an_integer(column, dtype):
     for data in frame, frame["label"]:
         with pytest.raises(ValueError, match="column 'label' has missing values"):
             hg.tensor(data, dtype)
+
+
+@makers
+def test_integers_beside_floats_are_neither_rounded_nor_wrapped(make):
+    frame = pd.DataFrame({"id": [2**60 + 1, 300], "x": [1.0, 2.0]})
+    assert make(frame, "int64").tolist() == [[2**60 + 1, 1], [300, 2]]
+    with pytest.raises(ValueError, match="300 does not fit in uint8"):
+        make(frame[1:], "uint8")

@@ -111,6 +111,11 @@ def test_ctc_of_nothing(device, batch, length, room):
         assert_same(grad, np.broadcast_to([-1 / max(batch, 1), 0, 0], x.shape))
 
 
+def test_ctc_of_empty_transcripts_in_lists():
+    losses = hg.ctc_loss(hg.full((2, 3, 2), -1.0), [[], []], [3, 2], [0, 0], reduction="none")
+    assert losses.tolist() == [3, 2]
+
+
 def test_ctc_in_float32_stays_accurate_over_many_frames():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2, 2000, 20)).astype(np.float32)
