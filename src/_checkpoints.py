@@ -103,7 +103,7 @@ def load(path: str | os.PathLike[str], *, widen: bool = True) -> dict[Any, Struc
     a folder that holds `model.safetensors` or its index. A file that does not match its checksums
     raises ValueError.
     """
-    name = os.fspath(path)
+    name = os.fsdecode(path)
     if os.path.isdir(name):
         name = _model_in(name)
     with when_not_busy(lambda: open(name, "rb"), seconds=1) as file:

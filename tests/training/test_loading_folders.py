@@ -35,6 +35,7 @@ def test_a_folder_and_a_snapshot_of_links(tmp_path, write):
     write(snapshot)
     save_file({"other": np.ones(1)}, snapshot / "adapter_model.safetensors")
     assert_loads(f"{snapshot}/")
+    assert_loads(bytes(snapshot))
     for number, file in enumerate(list(snapshot.iterdir())):
         file.rename(blobs / str(number))
         file.symlink_to(f"../../blobs/{number}")
