@@ -22,9 +22,8 @@ from .matrix_products import MATMUL
 
 __all__ = ["grouped_matmul"]
 
-NARROWEST_ROW = (
-    8  # for a sparse product, since a scatter sums narrower rows in float64 if many meet
-)
+# Of a sparse product. A scatter takes narrower rows, and sums them in float64 if many meet.
+NARROWEST_ROW = 8
 
 
 def _grouped_in_ops(a: Tensor, b: Tensor, ends: Tensor, autocast: bool) -> Tensor:
