@@ -111,6 +111,8 @@ cdef class CudaStream:
         if array is None:
             return 0
         if array.storage.buffer is None:
+            if not array.storage.planned:
+                raise RuntimeError("an array on the host has no address on the GPU; upload it")
             self.give_memory(array.storage)
         buffer = array.storage.buffer
         if self.touched is not None:
