@@ -33,9 +33,18 @@ def _any(live: Tensor | None) -> Tensor | None:
     return live.any() if live is not None and live.ndim else live
 
 
+def live_of(term: Any) -> Tensor | None:
+    """Where the derivative exists, or None if it always does."""
+    return term.live if type(term) is Conditional else None
+
+
 def flag_of(term: Any) -> Tensor | None:
     """Whether any of the derivative exists, or None if it always does."""
-    return _any(term.live) if type(term) is Conditional else None
+    return _any(live_of(term))
+
+
+def has_element_flags(term: Any) -> bool:
+    return type(term) is Conditional and term.live.ndim > 0
 
 
 def value_of(term: Any) -> Any:
@@ -110,7 +119,7 @@ def unwrapped(
 ) -> tuple[list[Any], Tensor | None, bool]:
     """Ordinary derivatives for a linear function, the flag of its result, and if that is masked."""
     found = [term for term in terms if term is not None]
-    flags = [x.live if type(x) is Conditional else None for x in found]
+    flags = list(map(live_of, found))
     live = flags[0]
     # What goes into a masked buffer is masked first, or the whole buffer would have to be again.
     if (

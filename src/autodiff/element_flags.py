@@ -31,6 +31,7 @@ ITEMS: dict[str, tuple[int, int | None]] = {
         "cholesky cofactors det eigh inv pinv qr slogdet svd": (1, 2),
         "det_second_derivative solve solve_triangular": (2, 2),
         "over_gaps": (3, 0),
+        "ctc_loss": (1, 2),
         "conv2d max_pool2d": (1, 3),
         "attention": (4, 3),
     }.items()
@@ -38,12 +39,15 @@ ITEMS: dict[str, tuple[int, int | None]] = {
 }
 
 
+def is_linear(op: Op) -> bool:
+    return op.jvp in ("linear", "multilinear") or (op.cpu is not None and op.name in _ALSO_LINEAR)
+
+
 def gradients_by_element(
     op: Op, needs: Sequence[bool], g: list[Any], out: Any, inputs: Any, attrs: Attributes
 ) -> list[Any]:
     """`op.gradients` of one term for each result. Each keeps as exact a flag as the op allows."""
     name = op.name if op.cpu is not None else None  # a custom rule may have any name
-    is_linear = op.jvp in ("linear", "multilinear") or name in _ALSO_LINEAR
     flags: list[Any] = [None] * len(inputs)
 
     def pulled(terms: Sequence[Any], operands: Sequence[Any], wanted: Any = needs) -> list[Any]:
@@ -58,7 +62,7 @@ def gradients_by_element(
             _flagged(only_if(gradient, g[0].live), x) if need else None
             for gradient, x, need in zip(pulled(values, inputs), inputs, needs, strict=True)
         ]
-    if is_linear:
+    if is_linear(op):
         flags = _reached(op, needs, g, inputs, pulled)
         if op.jvp == "multilinear":  # each factor is in the other's gradient
             inputs = [
@@ -80,7 +84,7 @@ def gradients_by_element(
             found[at] = None
         elif live is None or isinstance(gradient, RowSparse):
             found[at] = only_if(gradient, at_all)
-        elif is_linear and op.jvp != "multilinear":  # weights of both signs could cancel
+        elif is_linear(op) and op.jvp != "multilinear":  # weights of both signs could cancel
             gradient = _whole(gradient)
             found[at] = _flagged(Conditional(gradient, live | (gradient != 0), True), x)
         elif _spans(gradient := _whole(gradient), live):

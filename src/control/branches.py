@@ -27,9 +27,9 @@ from . import unstaged
 from .buffers import reading_first, updated_by
 from .derivatives import (
     DENSE,
-    SOMETIMES,
     Maybe,
     covering,
+    flagged,
     flags_of,
     gradient_kinds,
     has_tangents,
@@ -140,7 +140,7 @@ def _backward(
         next(rest) if kind == DENSE else gradient_of_rows(x, next(rest), next(rest))
         for x, kind in chosen(list(zip(captured, kinds, strict=True)), present(kinds))
     ]
-    flags = spread(list(rest), [exists == SOMETIMES for exists in pattern])
+    flags = spread(list(rest), flagged(pattern))
     pairs = zip(spread(gradients, pattern), flags, strict=True)
     return [None, *(only_if(gradient, live, True) for gradient, live in pairs)]
 

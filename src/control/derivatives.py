@@ -2,7 +2,8 @@
 
 A derivative that does not exist is not the same as zero: zero times an infinite slope is NaN, and
 a dense zero makes an optimiser touch every row. So the rules ask first, by a dry run. One that
-exists only in some steps or branches goes in and out of a body with a flag.
+exists only in some steps or branches goes in and out of a body with a flag. A gradient that exists
+only for some examples of a batch does so with a flag for each element.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ..autodiff.conditional import flag_of, masked, only_if, value_of
+from ..autodiff.conditional import flag_of, has_element_flags, live_of, masked, only_if, value_of
+from ..autodiff.element_flags import with_rank
 from ..autodiff.forward import MissingRule, Tangents
 from ..autodiff.tape import Tape
 from ..core.context import changed, context
@@ -33,20 +35,30 @@ Marks = Sequence[bool]
 DENSE = -1
 # Whether each of some derivatives exists. Only NEVER is false, so a pattern also serves as marks.
 Pattern = tuple[int, ...]
-NEVER, SOMETIMES, ALWAYS = range(3)
+NEVER, ALWAYS, SOMETIMES, BY_ELEMENT = range(4)
+
+
+def _existence(term: Any) -> int:
+    if has_element_flags(term):
+        return BY_ELEMENT
+    return NEVER if term is None else ALWAYS if live_of(term) is None else SOMETIMES
 
 
 def pattern_of(terms: Maybe) -> Pattern:
-    return tuple(NEVER if x is None else ALWAYS if flag_of(x) is None else SOMETIMES for x in terms)
+    return tuple(map(_existence, terms))
+
+
+def flagged(pattern: Pattern) -> list[bool]:
+    return [exists >= SOMETIMES for exists in pattern]
 
 
 def covering(first: Pattern, second: Pattern) -> Pattern:
-    return tuple(a if a == b else SOMETIMES for a, b in zip(first, second, strict=True))
+    return tuple(a if a == b else max(a, b, SOMETIMES) for a, b in zip(first, second, strict=True))
 
 
 def width(pattern: Pattern) -> int:
     """How many tensors `packed` gives."""
-    return len(pattern) - pattern.count(NEVER) + pattern.count(SOMETIMES)
+    return len(pattern) - pattern.count(NEVER) + sum(flagged(pattern))
 
 
 def summed_in(x: Tensor) -> DType:
@@ -66,14 +78,20 @@ def _dense(found: Tensor | None, like: Tensor, dtype: DType) -> Tensor:
     return found if found.dtype == dtype else found.astype(dtype)
 
 
+def flags_in_shape(term: Any, shape: Sequence[int], like: Tensor) -> Tensor:
+    """Where a derivative exists. The shape is its own, or () for one flag."""
+    if (live := live_of(term) if shape else flag_of(term)) is None:
+        return repeated(int(term is not None), shape, np.dtype(bool), like)
+    live = moved(live, like.device)
+    return live if live.shape == shape else BROADCAST(live, tuple(shape))
+
+
 def flags_of(terms: Maybe, likes: Sequence[Tensor], pattern: Pattern) -> list[Tensor]:
-    """For each derivative that sometimes exists, whether it does."""
+    """For each derivative that may not exist, whether it does."""
     return [
-        repeated(int(term is not None), (), np.dtype(bool), like)
-        if (live := flag_of(term)) is None
-        else moved(live, like.device)
+        flags_in_shape(term, like.shape if exists == BY_ELEMENT else (), like)
         for term, like, exists in zip(terms, likes, pattern, strict=True)
-        if exists == SOMETIMES
+        if exists >= SOMETIMES
     ]
 
 
@@ -88,16 +106,20 @@ def packed(
 
 def unpacked(tensors: Sequence[Any], pattern: Pattern) -> list[Any]:
     values = spread(tensors, pattern)
-    flags = spread(tensors[sum(map(bool, pattern)) :], [x == SOMETIMES for x in pattern])
+    flags = spread(tensors[sum(map(bool, pattern)) :], flagged(pattern))
     return [only_if(x, live, True) for x, live in zip(values, flags, strict=True)]
 
 
-def unstacked(tensors: Sequence[Tensor], pattern: Pattern) -> list[Any]:
-    """`unpacked` for the outputs of a loop. Each exists if it does in any step."""
-    count = sum(map(bool, pattern))
-    return unpacked(
-        [*tensors[:count], *(x.any() for x in tensors[count : width(pattern)])], pattern
-    )
+def unstacked(tensors: Sequence[Tensor], pattern: Pattern, by_step: bool = False) -> list[Any]:
+    """`unpacked` for the outputs of a loop. Flags of whole steps become one, unless `by_step`."""
+
+    def joined(term: Any) -> Any:
+        if (live := live_of(term)) is None or live.ndim > 1:
+            return term
+        live = with_rank(live, term.value.ndim) if by_step else live.any()
+        return only_if(term.value, live, True)
+
+    return list(map(joined, unpacked(tensors, pattern)))
 
 
 def pull_back(
@@ -148,7 +170,8 @@ def _placeholders(
     new: Callable[[int], Tensor], values: Sequence[int], pattern: Pattern
 ) -> list[Any]:
     tensors = list(map(new, chosen(values, pattern)))
-    flags = [new(x).any() for x, exists in zip(values, pattern, strict=True) if exists == SOMETIMES]
+    pairs = chosen(list(zip(values, pattern, strict=True)), flagged(pattern))
+    flags = [new(x).any() if exists == SOMETIMES else new(x) != 0 for x, exists in pairs]
     return unpacked(tensors + flags, pattern)
 
 

@@ -11,19 +11,24 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from ..autodiff.conditional import either, flag_of, only_if, value_of
+from ..autodiff.conditional import either, flag_of, has_element_flags, live_of, only_if, value_of
+from ..autodiff.element_flags import element_flags
 from ..core.tensor import Tensor
 from ..ops.basic import ADD, CONCAT
 from ..ops.nn.embedding import RowSparse, gradient_of_rows
 from . import fission
 from .buffers import as_buffer
 from .derivatives import (
+    ALWAYS,
+    BY_ELEMENT,
     DENSE,
     NEVER,
     SOMETIMES,
     Maybe,
     Pattern,
     covering,
+    flagged,
+    flags_in_shape,
     flags_of,
     gradient_kinds,
     has_tangents,
@@ -94,22 +99,31 @@ def _joined(pieces: list[tuple[int, Any]], like: Tensor, reverse: bool) -> Any:
     if not found:
         return None
     dtype = value_of(found[0]).dtype
-    parts = [
-        repeated(0, (length, *like.shape), dtype, like) if x is None else value_of(x)
-        for length, x in (pieces[::-1] if reverse else pieces)
-    ]
-    whole = parts[0] if len(parts) == 1 else CONCAT(*parts, 0)
+    if len(pieces) == 1:
+        return found[0]
+    shaped = [((length, *like.shape), x) for length, x in (pieces[::-1] if reverse else pieces)]
+    parts = [repeated(0, shape, dtype, like) if x is None else value_of(x) for shape, x in shaped]
+    whole = CONCAT(*parts, 0)
+    if any(map(has_element_flags, found)):
+        flags = [flags_in_shape(x, shape, like) for shape, x in shaped]
+        return only_if(whole, CONCAT(*flags, 0), True)
     return only_if(whole, either(list(map(flag_of, found))), True)
 
 
 def _each_step(terms: Maybe, slices: Sequence[Tensor]) -> list[Any]:
-    """Derivatives of sequences, with a step's slices in place of their values."""
-    pairs = zip(spread(slices, present(terms)), terms, strict=True)
-    return [only_if(x, flag_of(term)) for x, term in pairs]
+    """Derivatives of sequences, with a step's slices in place of their `_sequences_of`."""
+    values = spread(slices, present(terms))
+    flags = iter(slices[sum(present(terms)) :])
+    return [
+        only_if(x, next(flags) if has_element_flags(term) else flag_of(term))
+        for x, term in zip(values, terms, strict=True)
+    ]
 
 
-def _values_of(terms: Maybe) -> list[Tensor]:
-    return [value_of(term) for term in terms if term is not None]
+def _sequences_of(terms: Maybe) -> list[Tensor]:
+    """The values of derivatives, and then the flags of those that have one for each element."""
+    values = [value_of(term) for term in terms if term is not None]
+    return values + [element_flags(term) for term in terms if has_element_flags(term)]
 
 
 def values_to_keep(body: Body, info: LoopInfo) -> list[int]:
@@ -150,6 +164,13 @@ class _Backward:
     def kinds(self, pattern: Pattern) -> tuple[list[int | None], Pattern]:
         return gradient_kinds(self.body, self.wanted, pattern + pattern_of(self.seeds))
 
+    def steps_differ(self, pattern: Pattern) -> bool:
+        """Whether only some steps may use their slices, as where vmap scans over the examples."""
+        if BY_ELEMENT in (seeded := pattern + pattern_of(self.seeds)):
+            return True
+        certain = tuple(ALWAYS if exists else NEVER for exists in seeded)
+        return SOMETIMES in self.info.parts(gradient_kinds(self.body, self.wanted, certain)[1])[1]
+
     def run(self, loop: Loop, segment: _Segment) -> None:
         body, info, captured = self.body, self.info, self.captured
         (_, _, kinds), (_, of_xs, exist) = map(info.parts, self.kinds(segment.before))
@@ -179,16 +200,17 @@ class _Backward:
 
         first = packed(self.by_carries, self.init, segment.before, widens=True)
         first += packed([None] * len(captured), captured, large, widens=True)
-        xs = [*self.xs, *self.kept.values(), *_values_of(self.seeds)]
+        xs = [*self.xs, *self.kept.values(), *_sequences_of(self.seeds)]
         last, outputs = segment.run(loop, step, first, xs, not info.reverse)
         self.by_carries = unpacked(last, segment.after)
-        for pieces, piece in zip(self.by_xs, unstacked(outputs, has_xs), strict=True):
+        by_step = SOMETIMES in has_xs and self.steps_differ(segment.before)
+        for pieces, piece in zip(self.by_xs, unstacked(outputs, has_xs, by_step), strict=True):
             pieces.append((length, piece))
         totals, rest = unpacked(last[width(segment.after) :], large), iter(outputs[width(has_xs) :])
-        flags = [next(rest).any() if exists == SOMETIMES else None for exists in stacked]
+        flags = [next(rest).any(0) if has_flag else None for has_flag in flagged(stacked)]
         for found, kind, total, live in zip(self.by_captured, kinds, totals, flags, strict=True):
             if total is not None:
-                found.append((value_of(total), flag_of(total)))
+                found.append((value_of(total), live_of(total)))
             elif kind == DENSE:
                 found.append((next(rest).sum(0), live))
             elif kind is not None:
@@ -243,7 +265,7 @@ def tangents(loop: Loop, inputs: Any, given: Maybe, body: Body, info: LoopInfo) 
             return following, packed(found[count:], results[count:], has_output)
 
         first = values + packed(moved, init, segment.before)
-        last, outputs = segment.run(loop, step, first, xs + _values_of(by_xs), info.reverse)
+        last, outputs = segment.run(loop, step, first, xs + _sequences_of(by_xs), info.reverse)
         for parts, piece in zip(pieces, unstacked(outputs, has_output), strict=True):
             parts.append((segment.length, piece))
         return last[:count], unpacked(last[count:], segment.after)

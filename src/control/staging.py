@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ..autodiff.callbacks import is_callback, last_results
+from ..autodiff.conditional import Conditional, live_of, masked, only_if, value_of
+from ..autodiff.element_flags import element_flags
 from ..autodiff.forward import Tangents
 from ..autodiff.streams import Stream
 from ..autodiff.tape import Tape
@@ -18,7 +20,15 @@ from ..core.dispatch import COPY, IDENTITY, Op
 from ..core.op import ANY_DTYPE, BY_DECOMPOSITION
 from ..core.operation import Operation
 from ..core.tensor import Tensor, Transformed, Variable, array_of
-from ..core.transform import CustomRule, Transform, active_transforms, as_tuple, attach, described
+from ..core.transform import (
+    CustomRule,
+    TakesFlags,
+    Transform,
+    active_transforms,
+    as_tuple,
+    attach,
+    described,
+)
 from ..core.typing import Attributes, Inputs, Results
 from ..graph.builder import GraphBuilder
 from ..graph.graph import Graph
@@ -27,7 +37,7 @@ from ..kernels.arrays.planning import planned
 from ..ops.basic import filled_like
 from ..ops.draws import ON_THE_STATE
 from ..tracing.plans import PlanCache
-from .marks import chosen, spread
+from .marks import chosen, present, spread
 
 _Made = TypeVar("_Made")
 _MOST_CACHED = 64
@@ -82,26 +92,35 @@ class Body(Graph):
 
 
 def _with_staged_rule(*arguments: Any) -> tuple[Tensor, ...]:
-    *tensors, body, name, count_given, has_gradient, count_outputs, count_inputs = arguments
+    *tensors, body, name, count_given, has_gradient, takes_flags, count_outputs, count_inputs = (
+        arguments
+    )
     outputs, rest = tensors[:count_outputs], tensors[count_outputs:]
     reads = rest[count_inputs:]
 
     def backward(g: Sequence[Any], outputs: Sequence[Any], _: object) -> list[Any]:
         pairs = zip(g, outputs, strict=True)
         seeds = [filled_like(y, 0) if each is None else each for each, y in pairs if y._is_float]
-        return spread(body(seeds + reads), has_gradient)
+        flags = list(map(element_flags, seeds)) if takes_flags else []
+        found: list[Any] = body([*map(masked, seeds), *flags, *reads])
+        if Conditional in map(type, g):
+            found = list(map(Conditional, found, found[sum(has_gradient) :]))
+        return spread(found, has_gradient)
 
-    rule = CustomRule(name, backward, count_given, is_staged=True)
+    rule = CustomRule(
+        name, TakesFlags(backward) if takes_flags else backward, count_given, is_staged=True
+    )
     return attach(rule, tuple(rest[:count_inputs]), tuple(map(IDENTITY, outputs)), reads)
 
 
 # Takes the outputs of a function with a custom gradient, its inputs, and what its rule reads. It
 # gives the outputs. The rule is a body, so a loop's derivatives can run it on any step's tensors.
+# If it `takes_flags`, the body's gradients are followed by their flags, going in and coming out.
 _CUSTOM = Op(
     "custom_gradient",
     lambda *arguments: tuple(arguments[: arguments[-2]]),
     "*tensors",
-    "body name count_given has_gradient count_outputs count_inputs",
+    "body name count_given has_gradient takes_flags count_outputs count_inputs",
     vjp=BY_DECOMPOSITION,
     decomposition=_with_staged_rule,
     dtypes=ANY_DTYPE,
@@ -186,6 +205,13 @@ class Staging(Transform):
             return outputs
         inner = Staging(self.name)
         g: Any = [inner.argument(y) if y._is_float else None for y in outputs]
+        arguments = [x for x in g if x is not None]
+        if takes_flags := isinstance(rule.backward, TakesFlags):
+            flags = spread(
+                [inner.argument(element_flags(y)) for y in outputs if y._is_float], present(g)
+            )
+            arguments += chosen(flags, present(g))
+            g = [only_if(x, live, True) for x, live in zip(g, flags, strict=True)]
         try:
             with changed(may_read=False), inner.active():
                 found = rule.backward(g, outputs, inputs[: rule.count_given])
@@ -193,10 +219,20 @@ class Staging(Transform):
             raise Unstageable from None
         if rule.sees_none or inner.stream.start is not None:
             raise Unstageable
-        has_gradient = tuple(each is not None for each in found)
+        has_gradient = present(found)
+        terms = chosen(found, has_gradient)
+        results = [*map(value_of, terms), *map(live_of, terms)] if takes_flags else terms
         with changed(recorders=()):
-            body, reads = inner.finish([x for x in g if x is not None], chosen(found, has_gradient))
-        attrs = body, rule.name, rule.count_given, has_gradient, len(outputs), len(inputs)
+            body, reads = inner.finish(arguments, results)
+        attrs = (
+            body,
+            rule.name,
+            rule.count_given,
+            has_gradient,
+            takes_flags,
+            len(outputs),
+            len(inputs),
+        )
         with self.outside():
             return as_tuple(self.rewrite(_CUSTOM, (*outputs, *inputs, *reads), attrs))
 

@@ -5,8 +5,9 @@ import pytest
 from assertions import assert_close
 
 import hotgrad as hg
-from hotgrad import linalg
-from hotgrad.autodiff.element_flags import ITEMS
+from hotgrad import linalg, nn
+from hotgrad.autodiff.conditional import TAKES_CONDITIONALS
+from hotgrad.autodiff.element_flags import ITEMS, is_linear
 from hotgrad.core.op import all_ops
 
 
@@ -21,6 +22,44 @@ def matrix(x):
 @hg.custom_gradient
 def product(x, w):
     return x @ w, lambda g: (g @ w.mT, x.mT @ g)
+
+
+def scanned(x, w, steps=4, **options):
+    def step(h, row):
+        h = hg.tanh(h @ w + hg.sqrt(row * row))
+        return h, h * row
+
+    last, rows = hg.scan(step, x[0], hg.tile(x, (steps // 4, 1)), **options)
+    return rows[-4:] + last
+
+
+def swapping(x, w):
+    return hg.scan(lambda pair, _: ((pair[1] * w, hg.sin(pair[0])), ()), (x, w), length=3)[0][0]
+
+
+def shared_branch(x, w):
+    return hg.cond(w[0, 0] > 0, lambda: hg.sin(x @ w), lambda: x * 2)
+
+
+def in_a_scan(layer):
+    return lambda x, w: hg.scan(lambda h, _: (hg.tanh(layer(h, w)), ()), x, length=2)[0]
+
+
+def lookup(x, w):
+    """It could fail, so vmap scans over the examples."""
+    ids = (x[1] > 1).astype("int64")
+    return hg.cond(x[1, 1] > 0, lambda: hg.embedding(ids, x * w).sum(), lambda: x.sum())
+
+
+def recurrent(kind):
+    hg.random.seed(0)
+    layer = kind(4, 4).to("float64")
+
+    def run(x, w):
+        made = layer(x * w)
+        return made[0] if isinstance(made, tuple) else made
+
+    return run
 
 
 # Each takes an example and a weight, both of shape (4, 4).
@@ -52,6 +91,26 @@ LAYERS = {
     "rope": lambda x, w: hg.rope(image(x * w), hg.arange(4)),
     "linear_cross_entropy": lambda x, w: hg.linear_cross_entropy(x, w, [0, 1, 2, 3]),
     "custom_gradient": product,
+    "scan": scanned,
+    "long_scan": lambda x, w: scanned(x, w, 16, reverse=True),
+    "scan_of_captured": lambda x, w: hg.scan(lambda h, row: (h * row + x, ()), w, w)[0],
+    "swapping_scan": swapping,
+    "shared_branch": shared_branch,
+    "branch_in_scan": in_a_scan(shared_branch),
+    "scan_in_branch": lambda x, w: hg.cond(w[0, 0] > 0, lambda: scanned(x, w), lambda: w),
+    "custom_gradient_in_scan": in_a_scan(product),
+    "branch_by_example": lookup,
+    "ctc_loss": lambda x, w: hg.ctc_loss(hg.log_softmax(x * w)[None], [[1, 2]], [4], [2]),
+    "spectrogram": lambda x, w: hg.spectrogram((x * w).flatten(), 8),
+    "glu": lambda x, w: nn.GLU()(x * w),
+    "statistics": lambda x, w: hg.cumsum(x * w, 1) + hg.median(x, 0) + hg.nan_to_num(x),
+    "adaptive_pool": lambda x, w: nn.AdaptiveAvgPool1d(3)(x * w),
+    "interpolate": lambda x, w: hg.interpolate(image(x * w), 6, mode="bilinear"),
+    "pos_weight": lambda x, w: hg.sigmoid_cross_entropy(x, hg.sigmoid(w), pos_weight=w[0] ** 2),
+    **{
+        kind.__name__: recurrent(kind)
+        for kind in (nn.RNN, nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell)
+    },
     "network": lambda x, w: hg.linear(hg.layer_norm(hg.gelu(hg.linear(x, w)), w[0]), w),
 }
 WEIGHT = np.random.default_rng(0).normal(size=(4, 4))
@@ -139,3 +198,18 @@ def test_a_custom_rule_is_not_taken_for_the_op_of_its_name():
 
 def test_the_table_names_real_ops():
     assert set(ITEMS) <= {op.name for op in all_ops()}
+
+
+def test_every_op_that_takes_a_batch_keeps_the_flags():
+    """Other ops run in parts or for one example at a time, and those parts keep them."""
+    for name in dir(hg):  # some ops are defined on first use
+        getattr(hg, name)
+    lacking = [
+        op.name
+        for op in all_ops()
+        if op.batch is not None
+        and (op.backward is not None or op.vjp is not None)
+        and not (op.jvp == "elementwise" or is_linear(op) or op in TAKES_CONDITIONALS)
+        and op.name not in ITEMS
+    ]
+    assert not lacking, "add these to ITEMS in autodiff/element_flags.py"
