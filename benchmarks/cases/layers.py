@@ -57,6 +57,7 @@ def _module(f, name):
     return getattr(import_module(f.__name__.partition(".")[0]).nn, name)()
 
 
+CLASS_WEIGHT = np.linspace(0.5, 2, 21, dtype=np.float32)
 PIXEL_LABELS = np.random.default_rng(0).integers(0, 21, (4, 96, 96))
 POS_WEIGHT = np.linspace(1, 3, 1000, dtype=np.float32)
 LABELS, DISTINCT = integers(1000, 1, 1000), np.arange(0, 1000, 2)
@@ -131,6 +132,16 @@ layer(
     [(4, 21, 96, 96)],
     lambda f, x: _module(f, "CrossEntropyLoss")(x, PIXEL_LABELS),
     lambda f, x: _module(f, "CrossEntropyLoss")(x, _as_torch(PIXEL_LABELS)),
+)
+layer(
+    "weighted_cross_entropy",
+    [(4, 21, 96, 96)],
+    lambda f, x: f.softmax_cross_entropy(
+        f.moveaxis(x, 1, -1), PIXEL_LABELS, weight=CLASS_WEIGHT, label_smoothing=0.1
+    ),
+    lambda f, x: f.cross_entropy(
+        x, _as_torch(PIXEL_LABELS), _as_torch(CLASS_WEIGHT), label_smoothing=0.1
+    ),
 )
 layer("cosine_similarity", [ROWS, ROWS], lambda f, a, b: f.cosine_similarity(a, b))
 layer("normalize", [ROWS], lambda f, x: f.normalize(x))

@@ -40,7 +40,13 @@ def softmax_cross_entropy(draw, name):
         )  # or a mean would be of nothing
         return np.where(hidden, np.array(ignored or 0, dtype), labels)
 
+    def ours(x, labels, weight, **more):
+        if as_images:  # the classes are the first axis in memory
+            x = hg.moveaxis(hg.moveaxis(x, -1, 0).flatten().reshape((classes, *rows)), 0, -1)
+        return hg.softmax_cross_entropy(x, labels, weight=weight, **more)
+
     *rows, classes = rows_of_logits(draw)
+    as_images = draw.chance(0.3)
     soft, dtype = draw.chance(0.25), draw.pick("int64", "int64", "int32", "uint8")
     ignored = None if soft else draw.maybe(255 if dtype == "uint8" else -1)
     labels = Operand(probabilities) if soft else Operand(class_numbers, differentiable=False)
@@ -51,9 +57,7 @@ def softmax_cross_entropy(draw, name):
         "label_smoothing": draw.pick(0.0, 0.0, 0.2),
     }
     return Case(
-        lambda x, labels, weight, **more: hg.softmax_cross_entropy(
-            x, labels, weight=weight, **more
-        ),
+        ours,
         reference,
         [real((*rows, classes), -4, 4), labels, weight],
         options,

@@ -220,8 +220,9 @@ class Staging(Transform):
         if rule.sees_none or inner.stream.start is not None:
             raise Unstageable
         has_gradient = present(found)
-        terms = chosen(found, has_gradient)
-        results = [*map(value_of, terms), *map(live_of, terms)] if takes_flags else terms
+        results = chosen(found, has_gradient)
+        if takes_flags:
+            results = [*map(value_of, results), *map(live_of, results)]
         with changed(recorders=()):
             body, reads = inner.finish(arguments, results)
         attrs = (

@@ -178,7 +178,36 @@ def test_under_two_vmaps(name, shared):
         assert_close(ours, right, 1e-10)
 
 
-@pytest.mark.parametrize("name", ["linear", "matmul", "layer_norm", "conv2d"])
+@pytest.mark.parametrize("steps", [2, 16])
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_layer_and_the_branch_may_be_in_a_scan(name, steps):
+    def example(x, w, cond, scan):
+        y = hg.sqrt(x)
+
+        def step(total, _):
+            made = LAYERS[name](y, w)
+            return cond(x[0, 0] > 0, lambda: hg.sin(made + total).mean(), lambda: total + 1), ()
+
+        return scan(step, w[0, 0], length=steps)[0]
+
+    def in_python(step, total, length):
+        for _ in range(length):
+            total = step(total, ())[0]
+        return total, ()
+
+    def batched(xs, w):
+        return hg.vmap(lambda x: example(x, w, hg.cond, hg.scan))(xs).sum()
+
+    def looped(xs, w):
+        return sum(example(x, w, lambda p, a, b: a() if p else b(), in_python) for x in xs)
+
+    each = (hg.grad(f, (0, 1))(examples(0), hg.tensor(WEIGHT)) for f in (batched, looped))
+    for found, right in zip(*each, strict=True):
+        assert np.isfinite(right.numpy()).all()
+        assert_close(found, right, 1e-9)
+
+
+@pytest.mark.parametrize("name", ["linear", "matmul", "layer_norm", "conv2d", "scan"])
 def test_a_nan_in_an_example_that_takes_the_branch_still_spreads(name):
     xs = examples(0).at[0, 1, 1].set(-1)
     by_weight = hg.grad(losses(LAYERS[name], hg.sqrt)[0], 1)(xs, hg.tensor(WEIGHT))

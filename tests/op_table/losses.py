@@ -130,6 +130,7 @@ ROWS = [
             Call(real(2, 3), fixed([1, 1], "int64"), ignore_index=1),
             Call(real(6, 4), index(4, 6), weight=positive(4)),
             Call(real(9, 4), index(4, 9), weight=positive(4), ignore_index=2, label_smoothing=0.1),
+            Call(real(3, 37), index(37, 3), weight=positive(37), label_smoothing=0.3),
             Call(real(4, 5), probabilities(4, 5)),
             Call(real(4, 5), probabilities(4, 5), label_smoothing=0.3, reduction="none"),
             Call(real(2, 19, 3), probabilities(2, 19, 3), label_smoothing=0.3),

@@ -1,6 +1,7 @@
 """The losses of `nn`, beside PyTorch's."""
 
 import pickle
+from itertools import product
 
 import numpy as np
 import pytest
@@ -185,6 +186,59 @@ def test_a_masked_class_of_no_probability_in_many_short_rows():
     value, gradient = hg.value_and_grad(nn.CrossEntropyLoss())(hg.asarray(x), chances)
     assert value.item() == pytest.approx(np.log(2))
     np.testing.assert_allclose(gradient * 40, np.tile([0.25, 0, -0.25], (40, 1)))
+
+
+def as_rows(x):
+    """PyTorch's sums over many classes are more accurate in this layout."""
+    return x.double().movedim(1, -1).reshape(-1, x.shape[1]).contiguous()
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("classes_last", [False, True])
+@pytest.mark.parametrize("shape", [(3, 2, 5, 7), (1, 21, 16), (2, 150, 19, 23), (2, 1024, 70)])
+def test_cross_entropy_of_images_in_either_layout(shape, classes_last, dtype, wrap):
+    rng, classes = np.random.default_rng(0), shape[1]
+    x, chances = 3 * numbers(rng, shape).astype(dtype), probabilities(rng, shape).astype(dtype)
+    if classes_last:
+        x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+    chosen = rng.integers(0, classes, (shape[0], *shape[2:]))
+    chosen.flat[1::4] = -100
+    scales, weight = rng.random(chosen.shape).astype(dtype), rng.random(classes).astype(dtype)
+    spoiled = x.copy("K")
+    np.moveaxis(spoiled, 1, -1)[chosen == -100] = np.nan  # an ignored pixel counts for nothing
+    tolerance = 100 * np.finfo(dtype).eps
+    for targets, weights, smoothing in product((chosen, chances), (None, weight), (0.0, 0.2)):
+        options = {"reduction": "none", "label_smoothing": smoothing}
+        ours, exact = nn.CrossEntropyLoss(weights, **options), torch.tensor(x).double()
+        expected = torch.nn.functional.cross_entropy(
+            as_rows(exact.requires_grad_()),
+            torch.tensor(chosen).flatten() if targets is chosen else as_rows(torch.tensor(chances)),
+            None if weights is None else torch.tensor(weights).double(),
+            **options,
+        ).reshape(chosen.shape)
+        expected.backward(torch.tensor(scales).double())
+
+        @wrap
+        def both(x, targets, scales, ours=ours):
+            with hg.GradientTape() as tape:
+                tape.watch(x)
+                losses = ours(x, targets)
+                total = (losses * scales).sum()
+            return losses, tape.gradient(total, x)
+
+        given = [hg.asarray(y) for y in (spoiled if targets is chosen else x, targets, scales)]
+        both(*given)
+        for found, right in zip(both(*given), (expected.detach(), exact.grad), strict=True):
+            np.testing.assert_allclose(found, right, tolerance, tolerance / 10)
+
+
+@pytest.mark.parametrize("options", [{}, {"weight": WEIGHT, "label_smoothing": 0.1}])
+def test_a_bad_label_in_an_image_is_named(options):
+    chosen = np.zeros((2, 5, 5), np.int64)
+    chosen[1, 4, 3] = CLASSES
+    with pytest.raises(ValueError, match="label 4 in row 48"):
+        nn.CrossEntropyLoss(**options)(hg.ones((2, CLASSES, 5, 5)), chosen)
 
 
 def test_pos_weight_at_large_logits():

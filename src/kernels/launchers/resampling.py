@@ -75,15 +75,24 @@ def taps_of(resize: Resize, dtype: DTypeLike) -> Taps:
     return Taps(np.stack([first, counts], 1), weights.astype(dtype))
 
 
+@functools.lru_cache(maxsize=128)
+def _tables(down: Resize, across: Resize, dtype: np.dtype[Any]) -> tuple[int, int, list[Array]]:
+    """The result's height and width, and the kernel's tables if it has anything to do."""
+    axes = (down, across) if down.outputs and across.outputs else ()
+    tables = [from_numpy(table) for axis in axes for table in taps_of(axis, dtype)]
+    return down.outputs, across.outputs, tables
+
+
 def unchanged(length: int) -> Resize:
     return Resize("nearest", length, length, 1.0)
 
 
 def _mixed(x: Array, down: Resize, across: Resize) -> Array:
     """With channels last, which the kernel takes a vector at a time."""
-    out = empty((x.shape[0], down.outputs, across.outputs, x.shape[3]), x.dtype)
+    shape, dtype = x.shape, x.dtype
+    height, width, tables = _tables(down, across, dtype)
+    out = empty((shape[0], height, width, shape[3]), dtype)
     if out.size:
-        tables = (from_numpy(table) for axis in (down, across) for table in taps_of(axis, x.dtype))
         _RESAMPLE(out, contiguous(x), *tables, op_name="interpolate")
     return out
 
@@ -103,10 +112,10 @@ def _mixed_across(x: Array, across: Resize) -> Array:
 def resample(x: Array, down: Resize, across: Resize) -> Array:
     """A few channels would leave most lanes idle, so those take one axis at a time."""
     batch, channels, height, width = x.shape
-    images, is_planar = permute(x, (0, 2, 3, 1)), x.contiguous
-    if not x.size or channels > _FEW_CHANNELS or min(height, down.outputs) == 1:
+    images = permute(x, (0, 2, 3, 1))
+    if height == 1 or channels > _FEW_CHANNELS or down.outputs == 1 or not x.size:
         return channels_first(_mixed(images, down, across))
-    if is_planar:
+    if is_planar := x.contiguous:
         images = reshape(x, (batch * channels, height, width, 1))
     if down.outputs < height:  # going across costs more, so it gets the smaller image
         out = contiguous(_mixed_across(_mixed_down(images, down), across))

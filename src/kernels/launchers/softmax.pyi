@@ -11,3 +11,9 @@ def loss_options(ignore_index: object, label_smoothing: object) -> tuple[int | N
 def cross_entropy(
     logits: Array, labels: Array, ignore_index: int | None, smoothing: float
 ) -> tuple[Array, Array]: ...
+def cross_entropy_in_any_layout(
+    logits: Array, labels: Array, ignore_index: int | None, smoothing: float
+) -> tuple[Array, Array]: ...
+def weighted_cross_entropy(
+    logits: Array, labels: Array, weight: Array, ignore_index: int | None, smoothing: float
+) -> tuple[Array, Array]: ...

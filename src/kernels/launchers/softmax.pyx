@@ -3,7 +3,7 @@ from ..arrays.array cimport Array, is_dense, new_array, new_array_like, same_sha
 from .._call cimport BOOL, Layout, Settings, is_float
 from .elementwise cimport contiguous, copy, filled
 from ..arrays.launch cimport Kernel, launch
-from .views cimport merged_rows, move_axis
+from .views cimport merged_rows, move_axis, reshape
 from ..cpu.loss.softmax_call cimport *
 
 import numbers
@@ -16,7 +16,8 @@ def bad_label(name, label, row, classes, _):
 
 cdef Kernel KERNEL = Kernel("softmax", "softmax", explain=bad_label)
 cdef Kernel SHARING = Kernel("softmax", "shares")
-cdef Kernel COLUMNS = Kernel("softmax", "columns")
+cdef Kernel WEIGHTING = Kernel("softmax", "weighted", explain=bad_label)
+cdef Kernel COLUMNS = Kernel("softmax", "columns", explain=bad_label)
 cdef str NAME = "softmax_cross_entropy"
 LONGEST_SHARED = SHORT_ROW
 
@@ -53,6 +54,20 @@ cdef Array output_for(Array x):
     return new_array(x.layout.dtype, x.layout.ndim, x.layout.shape)
 
 
+cdef Array dense_output(Array x):
+    """With the layout of `x`, which is dense."""
+    if x.donated:
+        x.donated = False
+        return x
+    return new_array_like(x.layout.dtype, x.layout.ndim, x.layout.shape, x.layout.strides)
+
+
+cdef tuple as_columns(Array x):
+    """The shape and strides of a dense array as three axes, with its last one in the middle."""
+    classes, inner = x.layout.shape[x.layout.ndim - 1], x.layout.strides[x.layout.ndim - 1]
+    return (x.layout.size // (classes * inner), classes, inner), (classes * inner, inner, 1)
+
+
 cdef int run(str name, int kind, Array out, Array x, Array values) except -1:
     cdef Settings settings
     settings.softmax.kind, settings.softmax.label_smoothing = kind, 0
@@ -76,14 +91,11 @@ def softmax_in_any_layout(Array x not None, bint logarithm):
         and is_dense(layout)
     ):
         return softmax(x, logarithm)
-    cdef Array out = x
-    if not x.donated:
-        out = new_array_like(layout.dtype, layout.ndim, layout.shape, layout.strides)
-    x.donated = False
-    view = (layout.size // (classes * inner), classes, inner), (classes * inner, inner, 1)
+    out, view = dense_output(x), as_columns(x)
     settings.softmax.kind = LOG_SOFTMAX if logarithm else SOFTMAX
     settings.softmax.label_smoothing = 0
-    launch(COLUMNS, "softmax", layout.dtype, (out.view(*view), x.view(*view)), &settings)
+    operands = out.view(*view), x.view(*view), None, None
+    launch(COLUMNS, "softmax", layout.dtype, operands, &settings)
     return out
 
 
@@ -125,11 +137,11 @@ cpdef tuple loss_options(object ignore_index, object label_smoothing):
     return ignore_index, smoothing
 
 
-cpdef tuple cross_entropy(Array logits, Array labels, object ignore_index, double smoothing):
-    """The loss of each row, and its gradient. Probabilities have the logits' dtype."""
+cdef int set_up_loss(
+    Settings* settings, Array logits, Array labels, object ignore_index, double smoothing
+) except -1:
     cdef Layout rows = logits.layout
     cdef bint soft = is_float(labels.layout.dtype)
-    cdef Settings settings
     if rows.ndim == 0 or rows.shape[rows.ndim - 1] == 0:
         raise ValueError(f"{NAME}: logits of shape {logits.shape} have no classes")
     if labels.layout.dtype == BOOL:
@@ -146,11 +158,75 @@ cpdef tuple cross_entropy(Array logits, Array labels, object ignore_index, doubl
     settings.softmax.has_ignore_index = ignore_index is not None
     settings.softmax.ignore_index = 0 if ignore_index is None else ignore_index
     settings.softmax.label_smoothing = smoothing
+    return 0
+
+
+cdef Array flat_labels(Array labels):
+    cdef bint soft = is_float(labels.layout.dtype)
     cdef Array flat = merged_rows(labels, soft)
     if flat is None:
         flat = merged_rows(copied_probabilities(labels) if soft else contiguous(labels), soft)
-    cdef Array loss = new_array(rows.dtype, rows.ndim, rows.shape), backprop = output_for(logits)
-    launch(
-        KERNEL, NAME, rows.dtype, (backprop, dense_rows(logits, backprop), loss, flat), &settings
-    )
+    return flat
+
+
+cdef int outer_class_axis(Array logits) except -2:
+    """Where the classes were in a row-major array, if that suits the kernel for columns, or -1."""
+    cdef const Layout* layout = &logits.layout
+    cdef int last = layout.ndim - 1, axis
+    if (
+        last < 1 or not layout.size or layout.strides[last] < FEWEST_COLUMNS
+        or not 1 < layout.shape[last] <= LONGEST_COLUMN
+    ):
+        return -1
+    for axis in range(last):
+        if move_axis(logits, last, axis).layout.contiguous:
+            return axis
+    return -1
+
+
+cdef tuple losses_of(
+    Array logits, Array labels, Array weight, object ignore_index, double smoothing, int axis
+):
+    """`axis` is that of `outer_class_axis`, and `weight` may be None."""
+    cdef const Layout* layout = &logits.layout
+    cdef int last = layout.ndim - 1
+    cdef Settings settings
+    set_up_loss(&settings, logits, labels, ignore_index, smoothing)
+    cdef bint soft = settings.softmax.kind == PROBABILITIES
+    cdef Array loss = new_array(layout.dtype, last, layout.shape), backprop
+    cdef Kernel kernel = KERNEL
+    if weight is not None:
+        if soft or weight.shape != (layout.shape[last],):
+            raise ValueError(f"{NAME}: it takes integer labels, and a weight for each class")
+        kernel, settings.softmax.kind, weight = WEIGHTING, WEIGHTED, contiguous(weight)
+    if axis < 0:
+        labels, backprop = flat_labels(labels), output_for(logits)
+        operands = backprop, dense_rows(logits, backprop), loss, labels
+    else:
+        kernel, backprop, view = COLUMNS, dense_output(logits), as_columns(logits)
+        labels = reshape(move_axis(labels, last, axis), view[0]) if soft else flat_labels(labels)
+        operands = backprop.view(*view), logits.view(*view), loss, labels
+    if weight is not None:
+        operands += (weight,)
+    launch(kernel, NAME, layout.dtype, operands, &settings)
     return loss, backprop
+
+
+cpdef tuple cross_entropy(Array logits, Array labels, object ignore_index, double smoothing):
+    """The loss of each row, and its gradient. Probabilities have the logits' dtype."""
+    return losses_of(logits, labels, None, ignore_index, smoothing, -1)
+
+
+def cross_entropy_in_any_layout(
+    Array logits not None, Array labels not None, object ignore_index, double smoothing
+):
+    """Where the classes are an outer axis in memory, the gradient keeps that layout."""
+    return losses_of(logits, labels, None, ignore_index, smoothing, outer_class_axis(logits))
+
+
+def weighted_cross_entropy(
+    Array logits not None, Array labels not None, Array weight not None, object ignore_index,
+    double smoothing,
+):
+    """The same, with integer labels and a weight of the logits' dtype for each class."""
+    return losses_of(logits, labels, weight, ignore_index, smoothing, outer_class_axis(logits))

@@ -13,7 +13,7 @@ from ...core.typing import TensorLike
 from ...kernels.launchers import softmax as _softmax
 from ...kernels.launchers.indexing import REFUSED
 from ..arguments import integer, named, real
-from ..basic import BROADCAST, RESHAPE
+from ..basic import BROADCAST, RESHAPE, SUM_TO
 from ..formulas import fma, formula
 from ..host import refuse
 from ..linalg.matrix_products import BROADCAST_MUL
@@ -100,7 +100,7 @@ def _cross_entropy_in_ops(
 # Each gives the rows' losses and `backprop`, their gradient, which is differentiable too.
 CROSS_ENTROPY = Op(
     _NAME,
-    _softmax.cross_entropy,
+    _softmax.cross_entropy_in_any_layout,
     "logits labels",
     "ignored smoothing",
     backward=_class_rule,
@@ -111,13 +111,70 @@ CROSS_ENTROPY = Op(
 )
 _WITH_PROBABILITIES = Op(
     "cross_entropy_of_probabilities",
-    _softmax.cross_entropy,
+    _softmax.cross_entropy_in_any_layout,
     "logits labels",
     "ignored smoothing",
     label=_NAME,
     backward=_probability_rule,
     decomposition=_cross_entropy_in_ops,
     batch=with_leading_axis,
+)
+
+
+def _kept(labels: Tensor, ignored: int | None) -> Tensor:
+    labels = labels.astype("int64")
+    return labels >= 0 if ignored is None else labels != ignored
+
+
+def _weights_of(labels: Tensor, kept: Tensor, weight: Tensor) -> Tensor:
+    return where(kept, take(weight, where(kept, labels.astype("int64"), 0)), 0)
+
+
+def _weighted_rule(
+    needs: Any,
+    g: Any,
+    out: Any,
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor,
+    ignored: Any,
+    smoothing: float,
+) -> list[Any]:
+    if g[1] is None and not needs[2]:
+        return [BROADCAST_MUL(_column(g[0]), out[1]), None, None]
+    kept = _column(_kept(labels, ignored))
+    hits = (_column(labels) == arange(weight.size)).astype(logits.dtype)
+    shares = where(kept, _smoothed(hits, smoothing), 0)
+    given = where(kept, logits, 0), shares * weight
+    by_logits, by_targets = _probability_rule(needs[::2], g, out, *given, 0.0)
+    by_weight = SUM_TO(where(kept, by_targets, 0) * shares, weight.shape) if needs[2] else None
+    return [by_logits, None, by_weight]
+
+
+def _weighted_in_two_passes(
+    logits: Tensor, labels: Tensor, weight: Tensor, ignored: int | None, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    losses, slopes = CROSS_ENTROPY(logits, labels, ignored, 0.0)
+    kept = _kept(labels, ignored)
+    own = _weights_of(labels, kept, weight) * (1 - smoothing)
+    evenly = BROADCAST(weight * (smoothing / weight.size), logits.shape)
+    spread, more = _WITH_PROBABILITIES(where(_column(kept), logits, 0), evenly, None, 0.0)
+    return (
+        STRONG_MULTIPLY(losses, own) + where(kept, spread, 0),
+        where(_column(kept), _column(own) * slopes + more, 0),
+    )
+
+
+# With smoothing, every class's weight counts in each row, so it cannot be applied afterwards.
+_WEIGHTED = Op(
+    "weighted_cross_entropy",
+    _softmax.weighted_cross_entropy,
+    "logits labels weight",
+    "ignored smoothing",
+    label=_NAME,
+    backward=_weighted_rule,
+    decomposition=_weighted_in_two_passes,
+    can_fail=True,
 )
 
 
@@ -304,20 +361,19 @@ def softmax_cross_entropy(
         return reduced(
             _NAME, _WITH_PROBABILITIES(logits, targets, ignored, smoothing)[0], reduction
         )
-    losses = CROSS_ENTROPY(logits, targets, ignored, smoothing if weight is None else 0.0)[0]
-    if weight is None and (ignored is None or reduction != "mean"):
-        return reduced(_NAME, losses, reduction)
-    targets = targets.astype("int64")
-    kept = targets >= 0 if ignored is None else targets != ignored
     if weight is None:
-        return reduced(_NAME, losses, reduction, kept.astype(logits.dtype))
-    weights = where(kept, take(weight, where(kept, targets, 0)), 0)
-    losses = STRONG_MULTIPLY(losses, weights)
+        losses = CROSS_ENTROPY(logits, targets, ignored, smoothing)[0]
+        if ignored is None or reduction != "mean":
+            return reduced(_NAME, losses, reduction)
+        return reduced(_NAME, losses, reduction, _kept(targets, ignored).astype(logits.dtype))
     if smoothing:
-        evenly = BROADCAST(weight / weight.size, logits.shape)
-        spread = _WITH_PROBABILITIES(where(_column(kept), logits, 0), evenly, None, 0.0)[0]
-        losses = (1 - smoothing) * losses + smoothing * where(kept, spread, 0)
-    return reduced(_NAME, losses, reduction, weights)
+        losses = _WEIGHTED(logits, targets, weight, ignored, smoothing)[0]
+    else:
+        losses = CROSS_ENTROPY(logits, targets, ignored, 0.0)[0]
+    weights = _weights_of(targets, _kept(targets, ignored), weight)
+    return reduced(
+        _NAME, losses if smoothing else STRONG_MULTIPLY(losses, weights), reduction, weights
+    )
 
 
 def _check_same_shape(name: str, prediction: Tensor, target: Tensor) -> None:

@@ -20,6 +20,7 @@ from ..conversion import tensor
 from ..host import is_exporting
 from ..math.arithmetic import STRONG_MULTIPLY
 from ..math.reductions import mean
+from ..remembering import remembered
 from ..shape.creation import add_n
 from ..shape.indexing import take
 from ..shape.manipulation import expand_dims, squeeze, stack
@@ -152,21 +153,28 @@ def adaptive_avg_pool2d(x: TensorLike, size: Shape) -> Tensor:
     return RESAMPLE(x, *resizes) if x.ndim == 4 else RESAMPLE(x[None], *resizes)[0]
 
 
+@remembered
+def _as_lines(shape: tuple[int, ...], size: int) -> tuple[Shape, Resize, Resize, Shape]:
+    """The shape of signals as images of one line, how those change, and the result's shape."""
+    *leading, length = shape
+    images = (*(1, *leading)[-2:], 1, length)
+    return images, unchanged(1), Resize("average", length, size, length / size), (*leading, size)
+
+
 def adaptive_avg_pool1d(name: str, x: TensorLike, size: int) -> Tensor:
     """The means of `size` windows that cover the last axis evenly."""
     x = as_float(name, x)
-    if x.ndim not in (2, 3) or not 1 <= x.shape[-1] <= _LONGEST or size > _LONGEST:
-        raise ValueError(f"{name}: cannot pool shape {x.shape} as (batch, channels, {size})")
-    *leading, length = x.shape
+    shape = x.shape
+    if len(shape) not in (2, 3) or not 1 <= (length := shape[-1]) <= _LONGEST or size > _LONGEST:
+        raise ValueError(f"{name}: cannot pool shape {shape} as (batch, channels, {size})")
     if size == 1:
         return mean(x, -1, keepdims=True)
     # These two ways avoid the kernel's copy with the channels last.
     if length % size == 0:
-        return mean(RESHAPE(x, (*leading, size, length // size)), -1)
+        return mean(RESHAPE(x, (*shape[:-1], size, length // size)), -1)
     # An export must have the same ops for every size of batch.
     if length >= _LONG_WINDOW * size and not is_exporting() and x.size >= _LARGE_WINDOW * size:
         windows = [slice(at * length // size, -(-(at + 1) * length // size)) for at in range(size)]
         return stack([mean(x[..., window], -1) for window in windows], -1)
-    images = RESHAPE(x, (*(1, *leading)[-2:], 1, length))
-    pooled = RESAMPLE(images, unchanged(1), Resize("average", length, size, length / size))
-    return RESHAPE(pooled, (*leading, size))
+    images, down, across, pooled = _as_lines(shape, size)
+    return RESHAPE(RESAMPLE(RESHAPE(x, images), down, across), pooled)

@@ -72,8 +72,8 @@ def test_a_plateau_lowers_the_rate_of_a_replayed_step(traced, driver_calls):
 
 def test_the_loss_modules_on_images(traced):
     rng, results = np.random.default_rng(0), []
-    x, chances = rng.random((2, 2, 3, 2, 3), np.float32)
-    labels, weight = rng.choice([-100, 0, 1, 2], (2, 2, 3)), np.float32([1, 2, 3])
+    x, chances = rng.random((2, 2, 3, 6, 3), np.float32)
+    labels, weight = rng.choice([-100, 0, 1, 2], (2, 6, 3)), np.float32([1, 2, 3])
     for device in "cpu", "cuda":
         classes = hg.nn.CrossEntropyLoss(weight, label_smoothing=0.1).to(device)
         others = [hg.nn.CrossEntropyLoss(), hg.nn.MSELoss(), hg.nn.SmoothL1Loss(beta=0.3)]

@@ -18,6 +18,17 @@ def test_the_pool_poisons_a_buffer_each_time_that_it_hands_it_out():
             assert np.isnan(gpu.download(planned((50,), np.dtype("float32")))).all()
 
 
+def test_an_array_on_the_host_has_no_address():
+    from hotgrad.kernels.arrays.array import from_numpy
+    from hotgrad.kernels.cuda.runtime.gpu import gpu_at
+
+    array = from_numpy(np.ones(3))
+    with gpu_at(0) as gpu:
+        with pytest.raises(RuntimeError, match="on the host"):
+            gpu.address(array)
+        assert gpu.download(gpu.resident(array)).tolist() == [1, 1, 1]
+
+
 @pytest.mark.parametrize("inner", [checks.plain, checks.replayed])
 @pytest.mark.parametrize(("width", "order"), [(1, "C"), (3, "C"), (3, "F")])
 def test_forward_mode_and_second_order_skip_the_padding_id(width, order, inner):

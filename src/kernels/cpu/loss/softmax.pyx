@@ -1,7 +1,7 @@
 """Softmax, its logarithm, logsumexp, and cross-entropy with its gradient, over dense rows.
 
-Operands: the output rows, the input rows (which may be the output's), a value for each row, and
-the labels. The output is row-major. A kind that has no use for an operand goes without it.
+Operands: the output rows, the input rows (which may be the output's), a value for each row, the
+labels and the weights. The output is row-major. A kind goes without the operands it has no use for.
 """
 from libc.stdint cimport int32_t, uint8_t
 
@@ -19,12 +19,18 @@ cdef enum:
     RUN = 2048  # elements between two additions in double
     HUGE_ROW = 65536  # from here, a few rows are each shared among threads
     SEGMENTS = 64
+    MOST_TILES = 16  # of groups of columns, at a time
+    TILED = 2048  # the most classes times tiles. The launcher gives fewer classes than this
 
 # What a stretch of a row comes to. Its exponentials are taken relative to `top`.
 cdef struct Summary:
     double top
     double total
     double spread  # the sum of the logits less `top`, for label smoothing
+
+
+cdef inline bint has_classes(const Call* call) noexcept nogil:
+    return call.settings.softmax.kind == CLASSES or call.settings.softmax.kind == WEIGHTED
 
 
 cdef inline int64_t label_at(const Call* call, int64_t row) noexcept nogil:
@@ -255,7 +261,8 @@ cdef inline void short_lanes(
     cdef int64_t classes = call.layouts[LOGITS].shape[1], c
     cdef real smoothing = call.settings.softmax.label_smoothing
     cdef vec zero = splat(0), top = splat(-libm.INFINITY), total = zero, spread = zero
-    cdef vec picked = zero, number = zero, earlier = zero, shifted, factor, offset
+    cdef vec picked = zero, number = zero, earlier = zero, earlier_spread = zero
+    cdef vec shifted, factor, offset
     for c in range(classes):
         top = larger(load(tile + c * GROUP), top)
     if kind == LOGSUMEXP:
@@ -274,7 +281,8 @@ cdef inline void short_lanes(
         total += factor
         if c % SHORT_ROW == SHORT_ROW - 1:  # a sum in two stages rounds less
             earlier, total = earlier + total, zero
-    total += earlier
+            earlier_spread, spread = earlier_spread + spread, zero
+    total, spread = total + earlier, spread + earlier_spread
     if kind == LOGSUMEXP:
         store(values, offset + vlog(total))
         return
@@ -298,27 +306,59 @@ cdef inline void short_lanes(
 
 
 cdef inline void soft_lanes(
-    const Call* call, real* tile, real* targets, real* values
+    const Call* call, real* tile, real* targets, real* values, vec labels, int kind
 ) noexcept nogil:
-    """`soft_rows` with a row in each lane. The targets are laid out like the tile."""
+    """`soft_rows` with a row in each lane. Probabilities are laid out like the tile."""
     cdef int64_t classes = call.layouts[LOGITS].shape[1], c
     cdef double smoothing = call.settings.softmax.label_smoothing
     cdef vec zero = splat(0), top = splat(-libm.INFINITY), total = zero, mass = zero, gap = zero
     cdef vec kept = splat(1 - smoothing), even = splat(smoothing / classes), shifted, target
+    cdef vec totals = zero, masses = zero, gaps = zero, number = zero
+    cdef const real* weights = <real*>call.data[WEIGHTS] if kind == WEIGHTED else NULL
+    cdef mask counts = less_equal(zero, labels)
     for c in range(classes):
         top = larger(load(tile + c * GROUP), top)
     for c in range(classes):
-        shifted, target = load(tile + c * GROUP) - top, fma(load(targets + c * GROUP), kept, even)
+        shifted = load(tile + c * GROUP) - top
+        if kind == WEIGHTED:
+            target = select(equal(number, labels), kept + even, even) * splat(weights[c])
+            number += splat(1)
+        else:
+            target = fma(load(targets + c * GROUP), kept, even)
         mass += target
         gap -= select(equal(target, zero), zero, target * shifted)
         shifted = vexp_nonpositive(shifted)
         total += shifted
         store(tile + c * GROUP, shifted)
         store(targets + c * GROUP, target)
-    store(values, fma(mass, vlog(total), gap))
+        if c % SHORT_ROW == SHORT_ROW - 1:
+            totals, masses, gaps = totals + total, masses + mass, gaps + gap
+            total = mass = gap = zero
+    total, mass, gap = totals + total, masses + mass, gaps + gap
+    store(values, select(counts, fma(mass, vlog(total), gap), zero))
     mass = mass / total
     for c in range(classes):
-        store(tile + c * GROUP, fma(load(tile + c * GROUP), mass, -load(targets + c * GROUP)))
+        shifted = fma(load(tile + c * GROUP), mass, -load(targets + c * GROUP))
+        store(tile + c * GROUP, select(counts, shifted, zero) if kind == WEIGHTED else shifted)
+
+
+cdef inline void any_lanes(
+    const Call* call, real* tile, real* targets, real* values, const real* labels
+) noexcept nogil:
+    """The common kinds each get code of their own."""
+    cdef int kind = call.settings.softmax.kind
+    if kind == CLASSES:
+        short_lanes(call, tile, values, load(labels), CLASSES)
+    elif kind == PROBABILITIES:
+        soft_lanes(call, tile, targets, values, splat(0), PROBABILITIES)
+    elif kind == WEIGHTED:
+        soft_lanes(call, tile, targets, values, load(labels), WEIGHTED)
+    elif kind == SOFTMAX:
+        short_lanes(call, tile, values, splat(0), SOFTMAX)
+    elif kind == LOG_SOFTMAX:
+        short_lanes(call, tile, values, splat(0), LOG_SOFTMAX)
+    else:
+        short_lanes(call, tile, values, splat(0), kind)
 
 
 cdef inline void gather_group(
@@ -339,7 +379,7 @@ cdef inline void gather_group(
 
 
 cdef void short_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    cdef int64_t classes = call.layouts[LOGITS].shape[1], group, row, rows, i
+    cdef int64_t classes = call.layouts[LOGITS].shape[1], group, row, rows, i, at
     cdef int kind = call.settings.softmax.kind
     cdef real tile[SHORT_ROW * GROUP]
     cdef real targets[SHORT_ROW * GROUP]
@@ -352,51 +392,80 @@ cdef void short_rows(const Call* call, int64_t first, int64_t end, char* scratch
         gather_group(call, tile, LOGITS, row, rows)
         if kind == PROBABILITIES:
             gather_group(call, targets, LABELS, row, rows)
-        for i in range(GROUP if kind == CLASSES else 0):
+        for i in range(GROUP if has_classes(call) else 0):
             labels[i] = <int>class_of(call, row + i) if i < rows else 0
         for i in range(ceil_div(rows, LANES)):
-            if kind == CLASSES:
-                short_lanes(
-                    call, tile + i * LANES, values + i * LANES, load(labels + i * LANES), CLASSES
-                )
-            elif kind == PROBABILITIES:
-                soft_lanes(call, tile + i * LANES, targets + i * LANES, values + i * LANES)
-            else:
-                short_lanes(call, tile + i * LANES, values + i * LANES, splat(0), kind)
+            at = i * LANES
+            any_lanes(call, tile + at, targets + at, values + at, labels + at)
         if call.data[VALUES]:
             copy_line(<real*>call.data[VALUES] + row, values, 1, rows)
         if call.data[OUTPUT]:
             copy_block(<real*>call.data[OUTPUT] + row * classes, classes, &result, rows, classes)
 
 
+cdef inline real* place_in_tiles(real* tiles, int64_t classes, int64_t column) noexcept nogil:
+    """Each group of columns has a tile."""
+    return tiles + column // GROUP * GROUP * classes + column % GROUP
+
+
+cdef inline void gather_columns(
+    const Call* call, real* tiles, int operand, int64_t image, int64_t column, int64_t count
+) noexcept nogil:
+    cdef const int64_t* steps = call.layouts[operand].strides
+    cdef const real* x = <real*>call.data[operand] + image * steps[0] + column * steps[2]
+    cdef int64_t classes = call.layouts[LOGITS].shape[1], c, i, at
+    cdef vec lanes
+    for c in range(classes):
+        for i in range(ceil_div(count, LANES)):
+            at = i * LANES
+            lanes = read_lanes(x + c * steps[1] + at * steps[2], steps[2], min(count - at, LANES))
+            store(place_in_tiles(tiles, classes, at) + c * GROUP, lanes)
+
+
+cdef inline int64_t columns_at_once(const Call* call) noexcept nogil:
+    """A few classes stay in the first-level cache. Many are read in longer runs, to prefetch."""
+    cdef int64_t classes = call.layouts[LOGITS].shape[1]
+    return GROUP * min(MOST_TILES, (SHORT_ROW if classes <= SHORT_ROW else TILED) // classes)
+
+
 cdef void some_columns(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
     cdef int64_t classes = call.layouts[LOGITS].shape[1], inner = call.layouts[LOGITS].shape[2]
-    cdef int64_t groups = ceil_div(inner, GROUP), group, at, count, c, i
-    cdef real* tile = <real*>scratch
-    for group in range(first, end):
-        at = group // groups * classes * inner + group % groups * GROUP
-        x, out = <real*>call.data[LOGITS] + at, <real*>call.data[OUTPUT] + at
-        count = min(GROUP, inner - group % groups * GROUP)
+    cdef int64_t width = columns_at_once(call), strips = ceil_div(inner, width)
+    cdef int64_t strip, image, column, row, count, c, i, at
+    cdef int kind = call.settings.softmax.kind
+    cdef real* tiles = <real*>scratch
+    cdef real labels[GROUP * MOST_TILES]
+    cdef real values[GROUP * MOST_TILES]
+    for strip in range(first, end):
+        image, column = strip // strips, strip % strips * width
+        row, count = image * inner + column, min(width, inner - column)
+        gather_columns(call, tiles, LOGITS, image, column, count)
+        if kind == PROBABILITIES:
+            gather_columns(call, tiles + classes * width, LABELS, image, column, count)
+        for i in range(width if has_classes(call) else 0):
+            labels[i] = <int>class_of(call, row + i) if i < count else 0
+        for i in range(ceil_div(count, LANES)):
+            at = i * LANES
+            tile = place_in_tiles(tiles, classes, at)
+            any_lanes(call, tile, tile + classes * width, values + at, labels + at)
+        if call.data[VALUES]:
+            copy_line(<real*>call.data[VALUES] + row, values, 1, count)
+        out = <real*>call.data[OUTPUT] + image * classes * inner + column
         for c in range(classes):
             for i in range(ceil_div(count, LANES)):
-                store(
-                    tile + c * GROUP + i * LANES,
-                    load_some(x + c * inner + i * LANES, count - i * LANES),
-                )
-        for i in range(ceil_div(count, LANES)):
-            if call.settings.softmax.kind == SOFTMAX:
-                short_lanes(call, tile + i * LANES, NULL, splat(0), SOFTMAX)
-            else:
-                short_lanes(call, tile + i * LANES, NULL, splat(0), LOG_SOFTMAX)
-        for c in range(classes):
-            copy_line(out + c * inner, tile + c * GROUP, 1, count)
+                at = i * LANES
+                tile = place_in_tiles(tiles, classes, at)
+                store_some(out + c * inner + at, load(tile + c * GROUP), count - at)
 
 
 cdef int down_columns(Call* call) noexcept nogil:
-    """Softmax or its logarithm, along the middle axis of row-major arrays of three axes."""
+    """The classes are the middle axis of three. Probabilities have those axes too."""
     cdef const Layout* x = call.layouts[LOGITS]
-    count_path("softmax: down columns")
-    for_shares(call, some_columns, x.shape[0] * ceil_div(x.shape[2], GROUP), 8 * x.size)
+    if has_classes(call) and check_labels(call):
+        return 1
+    count_path("softmax: losses down columns" if call.data[VALUES] else "softmax: down columns")
+    cdef int64_t strips = x.shape[0] * ceil_div(x.shape[2], columns_at_once(call))
+    for_shares(call, some_columns, strips, 8 * x.size)
     return 0
 
 
@@ -405,11 +474,18 @@ cdef inline vec targets_at(
 ) noexcept nogil:
     cdef const int64_t* steps = call.layouts[LABELS].strides
     cdef double smoothing = call.settings.softmax.label_smoothing
-    cdef vec given = read_lanes(
+    cdef vec kept = splat(1 - smoothing), even = splat(smoothing / call.layouts[LOGITS].shape[1])
+    cdef vec given, zero = splat(0)
+    cdef int64_t lane
+    if call.settings.softmax.kind == WEIGHTED:
+        lane, given = label_at(call, row) - at, even
+        if 0 <= lane < LANES:
+            given = keep_some(even, keep_some(kept + even, even, lane + 1), lane)
+        return given * load_some(<real*>call.data[WEIGHTS] + at, count)
+    given = read_lanes(
         <real*>call.data[LABELS] + row * steps[0] + at * steps[1], steps[1], min(count, LANES)
     )
-    given = fma(given, splat(1 - smoothing), splat(smoothing / call.layouts[LOGITS].shape[1]))
-    return keep_some(given, splat(0), count)
+    return keep_some(fma(given, kept, even), zero, count)
 
 
 cdef void soft_rows(const Call* call, int64_t first, int64_t end, char* scratch) noexcept nogil:
@@ -420,6 +496,9 @@ cdef void soft_rows(const Call* call, int64_t first, int64_t end, char* scratch)
     cdef real top
     for row in range(first, end):
         x, out = logits_of(call, row), <real*>call.data[OUTPUT] + row * classes
+        if has_classes(call) and class_of(call, row) < 0:
+            ignore_row(call, row)
+            continue
         top, mass, gap, at = top_of(x, classes), 0, 0, 0
         while at < classes:
             masses, gaps, stop = zero, zero, min(at + RUN, classes)
@@ -443,7 +522,7 @@ cdef void soft_rows(const Call* call, int64_t first, int64_t end, char* scratch)
 
 cdef int check_labels(Call* call) noexcept nogil:
     cdef int64_t classes = call.layouts[LOGITS].shape[1], row, label
-    for row in range(call.layouts[LOGITS].shape[0]):
+    for row in range(call.layouts[LABELS].shape[0]):
         label = label_at(call, row)
         if <size_t>label >= <size_t>classes and not (
             call.settings.softmax.has_ignore_index and label == call.settings.softmax.ignore_index
@@ -457,14 +536,14 @@ cdef int softmax(Call* call) noexcept nogil:
     cdef int64_t rows = call.layouts[LOGITS].shape[0], classes = call.layouts[LOGITS].shape[1], row
     cdef int64_t work = rows * (classes * 6 + 40)
     cdef int kind = call.settings.softmax.kind
-    if kind == CLASSES and check_labels(call):
+    if has_classes(call) and check_labels(call):
         return 1
     if rows == 0 or classes == 0:
         return 0
     if classes <= SHORT_ROW and (rows >= LANES // 2 or kind == SHARES):
         count_path("softmax: short rows in groups" if rows > GROUP else "softmax: short rows")
         for_shares(call, short_rows, ceil_div(rows, GROUP), 2 * work)
-    elif kind == PROBABILITIES:
+    elif kind == PROBABILITIES or kind == WEIGHTED:
         count_path("softmax: probabilities in runs" if classes > RUN else "softmax: probabilities")
         for_shares(call, soft_rows, rows, 2 * work)
     elif classes >= HUGE_ROW and rows < 64:
@@ -477,4 +556,9 @@ cdef int softmax(Call* call) noexcept nogil:
     return 0
 
 
-KERNELS = {"softmax": <size_t>softmax, "shares": <size_t>softmax, "columns": <size_t>down_columns}
+KERNELS = {
+    "softmax": <size_t>softmax,
+    "shares": <size_t>softmax,
+    "weighted": <size_t>softmax,
+    "columns": <size_t>down_columns,
+}

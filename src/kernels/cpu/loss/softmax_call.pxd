@@ -6,6 +6,7 @@ cdef enum:
     LOGITS = 1
     VALUES = 2
     LABELS = 3
+    WEIGHTS = 4  # one for each class, dense
 
 cdef enum:
     SHORT_ROW = 32  # up to here, each lane takes a row
@@ -19,3 +20,4 @@ cdef enum:
     CLASSES = 3  # cross-entropy with integer labels
     PROBABILITIES = 4
     SHARES = 5  # softmax, but infinite maxima share the mass. For short rows only.
+    WEIGHTED = 6  # integer labels, which stand for smoothed probabilities times the weights

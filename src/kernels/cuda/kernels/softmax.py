@@ -438,6 +438,14 @@ def _softmax(x: Array, logarithm: bool, dtype: DTypeLike | None = None) -> Array
     return out
 
 
+@launcher("cross_entropy_of_probabilities")
+def _with_probabilities(
+    logits: Array, labels: Array, ignored: int | None, smoothing: float
+) -> tuple[Array, ...]:
+    """Only the CPU has a kernel for classes that are an outer axis in memory."""
+    return cpu.cross_entropy(logits, labels, ignored, smoothing)
+
+
 @launcher(_NAME)
 def cross_entropy(
     logits: Array,
