@@ -25,7 +25,11 @@ def frame_values(name: str, frame: Any, takes_nan: bool) -> NumpyArray:
         values = _numbers(name, frame)
     else:
         values = np.stack([_numbers(name, column) for _, column in frame.items()]).T
-    if not takes_nan and values.dtype.kind == "f" and (missing := np.isnan(values)).any():
+    if (
+        not takes_nan
+        and np.issubdtype(values.dtype, np.floating)
+        and (missing := np.isnan(values)).any()
+    ):
         column = frame if frame.ndim == 1 else frame.iloc[:, missing.any(0).argmax()]
         raise ValueError(
             f"{name}: {_naming(column)} has missing values, which only floats can hold. "
