@@ -1,6 +1,6 @@
 project(
   'hotgrad', 'c',
-  version: '0.2.0',
+  version: '0.3.0',
   meson_version: '>=1.5',
   default_options: ['buildtype=release', 'c_std=gnu11'],
 )

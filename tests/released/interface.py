@@ -9,6 +9,7 @@ import hotgrad as hg
 
 MODULES = hg, hg.kernels, hg.nn, hg.optim, hg.random, hg.devices, hg.distributed
 MODULES += hg.linalg, hg.nn.init, hg.special
+NOT_IN_ALL = "bfloat16", "bool"
 
 
 class _Default:
@@ -56,6 +57,7 @@ def interface():
             name, member = f"{module.__name__}.{key}", getattr(module, key)
             found[name] = parameters(member)
             found.update(_members(name, member) if inspect.isclass(member) else ())
+    found.update({f"hotgrad.{key}": "" for key in NOT_IN_ALL if hasattr(hg, key)})
     for name, value in returned.items():
         found.update(_members(f"result_of_{name}", type(value)))
     return found

@@ -61,7 +61,8 @@ def finish(layers, optimizers, random_state, device):
 
 
 def test_a_pickle_names_only_public_modules():
-    codes = pickletools.genops(pickle.dumps((started(), later_additions(), SCHEDULES), protocol=3))
+    everything = started(), later_additions(), everyday_layers(), SCHEDULES
+    codes = pickletools.genops(pickle.dumps(everything, protocol=3))
     modules = {name.split()[0] for code, name, _ in codes if code.name == "GLOBAL"}
     ours = {module for module in modules if module.startswith("hotgrad")}
     assert ours == {"hotgrad", "hotgrad.nn", "hotgrad.optim", "hotgrad.devices"}
@@ -125,6 +126,57 @@ def test_a_pickle_of_what_the_second_release_added_still_resumes():
     stored = (Path(__file__).with_name("data") / "version1-additions.pickle").read_bytes()
     expected = train_additions(*later_additions())
     np.testing.assert_allclose(train_additions(*pickle.loads(stored)), expected, rtol=1e-5)
+
+
+def everyday_layers():
+    """The layers and the scheduler that came with 0.3.0, and an EMA with its residuals."""
+    hg.random.seed(0)
+    weights = [0.5, 1.0, 2.0]
+    layers = nn.ModuleDict(
+        {
+            "front": nn.Sequential(nn.GLU(), nn.AdaptiveAvgPool1d(3)),
+            "rnn": nn.RNN(3, 2, nonlinearity="relu", bidirectional=True),
+            "lstm": nn.LSTMCell(4, 3),
+            "gru": nn.GRUCell(4, 3),
+            "ctc": nn.CTCLoss(blank=1, zero_infinity=True),
+            "losses": nn.ModuleList(
+                [
+                    *(nn.MSELoss(), nn.HuberLoss(delta=0.1), nn.SmoothL1Loss(beta=0.2)),
+                    *(nn.BCELoss(weights), nn.BCEWithLogitsLoss(pos_weight=weights)),
+                    nn.CrossEntropyLoss(weights, label_smoothing=0.1),
+                ]
+            ),
+        }
+    )
+    params = layers.to("float64").parameters()
+    scheduler = optim.ReduceLROnPlateau(optim.SGD(params, 0.1), "max", factor=0.5, patience=1)
+    parts = layers, scheduler, optim.EMA(params, 0.9)
+    train_everyday_layers(*parts)
+    return parts
+
+
+def train_everyday_layers(layers, scheduler, averages):
+    def loss():
+        x = layers["rnn"](layers["front"](np.sin(np.arange(80)).reshape(2, 4, 10)))[0]
+        chances = hg.sigmoid(layers["gru"](x[:, 0], layers["lstm"](x[:, 1])[0]))
+        others = (each(chances, np.eye(2, 3)) for each in layers["losses"])
+        return layers["ctc"](hg.log_softmax(x), [[0, 2], [3, 0]], [4, 3], [2, 1]) + sum(others)
+
+    for _ in range(4):
+        with hg.GradientTape() as tape:
+            value = loss()
+        scheduler.optimizer.step(tape.gradient(value, scheduler.optimizer.params))
+        scheduler.step(value)
+        averages.update()
+    with averages.applied():
+        return loss().item(), *scheduler.get_last_lr()
+
+
+def test_a_pickle_of_what_the_third_release_added_still_resumes():
+    """The file holds `everyday_layers()`. Never write it again either."""
+    stored = (Path(__file__).with_name("data") / "version1-everyday.pickle").read_bytes()
+    expected = train_everyday_layers(*everyday_layers())
+    np.testing.assert_allclose(train_everyday_layers(*pickle.loads(stored)), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
