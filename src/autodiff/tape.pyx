@@ -15,7 +15,7 @@ from ..kernels.launchers.elementwise cimport Formula
 from ..core.context cimport Context, context
 from ..core.dispatch cimport Op, Partial, Recorder, apply, apply_at, apply_pair, is_unshared
 from .op_log cimport OpLog, restored
-from ..core.op cimport Rule, Saved
+from ..core.op cimport MAX_INPUTS, Rule, Saved
 from ..core.tensor cimport Deferred, Tensor, Variable, abstract_tensor, snapshot, stand_in
 
 from ..core.dispatch import IDENTITY

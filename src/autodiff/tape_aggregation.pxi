@@ -51,7 +51,7 @@ cdef bint is_wanted_by_a_log(Context state, Tensor tensor) except -1:
 cdef int add_partial(
     Context state, list totals, int64_t slot, Partial partial, Tensor like
 ) except -1:
-    cdef PyObject* operands[4]
+    cdef PyObject* operands[MAX_INPUTS]
     cdef Py_ssize_t index
     cdef tuple inputs = partial.inputs
     total = totals[slot]
@@ -62,6 +62,8 @@ cdef int add_partial(
         total, inputs = widened(total), tuple(map(widened, inputs))
     if total is not None and is_private(total):
         (<Tensor>total).array.donated = not (state.recorders and is_wanted_by_a_log(state, total))
+    if len(inputs) >= MAX_INPUTS:
+        raise TypeError(f"{partial.op.name}: an op has at most {<int>MAX_INPUTS} inputs")
     operands[0] = <PyObject*>total
     for index in range(len(inputs)):
         operands[index + 1] = items_of(inputs)[index]
