@@ -8,8 +8,8 @@ import math
 from ..core.device import CPU
 from ..ops.basic import ADD, SUM_TO
 from ..ops.linalg.matrix_products import BROADCAST_MUL, LINEAR, PRODUCT
+from ..ops.nn.class_losses import CROSS_ENTROPY
 from ..ops.nn.linear_loss import FEWEST_CLASSES, LINEAR_LOSS
-from ..ops.nn.losses import CROSS_ENTROPY
 from .graph import Node
 from .rewriting import Rewriter, rule
 

@@ -19,6 +19,7 @@ from .math.transcendental import *
 from .math.variance import *
 from .nn.activations import *
 from .nn.attention import *
+from .nn.class_losses import *
 from .nn.convolution import *
 from .nn.convolution_variants import *
 from .nn.ctc import *

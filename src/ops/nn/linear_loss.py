@@ -27,7 +27,7 @@ from ..math.arithmetic import div_no_nan
 from ..math.logic import where
 from ..math.reductions import sum
 from ..precision import may_round, narrowed, widened
-from .losses import CROSS_ENTROPY
+from .class_losses import CROSS_ENTROPY
 
 __all__ = ["linear_cross_entropy"]
 
