@@ -120,25 +120,19 @@ def _SQUARED_DIFFERENCE(a: Tensor, b: Tensor) -> Tensor:
 @formula(
     cost=1,
     label="huber_loss",
-    vjp=[  # at exactly `delta` the curvature counts as zero, as in PyTorch
-        lambda g, a, b, delta: where(abs(a - b) < delta, g, 0),
-        lambda g, a, b, delta: where(abs(a - b) < delta, -g, 0),
-    ],
-)
-def _HUBER_SLOPE(a: Tensor, b: Tensor, delta: float) -> Tensor:
-    return minimum(maximum(a - b, -delta), delta)
-
-
-@formula(
-    cost=1,
-    label="huber_loss",
     vjp=[
-        lambda g, a, b, delta: g * _HUBER_SLOPE(a, b, delta),
-        lambda g, a, b, delta: g * _HUBER_SLOPE(b, a, delta),
+        lambda g, error, delta: _HUBER_GRAD(g, error, delta),
+        # At exactly `delta` the curvature counts as zero, as in PyTorch.
+        lambda g, up, error, delta: where(abs(error) < delta, g * up, 0),
     ],
 )
-def _HUBER(a: Tensor, b: Tensor, delta: float) -> Tensor:
-    size = abs(a - b)
+def _HUBER_GRAD(up: Tensor, error: Tensor, delta: float) -> Tensor:
+    return up * minimum(maximum(error, -delta), delta)
+
+
+@formula(cost=1, label="huber_loss", vjp=[lambda g, error, delta: _HUBER_GRAD(g, error, delta)])
+def _HUBER(error: Tensor, delta: float) -> Tensor:
+    size = abs(error)
     near = minimum(size, delta)
     return near * fma(near, -0.5, size)
 
@@ -190,12 +184,10 @@ def check_broadcasts(name: str, what: str, weight: Tensor, x: Tensor) -> None:
         raise ValueError(f"{name}: a {what} of shape {weight.shape} does not fit shape {x.shape}")
 
 
-def _elementwise_loss(
-    op: Op, prediction: TensorLike, target: TensorLike, reduction: str, *attrs: float
-) -> Tensor:
+def _elementwise_loss(op: Op, prediction: TensorLike, target: TensorLike, reduction: str) -> Tensor:
     prediction, target = promote_floats(op.label, prediction, target)
     _check_same_shape(op.label, prediction, target)
-    return reduced(op.label, op(prediction, target, *attrs), reduction)
+    return reduced(op.label, op(prediction, target), reduction)
 
 
 @rounded_once
@@ -247,9 +239,12 @@ def huber_loss(
     prediction: TensorLike, target: TensorLike, *, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
     """Half the squared error up to `delta`, and linear beyond it."""
-    if not real("huber_loss: delta", delta) > 0:
-        raise ValueError(f"huber_loss: delta must be positive, not {delta}")
-    return _elementwise_loss(_HUBER, prediction, target, reduction, float(delta))
+    name = "huber_loss"
+    if not real(f"{name}: delta", delta) > 0:
+        raise ValueError(f"{name}: delta must be positive, not {delta}")
+    prediction, target = promote_floats(name, prediction, target)
+    _check_same_shape(name, prediction, target)
+    return reduced(name, _HUBER(prediction - target, float(delta)), reduction)
 
 
 @rounded_once
