@@ -106,13 +106,15 @@ def test_top_k_keeps_ties_in_order_and_nan_largest(length, k, dtype, largest):
         np.array([-(2**63), -(2**63) + 1, -1, 0, 1, 2**53, 2**63 - 2, 2**63 - 1]),
     ],
 )
-def test_short_rows_of_extreme_values_sort_stably(rising, descending):
-    ranks = np.random.default_rng(0).integers(0, 8, (5, 43))
+@pytest.mark.parametrize("length", [43, 65, 1001])
+def test_extreme_values_sort_stably(length, rising, descending):
+    ranks = np.random.default_rng(0).integers(0, 8, (5, length))
     x = rising[ranks]
     if x.dtype.kind == "f":  # the sign of a zero or a NaN does not count
         x[:, ::2] = np.where((x == 0) | np.isnan(x), -x, x)[:, ::2]
     expected = np.argsort(-ranks if descending else ranks, kind="stable")
     np.testing.assert_array_equal(hg.argsort(x, descending=descending).numpy(), expected)
+    np.testing.assert_array_equal(hg.argsort(x.T.copy(), 0, descending).numpy(), expected.T)
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 50, 1000, 100_003])

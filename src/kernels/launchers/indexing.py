@@ -38,6 +38,8 @@ MOST_EVEN_KEYS = 1 << 29  # with more, a bucket of them could outgrow the kernel
 _HEAP_SHARE = 32  # the kernel selects up to one in so many of a row, and NumPy partitions for more
 _SMALL_HEAP = 8  # or up to so many of any row
 _SHORT_ROW = 64  # which that kernel ranks whole, without a heap
+_WORTH_PACKING = 512  # elements, which repay NumPy's calls
+_INFINITY_BITS = 0x7F800000
 
 
 def picks(
@@ -194,7 +196,26 @@ def order_even_keys(keys: Array) -> Array:
     return out
 
 
+def _packed_order(values: NDArray[np.number], descending: bool) -> NDArray[np.intp]:
+    """For float32. NumPy sorts integers in vectors, ten times as fast as it sorts stably.
+
+    So each element becomes one integer, with a key that sorts as it does above its place.
+    """
+    bits = values.view(np.int32)
+    sign, size = bits >> 31, bits & 0x7FFFFFFF
+    keys = (size ^ sign) - sign
+    keys[size > _INFINITY_BITS] = _INFINITY_BITS + 1  # NaN, of either sign
+    packed = (-keys if descending else keys).astype(np.intp, order="C")
+    packed <<= 32
+    packed |= np.arange(values.shape[-1])
+    packed.sort()
+    packed &= 0xFFFFFFFF
+    return packed
+
+
 def _stable_order(values: NDArray[np.number], descending: bool) -> NDArray[np.intp]:
+    if values.dtype == np.float32 and values.size >= _WORTH_PACKING and values.shape[-1] <= 1 << 32:
+        return _packed_order(values, descending)
     if not descending:
         return np.argsort(values, kind="stable")
     backwards: NDArray[np.intp] = np.argsort(values[..., ::-1], kind="stable")[..., ::-1]
