@@ -62,7 +62,7 @@ DIFFERENTIABLE = {
     "column": lambda n: normal(n.rows, 11),
     "positive": lambda n: np.abs(normal(n.shape, 4)) + 0.1,
     "above_one": lambda n: np.abs(normal(n.shape, 4)) + 1.1,
-    "near_one": lambda n: 1 + normal(n.shape, 5) / 1e4,
+    "near_one": lambda n: 1 + normal(n.shape, 5) / 1e3,
     "chances": lambda n: _chances(n.shape, 6),
     "distinct": lambda n: (_shuffled(n.rows * n.columns) / n.columns).reshape(n.shape),
     "triples": lambda n: normal((n.rows * n.columns // 3, 3), 12),
