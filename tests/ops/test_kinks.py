@@ -109,8 +109,10 @@ def test_second_derivatives_at_zeros():
     assert_close(hg.hessian(hg.norm)(np.zeros(2)), np.zeros((2, 2)))
 
 
-def test_huber_loss_has_no_curvature_at_delta():
-    def slopes(x):
-        return hg.sum(hg.grad(lambda x: hg.huber_loss(x, hg.zeros(4), reduction="sum"))(x))
+@pytest.mark.parametrize("delta", [1.0, 0.25])
+def test_huber_loss_has_no_curvature_at_delta(delta):
+    def loss(x):
+        return hg.huber_loss(x, hg.zeros(4), reduction="sum", delta=delta)
 
-    assert hg.grad(slopes)(hg.tensor([-1.0, 0.5, 1.0, 2.0])).tolist() == [0, 1, 0, 0]
+    x = delta * hg.tensor([-1.0, 0.5, 1.0, 2.0])
+    assert hg.grad(lambda x: hg.sum(hg.grad(loss)(x)))(x).tolist() == [0, 1, 0, 0]

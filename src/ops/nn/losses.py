@@ -117,13 +117,17 @@ def _SQUARED_DIFFERENCE(a: Tensor, b: Tensor) -> Tensor:
     return difference * difference
 
 
+def _within(g: Tensor, error: Tensor, delta: float) -> Tensor:
+    """`g` where Huber's loss curves. At exactly `delta` it does not, as in PyTorch."""
+    return where(abs(error) < delta, g, 0)
+
+
 @formula(
     cost=1,
     label="huber_loss",
     vjp=[
         lambda g, error, delta: _HUBER_GRAD(g, error, delta),
-        # At exactly `delta` the curvature counts as zero, as in PyTorch.
-        lambda g, up, error, delta: where(abs(error) < delta, g * up, 0),
+        lambda g, up, error, delta: _within(g * up, error, delta),
     ],
 )
 def _HUBER_GRAD(up: Tensor, error: Tensor, delta: float) -> Tensor:
@@ -135,6 +139,29 @@ def _HUBER(error: Tensor, delta: float) -> Tensor:
     size = abs(error)
     near = minimum(size, delta)
     return near * fma(near, -0.5, size)
+
+
+# A formula has at most three parameters, so only the default `delta` leaves room to subtract too.
+@formula(
+    cost=1,
+    label="huber_loss",
+    vjp=[
+        lambda g, a, b: _UNIT_HUBER_GRAD(g, a, b),
+        lambda g, up, a, b: _within(g * up, a - b, 1),
+        lambda g, up, a, b: _within(-g * up, a - b, 1),
+    ],
+)
+def _UNIT_HUBER_GRAD(up: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return _HUBER_GRAD(up, a - b, 1.0)
+
+
+@formula(
+    cost=1,
+    label="huber_loss",
+    vjp=[lambda g, a, b: _UNIT_HUBER_GRAD(g, a, b), lambda g, a, b: _UNIT_HUBER_GRAD(g, b, a)],
+)
+def _UNIT_HUBER(a: Tensor, b: Tensor) -> Tensor:
+    return _HUBER(a - b, 1.0)
 
 
 @formula(cost=2, label="l1_loss", vjp=BY_DECOMPOSITION)
@@ -242,6 +269,8 @@ def huber_loss(
     name = "huber_loss"
     if not real(f"{name}: delta", delta) > 0:
         raise ValueError(f"{name}: delta must be positive, not {delta}")
+    if delta == 1:
+        return _elementwise_loss(_UNIT_HUBER, prediction, target, reduction)
     prediction, target = promote_floats(name, prediction, target)
     _check_same_shape(name, prediction, target)
     return reduced(name, _HUBER(prediction - target, float(delta)), reduction)
