@@ -234,15 +234,14 @@ def nll_loss(
         raise ValueError(f"labels of shape {labels.shape} do not fit shape {log_probs.shape}")
     if weight is not None and weight.shape != log_probs.shape[-1:]:
         raise ValueError(f"a weight of shape {weight.shape} does not fit shape {log_probs.shape}")
+    labels = _column(labels)
     kept = None if ignore_index is None else labels != integer("ignore_index", ignore_index)
     labels = labels if kept is None else where(kept, labels, 0)
-    picked = GATHER(log_probs, _column(labels), labels.ndim, True, REFUSED, name)
-    if kept is None and weight is None and reduction != "none":
-        return 0 - reduced(name, picked, reduction)
-    losses = -RESHAPE(picked, labels.shape)
+    picked = GATHER(log_probs, labels, labels.ndim - 1, True, REFUSED, name)
     weights = None if weight is None else take(weight, labels)
     if kept is not None:
-        losses = where(kept, losses, 0)
-        weights = kept.astype(losses.dtype) if weights is None else where(kept, weights, 0)
-    losses = losses if weight is None else STRONG_MULTIPLY(losses, weights)
-    return reduced(name, losses, reduction, weights)
+        picked = where(kept, picked, 0)
+        weights = kept.astype(picked.dtype) if weights is None else where(kept, weights, 0)
+    picked = picked if weight is None else STRONG_MULTIPLY(picked, weights)
+    picked = RESHAPE(picked, labels.shape[:-1]) if reduction == "none" else picked
+    return 0 - reduced(name, picked, reduction, weights)
