@@ -14,7 +14,8 @@ from .public_names import FORWARD_ONLY, FUNCTIONS, LAYERS, OPTIMIZERS, UNTRACEAB
 
 ROWS = FUNCTIONS | LAYERS
 NAMES = [*ROWS, *OPTIMIZERS]
-RANDOM_SAMPLE = 30_000
+RANDOM_SAMPLE = 300_000
+FEWEST_DRAWS = 8  # dropout of whole channels makes few choices, even in a large image
 
 
 def _leaves(result):
@@ -105,8 +106,8 @@ class Call(Case):
         if not ROWS[self.row].random:
             return arrays()
         # The streams differ, but their spread does not.
-        draws = [arrays()[-1] for _ in range(1 + RANDOM_SAMPLE // max(arrays()[-1].size, 300))]
-        return [np.std(draws, dtype=float)]
+        count = FEWEST_DRAWS + RANDOM_SAMPLE // max(arrays()[-1].size, 300)
+        return [np.std([arrays()[-1] for _ in range(count)], dtype=float)]
 
 
 @dataclass(frozen=True)
