@@ -62,7 +62,7 @@ cdef inline void gather_rows(
     cdef int64_t height = c.x.height, width = c.x.width, window = c.weight.width
     cdef int64_t down = c.slide.dilation_down, across = c.slide.dilation_across
     cdef int64_t first_line = 0, first_column = block.first_tap, column, top, left, y, x, i, _pixel
-    cdef int64_t before, end, inside
+    cdef int64_t before, end, inside, corner
     cdef bint by_lines = count < taps and across == 1
     cdef Pixel at = start[0]
     cdef const real* source
@@ -77,7 +77,9 @@ cdef inline void gather_rows(
         if source == NULL:
             top = at.y * c.slide.stride_down - c.slide.top
             left = at.x * c.slide.stride_across - c.slide.left
-            source = pixel_of(&c.x, at.image, top, left)
+            # A count of elements, since a corner far outside the image may have no address.
+            source = pixel_of(&c.x, at.image, 0, 0)
+            corner = top * c.x.line_step + left * c.x.pixel_step
             y, x, column = top + first_line * down, left + first_column * across, first_column
             # Where a line of the window is one run, so is its part inside the image.
             before = min(max(-left, 0), window) * inputs
@@ -88,13 +90,14 @@ cdef inline void gather_rows(
                 if inside > 0:
                     copy_run(
                         advanced(target, before, bf16),
-                        advanced(source, runs.offsets[i] + before, bf16), inside, bf16, is_whole,
+                        advanced(source, corner + runs.offsets[i] + before, bf16),
+                        inside, bf16, is_whole,
                     )
                     copy_run(advanced(target, end, bf16), zeros, length - end, bf16, is_whole)
                 target = advanced(target, length, bf16)
             for i in range(0 if by_lines else taps):
                 copy_run(
-                    target, advanced(source, runs.taps[i], bf16)
+                    target, advanced(source, corner + runs.taps[i], bf16)
                     if <size_t>y < <size_t>height and <size_t>x < <size_t>width else &zeros[0],
                     inputs, bf16, is_whole,
                 )
