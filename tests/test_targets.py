@@ -44,15 +44,15 @@ def skip_unless_built(isa):
 
 
 @pytest.mark.parametrize("isa", [isa for isa in RUNNABLE if isa != CONFIG["isa"]])
-def test_another_instruction_set(isa):
+def test_another_instruction_set(isa, pytestconfig):
     skip_unless_built(isa)
     asking = [sys.executable, "-c", "import hotgrad; hotgrad.show_config()"]
     assert f"set: {isa} " in subprocess.check_output(
         asking, env=os.environ | {"HOTGRAD_ISA": isa}, text=True
     )
     others = TESTS / "ops/test_fused_layers.py", TESTS / "training/test_random.py"
-    chosen = "not decompositions and not any_microkernel"
-    assert passes(*ON_EVERY_TARGET, *others, "-k", chosen, HOTGRAD_ISA=isa)
+    chosen = "-k", "not decompositions and not any_microkernel", "-m", pytestconfig.option.markexpr
+    assert passes(*ON_EVERY_TARGET, *others, *chosen, HOTGRAD_ISA=isa)
 
 
 @pytest.mark.unsanitized

@@ -85,6 +85,7 @@ for rows, depth, columns in [(16, 32, 16), (33, 64, 17), (48, 33, 50), (31, 96, 
 @pytest.mark.hardware
 @pytest.mark.skipif(hg.get_config()["isa"] != "avx512", reason="needs the AVX-512 build")
 @pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")
+@pytest.mark.unsanitized  # which adds instructions
 def test_the_inner_loop_is_four_loads_and_four_products():
     (built,) = Path(load_family("any_dtype_amx").__file__).parent.glob("_any_dtype_amx_amx.*")
     listing = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", built], text=True)

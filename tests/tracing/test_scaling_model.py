@@ -66,11 +66,13 @@ def alone(function):
 
 
 @pytest.mark.hardware
+@pytest.mark.unsanitized  # the model handles page faults itself
 def test_each_thread_gets_its_own_sixteenth_of_the_rows():
     np.testing.assert_allclose(alone(first_rows_of_each_thread), np.arange(16) / 16, atol=0.005)
 
 
 @pytest.mark.hardware
+@pytest.mark.unsanitized  # the model handles page faults itself
 def test_the_pages_that_tasks_read_and_write_are_seen():
     seen = alone(bytes_of_each_task)
     assert len(seen) >= 4
