@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import hotgrad as hg
 from hotgrad.graph.lowering import lower
@@ -44,6 +43,7 @@ def results(plan, arrays):
 
 def checked_steps(function, arrays):
     """`function` takes the library first, so that PyTorch can run it in float64."""
+    torch = pytest.importorskip("torch")
     plan = planned(lambda *given: function(hg, *given), [0.5 - x for x in arrays])
     expected = function(torch, *[torch.tensor(x, dtype=torch.float64) for x in arrays])
     bound = 1e-4 if arrays[0].dtype == np.float32 else 1e-12
@@ -101,6 +101,7 @@ def swiglu_gradients(x, gate, up, down):
 
 
 def swiglu_in_torch(arrays):
+    torch = pytest.importorskip("torch")
     x, *weights = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
     gate, up, down = weights
     loss = ((torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T).square().sum()

@@ -9,7 +9,6 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 
 import hotgrad as hg
 from hotgrad import nn, optim
@@ -96,6 +95,7 @@ def descend_in_a_plan(model):
 
 
 def write_through_numpy(model):
+    torch = pytest.importorskip("torch")
     with warnings.catch_warnings(action="ignore"):  # PyTorch disregards the read-only flag
         torch.from_numpy(np.asarray(model.weight)).sub_(1)
 
@@ -124,6 +124,7 @@ def test_a_changed_weight_is_packed_again(change, rows):
 
 
 def test_nothing_is_kept_while_another_library_can_write():
+    torch = pytest.importorskip("torch")
     model, values = Frozen(), drawn(SIDE, SIDE, seed=1)
     view = torch.from_dlpack(model.weight)
     for step in range(3):
@@ -202,6 +203,7 @@ def test_the_copies_stay_within_the_cap(monkeypatch):
 
 
 def test_a_constant_is_kept_until_it_is_exported():
+    torch = pytest.importorskip("torch")
     x, values = drawn(100, SIDE), drawn(SIDE, SIDE, seed=1)
     traced = hg.function(lambda x: (x @ (w := hg.tensor(values)).T, w))
     traced(x)
