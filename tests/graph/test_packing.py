@@ -94,6 +94,10 @@ def descend_in_a_plan(model):
     assert step.cache_info().hits
 
 
+def write_through_dlpack(weight):
+    pytest.importorskip("torch").from_dlpack(weight).sub_(1)
+
+
 def write_through_numpy(model):
     torch = pytest.importorskip("torch")
     with warnings.catch_warnings(action="ignore"):  # PyTorch disregards the read-only flag
@@ -105,8 +109,8 @@ CHANGES = {
     "optimiser": descend,
     "another plan": descend_in_a_plan,
     "load_state_dict": lambda model: model.layer.load_state_dict({"weight": model.weight - 1}),
-    "DLPack": lambda model: torch.from_dlpack(model.weight).sub_(1),
-    "DLPack of a view": lambda model: torch.from_dlpack(model.weight.T).sub_(1),
+    "DLPack": lambda model: write_through_dlpack(model.weight),
+    "DLPack of a view": lambda model: write_through_dlpack(model.weight.T),
     "NumPy": write_through_numpy,
 }
 
