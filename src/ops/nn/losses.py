@@ -117,6 +117,10 @@ def _SQUARED_DIFFERENCE(a: Tensor, b: Tensor) -> Tensor:
     return difference * difference
 
 
+def _times_slope(g: Tensor, error: Tensor, delta: float) -> Tensor:
+    return _HUBER_GRAD(g, error, delta)
+
+
 def _within(g: Tensor, error: Tensor, delta: float) -> Tensor:
     """`g` where Huber's loss curves. At exactly `delta` it does not, as in PyTorch."""
     return where(abs(error) < delta, g, 0)
@@ -126,7 +130,7 @@ def _within(g: Tensor, error: Tensor, delta: float) -> Tensor:
     cost=1,
     label="huber_loss",
     vjp=[
-        lambda g, error, delta: _HUBER_GRAD(g, error, delta),
+        _times_slope,
         lambda g, up, error, delta: _within(g * up, error, delta),
     ],
 )
@@ -134,7 +138,7 @@ def _HUBER_GRAD(up: Tensor, error: Tensor, delta: float) -> Tensor:
     return up * minimum(maximum(error, -delta), delta)
 
 
-@formula(cost=1, label="huber_loss", vjp=[lambda g, error, delta: _HUBER_GRAD(g, error, delta)])
+@formula(cost=1, label="huber_loss", vjp=[_times_slope])
 def _HUBER(error: Tensor, delta: float) -> Tensor:
     size = abs(error)
     near = minimum(size, delta)
@@ -146,7 +150,7 @@ def _HUBER(error: Tensor, delta: float) -> Tensor:
     cost=1,
     label="huber_loss",
     vjp=[
-        lambda g, a, b: _UNIT_HUBER_GRAD(g, a, b),
+        lambda g, a, b: _times_slope(g, a - b, 1.0),
         lambda g, up, a, b: _within(g * up, a - b, 1),
         lambda g, up, a, b: _within(-g * up, a - b, 1),
     ],
