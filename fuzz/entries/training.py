@@ -106,7 +106,8 @@ def sparse_steps(draw, name, options):
 @entry("optim.clip_by_global_norm", weight=2)
 def clip_by_global_norm(draw, name):
     def reference(*gradients):
-        norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
+        # PyTorch's `sum` adds in pairs, and so is more accurate than its `norm`.
+        norm = torch.cat([gradient.flatten() for gradient in gradients]).square().sum().sqrt()
         return [gradient * (limit / norm.clamp(min=limit)) for gradient in gradients], norm
 
     limit = draw.pick(0.25, 1e4)  # below and above any norm that is drawn
