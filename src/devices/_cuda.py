@@ -18,15 +18,15 @@ from ..kernels.cuda.planning import check_dtypes, templates_of
 from ..kernels.cuda.runtime.exchange import CudaArray, borrow
 from ..kernels.cuda.runtime.gpu import LAUNCHERS, can_run, gpu_at
 from ..kernels.cuda.settings import float32_precision
-from ..kernels.launchers import indexing
+from ..kernels.launchers.sorting import sorted_values, sorting_order
 from ..tracing.device_replay import DeviceGraph
 from ._cuda_dtypes import dtypes_on_gpu
 from ._cuda_kept import count_export
 from ._cuda_replay import Replayer, changeable
 
 _IN_PLACE_OF_THE_HOST: dict[object, Callable[..., Any]] = {
-    indexing.sorting_order: sorting.sorting_order,
-    indexing.sorted_values: sorting.sorted_values,
+    sorting_order: sorting.sorting_order,
+    sorted_values: sorting.sorted_values,
 }
 
 

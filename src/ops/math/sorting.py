@@ -13,7 +13,7 @@ from ...core.promotion import as_float
 from ...core.tensor import Tensor
 from ...core.typing import Axis, TensorLike, TensorSpec
 from ...kernels.arrays.array import Array
-from ...kernels.launchers import indexing as _indexing
+from ...kernels.launchers import sorting as _sorting
 from ..arguments import distinct_axes, flag, integer, named
 from ..basic import BROADCAST, RESHAPE
 from ..precision import rounded_once
@@ -52,12 +52,12 @@ def _order_in_ops(x: Tensor, axis: int, descending: bool, count: int | None) -> 
 
 
 def _order_spec(x: Array, axis: int, descending: bool, count: int | None) -> TensorSpec:
-    return TensorSpec(_indexing.order_shape(x, axis, count), np.dtype(np.int64))
+    return TensorSpec(_sorting.order_shape(x, axis, count), np.dtype(np.int64))
 
 
 _ORDER = Op(
     "argsort",
-    _indexing.sorting_order,
+    _sorting.sorting_order,
     "x",
     "axis descending count",
     defaults={"count": None},
@@ -68,7 +68,7 @@ _ORDER = Op(
 )
 _SORT = Op(
     "sort",
-    _indexing.sorted_values,
+    _sorting.sorted_values,
     "x",
     "axis descending",
     vjp=BY_DECOMPOSITION,
@@ -79,7 +79,7 @@ _SORT = Op(
 )
 _ORDER_EVEN_KEYS = Op(
     "order_even_keys",
-    _indexing.order_even_keys,
+    _sorting.order_even_keys,
     "keys",
     decomposition=lambda keys: _ORDER(keys, 0, False),
     batch=one_by_one,
@@ -88,7 +88,7 @@ _ORDER_EVEN_KEYS = Op(
 
 def order_random_keys(keys: Tensor) -> Tensor:
     """`argsort` of a vector that was drawn evenly from all int64, which buckets sort faster."""
-    return _ORDER_EVEN_KEYS(keys) if keys.size <= _indexing.MOST_EVEN_KEYS else argsort(keys)
+    return _ORDER_EVEN_KEYS(keys) if keys.size <= _sorting.MOST_EVEN_KEYS else argsort(keys)
 
 
 def argsort(x: TensorLike, axis: int | None = -1, descending: bool = False) -> Tensor:

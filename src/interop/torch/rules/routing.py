@@ -12,7 +12,8 @@ from ....core.tensor import Tensor
 from ....core.typing import TensorSpec
 from ....kernels.arrays.array import Array, empty, from_numpy
 from ....kernels.launchers.elementwise import contiguous
-from ....kernels.launchers.indexing import CHECKED, SKIPPED, gather, order_shape, sorting_order
+from ....kernels.launchers.indexing import CHECKED, SKIPPED, gather
+from ....kernels.launchers.sorting import order_shape, sorting_order
 from ....kernels.launchers.views import narrow
 from ....ops.shape.indexing import SCATTER_ADD, pick
 from ..aten_rules import require, rule

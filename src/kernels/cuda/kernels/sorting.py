@@ -16,7 +16,7 @@ from ...arrays.array import Array, empty
 from ...arrays.launch import Launch
 from ...arrays.planning import planned
 from ...launchers.elementwise import contiguous
-from ...launchers.indexing import select_first
+from ...launchers.sorting import select_first
 from ...launchers.views import permute, reshape
 from ..common.aliases import DeviceFunction, Element, Pointer, Sizes
 from ..language import (
