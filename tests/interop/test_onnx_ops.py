@@ -85,3 +85,17 @@ def test_at_other_sizes(row, tmp_path):
                 for axis in own:
                     resized[at] = np.take(resized[at], np.arange(other), axis, mode="wrap")
             assert_agrees(model, function, resized, f"{call} at {other}")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, labels: hg.nll_loss(x, labels, ignore_index=-100, weight=x[0] ** 2),
+        lambda x, labels: hg.sum(hg.embedding(hg.maximum(labels, 0), x, padding_idx=0) ** 2),
+    ],
+    ids=["ignored labels", "padding"],
+)
+def test_a_gradient_that_skips_indices(loss, tmp_path):
+    arrays = [np.float32([[-1, -2, -3], [4, 5, 6], [-7, -8, -9]]), np.int64([2, -100, 1])]
+    function = hg.value_and_grad(loss)
+    assert_agrees(attempt(function, arrays, tmp_path / "op.onnx"), function, arrays)

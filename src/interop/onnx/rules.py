@@ -222,20 +222,29 @@ def _pad(g: Builder, out: Value, x: Value, widths: Sequence[Sequence[Size]], val
     return g("Pad", x, g.sizes(sizes), g.constant(value, x.dtype)) if sizes else x.name
 
 
-def _places(g: Builder, indices: Value, negatives: int, name: str) -> str:
+def _places(g: Builder, indices: Value, negatives: int) -> str:
     """ONNX counts a negative index from the end, so one that is an error must go beyond that."""
-    if negatives == SKIPPED:
-        raise NotImplementedError(f"export_onnx: the op {name!r} has no form in ONNX")
     if negatives == FROM_THE_END:
         return indices.name
-    return g("Where", g("Less", indices, g.constant(0)), g.constant(-_END), indices)
+    lowest = g.constant(-1 if negatives == SKIPPED else 0)
+    return g("Where", g("Less", indices, lowest), g.constant(-_END), indices)
+
+
+def _without_skipped(g: Builder, picks: str, like: Value, indices: Value, inner: int) -> str:
+    """`picks`, with zeros where the index is -1. They have `inner` axes after the indices' own."""
+    skipped = g.reshape(g("Less", indices, g.constant(0)), (*indices.shape, *[1] * inner))
+    dtype = np.int32 if _is_small(like) else like.dtype
+    return _narrowed(g, g("Where", skipped, g.constant(0, dtype), g.cast(picks, dtype)), like)
 
 
 @rule("take")
 def _take(
-    g: Builder, out: Value, x: Value, indices: Value, axis: int, each: bool, *rest: Any
+    g: Builder, out: Value, x: Value, indices: Value, axis: int, each: bool, negatives: int, _: str
 ) -> str:
-    return g("GatherElements" if each else "Gather", x, _places(g, indices, *rest), axis=axis)
+    picks = g("GatherElements" if each else "Gather", x, _places(g, indices, negatives), axis=axis)
+    if negatives != SKIPPED:
+        return picks
+    return _without_skipped(g, picks, out, indices, 0 if each else len(x.shape) - axis - 1)
 
 
 rule("embedding")(lambda g, out, weight, ids, *_: _take(g, out, weight, ids, 0, False, REFUSED, ""))
@@ -255,7 +264,9 @@ def _scatter_add(
     name: str,
 ) -> str:
     picked = picked_shape(shape, indices.shape, axis, each)
-    places, terms = _places(g, indices, negatives, name), g.expand(values, picked)
+    places, terms = _places(g, indices, negatives), g.expand(values, picked)
+    if negatives == SKIPPED:
+        terms = _without_skipped(g, terms, out, indices, 0 if each else len(shape) - axis - 1)
     if not each:
         column = math.prod(indices.shape), *[1] * (len(shape) - axis - 1)
         flat = picked_shape(shape, column[:1], axis, False)
