@@ -54,9 +54,10 @@ def kl_div(draw, name):
 
 @entry("nll_loss nn.NLLLoss")
 def nll_loss(draw, name):
-    (rows, classes), reduction = draw.sizes(2), draw.pick(*REDUCTIONS)
-    labels = Operand(lambda rng: rng.integers(0, classes, rows), differentiable=False)
-    operands = [real((rows, classes), -3, 0), labels]
+    rows, classes, *pixels = draw.sizes(draw.integer(2, 4) if name == "nn.NLLLoss" else 2)
+    reduction = draw.pick(*REDUCTIONS)
+    labels = Operand(lambda rng: rng.integers(0, classes, (rows, *pixels)), differentiable=False)
+    operands = [real((rows, classes, *pixels), -3, 0), labels]
     if name == "nn.NLLLoss":
         return layer_case(draw, name, operands, reduction=reduction)
     options = {"reduction": reduction, "ignore_index": -1 if reduction == "mean" else 0}

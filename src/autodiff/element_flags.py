@@ -27,7 +27,7 @@ ITEMS: dict[str, tuple[int, int | None]] = {
     for names, layout in {
         "cumprod max min norm prod": (1, None),
         "layer_norm linear logsumexp rms_norm softmax": (1, 1),
-        "cross_entropy_of_probabilities softmax_cross_entropy": (2, 1),
+        "cross_entropy_of_probabilities nll_loss softmax_cross_entropy": (2, 1),
         "cholesky cofactors det eigh inv pinv qr slogdet svd": (1, 2),
         "det_second_derivative solve solve_triangular": (2, 2),
         "over_gaps": (3, 0),

@@ -73,6 +73,7 @@ LAYERS = {
     "softmax": lambda x, w: hg.softmax(x * w, 0),
     "logsumexp": lambda x, w: hg.logsumexp(x * w, -1),
     "cross_entropy": lambda x, w: hg.softmax_cross_entropy(x * w, [0, 2, 1, 3]),
+    "nll_loss": lambda x, w: hg.nll_loss(x * w, [0, 2, -100, 3], ignore_index=-100),
     "probabilities": lambda x, w: hg.softmax_cross_entropy(x, hg.softmax(w)),
     "reductions": lambda x, w: (x * w).max(0) + x.min() + x.prod(1) + hg.norm(x) + x.std(0),
     "cumprod": lambda x, w: hg.cumprod(x * w, 1),

@@ -14,6 +14,7 @@ from hotgrad.kernels.cuda.kernels import (
     indexing,
     mapping,
     moving,
+    nll,
     norms,
     optimizers,
     pooling,
@@ -153,6 +154,7 @@ def row_kernels(dtype):
         ctc.check_alignments(),
         ctc.sum_alignments(dtype),
         ctc.share_alignments(dtype),
+        nll.pick_labels(dtype),
     ]
     return found + (rows_in_bfloat16() if dtype == "float32" else [])
 

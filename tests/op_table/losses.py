@@ -96,11 +96,15 @@ ROWS = [
                 weight=positive(4),
             ),
             Call(real(0, 4), index(4, 0)),
+            Call(real(4), fixed(2, "int64"), weight=positive(4)),
+            Call(real(3, 2, 2, 4), index(4, 3, 2, 2), ignore_index=0),
         ],
         [
             Bad(Call(real(1, 4), fixed([-1], "int64")), IndexError, "-1"),
+            Bad(Call(real(2, 4), fixed([9, 4], "int64"), ignore_index=9), IndexError, "index 4"),
             Bad(Call(real(2, 4), index(4, 3)), ValueError, r"\(3,\)"),
         ],
+        large=[Call(real(7, 9001, 3), index(3, 7, 9001), reduction="none", ignore_index=1)],
     ),
     Row(
         "normalize",

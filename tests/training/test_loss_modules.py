@@ -181,6 +181,19 @@ def test_ignored_rows_count_for_nothing_whatever_they_hold(rows):
     np.testing.assert_allclose(gradient, np.vstack([np.zeros(CLASSES), slopes]))
 
 
+@pytest.mark.parametrize("weight", [None, np.float32([0.5, 2, 1])])
+def test_nll_loss_never_reads_the_ignored_pixels_of_images(weight):
+    rng = np.random.default_rng(0)
+    x, chosen = np.float32(rng.normal(size=(2, 3, 4, 5))), rng.integers(0, 3, (2, 4, 5))
+    x[1, :, 2], chosen[1, 2] = np.nan, -100
+    given = torch.tensor(x, requires_grad=True)
+    theirs = torch.nn.NLLLoss(None if weight is None else torch.tensor(weight))
+    (expected := theirs(given, torch.tensor(chosen))).backward()
+    value, gradient = hg.value_and_grad(nn.NLLLoss(weight))(hg.asarray(x), chosen)
+    assert value.item() == pytest.approx(expected.item(), rel=1e-5)
+    np.testing.assert_allclose(gradient, given.grad.numpy(), rtol=1e-6)
+
+
 def test_a_masked_class_of_no_probability_in_many_short_rows():
     x, chances = np.tile([0.0, -np.inf, 0.0], (40, 1)), np.tile([0.25, 0, 0.75], (40, 1))
     value, gradient = hg.value_and_grad(nn.CrossEntropyLoss())(hg.asarray(x), chances)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ...core.batching import with_leading_axis
-from ...core.dispatch import Op
+from ...core.dispatch import Op, Partial
 from ...core.promotion import as_float, as_indices, as_tensor, promote_floats, promote_optional
 from ...core.tensor import Tensor
-from ...core.typing import TensorLike
+from ...core.typing import Sizes, TensorLike
 from ...kernels.launchers import softmax as _softmax
-from ...kernels.launchers.indexing import REFUSED
+from ...kernels.launchers.indexing import REFUSED, SKIPPED
+from ...kernels.launchers.nll import nll
 from ..arguments import integer, named
 from ..basic import BROADCAST, RESHAPE, SUM_TO
 from ..host import refuse
@@ -19,8 +20,8 @@ from ..math.arithmetic import STRONG_MULTIPLY
 from ..math.logic import isinf, where
 from ..math.transcendental import exp
 from ..precision import rounded_once
-from ..shape.creation import add_n, arange, full
-from ..shape.indexing import GATHER, take
+from ..shape.creation import add_n, arange, full, stop_gradient
+from ..shape.indexing import GATHER, SCATTER_ADD, take
 from .activations import log_softmax, row_sums, softmax
 from .losses import reduced
 
@@ -214,6 +215,33 @@ def softmax_cross_entropy(
     )
 
 
+def _nll_rule(g: Any, out: Any, log_probs_shape: Sizes) -> list[Any]:
+    if g[0] is None:
+        return [None, None]
+    attrs = log_probs_shape, len(log_probs_shape) - 1, True, SKIPPED, "nll_loss"
+    return [Partial(SCATTER_ADD, out[1], _column(-g[0]), *attrs), None]
+
+
+def _nll_in_ops(log_probs: Tensor, labels: Tensor, ignored: int | None) -> tuple[Tensor, ...]:
+    column = _column(labels)
+    kept = full(column.shape, True) if ignored is None else column != ignored
+    picked = GATHER(log_probs, where(kept, column, 0), labels.ndim, True, REFUSED, "nll_loss")
+    losses = where(kept, 0 - picked, 0)
+    return losses[..., 0], where(kept, column, -1), kept.astype(losses.dtype)[..., 0]
+
+
+_NLL = Op(
+    "nll_loss",
+    nll,
+    "log_probs labels",
+    "ignored",
+    backward=_nll_rule,
+    decomposition=_nll_in_ops,
+    can_fail=True,
+    batch=with_leading_axis,
+)
+
+
 @named
 @rounded_once
 def nll_loss(
@@ -234,14 +262,9 @@ def nll_loss(
         raise ValueError(f"labels of shape {labels.shape} do not fit shape {log_probs.shape}")
     if weight is not None and weight.shape != log_probs.shape[-1:]:
         raise ValueError(f"a weight of shape {weight.shape} does not fit shape {log_probs.shape}")
-    labels = _column(labels)
-    kept = None if ignore_index is None else labels != integer("ignore_index", ignore_index)
-    labels = labels if kept is None else where(kept, labels, 0)
-    picked = GATHER(log_probs, labels, labels.ndim - 1, True, REFUSED, name)
-    weights = None if weight is None else take(weight, labels)
-    if kept is not None:
-        picked = where(kept, picked, 0)
-        weights = kept.astype(picked.dtype) if weights is None else where(kept, weights, 0)
-    picked = picked if weight is None else STRONG_MULTIPLY(picked, weights)
-    picked = RESHAPE(picked, labels.shape[:-1]) if reduction == "none" else picked
-    return 0 - reduced(name, picked, reduction, weights)
+    ignored = None if ignore_index is None else integer("ignore_index", ignore_index)
+    losses, places, kept = _NLL(log_probs, labels, ignored)
+    if weight is None:
+        return reduced(name, losses, reduction, None if ignored is None else stop_gradient(kept))
+    weights = GATHER(weight, RESHAPE(places, labels.shape), 0, False, SKIPPED, name)
+    return reduced(name, STRONG_MULTIPLY(losses, weights), reduction, weights)

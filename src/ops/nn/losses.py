@@ -11,7 +11,7 @@ from ..arguments import real
 from ..formulas import fma, formula
 from ..math.arithmetic import STRONG_MULTIPLY, abs, div_no_nan, log, maximum, minimum, sign
 from ..math.logic import CHECK_RANGE, where
-from ..math.reductions import SUM, sum
+from ..math.reductions import SUM
 from ..math.transcendental import exp, exp_nonpositive, log1p, sigmoid
 from ..precision import rounded_once
 from .activations import softplus
@@ -118,6 +118,7 @@ def _SQUARED_DIFFERENCE(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _times_slope(g: Tensor, error: Tensor, delta: float) -> Tensor:
+    """As a lambda in that op's own rules, this would leave mypy unable to type the op."""
     return _HUBER_GRAD(g, error, delta)
 
 
@@ -197,10 +198,10 @@ def reduced(name: str, losses: Tensor, reduction: str, weights: Tensor | None = 
         return losses
     if reduction not in ("mean", "sum"):
         raise ValueError(f"{name}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    axes = tuple(range(losses.ndim))
     if reduction == "mean" and weights is not None:
-        return div_no_nan(sum(losses), sum(weights))
-    count = max(losses.size, 1) if reduction == "mean" else 1
-    return SUM(losses, tuple(range(losses.ndim)), False, count)
+        return div_no_nan(SUM(losses, axes, False, 1), SUM(weights, axes, False, 1))
+    return SUM(losses, axes, False, max(losses.size, 1) if reduction == "mean" else 1)
 
 
 def _check_same_shape(name: str, prediction: Tensor, target: Tensor) -> None:

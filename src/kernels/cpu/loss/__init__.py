@@ -1,1 +1,1 @@
-"""Softmax, cross-entropy and the CTC loss."""
+"""Softmax, cross-entropy, the negative log-likelihood and the CTC loss."""

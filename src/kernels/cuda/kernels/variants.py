@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     indexing,
     linear_loss,
     mapping,
+    nll,
     norms,
     optimizers,
     pooling,
