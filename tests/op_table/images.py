@@ -157,6 +157,7 @@ ROWS = [
             Call(real(1, 2, 4, 3), scale_factor=1.5, mode="bilinear", align_corners=True),
             Call(real(2, 3, 5), scale_factor=2.5, mode="linear"),
             Call(real(0, 3, 2, 2), 3),
+            Call(real(1, 5, 5, 32), (2, 7), mode="bilinear"),
         ],
         [
             Bad(Call(real(1, 1, 2, 2)), ValueError, "either"),

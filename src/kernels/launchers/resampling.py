@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _RESAMPLE = Kernel("resampling", "resample")
 _FEW_CHANNELS = 4  # they fill the narrowest vector of float32
+_LONG_LINE = 32  # pixels, from which mixing whole lines is faster than moving the channels last
 
 
 class Resize(NamedTuple):
@@ -112,6 +113,12 @@ def _mixed_across(x: Array, across: Resize) -> Array:
 def resample(x: Array, down: Resize, across: Resize) -> Array:
     """A few channels would leave most lanes idle, so those take one axis at a time."""
     batch, channels, height, width = x.shape
+    is_wide = channels > _FEW_CHANNELS and width >= _LONG_LINE
+    if is_wide and x.size and x.contiguous and 0 < 2 * down.outputs <= height:
+        # Going down first leaves at most half as much to move.
+        planes = _mixed_down(reshape(x, (batch * channels, height, width, 1)), down)
+        height = down.outputs
+        x, down = reshape(planes, (batch, channels, height, width)), unchanged(height)
     images = permute(x, (0, 2, 3, 1))
     if height == 1 or channels > _FEW_CHANNELS or down.outputs == 1 or not x.size:
         return channels_first(_mixed(images, down, across))
