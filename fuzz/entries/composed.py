@@ -60,7 +60,9 @@ def nll_loss(draw, name):
     operands = [real((rows, classes, *pixels), -3, 0), labels]
     if name == "nn.NLLLoss":
         return layer_case(draw, name, operands, reduction=reduction)
-    options = {"reduction": reduction, "ignore_index": -1 if reduction == "mean" else 0}
+    options = {"reduction": reduction}
+    if draw.chance(0.7):
+        options["ignore_index"] = -1 if reduction == "mean" else 0
     return Case(
         lambda x, labels, weight: hg.nll_loss(x, labels, weight=weight, **options),
         lambda x, labels, weight: functional.nll_loss(x, labels, weight, **options),
