@@ -216,8 +216,6 @@ def softmax_cross_entropy(
 
 
 def _nll_rule(g: Any, out: Any, log_probs_shape: Sizes) -> list[Any]:
-    if g[0] is None:
-        return [None, None]
     attrs = log_probs_shape, len(log_probs_shape) - 1, True, SKIPPED, "nll_loss"
     return [Partial(SCATTER_ADD, out[1], _column(-g[0]), *attrs), None]
 
@@ -230,6 +228,8 @@ def _nll_in_ops(log_probs: Tensor, labels: Tensor, ignored: int | None) -> tuple
     return losses[..., 0], where(kept, column, -1), kept.astype(losses.dtype)[..., 0]
 
 
+# Gives the rows' losses, their classes, and which of them count. Only the losses have a
+# derivative, so callers stop the gradient of the last.
 _NLL = Op(
     "nll_loss",
     nll,

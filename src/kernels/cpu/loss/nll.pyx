@@ -24,15 +24,13 @@ cdef void pick_rows(const Call* call, int64_t first, int64_t end, char* scratch)
     cdef int64_t* places = <int64_t*>call.data[PLACES]
     cdef real* losses = <real*>call.data[LOSSES]
     cdef real* kept = <real*>call.data[KEPT]
-    cdef bint ignores = call.data[IGNORED] != NULL
-    cdef int64_t ignored = (<int64_t*>call.data[IGNORED])[0] if ignores else 0
     cdef const real* matrix
     while first < end:
         matrix, start = <real*>call.data[LOG_PROBS] + outer * layout.strides[0], outer * inner
         stop = min(start + inner, end)
         for row in range(first, stop):
             label = labels[row]
-            if <uint64_t>label < <uint64_t>classes and not (ignores and label == ignored):
+            if <uint64_t>label < <uint64_t>classes and not is_ignored(call, label):
                 losses[row] = 0 - matrix[(row - start) * by_row + label * by_class]
                 places[row], kept[row] = label, 1
             else:
